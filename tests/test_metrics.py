@@ -7,7 +7,7 @@ from scipy import stats as reference
 from mindgap import UserError, metrics_from_csv
 from mindgap.core import stats
 from mindgap.core.history import Row, curves, write_history
-from mindgap.core.metrics import all_metrics, has_collapsed
+from mindgap.core.metrics import all_metrics, gap_seen_at, has_collapsed
 from mindgap.core.schedules import WarmupCooldown, fade_in_fade_out
 from mindgap.core.timeline import Position, Timeline
 
@@ -44,6 +44,13 @@ def test_history_worked_by_hand():
         "recovery_steps": [[15], [None, None]],
         "safe_after": [15, None],
     }
+
+
+@pytest.mark.parametrize(
+    ("looks", "gaps"), [((1, 5, 10), [20, -1]), ((2,), [40, -1]), ((5, 15), [10, 7]), ((1, 12), [None, None])]
+)
+def test_gap_seen_at_some_steps(looks, gaps):
+    assert gap_seen_at(curves(rows(WORKED), "head"), looks) == gaps
 
 
 def test_one_task_defines_no_gap():

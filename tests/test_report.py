@@ -71,6 +71,19 @@ def test_thesis_tables_and_tests(grid):
     assert {f"thesis_{number}" for number in range(1, 6)} <= set(tables)
 
 
+def test_sparse_evaluation_misses_a_dip_at_the_second_step(grid):
+    table = report_tables("runs")["thesis_sparse"]
+    assert table[["gap", "sparse_gap", "hidden"]].values.tolist() == [[42, 0, 42], [5, 0, 5], [13, 0, 13]]
+    assert table["published"].tolist() == [48.12, 0.65, 1.2]
+
+
+def test_lost_history_costs_only_what_needs_it(grid, no_figures, capsys):
+    Path("runs/1/history.csv").unlink()
+    assert run_command(["report", "runs"]) == 0
+    assert "sparse evaluation on rotated_mnist is missing" in capsys.readouterr().err
+    assert len(pd.read_csv("runs/report/thesis_5.csv")) == 4
+
+
 def test_best_omega_is_compared_only_at_its_own_learning_rate():
     write_run("strategy=joint lr=0.1", gap=15)
     write_run("strategy=lpr lr=0.1", gap=1)

@@ -1,7 +1,7 @@
 """Metrics as pure functions of the curves, in percent. A(i, t) is task i's accuracy after t updates, and e_k the
 last step of task k. What the history does not define is None, never 0."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from itertools import pairwise
 from typing import Any
 
@@ -36,6 +36,12 @@ def gap_per_task(curves: Curves) -> list[list[float | None]]:
         [_number(drop[:GAP_WINDOW].max()) if (since <= GAP_WINDOW).sum() == GAP_WINDOW else None for drop in drops.T]
         for since, drops in _switches(curves)
     ]
+
+
+def gap_seen_at(curves: Curves, looks: Sequence[int]) -> list[float | None]:
+    """Per switch: task 1's largest drop at these steps after it, if all of them were evaluated."""
+    seen = (drops[np.isin(since, looks), 0] for since, drops in _switches(curves))
+    return [_number(drop.max()) if len(drop) == len(looks) else None for drop in seen]
 
 
 def worst_drop_per_switch(curves: Curves) -> list[float | None]:

@@ -15,6 +15,7 @@ from mindgap.report.overview import per_task_table, problems_table, runs_frame, 
 from mindgap.report.papers import aar_tables, thesis_tables
 from mindgap.report.runs import find_runs
 from mindgap.report.significance import baselines, tests_table
+from mindgap.report.sparse import sparse_table
 from mindgap.report.table import Table
 
 
@@ -34,8 +35,13 @@ class Report:
         self.runs = runs_frame(self.blocks, root)
         tables = []
         for block in self.blocks:
-            own = [summary_table(block, spread), *thesis_tables(block, spread), tests_table(block, baseline)]
-            tables += [replace(t, name=self.file_name(block, t.name)) for t in (*own, per_task_table(block, spread))]
+            own = [summary_table(block, spread), *thesis_tables(block, spread)]
+            try:
+                own.append(sparse_table(block, spread))
+            except (UserError, FileNotFoundError) as error:
+                self.notes.append(f"The table of sparse evaluation on {block.title} is missing: {error}")
+            own += [tests_table(block, baseline), per_task_table(block, spread)]
+            tables += [replace(table, name=self.file_name(block, table.name)) for table in own]
         tables += [*aar_tables(self.blocks, spread), problems_table(runs, root)]
         self.tables: list[Table] = [table for table in tables if len(table.frame)]
 
