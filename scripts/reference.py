@@ -1,0 +1,63 @@
+"""Publishes sweeps: `python scripts/reference.py thesis` replaces multirun/reference/thesis from multirun/thesis."""
+
+import argparse
+import shutil
+import tarfile
+import tempfile
+from pathlib import Path
+
+from PIL import Image
+
+from mindgap.core.plots import save
+from mindgap.report.contents import Report
+from mindgap.report.figures import curves_figure
+from mindgap.report.publish import publish
+
+ROOT = Path(__file__).resolve().parents[1]
+BASELINES = {
+    "thesis": "joint",
+    "aar_small": "ncm",
+    "steady": "joint",
+    "steady_ablation": "steady lr=1",
+    "steady_every_step": "steady",
+}
+
+
+def pack(sweep: Path, archive: Path) -> None:
+    """What a report and a later sweep need of each finished run, without owners or times."""
+
+    def anonymous(info: tarfile.TarInfo) -> tarfile.TarInfo:
+        info.uid, info.gid, info.uname, info.gname, info.mtime = 0, 0, "", "", 0
+        return info
+
+    with tarfile.open(archive, "w:xz") as tar:
+        for summary in sorted(sweep.glob("*/*/summary.json")):
+            for path in (summary, summary.with_name("history.csv")):
+                tar.add(path, path.relative_to(sweep.parent), filter=anonymous)
+
+
+def shrink(picture: Path) -> None:
+    """A palette of 256 colours takes a third of the space."""
+    Image.open(picture).convert("RGB").quantize(dither=Image.Dither.NONE).save(picture, optimize=True)
+
+
+def keep(name: str) -> None:
+    sweep, target = ROOT / "multirun" / name, ROOT / "multirun" / "reference" / name
+    report = Report([sweep], BASELINES[name])
+    with tempfile.TemporaryDirectory() as scratch:
+        staged = Path(scratch) / name
+        publish(report, staged)
+        pack(sweep, staged / "runs.tar.xz")
+        for picture in staged.glob("figures/*.png"):
+            shrink(picture)
+        shutil.rmtree(target, ignore_errors=True)
+        shutil.copytree(staged, target, ignore=shutil.ignore_patterns(".*", "*.pdf", "*.html", "*.tex"))
+    if name == "steady":
+        save(curves_figure(report.blocks[0].main, "Rotated MNIST"), ROOT / "docs" / "figures" / "headline.png")
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("sweeps", nargs="+", choices=BASELINES)
+    for name in parser.parse_args().sweeps:
+        keep(name)
