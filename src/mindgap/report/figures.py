@@ -123,6 +123,7 @@ def _trade_off(settings: list[Setting], title: str) -> Figure:
     if max(drops) > 10 * max(1, min(drops)):
         axes.set_xscale("symlog", linthresh=1)
         axes.xaxis.set_major_formatter("{x:g}")
+    axes.ticklabel_format(axis="y", useOffset=False)
     tidy(axes, xlabel="worst drop (points)", ylabel="final accuracy (%)", title=plain(title))
     figure.legend(loc="center left", bbox_to_anchor=(0.66, 0.5), frameon=False, fontsize=8)
     return figure
