@@ -17,6 +17,7 @@ ROOT = Path(__file__).resolve().parents[1]
 BASELINES = {
     "thesis": "joint",
     "aar_small": "ncm",
+    "aar_scales": "angular scale=10",
     "steady": "joint",
     "steady_ablation": "steady lr=1",
     "steady_every_step": "steady",
