@@ -2,7 +2,7 @@
 
 import threading
 import time
-from collections import Counter
+from collections import Counter, deque
 from collections.abc import Iterator
 from contextlib import contextmanager
 from statistics import mean
@@ -20,6 +20,7 @@ class Monitor:
         self.states = {folder: folder.state() for folder in folders}
         self.started: dict[RunFolder, float] = {}
         self.lengths: dict[RunFolder, float] = {}  # seconds per job, measured or foreseen
+        self.recently_running: deque[int] = deque(maxlen=30)  # a worker between two jobs still counts
 
     def status(self) -> tuple[str, str]:
         """The counts, and the time left."""
@@ -35,10 +36,11 @@ class Monitor:
                 self.lengths[folder] = now - self.started[folder]
         count = Counter(self.states.values())
         counts = f"{count['done']}/{len(self.states)} done, {count['running']} running, {count['failed']} failed"
+        self.recently_running.append(count["running"])
         unknown = count["unfinished"] + count["running"] - len(remaining)
         if not self.lengths or not (unknown or remaining):
             return counts, ""
-        shared = (sum(remaining) + unknown * mean(self.lengths.values())) / max(1, count["running"])
+        shared = (sum(remaining) + unknown * mean(self.lengths.values())) / max(1, *self.recently_running)
         return counts, f", about {duration(max([shared, *remaining]))} left"
 
     @contextmanager
