@@ -55,6 +55,7 @@ data:
 
 accelerator: auto
 precision: 32-true
+compile: false  # torch.compile for the training step
 threads: null
 checkpoint_seconds: 60
 

@@ -24,7 +24,8 @@ def assemble(plan: Plan) -> tuple[Strategy, TaskDataModule, list[Callable[..., P
     network = build_network(config, data.train.shape, plan.sequence.dataset.classes, parts["loss"].head)
     if files := init_files(config):
         load_initial(network, files[0], _init_classes(config["init_classes"], network.classes))
-    options = {key: config[key] for key in ("lr", "reset_optimizer", "mask_unseen", "average_decay") if key in config}
+    keys = "lr", "reset_optimizer", "mask_unseen", "average_decay", "compile"
+    options = {key: config[key] for key in keys if key in config}
     # A strategy file of the user's own need not name a class.
     module = make({"_target_": f"{Strategy.__module__}.Strategy", **config.get("strategy", {})}, _partial_=True)
     return module(network, **parts, **options), data, [make(node) for node in config["probes"].values()]

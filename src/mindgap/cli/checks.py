@@ -51,7 +51,7 @@ def _valid_steps(steps: Any) -> bool:
 POSITIVE, NOT_NEGATIVE = number(lambda v: v > 0, "above 0"), number(lambda v: v >= 0, "≥ 0")
 SHARE = number(lambda v: 0 <= v < 1, "≥ 0 and below 1")
 FLAG = Rule(lambda value: isinstance(value, bool), "true or false")
-_FLAGS = "augment mask_unseen reset_optimizer freeze eval.exact data.allow_sample benchmark.shuffle_classes"
+_FLAGS = "augment compile mask_unseen reset_optimizer freeze eval.exact data.allow_sample benchmark.shuffle_classes"
 RULES: dict[str, Rule] = {
     **dict.fromkeys(("lr", "scale", "s_min", "s_max"), POSITIVE),
     **dict.fromkeys(("omega", "omega0", "checkpoint_seconds"), NOT_NEGATIVE),

@@ -11,6 +11,7 @@ INCIDENTAL = (
     "accelerator",
     "benchmark.cpu_hint",
     "checkpoint_seconds",
+    "compile",
     "data.allow_sample",
     "data.root",
     "logger",

@@ -29,8 +29,7 @@ class ProgressDisplay(Observer):
         self._drawn_at = self._printed_at = time.monotonic()
 
     def on_train_start(self, *_: Any, **__: Any) -> None:
-        context, self._first_step = self.data.context, self.strategy.step
-        self._batch_rows = [sum(map(len, self.strategy.stream(context, max(0, e - 1)))) for e in self.timeline.ends]
+        self._first_step, self._batch_rows = self.strategy.step, self.strategy.batch_sizes()
         self._looks = [(s, self.data.test.bounds[self.timeline.after(s).task]) for s in self.evaluation.looks]
         self.row = self.bar.add_task("", total=self.timeline.total, status="")
         if err.is_terminal and not self.quiet:

@@ -17,6 +17,7 @@ from mindgap.parts.fast import use_fast_layout
 from mindgap.parts.losses import Loss
 from mindgap.parts.readouts import Readout, update_average
 from mindgap.parts.streams import Stream, current
+from mindgap.training.compiled import CompiledPass
 
 CHECK_EVERY_ON_ACCELERATOR = 50  # reading the loss makes the host wait for the device
 
@@ -40,6 +41,7 @@ class Strategy(LightningModule):
         reset_optimizer: bool = False,
         mask_unseen: bool = False,
         average_decay: float = 0.98,
+        compile: bool = False,
     ) -> None:
         super().__init__()
         self.automatic_optimization = False
@@ -48,7 +50,7 @@ class Strategy(LightningModule):
         self.readouts = dict(readouts or {})
         self.readouts.setdefault(LIVE, Readout())
         self.make_optimizer, self.reset_optimizer = optimizer, reset_optimizer
-        self.mask_unseen, self.average_decay = mask_unseen, average_decay
+        self.mask_unseen, self.average_decay, self.compiles = mask_unseen, average_decay, compile
         wants_average = any(readout.averaged for readout in self.readouts.values())
         self.averaged = copy.deepcopy(model).requires_grad_(False) if wants_average else None
         self.step = 0  # finished updates
@@ -58,9 +60,15 @@ class Strategy(LightningModule):
         self.register_buffer("losses", torch.zeros(self.context.order.timeline.total))
         self.loss.setup(self.context)
         self.precondition.setup(self.context)
+        device = self.trainer.strategy.root_device
         for network in filter(None, (self.model, self.averaged)):
-            use_fast_layout(network, self.trainer.strategy.root_device)
+            use_fast_layout(network, device)
         self._mask_classes_after(task=1)
+        self._compiled = CompiledPass(self.model, set(self.batch_sizes()), device) if self.compiles else None
+
+    def batch_sizes(self) -> list[int]:
+        """For each task, the number of rows in its last batch, when the memory is at its fullest."""
+        return [sum(map(len, self.stream(self.context, max(0, end - 1)))) for end in self.context.order.timeline.ends]
 
     def configure_optimizers(self) -> torch.optim.Optimizer:
         trainable = [p for part in (self.model, self.loss) for p in part.parameters() if p.requires_grad]
@@ -76,7 +84,7 @@ class Strategy(LightningModule):
         for group in self.optimizer.param_groups:
             group["lr"] = self.lr * self.schedule(batch.position)
 
-        loss = self.loss.on_batch(self.model(batch.inputs), batch)
+        loss = self.loss.on_batch((self._compiled or self.model)(batch.inputs), batch)
         self.losses[batch.step] = loss.detach()
         if self.device.type == "cpu" or batch.step % CHECK_EVERY_ON_ACCELERATOR == 0:
             self.check_losses(batch.step + 1)
