@@ -19,9 +19,9 @@ import torch.nn.functional as F
 from torch.utils.flop_counter import FlopCounterMode
 from workloads import MLP_FORWARD, MLP_UPDATE, WORKLOADS, Workload
 
-from mindgap.core.environment import data_root
-from mindgap.parts.kernels import has_bf16, product
-from mindgap.parts.networks import ResNet18
+from mindgap.models.kernels import has_bf16, product
+from mindgap.models.networks import ResNet18
+from mindgap.support.environment import data_root
 
 HERE = Path(__file__).parent
 TRAIN = [sys.executable, "-m", "mindgap", "train"]

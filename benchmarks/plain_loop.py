@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from torchvision.transforms.functional import rotate
 from workloads import WORKLOADS, Workload, read
 
-from mindgap.parts.networks import ResNet18
+from mindgap.models.networks import ResNet18
 
 
 def mlp() -> nn.Module:

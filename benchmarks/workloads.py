@@ -5,9 +5,9 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from mindgap.core.environment import data_root
-from mindgap.core.timeline import Timeline
 from mindgap.data.sources import load_dataset
+from mindgap.data.timeline import Timeline
+from mindgap.support.environment import data_root
 
 MLP_FORWARD = 2 * (784 * 400 + 400 * 400 + 400 * 10)
 MLP_UPDATE = 3 * MLP_FORWARD - 2 * 784 * 400  # the inputs need no gradient

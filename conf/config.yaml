@@ -4,6 +4,7 @@ defaults:
   - model: mlp
   - optimizer: sgd
   - stream: current
+  - memory: reservoir
   - loss: ce
   - precondition: none
   - schedule: constant
@@ -12,6 +13,7 @@ defaults:
   - benchmark: rotated_mnist
   - strategy: joint
   - experiment: null
+  - logger: null
   - override hydra/launcher: local
   - override hydra/job_logging: none
   - override hydra/hydra_logging: none
@@ -48,12 +50,15 @@ eval:
 data:
   root: null  # default: $MINDGAP_DATA, else the user's cache folder
   path: null
+  columns: null  # a list's headings, where they are unusual: {path:id,label:breed}
+  split: null  # how test rows are held out: stable, or shuffled as in the first release
   validation: 0  # this share of the training rows is scored in place of the test rows
   test_share: 0.2  # for data that have no split of their own
   image_size: null  # the side that image files are decoded to
   allow_sample: true
 
 accelerator: auto
+device: null  # the number of a CUDA device
 precision: 32-true
 compile: false  # torch.compile for the training step
 threads: null
@@ -61,7 +66,7 @@ checkpoint_seconds: 60
 
 logger: wandb
 wandb:
-  project: mindgap
+  project: null  # default: W&B's own setting, else mindgap
   entity: null
   group: null  # a sweep's jobs get its folder's name
 
@@ -76,7 +81,6 @@ hydra:
   sweep:
     dir: multirun/${sweep.name}
     subdir: ${run_name:}
-  output_subdir: null
   job:
     name: mindgap
     chdir: false

@@ -8,10 +8,10 @@ from pathlib import Path
 
 from PIL import Image
 
-from mindgap.core.plots import save
 from mindgap.report.contents import Report
 from mindgap.report.figures import curves_figure
-from mindgap.report.publish import publish
+from mindgap.report.write import write_report
+from mindgap.store.plots import save
 
 ROOT = Path(__file__).resolve().parents[1]
 BASELINES = {
@@ -47,7 +47,7 @@ def keep(name: str) -> None:
     report = Report([sweep], BASELINES[name])
     with tempfile.TemporaryDirectory() as scratch:
         staged = Path(scratch) / name
-        publish(report, staged)
+        write_report(report, staged)
         pack(sweep, staged / "runs.tar.xz")
         for picture in staged.glob("figures/*.png"):
             shrink(picture)

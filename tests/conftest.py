@@ -10,7 +10,7 @@ from helpers import Finished, write_idx
 from hypothesis import settings
 
 from mindgap.cli.main import run_command
-from mindgap.data.mnist import load_sample
+from mindgap.data.readers.mnist import load_sample
 
 settings.register_profile("quick", max_examples=30, deadline=None, derandomize=True, database=None)
 settings.load_profile("quick")
@@ -44,12 +44,10 @@ def _isolated(tmp_path, monkeypatch, digits):
 @pytest.fixture
 def no_figures(monkeypatch):
     """Drawing takes longer than a small run."""
-    import mindgap.report.publish
-    import mindgap.training.probe_figures  # noqa: F401
 
-    monkeypatch.setattr("mindgap.core.plots.accuracy_figure", lambda *_: None)
-    monkeypatch.setattr("mindgap.core.plots.save", lambda *_: None)
-    monkeypatch.setattr("mindgap.report.publish.figures", lambda _: [])
+    monkeypatch.setattr("mindgap.store.plots.accuracy_figure", lambda *_: None)
+    monkeypatch.setattr("mindgap.store.plots.save", lambda *_: None)
+    monkeypatch.setattr("mindgap.report.write.figures", lambda _: [])
 
 
 @pytest.fixture

@@ -2,6 +2,7 @@
 
 import gzip
 import json
+import os
 import struct
 import subprocess
 import sys
@@ -11,8 +12,8 @@ import numpy as np
 import torch
 from PIL import Image
 
-from mindgap.core.history import read_history
-from mindgap.data.mnist import FILES
+from mindgap.data.readers.mnist import FILES
+from mindgap.store.history import read_history
 
 ROOT = Path(__file__).parents[1]
 PLUGINS = ["--config-dir", str(ROOT / "tests" / "plugins")]
@@ -71,3 +72,8 @@ def write_images(root, folders, count=5, size=8, suffix="png"):
             pixels = colour + rng.integers(0, 50, (size, size, 3))
             Image.fromarray(pixels.astype(np.uint8)).save(root / folder / f"{number}.{suffix}")
     return root
+
+
+class RunsCode:
+    def __reduce__(self):
+        return os.mkdir, ("it ran",)

@@ -7,10 +7,9 @@ import pytest
 from helpers import ROOT
 
 import mindgap
-from mindgap.cli.composer import Composer
-from mindgap.cli.grid import expand
-from mindgap.cli.main import _parser
-from mindgap.cli.train import read_overrides
+from mindgap.cli.main import parser_of
+from mindgap.config.command_line import read_command_line
+from mindgap.sweep.grid import expand
 
 PAGES = [ROOT / "README.md", ROOT / "multirun" / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 TEXT = "\n".join(page.read_text("utf-8") for page in PAGES).replace("\\\n", "").replace("python -m src.", "mindgap ")
@@ -21,9 +20,10 @@ COMMANDS = sorted(set(re.findall(r"(?:^|`)mindgap ((?:train|inspect|report|dashb
 def test_command_is_valid(line, monkeypatch):
     monkeypatch.chdir(ROOT)
     command, *arguments = shlex.split(line)
-    options = _parser(command).parse_intermixed_args(arguments)
+    options = parser_of(command).parse_intermixed_args(arguments)
     if command in ("train", "inspect"):
-        jobs = expand(Composer(options.config_dir), [*read_overrides(options.overrides, True), "seed=0"])
+        composer, overrides, _ = read_command_line(options.overrides, multirun=True, config_dir=options.config_dir)
+        jobs = expand(composer, [*overrides, "seed=0"])
         assert len(jobs) == 1 or options.multirun
 
 

@@ -2,6 +2,6 @@
 s_min: 10
 s_max: 20
 loss:
-  _target_: mindgap.parts.losses.AARLoss
+  _target_: mindgap.methods.losses.AARLoss
   s_min: ${s_min}
   s_max: ${s_max}

@@ -1,1 +1,1 @@
-_target_: mindgap.parts.losses.ACELoss
+_target_: mindgap.methods.losses.ACELoss

@@ -1,5 +1,5 @@
 # @package _global_
 scale: 10
 loss:
-  _target_: mindgap.parts.losses.AngularLoss
+  _target_: mindgap.methods.losses.AngularLoss
   scale: ${scale}

@@ -1,5 +1,5 @@
 # @package _global_
 scale: 10
 loss:
-  _target_: mindgap.parts.losses.BalancedLoss
+  _target_: mindgap.methods.losses.BalancedLoss
   scale: ${scale}

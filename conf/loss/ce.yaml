@@ -1,1 +1,1 @@
-_target_: mindgap.parts.losses.Loss
+_target_: mindgap.methods.losses.Loss

@@ -1,2 +1,2 @@
 # ResNet-18 for images, the MLP for feature vectors.
-_target_: mindgap.parts.networks.default_backbone
+_target_: mindgap.models.networks.default_backbone

@@ -1,2 +1,2 @@
-_target_: mindgap.parts.networks.MLP
+_target_: mindgap.models.networks.MLP
 hidden: [400, 400]

@@ -1,2 +1,2 @@
-_target_: mindgap.parts.networks.ResNet18
+_target_: mindgap.models.networks.ResNet18
 width: 20

@@ -3,7 +3,7 @@ omega: 1
 refresh: 50
 max_step: 1
 precondition:
-  _target_: mindgap.parts.adaptive.AdaptiveLPR
+  _target_: mindgap.methods.lpr.adaptive.AdaptiveLPR
   omega: ${omega}
   refresh: ${refresh}
   max_step: ${max_step}

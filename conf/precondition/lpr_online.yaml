@@ -2,7 +2,7 @@
 omega0: 4
 refresh: 30
 precondition:
-  _target_: mindgap.parts.preconditioners.OnlineLPR
+  _target_: mindgap.methods.lpr.transforms.OnlineLPR
   omega0: ${omega0}
   refresh: ${refresh}
   beta: 2

@@ -1,1 +1,1 @@
-_target_: mindgap.parts.context.GradientTransform
+_target_: mindgap.methods.context.GradientTransform

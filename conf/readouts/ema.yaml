@@ -2,5 +2,5 @@
 average_decay: 0.98
 readouts:
   ema:
-    _target_: mindgap.parts.readouts.Readout
+    _target_: mindgap.methods.readouts.Readout
     averaged: true

@@ -2,6 +2,6 @@
 average_decay: 0.98
 readouts:
   ema_ncm:
-    _target_: mindgap.parts.readouts.NearestClassMean
+    _target_: mindgap.methods.readouts.NearestClassMean
     averaged: true
     normalize: false

@@ -1,2 +1,2 @@
 head:
-  _target_: mindgap.parts.readouts.Readout
+  _target_: mindgap.methods.readouts.Readout

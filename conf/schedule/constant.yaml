@@ -1,1 +1,1 @@
-_target_: mindgap.core.schedules.Constant
+_target_: mindgap.methods.schedules.Constant

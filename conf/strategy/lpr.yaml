@@ -4,4 +4,4 @@ defaults:
   - override /precondition: lpr
 
 strategy:
-  _target_: mindgap.training.strategies.LPR
+  _target_: mindgap.training.strategies.LPRStrategy

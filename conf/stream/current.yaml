@@ -1,2 +1,2 @@
-_target_: mindgap.parts.streams.current
+_target_: mindgap.methods.streams.current
 _partial_: true

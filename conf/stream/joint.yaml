@@ -1,2 +1,2 @@
-_target_: mindgap.parts.streams.joint
+_target_: mindgap.methods.streams.joint
 _partial_: true

@@ -1,2 +1,2 @@
-_target_: mindgap.parts.streams.replay
+_target_: mindgap.methods.streams.replay
 _partial_: true

@@ -3,21 +3,24 @@
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
-if TYPE_CHECKING:
-    from mindgap.cli.load import load
-    from mindgap.core.errors import Diverged, UserError
-    from mindgap.core.logged import metrics_from_csv
-    from mindgap.experiment.watcher import Watcher
-    from mindgap.experiment.watcher_callback import WatcherCallback
-    from mindgap.parts.classifier import CosineHead
-    from mindgap.parts.context import Batch, Context, GradientTransform
-    from mindgap.parts.losses import AARLoss, Loss
-    from mindgap.parts.lpr import LPR, LPRWarning
-    from mindgap.parts.readouts import Readout
-    from mindgap.parts.trained import TrainedModel
-    from mindgap.report.contents import report_tables
+from mindgap.support.old_names import keep_old_modules_importable
 
-__version__ = "0.1.0"
+if TYPE_CHECKING:
+    from mindgap.methods.context import Batch, Context, GradientTransform
+    from mindgap.methods.losses import AARLoss, Loss
+    from mindgap.methods.lpr.hook import LPR, LPRWarning
+    from mindgap.methods.readouts import Readout
+    from mindgap.models.classifier import CosineHead
+    from mindgap.report.contents import report_tables
+    from mindgap.run.api import Run, train
+    from mindgap.run.load import load
+    from mindgap.run.trained import TrainedModel
+    from mindgap.store.logged import metrics_from_csv
+    from mindgap.support.errors import Diverged, UserError
+    from mindgap.watch.lightning import WatcherCallback
+    from mindgap.watch.watcher import Watcher
+
+__version__ = "0.2.0"
 __all__ = [
     "LPR",
     "AARLoss",
@@ -29,6 +32,7 @@ __all__ = [
     "LPRWarning",
     "Loss",
     "Readout",
+    "Run",
     "TrainedModel",
     "UserError",
     "Watcher",
@@ -36,20 +40,22 @@ __all__ = [
     "load",
     "metrics_from_csv",
     "report_tables",
+    "train",
 ]
 # Imported on first use, so that the command line and reports do not wait for torch.
 _MODULES = {
-    "cli.load": ("load",),
-    "core.errors": ("Diverged", "UserError"),
-    "core.logged": ("metrics_from_csv",),
-    "experiment.watcher": ("Watcher",),
-    "experiment.watcher_callback": ("WatcherCallback",),
-    "parts.classifier": ("CosineHead",),
-    "parts.context": ("Batch", "Context", "GradientTransform"),
-    "parts.losses": ("AARLoss", "Loss"),
-    "parts.lpr": ("LPR", "LPRWarning"),
-    "parts.readouts": ("Readout",),
-    "parts.trained": ("TrainedModel",),
+    "run.load": ("load",),
+    "support.errors": ("Diverged", "UserError"),
+    "store.logged": ("metrics_from_csv",),
+    "watch.watcher": ("Watcher",),
+    "watch.lightning": ("WatcherCallback",),
+    "models.classifier": ("CosineHead",),
+    "methods.context": ("Batch", "Context", "GradientTransform"),
+    "methods.losses": ("AARLoss", "Loss"),
+    "methods.lpr.hook": ("LPR", "LPRWarning"),
+    "methods.readouts": ("Readout",),
+    "run.trained": ("TrainedModel",),
+    "run.api": ("Run", "train"),
     "report.contents": ("report_tables",),
 }
 
@@ -63,3 +69,6 @@ def __getattr__(name: str) -> Any:
 
 def __dir__() -> list[str]:
     return [*__all__, "__version__"]
+
+
+keep_old_modules_importable()

@@ -1,1 +1,1 @@
-"""The command line. It turns a Hydra config into objects; nothing below knows Hydra."""
+"""One short file for each command: parse, call, print."""

@@ -3,13 +3,25 @@
 import argparse
 import os
 from importlib.util import find_spec
+from typing import Any
 
-from mindgap.core.console import say
-from mindgap.core.environment import offline, wandb_mode
-from mindgap.core.errors import UserError
+from mindgap.support.console import say
+from mindgap.support.environment import offline, wandb_mode
+from mindgap.support.errors import UserError
 
 
-def dashboard(options: argparse.Namespace) -> int:
+def parser(**options: Any) -> argparse.ArgumentParser:
+    flags = argparse.ArgumentParser(**options)
+    flags.add_argument("--entity", help="your W&B user or team; default: the one you are logged in as")
+    flags.add_argument("--project", default="mindgap")
+    flags.add_argument("--tasks", type=int, default=4, help="how many tasks get a curve")
+    flags.add_argument(
+        "--dry-run", action="store_true", help="check the definition and list its panels, without saving"
+    )
+    return flags
+
+
+def run(options: argparse.Namespace) -> int:
     if find_spec("wandb_workspaces") is None:
         raise UserError("The dashboard needs wandb-workspaces: pip install wandb-workspaces.")
     if options.tasks < 1:

@@ -1,66 +1,28 @@
 """`mindgap inspect`."""
 
 import argparse
+from pathlib import Path
+from typing import Any
 
-import numpy as np
-from matplotlib.figure import Figure
-from rich import box
-from rich.table import Table
-
-from mindgap.cli.composer import Composer
-from mindgap.cli.plan import Plan
-from mindgap.cli.train import plan_run, read_overrides
-from mindgap.core.console import notice, out, say
-from mindgap.core.plots import plain, save
-from mindgap.core.randomness import generator
-
-EXAMPLES, TASKS_DRAWN, CLASSES_NAMED = 10, 20, 12
+from mindgap.config.command_line import read_command_line
+from mindgap.run.earlier import request_run
+from mindgap.run.plan import Planner
+from mindgap.run.preview import preview
+from mindgap.support.files import absolute
 
 
-def inspect(options: argparse.Namespace) -> int:
-    composer = Composer(options.config_dir)
-    plan = plan_run(composer, composer.complete(read_overrides(options.overrides, multirun=False)))
-    dataset = plan.sequence.dataset
-    shape = " × ".join(map(str, dataset.inputs.shape[1:]))
-    say(f"{plan.description['benchmark']}: {len(dataset.labels):,} rows of {shape}, {len(dataset.classes)} classes")
-    out.print(_task_table(plan))
-    options.out.parent.mkdir(parents=True, exist_ok=True)
-    save(_examples_figure(plan), options.out)
-    say(f"Examples: {options.out}")
+def parser(**options: Any) -> argparse.ArgumentParser:
+    flags = argparse.ArgumentParser(**options)
+    flags.add_argument("overrides", nargs="*", metavar="key=value", help="Hydra overrides")
+    flags.add_argument("-cd", "--config-dir", metavar="DIR", help="a folder of your own configs and modules")
+    flags.add_argument("-cn", "--config-name", metavar="NAME", help="your own primary config")
+    flags.add_argument("-o", "--out", type=Path, default="outputs/inspect.png", help="where to save the picture")
+    return flags
+
+
+def run(flags: argparse.Namespace) -> int:
+    composer, overrides, _ = read_command_line(
+        flags.overrides, config_dir=flags.config_dir, config_name=flags.config_name
+    )
+    preview(Planner().plan(request_run(composer, overrides)), absolute(flags.out))
     return 0
-
-
-def _task_table(plan: Plan) -> Table:
-    dataset, scored = plan.sequence.dataset, "validation" if plan.config["data"]["validation"] else "test"
-    table = Table("task", "name", "steps", "train", scored, f"classes (train/{scored} rows)", box=box.SIMPLE_HEAD)
-    for number, (task, steps) in enumerate(zip(plan.sequence.tasks, plan.steps, strict=True), start=1):
-        train, test = (np.bincount(dataset.labels[r], minlength=len(dataset.classes)) for r in (task.train, task.test))
-        counts = [f"{dataset.classes[c]} ({train[c]}/{test[c]})" for c in np.flatnonzero(train + test)]
-        more = [f"and {len(counts) - CLASSES_NAMED} more"] if len(counts) > CLASSES_NAMED else []
-        name = task.name if len(task.name) <= 24 else f"{task.name[:23]}…"
-        cells = (number, name, steps, len(task.train), len(task.test), ", ".join(counts[:CLASSES_NAMED] + more))
-        table.add_row(*map(str, cells))
-        if lonely := [dataset.classes[c] for c in np.flatnonzero((train == 0) != (test == 0))]:
-            notice(f"In task {number}, these classes lack training or {scored} rows: {', '.join(lonely)}.")
-    return table
-
-
-def _examples_figure(plan: Plan) -> Figure:
-    from mindgap.parts.examples import Examples  # imports torch, so only after the table is shown
-
-    examples, tasks = Examples(plan.sequence, "train"), min(TASKS_DRAWN, len(plan.steps))
-    figure = Figure(figsize=(11, 0.2 + 1.25 * tasks), layout="constrained")
-    for task, row in enumerate(figure.subplots(tasks, EXAMPLES, squeeze=False), start=1):
-        inputs, labels = examples.fetch(generator(0, "inspect").permutation(examples.rows(task))[:EXAMPLES])
-        row[0].set_ylabel(f"task {task}")
-        for axes in row:
-            axes.set(xticks=[], yticks=[], frame_on=False)
-        for axes, values, label in zip(row, inputs.numpy(), labels.tolist(), strict=False):
-            axes.set_title(plain(plan.sequence.dataset.classes[label][:16]), fontsize=8)
-            if values.ndim == 1:
-                axes.plot(values, linewidth=0.6)
-                continue
-            if values.min() < 0 or values.max() > 1:
-                values = (values - values.min()) / (np.ptp(values) or 1)
-            axes.imshow(values[:3].transpose(1, 2, 0) if len(values) >= 3 else values[0], cmap="gray", vmin=0, vmax=1)
-    return figure

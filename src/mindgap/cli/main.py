@@ -1,53 +1,31 @@
-"""The `mindgap` command. Each sub-command imports what it needs when it runs, so that none waits for torch."""
+"""The `mindgap` command. Only the chosen sub-command is imported, so that none waits for another's libraries."""
 
 import argparse
 import errno
+import os
 import sys
 from collections.abc import Sequence
 from importlib import import_module
-from pathlib import Path
 from typing import NoReturn
 
 from mindgap import __version__
-from mindgap.core.errors import Interrupted, UserError
+from mindgap.support.allocator import keep_freed_memory
+from mindgap.support.errors import Interrupted, UserError
 
+# Each is a module here, with `parser(**options)` and `run(options)`.
 COMMANDS = {
     "train": "Run one experiment or, with -m, a sweep. Example: mindgap train strategy=lpr lr=0.5 omega=0.01",
     "inspect": "Show the tasks, classes, counts and examples that `train` would use with the same options.",
     "report": "Write tables, tests and figures from run and sweep folders, or from CSV files of accuracies.",
+    "update": "Teach a finished run's model one new batch of data, in a new folder that stands on its own.",
+    "check": "Pass or fail an update against limits on what it lost. Exit 0 if they hold, and 1 if not.",
+    "export": "Write a run's model as ONNX, torch.export or safetensors, verified against the run's own answers.",
     "dashboard": "Create a saved W&B workspace for mindgap's runs.",
 }
 
 
-def _path(text: str) -> Path:
-    return Path(text).expanduser().absolute()
-
-
-def _parser(command: str) -> argparse.ArgumentParser:
-    parser = argparse.ArgumentParser(f"mindgap {command}", description=COMMANDS[command], add_help=command != "train")
-    add = parser.add_argument
-    if command in ("train", "inspect"):
-        add("overrides", nargs="*", metavar="key=value", help="Hydra overrides")
-        add("-cd", "--config-dir", type=_path, metavar="DIR", help="a folder of your own configs and modules")
-    if command == "train":
-        add("-m", "--multirun", action="store_true", help="run every combination of the comma-separated values")
-        add("-c", "--cfg", choices=["job", "hydra", "all"], help="show the config instead of running")
-        add("--resolve", action="store_true", help="with --cfg job: resolve interpolations")
-        add("-h", "--help", action="store_true", help="show this, the parts and the settings")
-        parser.set_defaults(usage=parser.format_help())
-    elif command == "inspect":
-        add("-o", "--out", type=_path, default=_path("outputs/inspect.png"), help="where to save the picture")
-    elif command == "report":
-        add("paths", nargs="+", type=_path, metavar="DIR")
-        add("-o", "--out", type=_path, metavar="DIR", help="default: report/ in the first DIR")
-        add("--baseline", help="the strategy that the tests compare with; default: joint, else ncm, else er")
-        add("--spread", choices=["sd", "sem"], default="sd", help="the spread over seeds")
-    else:
-        add("--entity", help="your W&B user or team; default: the one you are logged in as")
-        add("--project", default="mindgap")
-        add("--tasks", type=int, default=4, help="how many tasks get a curve")
-        add("--dry-run", action="store_true", help="check the definition and list its panels, without saving it")
-    return parser
+def parser_of(command: str) -> argparse.ArgumentParser:
+    return import_module(f"mindgap.cli.{command}").parser(prog=f"mindgap {command}", description=COMMANDS[command])
 
 
 def run_command(arguments: Sequence[str]) -> int:
@@ -60,10 +38,13 @@ def run_command(arguments: Sequence[str]) -> int:
     )
     top.add_argument("command", choices=COMMANDS)
     top.add_argument("--version", action="version", version=__version__)
+    if list(arguments[:1]) == ["-sc"]:  # Hydra's completion script knows nothing of sub-commands
+        arguments = ["train", *arguments]
+        os.environ["COMP_LINE"] = os.environ.get("COMP_LINE", "").replace(" train ", " ", 1)
     command = top.parse_args(arguments[:1] or ["--help"]).command
-    options = _parser(command).parse_intermixed_args(arguments[1:])
+    options = parser_of(command).parse_intermixed_args(arguments[1:])
     try:
-        return getattr(import_module(f"mindgap.cli.{command}"), command)(options)
+        return import_module(f"mindgap.cli.{command}").run(options)
     except UserError as error:
         return _stop(f"Error: {error}", 2)
     except Interrupted as stop:
@@ -82,4 +63,7 @@ def _stop(message: str, code: int) -> int:
 
 
 def main(arguments: Sequence[str] | None = None) -> NoReturn:
+    keep_freed_memory()
+    for stream in (sys.stdout, sys.stderr):  # a Windows console may lack ω, or the letters of a class's name
+        stream.reconfigure(errors="replace")  # type: ignore[union-attr]
     sys.exit(run_command(sys.argv[1:] if arguments is None else arguments))

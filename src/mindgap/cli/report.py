@@ -1,15 +1,27 @@
 """`mindgap report`."""
 
 import argparse
+from typing import Any
 
-from mindgap.core.errors import UserError
-from mindgap.report.contents import Report
-from mindgap.report.publish import publish
+from mindgap.support.errors import UserError
+from mindgap.support.files import absolute
 
 
-def report(options: argparse.Namespace) -> int:
-    contents, first = Report(options.paths, options.baseline, options.spread), options.paths[0]
+def parser(**options: Any) -> argparse.ArgumentParser:
+    flags = argparse.ArgumentParser(**options)
+    flags.add_argument("paths", nargs="+", type=absolute, metavar="DIR")
+    flags.add_argument("-o", "--out", type=absolute, metavar="DIR", help="default: report/ in the first DIR")
+    flags.add_argument("--baseline", help="the strategy that the tests compare with; default: joint, else ncm, else er")
+    flags.add_argument("--spread", choices=["sd", "sem"], default="sd", help="the spread over seeds")
+    return flags
+
+
+def run(flags: argparse.Namespace) -> int:
+    from mindgap.report.contents import Report
+    from mindgap.report.write import write_report
+
+    contents, first = Report(flags.paths, flags.baseline, flags.spread), flags.paths[0]
     if contents.lacks_baseline:
         raise UserError(f"--baseline: {contents.notes[-1]}")
-    publish(contents, options.out or (first if first.is_dir() else first.parent) / "report")
+    write_report(contents, flags.out or (first if first.is_dir() else first.parent) / "report")
     return 0

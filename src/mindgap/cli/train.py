@@ -1,76 +1,32 @@
 """`mindgap train`."""
 
 import argparse
-from pathlib import Path
+from typing import Any
 
-from hydra.core.hydra_config import HydraConfig
-from omegaconf import DictConfig, OmegaConf
-
-from mindgap.cli.arguments import as_override
-from mindgap.cli.composer import GROUPS, Composer
-from mindgap.cli.job import execute, made_by_other_version, reconcile
-from mindgap.cli.plan import Plan, Planner
-from mindgap.core.console import notice, say
-from mindgap.core.results import SAMPLE_WARNING, show
-from mindgap.core.runfolder import RunFolder
+from mindgap.config.command_line import answer_question, read_command_line
+from mindgap.config.hydra_app import hydra_flags
 
 
-def train(options: argparse.Namespace) -> int:
-    composer = Composer(options.config_dir)
-    named_sweep = any(argument.lstrip("+").startswith("experiment=") for argument in options.overrides)
-    multirun = options.multirun or named_sweep or "hydra.mode=MULTIRUN" in options.overrides
-    overrides = read_overrides(options.overrides, multirun)
-    if options.help or options.cfg:
-        return _describe(composer, composer.complete(overrides), options)
+def parser(**options: Any) -> argparse.ArgumentParser:
+    flags = hydra_flags()
+    vars(flags).update(options)
+    flags.set_defaults(parser=flags)
+    return flags
+
+
+def run(flags: argparse.Namespace) -> int:
+    places = {name: getattr(flags, name) for name in ("config_dir", "config_path", "config_name")}
+    composer, overrides, multirun = read_command_line(flags.overrides, multirun=flags.multirun, **places)
+    if answer_question(composer, overrides, flags):
+        return 0
     if multirun:
-        from mindgap.cli.sweep import sweep
+        from mindgap.sweep.launch import sweep
 
         return sweep(composer, overrides)
-    overrides = composer.complete(overrides)
-    plan = plan_run(composer, overrides)
+    from mindgap.run.earlier import request_run
+    from mindgap.run.job import run_request
+    from mindgap.run.results import show
 
-    failures: list[Exception] = []
-
-    def task(_: DictConfig) -> None:
-        try:
-            _run(plan, RunFolder(Path(HydraConfig.get().runtime.output_dir)))
-        except Exception as error:  # raised outside Hydra, which would print lines of its own
-            failures.append(error)
-
-    composer.hydra.run("config", task, overrides, with_log_configuration=False)
-    if failures:
-        raise failures[0]
-    return 0
-
-
-def _run(plan: Plan, folder: RunFolder) -> None:
-    with folder.locked(wait=False):
-        if summary := reconcile(plan, folder):
-            other = " by another version of mindgap" if made_by_other_version(summary, plan) else ""
-            notice(f"This run was already made{other}. To run it again, delete its folder.")
-        show(summary or execute(plan, folder), folder.path)
-
-
-def read_overrides(arguments: list[str], multirun: bool) -> list[str]:
-    # Hydra refuses `+experiment=x`, a common habit, for a group that already has a default.
-    plain = (a.lstrip("+") if a.lstrip("+").partition("=")[0] in GROUPS else a for a in arguments)
-    return [as_override(argument, multirun) for argument in plain]
-
-
-def plan_run(composer: Composer, overrides: list[str]) -> Plan:
-    plan = Planner().plan(composer.checked(overrides)[1])
-    if reason := plan.sequence.dataset.sample_reason:
-        notice(f"Using a {SAMPLE_WARNING}. {reason}")
-    return plan
-
-
-def _describe(composer: Composer, overrides: list[str], options: argparse.Namespace) -> int:
-    cfg = composer.compose(overrides)
-    if options.help:
-        say(options.usage)
-        for group in GROUPS:
-            say(f"{group}: {', '.join(composer.hydra.config_loader.get_group_options(group))}")
-        say("\nSettings, for the parts chosen so far:\n")
-    keys = [key for key in map(str, cfg) if options.cfg == "all" or (key == "hydra") == (options.cfg == "hydra")]
-    say(OmegaConf.to_yaml(OmegaConf.masked_copy(cfg, keys), resolve=options.resolve and "hydra" not in keys))
+    summary, folder = run_request(composer, request_run(composer, overrides), configure_logging=True)
+    show(summary, folder.path)
     return 0

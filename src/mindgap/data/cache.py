@@ -14,12 +14,12 @@ import numpy as np
 from filelock import FileLock
 from rich.progress import track
 
-from mindgap.core.console import err, notice
-from mindgap.core.errors import UserError
-from mindgap.core.files import replacing, write_json
-from mindgap.core.identity import digest
 from mindgap.data.dataset import array_digest
 from mindgap.data.decoding import as_array, read_header, read_image
+from mindgap.store.identity import digest
+from mindgap.support.console import err, notice
+from mindgap.support.errors import UserError
+from mindgap.support.files import replacing, write_json
 
 VERSION = 1  # of the decoding: a change makes every cache stale
 MAX_IMAGES = 5_000_000

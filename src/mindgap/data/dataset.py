@@ -6,8 +6,8 @@ from dataclasses import dataclass, field, replace
 
 import numpy as np
 
-from mindgap.core.errors import UserError
-from mindgap.core.randomness import generator
+from mindgap.support.errors import UserError
+from mindgap.support.randomness import generator
 
 
 @dataclass(frozen=True)
@@ -19,6 +19,8 @@ class Dataset:
     domains: np.ndarray | None = None  # (N,) the source's own task labels: indices into `domain_names`
     domain_names: list[str] = field(default_factory=list)
     inputs_digest: str = ""  # given where reading all the inputs again would be slow
+    names: Sequence[str] | None = None  # (N,) each row's path within its data, or its number there
+    held_out: bool = False  # whether mindgap chose the test rows, since the source has none
     sample_reason: str = ""  # why the sample stands in for the full set, if it does
 
     def fingerprint(self) -> str:
@@ -34,7 +36,7 @@ class Dataset:
         """Keep the source's own split, or else hold out a share of every class, the same for every run's seed."""
         if self.is_test is not None:
             return self
-        return replace(self, is_test=stratified(self.strata(), test_share, "test"))
+        return replace(self, is_test=stratified(self.strata(), test_share, "test"), held_out=True)
 
     def strata(self) -> np.ndarray:
         return self.labels if self.domains is None else self.domains * len(self.classes) + self.labels

@@ -7,10 +7,10 @@ from pathlib import Path
 
 from filelock import FileLock
 
-from mindgap.core.console import notice
-from mindgap.core.environment import offline
-from mindgap.core.errors import UserError
-from mindgap.core.files import replacing
+from mindgap.support.console import notice
+from mindgap.support.environment import offline
+from mindgap.support.errors import UserError
+from mindgap.support.files import replacing
 
 TIMEOUT_SECONDS = 20
 

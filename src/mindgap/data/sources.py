@@ -1,18 +1,19 @@
 """Finding and reading a data set by the name of its source."""
 
+from collections.abc import Mapping
 from pathlib import Path
 
-from mindgap.core.errors import UserError
-from mindgap.data.arrays import load_arrays
-from mindgap.data.cifar import load_cifar100
-from mindgap.data.clrs import load_clrs
 from mindgap.data.dataset import Dataset
 from mindgap.data.download import Unavailable
-from mindgap.data.folders import LAYOUTS, list_folder
-from mindgap.data.listing import to_dataset
-from mindgap.data.lists import list_table
-from mindgap.data.mini_imagenet import load_mini_imagenet
-from mindgap.data.mnist import load_mnist, load_sample
+from mindgap.data.readers.arrays import load_arrays
+from mindgap.data.readers.cifar import load_cifar100
+from mindgap.data.readers.clrs import load_clrs
+from mindgap.data.readers.folders import LAYOUTS, list_folder
+from mindgap.data.readers.items import to_dataset
+from mindgap.data.readers.mini_imagenet import load_mini_imagenet
+from mindgap.data.readers.mnist import load_mnist, load_sample
+from mindgap.data.readers.tables import list_table
+from mindgap.support.errors import UserError
 
 SOURCES = ("mnist", "cifar100", "mini_imagenet", "clrs", "folder")
 
@@ -26,6 +27,8 @@ def load_dataset(
     largest_image: int = 64,
     test_share: float = 0.2,
     allow_sample: bool = True,
+    split: str = "stable",
+    columns: Mapping[str, str] | None = None,
 ) -> Dataset:
     if path is not None and not path.exists():
         raise UserError(f"data.path: {path} does not exist.")

@@ -5,9 +5,9 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from mindgap.core.errors import UserError
-from mindgap.core.randomness import generator
 from mindgap.data.dataset import Dataset, stratified
+from mindgap.support.errors import UserError
+from mindgap.support.randomness import generator
 
 CUTS = ("auto", "class", "rotation", "permutation", "random", "given")
 DEFAULT_TASK_COUNT = 5
@@ -40,6 +40,7 @@ def cut_into_tasks(
     shuffle_classes: bool = True,
     first: int | None = None,
     validation: float = 0.0,
+    split: str = "shuffled",
 ) -> TaskSequence:
     """The `first` tasks of the cut. With `validation`, that share of the training rows stands in for the test rows."""
     train, test = _split(dataset, validation)

@@ -9,14 +9,14 @@ from pathlib import Path
 
 import pandas as pd
 
-from mindgap.core.errors import UserError
 from mindgap.report.grouping import Block, group
 from mindgap.report.overview import per_task_table, problems_table, runs_frame, summary_table
-from mindgap.report.papers import aar_tables, thesis_tables
+from mindgap.report.papers.sparse import sparse_table
+from mindgap.report.papers.tables import aar_tables, thesis_tables
 from mindgap.report.runs import find_runs
 from mindgap.report.significance import baselines, tests_table
-from mindgap.report.sparse import sparse_table
 from mindgap.report.table import Table
+from mindgap.support.errors import UserError
 
 
 class Report:

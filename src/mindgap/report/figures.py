@@ -10,9 +10,9 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 
-from mindgap.core.plots import COLOURS, MARKERS, draw_close_up, draw_overview, plain, tidy
 from mindgap.report.grouping import Block, Setting
-from mindgap.report.papers import best, omega_grid
+from mindgap.report.papers.tables import best, omega_grid
+from mindgap.store.plots import COLOURS, MARKERS, draw_close_up, draw_overview, plain, tidy
 
 CURVES_FOR_ALL_UP_TO = 12
 ROWS_PER_FIGURE = 4

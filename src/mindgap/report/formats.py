@@ -7,9 +7,9 @@ import pandas as pd
 from rich import box
 from rich.table import Table as RichTable
 
-from mindgap.core.console import out, say
-from mindgap.core.files import replacing
 from mindgap.report.table import Table
+from mindgap.support.console import out, say
+from mindgap.support.files import replacing
 
 _LATEX = {char: f"\\{char}" for char in "&%$#_{}"} | {char: f"${char}$" for char in "<>|"}
 _LATEX |= {"\\": r"\textbackslash{}", "~": r"\textasciitilde{}", "^": r"\textasciicircum{}", "[": "{[}", "]": "{]}"}

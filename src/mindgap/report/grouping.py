@@ -5,14 +5,25 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import Any
 
-from mindgap.core.history import LIVE
-from mindgap.core.identity import IN_NAME, digest, settings, under
-from mindgap.core.stats import Estimate, estimate
+from mindgap.metrics.history import LIVE
+from mindgap.metrics.statistics import Estimate, estimate
 from mindgap.report.runs import Run
+from mindgap.store.identity import IN_NAME, Flat, digest, identity, under
+from mindgap.store.summary import Summary
 
 _PROTOCOL = ("benchmark", "data", "eval", "steps", "looks")
-_NO_EFFECT = ("seed", "probes", "eval.exact", "readouts", "choices.readouts", "choices.strategy", "strategy")
-_TOLD_BY_OTHERS = ("choices.benchmark", "tasks", "data.path", "average_decay")
+# What the runs of a setting may differ in, although their identities do: a report gives each of these its own place.
+_SHOWN_APART: tuple[str, ...] = (
+    "seed",
+    "strategy",
+    "choices.strategy",
+    "readouts",
+    "choices.readouts",
+    "average_decay",
+    "eval.exact",
+)
+_SHOWN_APART += ("choices.benchmark", "tasks")
+_INPUT_NAMES = {"fingerprints.data": "data", "fingerprints.user_code": "your_code", "fingerprints.init": "init_weights"}
 # A run of one of these also is a run of the other, since they train alike.
 _ALIASES = {("ncm", LIVE): "er", ("er", "ncm"): "ncm"}
 
@@ -21,11 +32,11 @@ _ALIASES = {("ncm", LIVE): "er", ("er", "ncm"): "ncm"}
 class Setting:
     strategy: str
     readout: str
-    values: dict[str, Any]
+    values: Flat
     main: bool  # whether the strategy predicts with this read-out
     runs: list[Run] = field(default_factory=list)
-    varied: dict[str, Any] = field(default_factory=dict)  # the values that tell it from the block's other settings
-    shown: dict[str, Any] = field(default_factory=dict)  # those that its label needs
+    varied: Flat = field(default_factory=dict)  # the values that tell it from the block's other settings
+    shown: Flat = field(default_factory=dict)  # those that its label needs
 
     @property
     def label(self) -> str:
@@ -63,7 +74,7 @@ class Setting:
 class Block:
     """Settings with the same data, tasks and evaluation schedule."""
 
-    protocol: dict[str, Any]
+    protocol: Flat
     settings: list[Setting]
     title: str = ""
 
@@ -99,20 +110,16 @@ def group(runs: Iterable[Run]) -> tuple[list[Block], list[str]]:
     return list(blocks.values()), notes
 
 
-def _describe(summary: dict[str, Any]) -> tuple[dict[str, Any], dict[str, Any]]:
-    prints = summary.get("fingerprints", {})
-    values = {
-        key: value for key, value in settings(summary["config"]).items() if not under(key, _NO_EFFECT + _TOLD_BY_OTHERS)
-    }
-    values |= {key: summary[key] for key in ("benchmark", "steps")}
+def _describe(summary: Summary) -> tuple[Flat, Flat]:
+    own = {key: value for key, value in identity(summary).items() if not under(key, _SHOWN_APART)}
+    values = {_INPUT_NAMES.get(key, key): value for key, value in own.items()}
+    values |= {"benchmark": summary["benchmark"], "steps": summary["steps"]}
     values |= {"looks": digest(summary["looks"])} if "looks" in summary else {}
-    named = {"data": prints.get("data"), "your_code": prints.get("user_code"), "init_weights": prints.get("init")}
-    values |= {key: value for key, value in named.items() if value}
     protocol = {key: value for key, value in values.items() if under(key, _PROTOCOL)}
     return protocol, {key: value for key, value in values.items() if key not in protocol}
 
 
-def _setting(summary: dict[str, Any], readout: str, values: dict[str, Any]) -> Setting:
+def _setting(summary: Summary, readout: str, values: Flat) -> Setting:
     node = summary["config"].get("readouts", {}).get(readout, {})
     own = {f"readouts.{readout}.{key}": value for key, value in node.items() if key != "_target_"}
     own |= {"average_decay": summary["config"].get("average_decay")} if node.get("averaged") else {}

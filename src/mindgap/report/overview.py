@@ -6,7 +6,7 @@ from typing import Any
 
 import pandas as pd
 
-from mindgap.core.stats import Estimate, estimate
+from mindgap.metrics.statistics import Estimate, estimate
 from mindgap.report.grouping import Block, Setting
 from mindgap.report.runs import Run
 from mindgap.report.table import Table, cell, columns

@@ -4,13 +4,18 @@ import os
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import cast
 
-from mindgap.core.errors import UserError
-from mindgap.core.history import LIVE, Curves, curves, read_history
-from mindgap.core.logged import read_curves
-from mindgap.core.metrics import all_metrics
-from mindgap.core.runfolder import SUPERSEDED, RunFolder
+import numpy as np
+
+from mindgap.metrics.accuracy import all_metrics
+from mindgap.metrics.history import LIVE, Curves, curves
+from mindgap.store.folder import SUPERSEDED, RunFolder
+from mindgap.store.history import check_whole, read_history
+from mindgap.store.logged import read_curves
+from mindgap.store.record import Record
+from mindgap.store.summary import Summary, describe
+from mindgap.support.errors import UserError
 
 
 @dataclass(frozen=True, eq=False)
@@ -18,7 +23,7 @@ class Run:
     path: Path
     status: str  # complete, collapsed or diverged; or, without results, failed, running, unfinished or unreadable
     detail: str = ""
-    summary: dict[str, Any] = field(default_factory=dict)
+    summary: Summary = field(default_factory=lambda: cast(Summary, {}))  # empty without results
 
     def curves(self, readout: str) -> Curves:
         return (
@@ -52,23 +57,27 @@ def _read_folder(folder: RunFolder) -> Run:
         )
         return Run(folder.path, state, first_line)
     try:
-        summary = folder.summary() or {}
-        status = summary["status"]
-        return Run(folder.path, status, "" if status == "complete" else f"at step {summary[f'{status}_at']}", summary)
-    except (UserError, KeyError) as error:
+        summary = folder.summary()
+        assert summary is not None
+        check_whole(folder / "history.csv", summary)
+    except UserError as error:
         return Run(folder.path, "unreadable", str(error))
+    step = summary["diverged_at"] or summary["collapsed_at"]
+    return Run(folder.path, summary["status"], f"at step {step}" if step else "", summary)
 
 
 def _read_csv(path: Path) -> Run:
     logged = read_curves(path)
-    summary = {
-        "strategy": path.stem,
-        "benchmark": "logged elsewhere",
-        "seed": 0,
-        "readout": LIVE,
-        "by_readout": {LIVE: all_metrics(logged)},
-        "config": {},
-        "steps": [int(steps) for steps in logged.steps[logged.ends] - [0, *logged.steps[logged.ends[:-1]]]],
-        "looks": logged.steps.tolist(),
-    }
+    description = describe(
+        strategy=path.stem,
+        benchmark="logged elsewhere",
+        seed=0,
+        config={},
+        task_names=[],
+        fingerprints={},
+        steps=np.diff(logged.steps[logged.ends], prepend=0).tolist(),
+        looks=logged.steps.tolist(),
+    )
+    summary = Record().summary(description)
+    summary["metrics"] = summary["by_readout"][LIVE] = all_metrics(logged)
     return Run(path, "complete", summary=summary)

@@ -5,7 +5,7 @@ from collections import defaultdict
 
 import pandas as pd
 
-from mindgap.core.stats import holm, paired, welch
+from mindgap.metrics.statistics import holm, paired, welch
 from mindgap.report.grouping import Block, Setting
 from mindgap.report.overview import HEADINGS, identity
 from mindgap.report.table import Table, number, p_value

@@ -6,7 +6,7 @@ from typing import Any
 
 import pandas as pd
 
-from mindgap.core.stats import Estimate
+from mindgap.metrics.statistics import Estimate
 
 
 @dataclass(frozen=True)

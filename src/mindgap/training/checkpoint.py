@@ -9,11 +9,11 @@ from typing import Any
 import torch
 from lightning.pytorch import Trainer
 
-from mindgap.core.console import notice
-from mindgap.core.errors import Interrupted
-from mindgap.core.record import Record
-from mindgap.core.runfolder import FORMAT, check_format
-from mindgap.parts.storage import load_tensors, save_tensors
+from mindgap.store.formats import FORMAT, check_format
+from mindgap.store.record import Record
+from mindgap.store.tensors import load_tensors, save_tensors
+from mindgap.support.console import notice
+from mindgap.support.errors import Interrupted, UserError
 from mindgap.training.observer import Observer
 
 # submitit warns of pre-emption with SIGUSR2.
@@ -40,13 +40,27 @@ class Checkpoints(Observer):
         }
         self.holders = holders | {c.state_key: c for c in trainer.callbacks}  # type: ignore[attr-defined]
         if self.path.exists():
-            saved = load_tensors(self.path)
-            check_format(saved, self.path)
-            for name, holder in self.holders.items():
-                if state := saved.get(name):
-                    holder.load_state_dict(state)
-            notice(f"Resuming from step {self.strategy.step}.")
+            self._resume()
         self._saved_at = time.monotonic()
+
+    def _resume(self) -> None:
+        remedy = "Delete it to start this run again from its beginning."
+        try:
+            saved = load_tensors(self.path)
+        except UserError as error:
+            raise UserError(f"{error} {remedy}") from error
+        check_format(saved, self.path)
+        for name, holder in self.holders.items():
+            # A logger may be added, and another device may need no loss scale. All else was saved, if it has state.
+            if not saved.get(name) and holder.state_dict() and name != "precision":
+                raise UserError(f"{self.path} lacks the state of {name}, so the run cannot go on exactly. {remedy}")
+            try:
+                if saved.get(name):
+                    holder.load_state_dict(saved[name])
+            except (KeyError, RuntimeError, ValueError) as error:
+                reason = " ".join(str(error).split())
+                raise UserError(f"{self.path} does not fit this run's {name}: {reason} {remedy}") from error
+        notice(f"Resuming from step {self.strategy.step}.")
 
     def on_train_start(self, *_: Any, **__: Any) -> None:
         if threading.current_thread() is threading.main_thread():

@@ -3,8 +3,8 @@
 import torch
 from torch import Tensor, nn
 
-from mindgap.core.console import notice
-from mindgap.core.errors import UserError
+from mindgap.support.console import notice
+from mindgap.support.errors import UserError
 
 # Past this many variants of a function, torch runs it uncompiled, which rounds otherwise. One process can make many:
 # a batch size for each task of each job.

@@ -7,14 +7,14 @@ import numpy as np
 import torch
 from lightning.pytorch import LightningDataModule
 
-from mindgap.core.randomness import generator
-from mindgap.core.timeline import Timeline
+from mindgap.data.examples import Examples
 from mindgap.data.tasks import TaskSequence
-from mindgap.parts.context import Batch, Context
-from mindgap.parts.examples import Examples
-from mindgap.parts.memory import Reservoir
-from mindgap.parts.order import Order
-from mindgap.parts.streams import Stream
+from mindgap.data.timeline import Timeline
+from mindgap.methods.context import Batch, Context
+from mindgap.methods.memory import Memory, Reservoir
+from mindgap.methods.order import Order
+from mindgap.methods.streams import Stream
+from mindgap.support.randomness import generator
 
 
 class TaskDataModule(LightningDataModule):
@@ -31,13 +31,14 @@ class TaskDataModule(LightningDataModule):
         repeats: int = 1,
         augment: bool = False,
         seed: int = 0,
+        memory: Callable[[Order, int, np.ndarray], Memory] = Reservoir,
     ) -> None:
         super().__init__()
         self.sequence, self.timeline, self.augment = sequence, Timeline(steps), augment
         self.train, self.test = Examples(sequence, "train"), Examples(sequence, "test")
         order = Order(seed, self.timeline, self.train.bounds, batch_size, repeats)
-        memory, classes = Reservoir(order, memory_size), len(sequence.dataset.classes)
-        self.context = Context(self.train, order, memory, classes, sequence.class_incremental, replay_size)
+        stored, classes = memory(order, memory_size, self.train.labels.numpy()), len(sequence.dataset.classes)
+        self.context = Context(self.train, order, stored, classes, sequence.class_incremental, replay_size)
 
     def setup(self, stage: str) -> None:
         device = self.trainer.strategy.root_device if self.trainer else torch.device("cpu")

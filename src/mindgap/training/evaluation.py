@@ -3,15 +3,18 @@
 import time
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 from torchmetrics.functional.classification import multiclass_stat_scores
 
-from mindgap.core.history import LIVE, Row
-from mindgap.core.metrics import has_collapsed
-from mindgap.core.record import Record
-from mindgap.parts.evaluator import Evaluator
-from mindgap.parts.fast import choose_evaluator
+from mindgap.evaluation.evaluator import Evaluator
+from mindgap.evaluation.fast import choose_evaluator
+from mindgap.evaluation.screening import ScreenedEvaluator
+from mindgap.metrics.accuracy import has_collapsed
+from mindgap.metrics.history import LIVE, Row
+from mindgap.store.predictions import Prediction
+from mindgap.store.record import Record
 from mindgap.training.observer import Observer
 
 
@@ -24,9 +27,13 @@ class Evaluation(Observer):
 
     clock = "evaluation"
 
-    def __init__(self, record: Record, every: int = 50, dense: int = 20, exact: bool = False) -> None:
+    def __init__(
+        self, record: Record, every: int = 50, dense: int = 20, exact: bool = False, *, own_data: bool = False
+    ) -> None:
+        """A user's `own_data` are never screened, and each row's answer before and after the last task is kept."""
         super().__init__(record)
-        self.every, self.dense, self.exact = every, dense, exact
+        self.every, self.dense, self.exact, self.own_data = every, dense, exact, own_data
+        self.before: Tensor | None = None
 
     def prepare(self) -> None:
         self.looks = set(self.timeline.looks(self.every, self.dense))
@@ -36,6 +43,7 @@ class Evaluation(Observer):
             if network is not None:
                 readouts = {name: r for name, r in self.strategy.readouts.items() if r.averaged == averaged}
                 kind = Evaluator if self.exact else choose_evaluator(network, readouts, self.data.test)
+                kind = Evaluator if self.own_data and kind is ScreenedEvaluator else kind
                 self.evaluators[averaged] = kind(network, readouts, self.data.train, self.data.test)
 
     def on_train_start(self, *args: Any, **kwargs: Any) -> None:
@@ -56,23 +64,44 @@ class Evaluation(Observer):
         self._clocked_at = now
 
     def observe(self, step: int) -> None:
+        task, done, length = self.timeline.after(step)
+        tasks, test = len(self.timeline.steps), self.data.test
+        keeps_all = self.own_data and step == self.timeline.starts[-1]
+        if step not in self.looks and not keeps_all:
+            return
+        answers = self._answers(step, tasks if keeps_all else task, task_end=done == length)
+        if keeps_all:
+            self.before = answers[self.record.readouts[0]].cpu()
         if step not in self.looks:
             return
-        task, done, length = self.timeline.after(step)
-        test, memory_rows = self.data.test, self.data.context.memory.rows(step)
-        answers = [evaluator.predict(task, memory_rows, done == length) for evaluator in self.evaluators.values()]
         if step:
             self._record_training(step)
         classes = max(2, len(self.strategy.model.classes))
-        for seen, *per_network in zip(range(1, task + 1), *answers, strict=True):
-            labels = test.labels[test.bounds[seen - 1] : test.bounds[seen]]
-            for name, predictions in (item for by_readout in per_network for item in by_readout.items()):
-                correct = count_correct(predictions, labels, classes)
-                self.record.history.append(Row(step, task, seen, name, correct, len(labels)))
-        if 0 < done == length and self.record.collapsed_at is None:
-            live = torch.cat([by_readout[LIVE] for by_readout in answers[0]])
-            if has_collapsed(live.cpu().numpy(), test.labels[: len(live)].cpu().numpy()):
-                self.record.collapsed_at = step
+        for seen in range(1, task + 1):
+            rows = slice(*test.bounds[seen - 1 : seen + 1])
+            for name, predictions in answers.items():
+                correct = count_correct(predictions[rows], test.labels[rows], classes)
+                self.record.history.append(Row(step, task, seen, name, correct, rows.stop - rows.start))
+        if done == length:
+            self._end_task(step, task, {name: a[: test.bounds[task]].cpu().numpy() for name, a in answers.items()})
+
+    def _answers(self, step: int, tasks: int, task_end: bool) -> dict[str, Tensor]:
+        """Each read-out's class for every test row of the first `tasks` tasks."""
+        memory_rows = self.data.context.memory.rows(step)
+        by_network = [evaluator.predict(tasks, memory_rows, task_end) for evaluator in self.evaluators.values()]
+        return {name: torch.cat([task[name] for task in by_task]) for by_task in by_network for name in by_task[0]}
+
+    def _end_task(self, step: int, task: int, answers: dict[str, np.ndarray]) -> None:
+        test = self.data.test
+        labels = test.labels[: test.bounds[task]].cpu().numpy()
+        self.record.end_task(task, {name: predicted == labels for name, predicted in answers.items()})
+        if step and self.record.collapsed_at is None and has_collapsed(answers[LIVE], labels):
+            self.record.collapsed_at = step
+        if step == self.timeline.total and self.before is not None:
+            classes = self.strategy.model.classes
+            tasks = np.repeat(np.arange(1, task + 1), np.diff(test.bounds)).tolist()
+            columns = [[classes[c] for c in own] for own in (labels, self.before, answers[self.record.readouts[0]])]
+            self.record.predictions = list(map(Prediction, tasks, test.names(), *columns))
 
     def _record_training(self, step: int) -> None:
         previous = self.record.history[-1].step if self.record.history else 0
@@ -84,8 +113,10 @@ class Evaluation(Observer):
         }
 
     def state_dict(self) -> dict[str, Any]:
-        return {f"{averaged} {e.path}": e.state_dict() for averaged, e in self.evaluators.items()}
+        own = {f"{averaged} {e.path}": e.state_dict() for averaged, e in self.evaluators.items()}
+        return own | {"before": self.before}
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        self.before = state_dict.get("before")
         for averaged, evaluator in self.evaluators.items():  # another device may take another path
             evaluator.load_state_dict(state_dict.get(f"{averaged} {evaluator.path}", {}))

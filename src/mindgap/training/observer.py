@@ -5,7 +5,7 @@ from typing import Any
 
 from lightning.pytorch import Callback, Trainer
 
-from mindgap.core.record import Record
+from mindgap.store.record import Record
 from mindgap.training.datamodule import TaskDataModule
 from mindgap.training.strategy import Strategy
 
@@ -27,6 +27,11 @@ class Observer(Callback):
     def on_train_start(self, *_: Any, **__: Any) -> None:
         if self.strategy.step == 0:
             self.on_train_batch_end()
+
+    def on_fit_end(self, *args: Any, **kwargs: Any) -> None:
+        if not self.timeline.total:  # with no batch, Lightning never starts to train
+            self.on_train_start(*args, **kwargs)
+            self.on_train_end(*args, **kwargs)
 
     def on_train_batch_end(self, *_: Any, **__: Any) -> None:
         started = time.perf_counter()

@@ -9,13 +9,13 @@ import torch
 from matplotlib.figure import Figure
 from torch import Tensor
 
-from mindgap.core.files import write_csv
-from mindgap.core.randomness import generator
-from mindgap.core.record import Record
-from mindgap.parts.classifier import observing
-from mindgap.parts.readouts import embed
-from mindgap.parts.similarity import centred_gram, linear_cka, neighbour_accuracy
-from mindgap.training import probe_figures
+from mindgap.evaluation import probe_figures
+from mindgap.evaluation.similarity import centred_gram, linear_cka, neighbour_accuracy
+from mindgap.methods.readouts import embed
+from mindgap.models.classifier import observing
+from mindgap.store.record import Record
+from mindgap.support.files import write_csv
+from mindgap.support.randomness import generator
 from mindgap.training.evaluation import Evaluation
 from mindgap.training.observer import Observer
 
@@ -78,7 +78,7 @@ class CKAProbe(Probe):
         if task > 1 and step in self.evaluation.looks:
             for layer, gram in self._grams(task).items():
                 self.note(step, layer, linear_cka(gram, self.state["reference"][layer]))
-        if step in self.timeline.ends[:-1]:
+        if step in self.timeline.switches:
             self.state["reference"] = self._grams(task + 1)
 
     def _grams(self, task: int) -> dict[str, Tensor]:
@@ -130,7 +130,7 @@ class TSNEProbe(Probe):
             self._snapshot(step, task, "one_update")
         if task > 1 and done == length:
             self._snapshot(step, task, "end")
-        if step in self.timeline.ends[:-1]:
+        if step in self.timeline.switches:
             self._snapshot(step, task + 1, "before")
 
     def _snapshot(self, step: int, task: int, moment: str) -> None:

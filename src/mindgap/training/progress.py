@@ -8,8 +8,8 @@ from typing import Any
 
 from rich.progress import BarColumn, Progress, TextColumn
 
-from mindgap.core.console import duration, err, notice
-from mindgap.core.record import Record
+from mindgap.store.record import Record
+from mindgap.support.console import duration, err, notice
 from mindgap.training.evaluation import Evaluation
 from mindgap.training.observer import Observer
 

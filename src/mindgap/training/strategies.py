@@ -1,87 +1,76 @@
-"""The named strategies. Each only chooses parts, and any part can still be replaced by keyword."""
+"""The named strategies. Each takes its parts from its file in conf/strategy/, and any can be replaced by keyword."""
 
-from typing import Any
+from functools import partial
+from typing import Any, ClassVar
 
-from mindgap.core.schedules import WarmupCooldown
-from mindgap.parts.adaptive import AdaptiveLPR
-from mindgap.parts.losses import AARLoss, ACELoss, AngularLoss, SmoothedLoss
-from mindgap.parts.preconditioners import OnlineLPR, TaskwiseLPR
-from mindgap.parts.readouts import NearestClassMean, Readout
-from mindgap.parts.streams import current, joint, replay
+from typing_extensions import Self
+
+from mindgap.config.parts import PARTS, settings_of, strategy_arguments
+from mindgap.models.classifier import Classifier
+from mindgap.support.old_names import find_moved
 from mindgap.training.strategy import Strategy
+
+__getattr__ = partial(find_moved, __name__)
 
 
 class _Named(Strategy):
-    def __init__(self, *args: Any, **parts: Any) -> None:
-        super().__init__(*args, **(self.recipe() | parts))
+    name: ClassVar[str]
 
-    @staticmethod
-    def recipe() -> dict[str, Any]:
-        raise NotImplementedError
+    def __init__(self, model: Classifier, **parts: Any) -> None:
+        super().__init__(model, **(parts if parts.keys() >= set(PARTS) else self.recipe() | parts))
+
+    @classmethod
+    def recipe(cls) -> dict[str, Any]:
+        """Its parts, without the presets that depend on the benchmark and the model."""
+        return {slot: part for slot, part in strategy_arguments(settings_of(cls.name)).items() if slot in PARTS}
+
+    @classmethod
+    def from_overrides(cls, model: Classifier, *overrides: str) -> Self:
+        """Exactly as `mindgap train strategy=NAME OVERRIDES` sets it up, presets included."""
+        settings = settings_of(cls.name, list(overrides))
+        own = {key: value for key, value in settings.strategy.items() if key != "_target_"}
+        return cls(model, **strategy_arguments(settings), **own)
 
 
 class Finetune(_Named):
-    @staticmethod
-    def recipe() -> dict[str, Any]:
-        return {"stream": current}
+    name = "finetune"
 
 
 class Joint(_Named):
-    @staticmethod
-    def recipe() -> dict[str, Any]:
-        return {"stream": joint}
+    name = "joint"
 
 
-class LPR(_Named):
-    @staticmethod
-    def recipe() -> dict[str, Any]:
-        return {"stream": joint, "precondition": TaskwiseLPR()}
+class LPRStrategy(_Named):
+    name = "lpr"
 
 
 class LPRReleased(_Named):
-    @staticmethod
-    def recipe() -> dict[str, Any]:
-        return {"stream": joint, "precondition": TaskwiseLPR(released=True)}
+    name = "lpr_released"
 
 
 class LPROnline(_Named):
-    @staticmethod
-    def recipe() -> dict[str, Any]:
-        return {"stream": replay, "precondition": OnlineLPR()}
+    name = "lpr_online"
 
 
 class ER(_Named):
-    @staticmethod
-    def recipe() -> dict[str, Any]:
-        return {"stream": replay}
+    name = "er"
 
 
 class NCM(_Named):
-    @staticmethod
-    def recipe() -> dict[str, Any]:
-        return {"stream": replay, "readouts": {"ncm": NearestClassMean()}}
+    name = "ncm"
 
 
 class ACE(_Named):
-    @staticmethod
-    def recipe() -> dict[str, Any]:
-        return {"stream": replay, "loss": ACELoss()}
+    name = "ace"
 
 
 class Angular(_Named):
-    @staticmethod
-    def recipe() -> dict[str, Any]:
-        return {"stream": replay, "loss": AngularLoss()}
+    name = "angular"
 
 
 class AAR(_Named):
-    @staticmethod
-    def recipe() -> dict[str, Any]:
-        return {"stream": replay, "loss": AARLoss()}
+    name = "aar"
 
 
 class Steady(_Named):
-    @staticmethod
-    def recipe() -> dict[str, Any]:
-        parts = {"stream": replay, "loss": SmoothedLoss(), "precondition": AdaptiveLPR(), "schedule": WarmupCooldown()}
-        return parts | {"readouts": {"ema": Readout(averaged=True)}}
+    name = "steady"

@@ -8,15 +8,16 @@ import torch
 from lightning.pytorch import LightningModule
 from torch import Tensor
 
-from mindgap.core.errors import Diverged
-from mindgap.core.history import LIVE
-from mindgap.core.schedules import Constant, Schedule
-from mindgap.parts.classifier import Classifier
-from mindgap.parts.context import Batch, Context, GradientTransform
-from mindgap.parts.fast import use_fast_layout
-from mindgap.parts.losses import Loss
-from mindgap.parts.readouts import Readout, update_average
-from mindgap.parts.streams import Stream, current
+from mindgap.config.settings import check_value
+from mindgap.evaluation.fast import use_fast_layout
+from mindgap.methods.context import Batch, Context, GradientTransform
+from mindgap.methods.losses import Loss
+from mindgap.methods.readouts import Readout, update_average
+from mindgap.methods.schedules import Constant, Schedule
+from mindgap.methods.streams import Stream, current
+from mindgap.metrics.history import LIVE
+from mindgap.models.classifier import Classifier, CosineHead
+from mindgap.support.errors import Diverged, UserError
 from mindgap.training.compiled import CompiledPass
 
 CHECK_EVERY_ON_ACCELERATOR = 50  # reading the loss makes the host wait for the device
@@ -44,9 +45,13 @@ class Strategy(LightningModule):
         compile: bool = False,
     ) -> None:
         super().__init__()
+        check_value("lr", float(lr))
+        check_value("average_decay", float(average_decay))
         self.automatic_optimization = False
         self.model, self.lr, self.stream, self.schedule = model, lr, stream, schedule or Constant()
         self.loss, self.precondition = loss or Loss(), precondition or GradientTransform()
+        if self.loss.head == "cosine" and not isinstance(model.head, CosineHead):
+            raise UserError(f"{type(self.loss).__name__} needs a model with a cosine head, and this one's is linear.")
         self.readouts = dict(readouts or {})
         self.readouts.setdefault(LIVE, Readout())
         self.make_optimizer, self.reset_optimizer = optimizer, reset_optimizer
@@ -63,12 +68,12 @@ class Strategy(LightningModule):
         device = self.trainer.strategy.root_device
         for network in filter(None, (self.model, self.averaged)):
             use_fast_layout(network, device)
-        self._mask_classes_after(task=1)
+        self._mask_classes_after(self.context.order.timeline.after(0).task)
         self._compiled = CompiledPass(self.model, set(self.batch_sizes()), device) if self.compiles else None
 
     def batch_sizes(self) -> list[int]:
         """For each task, the number of rows in its last batch, when the memory is at its fullest."""
-        return [sum(map(len, self.stream(self.context, max(0, end - 1)))) for end in self.context.order.timeline.ends]
+        return [end and sum(map(len, self.stream(self.context, end - 1))) for end in self.context.order.timeline.ends]
 
     def configure_optimizers(self) -> torch.optim.Optimizer:
         trainable = [p for part in (self.model, self.loss) for p in part.parameters() if p.requires_grad]
@@ -95,7 +100,7 @@ class Strategy(LightningModule):
 
         self.step = batch.step + 1
         if self.averaged is not None:
-            knows_something = self.context.order.timeline.steps[0] == 0
+            knows_something = self.context.order.timeline.known > 0
             update_average(self.averaged, self.model, self.average_decay, self.step, from_start=knows_something)
 
     def check_losses(self, step: int) -> None:

@@ -8,10 +8,11 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
-from mindgap.core.console import notice
-from mindgap.core.environment import wandb_mode
-from mindgap.core.history import Row
-from mindgap.core.record import Record
+from mindgap.metrics.history import Row
+from mindgap.store.record import Record
+from mindgap.store.summary import Summary
+from mindgap.support.console import notice
+from mindgap.support.environment import wandb_mode
 from mindgap.training.observer import Observer
 
 CONNECT_SECONDS = 15
@@ -52,7 +53,7 @@ class WandbMirror(Observer):
                 if look >= self._next_step:
                     self.run.log(self._accuracies(rows) | self.record.scalars.get(look, {}), step=look)
 
-    def finish(self, summary: dict[str, Any] | None, figures: list[Path], quiet: bool) -> None:
+    def finish(self, summary: Summary | None, figures: list[Path], quiet: bool) -> None:
         """Close the run. Without a `summary`, it did not reach its end."""
         if self.run is None:
             return
@@ -101,8 +102,8 @@ class WandbMirror(Observer):
                 run.finish(exit_code=1)
 
 
-def _summary_fields(summary: dict[str, Any]) -> dict[str, Any]:
-    fields = {"status": summary["status"], **{f"seconds/{k}": v for k, v in summary["seconds"].items()}}
+def _summary_fields(summary: Summary) -> dict[str, Any]:
+    fields: dict[str, Any] = {"status": summary["status"], **{f"seconds/{k}": v for k, v in summary["seconds"].items()}}
     for readout, metrics in summary["by_readout"].items():
         prefix = "" if readout == summary["readout"] else f"{readout}/"
         fields |= {prefix + name: value for name, value in metrics.items() if isinstance(value, float)}

@@ -1,0 +1,1 @@
+"""From overrides to checked, typed settings. The only package that knows Hydra."""

@@ -1,0 +1,40 @@
+"""From settings to the objects that they name."""
+
+from typing import Any
+
+from hydra.errors import InstantiationException
+from hydra.utils import instantiate
+
+from mindgap.config.composer import Composer
+from mindgap.config.hydra_app import apart_from_the_callers_hydra
+from mindgap.config.settings import Node, Settings
+from mindgap.support.errors import UserError
+
+PARTS = ("stream", "loss", "precondition", "schedule", "readouts")  # what tells one strategy from another
+_OPTIONS = ("lr", "reset_optimizer", "mask_unseen", "average_decay", "compile")
+
+
+def make(node: Node, *args: Any, **kwargs: Any) -> Any:
+    try:
+        return instantiate(node, *args, _convert_="all", **kwargs)
+    except InstantiationException as error:
+        if isinstance(error.__cause__, UserError):
+            raise error.__cause__ from None
+        cause = error.__cause__ or error
+        while isinstance(cause, ImportError) and cause.__cause__:
+            cause = cause.__cause__
+        raise UserError(f"{node['_target_']} cannot be built: {type(cause).__name__}: {cause}") from error
+
+
+def strategy_arguments(settings: Settings) -> dict[str, Any]:
+    """The keywords of `Strategy`."""
+    parts = {slot: make(getattr(settings, slot)) for slot in (*PARTS, "optimizer") if slot != "readouts"}
+    parts["readouts"] = {name: make(node) for name, node in settings.readouts.items()}
+    return parts | {key: value for key in _OPTIONS if (value := getattr(settings, key)) is not None}
+
+
+def settings_of(strategy: str, overrides: list[str] | None = None) -> Settings:
+    """What `mindgap train strategy=...` takes with `overrides`; or without them, its recipe before any preset."""
+    with apart_from_the_callers_hydra():
+        chosen = f"strategy={strategy}"
+        return Composer().settings([chosen]) if overrides is None else Composer().request([chosen, *overrides]).settings

@@ -1,0 +1,231 @@
+"""Every setting, with its type and what it allows. They are checked once, before torch is imported."""
+
+import math
+from collections.abc import Callable
+from functools import cache
+from typing import Annotated, Any, Literal, get_args
+
+from pydantic import BaseModel, ConfigDict, Field, TypeAdapter, ValidationError, WrapValidator
+from pydantic_core import PydanticCustomError
+
+from mindgap.data.sources import SOURCES
+from mindgap.data.tasks import CUTS
+from mindgap.store.identity import flatten
+from mindgap.store.summary import Config
+from mindgap.support.errors import UserError
+
+MAX_IMAGE_SIZE = 1024
+
+
+def must_be(words: str, holds: Callable[[Any], bool] = lambda _: True) -> WrapValidator:
+    """One message for whatever is wrong with a value: its type, or what `holds` asks of it."""
+
+    def check(value: Any, check_type: Callable[[Any], Any]) -> Any:
+        try:
+            if holds(typed := check_type(value)):
+                return typed
+        except ValidationError:
+            pass
+        raise PydanticCustomError("not_allowed", "must be {words}", {"words": words})
+
+    return WrapValidator(check)
+
+
+def one_of(*options: str) -> WrapValidator:
+    return must_be(f"one of {', '.join(options)}", lambda value: value in options)
+
+
+def _zeros_lead(steps: int | list[int]) -> bool:
+    return not isinstance(steps, list) or (bool(steps) and not any(steps[: steps.count(0)]))
+
+
+Node = dict[str, Any]  # a part: its `_target_`, and that one's arguments
+Flag = Annotated[bool, must_be("true or false")]
+Positive = Annotated[float, must_be("a number above 0", lambda v: 0 < v < math.inf)]
+NotNegative = Annotated[float, must_be("a number ≥ 0", lambda v: 0 <= v < math.inf)]
+Share = Annotated[float, must_be("a number ≥ 0 and below 1", lambda v: 0 <= v < 1)]
+Fraction = Annotated[float, must_be("a number from 0 to 1", lambda v: 0 <= v <= 1)]
+Whole = Annotated[int, must_be("a whole number ≥ 0", lambda v: 0 <= v <= 2**62)]
+Count = Annotated[int, must_be("a whole number ≥ 1", lambda v: 1 <= v <= 2**62)]
+Several = Annotated[int, must_be("a whole number ≥ 2", lambda v: v >= 2)]
+Side = Annotated[int, must_be(f"a whole number from 1 to {MAX_IMAGE_SIZE}", lambda v: 1 <= v <= MAX_IMAGE_SIZE)]
+Text = Annotated[str | int, must_be("a name")]
+
+
+class _Section(BaseModel):
+    model_config = ConfigDict(strict=True, frozen=True, extra="allow", protected_namespaces=(), defer_build=True)
+
+
+class Benchmark(_Section):
+    source: Annotated[str, one_of(*SOURCES)]
+    cut: Annotated[str, one_of(*CUTS)]
+    task_count: Count | None = None
+    angles: Annotated[list[float], must_be("a list of degrees, such as [0,90]", bool)]
+    shuffle_classes: Flag
+    order: Annotated[list[str | int], must_be("a list of task names, such as [a,b]", bool)] | None = None
+    cpu_hint: str | None = None
+
+
+class Eval(_Section):
+    every: Count
+    dense: Whole
+    exact: Flag
+
+
+class Data(_Section):
+    root: str | None = None
+    path: str | None = None
+    columns: Annotated[dict[str, Text], must_be("a heading for each role, such as {path:id,label:breed}")] | None = None
+    split: Annotated[str, one_of("stable", "shuffled")] | None = None
+    validation: Share
+    test_share: Annotated[float, must_be("a number between 0 and 1", lambda v: 0 < v < 1)]
+    image_size: Side | None = None
+    allow_sample: Flag
+
+
+class Wandb(_Section):
+    project: Text | None = None
+    entity: Text | None = None
+    group: Text | None = None
+
+
+class Settings(_Section):
+    """conf/config.yaml has the defaults."""
+
+    choices: dict[str, Any]  # the name of the option chosen for each part
+    strategy: Node = Field(default_factory=dict)
+    model: Node
+    optimizer: Node
+    stream: Node
+    memory: Node
+    loss: Node
+    precondition: Node
+    schedule: Node
+    readouts: Annotated[dict[str, Node], must_be("at least one, such as readouts=[head]", bool)]
+    probes: dict[str, Node] = Field(default_factory=dict)
+    benchmark: Benchmark
+    eval: Eval
+    data: Data
+
+    lr: Positive
+    seed: Whole
+    steps: Annotated[Whole | list[Whole], must_be("a whole number, or a list of them with any 0 first", _zeros_lead)]
+    tasks: Count | None = None
+    batch_size: Count
+    replay_size: Whole
+    memory_size: Whole
+    repeats: Count
+    augment: Flag
+    mask_unseen: Flag
+    reset_optimizer: Flag
+    freeze: Flag
+    init: str | None = None
+    init_classes: list[Any] | str | None = None
+
+    accelerator: Annotated[str, one_of("auto", "cpu", "gpu", "cuda", "mps")]
+    device: Whole | None = None
+    precision: Annotated[Literal["32-true", "bf16-mixed", "16-mixed"], must_be("one of 32-true, bf16-mixed, 16-mixed")]
+    compile: Flag
+    threads: Count | None = None
+    checkpoint_seconds: NotNegative
+    logger: Annotated[Literal["wandb", "none"] | Node, must_be("wandb, none, or a Lightning logger")]
+    wandb: Wandb
+
+    # These come with a part, so most runs lack them.
+    omega: NotNegative | None = None
+    omega0: NotNegative | None = None
+    refresh: Count | None = None
+    max_step: Positive | None = None
+    scale: Positive | None = None
+    s_min: Positive | None = None
+    s_max: Positive | None = None
+    smoothing: Share | None = None
+    warmup: Fraction | None = None
+    cooldown: Fraction | None = None
+    average_decay: Share | None = None
+
+    _config: Config
+
+    @property
+    def config(self) -> Config:
+        """The same as plain data, as a run stores it."""
+        return self._config
+
+    def steps_per_task(self, tasks: int) -> list[int]:
+        if isinstance(self.steps, int):
+            return [self.steps] * tasks
+        if len(self.steps) < tasks:
+            raise UserError(
+                f"steps={self.steps}: there are {tasks} tasks. "
+                f"Give one number, one per task, or tasks={len(self.steps)}."
+            )
+        return self.steps[:tasks]
+
+
+# These arguments mean what the type says only in mindgap's and torch's own classes.
+PART_ARGUMENTS: dict[str, Any] = {
+    **dict.fromkeys(("model.width", "precondition.rows"), Count),
+    **dict.fromkeys(("probes.cka.rows", "probes.tsne.rows", "probes.norms.rows"), Several),
+    **dict.fromkeys(("optimizer.weight_decay", "precondition.beta"), NotNegative),
+    "optimizer.momentum": Share,
+    "model.hidden": Annotated[list[Count], must_be("a list of widths, such as [400,400]", bool)],
+    "model.input_size": Side | None,
+    "model.pretrained": Flag,
+}
+
+
+def read_settings(config: Config) -> Settings:
+    try:
+        settings = Settings.model_validate(config)
+    except ValidationError as error:
+        raise _refusal(error) from None
+    settings._config = config
+    flat = flatten(config)
+    for key, value in flat.items():
+        if key in PART_ARGUMENTS and str(flat.get(f"{key.rpartition('.')[0]}._target_")).startswith(_OURS):
+            check_value(key, value)
+        if isinstance(value, float) and not math.isfinite(value):
+            raise UserError(f"{key}={value}: must be a finite number.")
+        if value is None and key in _SET_IF_PRESENT:
+            check_value(key, value)
+    _check_together(settings)
+    return settings
+
+
+def check_value(key: str, value: Any) -> None:
+    """Raise unless a top-level setting, or an argument of a built-in part, allows `value`."""
+    try:
+        _checker(key).validate_python(value, strict=True)
+    except ValidationError as error:
+        raise _refusal(error, key) from None
+
+
+_OURS = ("mindgap.", "torch.")
+_SET_IF_PRESENT = ("omega", "omega0", "refresh", "scale", "s_min", "s_max", "smoothing", "warmup", "cooldown")
+
+
+@cache
+def _checker(key: str) -> TypeAdapter:
+    allowed = PART_ARGUMENTS.get(key) or Settings.__annotations__[key]
+    return TypeAdapter(get_args(allowed)[0] if key in _SET_IF_PRESENT else allowed)
+
+
+def _refusal(error: ValidationError, key: str | None = None) -> UserError:
+    first = error.errors()[0]
+    key = key or ".".join(map(str, first["loc"]))
+    if first["type"] == "missing":
+        return UserError(f"~{key}: this setting cannot be removed. Give it a value.")
+    return UserError(f"{key}={first['input']}: {first['msg']}.")
+
+
+def _check_together(settings: Settings) -> None:
+    if (settings.s_min or 0) > (settings.s_max or math.inf):
+        raise UserError(f"s_min={settings.s_min:g}: must be at most s_max={settings.s_max:g}.")
+    if settings.init_classes is not None and settings.init is None:
+        raise UserError("init_classes: has no use without init.")
+    benchmark = settings.benchmark
+    count = len(benchmark.angles) if benchmark.cut == "rotation" else benchmark.task_count
+    if count is not None:
+        if (settings.tasks or 0) > count:
+            raise UserError(f"tasks={settings.tasks}: this benchmark has {count} tasks, so 1 to {count} are allowed.")
+        settings.steps_per_task(settings.tasks or count)

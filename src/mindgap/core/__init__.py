@@ -1,1 +1,0 @@
-"""History, metrics, statistics, schedules and the run folder. Nothing here imports torch."""

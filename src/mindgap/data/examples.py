@@ -1,0 +1,97 @@
+"""The examples of a task sequence as tensors, fetched and augmented a batch at a time."""
+
+import warnings
+from collections.abc import Iterator
+from itertools import accumulate
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from mindgap.data.tasks import Task, TaskSequence
+
+RESIDENT_BYTES = 2**30  # beyond this, rows stay in the mapped source and are fetched on demand
+CHUNK_VALUES = 2**19
+
+
+class Examples:
+    """One side (`train` or `test`) of all tasks. Rows are numbered in task order, so tasks 1..k are a prefix."""
+
+    def __init__(self, sequence: TaskSequence, side: str) -> None:
+        rows = [getattr(task, side) for task in sequence.tasks]
+        self.bounds = [0, *accumulate(map(len, rows))]
+        self.shape = tuple(sequence.dataset.inputs.shape[1:])
+        self._source, self._source_rows = sequence.dataset.inputs, np.concatenate(rows)
+        self._names = sequence.dataset.names
+        self._pixel_maps = [_pixel_map(task, self.shape) for task in sequence.tasks]
+        self._resident: Tensor | None = None
+        self.labels = torch.from_numpy(sequence.dataset.labels[self._source_rows])
+
+    def rows(self, task: int) -> np.ndarray:
+        return np.arange(self.bounds[task - 1], self.bounds[task])
+
+    def names(self) -> list[str]:
+        """Each row's path within its data, or its number there."""
+        return [str(row) if self._names is None else self._names[row] for row in self._source_rows]
+
+    def to(self, device: torch.device) -> "Examples":
+        """Hold the labels on `device`, and the transformed inputs too if they fit."""
+        self.labels = self.labels.to(device)
+        count = self.bounds[-1]
+        limit = torch.cuda.mem_get_info(device)[0] // 4 if device.type == "cuda" else RESIDENT_BYTES
+        if self._resident is None and count * self._source[0].nbytes <= limit:
+            self._resident = self._read(np.arange(1)).new_empty((count, *self.shape), device=device)
+            for rows in np.array_split(np.arange(count), -(-count // 4096)):
+                self._resident[rows[0] : rows[-1] + 1] = self._read(rows)
+        return self
+
+    def fetch(self, rows: np.ndarray, draws: np.ndarray | None = None) -> tuple[Tensor, Tensor]:
+        """Float inputs (bytes become 0..1) and labels. With `draws`, images are cropped and flipped."""
+        index = torch.from_numpy(rows).to(self.labels.device, non_blocking=True)
+        inputs = self._read(rows).to(index.device) if self._resident is None else self._resident.index_select(0, index)
+        if draws is not None:
+            inputs = crop_and_flip(
+                inputs, torch.from_numpy(draws.astype(np.float32)).to(index.device, non_blocking=True)
+            )
+        return inputs.float().div_(255) if inputs.dtype == torch.uint8 else inputs.float(), self.labels[index]
+
+    def chunks(self, rows: np.ndarray) -> Iterator[tuple[Tensor, Tensor]]:
+        """`fetch` in pieces small enough that activations stay in the cache, and memory use is bounded."""
+        values = CHUNK_VALUES if self.labels.device.type == "cpu" else 8 * CHUNK_VALUES
+        size = max(1, min(values // self._source[0].size, 4096 if self._source[0].size < 1024 else values // 8192))
+        return (self.fetch(rows[start : start + size]) for start in range(0, len(rows), size))
+
+    def _read(self, rows: np.ndarray) -> Tensor:
+        inputs = np.asarray(self._source[self._source_rows[rows]])
+        tasks = np.searchsorted(self.bounds, rows, side="right") - 1
+        for task in np.unique(tasks):
+            if (pixel_map := self._pixel_maps[task]) is not None:
+                chosen = inputs[tasks == task]
+                moved = chosen.reshape(-1, len(pixel_map)).take(pixel_map, axis=1) * (pixel_map >= 0)
+                inputs[tasks == task] = moved.reshape(chosen.shape)
+        return torch.from_numpy(inputs)
+
+
+def _pixel_map(task: Task, shape: tuple[int, ...]) -> np.ndarray | None:
+    """For each pixel of the task's view, the source pixel it shows, or -1 for black."""
+    if not task.angle:
+        return task.permutation
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")  # torchvision warns about image codecs that are not used here
+        from torchvision.transforms.functional import rotate
+
+    # Nearest-neighbour rotation only moves pixels, so rotating their numbers once does for every image.
+    numbers = torch.arange(1, shape[-2] * shape[-1] + 1, dtype=torch.float32).view(1, *shape[-2:])
+    return rotate(numbers, task.angle).flatten().long().numpy() - 1
+
+
+def crop_and_flip(images: Tensor, draws: Tensor, padding: int = 4) -> Tensor:
+    """Shift and mirror each of (N, C, H, W) `images` as its three uniform `draws` (down, across, flip) say."""
+    count, _, height, width = images.shape
+    top, left = (draws[:, :2] * (2 * padding + 1)).long().clamp_(max=2 * padding).unbind(1)
+    each, down, across = (torch.arange(size, device=images.device) for size in (count, height, width))
+    rows = top[:, None] + down
+    columns = left[:, None] + torch.where(draws[:, 2:] < 0.5, across.flip(0), across)
+    padded = F.pad(images, [padding] * 4)
+    return padded[each[:, None, None], :, rows[:, :, None], columns[:, None, :]].permute(0, 3, 1, 2).contiguous()

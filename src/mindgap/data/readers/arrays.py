@@ -1,0 +1,106 @@
+"""`.npz` arrays of images or of feature vectors."""
+
+import zipfile
+import zlib
+from pathlib import Path
+
+import numpy as np
+
+from mindgap.data.dataset import Dataset
+from mindgap.data.readers.items import SPLITS, encode, natural, task_order, used_splits
+from mindgap.support.errors import UserError
+
+MAX_BYTES = 16 * 2**30  # an archive cannot be mapped, so it has to fit in memory
+_NAMES = {
+    "inputs": ("x", "inputs", "images", "features", "data", "embeddings"),
+    "labels": ("y", "labels", "label", "targets", "target"),
+    "tasks": ("task", "tasks", "domain", "domains"),
+    "splits": ("split", "splits"),
+}
+_ACCEPTED = "x and y, or x_train, y_train, x_test and y_test; optionally task, split and classes"
+
+
+def load_arrays(path: Path) -> Dataset:
+    arrays = _read(path)
+    affixes = [affix for affix in SPLITS if _find(arrays, "inputs", affix) is not None] or [""]
+    parts = [_part(arrays, affix, path) for affix in affixes]
+    if len({(part["inputs"].shape[1:], *part) for part in parts}) > 1:
+        raise UserError(f"{path}: the splits differ in the shape of their rows, or in which arrays they have.")
+    pool = {key: np.concatenate([part[key] for part in parts]) if affixes[1:] else parts[0][key] for key in parts[0]}
+    is_test = None
+    if "splits" in pool:
+        if unknown := {name for name in _texts(pool["splits"]) if name.lower() not in SPLITS}:
+            raise UserError(f"{path}: the split {min(unknown)!r} is none of train, test and val.")
+        splits = np.array([SPLITS[name.lower()] for name in _texts(pool["splits"])])
+        used = np.isin(splits, list(used_splits(set(splits), path)))
+        pool = pool if used.all() else {key: values[used] for key, values in pool.items()}
+        is_test = splits[used] != "train" if len(set(splits)) > 1 else None
+    labels = _label_names(pool["labels"], arrays.get("classes"), path)
+    classes, tasks = sorted(set(labels), key=natural), task_order(_texts(pool["tasks"])) if "tasks" in pool else []
+    if len(classes) < 2:
+        raise UserError(f"{path} has fewer than two classes.")
+    domains = encode(_texts(pool["tasks"]), tasks, "task", path) if tasks else None
+    return Dataset(
+        _inputs(pool["inputs"], path), encode(labels, classes, "class", path), classes, is_test, domains, tasks
+    )
+
+
+def _read(path: Path) -> dict[str, np.ndarray]:
+    try:
+        with zipfile.ZipFile(path) as archive:
+            size = sum(entry.file_size for entry in archive.infolist())
+        if size > MAX_BYTES:
+            raise ValueError(f"it unpacks to more than {MAX_BYTES // 2**30} GiB, which is the limit")
+        with np.load(path, allow_pickle=False) as arrays:
+            return {name.lower(): np.asarray(arrays[name]) for name in arrays}
+    except (zipfile.BadZipFile, ValueError, EOFError, zlib.error) as error:
+        pickled = "it holds Python objects, which could run code. Save text with .astype(str)"
+        raise UserError(f"{path} cannot be read: {pickled if 'allow_pickle' in str(error) else error}.") from error
+
+
+def _find(arrays: dict[str, np.ndarray], role: str, affix: str) -> np.ndarray | None:
+    names = [form.strip("_") for name in _NAMES[role] for form in (f"{name}_{affix}", f"{affix}_{name}")]
+    return next((arrays[name] for name in names if name in arrays), None)
+
+
+def _part(arrays: dict[str, np.ndarray], affix: str, path: Path) -> dict[str, np.ndarray]:
+    part = {role: values for role in _NAMES if (values := _find(arrays, role, affix)) is not None and values.ndim}
+    if not {"inputs", "labels"} <= set(part):
+        raise UserError(f"{path} has the arrays {', '.join(arrays)}. Accepted: {_ACCEPTED}.")
+    if len({len(values) for values in part.values()}) > 1:
+        raise UserError(f"{path} has {' but '.join(f'{len(values)} {role}' for role, values in part.items())}.")
+    return part | ({"splits": np.full(len(part["labels"]), affix)} if affix else {})
+
+
+def _texts(values: np.ndarray) -> list[str]:
+    items = values.reshape(-1).tolist()
+    whole = [int(item) if isinstance(item, float) and item.is_integer() else item for item in items]
+    return [(item.decode(errors="replace") if isinstance(item, bytes) else str(item)).strip() for item in whole]
+
+
+def _label_names(labels: np.ndarray, classes: np.ndarray | None, path: Path) -> list[str]:
+    if labels.ndim == 2 and labels.shape[1] > 1 and np.isin(labels, (0, 1)).all() and (labels.sum(axis=1) == 1).all():
+        labels = labels.argmax(axis=1)
+    if labels.size != len(labels) or (labels.dtype.kind == "f" and not (labels == labels.round()).all()):
+        raise UserError(f"{path}: each row needs one label, a whole number or a name.")
+    if classes is None or labels.dtype.kind in "SU":
+        return _texts(labels)
+    if labels.min() < 0 or labels.max() >= classes.size:
+        raise UserError(f"{path} names {classes.size} classes, so its labels have to be from 0 to {classes.size - 1}.")
+    return _texts(classes.reshape(-1)[labels.astype(int)])
+
+
+def _inputs(inputs: np.ndarray, path: Path) -> np.ndarray:
+    if inputs.dtype.kind not in "buif" or not 2 <= inputs.ndim <= 4:
+        raise UserError(f"{path}: the inputs are {inputs.shape} of {inputs.dtype}, not rows of numbers or images.")
+    if not (finite := np.isfinite(inputs).reshape(len(inputs), -1).all(axis=1)).all():
+        raise UserError(f"{path}: row {finite.argmin()} of the inputs has a value that is not finite.")
+    if inputs.ndim == 2:
+        return inputs.astype(np.float32, copy=False)
+    inputs = inputs[:, None] if inputs.ndim == 3 else inputs
+    if inputs.shape[3] <= 4 < inputs.shape[1]:
+        inputs = inputs.transpose(0, 3, 1, 2)
+    if inputs.dtype == np.uint16:
+        inputs = (inputs / np.float32(257)).round().astype(np.uint8)
+    bytes_in_another_type = inputs.min() >= 0 and 1 < inputs.max() <= 255 and not (inputs % 1).any()
+    return np.ascontiguousarray(inputs, np.uint8 if inputs.dtype == np.uint8 or bytes_in_another_type else np.float32)

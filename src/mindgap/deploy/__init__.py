@@ -1,0 +1,1 @@
+"""Keeping a deployed model up to date: `update`, `check` and `export`."""

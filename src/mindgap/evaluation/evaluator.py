@@ -1,0 +1,57 @@
+"""The plain way to get a network's answers on the test rows. `fast.py` has quicker ones behind the same interface."""
+
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from mindgap.data.examples import Examples
+from mindgap.methods.readouts import Readout, Scorer, embed
+from mindgap.models.classifier import Classifier, observing
+from mindgap.support.errors import Diverged
+
+
+class Evaluator:
+    """Scores one network by several read-outs, which share a forward pass."""
+
+    path = "plain"
+
+    def __init__(self, network: Classifier, readouts: dict[str, Readout], train: Examples, test: Examples) -> None:
+        self.network, self.readouts, self.train, self.test = network, readouts, train, test
+
+    def predict(self, tasks: int, memory_rows: np.ndarray, task_end: bool) -> list[dict[str, Tensor]]:
+        """For each of the first `tasks` tasks, each read-out's predicted classes."""
+        if not any(readout.uses_memory for readout in self.readouts.values()):
+            memory_rows = memory_rows[:0]
+        with observing(self.network):
+            backbone = self.backbone()
+            self.memory = embed(backbone, self.network.backbone.width, self.train.chunks(memory_rows))
+            scorers = {name: readout.fit(self.network, *self.memory) for name, readout in self.readouts.items()}
+            return [self.predict_task(task, backbone, scorers, task_end) for task in range(1, tasks + 1)]
+
+    def backbone(self) -> nn.Module:
+        return self.network.backbone
+
+    def predict_task(
+        self, task: int, backbone: nn.Module, scorers: dict[str, Scorer], task_end: bool
+    ) -> dict[str, Tensor]:
+        scores = self.scores(self.test.rows(task), backbone, scorers)
+        return {name: values.argmax(dim=1) for name, values in scores.items()}
+
+    def scores(self, rows: np.ndarray, backbone: nn.Module, scorers: dict[str, Scorer]) -> dict[str, Tensor]:
+        pieces: dict[str, list[Tensor]] = {name: [] for name in scorers}
+        for inputs, _ in self.test.chunks(rows):
+            features = backbone(inputs)
+            for name, scorer in scorers.items():
+                pieces[name].append(scorer(features))
+        scores = {name: torch.cat(values) for name, values in pieces.items()}
+        if not all(values.amax(dim=1).isfinite().all() for values in scores.values()):
+            raise Diverged("the network's output")
+        return scores
+
+    def state_dict(self) -> dict[Any, Any]:
+        return {}
+
+    def load_state_dict(self, state: dict[Any, Any]) -> None:
+        pass

@@ -1,1 +1,0 @@
-"""Running one experiment into its run folder."""

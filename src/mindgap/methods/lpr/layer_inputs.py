@@ -1,0 +1,36 @@
+"""Linear, Conv2d and BatchNorm2d seen as one thing: groups of linear maps, each with inputs Z and a gradient G."""
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from mindgap.models.classifier import CosineHead, unit_length
+
+SUPPORTED = (nn.Linear, nn.Conv2d, nn.BatchNorm2d)
+
+
+def groups(layer: nn.Module) -> int:
+    if isinstance(layer, nn.BatchNorm2d):
+        return layer.num_features
+    return layer.groups if isinstance(layer, nn.Conv2d) else 1
+
+
+def input_rows(layer: nn.Module, inputs: Tensor, ones: bool) -> Tensor:
+    """Z as (groups, examples · positions, d), in the order of the flattened weight; `ones` adds the bias's column."""
+    if isinstance(layer, nn.Conv2d):
+        mode = "constant" if layer.padding_mode == "zeros" else layer.padding_mode
+        patches = F.pad(inputs, layer._reversed_padding_repeated_twice, mode)
+        for axis, (kernel, stride, dilation) in enumerate(
+            zip(layer.kernel_size, layer.stride, layer.dilation, strict=True), start=2
+        ):
+            patches = patches.unfold(axis, dilation * (kernel - 1) + 1, stride)[..., ::dilation]
+        # (N, C, H, W, kh, kw) to (groups, C/groups · kh · kw, N · H · W): the copy then moves whole image rows.
+        rows = patches.permute(1, 4, 5, 0, 2, 3).reshape(layer.groups, layer.weight[0].numel(), -1).mT
+    elif isinstance(layer, nn.BatchNorm2d):
+        normalised = F.batch_norm(
+            inputs, layer.running_mean, layer.running_var, training=layer.running_mean is None, eps=layer.eps
+        )
+        rows = normalised.transpose(0, 1).reshape(layer.num_features, -1, 1)
+    else:
+        rows = (unit_length(inputs) if isinstance(layer, CosineHead) else inputs).reshape(1, -1, inputs.shape[-1])
+    return torch.cat([rows, rows.new_ones((*rows.shape[:2], 1))], dim=2) if ones else rows

@@ -1,0 +1,93 @@
+"""Memories hold row numbers, so they never store an augmented image and their contents follow from seed and step."""
+
+import numpy as np
+
+from mindgap.data.timeline import Position
+from mindgap.methods.order import Order
+from mindgap.support.randomness import generator
+
+
+class Memory:
+    """Each row is offered once, after the update that first uses it. A subclass decides where it goes."""
+
+    def __init__(self, order: Order, size: int, labels: np.ndarray) -> None:
+        """`labels` are those of all training rows."""
+        offers = [_offers(order, task) for task in range(1, len(order.bounds))]
+        steps, rows = (np.concatenate(column) for column in zip(*offers, strict=True))
+        self.size = size
+        slots = self.slots(labels[rows], generator(order.seed, "reservoir").random(len(rows)))
+        kept = slots < size
+        self._steps, self._rows, self._slots = steps[kept], rows[kept], slots[kept]
+
+    def slots(self, labels: np.ndarray, draws: np.ndarray) -> np.ndarray:
+        """For each offered row, with its label and a uniform draw: the slot that it takes, or `size` or more for none.
+        Slots are filled in order before any is taken again."""
+        raise NotImplementedError
+
+    def rows(self, step: int) -> np.ndarray:
+        """The contents after `step` updates."""
+        accepted = int(np.searchsorted(self._steps, step, side="right"))
+        latest = np.zeros(min(accepted, self.size), dtype=np.int64)
+        np.maximum.at(latest, self._slots[:accepted], np.arange(accepted))
+        return self._rows[latest]
+
+
+class Reservoir(Memory):
+    """Vitter's algorithm R: every row has the same chance to be kept."""
+
+    def slots(self, labels: np.ndarray, draws: np.ndarray) -> np.ndarray:
+        number = np.arange(len(labels))
+        return np.where(number < self.size, number, (draws * (number + 1)).astype(np.int64))
+
+
+class Balanced(Memory):
+    """Equal room for each class (Chrysakis and Moens 2020). A class grows at the cost of the largest one until it is
+    among the largest itself, and is a reservoir of its own from then on."""
+
+    def slots(self, labels: np.ndarray, draws: np.ndarray) -> np.ndarray:
+        members: list[list[int]] = [[] for _ in range(labels.max() + 1)]
+        held, seen = np.zeros((2, len(members)), dtype=np.int64)
+        grown_up, slots = np.zeros(len(members), dtype=bool), np.arange(len(labels))
+        for number, (label, draw) in enumerate(zip(labels, draws, strict=True)):
+            seen[label] += 1
+            if number >= self.size:
+                grown_up |= (held == held.max()) & (seen > 0)
+                if grown_up[label] or not self.size:
+                    place = int(draw * seen[label])
+                    slots[number] = members[label][place] if place < held[label] else self.size
+                    continue
+                largest = held.argmax()
+                slots[number] = members[largest].pop(int(draw * held[largest]))
+                held[largest] -= 1
+            members[label].append(slots[number])
+            held[label] += 1
+        return slots
+
+
+def _offers(order: Order, task: int) -> tuple[np.ndarray, np.ndarray]:
+    """The steps at which a task's rows are offered, and those rows. A task of 0 steps is known from the start."""
+    start, length = order.timeline.starts[task - 1], order.timeline.steps[task - 1]
+    first_row, count = order.bounds[task - 1], order.bounds[task] - order.bounds[task - 1]
+    if not length:
+        return np.full(count, start), np.arange(first_row, first_row + count)
+    offered, waiting = np.zeros(count, dtype=bool), count
+    steps, rows = [], []
+    for step in range(0, length, order.repeats):
+        batch = order.incoming(Position(task, step, length))
+        new = batch[~offered[batch - first_row]]
+        offered[new - first_row] = True
+        steps.append(np.full(len(new), start + step + 1))
+        rows.append(new)
+        waiting -= len(new)
+        if not waiting:
+            break
+    return np.concatenate(steps), np.concatenate(rows)
+
+
+def rows_per_task(order: Order, size: int, tasks: int) -> np.ndarray:
+    """A fixed memory: `size` rows of each of the first `tasks` tasks."""
+    chosen = [
+        start + generator(order.seed, "task memory", task).permutation(end - start)[:size]
+        for task, (start, end) in enumerate(zip(order.bounds[:tasks], order.bounds[1:], strict=False), start=1)
+    ]
+    return np.concatenate([np.empty(0, dtype=np.int64), *chosen])

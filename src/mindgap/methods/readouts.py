@@ -1,0 +1,71 @@
+"""Read-outs turn a network's features into class scores. One training run can be scored by several."""
+
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from typing import ClassVar
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from mindgap.models.classifier import Classifier, unit_length
+
+Scorer = Callable[[Tensor], Tensor]
+
+
+@dataclass(frozen=True)
+class Readout:
+    """The network's own head, and the base class of all read-outs. With `averaged`, it reads the averaged weights."""
+
+    averaged: bool = False
+    uses_memory: ClassVar[bool] = False
+
+    def fit(self, network: Classifier, features: Tensor, labels: Tensor) -> Scorer:
+        """A function from (N, width) features to (N, classes) scores. It is made anew for every evaluation, from
+        the memory's current `features` and `labels` if the class sets `uses_memory`."""
+        return network.scores
+
+
+@dataclass(frozen=True)
+class NearestClassMean(Readout):
+    """A class that the memory lacks is never predicted. While the memory is empty, the head answers."""
+
+    normalize: bool = False
+    uses_memory: ClassVar[bool] = True
+
+    def fit(self, network: Classifier, features: Tensor, labels: Tensor) -> Scorer:
+        if not len(labels):
+            return network.scores
+        prepare = unit_length if self.normalize else nn.Identity()
+        members = F.one_hot(labels, len(network.classes)).T.to(features)
+        counts = members.sum(dim=1)
+        means = prepare(members @ prepare(features) / counts.clamp(min=1)[:, None])
+        # The μ nearest to x has the largest x·μ − ‖μ‖²/2.
+        offsets = (-means.square().sum(dim=1) / 2).masked_fill(counts == 0, -torch.inf)
+        return lambda queries: F.linear(prepare(queries), means, offsets)
+
+
+def embed(backbone: nn.Module, width: int, chunks: Iterable[tuple[Tensor, Tensor]]) -> tuple[Tensor, Tensor]:
+    """(N, width) features and (N,) labels of some examples; N may be 0."""
+    pairs = [(backbone(inputs), labels) for inputs, labels in chunks]
+    if not pairs:
+        return torch.empty(0, width), torch.empty(0, dtype=torch.long)
+    return torch.cat([features for features, _ in pairs]), torch.cat([labels for _, labels in pairs])
+
+
+@torch.no_grad()
+def update_average(averaged: nn.Module, live: nn.Module, decay: float, updates: int, from_start: bool) -> None:
+    """Move an exponential average of weights and BatchNorm statistics on, after the `updates`-th update.
+
+    Unless the starting weights count (`from_start`), the average is debiased as in Adam, so that the random
+    initialisation has no share in it."""
+    weight = (1 - decay) if from_start else (1 - decay) / (1 - decay**updates)
+    for old, new in zip(_tensors(averaged), _tensors(live), strict=True):
+        if old.is_floating_point():
+            old.lerp_(new, weight)
+        else:
+            old.copy_(new)
+
+
+def _tensors(model: nn.Module) -> list[Tensor]:
+    return [*model.parameters(), *model.buffers()]

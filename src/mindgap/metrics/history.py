@@ -1,0 +1,49 @@
+"""The counts of every evaluation, from which all metrics and figures follow."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+
+LIVE = "head"  # the read-out of the live network, which every run records
+
+
+class Row(NamedTuple):
+    step: int
+    train_task: int
+    eval_task: int
+    readout: str
+    correct: int
+    total: int
+
+
+@dataclass(frozen=True)
+class Curves:
+    """One read-out's accuracy in percent: `accuracy[j, i]` is that of task i + 1 at `steps[j]`, or NaN."""
+
+    steps: np.ndarray  # (looks,)
+    train_task: np.ndarray  # (looks,)
+    accuracy: np.ndarray  # (looks, tasks)
+
+    @classmethod
+    def from_columns(
+        cls, step: np.ndarray, train_task: np.ndarray, eval_task: np.ndarray, accuracy: np.ndarray
+    ) -> "Curves":
+        steps, first, look = np.unique(step, return_index=True, return_inverse=True)
+        seen = eval_task <= train_task
+        table = np.full((len(steps), train_task.max(initial=0)), np.nan)
+        table[look[seen], eval_task[seen] - 1] = accuracy[seen]
+        return cls(steps, train_task[first], table)
+
+    @property
+    def ends(self) -> np.ndarray:
+        """For each task, the index of its last look. Leading tasks of 0 steps share the first one."""
+        looks = np.searchsorted(self.train_task, np.arange(1, self.accuracy.shape[1] + 1), side="right") - 1
+        return np.maximum(looks, 0)
+
+
+def curves(rows: Iterable[Row], readout: str) -> Curves:
+    numbers = [(r.step, r.train_task, r.eval_task, r.correct, r.total) for r in rows if r.readout == readout]
+    step, train_task, eval_task, correct, total = np.array(numbers, dtype=np.int64).reshape(-1, 5).T
+    return Curves.from_columns(step, train_task, eval_task, 100 * correct / total)

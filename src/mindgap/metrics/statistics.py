@@ -1,0 +1,59 @@
+"""Means, spreads and significance tests. What too few values do not define is NaN."""
+
+import math
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+_SIDES = {True: "greater", False: "less"}
+
+
+class Estimate(NamedTuple):
+    mean: float
+    spread: float
+    n: int
+
+
+class Paired(NamedTuple):
+    difference: float
+    low: float  # of the two-sided 95% confidence interval
+    high: float
+    p: float
+
+
+def estimate(values: Sequence[float], spread: str = "sd") -> Estimate:
+    """The mean with the sample's standard deviation (`sd`) or the mean's standard error (`sem`)."""
+    n = len(values)
+    sd = float(np.std(values, ddof=1)) if n > 1 else math.nan
+    return Estimate(float(np.mean(values)) if n else math.nan, sd / math.sqrt(n) if spread == "sem" and n else sd, n)
+
+
+def welch(ours: Sequence[float], baseline: Sequence[float], higher_is_better: bool) -> float:
+    """The one-tailed p of Welch's test that `ours` is better."""
+    from scipy.stats import ttest_ind_from_stats  # takes a second to import
+
+    a, b = estimate(ours), estimate(baseline)
+    if not a.spread + b.spread > 0:
+        return math.nan
+    return float(ttest_ind_from_stats(*a, *b, equal_var=False, alternative=_SIDES[higher_is_better]).pvalue)
+
+
+def paired(differences: Sequence[float], higher_is_better: bool) -> Paired:
+    """A one-tailed t-test on ours − baseline, one difference for each seed."""
+    from scipy.stats import t, ttest_1samp
+
+    mean, error, n = estimate(differences, "sem")
+    if not error > 0:
+        return Paired(mean, math.nan, math.nan, math.nan)
+    low, high = t.interval(0.95, n - 1, mean, error)
+    p = ttest_1samp(differences, 0, alternative=_SIDES[higher_is_better]).pvalue
+    return Paired(mean, float(low), float(high), float(p))
+
+
+def holm(p_values: Sequence[float]) -> list[float]:
+    """Holm's adjusted p-values. Undefined ones stay so, and do not count."""
+    p = np.array(p_values, dtype=float)
+    order = np.argsort(p)[: np.isfinite(p).sum()]
+    p[order] = np.minimum(1, np.maximum.accumulate(p[order] * np.arange(len(order), 0, -1)))
+    return p.tolist()

@@ -1,0 +1,1 @@
+"""The papers' networks, other people's models, and their checkpoints."""

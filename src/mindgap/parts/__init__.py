@@ -1,1 +1,0 @@
-"""The parts that a strategy is made of, in plain torch."""

@@ -1,0 +1,1 @@
+"""From settings to objects to one folder, and back by `load`."""

@@ -1,0 +1,82 @@
+"""`mindgap.train`."""
+
+import os
+import random
+import signal
+import sys
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from unittest.mock import patch
+
+import numpy as np
+import torch
+
+from mindgap.config.command_line import read_command_line
+from mindgap.config.hydra_app import apart_from_the_callers_hydra
+from mindgap.metrics.accuracy import Metrics
+from mindgap.run.earlier import request_run
+from mindgap.run.job import run_request
+from mindgap.store.summary import Summary
+from mindgap.support.errors import Interrupted, UserError
+from mindgap.support.files import absolute
+
+
+@dataclass(frozen=True)
+class Run:
+    """A finished run. `summary` is its `summary.json`."""
+
+    folder: Path
+    summary: Summary
+
+    @property
+    def metrics(self) -> Metrics:
+        """Those of the read-out that it predicts with. They are None if it diverged."""
+        return self.summary["metrics"]
+
+    def __repr__(self) -> str:
+        return f"Run({str(self.folder)!r}, {self.summary['status']})"
+
+
+def train(
+    overrides: Sequence[str] = (), folder: str | Path | None = None, *, config_dir: str | Path | None = None
+) -> Run:
+    """`mindgap train` in this process, with the same checks, files and reuse. Bad input raises `UserError`.
+
+    Args:
+        overrides: such as `["strategy=lpr", "lr=0.5"]`.
+        folder: where to write. By default it is named from the settings, under `outputs/`.
+        config_dir: a folder of your own configs and modules.
+    """
+    if isinstance(overrides, str) or not all(isinstance(line, str) for line in overrides):
+        raise UserError(f"overrides={overrides!r}: give a list of texts, such as ['strategy=lpr', 'lr=0.5'].")
+    arguments = [*overrides, *([f"hydra.run.dir={absolute(folder)}"] if folder else [])]
+    try:
+        with _leaving_the_process_as_it_was():
+            composer, typed, multirun = read_command_line(arguments, config_dir=config_dir)
+            if multirun or {"-m", "--multirun"} & set(overrides):
+                raise UserError("mindgap.train makes one run. For a sweep, call it in a loop, or use the command.")
+            summary, run_folder = run_request(composer, request_run(composer, typed), configure_logging=False)
+    except Interrupted as stop:
+        signal.raise_signal(stop.signal_number)  # the checkpoint is saved, so now the caller's own handler may act
+        raise
+    return Run(run_folder.path, summary)
+
+
+@contextmanager
+def _leaving_the_process_as_it_was() -> Iterator[None]:
+    python_state, numpy_state, threads = random.getstate(), np.random.get_state(), torch.get_num_threads()
+    gpus = range(torch.cuda.device_count() if torch.cuda.is_initialized() else 0)
+    try:
+        with (
+            torch.random.fork_rng(gpus),
+            patch.dict(os.environ),
+            patch.object(sys, "path", sys.path.copy()),
+            apart_from_the_callers_hydra(),
+        ):
+            yield
+    finally:
+        random.setstate(python_state)
+        np.random.set_state(numpy_state)
+        torch.set_num_threads(threads)

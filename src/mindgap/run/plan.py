@@ -1,0 +1,148 @@
+"""All that can be known of a run before torch is imported: its data, its tasks and its description."""
+
+import uuid
+from dataclasses import dataclass
+from pathlib import Path
+
+from mindgap.config.composer import Request
+from mindgap.config.settings import Settings
+from mindgap.data.dataset import Dataset
+from mindgap.data.sources import load_dataset
+from mindgap.data.tasks import TaskSequence, cut_into_tasks
+from mindgap.run import fingerprints
+from mindgap.run.earlier import init_description, init_files
+from mindgap.run.results import SAMPLE_WARNING
+from mindgap.store.folder import RunFolder
+from mindgap.store.identity import digest, identity, run_name, settings
+from mindgap.store.summary import Description, describe
+from mindgap.support.environment import data_root
+from mindgap.support.errors import UserError
+
+
+@dataclass(frozen=True)
+class Plan:
+    settings: Settings
+    sequence: TaskSequence
+    description: Description
+    notes: list[str]  # what the user should know before it starts
+
+    @property
+    def steps(self) -> list[int]:
+        return self.description["steps"]
+
+
+class Planner:
+    """Keeps the latest data sets, so that a sweep's jobs are planned from one reading."""
+
+    def __init__(self) -> None:
+        self._key: object = None
+
+    def place(self, request: Request, folder: Path) -> tuple[Plan, RunFolder]:
+        """The plan, and its folder. Where that has its default name and is new, the run may lie beside it under
+        another name, from before its data moved."""
+        asked, config = RunFolder(folder), request.settings.config
+        plan = self.plan(request, earlier := asked.description())
+        if not earlier and folder.as_posix().endswith(run_name(config)):
+            for beside in map(RunFolder, sorted(folder.parent.glob(f"{folder.name.rpartition('_')[0]}_*"))):
+                other = beside.description()
+                if other and settings(other["config"]) == settings(config):
+                    as_there = self.plan(request, other)
+                    if identity(as_there.description) == identity(other):
+                        return as_there, beside
+        return plan, asked
+
+    def plan(self, request: Request, earlier: Description | None = None) -> Plan:
+        """Unless `data.split` says otherwise, data that `earlier` or the `init` run has used keep that run's split."""
+        data, init = request.settings.data, init_description(request.settings.init)
+        plan = self._plan(request, data.split or "stable")
+        if request.settings.benchmark.source != "folder":
+            return plan
+        for run in (earlier, init):
+            if run and not data.split and run.get("split") == "shuffled":
+                as_then = self._plan(request, "shuffled")
+                if as_then.description["fingerprints"]["data"] == run["fingerprints"]["data"]:
+                    plan = as_then
+                    break
+        if init and self._may_score_trained_rows(plan, init):
+            plan.notes.append(
+                f"{request.settings.init} held out its test rows by another rule, so rows that it trained on may be "
+                "scored here, and an old task's drop may be overstated. Give the data a test split of their own."
+            )
+        return plan
+
+    def _may_score_trained_rows(self, plan: Plan, init: Description) -> bool:
+        then, now = init["config"], plan.description
+        if then.get("benchmark", {}).get("source") != "folder":
+            return False
+        same_rule = (init.get("split"), then["data"]["test_share"]) == ("stable", plan.settings.data.test_share)
+        same_data = init["fingerprints"]["data"] == now["fingerprints"]["data"]
+        return plan.sequence.dataset.held_out and not same_data and not (same_rule and now["split"] == "stable")
+
+    def _plan(self, request: Request, split: str) -> Plan:
+        settings, notes = request.settings, []
+        benchmark, data, config = settings.benchmark, settings.data, settings.config
+        split = split if benchmark.source == "folder" else "shuffled"  # the papers' sets do not grow
+        dataset, data_fingerprint = self._dataset(settings, split)
+        sequence = cut_into_tasks(
+            dataset,
+            benchmark.cut,
+            seed=settings.seed,
+            task_count=benchmark.task_count,
+            angles=benchmark.angles,
+            order=[str(name) for name in benchmark.order] if benchmark.order else None,
+            shuffle_classes=benchmark.shuffle_classes,
+            first=settings.tasks,
+            validation=data.validation,
+            split=split,
+        )
+        if settings.augment and dataset.inputs.ndim != 4:
+            raise UserError("augment=true needs images, but the data are feature vectors.")
+        if data.validation and split == "stable":  # the data's own fingerprint does not tell the validation rows
+            data_fingerprint = digest([data_fingerprint, split], 16)
+        if dataset.sample_reason:
+            notes.append(f"Using a {SAMPLE_WARNING}. {dataset.sample_reason}")
+        if request.presets:
+            notes.append(f"{settings.choices['strategy']} chose {' '.join(request.presets)}. Your own settings win.")
+        description = describe(
+            id=uuid.uuid4().hex[:12],
+            strategy=settings.choices["strategy"],
+            benchmark=settings.choices["benchmark"] + ("_sample" if dataset.sample_reason else ""),
+            sample=bool(dataset.sample_reason),
+            seed=settings.seed,
+            steps=settings.steps_per_task(len(sequence.tasks)),
+            task_names=[task.name for task in sequence.tasks],
+            classes=dataset.classes,
+            rows=len(dataset.labels),
+            split=split,
+            presets=request.presets,
+            config=config,
+            fingerprints={
+                "data": data_fingerprint,
+                "code": fingerprints.own_code(),
+                "user_code": fingerprints.user_code(config),
+                "init": fingerprints.files_digest(files) if (files := init_files(settings)) else None,
+            },
+        )
+        return Plan(settings, sequence, description, notes)
+
+    def _dataset(self, settings: Settings, split: str) -> tuple[Dataset, str]:
+        data, source = settings.data, settings.benchmark.source
+        # Pretrained models want large images. The built-in networks would be very slow on them.
+        built_in = settings.model["_target_"].startswith("mindgap.models.networks.")
+        largest = 64 if built_in else settings.model.get("input_size") or 224
+        if self._key != (key := (source, data, largest)):
+            self._key, self._by_split = key, dict[str, tuple[Dataset, str]]()
+        if split not in self._by_split:
+            dataset = load_dataset(
+                source,
+                data_root(data.root),
+                Path(data.path) if data.path else None,
+                image_size=data.image_size,
+                largest_image=largest,
+                test_share=data.test_share,
+                allow_sample=data.allow_sample,
+                split=split,
+                columns={role: str(heading) for role, heading in (data.columns or {}).items()},
+            )
+            self._by_split[split] = dataset, dataset.fingerprint()
+        return self._by_split[split]

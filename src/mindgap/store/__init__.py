@@ -1,0 +1,1 @@
+"""The run folder: its files, their formats, and a run's identity."""

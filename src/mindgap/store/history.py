@@ -1,0 +1,38 @@
+"""`history.csv`."""
+
+import csv
+from collections.abc import Iterable
+from pathlib import Path
+
+from mindgap.metrics.history import Row
+from mindgap.store.summary import Summary
+from mindgap.support.errors import UserError
+from mindgap.support.files import write_csv
+
+
+def write_history(path: Path, rows: Iterable[Row]) -> None:
+    write_csv(path, Row._fields, rows)
+
+
+def read_history(path: Path) -> list[Row]:
+    with path.open(newline="", encoding="utf-8") as file:
+        lines = csv.reader(file)
+        try:
+            if tuple(next(lines, ())) != Row._fields:
+                raise ValueError(f"the header is not {','.join(Row._fields)}")
+            return [Row(int(s), int(k), int(i), name, int(c), int(n)) for s, k, i, name, c, n in lines]
+        except ValueError as error:
+            raise UserError(f"{path}, line {lines.line_num}: {error}") from error
+
+
+def check_whole(path: Path, summary: Summary) -> None:
+    """Raise unless the file reaches the run's last look, which scores every task by every read-out."""
+    if summary["status"] == "diverged":
+        return
+    steps, content = summary["steps"], path.read_bytes() if path.exists() else b""
+    last_look = content.count(b"\n%d," % sum(steps))
+    if last_look != len(steps) * len(summary["by_readout"]) or not content.endswith(b"\n"):
+        raise UserError(
+            f"{path} is {'cut short' if content else 'missing'}: the run ended at step {sum(steps)}. "
+            "Copy it again, or delete the folder and repeat the run."
+        )

@@ -1,0 +1,98 @@
+"""What makes two runs the same run: the settings that decide the result, and the contents of the data and the code.
+
+Reuse and the report's grouping both go by `identity`."""
+
+import hashlib
+import json
+import re
+from collections.abc import Mapping
+from typing import Any
+
+from mindgap.store.summary import Config, Description
+from mindgap.support.old_names import AS_RELEASED
+
+# These say where and how a run is executed or watched, not what it computes.
+INCIDENTAL = (
+    "accelerator",
+    "benchmark.cpu_hint",
+    "checkpoint_seconds",
+    "compile",
+    "data.allow_sample",
+    "data.root",
+    "device",
+    "logger",
+    "probes",
+    "sweep",
+    "threads",
+    "wandb",
+)
+# These say where the inputs are and how they are read. The fingerprints say what was found there.
+WHEREABOUTS = ("data.path", "data.columns", "data.split", "init")
+# A setting newer than the first release counts only where it departs from what that did. Null never counts.
+AS_BEFORE = {"choices.memory": "reservoir", "memory._target_": "mindgap.methods.memory.Reservoir"}
+INPUTS = {"data": "the data", "init": "the initial weights", "user_code": "your code"}
+IN_NAME = ("lr", "omega", "omega0", "scale", "s_min", "s_max", "seed")
+
+Flat = dict[str, Any]  # by dotted key
+
+
+def flatten(config: Mapping[str, Any], prefix: str = "") -> Flat:
+    flat: Flat = {}
+    for key, value in config.items():
+        flat |= flatten(value, f"{prefix}{key}.") if isinstance(value, Mapping) else {f"{prefix}{key}": value}
+    return flat
+
+
+def under(key: str, roots: tuple[str, ...]) -> bool:
+    return any(key == root or key.startswith(f"{root}.") for root in roots)
+
+
+def digest(content: Any, length: int = 8) -> str:
+    return hashlib.sha256(json.dumps(content, sort_keys=True).encode()).hexdigest()[:length]
+
+
+def _one_spelling(value: Any) -> Any:
+    if isinstance(value, str):
+        return AS_RELEASED.get(value, value)
+    return int(value) if isinstance(value, float) and value.is_integer() else value
+
+
+def _request(config: Config) -> Flat:
+    return {
+        key: _one_spelling(value)
+        for key, value in flatten(config).items()
+        if value not in (None, AS_BEFORE.get(key)) and not under(key, INCIDENTAL)
+    }
+
+
+def settings(config: Config) -> Flat:
+    """The settings that decide a run's result, given its inputs."""
+    request = _request(config)
+    names_in_a_file = isinstance(names := request.get("init_classes"), str) and names != "sorted"
+    left_out = WHEREABOUTS + ("init_classes",) * names_in_a_file
+    return {key: value for key, value in request.items() if not under(key, left_out)}
+
+
+def identity(description: Description) -> Flat:
+    prints: Mapping[str, Any] = description["fingerprints"]
+    return settings(description["config"]) | {f"fingerprints.{key}": prints[key] for key in INPUTS if prints.get(key)}
+
+
+def run_name(config: Config) -> str:
+    """Where a new run goes by default, such as `rotated_mnist/lpr_lr0.5_omega0.01_seed0_1a2b3c4d`."""
+    own = _request(config)
+    words = [own["choices.strategy"], *(f"{key}{own[key]}" for key in IN_NAME if key in own), digest(own)]
+    return "/".join(re.sub(r"[^\w.-]", "-", part) for part in (own["choices.benchmark"], "_".join(words)))
+
+
+def changed_inputs(old: Description, new: Description) -> list[str]:
+    """The keys of `INPUTS` whose contents differ."""
+    return [key for key in INPUTS if old["fingerprints"].get(key) != new["fingerprints"].get(key)]
+
+
+def differences(old: Description, new: Description) -> list[str]:
+    """Why `new` asks for another run than `old`. A path counts only if what lies there differs too."""
+    view = _request if {"data", "init"} & set(changed_inputs(old, new)) else settings
+    before, after = (view(description["config"]) for description in (old, new))
+    keys = sorted((k for k in before | after if before.get(k) != after.get(k)), key=lambda k: (k.count("."), k))
+    return [f"{key} was {before.get(key)}, and is now {after.get(key)}" for key in keys]

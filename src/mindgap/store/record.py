@@ -1,0 +1,82 @@
+"""What a run has observed so far. Callbacks write to it; the run folder and the loggers are written from it."""
+
+from collections import defaultdict
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from mindgap.metrics.accuracy import all_metrics, flip_rate, undefined_metrics
+from mindgap.metrics.history import LIVE, Row, curves
+from mindgap.metrics.resolution import unresolved_dip
+from mindgap.store.history import write_history
+from mindgap.store.predictions import Prediction, write_predictions
+from mindgap.store.summary import Description, Summary
+from mindgap.support.files import write_csv
+
+
+@dataclass
+class Record:
+    readouts: list[str] = field(default_factory=lambda: [LIVE])  # the first is the one the run predicts with
+    history: list[Row] = field(default_factory=list)
+    scalars: dict[int, dict[str, float]] = field(default_factory=lambda: defaultdict(dict))  # by step, then name
+    seconds: dict[str, float] = field(default_factory=lambda: defaultdict(float))
+    collapsed_at: int | None = None
+    diverged_at: int | None = None
+    was_right: dict[str, np.ndarray] = field(default_factory=dict)  # by read-out: each test row, at the latest task end
+    flips: dict[int, dict[str, float]] = field(default_factory=dict)  # by the task that caused them, then read-out
+    predictions: list[Prediction] = field(default_factory=list)
+    notes: list[str] = field(default_factory=list)  # what the user should know about these figures
+
+    def end_task(self, task: int, is_right: Mapping[str, np.ndarray]) -> None:
+        """`is_right` has, for each read-out, a flag for every test row of tasks 1 to `task`, always in one order."""
+        self.flips[task] = {name: flip_rate(old, is_right[name][: len(old)]) for name, old in self.was_right.items()}
+        self.was_right = dict(is_right)
+
+    def summary(self, description: Description) -> Summary:
+        by_readout, notes = {name: undefined_metrics() for name in self.readouts}, list(self.notes)
+        if self.diverged_at is None and self.history:
+            tasks = range(2, max(row.train_task for row in self.history) + 1)
+            for name in self.readouts:
+                flips = [self.flips.get(task, {}).get(name) for task in tasks]
+                by_readout[name] = all_metrics(curves(self.history, name), flips)
+            notes += filter(None, [unresolved_dip(curves(self.history, self.readouts[0]))])
+        return {
+            **description,
+            "status": "diverged" if self.diverged_at is not None else "collapsed" if self.collapsed_at else "complete",
+            "diverged_at": self.diverged_at,
+            "collapsed_at": self.collapsed_at,
+            "readout": self.readouts[0],
+            "metrics": by_readout[self.readouts[0]],
+            "by_readout": by_readout,
+            "seconds": {name: round(value, 3) for name, value in self.seconds.items()},
+            "notes": notes,
+        }
+
+    def write(self, folder: Path) -> None:
+        write_history(folder / "history.csv", self.history)
+        rows = [(step, *item) for step, values in self.scalars.items() for item in values.items()]
+        write_csv(folder / "scalars.csv", ("step", "name", "value"), rows)
+        if self.predictions:
+            write_predictions(folder / "predictions.csv", self.predictions)
+
+    def state_dict(self) -> dict[str, Any]:
+        return {
+            "history": [tuple(row) for row in self.history],
+            "scalars": dict(self.scalars),
+            "seconds": dict(self.seconds),
+            "collapsed_at": self.collapsed_at,
+            "was_right": {name: flags.tolist() for name, flags in self.was_right.items()},
+            "flips": self.flips,
+        }
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self.history = [Row(*row) for row in state["history"]]
+        self.scalars.update(state["scalars"])
+        self.seconds.update(state["seconds"])
+        self.collapsed_at = state["collapsed_at"]
+        # Format 1 has neither of these, so its resumed runs count flips from the next switch on.
+        self.was_right = {name: np.array(flags) for name, flags in state.get("was_right", {}).items()}
+        self.flips = state.get("flips", {})

@@ -1,0 +1,98 @@
+"""What `run.json` and `summary.json` hold. docs/run-folder.md explains each key."""
+
+import json
+from functools import cache
+from pathlib import Path
+from typing import Any, Literal
+
+from pydantic import TypeAdapter, ValidationError
+from typing_extensions import NotRequired, TypedDict, Unpack
+
+from mindgap import __version__
+from mindgap.metrics.accuracy import Metrics
+from mindgap.store.formats import FORMAT, check_format, upgraded
+from mindgap.support.errors import UserError
+
+Config = dict[str, Any]  # a resolved config as plain data. Users' parts and Watchers can put anything there.
+
+
+class Fingerprints(TypedDict, total=False):
+    data: str
+    code: str
+    user_code: str | None
+    init: str | None
+
+
+class Facts(TypedDict):
+    strategy: str
+    benchmark: str
+    seed: int
+    config: Config
+    task_names: list[str]
+    fingerprints: Fingerprints
+    # A Watcher learns these two only at its end, and has none of the rest.
+    steps: NotRequired[list[int]]
+    classes: NotRequired[list[str]]
+    id: NotRequired[str]
+    rows: NotRequired[int]
+    sample: NotRequired[bool]
+    split: NotRequired[str]
+    presets: NotRequired[list[str]]
+    head: NotRequired[str]
+    lineage: NotRequired[list[str]]
+    looks: NotRequired[list[int]]
+
+
+class Description(Facts):
+    """What is known of a run from its start."""
+
+    format: int
+    mindgap: str
+
+
+class Platform(TypedDict, total=False):
+    versions: dict[str, str]
+    device: str
+    threads: int
+    precision: str
+    matrix_kernel: str
+    eval_path: str
+    tf32: bool
+    deterministic_cudnn: bool
+
+
+class Summary(Description, Platform):
+    status: Literal["complete", "collapsed", "diverged"]
+    diverged_at: int | None
+    collapsed_at: int | None
+    readout: str
+    metrics: Metrics
+    by_readout: dict[str, Metrics]
+    seconds: dict[str, float]
+    notes: NotRequired[list[str]]
+
+
+def describe(**facts: Unpack[Facts]) -> Description:
+    return {"format": FORMAT, "mindgap": __version__, **facts}
+
+
+def read_checked(path: Path, shape: type) -> Any:
+    """The `Description` or `Summary` in `path`, in today's format, or None if there is no such file."""
+    if not path.exists():
+        return None
+    try:
+        content = json.loads(path.read_text("utf-8-sig"))
+    except ValueError as error:
+        raise UserError(f"{path} is damaged: {error}.") from error
+    check_format(content, path)
+    try:
+        _checker(shape).validate_python(content)
+    except ValidationError as error:
+        first = error.errors()[0]
+        raise UserError(f"{path} is damaged: {'.'.join(map(str, first['loc']))}: {first['msg']}.") from error
+    return upgraded(content)
+
+
+@cache
+def _checker(shape: type) -> TypeAdapter:
+    return TypeAdapter(shape)

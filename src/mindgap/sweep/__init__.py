@@ -1,0 +1,1 @@
+"""Planning and launching a grid of runs."""

@@ -1,0 +1,1 @@
+"""Measuring and closing the gap in someone else's training loop."""

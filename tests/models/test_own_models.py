@@ -1,0 +1,92 @@
+import json
+import sys
+
+import pytest
+import torch
+from helpers import EXAMPLE_PLUGINS, PLUGINS, ROOT, Finished, RunsCode, write_images
+
+import mindgap
+from mindgap.data.readers.mnist import load_mnist
+from mindgap.models.adopted import from_timm, from_torchvision
+
+sys.path.append(str(ROOT / "tests" / "plugins"))
+from faults import Net
+
+OWN = [*PLUGINS, "model._target_=faults.Net"]
+
+
+@pytest.mark.parametrize("options", [["strategy=ncm"], ["strategy=steady"], ["strategy=aar", *OWN]])
+def test_loaded_model_predicts_as_the_run_did(options, train, digits):
+    run, dataset = train("benchmark=split_mnist", *options), load_mnist(digits, None)
+    rows = dataset.is_test & (dataset.labels < 4)
+    predicted = mindgap.load(run.folder).predict(dataset.inputs[rows])
+    last = [row.correct for row in run.history if row.step == 24 and row.readout == run.summary["readout"]]
+    assert sum(name == str(label) for name, label in zip(predicted, dataset.labels[rows], strict=True)) == sum(last)
+
+
+def test_load_calls_no_unknown_function(train):
+    run = train()
+    run.summary["config"]["model"] = {"_target_": "os.mkdir", "path": "it ran"}
+    (run.folder / "summary.json").write_text(json.dumps(run.summary))
+    with pytest.raises(mindgap.UserError, match="trust=True"):
+        mindgap.load(run.folder)
+
+
+def test_first_task_of_no_steps_scores_the_loaded_run(train):
+    deployed = train("tasks=1", "steps=40")
+    update = train(f"init={deployed.folder}", "steps=[0,15]", "strategy=er", "readouts=[head,ema]")
+    assert [(row.step, row.correct) for row in update.history[:2]] == [(0, deployed.history[-1].correct)] * 2
+    assert update.metrics["stability_gap"] is not None
+
+
+@pytest.mark.parametrize(
+    "wrap", [lambda s: s, lambda s: {"state_dict": {f"model.module.{k}": v for k, v in s.items()}}]
+)
+def test_head_rows_are_matched_by_name(wrap, tmp_path, train, refusal):
+    write_images(tmp_path / "data", ["ant", "bee", "cow", "dog"])
+    net = Net(2, inputs=192)
+    torch.save(wrap(net.state_dict()), "deployed.pt")
+    options = [*OWN, "+model.inputs=192", "benchmark=folder", "data.path=data", "init=deployed.pt", "lr=1e-30"]
+    assert "init_classes=" in refusal("train", *Finished.small(*options))
+    run = train(*options, "init_classes=[dog,bee]")
+    assert torch.equal(run.weights["head.weight"][[3, 1]], net.out.weight)
+    assert torch.equal(run.weights["backbone.module.body.1.weight"], net.body[1].weight)
+    assert mindgap.load(run.folder).predict(tmp_path / "data" / "ant" / "0.png")[0] in ("dog", "bee")
+
+
+def test_bad_checkpoints(tmp_path, refusal):
+    torch.save({"state_dict": RunsCode()}, "code.pt")
+    torch.save(Net(10).state_dict(), "other.pt")
+    (tmp_path / "cut.pt").write_bytes((tmp_path / "other.pt").read_bytes()[:500])
+    for name, cause in {"code": "would run code", "other": "not of the chosen model", "cut": "damaged"}.items():
+        assert cause in refusal("train", *Finished.small(f"init={name}.pt"))
+    assert not (tmp_path / "it ran").exists()
+
+
+@pytest.mark.parametrize(
+    ("make", "name", "width"), [(from_timm, "resnet10t", 512), (from_torchvision, "shufflenet_v2_x0_5", 1024)]
+)
+def test_library_models_get_the_input_they_expect(make, name, width):
+    backbone = make((1, 28, 28), name, pretrained=False)
+    prepared = backbone.prepare(torch.ones(1, 1, 28, 28))
+    assert (prepared.shape[1], prepared.shape[2] >= 176, backbone.width) == (3, True, width)
+    assert prepared[0, :, 0, 0].tolist() == pytest.approx([0.515 / 0.229, 0.544 / 0.224, 0.594 / 0.225])
+
+
+def test_library_model_from_the_command_line(train, refusal):
+    options = "model=torchvision/shufflenet_v2_x0_5", "model.input_size=32", "benchmark=split_mnist", "steps=2"
+    run = train(*options, "model.pretrained=false", "freeze=true", "optimizer=adamw")
+    assert mindgap.load(run.folder).classes == list("0123456789")
+    assert "no such classifier" in refusal("train", "model=torchvision/resnet19", "logger=none")
+
+
+def test_plugins_change_training_as_their_papers_say(train):
+    options = *EXAMPLE_PLUGINS, "benchmark.angles=[0,90]", "steps=150", "lr=0.2", "eval.dense=0"
+    forgets, agem = (train(*options, "strategy=finetune", f"precondition={name}") for name in ("none", "agem"))
+    assert agem.metrics["final_acc_per_task"][0] > forgets.metrics["final_acc_per_task"][0]
+    er, plain, der = (
+        train(*options, "strategy=er", *loss) for loss in ([], ["loss=derpp", "alpha=0", "beta=1"], ["loss=derpp"])
+    )
+    assert torch.allclose(plain.weights["head.weight"], er.weights["head.weight"], atol=1e-5)
+    assert not torch.allclose(der.weights["head.weight"], er.weights["head.weight"], atol=1e-3)
+    assert train(*options, "strategy=er", "readouts=[neighbour]").metrics["final_acc"] > 35

@@ -1,0 +1,99 @@
+"""What the first release stored still opens whole, and its settings still give its results."""
+
+import io
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+import pytest
+import torch
+from release_cases import CURVES, FINISHED, STOPPED, SWEEP, queries
+
+import mindgap
+from mindgap.cli.main import run_command
+
+pytestmark = pytest.mark.usefixtures("released")
+
+
+def train(line, folder):
+    assert run_command(["train", *line.split(), f"hydra.run.dir={folder}"]) == 0
+
+
+def contents(folder):
+    return {path: path.read_bytes() for path in Path(folder).rglob("*") if path.is_file() and path.name != ".lock"}
+
+
+def assert_outcome(folder, outcome):
+    """Another CPU rounds otherwise, which can move a close call. It moves losses and weights far less than a fault."""
+    history, then = pd.read_csv(f"{folder}/history.csv"), pd.read_csv(io.StringIO(outcome["history"]))
+    pd.testing.assert_frame_equal(history.drop(columns="correct"), then.drop(columns="correct"))
+    assert (history["correct"] - then["correct"]).abs().max() <= 2
+    scalars, then = pd.read_csv(f"{folder}/scalars.csv"), pd.read_csv(io.StringIO(outcome["scalars"]))
+    pd.testing.assert_frame_equal(scalars, then, rtol=1e-3, atol=1e-5)
+    saved = torch.load(f"{folder}/model.pt")
+    for key in ("state_dict", "live_state_dict"):
+        np.testing.assert_allclose(saved[key]["head.weight"], outcome[key], atol=5e-4)
+
+
+@pytest.mark.parametrize("name", CURVES)
+def test_curves(name, expected):
+    train(CURVES[name], "new")
+    assert_outcome("new", expected["outcomes"][name])
+
+
+@pytest.mark.parametrize("name", FINISHED)
+def test_a_model_loads_and_predicts_the_same(name, expected):
+    model = mindgap.load(f"runs/{name}")
+    scores = model(torch.from_numpy(queries(model.shape))).detach()
+    np.testing.assert_allclose(scores, expected["scores"][name], rtol=1e-4, atol=1e-5)
+
+
+@pytest.mark.parametrize("name", FINISHED)
+def test_a_finished_run_is_reused_untouched(name, capsys):
+    before = contents(f"runs/{name}")
+    train(FINISHED[name], f"runs/{name}")
+    assert "already made" in capsys.readouterr().err
+    assert contents(f"runs/{name}") == before
+
+
+@pytest.mark.parametrize("name", STOPPED)
+def test_a_stopped_run_resumes(name, expected, capsys):
+    train(STOPPED[name], f"runs/{name}")
+    assert "Resuming from step" in capsys.readouterr().err
+    assert_outcome(f"runs/{name}", expected["outcomes"][name])
+
+
+def test_a_sweep_is_reused(capsys):
+    before = contents("sweep/rotated_mnist")
+    assert run_command(["train", *SWEEP.split()]) == 0
+    assert "of which 0 to run" in capsys.readouterr().err
+    assert contents("sweep/rotated_mnist") == before
+
+
+def test_a_run_is_found_under_its_old_name_after_its_data_moved(capsys):
+    Path("outputs/folder").mkdir(parents=True)
+    Path("runs/images").rename("outputs/folder/ncm_lr0.03_seed0_00000000")
+    Path("photos").rename("pictures")
+    assert run_command(["train", *FINISHED["images"].replace("photos", "pictures").split()]) == 0
+    assert "already made" in capsys.readouterr().err
+    assert len(list(Path("outputs/folder").iterdir())) == 1
+
+
+def test_a_run_that_goes_on_keeps_the_releases_test_rows():
+    train(f"{FINISHED['images']} init=runs/images steps=[0,1]", "next")
+    old, new = (pd.read_csv(f"{folder}/history.csv") for folder in ("runs/images", "next"))
+    first_task = "eval_task == 1 and readout == 'head'"
+    assert new.query(first_task).iloc[0, -2:].tolist() == old.query(first_task).iloc[-1, -2:].tolist()
+    assert mindgap.load("next").classes == mindgap.load("runs/images").classes
+
+
+def test_a_users_file_with_the_old_paths_trains_as_it_did():
+    train(FINISHED["own_yaml"], "new")
+    pd.testing.assert_frame_equal(*(pd.read_csv(f"{f}/scalars.csv") for f in ("new", "runs/own_yaml")), rtol=1e-3)
+
+
+def test_reports_pool_old_runs_with_new_ones():
+    assert run_command(["train", *SWEEP.replace("seed=0,1", "seed=2").split()]) == 0
+    assert mindgap.report_tables("sweep")["runs"]["setting"].value_counts().tolist() == [3, 3]
+    assert run_command(["report", "runs", "sweep", "watched", "--out", "all"]) == 0
+    assert pd.read_csv("all/runs.csv")["run"].nunique() == len(FINISHED) + 6 + 1

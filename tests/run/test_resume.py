@@ -1,0 +1,73 @@
+"""Real processes and real signals: no interruption loses or changes a result."""
+
+import os
+import signal
+
+import pytest
+from helpers import PLUGINS, Finished, call
+
+from mindgap.store.folder import RunFolder
+
+# A memory, a preconditioner, a schedule, an average, momentum, dropout and a probe all have state to lose.
+STATEFUL = [*PLUGINS, "strategy=steady", "stream=replay", "loss=faulty", "refresh=5", "optimizer=momentum", "lr=0.02"]
+STATEFUL += ["model._target_=faults.Net", "tasks=3", "eval.every=4", "probes=cka", "readouts=[ema,ncm]"]
+
+
+def broken(fault, *overrides):
+    return call("train", *Finished.small(*STATEFUL, *overrides), "hydra.run.dir=run", env=os.environ | {"FAULT": fault})
+
+
+@pytest.mark.parametrize(
+    ("fault", "code", "resumes_from"),
+    [
+        ("SIGTERM 16 0", 128 + signal.SIGTERM, 17),
+        ("SIGINT 11 0", 128 + signal.SIGINT, 12),
+        ("SIGKILL 18 0", -signal.SIGKILL, 12),
+        ("saving 18 0", -signal.SIGKILL, 12),
+        ("full 18 0", 1, 12),
+    ],
+)
+def test_resumed_run_equals_an_unbroken_one(fault, code, resumes_from, train, tmp_path, capsys):
+    result = broken(fault)
+    assert result.returncode == code, result.stderr
+    assert "Traceback" not in result.stderr
+    assert not (tmp_path / "run" / "summary.json").exists()
+    resumed = train(*STATEFUL, folder=tmp_path / "run")
+    assert f"Resuming from step {resumes_from}." in capsys.readouterr().err
+    unbroken = train(*STATEFUL)
+    for name in ("history.csv", "scalars.csv"):
+        assert (resumed.folder / name).read_bytes() == (unbroken.folder / name).read_bytes()
+    assert resumed.same_weights(unbroken)
+    assert not list(resumed.folder.glob("*checkpoint*"))
+
+
+def test_checkpoints_by_time(train, tmp_path, monkeypatch, capsys):
+    monkeypatch.setenv("FAULT", "raise 7 0")
+    with pytest.raises(RuntimeError, match="user's loss"):
+        train(*STATEFUL, "checkpoint_seconds=0", folder=tmp_path / "run")
+    train(*STATEFUL, folder=tmp_path / "run")
+    assert "Resuming from step 7." in capsys.readouterr().err
+
+
+def test_another_lr_is_refused_and_a_finished_run_reused(train, refusal, capsys):
+    run = train("lr=0.1")
+    assert "lr was 0.1, and is now 0.2" in refusal("train", *Finished.small("lr=0.2"), f"hydra.run.dir={run.folder}")
+    assert train("lr=0.1", folder=run.folder).summary == run.summary
+    assert "already made" in capsys.readouterr().err
+
+
+def test_one_process_at_a_time(tmp_path, refusal):
+    with RunFolder(tmp_path / "run").locked(wait=False):
+        assert "Another process" in refusal("train", "hydra.run.dir=run")
+
+
+def test_folder_that_cannot_be_written():
+    result = call("train", "hydra.run.dir=/proc/mindgap")  # read-only for root too
+    assert (result.returncode, len(result.stderr.splitlines())) == (1, 1)
+    assert "/proc/mindgap" in result.stderr
+
+
+def test_newer_format_is_refused(train, refusal):
+    run = train()
+    (run.folder / "summary.json").write_text('{"format": 99}')
+    assert "Upgrade mindgap" in refusal("train", *Finished.small(), f"hydra.run.dir={run.folder}")
