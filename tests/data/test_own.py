@@ -67,7 +67,7 @@ def test_limits(tmp_path, load, monkeypatch):
     for limit, cause in (
         ("cache.MAX_BYTES", "needs a cache"),
         ("decoding.MAX_PIXELS", "pixels"),
-        ("folders.MAX_IMAGES", "limit"),
+        ("readers.folders.MAX_IMAGES", "limit"),
     ):
         monkeypatch.setattr(f"mindgap.data.{limit}", 5)
         with pytest.raises(UserError, match=cause):
@@ -204,3 +204,10 @@ def test_bad_arrays(arrays, cause, tmp_path, load):
     np.savez(tmp_path / "bad.npz", **arrays)
     with pytest.raises(UserError, match=rf"bad\.npz.*{cause}"):
         load("bad.npz")
+
+
+def test_a_batch_for_an_existing_model(tmp_path, load):
+    write_images(tmp_path / "data", ["cat"])
+    batch = load("data", shape=(1, 6, 4))
+    assert batch.classes == ["cat"]
+    assert np.array_equal(batch.inputs[2], as_array(read_image(tmp_path / "data/cat/2.png"), (1, 6, 4)))

@@ -69,7 +69,12 @@ def _write(path: Path, shape: tuple[int, ...], rows: Iterable[np.ndarray], sourc
 
 
 def cached_images(
-    root: Path, source: Path, files: Sequence[Path], size: int | None, largest: int
+    root: Path,
+    source: Path,
+    files: Sequence[Path],
+    size: int | None,
+    largest: int,
+    shape: tuple[int, ...] | None = None,
 ) -> tuple[np.ndarray, str]:
     """The images as (N, C, H, W) bytes, and their digest. They are grey if all are.
 
@@ -79,14 +84,16 @@ def cached_images(
 
     def build() -> Built:
         notice(f"Decoding {len(files):,} images from {source}, once.")
+        if shape:
+            return (len(files), *shape), _in_parallel(lambda f: as_array(read_image(f), shape), files, "Decoding"), {}
         grey, heights, widths = np.array(list(_in_parallel(read_header, files, "Checking"))).T
         sides = (int(heights[0]), int(widths[0]))
         if size or np.ptp(heights) or np.ptp(widths) or max(sides) > largest:
             sides = (size or min(largest, int(np.median(np.minimum(heights, widths)))),) * 2
-        shape = (1 if grey.all() else 3, *sides)
-        return (len(files), *shape), _in_parallel(lambda f: as_array(read_image(f), shape), files, "Decoding"), {}
+        own = (1 if grey.all() else 3, *sides)
+        return (len(files), *own), _in_parallel(lambda f: as_array(read_image(f), own), files, "Decoding"), {}
 
-    inputs, facts = cached(root, source, files, size or -largest, build)
+    inputs, facts = cached(root, source, files, shape or size or -largest, build)
     return inputs, facts["digest"]
 
 

@@ -29,11 +29,13 @@ def load_dataset(
     allow_sample: bool = True,
     split: str = "stable",
     columns: Mapping[str, str] | None = None,
+    shape: tuple[int, ...] | None = None,
 ) -> Dataset:
+    """`shape` is that of an existing model's inputs: users' image files are decoded to it, and one class is enough."""
     if path is not None and not path.exists():
         raise UserError(f"data.path: {path} does not exist.")
     if source == "folder":
-        return _load_own(root, path, image_size, largest_image).with_split(test_share)
+        return _load_own(root, path, image_size, largest_image, shape).with_split(test_share)
     if source in ("mini_imagenet", "clrs"):
         return (load_clrs if source == "clrs" else load_mini_imagenet)(root, path, image_size)
     if image_size is not None:
@@ -48,16 +50,18 @@ def load_dataset(
         return load_sample(str(error))
 
 
-def _load_own(root: Path, path: Path | None, size: int | None, largest: int) -> Dataset:
+def _load_own(root: Path, path: Path | None, size: int | None, largest: int, shape: tuple[int, ...] | None) -> Dataset:
     accepted = f"a folder ({LAYOUTS}), a .csv or .tsv list of path and label, or an .npz file"
     if path is None:
         raise UserError(f"benchmark=folder needs data.path: {accepted}.")
+    if shape and len(shape) != 3 and path.suffix.lower() != ".npz":
+        raise UserError(f"{path} gives images, but the model takes feature vectors. Give it an .npz file.")
     if path.is_dir():
-        return to_dataset(list_folder(path), path, root, size, largest)
+        return to_dataset(list_folder(path), path, root, size, largest, shape)
     if path.suffix.lower() == ".npz":
         if size is not None:
             raise UserError("data.image_size: applies to image files. Arrays are used at their own size.")
-        return load_arrays(path)
+        return load_arrays(path, 1 if shape else 2)
     if path.suffix.lower() in (".csv", ".tsv", ".txt"):
-        return to_dataset(list_table(path), path, root, size, largest)
+        return to_dataset(list_table(path), path, root, size, largest, shape)
     raise UserError(f"data.path: {path} is not {accepted}.")

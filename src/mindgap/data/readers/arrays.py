@@ -20,7 +20,7 @@ _NAMES = {
 _ACCEPTED = "x and y, or x_train, y_train, x_test and y_test; optionally task, split and classes"
 
 
-def load_arrays(path: Path) -> Dataset:
+def load_arrays(path: Path, fewest_classes: int = 2) -> Dataset:
     arrays = _read(path)
     affixes = [affix for affix in SPLITS if _find(arrays, "inputs", affix) is not None] or [""]
     parts = [_part(arrays, affix, path) for affix in affixes]
@@ -37,7 +37,7 @@ def load_arrays(path: Path) -> Dataset:
         is_test = splits[used] != "train" if len(set(splits)) > 1 else None
     labels = _label_names(pool["labels"], arrays.get("classes"), path)
     classes, tasks = sorted(set(labels), key=natural), task_order(_texts(pool["tasks"])) if "tasks" in pool else []
-    if len(classes) < 2:
+    if len(classes) < fewest_classes:
         raise UserError(f"{path} has fewer than two classes.")
     domains = encode(_texts(pool["tasks"]), tasks, "task", path) if tasks else None
     return Dataset(

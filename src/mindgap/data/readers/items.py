@@ -53,17 +53,19 @@ def used_splits(present: set[str], source: Path) -> set[str]:
     return present
 
 
-def to_dataset(items: list[Item], source: Path, root: Path, size: int | None, largest: int) -> Dataset:
+def to_dataset(
+    items: list[Item], source: Path, root: Path, size: int | None, largest: int, shape: tuple[int, ...] | None = None
+) -> Dataset:
     splits, tasks = used_splits({item.split for item in items} - {""}, source), task_order(i.task for i in items)
     # In one order, however the file system or the list had them.
     items = sorted(
         (i for i in items if i.split in splits | {""}), key=lambda i: (i.task, i.label, i.path.name, str(i.path))
     )
     classes = sorted({item.label for item in items}, key=natural)
-    if len(classes) < 2:
+    if len(classes) < 2 and shape is None:
         raise UserError(f"{source} has only the class {classes[0]!r}. A classifier needs two or more.")
     labels = encode([item.label for item in items], classes, "class", source)
     domains = encode([item.task for item in items], tasks, "task", source) if any(tasks) else None
     is_test = np.array([item.split != "train" for item in items]) if len(splits) > 1 else None
-    inputs, digest = cached_images(root, source, [item.path for item in items], size, largest)
+    inputs, digest = cached_images(root, source, [item.path for item in items], size, largest, shape)
     return Dataset(inputs, labels, classes, is_test, domains, tasks if any(tasks) else [], digest)
