@@ -1,0 +1,64 @@
+"""The one reader of users' models' outputs: a row of class scores for each label."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from mindgap.methods.batches import ModelBatch
+from mindgap.support.errors import UserError
+
+IGNORED = -100  # the label of a token that is not scored, in torch and in transformers
+CAUSAL_CLASSES = ("ForCausalLM", "LMHeadModel")
+
+
+def scores_of(output: Any) -> Tensor:
+    scores = output.get("logits") if isinstance(output, Mapping) else getattr(output, "logits", output)
+    if isinstance(scores, tuple) and len(scores) == 1:
+        scores = scores[0]
+    if not isinstance(scores, Tensor):
+        raise UserError(f"The model returns a {type(output).__name__}. It has to be a tensor, or have `.logits`.")
+    return scores
+
+
+def scores_and_labels(model: nn.Module, batch: ModelBatch, output: Any = None) -> tuple[Tensor, Tensor]:
+    """(M, classes) scores and (M,) labels, for the M rows or tokens whose label is not −100.
+
+    The model is called, unless its `output` on the batch is given. A single logit z becomes the scores (0, z)."""
+    assert batch.labels is not None
+    scores = scores_of(model(*batch.args, **batch.kwargs) if output is None else output)
+    labels = batch.labels.to(scores.device)
+    if labels.is_floating_point() and (labels != labels.round()).any():
+        raise UserError("The labels have fractions. They have to be class numbers.")
+    if scores.ndim <= 2 and labels.numel() == len(scores):
+        scores, labels = scores.reshape(len(scores), -1), labels.reshape(-1)
+    elif scores.shape[:-1] == labels.shape:
+        if _predicts_next_token(model, batch):
+            scores, labels = scores[:, :-1], labels[:, 1:]
+    elif (len(scores), *scores.shape[2:]) == labels.shape:  # torch's own layout, as in segmentation
+        scores = scores.movedim(1, -1)
+    else:
+        raise UserError(
+            f"The model's scores have the shape {tuple(scores.shape)} and the labels {tuple(labels.shape)}. "
+            "Each row or token needs one class number as its label."
+        )
+    kept = labels != IGNORED
+    scores, labels = scores[kept], labels[kept].long()
+    if scores.shape[1] == 1:
+        scores = torch.cat([torch.zeros_like(scores), scores], dim=1)
+    return scores, labels
+
+
+def _predicts_next_token(model: nn.Module, batch: ModelBatch) -> bool:
+    """A causal language model of transformers is given labels that are not yet shifted, unless the user has done it."""
+    if not any(kind.__name__.endswith(CAUSAL_CLASSES) for module in model.modules() for kind in type(module).__mro__):
+        return False
+    tokens, labels = batch.kwargs.get("input_ids", batch.tensors()[0]), batch.labels
+    assert labels is not None
+    if tokens.shape != labels.shape:
+        return True
+    in_place, ahead = (
+        (own == other) | (own == IGNORED) for own, other in ((labels, tokens), (labels[:, :-1], tokens[:, 1:]))
+    )
+    return bool(in_place.all() or not ahead.all())
