@@ -1,8 +1,10 @@
 import os
 
 os.environ["MINDGAP_OFFLINE"] = "1"
+os.environ["WANDB_ERROR_REPORTING"] = "false"
 os.environ["OMP_NUM_THREADS"] = "1"  # the same here and in child processes, so that their results agree to the bit
 
+from importlib import import_module
 from pathlib import Path
 
 import pytest
@@ -44,7 +46,8 @@ def _isolated(tmp_path, monkeypatch, digits):
 @pytest.fixture
 def no_figures(monkeypatch):
     """Drawing takes longer than a small run."""
-
+    for module in ("report.write", "evaluation.probe_figures"):  # before the patches, so that they keep the real `save`
+        import_module(f"mindgap.{module}")
     monkeypatch.setattr("mindgap.store.plots.accuracy_figure", lambda *_: None)
     monkeypatch.setattr("mindgap.store.plots.save", lambda *_: None)
     monkeypatch.setattr("mindgap.report.write.figures", lambda _: [])

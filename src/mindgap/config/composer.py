@@ -36,6 +36,7 @@ class Request:
     settings: Settings
     overrides: list[str]  # these alone give the same settings
     presets: list[str]  # those of them that the strategy chose
+    explicit: list[str]  # the keys that the user chose
 
 
 def config_dir() -> Path:
@@ -70,7 +71,8 @@ class Composer:
         """`facts` are what the strategy's presets may ask about, beside the settings."""
         overrides = expand_model(typed)
         presets = self.presets(overrides, facts or {})
-        return Request(self.settings([*presets, *overrides]), [*presets, *overrides], presets)
+        complete = [*presets, *overrides]
+        return Request(self.settings(complete), complete, presets, sorted(self.explicit_keys(overrides)))
 
     def settings(self, overrides: Sequence[str]) -> Settings:
         """Without the strategy's presets."""

@@ -166,6 +166,11 @@ def current_job() -> tuple[Path, str]:
     return Path(hydra.runtime.output_dir), hydra.sweep.subdir
 
 
+def launch_folder() -> Path:
+    """Where the command was typed. With `hydra.job.chdir=true`, a job runs elsewhere."""
+    return Path(HydraConfig.get().runtime.cwd) if HydraConfig.initialized() else Path.cwd()
+
+
 @contextmanager
 def resolving(cfg: DictConfig) -> Iterator[None]:
     """Let `${hydra:...}` refer to `cfg`, as it would inside the job."""

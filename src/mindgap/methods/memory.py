@@ -45,23 +45,42 @@ class Balanced(Memory):
     among the largest itself, and is a reservoir of its own from then on."""
 
     def slots(self, labels: np.ndarray, draws: np.ndarray) -> np.ndarray:
-        members: list[list[int]] = [[] for _ in range(labels.max() + 1)]
-        held, seen = np.zeros((2, len(members)), dtype=np.int64)
-        grown_up, slots = np.zeros(len(members), dtype=bool), np.arange(len(labels))
-        for number, (label, draw) in enumerate(zip(labels, draws, strict=True)):
-            seen[label] += 1
-            if number >= self.size:
-                grown_up |= (held == held.max()) & (seen > 0)
-                if grown_up[label] or not self.size:
-                    place = int(draw * seen[label])
-                    slots[number] = members[label][place] if place < held[label] else self.size
-                    continue
-                largest = held.argmax()
-                slots[number] = members[largest].pop(int(draw * held[largest]))
-                held[largest] -= 1
-            members[label].append(slots[number])
-            held[label] += 1
-        return slots
+        return _balanced_slots(labels, draws, self.size)
+
+
+class Carried(Memory):
+    """For updates: the rows of the tasks that are known from the start all stay, however many new ones arrive. Those
+    get a tenth as much room beside them, so that a new class has a mean."""
+
+    def __init__(self, order: Order, size: int, labels: np.ndarray) -> None:
+        self.known = order.bounds[order.timeline.known]
+        self.room = min(self.known, size)
+        super().__init__(order, self.room + size // 10 if self.known else size, labels)
+
+    def slots(self, labels: np.ndarray, draws: np.ndarray) -> np.ndarray:
+        old = _balanced_slots(labels[: self.known], draws[: self.known], self.room)
+        new = _balanced_slots(labels[self.known :], draws[self.known :], self.size - self.room)
+        return np.concatenate([np.where(old < self.room, old, self.size), self.room + new])
+
+
+def _balanced_slots(labels: np.ndarray, draws: np.ndarray, size: int) -> np.ndarray:
+    members: list[list[int]] = [[] for _ in range(labels.max(initial=0) + 1)]
+    held, seen = np.zeros((2, len(members)), dtype=np.int64)
+    grown_up, slots = np.zeros(len(members), dtype=bool), np.arange(len(labels))
+    for number, (label, draw) in enumerate(zip(labels, draws, strict=True)):
+        seen[label] += 1
+        if number >= size:
+            grown_up |= (held == held.max()) & (seen > 0)
+            if grown_up[label] or not size:
+                place = int(draw * seen[label])
+                slots[number] = members[label][place] if place < held[label] else size
+                continue
+            largest = held.argmax()
+            slots[number] = members[largest].pop(int(draw * held[largest]))
+            held[largest] -= 1
+        members[label].append(slots[number])
+        held[label] += 1
+    return slots
 
 
 def _offers(order: Order, task: int) -> tuple[np.ndarray, np.ndarray]:
@@ -91,3 +110,20 @@ def rows_per_task(order: Order, size: int, tasks: int) -> np.ndarray:
         for task, (start, end) in enumerate(zip(order.bounds[:tasks], order.bounds[1:], strict=False), start=1)
     ]
     return np.concatenate([np.empty(0, dtype=np.int64), *chosen])
+
+
+def evenly(tasks: np.ndarray, labels: np.ndarray, size: int, seed: int) -> np.ndarray:
+    """At most `size` row numbers, in order: each class of each task gets one in turn, and no class two in a row."""
+    shuffled = generator(seed, "kept memory").permutation(len(labels))
+    turn = _ranks(np.stack([tasks[shuffled], labels[shuffled]], axis=1))
+    within_turn = _ranks(np.stack([turn, labels[shuffled]], axis=1))
+    return np.sort(shuffled[np.lexsort((within_turn, turn))[:size]])
+
+
+def _ranks(keys: np.ndarray) -> np.ndarray:
+    """For each row of `keys`, how many equal ones come before it."""
+    groups = np.unique(keys, axis=0, return_inverse=True)[1].reshape(-1)
+    order = np.argsort(groups, kind="stable")
+    ranks = np.empty_like(order)
+    ranks[order] = np.arange(len(order)) - np.searchsorted(groups[order], groups[order])
+    return ranks

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from mindgap.config.arguments import expand_model, spelled
-from mindgap.config.composer import Composer, Request
+from mindgap.config.composer import Composer, Request, UnusedKey
 from mindgap.config.settings import Settings
 from mindgap.run.trust import require_harmless
 from mindgap.store.folder import RunFolder
@@ -13,8 +13,10 @@ from mindgap.store.summary import Description
 from mindgap.support.errors import UserError
 
 
-def request_run(composer: Composer, typed: Sequence[str]) -> Request:
-    """A run that starts from another has that one's model, unless the user chooses one."""
+def request_run(composer: Composer, typed: Sequence[str], optional: Sequence[str] = ()) -> Request:
+    """A run that starts from another has that one's model, unless the user chooses one.
+
+    The `optional` overrides are left out where none of the parts uses them."""
     overrides = expand_model(typed)
     init = composer.compose(overrides, lenient=True).get("init")
     folder = _run_folder(init)
@@ -26,7 +28,13 @@ def request_run(composer: Composer, typed: Sequence[str]) -> Request:
         require_harmless({"model": model}, folder.path, "If you trust it, name its model yourself with model=...")
         own = [f"++model.{key}={spelled(value)}" for key, value in model.items()]
         overrides = [f"model={choice if choice in composer.app.options('model') else 'custom'}", *own, *overrides]
-    return composer.request(overrides, {"init_head": earlier.get("head")})
+    while True:
+        try:
+            return composer.request([*optional, *overrides], {"init_head": earlier.get("head")})
+        except UnusedKey as error:
+            if (used := [line for line in optional if composer.app.parse(line).key != error.key]) == list(optional):
+                raise
+            optional = used
 
 
 def init_description(init: str | None) -> Description | None:

@@ -15,6 +15,7 @@ from mindgap.run.hardware import describe_platform, make_trainer, true_fp32
 from mindgap.run.mirrors import make_mirror
 from mindgap.run.plan import Plan
 from mindgap.run.results import title, write_results
+from mindgap.run.sanity import require_trainable_batches
 from mindgap.run.trained import save_trained
 from mindgap.store.folder import RunFolder
 from mindgap.store.record import Record
@@ -23,6 +24,7 @@ from mindgap.support.console import notice
 from mindgap.support.errors import Diverged
 from mindgap.training.checkpoint import Checkpoints
 from mindgap.training.evaluation import Evaluation
+from mindgap.training.keeping import Keeper
 from mindgap.training.progress import ProgressDisplay
 from mindgap.training.strategy import Strategy
 
@@ -32,13 +34,15 @@ def fit(plan: Plan, folder: RunFolder, *, started: float, stop_file: Path | None
     settings, description, quiet, record = plan.settings, folder.description(), stop_file is not None, Record()
     assert description is not None
     strategy, data = assemble(plan)
+    require_trainable_batches(strategy, data)
     description["head"] = strategy.loss.head
     own_data = settings.benchmark.source == "folder"
-    exact = settings.eval.exact
-    evaluation = Evaluation(record, settings.eval.every, settings.eval.dense, exact, own_data=own_data)
+    looks = settings.eval.every, settings.eval.dense, settings.eval.exact
+    evaluation = Evaluation(record, *looks, own_data=own_data, looks_ahead="lineage" in description)
+    keeper = Keeper(record) if own_data and not quiet else None  # every job of a sweep would copy the same rows
     probes = [make(node)(record, evaluation) for node in settings.probes.values()]
     mirror = make_mirror(settings, description, record, folder)
-    callbacks: list[Callback] = [evaluation, *probes, *filter(None, [mirror])]
+    callbacks: list[Callback] = [evaluation, *probes, *filter(None, [keeper, mirror])]
     callbacks += [
         ProgressDisplay(record, evaluation, folder / "progress.json", quiet, settings.benchmark.cpu_hint or ""),
         Checkpoints(record, folder / "checkpoint.pt", settings.checkpoint_seconds, stop_file),
@@ -56,6 +60,8 @@ def fit(plan: Plan, folder: RunFolder, *, started: float, stop_file: Path | None
             else:
                 final = evaluation.evaluators[strategy.readouts[record.readouts[0]].averaged]
                 save_trained(folder / "model.pt", strategy.model, final.network, final.memory, data.train.shape)
+                if keeper:
+                    keeper.write(folder.path, settings.memory_size)
             figures = [figure for probe in probes for figure in probe.write(folder / "probes", title(description))]
             platform = describe_platform(trainer) | {"eval_path": evaluation.evaluators[False].path}
             summary = write_results(folder, record, description, platform)

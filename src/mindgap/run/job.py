@@ -2,7 +2,6 @@
 
 import os
 import time
-from collections.abc import Callable
 from pathlib import Path
 
 from mindgap.config.composer import Composer, Request
@@ -21,11 +20,10 @@ from mindgap.support.files import write_json
 def run_request(composer: Composer, request: Request, configure_logging: bool) -> tuple[Summary, RunFolder]:
     """A single run, as a job of Hydra's."""
     plan, folder = Planner().place(request, composer.run_folder(request))
-    overrides = [*request.overrides, f"hydra.run.dir={quoted(str(folder.path))}"]
-    return run_plan(plan, folder, lambda task: composer.app.run(task, overrides, configure_logging)), folder
+    return run_plan(composer, request, plan, folder, configure_logging), folder
 
 
-def run_plan(plan: Plan, folder: RunFolder, launch: Callable[[Callable[[], object]], object]) -> Summary:
+def run_plan(composer: Composer, request: Request, plan: Plan, folder: RunFolder, configure_logging: bool) -> Summary:
     for note in plan.notes:
         notice(note)
     with folder.locked(wait=False):
@@ -33,7 +31,8 @@ def run_plan(plan: Plan, folder: RunFolder, launch: Callable[[Callable[[], objec
             other = " by another version of mindgap" if made_by_other_version(summary, plan) else ""
             notice(f"This run was already made{other}. To run it again, delete its folder.")
             return summary
-        launch(lambda: execute(plan, folder)["metrics"])
+        overrides = [*request.overrides, f"hydra.run.dir={quoted(str(folder.path))}"]
+        composer.app.run(lambda: execute(plan, folder)["metrics"], overrides, configure_logging)
         summary = folder.summary()
         assert summary is not None
         return summary

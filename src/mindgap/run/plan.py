@@ -31,6 +31,38 @@ class Plan:
         return self.description["steps"]
 
 
+def plan_of(request: Request, sequence: TaskSequence, data_fingerprint: str, split: str) -> Plan:
+    settings, config, dataset, notes = request.settings, request.settings.config, sequence.dataset, []
+    if settings.augment and dataset.inputs.ndim != 4:
+        raise UserError("augment=true needs images, but the data are feature vectors.")
+    if dataset.sample_reason:
+        notes.append(f"Using a {SAMPLE_WARNING}. {dataset.sample_reason}")
+    if request.presets:
+        notes.append(f"{settings.choices['strategy']} chose {' '.join(request.presets)}. Your own settings win.")
+    description = describe(
+        id=uuid.uuid4().hex[:12],
+        strategy=settings.choices["strategy"],
+        benchmark=settings.choices["benchmark"] + ("_sample" if dataset.sample_reason else ""),
+        sample=bool(dataset.sample_reason),
+        seed=settings.seed,
+        steps=settings.steps_per_task(len(sequence.tasks)),
+        task_names=[task.name for task in sequence.tasks],
+        classes=dataset.classes,
+        rows=len(dataset.labels),
+        split=split,
+        presets=request.presets,
+        explicit=request.explicit,
+        config=config,
+        fingerprints={
+            "data": data_fingerprint,
+            "code": fingerprints.own_code(),
+            "user_code": fingerprints.user_code(config),
+            "init": fingerprints.files_digest(files) if (files := init_files(settings)) else None,
+        },
+    )
+    return Plan(settings, sequence, description, notes)
+
+
 class Planner:
     """Keeps the latest data sets, so that a sweep's jobs are planned from one reading."""
 
@@ -79,9 +111,12 @@ class Planner:
         return plan.sequence.dataset.held_out and not same_data and not (same_rule and now["split"] == "stable")
 
     def _plan(self, request: Request, split: str) -> Plan:
-        settings, notes = request.settings, []
-        benchmark, data, config = settings.benchmark, settings.data, settings.config
-        split = split if benchmark.source == "folder" else "shuffled"  # the papers' sets do not grow
+        split = split if request.settings.benchmark.source == "folder" else "shuffled"  # the papers' sets do not grow
+        return plan_of(request, *self.tasks(request.settings, split), split)
+
+    def tasks(self, settings: Settings, split: str) -> tuple[TaskSequence, str]:
+        """With the fingerprint of their data."""
+        benchmark, data = settings.benchmark, settings.data
         dataset, data_fingerprint = self._dataset(settings, split)
         sequence = cut_into_tasks(
             dataset,
@@ -95,35 +130,9 @@ class Planner:
             validation=data.validation,
             split=split,
         )
-        if settings.augment and dataset.inputs.ndim != 4:
-            raise UserError("augment=true needs images, but the data are feature vectors.")
         if data.validation and split == "stable":  # the data's own fingerprint does not tell the validation rows
             data_fingerprint = digest([data_fingerprint, split], 16)
-        if dataset.sample_reason:
-            notes.append(f"Using a {SAMPLE_WARNING}. {dataset.sample_reason}")
-        if request.presets:
-            notes.append(f"{settings.choices['strategy']} chose {' '.join(request.presets)}. Your own settings win.")
-        description = describe(
-            id=uuid.uuid4().hex[:12],
-            strategy=settings.choices["strategy"],
-            benchmark=settings.choices["benchmark"] + ("_sample" if dataset.sample_reason else ""),
-            sample=bool(dataset.sample_reason),
-            seed=settings.seed,
-            steps=settings.steps_per_task(len(sequence.tasks)),
-            task_names=[task.name for task in sequence.tasks],
-            classes=dataset.classes,
-            rows=len(dataset.labels),
-            split=split,
-            presets=request.presets,
-            config=config,
-            fingerprints={
-                "data": data_fingerprint,
-                "code": fingerprints.own_code(),
-                "user_code": fingerprints.user_code(config),
-                "init": fingerprints.files_digest(files) if (files := init_files(settings)) else None,
-            },
-        )
-        return Plan(settings, sequence, description, notes)
+        return sequence, data_fingerprint
 
     def _dataset(self, settings: Settings, split: str) -> tuple[Dataset, str]:
         data, source = settings.data, settings.benchmark.source

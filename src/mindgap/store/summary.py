@@ -38,6 +38,7 @@ class Facts(TypedDict):
     sample: NotRequired[bool]
     split: NotRequired[str]
     presets: NotRequired[list[str]]
+    explicit: NotRequired[list[str]]
     head: NotRequired[str]
     lineage: NotRequired[list[str]]
     looks: NotRequired[list[int]]

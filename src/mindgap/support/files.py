@@ -7,7 +7,10 @@ import re
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    import numpy as np
 
 # What a spreadsheet would run as a formula, after any quotes that were put before it. A plain number is harmless.
 _FORMULA = re.compile(r"'*(?!-?\d+(\.\d+)?\Z)[-+=@\t\r]")
@@ -39,6 +42,17 @@ def write_csv(path: Path, header: Sequence[str], rows: Iterable[Sequence[Any]]) 
         writer.writerows(rows)
 
 
+def write_array(path: Path, shape: tuple[int, ...], chunks: Iterable["np.ndarray"]) -> None:
+    """An `.npy` file, piece by piece. The first piece gives its type."""
+    from numpy.lib.format import write_array_header_1_0
+
+    with replacing(path) as partial, partial.open("wb") as file:
+        for chunk in chunks:
+            if not file.tell():
+                write_array_header_1_0(file, {"descr": chunk.dtype.str, "fortran_order": False, "shape": shape})
+            file.write(chunk.tobytes())
+
+
 def as_cell(text: str) -> str:
     """The user's text, in a form that a spreadsheet shows and does not run."""
     return f"'{text}" if _FORMULA.match(text) else text
@@ -50,4 +64,4 @@ def from_cell(cell: str) -> str:
 
 def absolute(path: str | Path) -> Path:
     """A path as the user typed it."""
-    return Path(path).expanduser().absolute()
+    return Path(os.path.abspath(os.path.expanduser(path)))

@@ -64,7 +64,8 @@ def sweep(composer: Composer, overrides: list[str]) -> int:
 def _in_group(job: Job, group: str) -> Job:
     """W&B groups a sweep's runs under its folder's name, unless the user has named a group."""
     config = job.request.settings.config
-    settings = read_settings(config | {"wandb": config["wandb"] | {"group": config["wandb"].get("group") or group}})
+    group = config["wandb"].get("group") or os.environ.get("WANDB_RUN_GROUP") or group
+    settings = read_settings(config | {"wandb": config["wandb"] | {"group": group}})
     return replace(job, request=replace(job.request, settings=settings))
 
 

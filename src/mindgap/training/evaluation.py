@@ -28,11 +28,20 @@ class Evaluation(Observer):
     clock = "evaluation"
 
     def __init__(
-        self, record: Record, every: int = 50, dense: int = 20, exact: bool = False, *, own_data: bool = False
+        self,
+        record: Record,
+        every: int = 50,
+        dense: int = 20,
+        exact: bool = False,
+        *,
+        own_data: bool = False,
+        looks_ahead: bool = False,
     ) -> None:
-        """A user's `own_data` are never screened, and each row's answer before and after the last task is kept."""
+        """A user's `own_data` are never screened, and each row's answer before and after the last task is kept.
+        With `looks_ahead`, the history also has the last task's accuracy just before it begins."""
         super().__init__(record)
         self.every, self.dense, self.exact, self.own_data = every, dense, exact, own_data
+        self.looks_ahead = looks_ahead
         self.before: Tensor | None = None
 
     def prepare(self) -> None:
@@ -77,7 +86,7 @@ class Evaluation(Observer):
         if step:
             self._record_training(step)
         classes = max(2, len(self.strategy.model.classes))
-        for seen in range(1, task + 1):
+        for seen in range(1, 1 + (tasks if keeps_all and self.looks_ahead else task)):
             rows = slice(*test.bounds[seen - 1 : seen + 1])
             for name, predictions in answers.items():
                 correct = count_correct(predictions[rows], test.labels[rows], classes)

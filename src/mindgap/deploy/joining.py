@@ -1,0 +1,106 @@
+"""One new batch of data, as the next task after those that a run has kept."""
+
+import hashlib
+from collections.abc import Iterator, Sequence
+from itertools import count
+from pathlib import Path
+from typing import Any, cast
+
+import numpy as np
+
+from mindgap.data.dataset import Dataset
+from mindgap.data.tasks import Task, TaskSequence
+from mindgap.store.identity import digest
+from mindgap.store.kept import Kept
+from mindgap.store.summary import Summary
+from mindgap.support.errors import UserError
+
+
+class _Joined:
+    """Several arrays as one, of which rows are read on demand: any of them may be larger than the memory."""
+
+    def __init__(self, parts: Sequence[np.ndarray]) -> None:
+        self.parts, self.starts = parts, np.cumsum([0, *map(len, parts)])
+        self.shape, self.ndim = (int(self.starts[-1]), *parts[0].shape[1:]), parts[0].ndim
+        self.dtype = np.result_type(*parts)
+
+    def __len__(self) -> int:
+        return self.shape[0]
+
+    def __getitem__(self, rows: Any) -> np.ndarray:
+        rows = np.asarray(rows)
+        found = np.empty((*rows.shape, *self.shape[1:]), self.dtype)
+        for start, part in zip(self.starts, self.parts, strict=False):
+            own = (start <= rows) & (rows < start + len(part))
+            values = part[rows[own] - start]
+            found[own] = values / np.float32(255) if values.dtype != self.dtype else values  # bytes among floats
+        return found
+
+
+def join(run: Summary, kept: Kept, new: Dataset, source: Path) -> tuple[TaskSequence, str, list[str]]:
+    """The tasks, their fingerprint, and what the user should know. Earlier classes keep their places."""
+    _require_same_kind(kept.test.inputs, new.inputs, source)
+    classes, notes = _all_classes(run["classes"], new.classes, source)
+    memory, test = kept.memory.index, kept.test.index
+    inputs = _Joined([kept.memory.inputs, kept.test.inputs, new.inputs])
+    tested_from, new_from = inputs.starts[1:3]
+    contents = list(_row_digests(inputs))
+    scored_in = dict(zip(contents[tested_from:new_from], test.tasks, strict=True))
+    remembered, own = set(contents[:tested_from]), contents[new_from:]
+
+    assert new.is_test is not None
+    scored = np.array([row in scored_in for row in own])
+    repeated = scored | (new.is_test & np.array([row in remembered for row in own]))
+    if repeated[new.is_test].all() and scored.any():
+        task = scored_in[own[scored.argmax()]]
+        raise UserError(f"{source} was already learned, as the task '{run['task_names'][task - 1]}'. Give new data.")
+    if repeated.any():
+        notes.append(f"Leaving out {repeated.sum()} rows of {source} that an earlier task scores or has trained on.")
+
+    tasks = [
+        Task(name, np.flatnonzero(np.equal(memory.tasks, k)), tested_from + np.flatnonzero(np.equal(test.tasks, k)))
+        for k, name in enumerate(run["task_names"], start=1)
+    ]
+    sides = [new_from + np.flatnonzero(side & ~repeated) for side in (~new.is_test, new.is_test)]
+    if not all(map(len, sides)):
+        raise UserError(f"{source} has {len(sides[0])} new training rows and {len(sides[1])} new test rows.")
+    tasks.append(Task(_task_name(source, run["task_names"]), *sides))
+
+    places = np.array([classes.index(name) for name in new.classes])
+    labels = np.concatenate([memory.labels, test.labels, places[new.labels]]).astype(np.int64)
+    is_test = np.concatenate([np.arange(new_from) >= tested_from, new.is_test])
+    names = [*memory.names, *test.names, *(map(str, range(len(own))) if new.names is None else new.names)]
+    joined = Dataset(
+        cast(np.ndarray, inputs), labels, classes, is_test, inputs_digest=digest(contents, 64), names=names
+    )
+    return TaskSequence(joined, tasks, class_incremental=False), joined.fingerprint(), notes
+
+
+def _row_digests(inputs: _Joined) -> Iterator[str]:
+    for start in range(0, len(inputs), 256):
+        for row in inputs[np.arange(start, min(start + 256, len(inputs)))]:
+            yield hashlib.sha256(row.data).hexdigest()
+
+
+def _require_same_kind(old: np.ndarray, new: np.ndarray, source: Path) -> None:
+    if new.shape[1:] != old.shape[1:]:
+        raise UserError(f"{source} has rows of shape {new.shape[1:]}, and the model takes {old.shape[1:]}.")
+    floats = [part[:256] for part in (old, new) if part.dtype != np.uint8]
+    if len(floats) == 1 and not (floats[0].min() >= 0 and floats[0].max() <= 1):
+        raise UserError(
+            f"{source} has {new.dtype} pixels and the earlier data had {old.dtype}, "
+            "but the floats are not from 0 to 1. Store both alike."
+        )
+
+
+def _all_classes(old: list[str], new: list[str], source: Path) -> tuple[list[str], list[str]]:
+    added, spellings = [name for name in new if name not in old], {name.casefold(): name for name in old}
+    for name in added:
+        if other := spellings.get(name.casefold()):
+            raise UserError(f"{source}: {name!r} may be the model's class {other!r}. Spell them alike, or apart.")
+    return old + added, [f"New classes: {', '.join(added)}."] if added else []
+
+
+def _task_name(source: Path, taken: list[str]) -> str:
+    name = source.name if source.is_dir() else source.stem
+    return next(own for own in (name if k == 1 else f"{name} ({k})" for k in count(1)) if own not in taken)

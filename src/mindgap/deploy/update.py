@@ -1,0 +1,81 @@
+"""Teaching a finished run's model one more task, in a folder that then stands on its own."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from pathlib import Path
+
+from mindgap.config.composer import Composer, Request
+from mindgap.config.hydra_app import quoted
+from mindgap.data.sources import load_dataset
+from mindgap.deploy.inherited import inherited_settings, refuse_fixed_settings
+from mindgap.deploy.joining import join
+from mindgap.deploy.rows import kept_rows
+from mindgap.run.earlier import request_run
+from mindgap.run.job import run_plan
+from mindgap.run.plan import Plan, plan_of
+from mindgap.store.folder import RunFolder
+from mindgap.store.identity import INPUTS, changed_inputs
+from mindgap.store.summary import Summary
+from mindgap.support.environment import data_root
+from mindgap.support.errors import UserError
+
+
+def update(composer: Composer, run: Path, data: Path, out: Path, typed: Sequence[str]) -> Summary:
+    earlier = _finished(RunFolder(run))
+    _require_own_place(out, run, data)
+    request = _request(composer, earlier, run, data, typed)
+    settings = request.settings.data
+    with kept_rows(RunFolder(run), earlier) as kept:
+        shape = kept.test.inputs.shape[1:]
+        new = load_dataset(
+            "folder",
+            data_root(settings.root),
+            data,
+            test_share=settings.test_share,
+            columns={role: str(heading) for role, heading in (settings.columns or {}).items()},
+            shape=shape,
+        )
+        sequence, fingerprint, notes = join(earlier, kept, new, data)
+        plan = plan_of(request, sequence, fingerprint, "stable")
+        plan.description["lineage"] = [*earlier.get("lineage", ()), earlier["id"]]
+        plan = replace(plan, notes=[*notes, *plan.notes])
+        _require_same_update(RunFolder(out), plan)
+        return run_plan(composer, request, plan, RunFolder(out), configure_logging=True)
+
+
+def _finished(run: RunFolder) -> Summary:
+    summary = run.summary()
+    if summary is None:
+        raise UserError(f"{run.path} " + ("has not finished. Resume it first." if run.description() else "is no run."))
+    if not (run / "model.pt").exists():
+        raise UserError(f"{run.path} holds no model" + (": it diverged." if summary["status"] == "diverged" else "."))
+    return summary
+
+
+def _require_own_place(out: Path, *inputs: Path) -> None:
+    for other in inputs:
+        if out.resolve().is_relative_to(other.resolve()):
+            raise UserError(f"--out {out} is within {other}, which an update never changes. Choose a new folder.")
+    if out.exists() and not RunFolder(out).description() and (out.is_file() or any(out.glob("[!.]*"))):
+        raise UserError(f"--out {out} exists, and is not an update to resume. Choose a new folder.")
+
+
+def _require_same_update(out: RunFolder, plan: Plan) -> None:
+    """A finished update may be in service, or the start of later ones, so it is not run again in its place."""
+    if (there := out.summary()) and (changed := changed_inputs(there, plan.description)):
+        differing = " and ".join(INPUTS[key] for key in changed)
+        raise UserError(f"--out {out.path} holds another run: {differing} differ. Choose a new folder.")
+
+
+def _request(composer: Composer, earlier: Summary, run: Path, data: Path, typed: Sequence[str]) -> Request:
+    refuse_fixed_settings(composer, typed)
+    given = composer.explicit_keys(typed)
+    defaults = {"strategy": "steady", "memory": "carried", "steps": earlier["steps"][-1]}
+    own = [f"{key}={value}" for key, value in defaults.items() if value and key not in given]
+    own += ["benchmark=folder", "benchmark.cut=given", f"data.path={quoted(str(data))}", f"init={quoted(str(run))}"]
+    own += typed
+    request = request_run(composer, own, inherited_settings(composer, earlier, run, own))
+    if not isinstance(steps := request.settings.steps, int) or not steps:
+        raise UserError(f"steps={steps}: an update learns one task, so give one whole number ≥ 1.")
+    overrides = [*request.overrides, f"steps=[{'0,' * len(earlier['steps'])}{steps}]"]
+    return replace(request, settings=composer.settings(overrides), overrides=overrides)

@@ -1,0 +1,79 @@
+"""Keeping what `update` and `check` will need of a run."""
+
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from mindgap.data.examples import Examples
+from mindgap.methods.memory import evenly
+from mindgap.store.formats import FORMAT
+from mindgap.store.kept import KEPT, WEIGHTS, RowList, write_kept
+from mindgap.store.record import Record
+from mindgap.store.tensors import save_tensors
+from mindgap.training.observer import Observer
+
+CHUNK_ROWS = 256
+
+
+class Keeper(Observer):
+    """Copies the served weights just before the last task, and where an earlier task then falls the furthest."""
+
+    def __init__(self, record: Record) -> None:
+        super().__init__(record)
+        self.state: dict[str, Any] = {}
+
+    def observe(self, step: int) -> None:
+        history, start = self.record.history, self.timeline.starts[-1]
+        if not history or history[-1].step != step or step < start or start == self.timeline.total:
+            return
+        tasks, served = len(self.timeline.steps), self.record.readouts[0]
+        latest = (row for row in history[-tasks * len(self.record.readouts) :] if row.step == step)
+        now = [row.correct / row.total for row in latest if row.readout == served and row.eval_task < tasks]
+        if step == start:
+            self.state = {"before": self._weights(), "levels": now, "deepest": 0.0}
+        elif self.state and (drop := float(np.subtract(self.state["levels"], now).max())) > self.state["deepest"]:
+            self.state |= {"lowest": self._weights(), "lowest_step": step, "deepest": drop}
+
+    def _weights(self) -> dict[str, Tensor]:
+        averaged = self.strategy.readouts[self.record.readouts[0]].averaged
+        network: Any = self.strategy.averaged if averaged else self.strategy.model
+        return {name: value.to("cpu", copy=True) for name, value in network.state_dict().items()}
+
+    def write(self, run: Path, memory_size: int) -> None:
+        data = self.data
+        keep_rows(run, data.train, data.test, data.sequence.dataset.inputs.dtype, memory_size, data.context.order.seed)
+        if weights := {key: self.state[key] for key in ("before", "lowest", "lowest_step") if key in self.state}:
+            save_tensors(run / KEPT / WEIGHTS, {"format": FORMAT, **weights})
+
+    def state_dict(self) -> dict[str, Any]:
+        return self.state
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        self.state = state_dict
+
+
+def keep_rows(run: Path, train: Examples, test: Examples, dtype: np.dtype, memory_size: int, seed: int) -> None:
+    """All test rows, and a memory with equal room for each class of each task."""
+    memory = evenly(_tasks(train), train.labels.cpu().numpy(), memory_size, seed)
+    chosen = {"test": (test, np.arange(test.bounds[-1])), "memory": (train, memory)}
+    write_kept(run, train.shape, {side: (_index(*own), _inputs(*own, dtype)) for side, own in chosen.items()})
+
+
+def _tasks(examples: Examples) -> np.ndarray:
+    return np.repeat(np.arange(1, len(examples.bounds)), np.diff(examples.bounds))
+
+
+def _index(examples: Examples, rows: np.ndarray) -> RowList:
+    names, labels = examples.names(), examples.labels.cpu().numpy()
+    return RowList(_tasks(examples)[rows].tolist(), labels[rows].tolist(), [names[row] for row in rows])
+
+
+def _inputs(examples: Examples, rows: np.ndarray, dtype: np.dtype) -> Iterator[np.ndarray]:
+    yield np.empty(0, dtype)
+    for start in range(0, len(rows), CHUNK_ROWS):
+        inputs = examples.fetch(rows[start : start + CHUNK_ROWS])[0].cpu()
+        yield (inputs.mul(255).round().to(torch.uint8) if dtype == np.uint8 else inputs).numpy()
