@@ -9,7 +9,8 @@ from pathlib import Path
 from PIL import Image
 
 from mindgap.report.contents import Report
-from mindgap.report.figures import curves_figure
+from mindgap.report.figures.leading import drop_figure
+from mindgap.report.ranking import featured
 from mindgap.report.write import write_report
 from mindgap.store.plots import save
 
@@ -54,7 +55,14 @@ def keep(name: str) -> None:
         shutil.rmtree(target, ignore_errors=True)
         shutil.copytree(staged, target, ignore=shutil.ignore_patterns(".*", "*.pdf", "*.html", "*.tex"))
     if name == "steady":
-        save(curves_figure(report.blocks[0].main, "Rotated MNIST"), ROOT / "docs" / "figures" / "headline.png")
+        draw_headline(report)
+
+
+def draw_headline(report: Report) -> None:
+    """The README's figure."""
+    figure = drop_figure(featured(report.blocks[0], report.baseline), wide=True)
+    figure.suptitle("Rotated MNIST: accuracy lost on earlier tasks after a switch", fontsize=9)
+    save(figure, ROOT / "docs" / "figures" / "headline.png")
 
 
 if __name__ == "__main__":

@@ -16,9 +16,16 @@ def test_tests_agree_with_scipy(seed, higher):
     )
     result = stats.paired(a - b, higher)
     assert result.p == pytest.approx(reference.ttest_rel(a, b, alternative=side).pvalue)
+    assert result.p_two_sided == pytest.approx(reference.ttest_rel(a, b).pvalue)
     assert (result.low, result.high) == pytest.approx(tuple(reference.ttest_rel(a, b).confidence_interval()))
 
 
 def test_holm_and_too_few_values():
     assert stats.holm([0.04, np.nan, 0.01, 0.03]) == pytest.approx([0.06, np.nan, 0.03, 0.06], nan_ok=True)
     assert np.isnan([stats.welch([1], [2, 3], True), stats.paired([1], True).p, stats.estimate([]).mean]).all()
+
+
+def test_rounding_is_no_evidence():
+    differences = [100 * (count + 1) / 300 - 100 * count / 300 for count in (7, 100, 250)]  # one row in each seed
+    assert len(set(differences)) > 1
+    assert np.isnan([stats.paired(differences, True).p, stats.paired(differences, True).p_two_sided]).all()

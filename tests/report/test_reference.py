@@ -12,6 +12,7 @@ from mindgap.report.runs import find_runs
 
 REFERENCE = ROOT / "multirun" / "reference"
 METRICS = ["final_acc", "stability_gap", "worst_drop", "wc_acc"]
+BASELINES = {"aar_scales": "angular scale=10", "steady_ablation": "steady lr=1"}
 
 
 def test_size():
@@ -24,14 +25,20 @@ def test_stored_runs_give_the_published_metrics(sweep, tmp_path):
         for member in archive:
             (tmp_path / member.name).parent.mkdir(parents=True, exist_ok=True)
             (tmp_path / member.name).write_bytes(archive.extractfile(member).read())
-    published, reported = pd.read_csv(REFERENCE / sweep / "runs.csv"), report_tables(tmp_path / sweep)["runs"]
+    tables = report_tables(tmp_path / sweep, baseline=BASELINES.get(sweep))
+    published, reported = pd.read_csv(REFERENCE / sweep / "runs.csv"), tables["runs"]
     assert (
         reported[["run", "readout", "status"]].values.tolist()
         == published[["run", "readout", "status"]].values.tolist()
     )
     assert reported[METRICS].to_numpy(float) == pytest.approx(published[METRICS].to_numpy(), rel=1e-5, nan_ok=True)
+    for name, frame in tables.items():  # programs read these files, so new columns go at the end
+        released = list(pd.read_csv(REFERENCE / sweep / f"{name}.csv"))
+        assert list(frame)[: len(released)] == released
+    assert set(tables) == {path.stem for path in (REFERENCE / sweep).glob("*.csv")}
     for run in (run for run in find_runs([tmp_path / sweep]) if run.status == "complete"):
-        from_history = all_metrics(run.curves(run.summary["readout"]))
+        from_history = all_metrics(run.curves[run.summary["readout"]])
+        assert run.summary["metrics"]["transient_drop"] == from_history["transient_drop"] is not None
         assert [from_history[name] for name in METRICS] == pytest.approx(
             [run.summary["metrics"][name] for name in METRICS]
         )

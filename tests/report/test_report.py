@@ -1,50 +1,23 @@
 """Reports on run folders whose curves are made up, so that every figure can be worked out by hand."""
 
-import copy
+import re
 import subprocess
 import sys
 from pathlib import Path
 
 import pandas as pd
 import pytest
+from report.made_up import write_own, write_run
 from scipy import stats
 
 from mindgap import report_tables
 from mindgap.cli.main import run_command
-from mindgap.config.composer import Composer
-from mindgap.data.timeline import Timeline
-from mindgap.metrics.history import Row
-from mindgap.store.record import Record
-from mindgap.support.files import write_json
-
-COMPOSER = Composer()
+from mindgap.report.contents import Report
 
 
-def write_run(overrides, seed=0, gap=1.0, final=90.0, data="mnist", **facts):
-    """Every task stays at `final`, but for a dip of `gap` + k points at the second step after switch k."""
-    config = copy.deepcopy(COMPOSER.checked(COMPOSER.complete([*overrides.split(), f"seed={seed}"]))[1])
-    steps = config["steps"] if isinstance(config["steps"], list) else [config["steps"]] * (config["tasks"] or 20)
-    timeline, name = Timeline(steps), facts.pop("strategy", config["choices"]["strategy"])
-    record = Record(list(dict.fromkeys([*config["readouts"], "head"])), **facts)
-    for step in timeline.looks(10**6, 10):
-        task, done, _ = timeline.after(step)
-        accuracy = final - (gap + task - 1 if done == 2 else 0)
-        for offset, readout in enumerate(record.readouts):
-            record.history += [
-                Row(step, task, i, readout, round(100 * (accuracy - offset)), 10000) for i in range(1, task + 1)
-            ]
-    folder = Path("runs") / str(len(list(Path("runs").glob("*"))))
-    folder.mkdir(parents=True)
-    record.write(folder)
-    benchmark = config["choices"]["benchmark"]
-    summary = {"format": 1, "strategy": name, "benchmark": benchmark, "seed": seed, "steps": steps, "config": config}
-    summary |= {
-        "rows": 70000 if "mnist" in benchmark else 60000,
-        "classes": list("0123456789"),
-        "fingerprints": {"data": data},
-    }
-    write_json(folder / "summary.json", summary | record.results())
-    return folder
+def shown(name):
+    (table,) = (table for table in Report([Path("runs")]).tables if table.name == name)
+    return table.text.to_dict("records")
 
 
 @pytest.fixture
@@ -80,8 +53,22 @@ def test_sparse_evaluation_misses_a_dip_at_the_second_step(grid):
 def test_lost_history_costs_only_what_needs_it(grid, no_figures, capsys):
     Path("runs/1/history.csv").unlink()
     assert run_command(["report", "runs"]) == 0
-    assert "sparse evaluation on rotated_mnist is missing" in capsys.readouterr().err
+    assert "1: history.csv is missing" in capsys.readouterr().err
     assert len(pd.read_csv("runs/report/thesis_5.csv")) == 4
+    assert len(pd.read_csv("runs/report/thesis_sparse.csv")) == 2
+
+
+@pytest.mark.parametrize(
+    "kept", [lambda text: "", lambda text: text[:-3], lambda text: text[: text.rindex("\n", 0, -1) + 1]]
+)
+def test_a_truncated_history_is_named_with_its_remedy(kept):
+    write_run("", 0)
+    history = write_run("", 1) / "history.csv"
+    history.write_text(kept(history.read_text()))
+    tables = report_tables("runs")
+    ((run, status, detail),) = tables["problems"].values
+    assert (run, status, tables["summary"]["n"].tolist()) == ("1", "unreadable", [1])
+    assert re.search("history.csv is .* Copy it again", detail)
 
 
 def test_best_omega_is_compared_only_at_its_own_learning_rate():
@@ -155,7 +142,12 @@ def test_files_without_torch_and_with_names_as_text(grid):
     page = (report / "report.html").read_text("utf-8")
     assert "<b>x" not in page
     assert "=&lt;b&gt;x" in page
-    assert page.count('src="') == page.count('src="data:image/png') == len(list(report.glob("figures/*.pdf"))) == 4
+    assert page.count('src="') == page.count('src="data:image/png') == len(list(report.glob("figures/*.pdf"))) == 5
+    order = ['class="answer"', "figures/drop.pdf", "figures/trade_off.pdf", "<table", "Thesis", "figures/curves_1.pdf"]
+    assert sorted(order, key=page.index) == order
+    for pdf in report.glob("figures/*.pdf"):
+        assert b"/Type3" not in pdf.read_bytes()
+        assert re.search(rb"/MediaBox \[ 0 0 (237.6|496.8) ", pdf.read_bytes())  # a column, or a page
     assert "'=<b>x</b>|$_&" in (report / "summary.csv").read_text("utf-8")
     assert r"=\<b\>x\</b\>\|\$\_\&" in (report / "report.md").read_text("utf-8")
     assert r"=$<$b$>$x$<$/b$>$$|$\$\_\&" in (report / "report.tex").read_text("utf-8")
@@ -172,3 +164,68 @@ def test_csv_logged_elsewhere(no_figures):
     Path("mine.csv").write_text("step,task,acc\n5,1,90\n6,1,70\n6,2,50\n9,1,80\n9,2,60\n")
     assert run_command(["report", "mine.csv"]) == 0
     assert pd.read_csv("report/summary.csv")[["strategy", "worst_drop"]].values.tolist() == [["mine", 20]]
+
+
+@pytest.mark.parametrize(("change", "follows"), [("", True), ("batch_size=64", False)])
+def test_the_papers_tables_are_shown_only_for_their_protocols(change, follows, no_figures):
+    write_run(f"strategy=joint lr=0.5 {change}")
+    write_run(f"strategy=lpr_released lr=0.5 omega=0.01 {change}")
+    assert run_command(["report", "runs"]) == 0
+    for page in ("html", "md", "tex"):
+        assert ("Thesis, Table" in Path(f"runs/report/report.{page}").read_text("utf-8")) == follows
+    assert len(list(Path("runs/report").glob("thesis_*.csv"))) == 6
+
+
+def test_every_metric_is_defined_under_its_table(grid):
+    tables = {table.name: table for table in Report([Path("runs")]).tables}
+    for name, plain in (("summary", {"setting", "n", "final, all runs"}), ("per_task", {"setting", "task"})):
+        assert set(tables[name].text) - plain == {term.name for term in tables[name].terms}
+    assert set(tables["tests"].text["metric"]) == {term.name for term in tables["tests"].terms}
+
+
+def test_a_loss_shows_as_a_loss():
+    ours, theirs = [82, 82.5, 81.5], [90, 90.25, 89.75]
+    for seed in range(3):
+        write_run("strategy=joint", seed, final=theirs[seed])
+        write_run("strategy=lpr", seed, final=ours[seed])
+    (row,) = (row for row in shown("tests") if row["metric"] == "final accuracy")
+    assert (row["result"], row["p"]) == ("worse by 8.00", f"{stats.ttest_rel(ours, theirs).pvalue:.2g}")
+
+
+def test_averages_hide_neither_opposite_gaps_nor_what_never_recovers():
+    def accuracy(task, done, seen, _):
+        return {1: (80, 84, 78), 2: (0, 70, 70), 3: (0, 0, 60)}[seen][task - 1]
+
+    write_own("mine", steps=[10, 10, 10], accuracy=accuracy, names=["a", "b", "c"])
+    (summary,) = shown("summary")
+    assert list(summary)[:4] == ["setting", "n", "worst drop", "final accuracy"]
+    assert (summary["worst drop"], summary["gap"]) == ("6.00", "1.00 (-4.00 to 6.00)")
+    assert [(row["task"], row["worst drop"], row["recovery"]) for row in shown("per_task")] == [
+        ("1: a", "6.00", "1 of 2 never"),
+        ("2: b", "0.00", "no dip"),
+        ("3: c", "–", "–"),
+    ]
+
+
+def test_the_runs_notes_are_shown_once(no_figures, capsys):
+    for seed in range(3):
+        write_run("", seed, notes=["Rows <overlap>."] * (seed > 0))
+    assert run_command(["report", "runs"]) == 0
+    assert capsys.readouterr().err == "1, 2: Rows <overlap>.\n"
+    assert "1, 2: Rows &lt;overlap&gt;." in Path("runs/report/report.html").read_text("utf-8")
+
+
+def test_a_users_name_is_no_strategy_of_ours():
+    write_own("ncm")
+    Path("ncm.csv").write_text("step,train_task,eval_task,acc\n5,1,1,90\n6,2,1,70\n6,2,2,50\n")
+    assert report_tables("runs", "ncm.csv")["runs"]["strategy"].tolist() == ["ncm", "ncm"]
+
+
+@pytest.mark.parametrize("key", ["data", "readouts", "strategy", "benchmark", "steps", "tasks", "init", "lr", "n"])
+def test_a_users_config_is_free_form(key, no_figures):
+    for seed, value in enumerate(["mnist", "mnist", ["svhn"]]):
+        write_own("joint", {key: value}, seed)
+    assert run_command(["report", "runs"]) == 0
+    runs = pd.read_csv("runs/report/runs.csv")
+    assert set(runs["strategy"]) == {"joint"}
+    assert sorted(runs.groupby(["benchmark", "setting"]).size()) == [1, 2]

@@ -7,6 +7,7 @@ from typing import NamedTuple
 import numpy as np
 
 _SIDES = {True: "greater", False: "less"}
+_ROUNDING = 1e-9  # equal counts give percentages that differ by less, which is no spread to test against
 
 
 class Estimate(NamedTuple):
@@ -19,7 +20,11 @@ class Paired(NamedTuple):
     difference: float
     low: float  # of the two-sided 95% confidence interval
     high: float
-    p: float
+    p: float  # one-tailed
+
+    @property
+    def p_two_sided(self) -> float:
+        return 2 * min(self.p, 1 - self.p)
 
 
 def estimate(values: Sequence[float], spread: str = "sd") -> Estimate:
@@ -31,21 +36,21 @@ def estimate(values: Sequence[float], spread: str = "sd") -> Estimate:
 
 def welch(ours: Sequence[float], baseline: Sequence[float], higher_is_better: bool) -> float:
     """The one-tailed p of Welch's test that `ours` is better."""
+    a, b = estimate(ours), estimate(baseline)
+    if not a.spread + b.spread > _ROUNDING:
+        return math.nan
     from scipy.stats import ttest_ind_from_stats  # takes a second to import
 
-    a, b = estimate(ours), estimate(baseline)
-    if not a.spread + b.spread > 0:
-        return math.nan
     return float(ttest_ind_from_stats(*a, *b, equal_var=False, alternative=_SIDES[higher_is_better]).pvalue)
 
 
 def paired(differences: Sequence[float], higher_is_better: bool) -> Paired:
     """A one-tailed t-test on ours − baseline, one difference for each seed."""
+    mean, error, n = estimate(differences, "sem")
+    if not error > _ROUNDING:
+        return Paired(mean, math.nan, math.nan, math.nan)
     from scipy.stats import t, ttest_1samp
 
-    mean, error, n = estimate(differences, "sem")
-    if not error > 0:
-        return Paired(mean, math.nan, math.nan, math.nan)
     low, high = t.interval(0.95, n - 1, mean, error)
     p = ttest_1samp(differences, 0, alternative=_SIDES[higher_is_better]).pvalue
     return Paired(mean, float(low), float(high), float(p))

@@ -2,55 +2,95 @@
 
 import os
 import re
-from collections import Counter
-from collections.abc import Sequence
+from collections import Counter, defaultdict
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
 
 import pandas as pd
 
+from mindgap.report.chains import find_chains, lineage
 from mindgap.report.grouping import Block, group
-from mindgap.report.overview import per_task_table, problems_table, runs_frame, summary_table
+from mindgap.report.overview import per_task_table, problems_table, run_name, runs_frame, summary_table
 from mindgap.report.papers.sparse import sparse_table
-from mindgap.report.papers.tables import aar_tables, thesis_tables
-from mindgap.report.runs import find_runs
+from mindgap.report.papers.tables import aar_tables, shown_if_published, thesis_tables
+from mindgap.report.runs import Run, find_runs
 from mindgap.report.significance import baselines, tests_table
-from mindgap.report.table import Table
+from mindgap.report.table import Table, counted, listed
+from mindgap.report.timeline import Timeline
+from mindgap.report.verdict import Verdict, verdict
 from mindgap.support.errors import UserError
+
+Subject = Block | Timeline  # what has a verdict and figures of its own
 
 
 class Report:
     def __init__(self, paths: Sequence[Path], baseline: str | None = None, spread: str = "sd") -> None:
         if spread not in ("sd", "sem"):
             raise UserError(f"spread={spread}: must be sd or sem.")
-        runs = find_runs(paths)
+        runs, self.baseline = find_runs(paths), baseline
         root = Path(os.path.commonpath([run.path.parent for run in runs]))
-        self.blocks, self.notes = group(runs)
+        chains = find_chains(runs)
+        self.timelines = [Timeline(chain, root) for chain in chains]
+        # A chain's first run stays among the others if it was trained, since it may be one seed of several.
+        chained = {
+            run: chain for chain in chains for run in chain.runs if lineage(run) or not any(run.summary["steps"])
+        }
+        ids = {run.summary["id"] for run in chained}
+        self.blocks, self.notes = group(run for run in runs if run.summary.get("id") not in ids)
+        self.notes += [*_notes_of(runs, root), *(note for timeline in self.timelines for note in timeline.notes)]
         self.lacks_baseline = bool(baseline) and not any(baselines(block, baseline) for block in self.blocks)
         if self.lacks_baseline:
-            present = ", ".join(sorted({setting.strategy for block in self.blocks for setting in block.main}))
+            present = ", ".join(sorted({s.strategy for block in self.blocks for s in block.main})) or "none"
             self.notes.append(f"There are no tests, because no run is of the baseline {baseline}. Found: {present}.")
         counts = Counter(run.status for run in runs)
-        self.headline = f"{len(runs)} runs: {', '.join(f'{count} {status}' for status, count in counts.items())}."
-        self.runs = runs_frame(self.blocks, root)
-        tables = []
-        for block in self.blocks:
-            own = [summary_table(block, spread), *thesis_tables(block, spread)]
-            try:
-                own.append(sparse_table(block, spread))
-            except (UserError, FileNotFoundError) as error:
-                self.notes.append(f"The table of sparse evaluation on {block.title} is missing: {error}")
-            own += [tests_table(block, baseline), per_task_table(block, spread)]
-            tables += [replace(table, name=self.file_name(block, table.name)) for table in own]
-        tables += [*aar_tables(self.blocks, spread), problems_table(runs, root)]
-        self.tables: list[Table] = [table for table in tables if len(table.frame)]
+        self.headline = f"{counted(len(runs), 'run')}: {', '.join(f'{n} {status}' for status, n in counts.items())}."
+        updates = [replace(group([run])[0][0], title=chain.title) for run, chain in chained.items()]
+        self.runs = runs_frame([*self.blocks, *updates], root)
+        self.tables = [table for table in self._tables(runs, root, spread) if len(table.frame)]
 
-    def file_name(self, block: Block, name: str) -> str:
-        prefix = f"{self.blocks.index(block) + 1}_{block.protocol['benchmark']}_" if len(self.blocks) > 1 else ""
+    def _tables(self, runs: list[Run], root: Path, spread: str) -> Iterator[Table]:
+        for timeline in self.timelines:
+            yield from self._named(timeline, timeline.tables())
+        for block in self.blocks:
+            own = [summary_table(block, spread), tests_table(block, self.baseline), per_task_table(block, spread)]
+            yield from self._named(block, own)
+        yield problems_table(runs, root)
+        for block in self.blocks:
+            yield from self._named(
+                block, shown_if_published([*thesis_tables(block, spread), sparse_table(block, spread)])
+            )
+        yield from shown_if_published(list(aar_tables(self.blocks, spread)))
+
+    def _named(self, subject: Subject, tables: list[Table]) -> list[Table]:
+        return [replace(table, name=self.file_name(subject, table.name)) for table in tables]
+
+    def file_name(self, subject: Subject, name: str) -> str:
+        if isinstance(subject, Timeline):
+            return f"{self.timelines.index(subject) + 1}_{name}" if len(self.timelines) > 1 else name
+        prefix = f"{self.blocks.index(subject) + 1}_{subject.protocol['benchmark']}_" if len(self.blocks) > 1 else ""
         return re.sub(r"[^\w-]", "_", prefix + name)
+
+    def verdicts(self) -> dict[Subject, Verdict]:
+        """In the order of the page: timelines, then the blocks with the most runs."""
+        blocks = sorted(self.blocks, key=lambda block: -sum(len(setting.complete) for setting in block.main))
+        found: dict[Subject, Verdict] = {timeline: timeline.verdict() for timeline in self.timelines}
+        return found | {block: verdict(block, self.baseline) for block in blocks}
 
     def frames(self) -> dict[str, pd.DataFrame]:
         return {"runs": self.runs} | {table.name: table.frame for table in self.tables}
+
+
+def _notes_of(runs: list[Run], root: Path) -> Iterator[str]:
+    """Each of the runs' own notes once, with the runs that have it."""
+    by_note = defaultdict(list)
+    for run in runs:
+        for note in run.summary.get("notes", ()):
+            by_note[note].append(run_name(run, root))
+        if run.status in ("complete", "collapsed") and not run.curves:
+            by_note["history.csv is missing, so figures leave this out. Copy it again."].append(run_name(run, root))
+    for note, names in by_note.items():
+        yield f"{'Every run' if len(names) == len(runs) > 1 else listed(names)}: {note}"
 
 
 def report_tables(*paths: str | Path, baseline: str | None = None, spread: str = "sd") -> dict[str, pd.DataFrame]:

@@ -5,10 +5,10 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import Any
 
-from mindgap.metrics.history import LIVE
+from mindgap.metrics.history import LIVE, Curves
 from mindgap.metrics.statistics import Estimate, estimate
-from mindgap.report.runs import Run
-from mindgap.store.identity import IN_NAME, Flat, digest, identity, under
+from mindgap.report.runs import LOGGED, Run
+from mindgap.store.identity import IN_NAME, INCIDENTAL, Flat, digest, flatten, identity, under
 from mindgap.store.summary import Summary
 
 _PROTOCOL = ("benchmark", "data", "eval", "steps", "looks")
@@ -26,6 +26,8 @@ _SHOWN_APART += ("choices.benchmark", "tasks")
 _INPUT_NAMES = {"fingerprints.data": "data", "fingerprints.user_code": "your_code", "fingerprints.init": "init_weights"}
 # A run of one of these also is a run of the other, since they train alike.
 _ALIASES = {("ncm", LIVE): "er", ("er", "ncm"): "ncm"}
+_OWN_LOOP = "own_loop"  # a Watcher's benchmark. Its name and its config are the user's, and mean nothing to mindgap.
+_TAKEN = ("benchmark", "data", "steps", "looks", "setting", "strategy", "readout", "status", "run", "n", "task")
 
 
 @dataclass(eq=False)
@@ -48,6 +50,18 @@ class Setting:
         """A collapsed network has nothing to lose, so its gap would flatter the setting."""
         return [run for run in self.runs if run.status == "complete"]
 
+    @property
+    def failures(self) -> int:
+        return len(self.runs) - len(self.complete)
+
+    def curves(self, readout: str | None = None) -> list[Curves]:
+        return [run.curves[readout or self.readout] for run in self.complete if run.curves]
+
+    def task_names(self) -> list[str]:
+        """Empty if they depend on the seed, as the classes of a task can."""
+        first, *others = (run.summary["task_names"] for run in self.runs)
+        return first if all(names == first for names in others) else []
+
     def metrics(self, run: Run) -> dict[str, Any]:
         return {**run.summary["by_readout"][self.readout], "seconds": run.summary.get("seconds", {}).get("training")}
 
@@ -57,6 +71,9 @@ class Setting:
 
     def estimate(self, metric: str, spread: str = "sd") -> Estimate:
         return estimate(list(self.by_seed(metric).values()), spread)
+
+    def mean(self, metric: str) -> float:
+        return self.estimate(metric).mean
 
     def pooled_gaps(self) -> list[float]:
         """One for each switch and seed, as in the thesis."""
@@ -105,21 +122,27 @@ def group(runs: Iterable[Run]) -> tuple[list[Block], list[str]]:
         _name_settings(block.settings)
     notes = _name_blocks(list(blocks.values()))
     notes += [f"{run.path.name} repeats the settings and seed of another run, and counts once." for run in repeated]
-    if any(not setting.main for setting in known.values()):
-        notes.append("A name in brackets is a second read-out of the same runs. Read-outs are never pooled.")
     return list(blocks.values()), notes
 
 
 def _describe(summary: Summary) -> tuple[Flat, Flat]:
     own = {key: value for key, value in identity(summary).items() if not under(key, _SHOWN_APART)}
+    if summary["benchmark"] == _OWN_LOOP:
+        config = flatten(summary["config"])
+        own |= {
+            k: v for k, v in config.items() if k not in own and v is not None and not under(k, ("seed", *INCIDENTAL))
+        }
+        own = {f"config.{key}" if key in _TAKEN else key: value for key, value in own.items()}
     values = {_INPUT_NAMES.get(key, key): value for key, value in own.items()}
     values |= {"benchmark": summary["benchmark"], "steps": summary["steps"]}
     values |= {"looks": digest(summary["looks"])} if "looks" in summary else {}
-    protocol = {key: value for key, value in values.items() if under(key, _PROTOCOL)}
+    protocol = {key: value for key, value in values.items() if under(key.removeprefix("config."), _PROTOCOL)}
     return protocol, {key: value for key, value in values.items() if key not in protocol}
 
 
 def _setting(summary: Summary, readout: str, values: Flat) -> Setting:
+    if summary["benchmark"] in (_OWN_LOOP, LOGGED):
+        return Setting(summary["strategy"], readout, values, readout == summary["readout"])
     node = summary["config"].get("readouts", {}).get(readout, {})
     own = {f"readouts.{readout}.{key}": value for key, value in node.items() if key != "_target_"}
     own |= {"average_decay": summary["config"].get("average_decay")} if node.get("averaged") else {}
@@ -152,14 +175,14 @@ def _name_settings(block: list[Setting]) -> None:
         if sum(other.label == setting.label for other in block) > 1:  # one strategy, predicting in two ways
             for other in [other for other in block if other.label == setting.label]:
                 other.shown["readout"] = other.readout
-    block.sort(key=lambda s: (s.strategy, [_sortable(value) for value in s.shown.values()], not s.main))
+    block.sort(key=lambda s: (s.strategy, [sortable(value) for value in s.shown.values()], not s.main))
 
 
 def _distinct(members: list[Setting], keys: list[str]) -> int:
     return len({str([setting.values.get(key) for key in keys]) for setting in members})
 
 
-def _sortable(value: Any) -> tuple[float, str]:
+def sortable(value: Any) -> tuple[float, str]:
     return (value, "") if isinstance(value, int | float) else (0, str(value))
 
 

@@ -9,13 +9,15 @@ from typing import cast
 import numpy as np
 
 from mindgap.metrics.accuracy import all_metrics
+from mindgap.metrics.dips import add_newer_metrics
 from mindgap.metrics.history import LIVE, Curves, curves
 from mindgap.store.folder import SUPERSEDED, RunFolder
-from mindgap.store.history import check_whole, read_history
 from mindgap.store.logged import read_curves
 from mindgap.store.record import Record
 from mindgap.store.summary import Summary, describe
 from mindgap.support.errors import UserError
+
+LOGGED = "logged elsewhere"  # the benchmark of a CSV file
 
 
 @dataclass(frozen=True, eq=False)
@@ -24,11 +26,7 @@ class Run:
     status: str  # complete, collapsed or diverged; or, without results, failed, running, unfinished or unreadable
     detail: str = ""
     summary: Summary = field(default_factory=lambda: cast(Summary, {}))  # empty without results
-
-    def curves(self, readout: str) -> Curves:
-        return (
-            read_curves(self.path) if self.path.is_file() else curves(read_history(self.path / "history.csv"), readout)
-        )
+    curves: dict[str, Curves] = field(default_factory=dict)  # by read-out; empty without history.csv
 
 
 def find_runs(paths: Iterable[Path]) -> list[Run]:
@@ -59,18 +57,23 @@ def _read_folder(folder: RunFolder) -> Run:
     try:
         summary = folder.summary()
         assert summary is not None
-        check_whole(folder / "history.csv", summary)
+        # Someone may keep only the summaries, which hold all that the tables need.
+        history = folder.history() if (folder / "history.csv").exists() else []
     except UserError as error:
         return Run(folder.path, "unreadable", str(error))
+    by_readout = {readout: curves(history, readout) for readout in summary["by_readout"] if history}
+    summary["metrics"] = summary["by_readout"][summary["readout"]]
+    for readout, own in by_readout.items():
+        add_newer_metrics(summary["by_readout"][readout], own)
     step = summary["diverged_at"] or summary["collapsed_at"]
-    return Run(folder.path, summary["status"], f"at step {step}" if step else "", summary)
+    return Run(folder.path, summary["status"], f"at step {step}" if step else "", summary, by_readout)
 
 
 def _read_csv(path: Path) -> Run:
     logged = read_curves(path)
     description = describe(
         strategy=path.stem,
-        benchmark="logged elsewhere",
+        benchmark=LOGGED,
         seed=0,
         config={},
         task_names=[],
@@ -80,4 +83,4 @@ def _read_csv(path: Path) -> Run:
     )
     summary = Record().summary(description)
     summary["metrics"] = summary["by_readout"][LIVE] = all_metrics(logged)
-    return Run(path, "complete", summary=summary)
+    return Run(path, "complete", summary=summary, curves={LIVE: logged})

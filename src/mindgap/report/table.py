@@ -1,11 +1,13 @@
 """A table as numbers and as text, and the ways to write numbers."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import pandas as pd
 
+from mindgap.metrics.glossary import Term
 from mindgap.metrics.statistics import Estimate
 
 
@@ -16,10 +18,20 @@ class Table:
     note: str
     frame: pd.DataFrame  # the numbers, for CSV and Python
     text: pd.DataFrame  # for people
+    terms: Sequence[Term] = ()  # the metrics in `text`
+    shown: bool = True  # in the pages. Its CSV file is written either way.
 
 
 def number(value: float | None, digits: int = 2) -> str:
-    return "–" if value is None or math.isnan(value) else f"{value:.{digits}f}"
+    return "–" if value is None or math.isnan(value) else f"{round(value, digits) + 0:.{digits}f}"  # never -0.00
+
+
+def counted(count: int, noun: str) -> str:
+    return f"{count} {noun}{'s' * (count != 1)}"
+
+
+def listed(items: Sequence[str], most: int = 3) -> str:
+    return ", ".join(items[:most]) + (f" and {len(items) - most} more" if len(items) > most else "")
 
 
 def p_value(p: float) -> str:
@@ -34,3 +46,8 @@ def cell(value: Estimate, usual_n: int | None = None) -> str:
 
 def columns(name: str, value: Estimate, spread: str) -> dict[str, Any]:
     return {name: value.mean, f"{name}_{spread}": value.spread, f"{name}_n": value.n}
+
+
+def joined(released: list[dict[str, Any]], newer: list[dict[str, Any]]) -> pd.DataFrame:
+    """Programs read these files, so the columns of the first release keep their places, and newer ones follow."""
+    return pd.concat([pd.DataFrame(released), pd.DataFrame(newer)], axis=1)

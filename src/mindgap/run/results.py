@@ -1,12 +1,14 @@
 """The end of a run: its files, and the table that the user sees."""
 
 from pathlib import Path
-from typing import Any
 
 from rich import box
 from rich.table import Table
 
-from mindgap.metrics.history import curves
+from mindgap.metrics.accuracy import Metrics
+from mindgap.metrics.dips import add_newer_metrics, recoveries, recovery_in_words
+from mindgap.metrics.glossary import TERMS, in_words, role, terms
+from mindgap.metrics.history import LIVE, curves
 from mindgap.store.folder import RunFolder
 from mindgap.store.identity import IN_NAME
 from mindgap.store.record import Record
@@ -15,13 +17,14 @@ from mindgap.support.console import notice, out, say
 from mindgap.support.files import write_json
 
 SAMPLE_WARNING = "SAMPLE of 5,000 digits: not the paper's experiment"
+TASKS_LISTED = 20
 
 
 def title(description: Description) -> str:
     config = description["config"]
     shown = ", ".join(f"{key}={config[key]}" for key in IN_NAME if key in config)
     text = f"{description['strategy']} on {description['benchmark']}" + (f" ({shown})" if shown else "")
-    if config.get("data", {}).get("validation"):
+    if description["benchmark"] != "own_loop" and config["data"].get("validation"):  # a Watcher's config is free-form
         text += ", scored on validation rows"
     return text + (f"\n{SAMPLE_WARNING}" if description.get("sample") else "")
 
@@ -35,8 +38,8 @@ def write_results(
     summary.update(platform or {})  # type: ignore[typeddict-item]
     record.write(folder.path)
     heading = title(summary) + ("" if summary["status"] == "complete" else f"\n{summary['status'].upper()}")
-    figure = accuracy_figure(curves(record.history, summary["readout"]), heading, summary["task_names"])
-    save(figure, folder / "accuracy.png")
+    by_readout = {name: curves(record.history, name) for name in dict.fromkeys([summary["readout"], LIVE])}
+    save(accuracy_figure(by_readout, heading, summary["task_names"]), folder / "accuracy.png")
     write_json(folder / "summary.json", summary)
     return summary
 
@@ -46,16 +49,7 @@ def show(summary: Summary, folder: Path) -> None:
     if summary["status"] == "diverged":
         say(f"DIVERGED at step {summary['diverged_at']}, so it has no metrics.")
     else:
-        out.print(_task_table(summary["metrics"]))
-        by_readout: Any = summary["by_readout"]
-        for readout, metrics in by_readout.items():
-            names = {
-                "final_acc": "final accuracy",
-                "stability_gap": "gap",
-                "worst_drop": "worst drop",
-                "wc_acc": "WC-ACC",
-            }
-            say(f"{readout}: " + ", ".join(f"{words} {_cell(metrics[key])}" for key, words in names.items()))
+        _show_metrics(summary, RunFolder(folder))
     if summary["status"] == "collapsed":
         say(f"COLLAPSED at step {summary['collapsed_at']}: one answer for nearly all rows, so the gap means nothing.")
     for note in summary.get("notes", ()):
@@ -63,20 +57,45 @@ def show(summary: Summary, folder: Path) -> None:
     say(f"Run folder: {folder}")
 
 
-def _cell(value: float | None) -> str:
-    return "-" if value is None else f"{value:.2f}"
+def _show_metrics(summary: Summary, folder: RunFolder) -> None:
+    served, by_readout = summary["readout"], summary["by_readout"]
+    if summary["format"] == 1:
+        history = folder.history()
+        for readout, metrics in by_readout.items():
+            add_newer_metrics(metrics, curves(history, readout))
+    switched = by_readout[served]["worst_drop"] is not None
+    out.print(_task_table(summary["task_names"], by_readout[served], None if served == LIVE else by_readout[LIVE]))
+    wanted = ("worst_drop", "final_acc", "transient_drop", "negative_flips", "stability_gap", "wc_acc")
+    keys = [key for key in wanted if by_readout[served].get(key) is not None] if switched else ["final_acc"]
+    for readout, metrics in by_readout.items():
+        figures = ", ".join(f"{TERMS[key].name} {_cell(metrics.get(key))}" for key in keys)
+        say(f"{role(readout, served)}: {figures}" if len(by_readout) > 1 else figures)
+    also = ["recovery_steps"] * switched + ["live"] * (served != LIVE)
+    out.print("", *(in_words([term]) for term in terms(*keys, *also)), sep="\n", style="dim")
 
 
-def _task_table(metrics: Any) -> Table:
-    table = Table(box=box.SIMPLE_HEAD, caption="Gap, drop and steps: of earlier tasks, as this one is trained.")
-    for heading in ("task", "at its end", "final", "gap", "worst drop", "recovery", "safe after"):
+def _cell(value: object) -> str:
+    return f"{value:.2f}" if isinstance(value, int | float) else "-"
+
+
+def _task_table(names: list[str], served: Metrics, live: Metrics | None) -> Table:
+    """A row for each task, with what later tasks did to it."""
+    columns = {"final": served["final_acc_per_task"] or []}
+    drops = served["worst_drop_per_task"] or []
+    if switched := served["worst_drop"] is not None:
+        columns = {"at its end": served["task_end_acc"] or [], **columns, "worst drop": drops}
+        columns |= {"live drop": live["worst_drop_per_task"] or []} if live else {}
+    table = Table(box=box.SIMPLE_HEAD, pad_edge=False)
+    table.add_column("task", overflow="fold", max_width=32)
+    for heading in [*columns, *["recovery"] * switched]:
         table.add_column(heading, justify="right")
-    for index, (own, final) in enumerate(zip(metrics["task_end_acc"], metrics["final_acc_per_task"], strict=True)):
-        cells = [str(index + 1), _cell(own), _cell(final)]
-        if index:
-            recoveries = metrics["recovery_steps"][index - 1]
-            steps = None if None in recoveries else max(recoveries), metrics["safe_after"][index - 1]
-            cells += [_cell(metrics[key][index - 1]) for key in ("gap_per_switch", "worst_drop_per_switch")]
-            cells += ["never" if count is None else f"{count} steps" for count in steps]
-        table.add_row(*cells)
+    *earlier, last = range(len(drops))
+    if len(drops) > TASKS_LISTED:
+        earlier = sorted(sorted(earlier, key=lambda task: -(drops[task] or 0))[: TASKS_LISTED - 1])
+        which = "hardest-hit" if switched else "first"
+        table.caption = f"The {len(earlier)} {which} of {len(drops)} tasks, and the last. summary.json has all."
+    for task in [*earlier, last]:
+        name = f"{task + 1}: {names[task]}" if task < len(names) else str(task + 1)
+        recovery = [recovery_in_words(recoveries(served, task))] * switched
+        table.add_row(name, *(_cell(values[task]) for values in columns.values()), *recovery)
     return table

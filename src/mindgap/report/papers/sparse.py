@@ -3,6 +3,7 @@
 import pandas as pd
 
 from mindgap.metrics.accuracy import gap_seen_at
+from mindgap.metrics.glossary import terms
 from mindgap.metrics.statistics import estimate
 from mindgap.report.grouping import Block
 from mindgap.report.overview import identity
@@ -17,7 +18,9 @@ def sparse_table(block: Block, spread: str) -> Table:
     rows, text = [], []
     reproduces = any(setting.strategy == "lpr_released" for setting in block.main)
     for setting in (setting for setting in block.main if reproduces and setting.by_seed("stability_gap")):
-        seen = [gap for run in setting.complete for gap in gap_seen_at(run.curves(setting.readout), THESIS_LOOKS)]
+        if len(setting.curves()) < len(setting.complete):  # the two gaps would be of different runs
+            continue
+        seen = [gap for curves in setting.curves() for gap in gap_seen_at(curves, THESIS_LOOKS)]
         full, sparse = estimate(setting.pooled_gaps(), spread), estimate([g for g in seen if g is not None], spread)
         hidden, paper = full.mean - sparse.mean, published(block, setting, "stability_gap")
         numbers = columns("gap", full, spread) | columns("sparse_gap", sparse, spread)
@@ -28,4 +31,5 @@ def sparse_table(block: Block, spread: str) -> Table:
         f"{block.title}. Percent; mean ± {spread.upper()} over n gaps, from the same histories. The published gaps of "
         "LPR come from steps 1, 5 and 10 after a switch, and those of the baseline from all ten."
     )
-    return Table("thesis_sparse", "The gap under sparse evaluation", note, pd.DataFrame(rows), pd.DataFrame(text))
+    title, frames = "The gap under sparse evaluation", (pd.DataFrame(rows), pd.DataFrame(text))
+    return Table("thesis_sparse", title, note, *frames, terms("stability_gap"))

@@ -3,10 +3,12 @@
 import math
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import pandas as pd
 
+from mindgap.metrics.glossary import terms
 from mindgap.metrics.statistics import Estimate, estimate
 from mindgap.report.grouping import Block, Setting
 from mindgap.report.overview import identity
@@ -23,7 +25,7 @@ class Entry(NamedTuple):
     metric: str
 
 
-def best(settings: Iterable[Setting]) -> Setting | None:
+def _best(settings: Iterable[Setting]) -> Setting | None:
     """The lowest gap among the settings with the smallest share of collapsed and diverged runs."""
     return min(
         (setting for setting in settings if setting.by_seed("stability_gap")),
@@ -33,11 +35,21 @@ def best(settings: Iterable[Setting]) -> Setting | None:
 
 
 def omega_grid(block: Block) -> list[Setting]:
-    return [s for s in block.main if all(isinstance(s.values.get(key), int | float) for key in ("lr", "omega"))]
+    return [setting for setting in block.main if _has_numbers(setting, "lr", "omega")]
+
+
+def _has_numbers(setting: Setting, *keys: str) -> bool:
+    return all(isinstance(setting.values.get(key), int | float) for key in keys)
+
+
+def shown_if_published(tables: list[Table]) -> list[Table]:
+    """One paper's tables appear in the pages only if some setting follows its protocol."""
+    follows = any(table.frame["published"].notna().any() for table in tables if len(table.frame))
+    return [replace(table, shown=follows) for table in tables]
 
 
 def thesis_tables(block: Block, spread: str) -> Iterator[Table]:
-    joint = [setting for setting in block.main if setting.strategy == "joint" and "lr" in setting.values]
+    joint = [setting for setting in block.main if setting.strategy == "joint" and _has_numbers(setting, "lr")]
     grid = joint + [s for s in omega_grid(block) if s not in joint and s.strategy != "steady"]  # its ω is another
     if not joint or grid == joint:
         return
@@ -46,7 +58,9 @@ def thesis_tables(block: Block, spread: str) -> Iterator[Table]:
         ordered = sorted(settings, key=lambda setting: setting.values["lr"])
         return [Entry(_without_lr(s), f"η = {s.values['lr']}", block, s, metric) for s in ordered]
 
-    rate = min((setting.values["lr"] for setting in grid), key=lambda lr: abs(math.log(lr / 0.1)))
+    rate = min(
+        (setting.values["lr"] for setting in grid), key=lambda lr: abs(math.log(lr / 0.1)) if lr > 0 else math.inf
+    )
     tasks = range(1, len(block.protocol["steps"]) + 1)
     at_rate = [setting for setting in grid if setting.values["lr"] == rate]
     ends = [Entry(_without_lr(s), f"task {k}", block, s, f"task_end_acc_{k}") for s in at_rate for k in tasks]
@@ -107,7 +121,8 @@ def _pivot(name: str, title: str, entries: list[Entry], spread: str) -> Table:
     note += f"Percent; mean ± {spread.upper()} over n = {usual_n} {over}."
     note += " “All” also counts collapsed runs, and diverged ones at chance." if "n_all" in frame else ""
     note += " In brackets: published." if frame["published"].notna().any() else " No published value has this protocol."
-    return Table(name, title, note, frame, pd.DataFrame(text.values()).fillna("–"))
+    used = terms(entries[0].metric.rstrip("_0123456789"))
+    return Table(name, title, note, frame, pd.DataFrame(text.values()).fillna("–"), used)
 
 
 def _best_omega(block: Block, joint: list[Setting], preconditioned: list[Setting], spread: str) -> Table:
@@ -116,7 +131,7 @@ def _best_omega(block: Block, joint: list[Setting], preconditioned: list[Setting
         candidates[setting.strategy, counterpart(setting, joint), setting.values["lr"]].append(setting)
     rows, text = [], []
     for (_, baseline, lr), settings in candidates.items():
-        if (winner := best(settings)) is None:
+        if (winner := _best(settings)) is None:
             continue
         gap, paper = _measure(winner, "stability_gap", spread), published(block, winner, "stability_gap")
         reduction = p = math.nan
@@ -126,6 +141,9 @@ def _best_omega(block: Block, joint: list[Setting], preconditioned: list[Setting
         numbers = {"mean": gap.mean, spread: gap.spread, "n": gap.n, "reduction": reduction, "p_welch": p}
         rows.append(identity(block, winner) | numbers | {"published": paper})
         line = {"strategy": winner.strategy, "η": str(lr), "best ω": str(winner.values["omega"])}
-        text.append(line | {"gap": _beside(cell(gap), paper), "reduction": number(reduction), "Welch p": p_value(p)})
+        line |= {"gap": _beside(cell(gap), paper), "reduction": number(reduction)}
+        text.append(line | {"Welch p": "worse" if reduction < 0 else p_value(p)})
     note = f"{block.title}. Percent; mean ± {spread.upper()} over n gaps. In brackets: published, for the same ω."
-    return Table("thesis_2", "Thesis, Table 2: the best ω", note, pd.DataFrame(rows), pd.DataFrame(text))
+    note += " The reduction is from joint's gap at the same η, and p is one-tailed."
+    frames = pd.DataFrame(rows), pd.DataFrame(text)
+    return Table("thesis_2", "Thesis, Table 2: the best ω", note, *frames, terms("stability_gap"))

@@ -1,0 +1,71 @@
+"""The course of the drop after each switch, as figures and tables show it."""
+
+from collections.abc import Sequence
+from itertools import pairwise
+from typing import NamedTuple
+
+import numpy as np
+
+from mindgap.metrics.accuracy import Metrics, drops_after_switches, transient_drop, worst_drop_per_task
+from mindgap.metrics.history import Curves
+
+
+class Dip(NamedTuple):
+    since: np.ndarray  # (looks,) updates since the switch, from 0
+    drop: np.ndarray  # (looks,) points below the level before the switch, of the task that is furthest below it
+
+
+def dips(curves: Curves) -> dict[int, Dip]:
+    """By the number of the new task. A task of 0 steps has none."""
+    found = {}
+    for task, (since, drops) in enumerate(drops_after_switches(curves), start=2):
+        deepest = np.fmax.reduce(drops, axis=1, initial=np.nan)
+        if (known := ~np.isnan(deepest)).any():
+            found[task] = Dip(np.append(0, since[known]), np.append(0, deepest[known]))
+    return found
+
+
+def aligned(several: Sequence[Dip]) -> tuple[np.ndarray, np.ndarray]:
+    """The steps at which any was seen, and each one's drop there: straight between its looks, NaN after its last."""
+    since = np.unique(np.concatenate([dip.since for dip in several]))
+    return since, np.array([np.interp(since, *dip, right=np.nan) for dip in several])
+
+
+def deepest(curves: Curves) -> Dip | None:
+    """At each step, the largest drop over all switches. Its peak is `worst_drop`, if anything fell."""
+    if not (by_task := dips(curves)):
+        return None
+    since, drops = aligned(list(by_task.values()))
+    return Dip(since, np.nanmax(drops, axis=0))
+
+
+def gain_on_new_tasks(curves: Curves) -> float | None:
+    """The points that a new task rises from its first update to its end, on average. None unless both were seen."""
+    ends, steps = curves.ends, curves.steps
+    gains = [
+        curves.accuracy[end, task] - curves.accuracy[start + 1, task]
+        for task, (start, end) in enumerate(pairwise(ends), start=1)
+        if end > start + 1 and steps[start + 1] == steps[start] + 1
+    ]
+    return float(np.mean(gains)) if gains and np.isfinite(gains).all() else None
+
+
+def recoveries(metrics: Metrics, task: int | None = None) -> list[int | None]:
+    """After each switch that led to any training: of one task, which counts from 0, or else of every earlier one."""
+    switches = zip(metrics["recovery_steps"] or [], metrics["worst_drop_per_switch"] or [], strict=True)
+    which = slice(None) if task is None else slice(task, task + 1)
+    return [count for steps, drop in switches if drop is not None for count in steps[which]]
+
+
+def recovery_in_words(cases: Sequence[int | None]) -> str:
+    """What never came back is said first, since an average of the others would hide it."""
+    back = [steps for steps in cases if steps is not None]
+    if never := len(cases) - len(back):
+        return f"{never} of {len(cases)} never" if len(cases) > 1 else "never"
+    return "-" if not back else f"within {max(back)} step{'s' * (max(back) > 1)}" if max(back) else "no dip"
+
+
+def add_newer_metrics(metrics: Metrics, curves: Curves) -> None:
+    """Fill in what the summaries of format 1 lack, as far as their histories tell."""
+    if metrics["final_acc_per_task"] and metrics.get("worst_drop_per_task") is None:
+        metrics["worst_drop_per_task"], metrics["transient_drop"] = worst_drop_per_task(curves), transient_drop(curves)

@@ -1,0 +1,95 @@
+"""What the figures draw, read back from their lines."""
+
+import warnings
+from pathlib import Path
+
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+from report.made_up import record_of, write_own, write_run, write_update
+
+from mindgap.metrics.accuracy import all_metrics
+from mindgap.metrics.dips import deepest
+from mindgap.metrics.history import curves
+from mindgap.report.contents import Report
+from mindgap.report.figures.listing import figures
+from mindgap.store.plots import accuracy_figure, save
+from mindgap.store.plots.fonts import cover_letters
+
+
+def drawn():
+    return {picture.name: picture.figure for picture in figures(Report([Path("runs")]))}
+
+
+def depths(axes):
+    return [max(line.get_ydata()) for line in axes.lines[:-1]]  # the last marks 0
+
+
+def assert_fits(figure):
+    with warnings.catch_warnings():
+        warnings.simplefilter("error")  # of a collapsed layout
+        figure.draw_without_rendering()
+    box, (width, height) = figure.get_tightbbox(), figure.get_size_inches()
+    assert min(box.x0, box.y0, width - box.x1, height - box.y1) > -0.01
+    assert height < 9.5
+
+
+@given(st.lists(st.integers(1, 30), min_size=1, max_size=4), st.integers(0, 2), st.integers(0, 99))
+def test_the_dip_peaks_at_the_worst_drop(steps, adopted, seed):
+    rng = np.random.default_rng(seed)
+    record = record_of([0] * adopted + [*steps, 3], lambda *_: rng.uniform(0, 100), every=7)
+    run = curves(record.history, "head")
+    assert deepest(run).drop.max() == pytest.approx(max(0, all_metrics(run)["worst_drop"]))
+
+
+def test_methods_are_overlaid_and_small_dips_get_a_close_up():
+    write_run("strategy=joint", gap=40)
+    write_run("strategy=steady", gap=0)
+    figure = drawn()["drop"]
+    labels = [text.get_text() for text in figure.legends[0].texts]
+    assert labels == ["steady lr=1", "steady lr=1, live", "joint lr=0.1"]
+    whole, close_up = figure.axes
+    assert (depths(whole), depths(close_up)) == (pytest.approx([3, 3, 43]), pytest.approx([3, 3]))
+    assert 3 < close_up.get_ylim()[0] < 4
+
+
+def test_heat_maps_have_the_baseline_and_one_sense_of_good():
+    write_run("strategy=joint lr=0.5", gap=40, final=80)
+    write_run("strategy=lpr lr=0.5 omega=0.01", gap=1, final=95)
+    write_run("strategy=lpr lr=0.5 omega=1", gap=5, final=90)
+    drops, finals = (axes.images[0] for axes in drawn()["heat_map_lpr"].axes)
+    np.testing.assert_allclose([drops.get_array()[0], finals.get_array()[0]], [[43, 4, 8], [80, 95, 90]])
+    for image in (drops, finals):
+        assert image.to_rgba(image.get_array())[0, :, :3].sum(axis=1).argsort().tolist() == [0, 2, 1]
+
+
+def test_long_names_fit():
+    for index in range(3):
+        write_own(f"{'a long name ' * 9}$x^{index}", names=["$" + "y" * 90] * 2)
+    for figure in drawn().values():
+        assert_fits(figure)
+
+
+def test_a_hundred_tasks_fit():
+    record = record_of([2] * 100, lambda task, done, seen, readout: 90 - done * (task - seen) / 9, ("ema", "head"))
+    by_readout = {readout: curves(record.history, readout) for readout in record.readouts}
+    figure = accuracy_figure(by_readout, "many", [f"week number {week}" for week in range(100)])
+    assert [axes.get_title() for axes in figure.axes[:2]] == ["served (ema)", "live"]
+    assert_fits(figure)
+
+
+def test_runs_without_a_switch_or_an_end_are_drawn():
+    write_own("adopted", steps=[0, 0])
+    write_update("w1", ["w0"], ["a", "b"], [90, 10], [90, 90], diverged_at=1)
+    assert set(drawn()) == {"timeline", "curves_1"}
+    assert_fits(accuracy_figure({"head": curves([], "head")}, "diverged at once"))
+
+
+def test_a_letter_that_the_usual_font_lacks_comes_from_another(capsys):
+    figure = accuracy_figure({"head": curves([], "head")}, "\N{SCRIPT SMALL G}")  # matplotlib's own STIX has it
+    cover_letters(figure)
+    assert len(figure.texts[0].get_fontfamily()) == 2
+    assert_fits(figure)
+    save(accuracy_figure({"head": curves([], "head")}, "\N{LINEAR B SYLLABLE B008 A}\U00018b00"), Path("boxes.png"))
+    assert "No installed font has" in capsys.readouterr().err

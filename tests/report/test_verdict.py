@@ -1,0 +1,92 @@
+"""The verdict claims no more than the runs show."""
+
+from pathlib import Path
+
+import pytest
+from report.made_up import write_own, write_run
+
+from mindgap.report.contents import Report
+
+
+def verdict():
+    (only,) = Report([Path("runs")]).verdicts().values()
+    return only
+
+
+def write_seeds(overrides, gaps, final=90, **options):
+    """The worst drop is at the third switch: the gap plus 3."""
+    for seed, gap in enumerate(gaps):
+        write_run(f"{overrides} lr=0.5", seed, gap=gap, final=final + seed / 10, **options)
+
+
+def test_a_clear_win():
+    write_seeds("strategy=joint", [30, 33, 36])
+    write_seeds("strategy=steady", [1, 2, 3], final=93)
+    result = verdict()
+    assert result.answer == (
+        "steady does best on both counts, with a worst drop of 5.00 points and a final accuracy of 93.10%. "
+        "Next is joint at 36.00 points; the difference holds over 3 seeds."
+    )
+    assert result.points[0].startswith("steady against joint: worst drop 5.00 points, better by 31.00; ")
+    assert not result.cautions
+
+
+@pytest.mark.parametrize(("ours", "theirs"), [([1], [30]), ([1, 20, 3], [9, 10, 11])])
+def test_one_seed_or_a_wide_spread_proves_nothing(ours, theirs):
+    write_seeds("strategy=joint", theirs)
+    write_seeds("strategy=lpr", ours)
+    result = verdict()
+    assert result.answer.endswith("the difference may be chance.")
+    assert ("(one seed)" if len(ours) == 1 else "(not significant)") in result.points[0]
+    assert any("Only 1 seed" in caution for caution in result.cautions) == (len(ours) == 1)
+
+
+def test_a_small_drop_that_costs_accuracy_does_not_win():
+    write_seeds("strategy=joint", [30, 33, 36])
+    write_seeds("strategy=lpr", [1, 2, 3], final=82)
+    result = verdict()
+    assert result.answer.startswith("joint ends highest")
+    assert result.answer.endswith("lpr drops less, 5.00 points, but ends 8.00 points lower.")
+    assert "final accuracy 82.10%, worse by 8.00" in result.points[0]
+
+
+@pytest.mark.parametrize("state", [{"collapsed_at": 500}, {"diverged_at": 7}])
+def test_a_setting_with_a_failed_run_does_not_win(state):
+    write_seeds("strategy=joint", [30, 33, 36])
+    write_seeds("strategy=lpr", [1, 2, 3], final=95)
+    write_run("strategy=lpr lr=0.5", 3, **state)
+    result = verdict()
+    assert result.answer.startswith("joint has")
+    assert "lpr (1 of 4)" in result.cautions[0]
+
+
+def test_a_setting_that_does_not_learn_does_not_win():
+    write_seeds("strategy=joint", [30, 33, 36], final=70)
+    write_seeds("strategy=lpr", [1, 2, 3], final=70, learns=False)
+    result = verdict()
+    assert result.answer.startswith("joint has")
+    assert "lpr (new tasks gain 0.00 points" in result.cautions[0]
+
+
+def test_chance_is_no_result():
+    write_seeds("strategy=lpr", [-3], final=10.5)
+    assert verdict().answer.startswith("lpr does not learn")
+
+
+def test_nothing_to_judge():
+    write_run("", diverged_at=3)
+    assert verdict().answer == "No run completed, so there is no result."
+
+
+@pytest.mark.parametrize("steps", [[5], [0], [0, 0, 0]])
+def test_no_switch(steps):
+    write_own("adopted", steps=steps)
+    result = verdict()
+    assert "no drop to measure" in result.answer
+    assert result.points == ["adopted: final accuracy 95.00%."]
+
+
+def test_without_a_baseline_the_others_are_compared_with_the_leader():
+    write_own("ours")
+    write_own("theirs", accuracy=lambda task, done, *_: 75 if done == 2 else 95)
+    assert verdict().points[0].startswith("theirs against ours: worst drop 20.00 points, worse by 17.00 (one seed)")
