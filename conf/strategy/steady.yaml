@@ -10,7 +10,10 @@ strategy:
   _target_: mindgap.training.strategies.Steady
 
 # For some kinds of benchmark. Later entries win, and what the user sets wins over all.
+# config/resolve.py defines `recipe` and the other facts that are no settings.
 presets:
+  - when: {recipe: [trained], given.smoothing: [null]}  # smoothing would move a model that was trained without it
+    use: [loss=ce]
   - when: {benchmark.cut: [rotation, permutation, random]}
     use: [stream=joint]
   - when: {benchmark.cut: [class, auto], init: [null]}  # a loaded model keeps its linear head
@@ -19,5 +22,11 @@ presets:
     use: [loss=balanced]
   - when: {choices.model: [mlp]}  # an image gives a convolution many rows of Z, and a linear layer only one
     use: [precondition.rows=1000]
-  - when: {choices.model: [mlp], benchmark.cut: [rotation, permutation, random], choices.optimizer: [sgd]}
+  - when: {choices.model: [mlp], benchmark.cut: [rotation, permutation, random], choices.optimizer: [sgd], recipe: [classic]}
     use: [lr=1, omega=10]
+  - when: {recipe: [trained]}
+    use: [stream=replay, precondition=none, protect=all, average_decay=auto]
+  - when: {recipe: [trained], choices.optimizer: [sgd], given.optimizer: [null], sgd_rate: [false]}
+    use: [optimizer=adamw, lr=0.0003]
+  - when: {recipe: [trained], choices.optimizer: [adam, adamw]}
+    use: [lr=0.0003]

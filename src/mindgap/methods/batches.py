@@ -146,7 +146,7 @@ def _positional(items: Sequence[Any], model: nn.Module, labelled: bool) -> Model
         )
     count = _input_count(items, signature)
     inputs, labels = tuple(items[:count]), _as_labels(items[count]) if count < len(items) else None
-    if count > 1 and signature.names[1:2] != ["attention_mask"] and _ends_in_mask(inputs, model):
+    if _ends_in_mask(inputs, model):
         return ModelBatch(inputs[:-1], {"attention_mask": inputs[-1]}, labels)  # GPT-2's second parameter is a cache
     return ModelBatch(inputs, {}, labels)
 

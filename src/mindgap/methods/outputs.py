@@ -26,13 +26,20 @@ def scores_and_labels(model: nn.Module, batch: ModelBatch, output: Any = None) -
     """(M, classes) scores and (M,) labels, for the M rows or tokens whose label is not −100.
 
     The model is called, unless its `output` on the batch is given. A single logit z becomes the scores (0, z)."""
+    scores, labels = scores_by_row(model, batch, output)
+    kept = labels != IGNORED
+    return scores[kept], labels[kept]
+
+
+def scores_by_row(model: nn.Module, batch: ModelBatch, output: Any = None) -> tuple[Tensor, Tensor]:
+    """The same as (N, positions, classes) and (N, positions), with the ignored labels still among them."""
     assert batch.labels is not None
     scores = scores_of(model(*batch.args, **batch.kwargs) if output is None else output)
     labels = batch.labels.to(scores.device)
     if labels.is_floating_point() and (labels != labels.round()).any():
         raise UserError("The labels have fractions. They have to be class numbers.")
     if scores.ndim <= 2 and labels.numel() == len(scores):
-        scores, labels = scores.reshape(len(scores), -1), labels.reshape(-1)
+        scores = scores.reshape(len(scores), -1)
     elif scores.shape[:-1] == labels.shape:
         if _predicts_next_token(model, batch):
             scores, labels = scores[:, :-1], labels[:, 1:]
@@ -43,11 +50,9 @@ def scores_and_labels(model: nn.Module, batch: ModelBatch, output: Any = None) -
             f"The model's scores have the shape {tuple(scores.shape)} and the labels {tuple(labels.shape)}. "
             "Each row or token needs one class number as its label."
         )
-    kept = labels != IGNORED
-    scores, labels = scores[kept], labels[kept].long()
-    if scores.shape[1] == 1:
-        scores = torch.cat([torch.zeros_like(scores), scores], dim=1)
-    return scores, labels
+    if scores.shape[-1] == 1:
+        scores = torch.cat([torch.zeros_like(scores), scores], dim=-1)
+    return scores.reshape(len(scores), -1, scores.shape[-1]), labels.reshape(len(scores), -1).long()
 
 
 def _predicts_next_token(model: nn.Module, batch: ModelBatch) -> bool:

@@ -51,21 +51,3 @@ def embed(backbone: nn.Module, width: int, chunks: Iterable[tuple[Tensor, Tensor
     if not pairs:
         return torch.empty(0, width), torch.empty(0, dtype=torch.long)
     return torch.cat([features for features, _ in pairs]), torch.cat([labels for _, labels in pairs])
-
-
-@torch.no_grad()
-def update_average(averaged: nn.Module, live: nn.Module, decay: float, updates: int, from_start: bool) -> None:
-    """Move an exponential average of weights and BatchNorm statistics on, after the `updates`-th update.
-
-    Unless the starting weights count (`from_start`), the average is debiased as in Adam, so that the random
-    initialisation has no share in it."""
-    weight = (1 - decay) if from_start else (1 - decay) / (1 - decay**updates)
-    for old, new in zip(_tensors(averaged), _tensors(live), strict=True):
-        if old.is_floating_point():
-            old.lerp_(new, weight)
-        else:
-            old.copy_(new)
-
-
-def _tensors(model: nn.Module) -> list[Tensor]:
-    return [*model.parameters(), *model.buffers()]

@@ -10,9 +10,10 @@ from torch import Tensor
 
 from mindgap.config.settings import check_value
 from mindgap.evaluation.fast import use_fast_layout
+from mindgap.methods.averaging import update_average
 from mindgap.methods.context import Batch, Context, GradientTransform
 from mindgap.methods.losses import Loss
-from mindgap.methods.readouts import Readout, update_average
+from mindgap.methods.readouts import Readout
 from mindgap.methods.schedules import Constant, Schedule
 from mindgap.methods.streams import Stream, current
 from mindgap.metrics.history import LIVE

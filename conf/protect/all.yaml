@@ -1,0 +1,6 @@
+defaults:
+  - statistics
+  - distillation
+  - margin
+  - lpr
+  - limit

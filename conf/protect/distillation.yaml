@@ -1,0 +1,1 @@
+distillation: 0.3

@@ -1,0 +1,3 @@
+rank: 64
+omega: 1
+gain: 3

@@ -1,0 +1,54 @@
+"""The protections as a part of a strategy, whose batches already hold the replayed rows."""
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from torch.optim import Optimizer
+
+from mindgap.methods.batches import ModelBatch
+from mindgap.methods.context import Batch, Context, Part
+from mindgap.methods.losses import AARLoss, Loss
+from mindgap.methods.protect.protections import Protections
+from mindgap.methods.protect.protector import Protector, ProtectorState
+from mindgap.support.randomness import generator
+
+CHUNK_ROWS = 32  # reading the memory then takes less room than a training step
+
+
+class ReplayProtection(Part):
+    """Protects the rows that the memory held when the task began."""
+
+    def __init__(self, protections: Protections) -> None:
+        super().__init__()
+        self.protections = protections
+        self._places: dict[int, int] = {}  # from a training row to its number in the protector's memory
+
+    def attach(self, context: Context, model: nn.Module, optimizer: Optimizer, loss: Loss) -> None:
+        self.context = context
+        self.protector = Protector(model, optimizer, self.protections, loss.s_min if isinstance(loss, AARLoss) else 1.0)
+
+    def start_task(self, step: int, deployed: nn.Module) -> None:
+        rows = generator(self.context.order.seed, "protected", step).permutation(self.context.memory.rows(step))
+        chunks = (self.context.train.fetch(rows[at : at + CHUNK_ROWS]) for at in range(0, len(rows), CHUNK_ROWS))
+        self.protector.start_task((ModelBatch((inputs,), {}, labels) for inputs, labels in chunks), len(rows), deployed)
+        self._places = {row: place for place, row in enumerate(rows.tolist())}
+
+    def loss(self, loss: Loss, outputs: Tensor, batch: Batch) -> Tensor:
+        places = np.array([self._places.get(row, -1) for row in batch.rows.tolist()])
+        if (places < 0).all():
+            return loss.on_batch(outputs, batch)
+        protected = torch.from_numpy(np.flatnonzero(places >= 0)).to(outputs.device)
+        own = outputs[protected]
+        if loss.head == "linear":  # the losses of a cosine head deal with new classes themselves
+            outputs = outputs.index_copy(0, protected, self.protector.with_margin(own))
+        return loss.on_batch(outputs, batch) + self.protector.distillation(own, places[places >= 0].tolist())
+
+    def logged(self) -> dict[str, float]:
+        return {"train/update_kept": self.protector.limit.kept} if self.protections.max_move else {}
+
+    def get_extra_state(self) -> tuple[list[int], ProtectorState]:
+        return list(self._places), self.protector.state_dict()
+
+    def set_extra_state(self, state: tuple[list[int], ProtectorState]) -> None:
+        self._places = {row: place for place, row in enumerate(state[0])}
+        self.protector.load_state_dict(state[1])
