@@ -56,7 +56,7 @@ def pacs_rows(domains, side):
 
 def pacs_batches(rows):
     images, labels, *_ = pacs()
-    pieces = np.array_split(rows, -(-len(rows) // 50))
+    pieces = np.array_split(rows, -(-len(rows) // 80))
     return [(torch.from_numpy(images[own]) / 255, torch.from_numpy(labels[own])) for own in pieces]
 
 
@@ -125,10 +125,10 @@ class OwnLoop:
         optimizer = torch.optim.AdamW(trained, options.pop("lr"), fused=True)
         schedule = torch.optim.lr_scheduler.LambdaLR(optimizer, lambda step: WarmupCooldown()(Position(1, step, steps)))
         look(0, model, None)
-        if stabilizer := "stabilizer" in settings and mindgap.Stabilizer(model, optimizer, seed=seed, **whole(options)):
-            stabilizer.start_task(
-                [self.batch(memory[at : at + BATCH]) for at in range(0, len(memory), BATCH)], steps=steps
-            )
+        stabilizer = None
+        if "stabilizer" in settings:
+            stabilizer = mindgap.Stabilizer(model, optimizer, seed=seed, **whole(options))
+            stabilizer.start_task(map(self.batch, np.split(memory, range(BATCH, len(memory), BATCH))), steps=steps)
         model.train()
         for step in range(steps):
             with bf16():

@@ -7,6 +7,7 @@ defaults:
   - memory: reservoir
   - loss: ce
   - precondition: none
+  - protect: none
   - schedule: constant
   - readouts: [head]
   - probes: none

@@ -18,6 +18,7 @@ if TYPE_CHECKING:
     from mindgap.store.logged import metrics_from_csv
     from mindgap.support.errors import Diverged, UserError
     from mindgap.watch.lightning import WatcherCallback
+    from mindgap.watch.stabilizer import Stabilizer
     from mindgap.watch.watcher import Watcher
 
 __version__ = "0.2.0"
@@ -33,6 +34,7 @@ __all__ = [
     "Loss",
     "Readout",
     "Run",
+    "Stabilizer",
     "TrainedModel",
     "UserError",
     "Watcher",
@@ -48,6 +50,7 @@ _MODULES = {
     "support.errors": ("Diverged", "UserError"),
     "store.logged": ("metrics_from_csv",),
     "watch.watcher": ("Watcher",),
+    "watch.stabilizer": ("Stabilizer",),
     "watch.lightning": ("WatcherCallback",),
     "models.classifier": ("CosineHead",),
     "methods.context": ("Batch", "Context", "GradientTransform"),

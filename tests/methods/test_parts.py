@@ -14,10 +14,11 @@ from mindgap.data.readers.mnist import load_mnist
 from mindgap.data.tasks import cut_into_tasks
 from mindgap.data.timeline import Timeline
 from mindgap.methods import streams
+from mindgap.methods.averaging import update_average
 from mindgap.methods.losses import ACELoss, BalancedLoss, SmoothedLoss
 from mindgap.methods.memory import Reservoir
 from mindgap.methods.order import Order
-from mindgap.methods.readouts import NearestClassMean, update_average
+from mindgap.methods.readouts import NearestClassMean
 from mindgap.models.classifier import MASKED
 from mindgap.training.datamodule import TaskDataModule
 

@@ -30,6 +30,8 @@ def strategy_arguments(settings: Settings) -> dict[str, Any]:
     """The keywords of `Strategy`."""
     parts = {slot: make(getattr(settings, slot)) for slot in (*PARTS, "optimizer") if slot != "readouts"}
     parts["readouts"] = {name: make(node) for name, node in settings.readouts.items()}
+    if settings.protect:
+        parts["protect"] = make({**settings.protect, "_target_": "mindgap.methods.protect.protections.Protections"})
     return parts | {key: value for key in _OPTIONS if (value := getattr(settings, key)) is not None}
 
 

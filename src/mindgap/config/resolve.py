@@ -14,6 +14,7 @@ from mindgap.store.identity import flatten, run_name
 from mindgap.store.summary import Config
 
 SLOTS = ("strategy", "benchmark", "stream", "memory", "loss", "precondition", "schedule", "model", "optimizer")
+LOWEST_SGD_RATE = 0.01
 MAX_DEFAULT_WORKERS = 4  # each holds its own copy of torch and the data
 
 
@@ -32,6 +33,20 @@ def plain_config(cfg: DictConfig) -> Config:
         if value is not None and not isinstance(value, list) and (key, value) != ("init_classes", "sorted"):
             node[name] = os.path.abspath(os.path.expanduser(str(value)))
     return with_todays_paths(config)
+
+
+def preset_facts(config: Config, explicit: set[str]) -> dict[str, object]:
+    """What a strategy's presets may ask about beside the settings. `explicit` has the keys that the user has set."""
+    steps, lr = config.get("steps"), config.get("lr")
+    adopted = config["choices"]["model"] == "custom" and (steps[:1] == [0] if isinstance(steps, list) else steps == 0)
+    trained = config.get("init") or config.get("model", {}).get("pretrained") or adopted
+    # Programs that tune lpr_adaptive, or that give a rate only SGD can take, keep their meaning.
+    tunes_lpr = any(key in ("omega", "refresh", "max_step") or key.startswith("precondition") for key in explicit)
+    return {
+        "recipe": "trained" if trained and not tunes_lpr else "classic",
+        "sgd_rate": "lr" in explicit and isinstance(lr, int | float) and lr >= LOWEST_SGD_RATE,
+        **{f"given.{key}": True for key in explicit},
+    }
 
 
 def _decode_environment(cfg: DictConfig) -> None:

@@ -44,6 +44,7 @@ Flag = Annotated[bool, must_be("true or false")]
 Positive = Annotated[float, must_be("a number above 0", lambda v: 0 < v < math.inf)]
 NotNegative = Annotated[float, must_be("a number ≥ 0", lambda v: 0 <= v < math.inf)]
 Share = Annotated[float, must_be("a number ≥ 0 and below 1", lambda v: 0 <= v < 1)]
+Decay = Annotated[Share | Literal["auto"], must_be("a number ≥ 0 and below 1, or auto")]
 Fraction = Annotated[float, must_be("a number from 0 to 1", lambda v: 0 <= v <= 1)]
 Whole = Annotated[int, must_be("a whole number ≥ 0", lambda v: 0 <= v <= 2**62)]
 Count = Annotated[int, must_be("a whole number ≥ 1", lambda v: 1 <= v <= 2**62)]
@@ -100,6 +101,7 @@ class Settings(_Section):
     memory: Node
     loss: Node
     precondition: Node
+    protect: Node = Field(default_factory=dict)
     schedule: Node
     readouts: Annotated[dict[str, Node], must_be("at least one, such as readouts=[head]", bool)]
     probes: dict[str, Node] = Field(default_factory=dict)
@@ -142,7 +144,7 @@ class Settings(_Section):
     smoothing: Share | None = None
     warmup: Fraction | None = None
     cooldown: Fraction | None = None
-    average_decay: Share | None = None
+    average_decay: Decay | None = None
 
     _config: Config
 
@@ -171,6 +173,10 @@ PART_ARGUMENTS: dict[str, Any] = {
     "model.hidden": Annotated[list[Count], must_be("a list of widths, such as [400,400]", bool)],
     "model.input_size": Side | None,
     "model.pretrained": Flag,
+    **{f"protect.{name}": NotNegative for name in ("distillation", "margin", "omega", "max_move")},
+    "protect.frozen_statistics": Flag,
+    "protect.rank": Whole,
+    "protect.gain": Positive,
 }
 
 
@@ -182,7 +188,8 @@ def read_settings(config: Config) -> Settings:
     settings._config = config
     flat = flatten(config)
     for key, value in flat.items():
-        if key in PART_ARGUMENTS and str(flat.get(f"{key.rpartition('.')[0]}._target_")).startswith(_OURS):
+        target = str(flat.get(f"{key.rpartition('.')[0]}._target_"))
+        if key in PART_ARGUMENTS and (target.startswith(_OURS) or key.startswith("protect.")):
             check_value(key, value)
         if isinstance(value, float) and not math.isfinite(value):
             raise UserError(f"{key}={value}: must be a finite number.")

@@ -43,8 +43,8 @@ class AveragedCopy:
 
     @torch.no_grad()
     def update(self, decay: float) -> None:
-        live, own = _tensors(self.live), _tensors(self.module)
-        if [entry[:-1] for entry in self._live_was] != [entry[:-1] for entry in self._describe_live()]:
+        live, own, now = _tensors(self.live), _tensors(self.module), self._describe_live()
+        if [entry[:-1] for entry in self._live_was] != [entry[:-1] for entry in now]:  # more than the values differ
             return self.catch_up()
         for name, new in live.items():
             old = own.get(name)
@@ -53,7 +53,7 @@ class AveragedCopy:
             _approach(self._precise.get(name, old), new, 1 - decay)
             if name in self._precise:
                 old.copy_(self._precise[name])
-        self._live_was = self._describe_live()
+        self._live_was = now
 
     def state_dict(self) -> dict[str, Tensor]:
         saved = self.module.state_dict().keys() - self._frozen()

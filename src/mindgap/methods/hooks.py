@@ -32,9 +32,12 @@ def device_of(model: nn.Module) -> torch.device:
 
 
 def on_input(layer: nn.Module, collect: Callable[[Tensor], None]) -> RemovableHandle:
-    return layer.register_forward_pre_hook(
-        lambda _, args, kwargs: collect([*args, *kwargs.values()][0]), with_kwargs=True
-    )
+    def hook(_: nn.Module, args: tuple, kwargs: dict) -> None:
+        inputs = [*args, *kwargs.values()][0]
+        with torch.autocast(inputs.device.type, enabled=False):  # a model may turn it on in its own `forward`
+            collect(inputs.to(torch.promote_types(inputs.dtype, torch.float32)))
+
+    return layer.register_forward_pre_hook(hook, with_kwargs=True)
 
 
 @contextmanager

@@ -2,7 +2,7 @@
 
 import copy
 from collections.abc import Callable
-from typing import Any
+from typing import Any, Literal
 
 import torch
 from lightning.pytorch import LightningModule
@@ -10,14 +10,17 @@ from torch import Tensor
 
 from mindgap.config.settings import check_value
 from mindgap.evaluation.fast import use_fast_layout
-from mindgap.methods.averaging import update_average
+from mindgap.methods.averaging import decay_for, update_average
 from mindgap.methods.context import Batch, Context, GradientTransform
 from mindgap.methods.losses import Loss
+from mindgap.methods.protect.protections import Protections
+from mindgap.methods.protect.replayed import ReplayProtection
 from mindgap.methods.readouts import Readout
 from mindgap.methods.schedules import Constant, Schedule
 from mindgap.methods.streams import Stream, current
 from mindgap.metrics.history import LIVE
 from mindgap.models.classifier import Classifier, CosineHead
+from mindgap.support.console import notice
 from mindgap.support.errors import Diverged, UserError
 from mindgap.training.compiled import CompiledPass
 
@@ -25,7 +28,9 @@ CHECK_EVERY_ON_ACCELERATOR = 50  # reading the loss makes the host wait for the 
 
 
 class Strategy(LightningModule):
-    """A stream, a loss, a gradient transform, a schedule and read-outs, of which the first makes the predictions."""
+    """A stream, a loss, a gradient transform, protections, a schedule and read-outs.
+
+    The first read-out makes the predictions."""
 
     losses: Tensor
 
@@ -37,22 +42,24 @@ class Strategy(LightningModule):
         stream: Stream = current,
         loss: Loss | None = None,
         precondition: GradientTransform | None = None,
+        protect: Protections | None = None,
         schedule: Schedule | None = None,
         readouts: dict[str, Readout] | None = None,
         optimizer: Callable[..., torch.optim.Optimizer] = torch.optim.SGD,
         reset_optimizer: bool = False,
         mask_unseen: bool = False,
-        average_decay: float = 0.98,
+        average_decay: float | Literal["auto"] = 0.98,
         compile: bool = False,
     ) -> None:
         super().__init__()
         check_value("lr", float(lr))
-        check_value("average_decay", float(average_decay))
+        check_value("average_decay", average_decay if isinstance(average_decay, str) else float(average_decay))
         self.automatic_optimization = False
         self.model, self.lr, self.stream, self.schedule = model, lr, stream, schedule or Constant()
         self.loss, self.precondition = loss or Loss(), precondition or GradientTransform()
         if self.loss.head == "cosine" and not isinstance(model.head, CosineHead):
             raise UserError(f"{type(self.loss).__name__} needs a model with a cosine head, and this one's is linear.")
+        self.protection = protect and ReplayProtection(protect)
         self.readouts = dict(readouts or {})
         self.readouts.setdefault(LIVE, Readout())
         self.make_optimizer, self.reset_optimizer = optimizer, reset_optimizer
@@ -60,6 +67,7 @@ class Strategy(LightningModule):
         wants_average = any(readout.averaged for readout in self.readouts.values())
         self.averaged = copy.deepcopy(model).requires_grad_(False) if wants_average else None
         self.step = 0  # finished updates
+        self.skipped: list[int] = []  # the updates that the gradient scaler of 16-mixed left out
 
     def setup(self, stage: str) -> None:
         self.context: Context = self.trainer.datamodule.context  # type: ignore[attr-defined]
@@ -80,6 +88,8 @@ class Strategy(LightningModule):
         trainable = [p for part in (self.model, self.loss) for p in part.parameters() if p.requires_grad]
         self.optimizer = self.make_optimizer(trainable, lr=self.lr)
         self.precondition.attach(self.model, self.optimizer)
+        if self.protection:
+            self.protection.attach(self.context, self.model, self.optimizer, self.loss)
         return self.optimizer
 
     def training_step(self, batch: Batch) -> None:
@@ -87,22 +97,63 @@ class Strategy(LightningModule):
             self._mask_classes_after(batch.position.task)
             if self.reset_optimizer:
                 self.optimizer.state.clear()
+            if self.protection:
+                self.protection.start_task(batch.step, deployed=self.averaged or self.model)
         for group in self.optimizer.param_groups:
             group["lr"] = self.lr * self.schedule(batch.position)
 
-        loss = self.loss.on_batch((self._compiled or self.model)(batch.inputs), batch)
+        outputs = (self._compiled or self.model)(batch.inputs)
+        if self.protection:
+            loss = self.protection.loss(self.loss, outputs, batch)
+        else:
+            loss = self.loss.on_batch(outputs, batch)
         self.losses[batch.step] = loss.detach()
         if self.device.type == "cpu" or batch.step % CHECK_EVERY_ON_ACCELERATOR == 0:
             self.check_losses(batch.step + 1)
         self.optimizer.zero_grad()
         self.manual_backward(loss)
-        self.precondition(self.model, batch)
-        self.optimizers().step()  # type: ignore[union-attr]  # Lightning's wrapper, which handles mixed precision
+        if scaler := getattr(self.trainer.precision_plugin, "scaler", None):
+            self._step_with_scaler(scaler, batch)
+        else:
+            self.precondition(self.model, batch)
+            self.optimizers().step()  # type: ignore[union-attr]
 
         self.step = batch.step + 1
         if self.averaged is not None:
-            knows_something = self.context.order.timeline.known > 0
-            update_average(self.averaged, self.model, self.average_decay, self.step, from_start=knows_something)
+            decay, knows_something = self.average_decay, self.context.order.timeline.known > 0
+            if isinstance(decay, str):
+                decay, knows_something = decay_for(batch.position.length), batch.position.task > 1
+            update_average(self.averaged, self.model, decay, self.step, from_start=knows_something)
+
+    def _step_with_scaler(self, scaler: torch.amp.GradScaler, batch: Batch) -> None:
+        """Lightning's own step unscales too late for a transform, and for a fused optimizer not at all."""
+        scale = scaler.get_scale()
+        scaler.unscale_(self.optimizer)
+        for parameter in self.parameters():
+            if parameter.grad is not None:  # the scaler has noted an overflow, which a transform must not store
+                parameter.grad.nan_to_num_(0, 0, 0)
+        self.precondition(self.model, batch)
+        scaler.step(self.optimizer)
+        scaler.update()
+        if scaler.get_scale() < scale:
+            self.skipped.append(batch.step + 1)
+
+    def on_train_end(self) -> None:
+        if self.protection:
+            self.protection.protector.remove()
+        if self.skipped:
+            first = ", ".join(map(str, self.skipped[:10])) + ", ..." * (len(self.skipped) > 10)
+            notice(
+                f"16-mixed skipped {len(self.skipped)} of {self.step} updates because their gradients overflowed "
+                f"(steps {first}). Just after a switch, that can hide a dip. bf16-mixed skips none."
+            )
+
+    def logged(self) -> dict[str, float]:
+        """Values of the latest update, to record at each evaluation."""
+        own = {"train/skipped_steps": float(len(self.skipped))} if self.skipped else {}
+        for part in filter(None, (self.loss, self.precondition, self.protection)):
+            own |= part.logged()
+        return own
 
     def check_losses(self, step: int) -> None:
         """Raise if one of the latest losses up to `step` is not finite."""
@@ -112,10 +163,10 @@ class Strategy(LightningModule):
             raise Diverged("the loss", step=first + int(finite.int().argmin()) + 1)
 
     def get_extra_state(self) -> dict[str, Any]:
-        return {"step": self.step}
+        return {"step": self.step, "skipped": self.skipped}
 
     def set_extra_state(self, state: dict[str, Any]) -> None:
-        self.step = state["step"]
+        self.step, self.skipped = state["step"], list(state.get("skipped", []))
 
     def _mask_classes_after(self, task: int) -> None:
         if self.mask_unseen:

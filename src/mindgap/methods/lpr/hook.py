@@ -2,24 +2,23 @@
 
 import math
 import warnings
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping
 from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from mindgap.methods.lpr.layer_inputs import SUPPORTED, groups, input_rows
+from mindgap.methods.batches import Source, batches_of
+from mindgap.methods.hooks import device_of, innermost, inspecting, on_input
+from mindgap.methods.lpr.layer_inputs import groups, input_rows
+from mindgap.methods.lpr.layers import PLAIN, find_layers
 from mindgap.methods.lpr.proximal import Gram, Preconditioner
-from mindgap.models.classifier import observing
 from mindgap.support.errors import UserError
-
-CHUNK_ROWS = 64
-MAX_INPUTS = 8192  # of one output. P grows with its square, and takes 0.8 GB at this size.
 
 
 class LPRWarning(UserWarning):
-    """Some trainable parameters get their plain gradient."""
+    """Some trainable parameters get their plain gradient, or one that is preconditioned for another layer."""
 
 
 class LPR:
@@ -46,39 +45,34 @@ class LPR:
         if not (math.isfinite(omega) and omega >= 0):
             raise UserError(f"omega={omega}: a finite number ≥ 0 is required.")
         self.model, self.omega, self.biases, self.beta = model, omega, biases, beta
-        self.layers = _supported_layers(model, {module for root in exclude for module in root.modules()})
+        left_out = {module for root in exclude for module in root.modules()}
+        # By name, so that a head that replaces an excluded one is excluded too.
+        self._excluded = {name for name, module in model.named_modules() if module in left_out}
         self.inverses: dict[str, Preconditioner] = {}
-        self._reported: set[str] = set()
-        self._hook = optimizer.register_step_pre_hook(self._before_step)
+        self._reported: set[tuple[str, str]] = set()
+        self._find_layers()
+        self._hook = innermost(optimizer).register_step_pre_hook(self._before_step)
 
-    def refresh(self, memory: Tensor | Iterable[Tensor | Sequence[Tensor]]) -> None:
-        """Compute P from the model's inputs: one tensor, or batches such as a DataLoader's (inputs first)."""
+    def refresh(self, memory: Source) -> None:
+        """Compute P for the layers that are trainable now, from inputs or batches, with or without labels."""
         if not self.omega:
             return
-        batches = memory.split(CHUNK_ROWS) if isinstance(memory, Tensor) else memory
-        grams = {name: Gram() for name in self.layers}
-        examples, device = 0, next(self.model.parameters()).device
+        self._find_layers()
+        grams, examples = {name: Gram() for name in self.layers}, 0
 
         def collect(name: str, inputs: Tensor) -> None:
             rows = input_rows(self.layers[name], inputs, ones=len(self._parameters(name)) == 2)
             grams[name].add(rows, self._chunk_strength(len(batch), rows.shape[1]))
 
-        hooks = [self._watch(name, partial(collect, name)) for name in self.layers]
-        try:
-            with observing(self.model):
-                for item in batches:
-                    batch = item if isinstance(item, Tensor) else item[0]
-                    if len(batch):
-                        self.model(batch.to(device))
-                        examples += len(batch)
-        finally:
-            for hook in hooks:
-                hook.remove()
+        with inspecting(self.model, [self._watch(name, partial(collect, name)) for name in self.layers]):
+            for stored in batches_of(memory, self.model, labelled=False):
+                batch = stored.to(device_of(self.model))
+                self.model(*batch.args, **batch.kwargs)
+                examples += len(batch)
         called = {name: gram for name, gram in grams.items() if gram.rows}
         self.load_state_dict({name: self._inverse(name, gram, examples) for name, gram in called.items()})
-        if examples and (unused := set(grams) - set(called) - self._reported):
-            self._reported |= unused
-            _warn(f"layers that the model never calls: {', '.join(sorted(unused))}")
+        if examples:
+            self._warn(f"{PLAIN} layers that the model never calls", sorted(set(grams) - set(called)))
 
     def remove(self) -> None:
         """Detach from the optimizer."""
@@ -88,13 +82,38 @@ class LPR:
         return {name: inverse.exact for name, inverse in self.inverses.items()}
 
     def load_state_dict(self, state: Mapping[str, Tensor]) -> None:
-        device = next(self.model.parameters()).device
-        self.inverses = {name: Preconditioner(inverse, device) for name, inverse in state.items()}
+        self.inverses = {name: Preconditioner(inverse, device_of(self.model)) for name, inverse in state.items()}
+
+    def _find_layers(self) -> None:
+        self._trainable = self._trainable_now()
+        self.layers, problems = find_layers(self.model, self._excluded)
+        for problem, names in problems.items():
+            self._warn(problem, names)
+
+    def _trainable_now(self) -> list[int]:
+        return [id(parameter) for parameter in self.model.parameters() if parameter.requires_grad]
+
+    def _follow_changes(self) -> None:
+        """P depends on a layer's inputs alone, so a new layer in an old one's place can go on with it."""
+        known = self.layers
+        self._find_layers()
+        self.inverses = {name: own for name, own in self.inverses.items() if name in self.layers}
+        for name, inverse in list(self.inverses.items()):
+            inputs = sum(parameter[0].numel() for parameter in self._parameters(name))
+            if inverse.exact.shape != (groups(self.layers[name]), inputs, inputs):
+                del self.inverses[name]
+        new = [
+            name for name, layer in self.layers.items() if name not in self.inverses and known.get(name) is not layer
+        ]
+        self._warn(f"{PLAIN} layers that are new or unfrozen, until the next refresh", new)
+
+    def _warn(self, problem: str, names: list[str]) -> None:
+        if names := [name for name in names if (problem, name) not in self._reported]:
+            self._reported |= {(problem, name) for name in names}
+            warnings.warn(f"LPR {problem}: {', '.join(names)}", LPRWarning, stacklevel=4)
 
     def _watch(self, name: str, collect: Callable[[Tensor], None]) -> torch.utils.hooks.RemovableHandle:
-        return self.layers[name].register_forward_pre_hook(
-            lambda _, args, kwargs: collect([*args, *kwargs.values()][0]), with_kwargs=True
-        )
+        return on_input(self.layers[name], collect)
 
     def _strength(self, examples: int, rows: int) -> float:
         return self.omega if self.beta is None else self.omega / (examples * (rows / examples) ** self.beta)
@@ -127,6 +146,8 @@ class LPR:
 
     @torch.no_grad()
     def _precondition(self) -> None:
+        if self.inverses and self._trainable != self._trainable_now():
+            self._follow_changes()
         for name, inverse in self.inverses.items():
             gradients = [p.grad for p in self._parameters(name) if p.grad is not None]
             if len(gradients) < len(self._parameters(name)):  # the layer took no part in this batch
@@ -138,26 +159,3 @@ class LPR:
                 result = inverse(joined)
             for gradient, block in zip(gradients, result.split([b.shape[2] for b in blocks], dim=2), strict=True):
                 gradient.copy_(block.reshape(gradient.shape).to(gradient.dtype))
-
-
-def _supported_layers(model: nn.Module, excluded: set[nn.Module]) -> dict[str, nn.Module]:
-    layers: dict[str, nn.Module] = {}
-    unsupported, taken = [], set()
-    for name, module in model.named_modules():
-        trainable = {key: p for key, p in module.named_parameters(recurse=False) if p.requires_grad}
-        if module in excluded or not trainable:
-            continue
-        # A weight that two layers share would be preconditioned twice.
-        weight = trainable.get("weight") if isinstance(module, SUPPORTED) else None
-        if weight is not None and id(weight) not in taken and weight[0].numel() <= MAX_INPUTS:
-            layers[name] = module
-            taken.add(id(weight))
-        else:
-            unsupported.append(f"{name or 'the model itself'} ({type(module).__name__})")
-    if unsupported:
-        _warn(f"layers that it cannot handle: {', '.join(unsupported)}")
-    return layers
-
-
-def _warn(what: str) -> None:
-    warnings.warn(f"LPR leaves the plain gradient to {what}", LPRWarning, stacklevel=4)

@@ -8,7 +8,6 @@ from torch import Tensor, nn
 
 from mindgap.models.classifier import CosineHead, unit_length
 
-SUPPORTED = (nn.Linear, nn.Conv2d, nn.BatchNorm2d)
 CONVOLUTIONS = (nn.Conv1d, nn.Conv2d, nn.Conv3d)
 
 

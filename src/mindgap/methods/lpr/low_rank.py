@@ -38,7 +38,7 @@ class Sketch:
 
     def add(self, rows: Tensor) -> None:
         """`rows` is (groups, n, d)."""
-        for block in rows.to(torch.promote_types(rows.dtype, torch.float32)).split(2 * self.rank, dim=1):
+        for block in rows.split(2 * self.rank, dim=1):
             self.blocks.append(block)
             self.energy = self.energy + block.square().sum(dim=(1, 2), keepdim=True)  # type: ignore[assignment]
             if sum(held.shape[1] for held in self.blocks) >= 3 * self.rank:
@@ -64,6 +64,9 @@ class Sketch:
 def damp(layer: Any, before: Tensor, factor: Tensor, gain: float) -> None:
     """Turn the change Δ that the layer's weight has just had into gain · ΔP."""
     weight, before = (layer.weight.T, before.T) if _is_transposed(layer) else (layer.weight, before)
+    if weight.ndim > 2 and not weight.is_contiguous():  # channels last: reordering F is cheaper than reordering Δ
+        factor = factor.unflatten(2, weight.shape[1:]).movedim(2, -1).flatten(2)
+        weight, before = weight.movedim(1, -1), before.movedim(1, -1)
     change = (weight - before).reshape(groups(layer), -1, factor.shape[2]).to(factor.dtype)
-    change -= product(product(change, factor.mT), factor)
-    weight.copy_(before).add_(change.view(weight.shape), alpha=gain)
+    change.baddbmm_(product(change, factor.mT), factor, alpha=-1)
+    torch.add(before, change.view(weight.shape), alpha=gain, out=weight)

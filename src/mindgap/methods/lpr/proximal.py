@@ -17,6 +17,11 @@ def _with_float64(tensor: Tensor) -> Tensor:
     return tensor.cpu() if tensor.device.type == "mps" else tensor  # MPS has no float64
 
 
+def _uses_tf32(tensor: Tensor) -> bool:
+    matmul = torch.backends.cuda.matmul  # `fp32_precision` came with torch 2.9
+    return tensor.is_cuda and (getattr(matmul, "fp32_precision", None) or matmul.allow_tf32) in ("tf32", True)
+
+
 class Gram:
     """ZᵀZ, summed chunk by chunk so that memory does not grow with the buffer."""
 
@@ -27,7 +32,7 @@ class Gram:
         """`rows` is (groups, n, d). `strength` is the ω that gives this chunk the trace that the whole will have."""
         rows = _with_float64(rows)
         mild = strength * float(vector_norm(rows, dim=(1, 2)).max()) ** 2 <= FP32_TRACE
-        rows = rows if mild else rows.double()
+        rows = rows if mild and not _uses_tf32(rows) else rows.double()
         part = product(rows.mT, rows)
         self.total = self.total.add_(part) if self.rows else part.double()
         self.rows += rows.shape[1]
@@ -46,14 +51,28 @@ class Preconditioner:
     """Multiplies by a (groups, d, d) P in fp32, unless so much cancels that rounding would show."""
 
     def __init__(self, exact: Tensor, device: torch.device) -> None:
-        self.exact = exact.to("cpu" if device.type == "mps" else device)
-        self.rounded = self.exact.float()
-        self.rounding = torch.finfo(torch.float32).eps * vector_norm(self.rounded, dim=2)[:, None]
+        self.exact = exact
+        self._move(device)
+
+    def _move(self, device: torch.device) -> None:
+        self.exact = self.exact.to("cpu" if device.type == "mps" else device)
+        rounded = self.exact.float()
+        self.rounding = torch.finfo(torch.float32).eps * vector_norm(rounded, dim=2)[:, None]
+        self.rounded = rounded.to(device)
+        # Checking each result would make the host wait for an accelerator. There, fp32 has to do for any gradient.
+        self.always_safe = device.type != "cpu" and self.is_safe_for_any_gradient()
+
+    def is_safe_for_any_gradient(self) -> bool:
+        """‖GP‖ is at least ‖G‖ times P's smallest eigenvalue, and a Cholesky factor shows that to be large enough."""
+        shifted = self.exact.clone()
+        shifted.diagonal(dim1=1, dim2=2).sub_(self.rounding.max() / FP32_TOLERANCE)
+        return not torch.linalg.cholesky_ex(shifted).info.any()
 
     def __call__(self, gradient: Tensor) -> Tensor:
-        gradient = _with_float64(gradient)
-        if gradient.is_cpu and gradient.dtype == torch.float32:  # on a GPU, the check would make the host wait
+        if gradient.device != self.rounded.device:
+            self._move(gradient.device)
+        if gradient.dtype == torch.float32 and (gradient.is_cpu or (self.always_safe and not _uses_tf32(gradient))):
             result = product(gradient, self.rounded.mT)  # P is symmetric, and this layout is the quicker one
-            if vector_norm(gradient * self.rounding) <= FP32_TOLERANCE * vector_norm(result):
+            if self.always_safe or vector_norm(gradient * self.rounding) <= FP32_TOLERANCE * vector_norm(result):
                 return result
-        return gradient.double() @ self.exact
+        return _with_float64(gradient).double() @ self.exact

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 MEASURE_EVERY = 32  # and after 1, 2, 4, 8 and 16 updates, while the optimizer's moments settle
-MAX_TRIES = 6
+MAX_TRIES = 8
 
 
 @dataclass
@@ -37,7 +37,7 @@ class StepLimit:
             self.allowed_rate = rate * applied * self.max_move / moved if moved else math.inf
             if moved <= 2 * self.max_move:  # from further away, the move is not in proportion to the step
                 break
-            shrink(self.max_move / moved)
-            applied *= self.max_move / moved
+            shrink(share := max(0.1, self.max_move / moved))
+            applied *= share
         if self.kept != applied:
             shrink(self.kept / applied)

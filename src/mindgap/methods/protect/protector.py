@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Iterable
+from contextlib import nullcontext
 from dataclasses import asdict
 from functools import partial
 from typing import Any
@@ -61,9 +62,10 @@ class Protector:
                 count = math.ceil(SKETCHED_ROWS * len(batch) / rows)
                 sketches[name].add(sampled_rows(deployed.get_submodule(name), inputs, count, generator))
 
-        with inspecting(
-            deployed, [on_input(deployed.get_submodule(name), partial(collect, name)) for name in sketches]
-        ):
+        kind = device_of(deployed).type  # the caller's precision, without leaving casts in its cache
+        precision = torch.autocast(kind, cache_enabled=False) if torch.is_autocast_enabled(kind) else nullcontext()
+        hooks = [on_input(deployed.get_submodule(name), partial(collect, name)) for name in sketches]
+        with inspecting(deployed, hooks), precision:
             for stored in memory:
                 batch = stored.to(device_of(deployed))
                 scores, labels = scores_by_row(deployed, batch)
@@ -72,6 +74,7 @@ class Protector:
                 counts += kept.sum(dim=1).tolist()
                 labels_seen |= set(labels[kept].tolist())
                 probe = probe or (stored[:PROBE_ROWS] if kept[:PROBE_ROWS].any() else None)
+        with inspecting(deployed):
             factors = {name: sketch.factor(settings.omega) for name, sketch in sketches.items() if sketch.blocks}
         if logits:
             if outside := [label for label in labels_seen if not 0 <= label < classes]:
