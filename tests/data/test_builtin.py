@@ -13,9 +13,10 @@ import numpy as np
 import pytest
 from helpers import RunsCode, write_idx, write_images
 from PIL import Image
-from torchvision.datasets import MNIST
+from torchvision.datasets import CIFAR100, MNIST
 
 from mindgap import UserError
+from mindgap.data.download import ATTEMPTS
 from mindgap.data.sources import load_dataset
 from mindgap.data.tasks import cut_into_tasks
 
@@ -153,3 +154,47 @@ def test_clrs_with_and_without_lists(tmp_path):
     listed = load_dataset("clrs", tmp_path)
     first = cut_into_tasks(listed, "given").tasks[0]
     assert listed.labels[first.train].tolist() == listed.labels[first.test].tolist() == [0, 0, 3, 3]
+    inner = tmp_path / "CLRS" / "images"
+    inner.mkdir()
+    for name in plain.classes:
+        (root / name).rename(inner / name)
+    assert load_dataset("clrs", tmp_path, inner).fingerprint() == listed.fingerprint()
+
+
+def test_pooling_mini_imagenets_splits_is_announced(tmp_path, capsys):
+    write_images(tmp_path / "mini", ["train/n01", "train/n02", "val/n01", "val/n02"], count=3)
+    assert load_dataset("mini_imagenet", tmp_path, tmp_path / "mini").is_test.sum() == 2
+    assert "train and val are pooled" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(("ranges", "part"), [(True, 2), (True, 8), (False, 2)])
+def test_a_cut_download_resumes(ranges, part, tmp_path, monkeypatch):
+    """The server hangs up after each `part` of the file. One that knows no ranges does so only once."""
+    pixels, files = cifar_files()
+    write_archive(tmp_path / "served", files)
+    content, starts = (tmp_path / "served").read_bytes(), []
+    piece = len(content) // part + 1
+
+    class Handler(http.server.BaseHTTPRequestHandler):
+        def do_GET(self):
+            starts.append(start := int(self.headers.get("Range", "bytes=0-")[6:-1]) * ranges)
+            self.send_response(206 if start else 200)
+            self.send_header("Content-Length", str(len(content) - start))
+            self.end_headers()
+            self.wfile.write(content[start : start + piece] if ranges or len(starts) == 1 else content)
+
+        def log_message(self, *_):
+            pass
+
+    with http.server.ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
+        threading.Thread(target=server.serve_forever, args=[0.01], daemon=True).start()
+        monkeypatch.setattr(CIFAR100, "url", f"http://127.0.0.1:{server.server_port}/cifar")
+        monkeypatch.setattr(CIFAR100, "tgz_md5", hashlib.md5(content).hexdigest())
+        monkeypatch.setenv("no_proxy", "127.0.0.1")
+        monkeypatch.setenv("MINDGAP_OFFLINE", "0")
+        if part > ATTEMPTS:
+            with pytest.raises(UserError, match="Run again to resume"):
+                load_dataset("cifar100", tmp_path / "root")
+        assert np.array_equal(load_dataset("cifar100", tmp_path / "root").inputs[:6].reshape(6, -1), pixels)
+        server.shutdown()
+    assert starts == [number * piece * ranges for number in range(part)]

@@ -11,23 +11,17 @@ from PIL import Image
 from mindgap import UserError
 from mindgap.data import cache
 from mindgap.data.decoding import as_array, read_image
-from mindgap.data.sources import load_dataset
 from mindgap.data.tasks import cut_into_tasks
-
-
-@pytest.fixture
-def load(tmp_path):
-    return lambda name, **options: load_dataset("folder", tmp_path / "root", tmp_path / name, **options)
 
 
 def test_class_folders_with_clutter(tmp_path, load):
     root = write_images(tmp_path / "data", ["cat", "dog"], count=10)
-    clean = load("data")
+    clean = load("data", split="shuffled")
     write_images(root, [".ipynb_checkpoints", "__MACOSX/cat", "cat/.ipynb_checkpoints"])
     for name in (".DS_Store", "cat/._0.png", "dog/Thumbs.db", "README.txt"):
         (root / name).write_text("clutter")
     (root / "cat" / "9.png").rename(root / "cat" / "9.PNG")
-    assert load("data").fingerprint() == clean.fingerprint()
+    assert load("data", split="shuffled").fingerprint() == clean.fingerprint()
     assert (clean.classes, clean.labels[clean.is_test].tolist()) == (["cat", "dog"], [0, 0, 1, 1])
 
 
@@ -67,7 +61,7 @@ def test_limits(tmp_path, load, monkeypatch):
     for limit, cause in (
         ("cache.MAX_BYTES", "needs a cache"),
         ("decoding.MAX_PIXELS", "pixels"),
-        ("readers.folders.MAX_IMAGES", "limit"),
+        ("readers.tree.MAX_IMAGES", "limit"),
     ):
         monkeypatch.setattr(f"mindgap.data.{limit}", 5)
         with pytest.raises(UserError, match=cause):
@@ -197,6 +191,8 @@ def test_feature_vectors_train(tmp_path, train):
         ({"x": [[0.0], [np.nan]], "y": [0, 1]}, "row 1 .* not finite"),
         ({"x": np.zeros((2, 2)), "y": np.array(["a", None])}, "could run code"),
         ({"x": np.zeros((2, 2)), "y": [0.5, 1]}, "one label"),
+        ({"x": np.eye(4), "y": [0, 1, 2, -1]}, "marks rows without a label"),
+        ({"x": np.eye(12), "y": np.arange(12)}, "12 labels for 12 rows"),
         ({"pictures": np.zeros((2, 2))}, "has the arrays pictures"),
     ],
 )
@@ -211,3 +207,22 @@ def test_a_batch_for_an_existing_model(tmp_path, load):
     batch = load("data", shape=(1, 6, 4))
     assert batch.classes == ["cat"]
     assert np.array_equal(batch.inputs[2], as_array(read_image(tmp_path / "data/cat/2.png"), (1, 6, 4)))
+
+
+def test_names_that_look_alike_are_one_class(tmp_path, load):
+    write_images(tmp_path / "data", ["train/tabby cat", "train/dog", "test/tabby\xa0cat", "test/dog\u200b"])
+    np.savez(tmp_path / "a.npz", x=np.eye(3), y=["tabby cat", "tabby\xa0cat", "dog"])
+    for name, split in (("data", "stable"), ("data", "shuffled"), ("a.npz", "stable")):
+        assert load(name, split=split).classes == ["dog", "tabby cat"]
+
+
+def test_rows_of_arrays_are_named_by_their_number_in_the_file(tmp_path, load):
+    np.savez(tmp_path / "a.npz", x=np.eye(4), y=[-1, 1, -1, 1], split=["train", "val", "test", "train"])
+    np.savez(tmp_path / "b.npz", x_train=np.eye(2), y_train=[0, 1], x_test=np.eye(2)[:1], y_test=[0])
+    assert (list(load("a.npz").names), list(load("b.npz").names)) == (["0", "2", "3"], ["train/0", "train/1", "test/0"])
+
+
+def test_a_class_without_rows_is_named(tmp_path, load, capsys):
+    np.savez(tmp_path / "a.npz", x=np.eye(2), y=[0, 2], classes=["ant", "bee", "cow"])
+    assert load("a.npz").classes == ["ant", "cow"]
+    assert "left out: bee" in capsys.readouterr().err

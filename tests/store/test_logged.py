@@ -1,4 +1,10 @@
+import tempfile
+from pathlib import Path
+
+import numpy as np
 import pytest
+from hypothesis import given
+from hypothesis import strategies as st
 from worked_history import WORKED, metrics, rows
 
 from mindgap import UserError, metrics_from_csv
@@ -37,3 +43,90 @@ def test_bad_csv_names_the_line(line, cause, tmp_path):
     (tmp_path / "log.csv").write_text(f"step,task,acc\n5,1,50\n{line}\n")
     with pytest.raises(UserError, match=f"line 3.*{cause}"):
         metrics_from_csv(tmp_path / "log.csv")
+
+
+# Task 1 ends at step 500 with 95%, and is lowest at step 502.
+LOOKS = {250: [90], 500: [95], 501: [80, 20], 502: [60.25, 30], 503: [70, 40], 504: [85.5, 50], 750: [93, 90]}
+LOOKS |= {1000: [93.5, 93.5]}
+
+
+def wide(header, row="{step},{a},{b}", scale=1, looks=LOOKS):
+    cells = {step: [a if a == "" else a / scale for a in [*seen, ""]] for step, seen in looks.items()}
+    return f"{header}\n" + "".join(f"{row.format(step=t, a=c[0], b=c[1], k=1 + (t > 500))}\n" for t, c in cells.items())
+
+
+def read(tmp_path, text, **options):
+    (tmp_path / "log.csv").write_text(text, "utf-8")
+    return metrics_from_csv(tmp_path / "log.csv", **options)
+
+
+AS_LOGGED = {
+    "steps with decimals": wide("step,task_1,task_2", "{step}.000,{a},{b}"),
+    "validation": wide("step,train_acc_task_1,val_acc_task_1,val_acc_task_2,val_loss_task_1", "{step},99,{a},{b},7"),
+    "test before validation": wide("step,val_acc_task_1,test/acc/task1,test/acc/task2", "{step},9,{a},{b}"),
+    "Lightning": wide("epoch,step,val_acc/dataloader_idx_0,val_acc/dataloader_idx_1", "0,{step},{a},{b}", 100),
+    "Lightning's own rows": wide(
+        "step,train_task,val_acc/dataloader_idx_0,val_acc/dataloader_idx_1", "{step},,{a},{b}\n{step},{k}.0,,", 100
+    ),
+    "bare numbers": wide("step,1,2"),
+    "task names": wide("step,train_task,eval_task,acc", "{step},task_{k},task_1,{a}\n{step},task_{k},Task 2,{b}"),
+    "a row for each switch": wide("step,task_1,task_2,train_task\n0,,,1").replace("\n501,", "\n500,,,2\n501,"),
+    "W&B's chart": wide(
+        '"trainer/global_step","run-7 - _step","run-7 - acc/task_1","run-7 - acc/task_1__MIN","run-7 - acc/task_2"',
+        '"{step}","3","{a}","{a}","{b}"',
+    ),
+    "W&B's history": wide("_step,trainer/global_step,eval/task_1/acc,eval/task_2/acc", "7,{step},{a},{b}"),
+    "a fraction above 1": wide("step,task_1,task_2", scale=100).replace("250,0.9", "250,1.0000001"),
+}
+
+
+@pytest.mark.parametrize("form", AS_LOGGED)
+def test_logs_as_loggers_write_them(form, tmp_path, capsys):
+    found = read(tmp_path, AS_LOGGED[form])
+    assert (found["worst_drop"], found["final_acc"]) == pytest.approx((34.75, 93.5))
+    assert found["recovery_steps"] == [[None]]
+    assert ("switches=[500]" in capsys.readouterr().err) == ("train_task" not in AS_LOGGED[form])
+
+
+def test_a_file_for_each_task(tmp_path):
+    (folder := tmp_path / "export").mkdir()
+    for task, name in enumerate(["run-v3-tag-acc_task_1.csv", "run-v3-tag-acc_task_2.csv"]):
+        lines = [f"1.7e9,{step},{seen[task] / 100}\n" for step, seen in LOOKS.items() if seen[task:]]
+        for file in (folder / name, tmp_path / f"{'ba'[task]}.csv"):
+            file.write_text("Wall time,Step,Value\n" + "".join(lines))
+    for files in (folder, sorted(folder.iterdir(), reverse=True), [tmp_path / "b.csv", tmp_path / "a.csv"]):
+        assert metrics_from_csv(files)["worst_drop"] == pytest.approx(34.75)
+    with pytest.raises(UserError, match="one for each task"):
+        metrics_from_csv(tmp_path / "a.csv")
+
+
+def test_small_percentages_stay_small(tmp_path):
+    assert read(tmp_path, "step,task_1\n1,0.2%\n2,0.3 %\n")["final_acc"] == 0.3
+    for text, cause in (("1,0.93\n2,50%\n", "all one way"), ("1,0.93\n2,1.2\n", "no fraction")):
+        with pytest.raises(UserError, match=cause):
+            read(tmp_path, "step,task_1\n" + text)
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        {500: [95, 10]},
+        {step: LOOKS[step][:1] for step in (501, 502, 503, 504)},
+        {step: LOOKS[step][:1] for step in (501, 502)},
+    ],
+)
+def test_an_ambiguous_switch_is_refused(change, tmp_path):
+    text = wide("step,task_1,task_2", looks=LOOKS | change)
+    with pytest.raises(UserError, match=r"dense after step 500\. .*switches="):
+        read(tmp_path, text)
+    assert read(tmp_path, text, switches=[500])["worst_drop"] == 34.75
+
+
+@given(st.lists(st.integers(12, 90), min_size=2, max_size=4), st.integers(1, 40), st.integers(0, 10), st.randoms())
+def test_a_guess_is_right_where_every_seen_task_is_scored(lengths, every, dense, random):
+    ends = np.cumsum(lengths).tolist()
+    steps = {*range(every, ends[-1], every), *ends, *(end + 1 + n for end in ends[:-1] for n in range(dense))}
+    looks = {t: [random.randint(88, 92) for _ in range(1 + np.searchsorted(ends, t))] for t in sorted(steps)}
+    text = "step,task,acc\n" + "".join(f"{r.step},{r.eval_task},{r.correct}\n" for r in rows(looks))
+    with tempfile.TemporaryDirectory() as scratch:
+        assert read(Path(scratch), text) == metrics(looks)

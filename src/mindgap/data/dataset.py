@@ -6,6 +6,7 @@ from dataclasses import dataclass, field, replace
 
 import numpy as np
 
+from mindgap.data.keys import array_keys, draws
 from mindgap.support.errors import UserError
 from mindgap.support.randomness import generator
 
@@ -22,6 +23,12 @@ class Dataset:
     names: Sequence[str] | None = None  # (N,) each row's path within its data, or its number there
     held_out: bool = False  # whether mindgap chose the test rows, since the source has none
     sample_reason: str = ""  # why the sample stands in for the full set, if it does
+    keys: np.ndarray | None = None  # (N,) from each row's content before any scaling; see `keys.py`
+    stable_share: float = 0.0  # the share of test rows, where their keys chose them
+
+    def __post_init__(self) -> None:
+        # Losses need 64 bits, and NumPy 1 on Windows counts in 32.
+        object.__setattr__(self, "labels", np.asarray(self.labels, np.int64))
 
     def fingerprint(self) -> str:
         """The same for the same rows in the same order, wherever and however they are stored."""
@@ -32,11 +39,20 @@ class Dataset:
         digest.update("\n".join(self.classes).encode())
         return digest.hexdigest()[:16]
 
-    def with_split(self, test_share: float) -> "Dataset":
-        """Keep the source's own split, or else hold out a share of every class, the same for every run's seed."""
+    def with_split(self, test_share: float, split: str = "shuffled") -> "Dataset":
+        """Keep the source's own split, or else hold out a share, the same for every run's seed: of every class if
+        `shuffled`, and by each row's content alone if `stable`."""
         if self.is_test is not None:
             return self
-        return replace(self, is_test=stratified(self.strata(), test_share, "test"), held_out=True)
+        if split == "shuffled":
+            return replace(self, is_test=stratified(self.strata(), test_share, "test"), held_out=True)
+        keys = self.row_keys()
+        return replace(
+            self, is_test=draws(keys, "test") < test_share, held_out=True, keys=keys, stable_share=test_share
+        )
+
+    def row_keys(self) -> np.ndarray:
+        return array_keys(self.inputs) if self.keys is None else self.keys
 
     def strata(self) -> np.ndarray:
         return self.labels if self.domains is None else self.domains * len(self.classes) + self.labels
@@ -49,12 +65,17 @@ def array_digest(array: np.ndarray) -> str:
     return digest.hexdigest()
 
 
+def groups(values: np.ndarray) -> list[np.ndarray]:
+    """For each value in turn, the places that have it."""
+    order = np.argsort(values, kind="stable")
+    return np.split(order, np.flatnonzero(np.diff(values[order])) + 1) if len(values) else []
+
+
 def stratified(strata: np.ndarray, share: float, purpose: str) -> np.ndarray:
     """A mask over `share` of each stratum. A stratum of two or more rows has some on both sides."""
     mask = np.zeros(len(strata), dtype=bool)
     order = generator(0, purpose).permutation(len(strata))
-    order = order[np.argsort(strata[order], kind="stable")]
-    for rows in np.split(order, np.flatnonzero(np.diff(strata[order])) + 1):
+    for rows in (order[places] for places in groups(strata[order])):
         mask[rows[: min(max(1, round(share * len(rows))), len(rows) - 1)]] = True
     return mask
 

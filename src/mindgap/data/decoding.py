@@ -7,21 +7,26 @@ from pathlib import Path
 import numpy as np
 from PIL import Image, ImageOps, UnidentifiedImageError
 
+from mindgap.support.console import notice
 from mindgap.support.errors import UserError
 
 EXTENSIONS = (".bmp", ".gif", ".jfif", ".jpeg", ".jpg", ".pgm", ".png", ".ppm", ".tif", ".tiff", ".webp", ".avif")
 MAX_PIXELS = 150_000_000
 GREY_MODES = ("1", "L", "LA", "I", "I;16", "I;16B", "I;16L", "F")
 _EXIF_ORIENTATION = 0x0112
+_OVERSHOOT = 0.5  # of the full scale: resampling leaves floats outside their range
 
 
 @contextmanager
-def _opened(path: Path) -> Iterator[Image.Image]:
+def opened(path: Path) -> Iterator[Image.Image]:
     try:
-        with Image.open(path) as image:
+        # Given a path, Pillow maps a plain TIFF into memory, and scrambles one that is turned.
+        with path.open("rb") as file, Image.open(file) as image:
             if image.width * image.height > MAX_PIXELS:
                 raise ValueError(f"it has more than {MAX_PIXELS:,} pixels")
             yield image
+    except UserError as error:
+        raise UserError(f"{path}: {error}") from error
     except UnidentifiedImageError as error:
         raise UserError(f"{path} is not an image in a format that Pillow reads.") from error
     except (OSError, ValueError, SyntaxError, EOFError, Image.DecompressionBombError) as error:
@@ -30,24 +35,53 @@ def _opened(path: Path) -> Iterator[Image.Image]:
 
 def read_header(path: Path) -> tuple[bool, int, int]:
     """Whether the image is grey, and its height and width as shown."""
-    with _opened(path) as image:
-        # Only for JPEG: in a PNG, looking for EXIF decodes the whole file.
-        turned = image.format in ("JPEG", "MPO") and image.getexif().get(_EXIF_ORIENTATION, 1) in (5, 6, 7, 8)
+    with opened(path) as image:
+        # Pillow turns a TIFF itself. A PNG may have its tags after the pixels, and finding those decodes it all.
+        early = image.format == "PNG" and b"eXIf" not in path.read_bytes()
+        exif = Image.Image.getexif(image) if early else image.getexif()
+        turned = image.format != "TIFF" and exif.get(_EXIF_ORIENTATION, 1) in (5, 6, 7, 8)
         return (image.mode in GREY_MODES, *(image.size if turned else (image.height, image.width)))
 
 
 def read_image(path: Path) -> Image.Image:
-    with _opened(path) as image:
+    with opened(path) as image:
         image.load()
         return ImageOps.exif_transpose(image)
+
+
+def is_deep(image: Image.Image) -> bool:
+    """Whether it has more than 8 bits a pixel. Pillow's own conversion would clip those at 255."""
+    return image.mode.startswith("I") or image.mode == "F"
+
+
+def full_scale(image: Image.Image) -> tuple[int, float]:
+    """The value that stands for white in a deep image, and its brightest value. Only 16-bit files state the first."""
+    values = np.nan_to_num(np.asarray(image, np.float32), posinf=0, neginf=0)
+    low, high = float(values.min()), float(values.max())
+    scales = {"F": {1: 1 + _OVERSHOOT, 255: 255 * (1 + _OVERSHOOT / 5)}, "I": {255: 255}}.get(image.mode, {})
+    white = next((scale for scale, limit in scales.items() if high <= limit), 65535)
+    if high > 65535 or low < -white * (_OVERSHOOT / 2 if image.mode == "F" else 0):
+        raise UserError(f"The image's values run from {low:g} to {high:g}. Scale them to 0–1, 0–255 or 0–65,535.")
+    return white, high
+
+
+def check_brightness(brightest: float, white: int, source: object) -> None:
+    """Deep images become bytes, so those that use little of their range lose their content."""
+    levels = round(255 * brightest / white) + 1
+    problem = f"{source}: the brightest value is {brightest:g} of {white:,}, which leaves {levels} of 256 grey levels."
+    remedy = f"Scale the images to fill 0–{white:,}."
+    if levels <= 8:
+        raise UserError(f"{problem} {remedy}")
+    if levels <= 64:
+        notice(f"{problem} {remedy}")
 
 
 def as_array(image: Image.Image, shape: Sequence[int]) -> np.ndarray:
     """(C, H, W) bytes: upright, on white where transparent, scaled to cover H × W and cropped about the centre."""
     channels, height, width = shape
     image = ImageOps.exif_transpose(image)
-    if image.mode.startswith("I") or image.mode == "F":  # Pillow's own conversion would clip these at 255
-        values = np.asarray(image, dtype=np.float32) * (255 if image.mode == "F" else 1 / 257)
+    if is_deep(image):
+        values = np.asarray(image, dtype=np.float32) * (255 / full_scale(image)[0])
         image = Image.fromarray(np.nan_to_num(values).round().clip(0, 255).astype(np.uint8))
     if image.has_transparency_data:
         image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))

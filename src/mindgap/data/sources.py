@@ -3,16 +3,19 @@
 from collections.abc import Mapping
 from pathlib import Path
 
+from mindgap.data.cache import Decoding
 from mindgap.data.dataset import Dataset
 from mindgap.data.download import Unavailable
 from mindgap.data.readers.arrays import load_arrays
 from mindgap.data.readers.cifar import load_cifar100
 from mindgap.data.readers.clrs import load_clrs
-from mindgap.data.readers.folders import LAYOUTS, list_folder
+from mindgap.data.readers.folders import LAYOUTS
 from mindgap.data.readers.items import to_dataset
+from mindgap.data.readers.label_files import list_folder
 from mindgap.data.readers.mini_imagenet import load_mini_imagenet
 from mindgap.data.readers.mnist import load_mnist, load_sample
-from mindgap.data.readers.tables import list_table
+from mindgap.data.readers.tables import TABLES, list_table
+from mindgap.support.console import notice
 from mindgap.support.errors import UserError
 
 SOURCES = ("mnist", "cifar100", "mini_imagenet", "clrs", "folder")
@@ -35,7 +38,8 @@ def load_dataset(
     if path is not None and not path.exists():
         raise UserError(f"data.path: {path} does not exist.")
     if source == "folder":
-        return _load_own(root, path, image_size, largest_image, shape).with_split(test_share)
+        decoding = Decoding(image_size, largest_image, tuple(shape) if shape else None)
+        return _load_own(root, path, decoding, columns or {}, split).with_split(test_share, split)
     if source in ("mini_imagenet", "clrs"):
         return (load_clrs if source == "clrs" else load_mini_imagenet)(root, path, image_size)
     if image_size is not None:
@@ -50,18 +54,20 @@ def load_dataset(
         return load_sample(str(error))
 
 
-def _load_own(root: Path, path: Path | None, size: int | None, largest: int, shape: tuple[int, ...] | None) -> Dataset:
-    accepted = f"a folder ({LAYOUTS}), a .csv or .tsv list of path and label, or an .npz file"
+def _load_own(root: Path, path: Path | None, decoding: Decoding, columns: Mapping[str, str], split: str) -> Dataset:
+    accepted = f"a folder ({LAYOUTS}), a list of paths and labels ({', '.join(TABLES)}), or an .npz file"
     if path is None:
         raise UserError(f"benchmark=folder needs data.path: {accepted}.")
-    if shape and len(shape) != 3 and path.suffix.lower() != ".npz":
-        raise UserError(f"{path} gives images, but the model takes feature vectors. Give it an .npz file.")
-    if path.is_dir():
-        return to_dataset(list_folder(path), path, root, size, largest, shape)
-    if path.suffix.lower() == ".npz":
-        if size is not None:
+    as_spelled = split == "shuffled"  # runs of the first release know their classes by the very letters
+    if path.is_file() and path.suffix.lower() == ".npz":
+        if decoding.side is not None:
             raise UserError("data.image_size: applies to image files. Arrays are used at their own size.")
-        return load_arrays(path, 1 if shape else 2)
-    if path.suffix.lower() in (".csv", ".tsv", ".txt"):
-        return to_dataset(list_table(path), path, root, size, largest, shape)
-    raise UserError(f"data.path: {path} is not {accepted}.")
+        if columns:
+            notice(f"data.columns applies to lists, so it is not used for {path}.")
+        return load_arrays(path, 1 if decoding.shape else 2, as_spelled)
+    if not path.is_dir() and path.suffix.lower() not in TABLES:
+        raise UserError(f"data.path: {path} is not {accepted}.")
+    if decoding.shape and len(decoding.shape) != 3:
+        raise UserError(f"{path} gives images, but the model takes feature vectors. Give it an .npz file.")
+    items = list_folder(path, columns) if path.is_dir() else list_table(path, columns)
+    return to_dataset(items, path, root, decoding, as_spelled)

@@ -1,11 +1,12 @@
 """Cutting any data set into a sequence of tasks."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import numpy as np
 
-from mindgap.data.dataset import Dataset, stratified
+from mindgap.data.dataset import Dataset
+from mindgap.data.sides import choose_sides, moved_note, side_notes
 from mindgap.support.errors import UserError
 from mindgap.support.randomness import generator
 
@@ -27,6 +28,7 @@ class TaskSequence:
     dataset: Dataset
     tasks: list[Task]
     class_incremental: bool
+    notes: list[str] = field(default_factory=list)  # what the user should know about the rows
 
 
 def cut_into_tasks(
@@ -43,10 +45,11 @@ def cut_into_tasks(
     split: str = "shuffled",
 ) -> TaskSequence:
     """The `first` tasks of the cut. With `validation`, that share of the training rows stands in for the test rows."""
-    train, test = _split(dataset, validation)
     if cut == "auto":
         cut = "class" if dataset.domains is None else "given"
-    count = task_count or DEFAULT_TASK_COUNT
+    count, side = task_count or DEFAULT_TASK_COUNT, "validation" if validation else "test"
+    names, member = _membership(dataset, cut, seed, task_count, shuffle_classes)
+    train, test, moved = choose_sides(dataset, member, validation, split)
     if cut == "rotation":
         if dataset.inputs.ndim != 4:
             raise UserError("benchmark.cut=rotation needs images, but the data are feature vectors.")
@@ -56,7 +59,6 @@ def cut_into_tasks(
         orders = [generator(seed, "permutation", k).permutation(size) if k else None for k in range(count)]
         tasks = [Task(f"permutation {k}" if k else "original", train, test, None, o) for k, o in enumerate(orders)]
     else:
-        names, member = _membership(dataset, cut, seed, task_count, shuffle_classes)
         tasks = [Task(name, train[member[train] == k], test[member[test] == k]) for k, name in enumerate(names)]
     if order is not None:
         by_name = {task.name: task for task in tasks}
@@ -67,24 +69,22 @@ def cut_into_tasks(
         raise UserError(f"tasks={first}: this benchmark has {len(tasks)} tasks, so 1 to {len(tasks)} are allowed.")
     for task in tasks[:first]:
         if not len(task.train) or not len(task.test):
-            raise UserError(f"Task '{task.name}' has {len(task.train)} training rows and {len(task.test)} test rows.")
+            raise UserError(
+                f"Task '{task.name}' has {len(task.train)} training rows and {len(task.test)} {side} rows. "
+                "It needs both: add rows, check the spelling of its classes, or use fewer tasks."
+            )
+    notes = side_notes(dataset, [(task.train, task.test) for task in tasks[:first]], side)
+    notes += [moved_note(dataset, moved, side)] if len(moved) else []
     classes = np.concatenate([np.unique(dataset.labels[task.train]) for task in tasks])
-    return TaskSequence(dataset, tasks[:first], class_incremental=len(set(classes)) == len(classes))
-
-
-def _split(dataset: Dataset, validation: float) -> tuple[np.ndarray, np.ndarray]:
-    assert dataset.is_test is not None
-    train = np.flatnonzero(~dataset.is_test)
-    if not validation:
-        return train, np.flatnonzero(dataset.is_test)
-    held_out = stratified(dataset.strata()[train], validation, "validation")
-    return train[~held_out], train[held_out]
+    return TaskSequence(dataset, tasks[:first], len(set(classes)) == len(classes), notes)
 
 
 def _membership(
     dataset: Dataset, cut: str, seed: int, task_count: int | None, shuffle_classes: bool
 ) -> tuple[list[str], np.ndarray]:
     """The tasks' names, and each row's task."""
+    if cut in ("rotation", "permutation"):  # every task has all the rows
+        return [], np.zeros_like(dataset.labels)
     if cut == "given":
         if dataset.domains is None:
             raise UserError("benchmark.cut=given needs task labels: a folder per task, or a task column or array.")

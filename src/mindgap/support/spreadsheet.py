@@ -1,88 +1,126 @@
-"""Reading CSV and TSV files as spreadsheets really save them."""
+"""Reading text files, and tables as spreadsheets really save them."""
 
-import codecs
 import csv
 import io
 import re
 import unicodedata
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass
+from itertools import islice
 from pathlib import Path
+from typing import TYPE_CHECKING
 
+from charset_normalizer import from_bytes
+
+from mindgap.support.console import notice
 from mindgap.support.errors import UserError
+
+if TYPE_CHECKING:
+    import pandas as pd
 
 DELIMITERS = ",;\t|"
 HEADER_WITHIN_ROWS = 50
 MAX_BYTES = 2**30
-_MARKS = {codecs.BOM_UTF32_LE: "utf-32", codecs.BOM_UTF16_LE: "utf-16", codecs.BOM_UTF16_BE: "utf-16"}
-
-
-@dataclass(frozen=True)
-class Sheet:
-    path: Path
-    columns: list[str]
-    rows: dict[int, dict[str, str]]  # by line number, then column
-
-    def error(self, line: int, problem: str) -> UserError:
-        return UserError(f"{self.path}, line {line}: {problem}.")
+_ENCODINGS = ["utf_8", "utf_16", "utf_32", "cp1252"]
+_SPARE_COLUMNS = 16  # rows often end in more delimiters than their header
 
 
 def read_text(path: Path) -> str:
-    """UTF-8 or UTF-16, and failing those the Western code page of Windows."""
+    """UTF-8, UTF-16 or the Western code page of Windows, with one kind of line end and of accent."""
     if path.stat().st_size > MAX_BYTES:
         raise UserError(f"{path} is larger than {MAX_BYTES // 2**30} GiB, the limit for a text file.")
     content = path.read_bytes()
     if content.startswith((b"PK\x03\x04", b"\xd0\xcf\x11\xe0")):
         raise UserError(f"{path} is a workbook or an archive, not text. Save it as CSV.")
-    encodings = [name for mark, name in _MARKS.items() if content.startswith(mark)][:1] or ["utf-8-sig", "cp1252"]
-    if encodings[0] == "utf-8-sig" and b"\0" in content[:200]:  # UTF-16 without its mark
-        encodings = ["utf-16-le" if content.index(b"\0") % 2 else "utf-16-be"]
-    for encoding in encodings:
+    # Names and numbers are no prose. With a sample of one character, what decodes counts, not what looks likely.
+    match = from_bytes(
+        content, steps=1, chunk_size=1, threshold=100, cp_isolation=_ENCODINGS, preemptive_behaviour=False
+    ).best()
+    if match is None:
+        raise UserError(f"{path} is not in UTF-8, UTF-16 or Windows-1252. Save it as CSV in UTF-8.")
+    if match.encoding == "cp1252":
+        notice(f"{path} is read as Windows-1252. If its letters come out wrong, save it in UTF-8.")
+    return unicodedata.normalize("NFC", re.sub("\r\n?", "\n", re.sub("[\0\x1a\ufeff]", "", str(match))))
+
+
+def slug(heading: str) -> str:
+    """A heading in lower case, with underscores between its words."""
+    return re.sub(r"[\W_]+", "_", heading.lower()).strip("_")
+
+
+@dataclass(frozen=True)
+class Sheet:
+    path: Path
+    headings: list[str]
+    cells: "pd.DataFrame"  # stripped text, by line number and by the place of the heading
+    delimiter: str = ","
+
+    def error(self, line: int, problem: str) -> UserError:
+        return UserError(f"{self.path}, line {line}: {problem}.")
+
+    def only(self, places: list[int], role: str, remedy: str = "Rename one") -> int:
+        """The one column that can have this role."""
+        if len(places) > 1:
+            names = " and ".join(self.headings[place] for place in places[:2])
+            raise UserError(f"{self.path}: the columns {names} could both be the {role}. {remedy}.")
+        return places[0]
+
+
+class TextTable:
+    """A file whose delimiter and header are still to be found."""
+
+    def __init__(self, path: Path) -> None:
+        self.path, self._text = path, read_text(path)
+
+    def openings(self, delimiters: str = DELIMITERS) -> Iterator[tuple[str, int, list[str]]]:
+        """For each delimiter, the numbers and cells of the first lines that are not blank."""
+        lines = list(islice(re.finditer(r"^.*\S.*$", self._text, re.MULTILINE), 4 * HEADER_WITHIN_ROWS))
+        numbers = [self._text.count("\n", 0, line.start()) + 1 for line in lines]
+        for delimiter in delimiters:
+            texts = (line[0][: csv.field_size_limit()] for line in lines)
+            rows = (next(csv.reader([text], delimiter=delimiter, skipinitialspace=True)) for text in texts)
+            stripped = ((delimiter, n, [cell.strip() for cell in row]) for n, row in zip(numbers, rows, strict=True))
+            yield from islice((row for row in stripped if any(row[2])), HEADER_WITHIN_ROWS)
+
+    def sheet(self, delimiter: str, start: int, headings: list[str]) -> Sheet:
+        """The rows from line `start` on, without blank ones."""
+        import pandas as pd  # slow to import
+
+        body, width = "".join(self._text.split("\n", start - 1)[start - 1 :]), len(headings)
         try:
-            return unicodedata.normalize("NFC", content.decode(encoding).lstrip("\ufeff").rstrip("\x1a"))
-        except UnicodeDecodeError:
-            continue
-    raise UserError(f"{path} is not in UTF-8, UTF-16 or Windows-1252. Save it as CSV in UTF-8.")
+            cells = pd.read_csv(
+                io.StringIO(delimiter.join("x" * (width + _SPARE_COLUMNS)) + "\n" + body),
+                sep=delimiter,
+                header=None,
+                dtype=object,
+                na_filter=False,
+                skip_blank_lines=False,
+                skipinitialspace=True,
+                low_memory=False,
+            )[1:]
+        except pd.errors.ParserError as error:
+            problem = re.sub(r"(?<=line )\d+", lambda n: str(int(n[0]) + start - 2), str(error).split(": ")[-1].strip())
+            raise UserError(f"{self.path} is no table: {problem}. Check its quotes and delimiters.") from error
+        cells.index += start - 1
+        cells = cells.loc[:, (cells.columns < width) | (cells.to_numpy() != "").any(axis=0)]
+        if '"' in body:  # a quoted cell may span lines
+            cells.index += sum(cells[place].str.count("\n") for place in cells).cumsum().shift(fill_value=0).to_numpy()
+        cells = cells.map(str.strip)
+        # Files that were joined repeat their header.
+        cells = cells[(cells != "").any(axis=1) & (cells.iloc[:, :width] != headings).any(axis=1)]
+        sheet = Sheet(self.path, headings, cells.iloc[:, :width], delimiter)
+        if (long := (cells.iloc[:, width:] != "").any(axis=1)).any():
+            count = cells.columns[cells.loc[long.idxmax()] != ""][-1] + 1
+            raise sheet.error(long.idxmax(), f"{count} cells under {width} headings. Quote cells with {delimiter!r}")
+        if cells.empty:
+            raise UserError(f"{self.path} has no rows under its header.")
+        return sheet
 
+    def pairs(self, start: int) -> Sheet:
+        """The rows of a list with no header, each cut in two at its last white space."""
+        import pandas as pd
 
-def read_sheet(path: Path, name_column: Callable[[str], str | None], required: set[str]) -> Sheet:
-    """The rows under the first line that has the `required` columns.
-
-    `name_column` gets each heading in lower case with underscores, and names its column, or skips it with None."""
-    text = read_text(path)
-    for delimiter in DELIMITERS:
-        lines = _lines(path, text, delimiter, strict=False)
-        for _, (header_line, header) in zip(range(HEADER_WITHIN_ROWS), lines, strict=False):
-            names = [name_column(re.sub(r"[\W_]+", "_", cell.lower()).strip("_")) for cell in header]
-            if required <= set(names):
-                return _sheet(path, text, delimiter, header_line, header, names)
-    raise UserError(f"{path} has no header with the columns {' and '.join(sorted(required))}.")
-
-
-def _sheet(path: Path, text: str, delimiter: str, start: int, header: list[str], names: list[str | None]) -> Sheet:
-    sheet = Sheet(path, [name for name in names if name], {})
-    for name in sheet.columns:
-        if len(same := [cell for cell, other in zip(header, names, strict=True) if other == name]) > 1:
-            raise sheet.error(start, f"the columns {' and '.join(same)} could both be the {name}. Rename one")
-    for line, cells in _lines(path, text, delimiter, strict=True):
-        if line <= start or cells == header:  # files that were joined repeat their header
-            continue
-        if any(cells[len(header) :]):
-            raise sheet.error(line, f"{len(cells)} cells under {len(header)} headings. Quote cells with {delimiter!r}")
-        cells += [""] * (len(header) - len(cells))
-        sheet.rows[line] = {name: cell for name, cell in zip(names, cells, strict=False) if name}
-    if not sheet.rows:
-        raise UserError(f"{path} has no rows under its header.")
-    return sheet
-
-
-def _lines(path: Path, text: str, delimiter: str, strict: bool) -> Iterator[tuple[int, list[str]]]:
-    """The lines that are not blank. The wrong delimiter breaks quoting, so only a `strict` reading reports that."""
-    reader = csv.reader(io.StringIO(text, newline=""), delimiter=delimiter, skipinitialspace=True)
-    try:
-        for cells in reader:
-            if any(cells := [cell.strip() for cell in cells]):
-                yield reader.line_num, cells
-    except csv.Error as error:
-        if strict:
-            raise UserError(f"{path}, line {reader.line_num}: {error}.") from error
+        lines = pd.Series(self._text.split("\n"), dtype=object).str.strip()
+        lines.index += 1
+        cells = lines[(lines != "") & (lines.index >= start)].str.rsplit(n=1, expand=True)
+        return Sheet(self.path, ["1", "2"], cells.reindex(columns=[0, 1]).fillna(""), " ")

@@ -2,12 +2,16 @@
 
 import zipfile
 import zlib
+from collections.abc import Sequence
 from pathlib import Path
 
 import numpy as np
 
 from mindgap.data.dataset import Dataset
-from mindgap.data.readers.items import SPLITS, encode, natural, task_order, used_splits
+from mindgap.data.decoding import check_brightness
+from mindgap.data.keys import array_keys
+from mindgap.data.readers.labels import SPLITS, encode_classes, encode_tasks, used_splits
+from mindgap.support.console import notice
 from mindgap.support.errors import UserError
 
 MAX_BYTES = 16 * 2**30  # an archive cannot be mapped, so it has to fit in memory
@@ -20,13 +24,28 @@ _NAMES = {
 _ACCEPTED = "x and y, or x_train, y_train, x_test and y_test; optionally task, split and classes"
 
 
-def load_arrays(path: Path, fewest_classes: int = 2) -> Dataset:
+class _Numbers(Sequence[str]):
+    """Each row's number in the file, such as 7, or test/7 where each split has its own arrays."""
+
+    def __init__(self, numbers: np.ndarray, parts: np.ndarray, affixes: list[str]) -> None:
+        self._numbers, self._parts, self._affixes = numbers, parts, affixes
+
+    def __len__(self) -> int:
+        return len(self._numbers)
+
+    def __getitem__(self, row: int) -> str:  # type: ignore[override]
+        return f"{self._affixes[self._parts[row]]}/{self._numbers[row]}".lstrip("/")
+
+
+def load_arrays(path: Path, fewest_classes: int = 2, as_spelled: bool = False) -> Dataset:
     arrays = _read(path)
     affixes = [affix for affix in SPLITS if _find(arrays, "inputs", affix) is not None] or [""]
     parts = [_part(arrays, affix, path) for affix in affixes]
     if len({(part["inputs"].shape[1:], *part) for part in parts}) > 1:
         raise UserError(f"{path}: the splits differ in the shape of their rows, or in which arrays they have.")
     pool = {key: np.concatenate([part[key] for part in parts]) if affixes[1:] else parts[0][key] for key in parts[0]}
+    pool["numbers"] = np.concatenate([np.arange(len(part["labels"])) for part in parts])
+    pool["parts"] = np.repeat(np.arange(len(parts)), [len(part["labels"]) for part in parts])
     is_test = None
     if "splits" in pool:
         if unknown := {name for name in _texts(pool["splits"]) if name.lower() not in SPLITS}:
@@ -35,13 +54,14 @@ def load_arrays(path: Path, fewest_classes: int = 2) -> Dataset:
         used = np.isin(splits, list(used_splits(set(splits), path)))
         pool = pool if used.all() else {key: values[used] for key, values in pool.items()}
         is_test = splits[used] != "train" if len(set(splits)) > 1 else None
-    labels = _label_names(pool["labels"], arrays.get("classes"), path)
-    classes, tasks = sorted(set(labels), key=natural), task_order(_texts(pool["tasks"])) if "tasks" in pool else []
-    if len(classes) < fewest_classes:
-        raise UserError(f"{path} has fewer than two classes.")
-    domains = encode(_texts(pool["tasks"]), tasks, "task", path) if tasks else None
+    named = arrays.get("classes")
+    labels, classes = encode_classes(_label_names(pool["labels"], named, path), path, fewest_classes, as_spelled)
+    if named is not None and len(classes) < named.size and (unused := set(_texts(named)) - set(classes)):
+        notice(f"{path} has no rows of these classes, so they are left out: {', '.join(sorted(unused))}.")
+    domains, tasks = encode_tasks(_texts(pool["tasks"]), path, as_spelled) if "tasks" in pool else (None, [])
+    values, names = _channels_first(pool["inputs"], path), _Numbers(pool["numbers"], pool["parts"], affixes)
     return Dataset(
-        _inputs(pool["inputs"], path), encode(labels, classes, "class", path), classes, is_test, domains, tasks
+        _scaled(values, path), labels, classes, is_test, domains, tasks, names=names, keys=array_keys(values)
     )
 
 
@@ -69,6 +89,8 @@ def _part(arrays: dict[str, np.ndarray], affix: str, path: Path) -> dict[str, np
         raise UserError(f"{path} has the arrays {', '.join(arrays)}. Accepted: {_ACCEPTED}.")
     if len({len(values) for values in part.values()}) > 1:
         raise UserError(f"{path} has {' but '.join(f'{len(values)} {role}' for role, values in part.items())}.")
+    if not len(part["labels"]):
+        raise UserError(f"{path} has no {affix} rows.".replace("  ", " "))
     return part | ({"splits": np.full(len(part["labels"]), affix)} if affix else {})
 
 
@@ -81,7 +103,9 @@ def _texts(values: np.ndarray) -> list[str]:
 def _label_names(labels: np.ndarray, classes: np.ndarray | None, path: Path) -> list[str]:
     if labels.ndim == 2 and labels.shape[1] > 1 and np.isin(labels, (0, 1)).all() and (labels.sum(axis=1) == 1).all():
         labels = labels.argmax(axis=1)
-    if labels.size != len(labels) or (labels.dtype.kind == "f" and not (labels == labels.round()).all()):
+    if labels.size != len(labels) or (
+        labels.dtype.kind == "f" and not (np.isfinite(labels) & (labels == labels.round())).all()
+    ):
         raise UserError(f"{path}: each row needs one label, a whole number or a name.")
     if classes is None or labels.dtype.kind in "SU":
         return _texts(labels)
@@ -90,17 +114,21 @@ def _label_names(labels: np.ndarray, classes: np.ndarray | None, path: Path) -> 
     return _texts(classes.reshape(-1)[labels.astype(int)])
 
 
-def _inputs(inputs: np.ndarray, path: Path) -> np.ndarray:
+def _channels_first(inputs: np.ndarray, path: Path) -> np.ndarray:
     if inputs.dtype.kind not in "buif" or not 2 <= inputs.ndim <= 4:
         raise UserError(f"{path}: the inputs are {inputs.shape} of {inputs.dtype}, not rows of numbers or images.")
     if not (finite := np.isfinite(inputs).reshape(len(inputs), -1).all(axis=1)).all():
         raise UserError(f"{path}: row {finite.argmin()} of the inputs has a value that is not finite.")
+    inputs = inputs[:, None] if inputs.ndim == 3 else inputs
+    return inputs.transpose(0, 3, 1, 2) if inputs.ndim == 4 and inputs.shape[3] <= 4 < inputs.shape[1] else inputs
+
+
+def _scaled(inputs: np.ndarray, path: Path) -> np.ndarray:
+    """Images of whole numbers as bytes, and all else as floats."""
     if inputs.ndim == 2:
         return inputs.astype(np.float32, copy=False)
-    inputs = inputs[:, None] if inputs.ndim == 3 else inputs
-    if inputs.shape[3] <= 4 < inputs.shape[1]:
-        inputs = inputs.transpose(0, 3, 1, 2)
-    if inputs.dtype == np.uint16:
+    if inputs.dtype == np.uint16 and (brightest := int(inputs.max())) > 255:
+        check_brightness(brightest, 65535, path)
         inputs = (inputs / np.float32(257)).round().astype(np.uint8)
     bytes_in_another_type = inputs.min() >= 0 and 1 < inputs.max() <= 255 and not (inputs % 1).any()
     return np.ascontiguousarray(inputs, np.uint8 if inputs.dtype == np.uint8 or bytes_in_another_type else np.float32)

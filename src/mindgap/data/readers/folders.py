@@ -1,81 +1,174 @@
 """Images in a folder per class, with a level for the split, a level for the task, both or neither above it."""
 
-import os
-import unicodedata
+import re
 from collections import Counter
+from dataclasses import dataclass, field
 from pathlib import Path
 
-from mindgap.data.cache import MAX_IMAGES
-from mindgap.data.decoding import EXTENSIONS
-from mindgap.data.readers.items import SPLITS, Item, natural
-from mindgap.support.console import notice
+from mindgap.data.readers.items import Item
+from mindgap.data.readers.labels import NO_LABEL, SPLITS, split_in
+from mindgap.data.readers.tree import AUXILIARY, Folder
 from mindgap.support.errors import UserError
 
 LAYOUTS = "CLASS/image or TASK/CLASS/image, each with or without train/ and test/ (or val/) above the classes"
-_CLUTTER = ("__macosx", "__pycache__", "@eadir", "$recycle.bin", "thumbs.db", "desktop.ini", "icon\r")
-_MAX_DEPTH = 6
+_CONTAINER = r"(jpeg|all_?)?images?|imgs?|jpe?g|png"  # says only that images are inside
+_SERIAL = r"(part|shard|chunk|batch|fold|folder|dir|split|set|images|week|day|month|session|task|video|clip)[\W_]*\d+"
+_FILLERS = {"set", "data", "dataset", "images", "image", "imgs", "split"}
+_TO_PREDICT = {"pred", "predict", "prediction", "predictions", "submission", *NO_LABEL}
+Parts = tuple[str, ...]
 
 
-def is_clutter(name: str) -> bool:
-    return name.startswith(".") or name.lower() in _CLUTTER
+@dataclass
+class Layout:
+    """What the folders' names say."""
+
+    items: list[Item] = field(default_factory=list)
+    unlabelled: list[Item] = field(default_factory=list)  # in a split's folder, or at the top, but in no class's
+    notes: list[str] = field(default_factory=list)
+    doubt: str = ""  # why the classes may be none
 
 
-def image_folders(root: Path) -> dict[Path, list[Path]]:
-    """The images of every folder that has some, and the empty list for a folder with nothing below it."""
-    found, count, skipped = {}, 0, []
+def read_layout(root: Path, folders: list[Folder]) -> Layout:
+    layout, names = Layout(), FolderNames(folders)
+    places: dict[Parts, tuple[str, list[str]]] = {}
+    filled = []
+    for folder in (folder for folder in folders if folder.images):
+        if (place := names.place(folder.parts)) is None:
+            layout.notes[:1] = layout.notes[:1] or [
+                f"Skipping {folder.path} and its like: they hold no labelled examples."
+            ]
+        elif not place[1] or (place[0] in ("test", "val") and place[1] == ["unknown"] and names.is_alone(folder.parts)):
+            layout.unlabelled += [Item(file, "", place[0]) for file in folder.files(folder.images)]
+        else:
+            places[folder.parts] = place
+            filled.append(folder)
+    if not filled:
+        raise UserError(f"{root} has no class folders with images.")
+    ((usual, _),) = Counter((bool(split), len(levels)) for split, levels in places.values()).most_common(1)
+    for folder in filled:
+        split, levels = places[folder.parts]
+        if (bool(split), len(levels)) != usual:
+            raise UserError(f"{folder.files(folder.images)[0]} is not at the level of a class folder.")
+    task, label = _levels(root, [levels for _, levels in places.values()], usual[0], layout)
+    for folder in filled:
+        split, levels = places[folder.parts]
+        name, part = levels[label], "" if task is None else levels[task]
+        layout.items += [Item(file, name, split, part) for file in folder.files(folder.images)]
+    trained = {levels[label] for split, levels in places.values() if split in ("", "train")}
+    depths = {len(parts) for parts in places}
+    for folder in (folder for folder in folders if len(folder.parts) in depths):
+        if folder.is_leaf and not folder.images and trained and (place := names.place(folder.parts)):
+            beside_classes = (bool(place[0]), len(place[1])) == usual and names.has_images(folder.parts[:-1])
+            if beside_classes and place[1][label] not in trained and not _is(AUXILIARY, place[1][label]):
+                raise EmptyClass(f"{folder.path} is an empty class: it has no images. Fill it or remove it.")
+    return layout
 
-    def fail(error: OSError) -> None:
-        raise error
 
-    for name, children, files in os.walk(root, onerror=fail, followlinks=True):
-        folder = Path(name)
-        children[:] = sorted((child for child in children if not is_clutter(child)), key=natural)
-        if len(folder.relative_to(root).parts) > _MAX_DEPTH:
-            raise UserError(f"{folder} lies too deep. Accepted: {LAYOUTS}.")
-        visible = [file for file in files if not is_clutter(file)]
-        images = [folder / file for file in visible if file.lower().endswith(EXTENSIONS)]
-        skipped += [folder / file for file in visible if images and not file.lower().endswith(EXTENSIONS)]
-        if images or not children:
-            found[folder] = images
-        if (count := count + len(images)) > MAX_IMAGES:
-            raise UserError(f"{root} has more than {MAX_IMAGES:,} images, which is the limit.")
-    if skipped:
-        notice(f"Skipping {len(skipped)} files that are not images of a known type, such as {skipped[0]}.")
-    return found
+class EmptyClass(UserError):
+    """The layout is understood, but a class's folder has no images."""
 
 
-def list_folder(root: Path) -> list[Item]:
-    folders = image_folders(root)
-    if (loose := folders.pop(root, None)) and any(folders.values()):
-        notice(f"Skipping {len(loose)} images that are in no class folder, such as {loose[0]}.")
-    if not any(folders.values()):
-        raise UserError(f"{root} has no class folders with images. Accepted: {LAYOUTS}.")
-    places = {folder: _place(folder.relative_to(root).parts) for folder in folders}
-    filled = {folder: place for folder, place in places.items() if folders[folder]}
-    ((usual, _),) = Counter((bool(split), len(names)) for split, names in filled.values()).most_common(1)
-    for folder, (split, names) in filled.items():
-        if (bool(split), len(names)) != usual or not names:
-            raise UserError(f"{folders[folder][0]} is not at the level of a class folder. Accepted: {LAYOUTS}.")
-    # A level that is the same everywhere, such as the archive's own folder or images/, says nothing.
-    levels = [level for level in range(usual[1]) if len({names[level] for _, names in filled.values()}) > 1] or [-1]
+def _is(pattern: str, name: str) -> bool:
+    return bool(re.fullmatch(pattern, name.lower()))
+
+
+def _levels(root: Path, paths: list[list[str]], has_split: bool, layout: Layout) -> tuple[int | None, int]:
+    """Which level names the task, if any, and which the class."""
+    names = [sorted({path[level] for path in paths}) for level in range(len(paths[0]))]
+    serial = [all(_is(_SERIAL, name) for name in level) for level in names]
+    # A level that is the same everywhere, such as the archive's own folder, says nothing.
+    levels, last = [level for level, seen in enumerate(names) if len(seen) > 1], len(names) - 1
+    if not levels or (levels[-1] != last and serial[levels[-1]]):
+        levels.append(last)
     if len(levels) > 2:
-        raise UserError(f"{next(iter(filled))} lies too deep. Accepted: {LAYOUTS}.")
-    items = [
-        Item(image, names[levels[-1]], split, names[levels[0]] if len(levels) == 2 else "")
-        for folder, (split, names) in filled.items()
-        for image in folders[folder]
-    ]
-    trained = {item.label for item in items if item.split in ("", "train")}
-    for folder, (split, names) in places.items():
-        if (bool(split), len(names)) == usual and names[levels[-1]] not in trained and trained and not folders[folder]:
-            raise UserError(f"{folder} is an empty class: it has no images. Fill it or remove it.")
-    return items
+        raise UserError(f"{root.joinpath(*paths[0])} lies too deep.")
+    *task, label = levels
+    classes = ", ".join(names[label][:3]) + (", …" if names[label][3:] else "")
+    told = {} if has_split else {SPLITS[name.lower()]: name for name in names[label] if name.lower() in SPLITS}
+    if len(told) > 1 or any(_is(_CONTAINER, name) for name in names[label]):
+        raise UserError(f"The folders in {root} ({classes}) are not all classes.")
+    for name in told.values():
+        layout.notes.append(f"The folder {name} is read as a class. If its images have no labels, move it elsewhere.")
+    tasks = names[task[0]] if task else []
+    # CLASS/SUBJECT/image looks just like tasks that each bring their own classes.
+    nested = tasks and len({(path[task[0]], path[label]) for path in paths}) == len(names[label])
+    if serial[label]:
+        layout.doubt = f"The folders {classes} look like parts of the data, not like classes."
+    elif label != last:
+        layout.notes.append(f"The classes are taken to be {classes}, each with a folder {names[last][0]} in it.")
+    elif any(split_in(name)[0] for name in tasks):
+        layout.notes.append(f"{', '.join(tasks[:3])} are read as tasks. For a split, name them train and test.")
+    elif nested and not serial[task[0]]:
+        layout.notes.append(f"{', '.join(tasks[:3])} are read as tasks, and {classes} as their classes.")
+    return (task[0] if task else None), label
 
 
-def _place(parts: tuple[str, ...]) -> tuple[str, list[str]]:
-    """A folder's split, and its other levels. macOS stores accents decomposed."""
-    names = [unicodedata.normalize("NFC", part) for part in parts]
-    for index, name in enumerate(names[:-1] or names):
-        if name.lower() in SPLITS:
-            return SPLITS[name.lower()], names[:index] + names[index + 1 :]
-    return "", names
+class FolderNames:
+    """What each folder's name means, which depends on its neighbours: beside bus/ and car/, train/ is a class."""
+
+    def __init__(self, folders: list[Folder]) -> None:
+        self._children: dict[Parts, set[str]] = {}  # those with images at or below them
+        for parts in (folder.parts for folder in folders if folder.images):
+            self._children.setdefault(parts, set())
+            for depth, name in enumerate(parts):
+                self._children.setdefault(parts[:depth], set()).add(name)
+        self._meanings: dict[Parts, dict[str, tuple[str, str] | None]] = {}
+
+    def has_images(self, parts: Parts) -> bool:
+        return parts in self._children
+
+    def is_alone(self, parts: Parts) -> bool:
+        """Whether it is the only folder in its parent, and no other folder has its name."""
+        return len(self._children[parts[:-1]]) == 1 == sum(parts[-1] in names for names in self._children.values())
+
+    def place(self, parts: Parts) -> tuple[str, list[str]] | None:
+        """A folder's split and its other levels, or None if it holds no examples."""
+        split, levels = "", []
+        for depth, name in enumerate(parts):
+            if (parent := parts[:depth]) not in self._meanings:
+                self._meanings[parent] = self._read(parent)
+            if (meaning := self._meanings[parent].get(name, ("", name))) is None:
+                return None
+            if meaning[0] and split and name != parts[depth - 1]:
+                meaning = "", name
+            split = split or meaning[0]
+            levels += [meaning[1]] if meaning[1] else []
+        return split, levels
+
+    def _read(self, parent: Parts) -> dict[str, tuple[str, str] | None]:
+        """For the folders in `parent` that are no plain level: their split and what is left of their name."""
+        names = self._children.get(parent, set())
+        nested = {name for name in names if self._children[(*parent, name)]}
+        beside_data = any(
+            _is(_CONTAINER, n) or (split_in(n)[0] and (n in nested or n.lower() not in SPLITS)) for n in names
+        )
+        beside_data |= len({SPLITS.get(name.lower()) for name in names} - {None}) > 1
+        skipped = {name for name in names if name.lower() in NO_LABEL}
+        if beside_data:
+            skipped |= {name for name in names if _is(AUXILIARY, name) or _TO_PREDICT & set(split_in(name)[1])}
+        meanings: dict[str, tuple[str, str] | None] = dict.fromkeys(skipped)
+        names = names - skipped
+        if splits := _splits(names):
+            return meanings | splits
+        for name in names:
+            repeats = len(names) == 1 and parent[-1:] == (name,) and split_in(name)[0]
+            is_top = not parent and len(names) == 1
+            if name.lower() in SPLITS and (name in nested or nested & names or is_top):
+                meanings[name] = SPLITS[name.lower()], ""
+            elif repeats or (len(names) == 1 and _is(_CONTAINER, name)):  # seg_train/seg_train, n01443537/images
+                meanings[name] = "", ""
+        return meanings
+
+
+def _splits(names: set[str]) -> dict[str, tuple[str, str] | None]:
+    """Splits such as train and test, seg_train and seg_test, or week1_train and week1_test, if all `names` are such."""
+    read = {name: split_in(name) for name in names}
+    rests = {name: "_".join(word for word in words if word not in _FILLERS) for name, (_, words) in read.items()}
+    kinds = [split for split, _ in read.values()]
+    if not all(kinds) or len(set(kinds)) < 2:
+        return {}
+    if len(set(kinds)) == len(kinds) and len({re.sub(r"[\d_]+", "", rest) for rest in rests.values()}) == 1:
+        return {name: (read[name][0], "") for name in names}
+    if min(Counter(rests.values()).values()) > 1:
+        return {name: (read[name][0], re.sub(r"(?<=\D)_(?=\d)", "", rests[name])) for name in names}
+    return {}

@@ -4,12 +4,15 @@ from pathlib import Path
 
 import numpy as np
 
-from mindgap.data.cache import Built, cached
+from mindgap.data.cache import Built, Decoding, cached
 from mindgap.data.dataset import Dataset
-from mindgap.data.readers.folders import list_folder
-from mindgap.data.readers.items import Item, natural, to_dataset
+from mindgap.data.readers.items import Item, to_dataset
+from mindgap.data.readers.label_files import list_folder
+from mindgap.data.readers.labels import natural
 from mindgap.data.readers.pickles import read_pickle
-from mindgap.data.readers.tables import list_table
+from mindgap.data.readers.tables import read_list
+from mindgap.data.readers.tree import Finder
+from mindgap.support.console import notice
 from mindgap.support.errors import UserError
 
 SIZE, TEST_SHARE = 84, 100 / 600
@@ -29,12 +32,23 @@ def load_mini_imagenet(root: Path, path: Path | None, size: int | None) -> Datas
             raise UserError(f"data.image_size={size}: the pickles of mini-ImageNet are read at their own size.")
         return _from_pickles(root, folder).with_split(TEST_SHARE)
     if (folder / "images").is_dir() and any(folder.glob("*.csv")):
-        items = [item for file in _three(folder, "{}.csv") for item in list_table(file, folder / "images")]
+        finder = Finder(folder / "images")
+        items = [
+            item._replace(split=file.stem)
+            for file in _three(folder, "{}.csv")
+            for item in read_list(file, {}, finder, finder.root).items
+        ]
     elif folder.is_dir() and folder != root:
-        items = list_folder(folder)
+        items = list_folder(folder, {})
     else:
         raise UserError(f"There is no mini-ImageNet in {base}. {_ADVICE}")
-    return to_dataset([Item(i.path, i.label) for i in items], folder, root, size or SIZE, SIZE).with_split(TEST_SHARE)
+    if len(splits := sorted({item.split for item in items} - {""})) > 1:
+        notice(
+            f"{folder}: {' and '.join(splits)} are pooled, and a sixth of each class is held out, as in the papers. "
+            "benchmark=folder keeps a split as it is."
+        )
+    items = [Item(item.path, item.label) for item in items]
+    return to_dataset(items, folder, root, Decoding(size or SIZE, SIZE)).with_split(TEST_SHARE)
 
 
 def _three(folder: Path, pattern: str) -> list[Path]:

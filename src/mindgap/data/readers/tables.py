@@ -1,73 +1,80 @@
-"""Images named in a CSV or TSV list, with their labels and, optionally, their tasks and splits."""
+"""Images named in a list, with their labels and, optionally, their tasks and splits."""
 
 import os
-import re
-import unicodedata
-from collections.abc import Callable
-from functools import cache
+from collections.abc import Mapping
+from dataclasses import dataclass
 from pathlib import Path
 
-from mindgap.data.readers.items import SPLITS, Item
-from mindgap.support.spreadsheet import read_sheet
+from mindgap.data.readers.columns import find_roles, open_list
+from mindgap.data.readers.items import Item
+from mindgap.data.readers.labels import SPLITS, as_seen, split_in
+from mindgap.data.readers.tree import Finder
+from mindgap.support.console import notice
+from mindgap.support.spreadsheet import Sheet
 
-_HEADINGS = {
-    "path": ("path", "file", "filename", "file_name", "filepath", "file_path", "image", "image_path", "img_path"),
-    "label": ("label", "class", "class_name", "category", "target"),
-    "task": ("task", "domain"),
-    "split": ("split", "set", "subset"),
-}
-
-
-def _column(heading: str) -> str | None:
-    return next((name for name, headings in _HEADINGS.items() if heading in headings), None)
+TABLES = (".csv", ".tsv", ".txt", ".jsonl")
 
 
-def list_table(path: Path, images: Path | None = None) -> list[Item]:
-    """Relative paths start at `images`, by default the list's own folder."""
-    sheet, find = read_sheet(path, _column, {"path", "label"}), finder(images or path.parent)
-    columns = [name for name in sheet.columns if name in ("path", "label") or any(r[name] for r in sheet.rows.values())]
-    items: dict[tuple[Path, str], Item] = {}
-    for line, row in sheet.rows.items():
-        if empty := [name for name in columns if not row[name]]:
-            raise sheet.error(line, f"the {empty[0]} is empty")
-        split = row.get("split", "").lower()
-        if split and split not in SPLITS:
-            raise sheet.error(line, f"the split {row['split']!r} is none of train, test and val")
-        if (file := find(row["path"])) is None:
-            raise sheet.error(line, f"there is no file {row['path']}, looking from {images or path.parent}")
-        item = Item(file, row["label"], SPLITS.get(split, ""), row.get("task", ""))
-        if items.setdefault((file, item.task), item) != item:
-            raise sheet.error(line, f"{row['path']} was already listed with another label or split")
-    return list(items.values())
+@dataclass(frozen=True)
+class Listing:
+    path: Path
+    items: list[Item]
+    notes: list[str]  # what was guessed
 
 
-def finder(base: Path) -> Callable[[str], Path | None]:
-    """Finds a file as Windows would: with either slash, and in any letter case if only one file matches."""
+def list_table(path: Path, columns: Mapping[str, str]) -> list[Item]:
+    listing = read_list(path, columns, Finder(path.parent), path.parent)
+    for note in listing.notes:
+        notice(note)
+    if not listing.items[0].split:
+        folders = {item.path.rpartition(os.sep)[0] for item in listing.items}
+        if {"train"} < {SPLITS.get(part.lower()) for f in folders for part in Path(f).parts} - {None}:
+            notice(f"{path} has no split column, so its images' train and test folders are pooled and split anew.")
+        elif split_in(path.stem)[0] == "train":
+            notice(f"Test rows are held out of {path}. To bring your own, list them there too, with a split column.")
+    return listing.items
 
-    def folded(name: str) -> str:
-        return unicodedata.normalize("NFC", name).casefold()
 
-    @cache
-    def entries(folder: Path) -> dict[str, list[str]]:
-        names: dict[str, list[str]] = {}
-        for name in os.listdir(folder) if folder.is_dir() else []:
-            names.setdefault(folded(name), []).append(name)
-        return names
+def read_list(path: Path, columns: Mapping[str, str], finder: Finder, base: Path) -> Listing:
+    """Relative paths start at `base`."""
 
-    def find(text: str) -> Path | None:
-        text = os.path.expanduser(text.replace("\\", "/"))
-        if os.path.isfile(exact := os.path.normpath(base / text)):
-            return Path(exact)
-        # A path from another machine's drive can only mean its tail, beside the list.
-        parts = Path(exact).parts if not re.match(r"[A-Za-z]:/", text) else None
-        tails = text.split("/")
-        for candidate in [parts] if parts else [(*base.parts, *tails[start:]) for start in range(1, len(tails))]:
-            found = Path(candidate[0])
-            for part in candidate[1:]:
-                matches = [part] if os.path.exists(found / part) else entries(found).get(folded(part), [])
-                found = found / (matches[0] if len(matches) == 1 else part)
-            if os.path.isfile(found):
-                return found
-        return None
+    def is_image(text: str) -> bool:
+        return finder.exists(str(base), text)
 
-    return find
+    sheet = open_list(path, columns, is_image)
+    roles, notes = find_roles(sheet, columns, is_image)
+    lines = sheet.cells.index.tolist()
+    texts = {
+        role: sheet.cells[roles[role]].tolist() if role in roles else [""] * len(lines) for role in (*Item._fields,)
+    }
+    for role, cells in texts.items():
+        if "" in cells and (role in ("path", "label") or any(cells)):
+            raise sheet.error(lines[cells.index("")], f"the {role} is empty. Fill it in, or remove the row")
+    for text in set(texts["split"]) - {""}:
+        if text.lower() not in SPLITS:
+            raise sheet.error(lines[texts["split"].index(text)], f"the split {text!r} is none of train, test and val")
+    splits = [SPLITS.get(text.lower(), "") for text in texts["split"]]
+    files = _files(sheet, texts["path"], splits, finder, base, notes)
+    items: dict[tuple[str, str], Item] = {}
+    for row, item in enumerate(map(Item, files, texts["label"], splits, texts["task"])):
+        other = items.setdefault((item.path, item.task), item)
+        if other is not item and (as_seen(other.label), other.split) != (as_seen(item.label), item.split):
+            raise sheet.error(lines[row], f"{texts['path'][row]} was already listed with another label or split")
+    return Listing(path, list(items.values()), notes)
+
+
+def _files(
+    sheet: Sheet, texts: list[str], splits: list[str], finder: Finder, base: Path, notes: list[str]
+) -> list[str]:
+    files = [""] * len(texts)
+    for split in dict.fromkeys(splits):  # each may have its own folder
+        rows = [row for row, its in enumerate(splits) if its == split]
+        hint = split or split_in(sheet.path.stem)[0]
+        found, guess = finder.locate(str(base), [texts[row] for row in rows], hint, sheet.path)
+        notes += [guess] if guess and guess not in notes else []
+        for row, file in zip(rows, found, strict=True):
+            files[row] = file or ""
+    if "" in files:
+        row = files.index("")
+        raise sheet.error(sheet.cells.index[row], f"there is no file {texts[row]}, looking from {base}")
+    return files

@@ -1,0 +1,191 @@
+"""A folder's images with their classes, which come from its folders' names or from the label files in it."""
+
+import os
+import re
+from collections.abc import Mapping
+from pathlib import Path
+
+from mindgap.data.readers.columns import NoLabels, NoList
+from mindgap.data.readers.folders import LAYOUTS, EmptyClass, FolderNames, Layout, read_layout
+from mindgap.data.readers.items import Item
+from mindgap.data.readers.labels import as_seen, split_in
+from mindgap.data.readers.tables import TABLES, Listing, read_list
+from mindgap.data.readers.tree import Finder, Folder, walk
+from mindgap.support.console import notice
+from mindgap.support.errors import UserError
+
+_OTHER_FORMATS = (".json", ".mat", ".parquet", ".xlsx", ".xls", ".npy", ".pkl", ".yaml")
+_OF_LABELS = r"label|annot|metadata|class|truth|solution|list"
+_OF_SPLITS = r"(?<![a-z])(train|test|val|split|setid)"
+_DUMMIES = r"submission"  # Kaggle's sample has a made-up label for each test image
+
+
+def list_folder(root: Path, columns: Mapping[str, str]) -> list[Item]:
+    folders = list(walk(root))
+    candidates = _candidates(folders)
+    listings, problems = _read_all(candidates, columns, root)
+    unread = [
+        file for file in candidates if file.suffix.lower() not in TABLES and re.search(_OF_LABELS, file.stem.lower())
+    ]
+    try:
+        layout = read_layout(root, folders)
+    except UserError as error:
+        if listings:
+            return _from_lists(listings, problems, folders)
+        if isinstance(error, EmptyClass):
+            raise
+        raise _refusal(str(error), problems, unread) from error
+    names, rival = _match(layout, listings)
+    for file, problem in problems.items():
+        if file.stem == "metadata" and not isinstance(problem, NoLabels):
+            raise problem
+    if listings and (columns or (rival and rival.path.stem == "metadata") or _says_little(layout)):
+        return _from_lists(listings, problems, folders)
+    if rival:
+        raise UserError(
+            f"{rival.path} gives other classes than the folders do. For its labels, pass it as data.path. "
+            "For the folders' names, move it elsewhere."
+        )
+    if (layout.doubt and (problems or unread)) or (columns and problems):
+        raise _refusal(layout.doubt, problems, unread)
+    items = layout.items + _label_the_rest(layout, listings, names)
+    for note in layout.notes + ([f"{layout.doubt} They are read as classes."] if layout.doubt else []):
+        notice(note)
+    ignored = [*problems, *(file for file in unread if re.fullmatch("metadata|labels", file.stem))]
+    if ignored:
+        notice(
+            f"The classes come from the folders' names, not from {ignored[0]}. {problems.get(ignored[0], '')}".strip()
+        )
+    _announce_leftovers(items, folders, candidates, listings)
+    return items
+
+
+def _says_little(layout: Layout) -> bool:
+    one_class = len({item.label for item in layout.items}) == 1
+    return one_class or bool(layout.doubt) or sum(not item.split for item in layout.unlabelled) > len(layout.items)
+
+
+def _candidates(folders: list[Folder]) -> list[Path]:
+    """Files that may hold labels or a split, and not one for each image."""
+    found = []
+    for folder in folders:
+        for name in folder.others:
+            stem, suffix = os.path.splitext(name.lower())
+            hinted = suffix in (".txt", *_OTHER_FORMATS) and re.search(f"{_OF_LABELS}|{_OF_SPLITS}", stem)
+            if (hinted or (suffix in TABLES and suffix != ".txt")) and not re.search(_DUMMIES, stem):
+                found.append(Path(folder.path, name))
+    stems = {name.rpartition(".")[0] for folder in folders for name in folder.images} if found else set()
+    return [file for file in found if file.stem not in stems]
+
+
+def _read_all(files: list[Path], columns: Mapping[str, str], root: Path) -> tuple[list[Listing], dict[Path, UserError]]:
+    listings, problems, finder = [], {}, Finder(root)
+    for file in (file for file in files if file.suffix.lower() in TABLES):
+        try:
+            listings.append(read_list(file, columns, finder, file.parent))
+        except NoList:
+            continue
+        except UserError as error:
+            problems[file] = error
+    return listings, problems
+
+
+def _refusal(cause: str, problems: dict[Path, UserError], unread: list[Path]) -> UserError:
+    hint = (
+        str(next(iter(problems.values())))
+        if problems
+        else f"{unread[0]} is in a format that is not read."
+        if unread
+        else ""
+    )
+    accepted = f"Accepted: {LAYOUTS}; or a list with the columns path and label. A file's name is no label."
+    return UserError(" ".join(part for part in (cause, hint, accepted) if part))
+
+
+def _match(layout: Layout, listings: list[Listing]) -> tuple[dict[str, str], Listing | None]:
+    """The folder's name for each of the lists' labels, and a list that groups the images otherwise, if there is one."""
+    by_file = {item.path: item.label for item in layout.items} if listings else {}
+    classes, names = set(map(as_seen, set(by_file.values()))), dict[str, str]()
+    for listing in listings:
+        pairs = {(item.label, by_file[item.path]) for item in listing.items if item.path in by_file}
+        pairs = {(as_seen(label), as_seen(folder)) for label, folder in pairs}
+        one_to_one = len(pairs) == len(dict(pairs)) == len({folder for _, folder in pairs})
+        # Numbers may stand for the folders in any order, but a folder's name stands for that folder.
+        renamed = any(
+            label != folder and not label.isdigit() and (label in classes or listing.path.stem == "metadata")
+            for label, folder in pairs
+        )
+        if not one_to_one or renamed:
+            return names, listing
+        names |= dict(pairs)
+    return names, None
+
+
+def _label_the_rest(layout: Layout, listings: list[Listing], names: dict[str, str]) -> list[Item]:
+    """The test images that lie in no class folder, as far as a list gives their classes."""
+    if not layout.unlabelled:
+        return []
+    classes = {as_seen(name): name for name in {item.label for item in layout.items}}
+    numbered = {str(int(name)): name for name in classes if name.isdecimal()}
+    listed = {item.path: (as_seen(item.label), listing.path) for listing in listings for item in listing.items}
+    items, skipped = [], []
+    for item in layout.unlabelled:
+        if item.path not in listed or not item.split or not layout.items[0].split:
+            skipped.append(item.path)
+            continue
+        label, file = listed[item.path]
+        if (name := names.get(label) or (label if label in classes else numbered.get(label))) is None:
+            raise UserError(f"{file} gives {item.path} the label {label!r}, which is no class folder's name.")
+        if layout.items[0].task:
+            raise UserError(f"{item.path} is in no task's folder. Move it, or list all images with a task column.")
+        items.append(item._replace(label=classes[name]))
+    if items:
+        layout.notes.append(f"{len(items)} images in no class folder get their labels from {listed[items[0].path][1]}.")
+    if skipped:
+        layout.notes.append(f"Skipping {len(skipped)} images that are in no class folder, such as {skipped[0]}.")
+    return items
+
+
+def _from_lists(listings: list[Listing], problems: dict[Path, UserError], folders: list[Folder]) -> list[Item]:
+    """A row's split is in its list, or else in its list's name, or else in its folder's."""
+    for error in problems.values():
+        if not isinstance(error, NoLabels):
+            raise error
+    names = FolderNames(folders)
+    split_of = {folder.path: place[0] for folder in folders if (place := names.place(folder.parts))}
+    items: dict[tuple[str, str], tuple[Item, Path]] = {}
+    for listing in listings:
+        named = split_in(listing.path.stem)[0]
+        for item in listing.items:
+            item = item._replace(split=item.split or named or split_of.get(os.path.dirname(item.path), ""))
+            other, file = items.setdefault((item.path, item.task), (item, listing.path))
+            if other != item:
+                raise UserError(f"{file} and {listing.path} disagree about {item.path}. Pass one of them as data.path.")
+    for field in ("split", "task"):
+        if len(files := {bool(getattr(item, field)): file for item, file in items.values()}) > 1:
+            raise UserError(f"{files[False]} gives images no {field}, unlike {files[True]}. Add a {field} column.")
+    more = f" and {len(listings) - 3} more" if listings[3:] else ""
+    notice(f"The labels come from {', '.join(str(listing.path) for listing in listings[:3])}{more}.")
+    for note in [note for listing in listings for note in listing.notes][:6] + [str(e) for e in problems.values()][:3]:
+        notice(note)
+    listed = {path for path, _ in items}
+    if skipped := [file for folder in folders for file in folder.files(folder.images) if file not in listed]:
+        notice(f"Skipping {len(skipped)} images that have no label there, such as {skipped[0]}.")
+    return [item for item, _ in items.values()]
+
+
+def _announce_leftovers(
+    items: list[Item], folders: list[Folder], candidates: list[Path], listings: list[Listing]
+) -> None:
+    known = {str(file) for file in candidates}
+    if skipped := [file for f in folders if f.images for file in f.files(f.others) if file not in known]:
+        notice(f"Skipping {len(skipped)} files that are not images of a known type, such as {skipped[0]}.")
+    if len({item.split for item in items}) == 1 and not items[0].split:
+        with_split = [listing.path for listing in listings if listing.items[0].split]
+        for file in (with_split + [file for file in candidates if re.search(_OF_SPLITS, file.stem.lower())])[:1]:
+            notice(
+                f"{file} may hold a split, which is not used: mindgap holds out its own test rows. "
+                "To keep that split, pass as data.path a list with the columns path, label and split."
+            )
+    if not items[0].task and (with_tasks := [listing.path for listing in listings if listing.items[0].task]):
+        notice(f"The tasks in {with_tasks[0]} are not used. For those, pass it as data.path.")

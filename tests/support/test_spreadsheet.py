@@ -1,0 +1,80 @@
+import tempfile
+from pathlib import Path
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from mindgap import UserError
+from mindgap.support.numbers import read_numbers
+from mindgap.support.spreadsheet import TextTable, read_text
+
+WESTERN = ["café", "thé", "Größe", "œuf", "5 €", "São João", "å", "a\xa0b", "Ærø", "É", "20°", "ÄÖÜ", "“x” – y", "cat"]
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "cp1252", "utf-16", "utf-32", "utf-16-le", "utf-16-be"])
+def test_short_files_are_read_right(encoding, tmp_path):
+    words = WESTERN + ([] if encoding == "cp1252" else ["猫", "кошка", "🐱", "Łódź"])
+    if encoding.endswith("e"):  # with no mark, only Latin-1 is read
+        words = [word for word in words if max(word) <= "\xff"]
+    for first, second in zip(words, words[1:] + words[:1], strict=True):
+        for text in (first, f"{first}\n{second}\n", f"path;label\n{first}/1.png;{second}\n"):
+            (tmp_path / "file").write_bytes(text.replace("\n", "\r\n").encode(encoding))
+            assert read_text(tmp_path / "file") == text
+
+
+def test_an_accent_far_into_a_file(tmp_path):
+    (tmp_path / "file").write_bytes(b"a,b\n" * 9999 + "thé".encode("cp1252"))
+    assert read_text(tmp_path / "file").endswith("\nthé")
+
+
+@pytest.mark.parametrize(("content", "cause"), [(b"PK\x03\x04", "workbook"), (b"a\x81\x8d", "Save it as CSV in UTF-8")])
+def test_what_is_no_text(content, cause, tmp_path):
+    (tmp_path / "file").write_bytes(content)
+    with pytest.raises(UserError, match=cause):
+        read_text(tmp_path / "file")
+
+
+def test_rows_know_their_lines(tmp_path):
+    (tmp_path / "file").write_text('Title\na,b\n\n1,"two\nlines"\n,\na,b\n2\n3,NA,,\n')
+    cells = TextTable(tmp_path / "file").sheet(",", 3, ["a", "b"]).cells
+    assert cells.T.to_dict("list") == {4: ["1", "two\nlines"], 8: ["2", ""], 9: ["3", "NA"]}
+
+
+def numbers(text, delimiter):
+    with tempfile.TemporaryDirectory() as scratch:
+        (path := Path(scratch) / "file").write_text(text, "utf-8")
+        sheet = TextTable(path).sheet(delimiter, 1, ["step", "score"])
+    return read_numbers(sheet, sheet.cells, [0], 100).to_numpy().tolist()
+
+
+@given(
+    st.lists(st.tuples(st.integers(0, 5_000_000), st.integers(0, 99_999)), min_size=1, max_size=6),
+    st.sampled_from([",.", ".,", " ,", "'.", "\u202f,"]),
+    st.sampled_from(["d", ",d", ".3f", ",.1f"]),
+)
+def test_one_rule_reads_the_whole_file(rows, marks, form):
+    text = "".join(f"{step:{form}};{score / 1000:.3f}\n" for step, score in [*rows, (1, 500)])
+    found = numbers(text.translate(str.maketrans(",.", marks)), ";")
+    assert found[:-1] == [[step, pytest.approx(score / 1000)] for step, score in rows]
+
+
+@pytest.mark.parametrize(
+    ("text", "delimiter", "steps"),
+    [("500.000,90\n", ",", [500]), ("500;90\n1.000;80\n", ";", [500, 1000]), ("1.250\t90\n", "\t", [1250])],
+)
+def test_steps_beside_whole_scores(text, delimiter, steps):
+    assert [row[0] for row in numbers(text, delimiter)] == steps
+
+
+@pytest.mark.parametrize(
+    ("text", "cause"),
+    [
+        ("1\t0.5\n2\t0,5\n3\t0.25\n", "line 2: .* does not fit"),
+        ("1.000\t90\n", "decimals or thousands"),
+        ("1.5\t9\n", "whole"),
+    ],
+)
+def test_numbers_that_fit_no_rule_or_two(text, cause):
+    with pytest.raises(UserError, match=cause):
+        numbers(text, "\t")
