@@ -32,7 +32,12 @@ from yaml import YAMLError
 from mindgap.store.identity import flatten
 from mindgap.support.errors import UserError
 
-hydra_flags = get_args_parser
+
+def hydra_flags() -> argparse.ArgumentParser:
+    flags = get_args_parser()
+    # Hydra's own text for this is an object that argparse cannot format.
+    flags._option_string_actions["-sc"].help = 'tab completion: eval "$(mindgap train -sc install=bash)"'
+    return flags
 
 
 class Override(NamedTuple):

@@ -10,7 +10,17 @@ from mindgap.store.summary import Summary
 from mindgap.support.errors import UserError
 
 # The run and the new data decide these.
-_FIXED = ("benchmark", "tasks", "model", "init", "init_classes", "experiment", "hydra.run.dir", "hydra.mode")
+_FIXED = (
+    "benchmark",
+    "tasks",
+    "model",
+    "init",
+    "init_classes",
+    "init_weights",
+    "experiment",
+    "hydra.run.dir",
+    "hydra.mode",
+)
 _FIXED_DATA = ("data.path", "data.image_size", "data.validation", "data.split")
 _ALWAYS = (
     "batch_size",

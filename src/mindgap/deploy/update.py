@@ -21,7 +21,7 @@ from mindgap.support.errors import UserError
 
 
 def update(composer: Composer, run: Path, data: Path, out: Path, typed: Sequence[str]) -> Summary:
-    earlier = _finished(RunFolder(run))
+    earlier = _with_a_model(RunFolder(run))
     _require_own_place(out, run, data)
     request = _request(composer, earlier, run, data, typed)
     settings = request.settings.data
@@ -43,10 +43,8 @@ def update(composer: Composer, run: Path, data: Path, out: Path, typed: Sequence
         return run_plan(composer, request, plan, RunFolder(out), configure_logging=True)
 
 
-def _finished(run: RunFolder) -> Summary:
-    summary = run.summary()
-    if summary is None:
-        raise UserError(f"{run.path} " + ("has not finished. Resume it first." if run.description() else "is no run."))
+def _with_a_model(run: RunFolder) -> Summary:
+    summary = run.finished()
     if not (run / "model.pt").exists():
         raise UserError(f"{run.path} holds no model" + (": it diverged." if summary["status"] == "diverged" else "."))
     return summary

@@ -20,7 +20,8 @@ SUPERSEDED = "superseded"
 HEARTBEAT_SECONDS = 300  # one look at a large test set can take minutes
 # What any finished run leaves, a Watcher's too; what training adds to that; and what is there while it runs.
 OBSERVATIONS = ("summary.json", "history.csv", "scalars.csv", "accuracy.png", "predictions.csv")
-RESULTS = (*OBSERVATIONS, "model.pt", "probes", "kept")
+CHECKS = ("check.json", "check.md", "check.html")
+RESULTS = (*OBSERVATIONS, *CHECKS, "model.pt", "probes", "kept")
 OUTPUTS = (*RESULTS, "checkpoint.pt", "progress.json", "error.txt", "wandb", "logs", ".hydra", "run.json")
 _ONLY_ADDED_TO = ("wandb", "logs")
 
@@ -41,6 +42,13 @@ class RunFolder:
 
     def description(self) -> Description | None:
         return self.summary() or read_checked(self / "run.json", Description)
+
+    def finished(self) -> Summary:
+        if summary := self.summary():
+            return summary
+        raise UserError(
+            f"{self.path} " + ("has not finished. Resume it first." if self.description() else "is no run.")
+        )
 
     def history(self) -> list[Row]:
         if summary := self.summary():

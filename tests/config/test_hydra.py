@@ -1,0 +1,129 @@
+"""Hydra's flags and features work as in any Hydra app."""
+
+import json
+import logging
+from pathlib import Path
+
+import pytest
+import yaml
+from helpers import PLUGINS, Finished
+
+from mindgap.cli.main import run_command
+from mindgap.config.command_line import read_command_line
+from mindgap.sweep.grid import expand
+
+pytestmark = pytest.mark.usefixtures("no_figures")
+LOCAL = ["-m", "hydra.launcher.n_jobs=1", "hydra.sweep.dir=grid"]
+CALLBACK = """
+from pathlib import Path
+from hydra.experimental.callback import Callback
+
+class Note(Callback):
+    def on_job_end(self, config, job_return, **_):
+        with Path("statuses").open("a") as file:
+            print(config.seed, job_return.status.name, file=file)
+"""
+
+
+def write(path, text):
+    Path(path).parent.mkdir(parents=True, exist_ok=True)
+    Path(path).write_text(text)
+
+
+def request(*arguments, **places):
+    composer, overrides, _ = read_command_line(arguments, **places)
+    return composer.request(overrides)
+
+
+def jobs(*arguments, **places):
+    return [job.request for job in expand(*read_command_line(arguments, multirun=True, **places)[:2])]
+
+
+@pytest.mark.parametrize(
+    ("flags", "shown"),
+    [
+        ("--info defaults", "strategy/joint"),
+        ("--info searchpath", "conf"),
+        ("--hydra-help", "hydra/launcher"),
+        ("--cfg job -p eval eval.dense=7", "dense: 7"),
+        ("--cfg job --resolve -p loss strategy=aar", "s_min: 10"),
+        ("--cfg hydra -p hydra.launcher hydra/launcher=slurm", "mem_gb"),
+        ("-sc install=bash", "hydra_bash_completion"),
+    ],
+)
+def test_questions(flags, shown, capsys, monkeypatch):
+    monkeypatch.setattr(logging.root, "handlers", [])
+    assert run_command(["train", *flags.split()]) == 0
+    assert shown in capsys.readouterr().out
+
+
+def test_completion(monkeypatch, capsys):
+    monkeypatch.setenv("COMP_LINE", "mindgap train strategy=lpr_")
+    assert run_command(["-sc", "query=bash"]) == 0
+    assert capsys.readouterr().out.split() == ["strategy=lpr_online", "strategy=lpr_released"]
+
+
+def test_what_is_unsupported_is_refused_by_name(refusal):
+    assert "--experimental-rerun" in refusal("train", "--experimental-rerun", "config.pickle")
+    assert "~lr: this setting cannot be removed" in refusal("train", "~lr")
+    assert "hydra.runtime.output_dir" in refusal("train", "data.path=${hydra:runtime.output_dir}")
+
+
+def test_interpolations_and_deletions(monkeypatch, tmp_path):
+    monkeypatch.setenv("LR", "0.25")
+    lines = "lr=${oc.env:LR}", "omega=${oc.env:LR}", "data.root=${hydra:runtime.cwd}/sets", "~optimizer.momentum"
+    settings = request("strategy=lpr", *lines, "~threads").settings
+    assert (settings.lr, settings.precondition["omega"], settings.data.root) == (0.25, 0.25, str(tmp_path / "sets"))
+    assert "momentum" not in settings.optimizer
+
+
+@pytest.mark.parametrize("flag", ["--config-dir", "--config-path"])
+def test_a_primary_config_of_ones_own(flag, train):
+    write("mine/study.yaml", "defaults: [config, {override strategy: steady}, _self_]\nlr: 0.07\nseed: 5")
+    summary = train(flag, "mine", "--config-name", "study").summary
+    assert (summary["strategy"], summary["seed"], summary["config"]["lr"]) == ("steady", 5, 0.07)
+
+
+def test_searchpath(tmp_path):
+    write("extra/loss/sharp.yaml", "_target_: mindgap.methods.losses.AngularLoss\nscale: 3")
+    assert request(f"hydra.searchpath=[file://{tmp_path}/extra]", "loss=sharp").settings.loss["scale"] == 3
+
+
+def test_globs_and_sweeper_params():
+    assert [job.settings.choices["strategy"] for job in jobs("strategy=glob(lpr*)")] == [
+        "lpr",
+        "lpr_online",
+        "lpr_released",
+    ]
+    assert [job.settings.lr for job in jobs("+hydra.sweeper.params={lr:'0.1,0.2'}")] == [0.1, 0.2]
+
+
+def test_presets_are_announced_and_explicit_settings_win(train, capsys):
+    write("mine/experiment/slow.yaml", "# @package _global_\ndefaults: [{override /stream: replay}]\nlr: 0.02")
+    (named,) = jobs("experiment=slow", "strategy=steady", config_dir="mine")
+    assert (named.settings.lr, named.settings.choices["stream"], named.settings.omega) == (0.02, "replay", 10)
+    assert "lr=1" in train("strategy=steady").summary["presets"]
+    assert "steady chose stream=joint" in capsys.readouterr().err
+
+
+def test_a_runs_hydra_files_and_log(train, monkeypatch):
+    monkeypatch.setattr(logging.root, "handlers", [])
+    monkeypatch.setattr(logging.root, "level", logging.root.level)
+    write(
+        "talking.py", "import logging, mindgap\nclass Loss(mindgap.Loss):\n def setup(self, _): logging.info('hello')"
+    )
+    run = train("lr=0.2", "loss._target_=talking.Loss", "hydra/job_logging=default", "hydra.job.chdir=true")
+    assert "hello" in (run.folder / "mindgap.log").read_text()
+    assert yaml.safe_load((run.folder / ".hydra" / "config.yaml").read_text())["lr"] == 0.2
+    assert "lr=0.2" in yaml.safe_load((run.folder / ".hydra" / "overrides.yaml").read_text())
+
+
+def test_callbacks_see_each_jobs_status(monkeypatch, refusal):
+    write("noting.py", CALLBACK)
+    monkeypatch.setenv("FAULT", "raise 3 1")
+    callback = "+hydra.callbacks.note._target_=noting.Note"
+    assert run_command(["train", *LOCAL, *Finished.small(*PLUGINS, "loss=faulty", "seed=0,1", callback)]) == 1
+    refusal("train", *Finished.small("seed=2", "model=resnet18", "strategy=lpr_released", callback))
+    assert Path("statuses").read_text().splitlines() == ["0 COMPLETED", "1 FAILED", "2 FAILED"]
+    (summary,) = Path("grid").glob("*/*/summary.json")
+    assert json.loads(summary.read_text())["seed"] == 0

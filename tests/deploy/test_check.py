@@ -1,0 +1,161 @@
+import csv
+import json
+from html.parser import HTMLParser
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+from helpers import PLUGINS
+from weeks import QUIET, adopted, update, write_week
+
+import mindgap
+from mindgap.cli.main import run_command
+from mindgap.metrics.history import Row
+from mindgap.run.results import write_results
+from mindgap.store.folder import RunFolder
+from mindgap.store.predictions import Prediction, read_predictions
+from mindgap.store.record import Record
+from mindgap.store.summary import describe
+
+pytestmark = pytest.mark.usefixtures("no_figures")
+HOSTILE = "=1+<b>|*x*"
+
+
+def stored(folder="run", scale=1, horse="horse", predictions=True, **record):
+    """Of 20 horses 10 become dogs, and 2 of 80 dogs turn right: 95% falls to 87%, through 70%. The new task gets 60%."""
+    rows = [(horse, horse, "dog")] * 10 + [(horse,) * 3] * 10 + [("dog", horse, "dog")] * 2
+    rows += [("dog", horse, horse)] * 3 + [("dog",) * 3] * 75
+    new = [("dog", horse, "dog")] * 6 + [("dog", horse, horse)] * 4
+    answers = [Prediction(task, f"{HOSTILE}.png", *row) for task, own in ((1, rows), (2, new)) for row in own * scale]
+    looks = [(0, 1, 1, 95, 100), (1, 2, 1, 70, 100), (1, 2, 2, 1, 10), (2, 2, 1, 87, 100), (2, 2, 2, 6, 10)]
+    history = [Row(step, k, i, "head", right * scale, total * scale) for step, k, i, right, total in looks]
+    facts = {"strategy": "mine", "benchmark": "own_loop", "seed": 0, "config": {}, "fingerprints": {}}
+    Path(folder).mkdir()
+    description = describe(**facts, task_names=["old", "new"], steps=[0, 2], classes=["dog", horse])
+    write_results(
+        RunFolder(Path(folder)), Record(history=history, predictions=answers * predictions, **record), description
+    )
+
+
+def checked(line, folder="run"):
+    code = run_command(["check", folder, *line.split()])
+    result = json.loads(Path(folder, "check.json").read_text("utf-8"))
+    assert code == (0 if result["passed"] else 1)
+    return result
+
+
+@pytest.mark.parametrize(
+    ("name", "value", "beyond"),
+    [
+        ("max_drop", 8, 7.9),
+        ("max_dip", 25, 24.9),
+        ("max_class_drop", 50, 49),
+        ("max_flips", 10, 9.9),
+        ("min_new", 60, 61),
+    ],
+)
+def test_each_limit_holds_up_to_its_value(name, value, beyond):
+    stored()
+    flag = f"--{name.replace('_', '-')}"
+    kept, broken = checked(f"{flag} {value}"), checked(f"{flag} {beyond}")
+    assert (kept["passed"], broken["passed"]) == (True, False)
+    assert kept["limits"][name]["value"] == pytest.approx(value)
+    assert kept["limits"][name]["interval"][0] < value < kept["limits"][name]["interval"][1]
+
+
+def test_the_first_line_says_why(capsys):
+    stored()
+    checked("--max-drop 9 --max-class-drop 5")
+    first = capsys.readouterr().out.splitlines()[0]
+    assert first == "FAILED: class horse lost 50.00 points (20 to 10 right of 20 rows), against --max-class-drop 5."
+    assert "| horse | 20 | 20 | 10 | 50.00 (21.01 to 69.90) | dog (10) |" in Path("run/check.md").read_text("utf-8")
+
+
+def test_too_few_rows_are_called_out():
+    stored("few")
+    stored("many", scale=100)
+    few, many = checked("--max-drop 9", "few"), checked("--max-drop 9", "many")
+    assert few["headline"] == "PASSED: the limit holds, but the test rows are too few to be sure of --max-drop."
+    assert (many["headline"], many["limits"]["max_drop"]["conclusive"]) == ("PASSED: the limit holds.", True)
+
+
+def test_without_limits_the_defaults_are_named_and_can_fail():
+    stored()
+    result = checked("")
+    assert not result["passed"]
+    assert "--max-drop 1 --max-class-drop 5 --max-flips 3" in " ".join(result["notes"])
+
+
+def test_names_stay_text():
+    stored(horse=HOSTILE)
+    checked("--max-class-drop 5")
+    tags, texts, page = [], [], HTMLParser()
+    page.handle_starttag, page.handle_data = lambda tag, _: tags.append(tag), texts.append
+    page.feed(Path("run/check.html").read_text("utf-8"))
+    assert HOSTILE in texts
+    assert tags.count("b") == 10  # the page's own, one for each flipped row
+    assert r"=1+\<b\>\|\*x\*" in Path("run/check.md").read_text("utf-8")
+    with open("run/predictions.csv", newline="") as file:
+        assert not any(cell.startswith("=") for row in csv.reader(file) for cell in row)
+    assert read_predictions(Path("run/predictions.csv"))[0].label == HOSTILE
+
+
+def test_bad_input_exits_with_2(refusal):
+    stored()
+    stored("counts", predictions=False)
+    Path("mine").mkdir()
+    Path("mine/check.md").write_text("my notes")
+    assert checked("--max-drop 8 --max-dip 25 --min-new 60", "counts")["passed"]
+    assert "--max-flips cannot be evaluated" in refusal("check", "counts", "--max-flips", 3)
+    assert "is no run" in refusal("check", "nowhere")
+    assert "from 0 to 100" in refusal("check", "run", "--max-drop", "nan")
+    assert "would be replaced" in refusal("check", "run", "--out", "mine")
+    lines = Path("run/predictions.csv").read_text().splitlines(keepends=True)
+    Path("run/predictions.csv").write_text("".join(lines[:-1]))
+    assert "cut short or edited" in refusal("check", "run")
+
+
+def test_a_diverged_update_fails():
+    stored(diverged_at=2)
+    assert checked("--max-drop 100")["headline"] == "FAILED: the update diverged at step 2."
+
+
+def test_a_watchers_folder():
+    model, inputs = torch.nn.Linear(2, 2, bias=False), torch.eye(2).repeat(10, 1)
+    model.weight.data = torch.eye(2)
+    watcher = mindgap.Watcher(model, [(inputs, inputs.argmax(dim=1))] * 2, "run")
+    watcher.end_task()
+    model.weight.data[0, 1] = 2  # class 1 is now taken for class 0
+    watcher.step()
+    watcher.end_task()
+    limits = checked("--max-drop 1 --max-class-drop 1 --max-flips 1")["limits"]
+    assert [limit["value"] for limit in limits.values()] == [50, 100, 50]
+
+
+def test_wrong_labels_are_traced_to_the_head_and_shown(refusal):
+    adopted()
+    assert "no update to check" in refusal("check", "w0")
+    write_week("mislabelled", ("cat", "owl"), labels={"cat": "dog"})
+    update("w0", "mislabelled", "w1", "strategy=finetune", "freeze=true", "lr=0.5", "steps=40")
+    result = checked("--max-class-drop 5", "w1")
+    assert (result["limits"]["max_class_drop"]["subject"], result["explanation"]["loss"]) == ("cat", 100)
+    assert result["explanation"]["parts"] == [{"name": "head", "loss": 0}]
+    flipped = sum(p.before == p.label != p.after and p.task < 3 for p in read_predictions(Path("w1/predictions.csv")))
+    assert Path("w1/check.html").read_text("utf-8").count("data:image/png") == flipped + 1
+
+
+def test_a_shift_is_traced_to_batchnorms_statistics():
+    rng, labels = np.random.default_rng(0), np.arange(600) % 3
+    for name, shift in (("old", 0), ("new", np.array([6, 0, 0]))):
+        np.savez(name, x=np.eye(3)[labels] + rng.normal(0, 0.1, (600, 3)) + shift, y=labels)
+    first = ["benchmark=folder", "data.path=old.npz", "benchmark.task_count=1", "model._target_=faults.Net"]
+    assert run_command(["train", *PLUGINS, *first, "+model.inputs=3", "steps=80", *QUIET, "hydra.run.dir=w0"]) == 0
+    update("w0", "new.npz", "w1", "strategy=finetune", "lr=1e-6", "steps=30", *PLUGINS)
+    for limit in ("--max-drop 5", "--max-dip 5"):
+        result = checked(limit, "w1")
+        assert result["explanation"]["loss"] == pytest.approx(*(own["value"] for own in result["limits"].values()))
+        assert {"name": "BatchNorm statistics", "loss": 0} in result["explanation"]["parts"]
+    setting = next(word for word in result["advice"][0].split() if "=" in word)
+    update("w0", "new.npz", "again", "strategy=finetune", "lr=1e-6", "steps=30", setting, *PLUGINS)
+    assert checked("--max-dip 5", "again")["passed"]
