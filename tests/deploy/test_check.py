@@ -23,7 +23,7 @@ HOSTILE = "=1+<b>|*x*"
 
 
 def stored(folder="run", scale=1, horse="horse", predictions=True, **record):
-    """Of 20 horses 10 become dogs, and 2 of 80 dogs turn right: 95% falls to 87%, through 70%. The new task gets 60%."""
+    """10 of 20 horses become dogs, and 2 of 80 dogs turn right: 95% falls through 70% to 87%. The new task: 60%."""
     rows = [(horse, horse, "dog")] * 10 + [(horse,) * 3] * 10 + [("dog", horse, "dog")] * 2
     rows += [("dog", horse, horse)] * 3 + [("dog",) * 3] * 75
     new = [("dog", horse, "dog")] * 6 + [("dog", horse, horse)] * 4
