@@ -13,12 +13,12 @@ from omegaconf import DictConfig, OmegaConf
 
 from mindgap.config.arguments import expand_model
 from mindgap.config.hydra_app import HydraApp, Override, resolving
-from mindgap.config.resolve import SLOTS, plain_config, register_resolvers
-from mindgap.config.settings import Settings, read_settings
+from mindgap.config.resolve import SLOTS, plain_config, preset_facts, register_resolvers
+from mindgap.config.settings import PART_ARGUMENTS, Settings, read_settings
 from mindgap.store.identity import flatten
 from mindgap.support.errors import UserError
 
-GROUPS = (*SLOTS, "readouts", "probes", "logger", "experiment")
+GROUPS = (*SLOTS, "protect", "readouts", "probes", "logger", "experiment")
 
 
 class UnusedKey(UserError):
@@ -111,11 +111,11 @@ class Composer:
         if "presets" not in self._composed(self._choices(overrides)):
             return []
         cfg = self.compose(overrides, lenient=True)
-        known, chosen = flatten(plain_config(cfg)) | dict(facts), dict[str, str]()
+        config, explicit = plain_config(cfg), self.explicit_keys(overrides)
+        known, chosen = flatten(config) | preset_facts(config, explicit) | dict(facts), dict[str, str]()
         for preset in cfg.presets:
             if all(known.get(key) in allowed for key, allowed in preset.when.items()):
                 chosen |= {self.app.parse(line).key: line for line in preset.use}
-        explicit = self.explicit_keys(overrides)
         chosen = {key: line for key, line in chosen.items() if key not in explicit}
         cfg = self.compose([*chosen.values(), *overrides], lenient=True)
         return [line for key, line in chosen.items() if self.is_group(key) or _has(cfg, key)]
@@ -149,7 +149,11 @@ class Composer:
         key = override.key
         parent, _, name = key.rpartition(".")
         node = OmegaConf.select(cfg, parent, default=None, throw_on_resolution_failure=False)
-        if key.startswith(("hydra.", "data.columns.")) or _has(cfg, key):
+        if (
+            key.startswith(("hydra.", "data.columns."))
+            or (override.adds and key in PART_ARGUMENTS and parent == "protect")
+            or _has(cfg, key)
+        ):
             return
         if isinstance(node, DictConfig) and "_target_" in node.keys() and not name.startswith("_"):  # noqa: SIM118
             if override.adds:

@@ -57,6 +57,8 @@ def inherited_settings(composer: Composer, run: Summary, folder: Path, typed: Se
         method = method - {"lr"} if "optimizer" in given else method | ({"optimizer"} if "lr" in method else set())
         keys |= method
     values = flat | config["choices"]
+    if "protect" in keys:  # its options merge into one node, so the config does not name them
+        keys |= {key for key in flat if under(key, ("protect",))}
     lines = []
     for key in sorted(keys - given):
         if key not in values or under(key, tuple(given)):
@@ -67,5 +69,5 @@ def inherited_settings(composer: Composer, run: Summary, folder: Path, typed: Se
         options = value if isinstance(value, list) else [value]
         if composer.is_group(key) and (missing := set(options) - set(composer.app.options(key))):
             raise UserError(f"{folder} has {key}={min(missing)}, which is not built in. Add its --config-dir.")
-        lines.append(f"{key}={spelled(value)}")
+        lines.append(f"{'++' * key.startswith('protect.')}{key}={spelled(value)}")
     return lines

@@ -9,6 +9,7 @@ from typing import Any, cast
 import numpy as np
 
 from mindgap.data.dataset import Dataset
+from mindgap.data.sides import choose_sides, moved_note, side_notes
 from mindgap.data.tasks import Task, TaskSequence
 from mindgap.store.identity import digest
 from mindgap.store.kept import Kept
@@ -37,8 +38,8 @@ class _Joined:
         return found
 
 
-def join(run: Summary, kept: Kept, new: Dataset, source: Path) -> tuple[TaskSequence, str, list[str]]:
-    """The tasks, their fingerprint, and what the user should know. Earlier classes keep their places."""
+def join(run: Summary, kept: Kept, new: Dataset, source: Path) -> tuple[TaskSequence, str]:
+    """The tasks and their fingerprint. Earlier classes keep their places."""
     _require_same_kind(kept.test.inputs, new.inputs, source)
     classes, notes = _all_classes(run["classes"], new.classes, source)
     memory, test = kept.memory.index, kept.test.index
@@ -48,10 +49,14 @@ def join(run: Summary, kept: Kept, new: Dataset, source: Path) -> tuple[TaskSequ
     scored_in = dict(zip(contents[tested_from:new_from], test.tasks, strict=True))
     remembered, own = set(contents[:tested_from]), contents[new_from:]
 
-    assert new.is_test is not None
+    train_rows, test_rows, moved = choose_sides(new, np.zeros_like(new.labels), 0, "stable")
+    notes += side_notes(new, [(train_rows, test_rows)], "test") + (
+        [moved_note(new, moved, "test")] if len(moved) else []
+    )
+    new_is_test = np.isin(np.arange(len(own)), test_rows)
     scored = np.array([row in scored_in for row in own])
-    repeated = scored | (new.is_test & np.array([row in remembered for row in own]))
-    if repeated[new.is_test].all() and scored.any():
+    repeated = scored | (new_is_test & np.array([row in remembered for row in own]))
+    if repeated[new_is_test].all() and scored.any():
         task = scored_in[own[scored.argmax()]]
         raise UserError(f"{source} was already learned, as the task '{run['task_names'][task - 1]}'. Give new data.")
     if repeated.any():
@@ -61,19 +66,19 @@ def join(run: Summary, kept: Kept, new: Dataset, source: Path) -> tuple[TaskSequ
         Task(name, np.flatnonzero(np.equal(memory.tasks, k)), tested_from + np.flatnonzero(np.equal(test.tasks, k)))
         for k, name in enumerate(run["task_names"], start=1)
     ]
-    sides = [new_from + np.flatnonzero(side & ~repeated) for side in (~new.is_test, new.is_test)]
+    sides = [new_from + np.flatnonzero(side & ~repeated) for side in (~new_is_test, new_is_test)]
     if not all(map(len, sides)):
         raise UserError(f"{source} has {len(sides[0])} new training rows and {len(sides[1])} new test rows.")
     tasks.append(Task(_task_name(source, run["task_names"]), *sides))
 
     places = np.array([classes.index(name) for name in new.classes])
     labels = np.concatenate([memory.labels, test.labels, places[new.labels]]).astype(np.int64)
-    is_test = np.concatenate([np.arange(new_from) >= tested_from, new.is_test])
+    is_test = np.concatenate([np.arange(new_from) >= tested_from, new_is_test])
     names = [*memory.names, *test.names, *(map(str, range(len(own))) if new.names is None else new.names)]
     joined = Dataset(
         cast(np.ndarray, inputs), labels, classes, is_test, inputs_digest=digest(contents, 64), names=names
     )
-    return TaskSequence(joined, tasks, class_incremental=False), joined.fingerprint(), notes
+    return TaskSequence(joined, tasks, class_incremental=False, notes=notes), joined.fingerprint()
 
 
 def _row_digests(inputs: _Joined) -> Iterator[str]:

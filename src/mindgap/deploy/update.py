@@ -35,10 +35,8 @@ def update(composer: Composer, run: Path, data: Path, out: Path, typed: Sequence
             columns={role: str(heading) for role, heading in (settings.columns or {}).items()},
             shape=shape,
         )
-        sequence, fingerprint, notes = join(earlier, kept, new, data)
-        plan = plan_of(request, sequence, fingerprint, "stable")
+        plan = plan_of(request, *join(earlier, kept, new, data), "stable")
         plan.description["lineage"] = [*earlier.get("lineage", ()), earlier["id"]]
-        plan = replace(plan, notes=[*notes, *plan.notes])
         _require_same_update(RunFolder(out), plan)
         return run_plan(composer, request, plan, RunFolder(out), configure_logging=True)
 

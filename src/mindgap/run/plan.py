@@ -32,7 +32,7 @@ class Plan:
 
 
 def plan_of(request: Request, sequence: TaskSequence, data_fingerprint: str, split: str) -> Plan:
-    settings, config, dataset, notes = request.settings, request.settings.config, sequence.dataset, []
+    settings, config, dataset, notes = request.settings, request.settings.config, sequence.dataset, list(sequence.notes)
     if settings.augment and dataset.inputs.ndim != 4:
         raise UserError("augment=true needs images, but the data are feature vectors.")
     if dataset.sample_reason:

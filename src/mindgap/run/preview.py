@@ -37,8 +37,6 @@ def _task_table(plan: Plan) -> Table:
         name = task.name if len(task.name) <= 24 else f"{task.name[:23]}…"
         cells = (number, name, steps, len(task.train), len(task.test), ", ".join(counts[:CLASSES_NAMED] + more))
         table.add_row(*map(str, cells))
-        if lonely := [dataset.classes[c] for c in np.flatnonzero((train == 0) != (test == 0))]:
-            notice(f"In task {number}, these classes lack training or {scored} rows: {', '.join(lonely)}.")
     return table
 
 

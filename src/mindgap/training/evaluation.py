@@ -117,8 +117,7 @@ class Evaluation(Observer):
         self.record.scalars[step] |= {
             "train/loss": float(self.strategy.losses[previous:step].mean()),
             "train/lr": self.strategy.optimizer.param_groups[0]["lr"],
-            **self.strategy.loss.logged(),
-            **self.strategy.precondition.logged(),
+            **self.strategy.logged(),
         }
 
     def state_dict(self) -> dict[str, Any]:

@@ -52,7 +52,7 @@ def advice(summary: Summary, failed: list[str], explanation: Explanation | None)
     if failed != ["min_new"]:
         gentler = f"lr={config['lr'] / 3:.2g}"
         if source == STATISTICS:
-            lines.append("The statistics followed the new data. freeze_statistics=true keeps them as they were.")
+            lines.append("The statistics followed the new data. protect=statistics keeps them as they were.")
         elif source == HEAD:
             lines.append(
                 "The head leans towards the new data. Check their labels, then replay more: "
