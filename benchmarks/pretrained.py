@@ -31,7 +31,7 @@ RESULTS = [
     *PLAN,
     "before",
     *(f"{s}_{n}" for n in ("live", "served") for s in SCORES),
-    "least_kept",
+    "move_percent",
     "seconds",
     "peak_mb",
 ]
@@ -57,10 +57,10 @@ class Looks:
 
     def __init__(self, task, steps, schedule):
         self.task, self.steps, self.schedule = task, steps, schedule
-        self.curves, self.result, self.seconds, self.kept = {"live": [], "served": []}, {}, 0.0, 1.0
+        self.curves, self.result, self.seconds, self.move = {"live": [], "served": []}, {}, 0.0, 0.0
 
     def __call__(self, step, live, served, **logged):
-        self.kept = min(self.kept, logged.get("train/update_kept", 1.0))
+        self.move = max(self.move, 100 * logged.get("train/move", 0.0))
         if not step:
             self.before = right(live, self.task.old)
         else:
@@ -85,7 +85,7 @@ def run(line, results):
     task = TASKS[line["task"]](line["shift"], line["rows"])
     looks = Looks(task, int(line["steps"]), line["looks"])
     task.update(line["settings"].split(), int(line["steps"]), int(line["seed"]), looks)
-    scores = looks.result | {"before": percent(looks.before), "least_kept": looks.kept, "seconds": looks.seconds}
+    scores = looks.result | {"before": percent(looks.before), "move_percent": looks.move, "seconds": looks.seconds}
     scores["peak_mb"] = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024
     with results.open("a", newline="") as file:
         writer = csv.DictWriter(file, RESULTS, lineterminator="\n")

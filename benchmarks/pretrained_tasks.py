@@ -141,8 +141,8 @@ class OwnLoop:
             optimizer.step()
             optimizer.zero_grad()
             schedule.step()
-            kept = {"train/update_kept": stabilizer._protector.limit.kept} if stabilizer else {}
-            look(step + 1, model, stabilizer.served if stabilizer else None, **kept)
+            logged = {"train/move": stabilizer._protector.limit.moved} if stabilizer else {}
+            look(step + 1, model, stabilizer.served if stabilizer else None, **logged)
         return model
 
 

@@ -1,3 +1,3 @@
 rank: 64
 omega: 1
-gain: 3
+gain: 4

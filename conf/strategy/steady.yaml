@@ -27,6 +27,6 @@ presets:
   - when: {recipe: [trained]}
     use: [stream=replay, precondition=none, protect=all, average_decay=auto]
   - when: {recipe: [trained], choices.optimizer: [sgd], given.optimizer: [null], sgd_rate: [false]}
-    use: [optimizer=adamw, lr=0.0003]
+    use: [optimizer=adamw, lr=0.0004]
   - when: {recipe: [trained], choices.optimizer: [adam, adamw]}
-    use: [lr=0.0003]
+    use: [lr=0.0004]

@@ -61,10 +61,10 @@ def test_any_optimizers_update_is_multiplied_by_p_and_averaged(name):
     for model, own in ((layer, optimizer), (twin, type(optimizer)(twin.parameters(), lr=0.01))):
         own.step(lambda model=model: (model.zero_grad(), loss := F.cross_entropy(model(x), y), loss.backward())[1])
     gram = memory[0].T @ memory[0]
-    change = 3 * (twin.weight - before.weight) @ torch.linalg.inv(torch.eye(6) + gram / gram.diagonal().mean())
+    change = 4 * (twin.weight - before.weight) @ torch.linalg.inv(torch.eye(6) + gram / gram.diagonal().mean())
     assert torch.allclose(layer.weight, before.weight + change, atol=1e-6)
     assert torch.equal(layer.bias, twin.bias)
-    assert torch.allclose(stabilizer.served.weight, before.weight + change * 8 / 16, atol=1e-6)
+    assert torch.allclose(stabilizer.served.weight, before.weight + change * 12 / 16, atol=1e-6)
 
 
 def test_the_replay_loss_by_hand():

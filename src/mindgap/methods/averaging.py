@@ -6,11 +6,11 @@ from collections.abc import Mapping
 import torch
 from torch import Tensor, nn
 
-WINDOWS_PER_TASK = 8
+WINDOWS_PER_TASK = 12
 
 
 def decay_for(steps: int) -> float:
-    """An average that looks back an eighth of a task of `steps` updates, so that it has caught up by the end."""
+    """An average that looks back a twelfth of a task of `steps` updates, so that it has caught up by the end."""
     return max(0.0, 1 - WINDOWS_PER_TASK / steps)
 
 

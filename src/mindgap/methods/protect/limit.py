@@ -16,6 +16,7 @@ class StepLimit:
     allowed_rate: float = math.inf
     peak_rate: float = 0.0
     updates: int = 0
+    moved: float = 0.0  # at the latest measurement
 
     @property
     def is_due(self) -> bool:
@@ -35,6 +36,7 @@ class StepLimit:
             moved = move()
             moved = moved if math.isfinite(moved) else 100 * self.max_move
             self.allowed_rate = rate * applied * self.max_move / moved if moved else math.inf
+            self.moved = moved
             if moved <= 2 * self.max_move:  # from further away, the move is not in proportion to the step
                 break
             shrink(share := max(0.1, self.max_move / moved))

@@ -26,4 +26,4 @@ class Protections:
             raise UserError(f"rank={self.rank}: must be a whole number ≥ 0.")
 
 
-ALL = Protections(frozen_statistics=True, distillation=0.3, margin=2.0, rank=64, gain=3.0, max_move=0.1)
+ALL = Protections(frozen_statistics=True, distillation=0.3, margin=2.0, rank=64, gain=4.0, max_move=0.1)

@@ -44,7 +44,8 @@ class ReplayProtection(Part):
         return loss.on_batch(outputs, batch) + self.protector.distillation(own, places[places >= 0].tolist())
 
     def logged(self) -> dict[str, float]:
-        return {"train/update_kept": self.protector.limit.kept} if self.protections.max_move else {}
+        limit = self.protector.limit
+        return {"train/update_kept": limit.kept, "train/move": limit.moved} if limit.max_move else {}
 
     def get_extra_state(self) -> tuple[list[int], ProtectorState]:
         return list(self._places), self.protector.state_dict()
