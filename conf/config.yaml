@@ -34,6 +34,7 @@ reset_optimizer: false  # clear momentum at each switch
 freeze: false  # train the head only
 init: null  # a checkpoint or run folder to start from
 init_classes: null  # the names of its head's rows: a list, a text file with one a line, or `sorted`
+init_weights: null  # which of a checkpoint's sets of weights, such as state_dict; default: the averaged (EMA) ones
 
 benchmark:
   source: ???  # mnist, cifar100, mini_imagenet, clrs or folder

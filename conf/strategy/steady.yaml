@@ -22,7 +22,7 @@ presets:
     use: [loss=balanced]
   - when: {choices.model: [mlp]}  # an image gives a convolution many rows of Z, and a linear layer only one
     use: [precondition.rows=1000]
-  - when: {choices.model: [mlp], benchmark.cut: [rotation, permutation, random], choices.optimizer: [sgd], recipe: [classic, null]}
+  - when: {choices.model: [mlp], benchmark.cut: [rotation, permutation, random], choices.optimizer: [sgd], recipe: [classic]}
     use: [lr=1, omega=10]
   - when: {recipe: [trained]}
     use: [stream=replay, precondition=none, protect=all, average_decay=auto]

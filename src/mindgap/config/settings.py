@@ -123,6 +123,7 @@ class Settings(_Section):
     freeze: Flag
     init: str | None = None
     init_classes: list[Any] | str | None = None
+    init_weights: str | None = None
 
     accelerator: Annotated[str, one_of("auto", "cpu", "gpu", "cuda", "mps")]
     device: Whole | None = None
@@ -228,8 +229,9 @@ def _refusal(error: ValidationError, key: str | None = None) -> UserError:
 def _check_together(settings: Settings) -> None:
     if (settings.s_min or 0) > (settings.s_max or math.inf):
         raise UserError(f"s_min={settings.s_min:g}: must be at most s_max={settings.s_max:g}.")
-    if settings.init_classes is not None and settings.init is None:
-        raise UserError("init_classes: has no use without init.")
+    for key in ("init_classes", "init_weights"):
+        if getattr(settings, key) is not None and settings.init is None:
+            raise UserError(f"{key}: has no use without init.")
     benchmark = settings.benchmark
     count = len(benchmark.angles) if benchmark.cut == "rotation" else benchmark.task_count
     if count is not None:

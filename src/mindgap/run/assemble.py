@@ -1,5 +1,7 @@
 """From a plan to the Lightning objects of a run."""
 
+from dataclasses import replace
+
 import torch
 
 from mindgap.config.parts import make, strategy_arguments
@@ -25,6 +27,7 @@ def assemble(plan: Plan) -> tuple[Strategy, TaskDataModule]:
     torch.manual_seed(settings.seed)
     arguments = strategy_arguments(settings)
     network = initial_network(plan, arguments["loss"].head)
+    data.context = replace(data.context, classes=len(network.classes))  # a loaded model may know more than the data
     # A strategy file of the user's own need not name a class.
     module = make({"_target_": f"{Strategy.__module__}.Strategy", **settings.strategy}, _partial_=True)
     return module(network, **arguments), data
