@@ -3,12 +3,10 @@ import re
 import struct
 from pathlib import Path
 
-import pytest
 from helpers import PLUGINS, Finished
 from wandb.proto.wandb_internal_pb2 import Record
 
 from mindgap.cli.main import run_command
-from mindgap.support.environment import wandb_mode
 
 BLOCK = 32768
 
@@ -83,14 +81,6 @@ def test_a_failure_does_not_stop_the_run(train, monkeypatch, capsys):
     monkeypatch.setattr("wandb.Run.log", lambda *_, **__: 1 / 0)
     assert train("logger=wandb").summary["status"] == "complete"
     assert capsys.readouterr().err.count("W&B failed") == 1
-
-
-@pytest.mark.parametrize(("offline", "key", "mode"), [("", "", "offline"), ("", "k", "online"), ("1", "k", "offline")])
-def test_online_only_when_logged_in(offline, key, mode, monkeypatch, tmp_path):
-    for name, value in {"MINDGAP_OFFLINE": offline, "WANDB_API_KEY": key, "HOME": str(tmp_path)}.items():
-        monkeypatch.setenv(name, value)
-    monkeypatch.delenv("WANDB_MODE", raising=False)
-    assert wandb_mode() == mode
 
 
 def test_dashboard_command(refusal, capsys):

@@ -1,4 +1,4 @@
-"""The W&B workspace. Its keys are those that `training/tracking.py` logs."""
+"""The W&B workspace. Its keys are those that `training/mirror.py` logs."""
 
 import wandb_workspaces.reports.v2 as wr
 import wandb_workspaces.workspaces as ws

@@ -1,0 +1,4 @@
+# @package _global_
+logger:
+  _target_: lightning.pytorch.loggers.CSVLogger
+  name: csv
