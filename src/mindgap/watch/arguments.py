@@ -1,0 +1,81 @@
+"""A Watcher's arguments, checked and made plain before any training."""
+
+import json
+import warnings
+from argparse import Namespace
+from collections.abc import Iterator, Mapping, Sequence
+from types import SimpleNamespace
+from typing import Any
+
+import torch
+from pydantic import TypeAdapter, ValidationError
+from pydantic_core import PydanticSerializationError, to_json
+from torch.utils.data import DataLoader
+
+from mindgap.methods.batches import Source
+from mindgap.store.summary import Description, describe
+from mindgap.support.errors import UserError
+
+BENCHMARK = "own_loop"
+_WHOLE = TypeAdapter(int)
+
+
+def check_test_sets(test_sets: Sequence[Source]) -> None:
+    named = isinstance(test_sets, Mapping) and 0 not in test_sets
+    if named or isinstance(test_sets, DataLoader | Iterator) or not len(test_sets):
+        raise UserError("A Watcher needs a list with at least one test set: one for each task, in their order.")
+    if any(isinstance(test_sets[index], Iterator) for index in range(len(test_sets))):
+        raise UserError("A test set is read many times, so it cannot be a generator. Make it a list.")
+
+
+def describe_watched(
+    name: str = "custom", seed: int = 0, config: object = None, every: int = 50, dense: int = 20
+) -> Description:
+    if not isinstance(plain_name := _plain("name", name), str) or not plain_name:
+        raise UserError(f"name={name!r}: must be a text.")
+    given = {} if config is None else _plain("config", config)
+    if not isinstance(given, dict):
+        raise UserError(f"config={config!r}: must map the names of settings to their values.")
+    seed, every, dense = whole("seed", seed), whole("every", every), whole("dense", dense)
+    if every < 1 or dense < 0:
+        raise UserError("A Watcher needs every ≥ 1 and dense ≥ 0.")
+    if given.get("seed", seed) != seed:
+        warnings.warn(f"The run is recorded with seed={seed}, not with its config's. Pass seed= too.", stacklevel=1)
+    own = {"seed": seed, "eval": {"every": every, "dense": dense}}
+    return describe(
+        strategy=plain_name, benchmark=BENCHMARK, seed=seed, task_names=[], config=given | own, fingerprints={}
+    )
+
+
+def whole(name: str, value: object) -> int:
+    try:
+        return _WHOLE.validate_python(_plain(name, value))
+    except ValidationError:
+        raise UserError(f"{name}={value!r}: must be a whole number.") from None
+
+
+def _plain(name: str, value: object) -> Any:
+    """As it will be read back from run.json. Infinity and NaN, which JSON lacks, become text."""
+    try:
+        return json.loads(to_json(value, fallback=_simpler), parse_constant=str)
+    except PydanticSerializationError as error:
+        raise UserError(f"{name} cannot be stored: {error}") from None
+
+
+def _simpler(value: Any) -> object:
+    if isinstance(value, torch.dtype | torch.device):
+        return str(value)
+    if hasattr(value, "__qualname__"):  # a class or a function
+        return f"{value.__module__}.{value.__qualname__}"
+    if isinstance(value, Mapping):
+        return dict(value)
+    if isinstance(value, Sequence):
+        return list(value)
+    if isinstance(value, Namespace | SimpleNamespace):
+        return vars(value)
+    if hasattr(value, "tolist"):
+        return value.tolist()
+    if hasattr(value, "as_dict"):  # W&B's config
+        return value.as_dict()
+    # Its repr may hold an address, which would keep a method's seeds from being pooled.
+    raise ValueError(f"it holds a {type(value).__name__}. Give a name or a number in its place.")
