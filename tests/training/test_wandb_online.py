@@ -22,10 +22,12 @@ FAULTY = (*PLUGINS, "loss=faulty", "logger=wandb")
 def server(tmp_path):
     """A user who has never logged in, and whose client can reach nothing but this server."""
     wandb.teardown()
-    server = WandbServer()
-    kept = {name: value for name, value in os.environ.items() if not name.startswith("WANDB_") or name.endswith("_DIR")}
+    server, home = WandbServer(), tmp_path / "home"
+    home.mkdir()
+    kept = {name: value for name, value in os.environ.items() if not name.startswith("WANDB_")}
     own = {"WANDB_BASE_URL": server.url, "WANDB_ERROR_REPORTING": "false", "MINDGAP_OFFLINE": ""}
-    own |= {"HOME": str(tmp_path), "NETRC": str(tmp_path / "netrc"), "NO_PROXY": "127.0.0.1", "no_proxy": "127.0.0.1"}
+    own |= {"HOME": str(home), "NETRC": str(home / "netrc"), "NO_PROXY": "127.0.0.1", "no_proxy": "127.0.0.1"}
+    own |= {f"WANDB_{kind}_DIR": str(home / kind) for kind in ("CACHE", "CONFIG", "DATA")}
     own |= dict.fromkeys(("HTTPS_PROXY", "HTTP_PROXY", "https_proxy", "http_proxy"), server.url)
     with patch.dict(os.environ, kept | own, clear=True):
         yield server
