@@ -1,0 +1,118 @@
+"""Everything once on a second device, against the CPU: the stand-in, or the real one that $MINDGAP_TEST_DEVICE names."""
+
+import copy
+import os
+
+import numpy as np
+import pytest
+import torch
+from helpers import PLUGINS, ROOT
+from torch import nn
+from weeks import adopted, update, write_week
+
+import mindgap
+from mindgap.cli.main import run_command
+
+if REAL := os.environ.get("MINDGAP_TEST_DEVICE"):
+    DEVICE = torch.device(REAL)
+else:
+    import stand_in
+
+    DEVICE = stand_in.DEVICE
+
+THERE = f"accelerator={REAL or 'auto'}"
+STRATEGIES = sorted(path.stem for path in (ROOT / "conf" / "strategy").glob("*.yaml"))
+BRIEF = ["benchmark=split_mnist", "steps=3", "eval.dense=1", "lr=0.01"]
+RESNET = ["model=resnet18", "model.width=2", "augment=true", "mask_unseen=true"]
+EVERYTHING = ["strategy=steady", "protect=all", "readouts=[ema_ncm,ema,ncm,head]", "probes=all", "memory=balanced"]
+
+
+@pytest.fixture(autouse=True)
+def _trainer(monkeypatch, no_figures):
+    monkeypatch.setattr("mindgap.evaluation.probe_figures.finish", lambda *_: None)
+    if not REAL:
+        monkeypatch.setattr("mindgap.run.hardware.Trainer", stand_in.trainer)
+
+
+def assert_close(theirs, ours):
+    for key, value in ours.items():
+        torch.testing.assert_close(theirs[key].cpu(), value, atol=1e-3, rtol=1e-3, msg=key)
+
+
+def test_devices_do_not_mix():
+    with pytest.raises(RuntimeError, match="same device"):
+        torch.ones(2) + torch.ones(2, device=DEVICE)
+
+
+@pytest.mark.parametrize(
+    "options",
+    [[f"strategy={name}"] for name in STRATEGIES]
+    + [[*RESNET, "strategy=lpr_online", "refresh=2"], RESNET + EVERYTHING],
+    ids=" ".join,
+)
+def test_a_run_equals_the_cpus(options, train):
+    there, here = train(*BRIEF, *options, THERE), train(*BRIEF, *options)
+    assert there.summary["device"] != "cpu"
+    assert_close(there.weights, here.weights)
+    np.testing.assert_allclose([row.correct for row in there.history], [row.correct for row in here.history], atol=2)
+
+
+@pytest.mark.parametrize("resumed_on", [THERE, "accelerator=cpu"])
+def test_resuming(resumed_on, train, monkeypatch):
+    options = [*PLUGINS, *BRIEF, *EVERYTHING, "loss=faulty", "optimizer=momentum", "probes=[cka,norms]"]
+    options.remove("probes=all")
+    monkeypatch.setenv("FAULT", "raise 4 0")
+    with pytest.raises(RuntimeError, match="user's loss"):
+        train(*options, THERE, "checkpoint_seconds=0", folder="run")
+    assert_close(train(*options, resumed_on, folder="run").weights, train(*options).weights)
+
+
+def test_update_check_and_export():
+    adopted()
+    write_week("new", ("cat", "eel"))
+    run = update("w0", "new", "w1", "steps=4", THERE)
+    assert run.summary["device"] != "cpu"
+    assert run_command(["check", "w1", "--max-drop", "100"]) == 0
+    assert run_command(["export", "w1", "--out", "model.pt2"]) == 0
+    model, images = mindgap.load("w1"), torch.rand(5, 3, 6, 6)
+    expected = model(images).detach()
+    torch.testing.assert_close(torch.export.load("model.pt2").module()(images), expected)
+    assert model.to(DEVICE).predict(images) == [model.classes[index] for index in expected.argmax(dim=1)]
+
+
+def own_loop(model, rows, device, protect):
+    """The model moves after `protect` has seen it, and the rows stay on the CPU, as a DataLoader gives them."""
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+    extra_loss = protect(model, optimizer, device)
+    watcher = mindgap.Watcher(model, [rows], f"watched on {device.type}")
+    for _ in range(3):
+        optimizer.zero_grad()
+        (nn.functional.cross_entropy(model(rows[0].to(device)), rows[1].to(device)) + extra_loss()).backward()
+        optimizer.step()
+        watcher.step()
+    watcher.end_task()
+    return model.state_dict()
+
+
+@pytest.mark.parametrize("tool", ["LPR", "LPR before the move", "Stabilizer"])
+def test_in_ones_own_loop(tool):
+    torch.manual_seed(0)
+    layers = nn.Conv2d(1, 2, 3), nn.BatchNorm2d(2), nn.ReLU(), nn.Flatten(), nn.Linear(8, 3)
+    rows, memory = ((torch.rand(12, 1, 4, 4), torch.arange(12) % 3) for _ in range(2))
+
+    def protect(model, optimizer, device):
+        model.to("cpu" if tool.endswith("move") else device)
+        if tool == "Stabilizer":
+            stabilizer = mindgap.Stabilizer(model, optimizer)
+            stabilizer.start_task(memory, steps=3)
+            stabilizer.load_state_dict(stabilizer.state_dict())
+            assert stabilizer.served(rows[0].to(device)).device.type == device.type
+            return stabilizer.replay_loss
+        mindgap.LPR(model, optimizer, omega=1, biases=True).refresh(memory[0])
+        model.to(device)
+        return lambda: 0
+
+    there, here = (
+        own_loop(copy.deepcopy(nn.Sequential(*layers)), rows, d, protect) for d in (DEVICE, torch.device("cpu"))
+    )
+    assert_close(there, here)
