@@ -2,6 +2,8 @@
 
 Importing this registers a torch backend for good, so it needs a process of its own."""
 
+import sys
+
 import torch
 from lightning.pytorch import Trainer
 from lightning.pytorch.accelerators import CPUAccelerator
@@ -88,8 +90,15 @@ class Accelerator(CPUAccelerator):
         pass
 
 
+class Strategy(SingleDeviceStrategy):
+    def teardown(self):
+        """Parameters cannot be swapped back to the CPU while a failed step's graph holds them."""
+        if sys.exc_info()[0] is None:
+            super().teardown()
+
+
 def trainer(accelerator, **options):
     """In place of Lightning's `Trainer`: any accelerator but `cpu` is the stand-in."""
     if accelerator == "cpu":
         return Trainer(accelerator=accelerator, **options)
-    return Trainer(strategy=SingleDeviceStrategy(DEVICE, Accelerator()), **options)
+    return Trainer(strategy=Strategy(DEVICE, Accelerator()), **options)
