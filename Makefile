@@ -3,7 +3,7 @@ PYTHON ?= .venv/bin/python
 INSTALLED := $(if $(filter .venv/bin/python,$(PYTHON)),.venv/.installed)
 SWEEPS := $(basename $(notdir $(wildcard conf/experiment/*.yaml)))
 
-.PHONY: run install test test-slow lint bench $(SWEEPS)
+.PHONY: run install test test-slow lint bench bench-scale $(SWEEPS)
 
 run: $(INSTALLED)
 	$(PYTHON) -m src.train strategy=lpr lr=0.5 omega=0.01 $(ARGS)
@@ -29,6 +29,9 @@ lint: $(INSTALLED)
 
 bench: $(INSTALLED)
 	$(PYTHON) benchmarks/compare.py $(ARGS)
+
+bench-scale: $(INSTALLED)
+	for name in reading reporting updating; do $(PYTHON) benchmarks/$$name.py || exit; done
 
 $(SWEEPS): $(INSTALLED)
 	$(PYTHON) -m src.train -m experiment=$@ $(ARGS)

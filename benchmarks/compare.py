@@ -45,6 +45,10 @@ def plain(name: str) -> float:
     return float(output(sys.executable, HERE / "plain_loop.py", name))
 
 
+def step(*overrides: str) -> float:
+    return float(output(sys.executable, HERE / "resnet_step.py", *overrides))
+
+
 def avalanche(python: str, work: Workload) -> float:
     return float(
         output(python, HERE / "avalanche_loop.py", data_root(None), work.steps, sorted(work.looks)).split()[-1]
@@ -87,13 +91,18 @@ def compare(name: str, sides: dict[str, Callable[[], float]], rounds: int) -> No
     for side in sides:
         ratios = [each[side] / each["mindgap"] for each in times]
         spread = f"{median(ratios):.2f} ({min(ratios):.2f} to {max(ratios):.2f})"
-        print(f"{name:14}{side:22}{median(each[side] for each in times):8.2f} s   {spread}", flush=True)
+        print(f"{name:14}{side:35}{median(each[side] for each in times):8.3f} s   {spread}", flush=True)
 
 
 def sides_of(name: str, avalanche_python: str | None) -> dict[str, Callable[[], float]]:
     if name == "d":
         return {"mindgap": partial(small_sweep, True), "separate commands": partial(small_sweep, False)}
     work = WORKLOADS[name]
+    if name == "step":  # one ResNet step; the plain loop's first has half the rows
+        sides = {"mindgap": step, "plain loop": lambda: plain(name) / (sum(work.steps) - 0.5)}
+        for options in ("compile=true", "precision=bf16-mixed", "precision=bf16-mixed compile=true"):
+            sides |= {options: partial(step, *options.split())} if has_bf16() or "bf16" not in options else {}
+        return sides
     if name.startswith("steady"):  # training time alone
         baseline = partial(ours, work, clock="training")
         return {"mindgap": baseline, "strategy=steady": partial(baseline, "strategy=steady")}
@@ -115,7 +124,7 @@ def main() -> None:
     os.environ["WANDB_MODE"], info, rate = "offline", Path("/proc/cpuinfo"), matrix_rate()
     cpu = re.findall(r"model name\s*: (.*)", info.read_text() if info.exists() else "") or [platform.processor()]
     print(f"{cpu[0]}, {torch.get_num_threads()} threads, {rate / 1e9:.0f} GFLOP/s in fp32, torch {torch.__version__}")
-    print(f"{'work':14}{'side':22}    median   its time over mindgap's (least to most)")
+    print(f"{'work':14}{'side':35}    median   its time over mindgap's (least to most)")
     for name in options.work:
         if sides := sides_of(name, options.avalanche):
             compare(name, sides, options.rounds)

@@ -19,10 +19,11 @@ class Workload:
     every: int
     dense: int
     resnet: bool = False
+    evaluates: bool = True
 
     @property
     def looks(self) -> set[int]:
-        return set(Timeline(self.steps).looks(self.every, self.dense))
+        return set(Timeline(self.steps).looks(self.every, self.dense)) if self.evaluates else set()
 
     def overrides(self) -> list[str]:
         base = ["benchmark=cifar100_small", "strategy=er"] if self.resnet else ["data.allow_sample=false"]
@@ -42,6 +43,7 @@ WORKLOADS = {
     "a": Workload([100, 150, 200, 250], every=50, dense=4),
     "b": Workload([100, 150, 200, 250], every=1, dense=0),
     "c": Workload([12, 12], every=50, dense=1, resnet=True),
+    "step": Workload([16], every=1000, dense=0, resnet=True, evaluates=False),
     "steady_mnist": Workload([100, 150, 200, 250], every=1000, dense=0),
     "steady_cifar": Workload([50], every=1000, dense=0, resnet=True),
     # Avalanche would take an hour over the ones above.
