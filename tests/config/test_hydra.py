@@ -66,13 +66,13 @@ def test_completion(monkeypatch, capsys):
 def test_what_is_unsupported_is_refused_by_name(refusal):
     assert "--experimental-rerun" in refusal("train", "--experimental-rerun", "config.pickle")
     assert "~lr: this setting cannot be removed" in refusal("train", "~lr")
-    assert "hydra.runtime.output_dir" in refusal("train", "data.path=${hydra:runtime.output_dir}")
+    assert "hydra.runtime.output_dir" in refusal("train", "steps=1", "data.path=${hydra:runtime.output_dir}")
 
 
 def test_interpolations_and_deletions(monkeypatch, tmp_path):
     monkeypatch.setenv("LR", "0.25")
     lines = "lr=${oc.env:LR}", "omega=${oc.env:LR}", "data.root=${hydra:runtime.cwd}/sets", "~optimizer.momentum"
-    settings = request("strategy=lpr", *lines, "~threads").settings
+    settings = request("strategy=lpr", *lines).settings
     assert (settings.lr, settings.precondition["omega"], settings.data.root) == (0.25, 0.25, str(tmp_path / "sets"))
     assert "momentum" not in settings.optimizer
 

@@ -69,7 +69,7 @@ def test_the_first_line_says_why(capsys):
     checked("--max-drop 9 --max-class-drop 5")
     first = capsys.readouterr().out.splitlines()[0]
     assert first == "FAILED: class horse lost 50.00 points (20 to 10 right of 20 rows), against --max-class-drop 5."
-    assert "| horse | 20 | 20 | 10 | 50.00 (21.01 to 69.90) | dog (10) |" in Path("run/check.md").read_text("utf-8")
+    assert "| horse | 20 | 20 | 10 | 50.00 (21.13 to 69.78) | dog (10) |" in Path("run/check.md").read_text("utf-8")
 
 
 def test_too_few_rows_are_called_out():

@@ -1,4 +1,4 @@
-"""Everything once on a second device, against the CPU: the stand-in, or the real one that $MINDGAP_TEST_DEVICE names."""
+"""Everything on a second device, against the CPU: the stand-in, or the one that $MINDGAP_TEST_DEVICE names."""
 
 import copy
 import os

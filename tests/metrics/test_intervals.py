@@ -6,7 +6,7 @@ from mindgap.metrics.intervals import paired_loss, share, unpaired_loss
 
 def test_values_worked_by_hand():
     assert share(0, 20) == pytest.approx((0, 0, 100 * 1.96**2 / (20 + 1.96**2)), abs=0.01)
-    assert paired_loss(10, 0, 20) == pytest.approx((50, 21.01, 69.90), abs=0.2)
+    assert paired_loss(10, 0, 20) == pytest.approx((50, 21.13, 69.78), abs=0.01)
     assert unpaired_loss(20, 20, 20) == pytest.approx((0, -16.11, 16.11), abs=0.01)
 
 
@@ -14,4 +14,5 @@ def test_values_worked_by_hand():
 def test_the_paired_interval_covers_the_true_loss(rows, down, up):
     draws = np.random.default_rng(0).multinomial(rows, [down, up, 1 - down - up], 2000)
     intervals = [paired_loss(lost, gained, rows) for lost, gained, _ in draws]
-    assert 0.94 <= np.mean([low <= 100 * (down - up) <= high for _, low, high in intervals]) < 0.999
+    covered = np.mean([low <= 100 * (down - up) <= high for _, low, high in intervals])
+    assert 0.94 <= covered <= (0.98 if rows > 20 else 1)  # so few rows leave it on the safe side

@@ -2,6 +2,7 @@ import os
 import random
 import signal
 import sys
+from functools import partial
 
 import numpy as np
 import pytest
@@ -44,9 +45,10 @@ def test_the_callers_process_is_left_as_it_was(tmp_path):
 
 
 @pytest.mark.skipif(not hasattr(torch.backends, "fp32_precision"), reason="needs torch 2.9")
-def test_the_callers_new_tf32_settings_survive(monkeypatch):
+def test_the_callers_new_tf32_settings_survive(request):
     for holder in (torch.backends.cuda.matmul, torch.backends.cudnn.conv):
-        monkeypatch.setattr(holder, "fp32_precision", "tf32")
+        request.addfinalizer(partial(setattr, holder, "fp32_precision", holder.fp32_precision))
+        holder.fp32_precision = "tf32"
     assert mindgap.train(Finished.small()).summary["tf32"] is False
     assert torch.backends.cuda.matmul.fp32_precision == torch.backends.cudnn.conv.fp32_precision == "tf32"
 

@@ -65,7 +65,9 @@ class HydraApp:
         self.config_name, self.search = config_name, list(search)
         self._loader = ConfigLoaderImpl(search_path)
         self._hydra = Hydra("mindgap", self._loader)
-        self._parse = cache(OverridesParser.create(self._loader).parse_override)
+        parser = OverridesParser.create(self._loader)
+        self._parse = cache(lambda line: parser.parse_overrides([line])[0])  # only the plural knows glob()
+        OmegaConf.register_new_resolver("hydra", _hydra_setting, replace=True)
 
     @cached_property
     def _repository(self) -> Any:
@@ -159,6 +161,11 @@ class HydraApp:
                 self._hydra.show_cfg(self.config_name, lines, flags.cfg, flags.package, flags.resolve)
             else:
                 self._hydra.show_info(flags.info, self.config_name, lines)
+
+
+def _hydra_setting(key: str) -> Any:
+    """`${hydra:key}`. Hydra's own gives null for what is only known once a job runs, and settings are read before."""
+    return OmegaConf.select(HydraConfig.get(), key, throw_on_missing=True)  # type: ignore[arg-type]
 
 
 def quoted(text: str) -> str:
