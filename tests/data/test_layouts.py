@@ -161,6 +161,7 @@ READ = {
         says="one-hot",
     ),
     "bare names": case("images/{n}.png masks/{n}.png", {"l.csv": table(",file,class", "{n},{n}.png,{c}")}, at="l.csv"),
+    "ids as floats": case("x/{n}.png", {"l.csv": table("id,label", "{n}.0,{c}")}, at="l.csv"),
     "named columns": case(
         "x/{n}.png",
         {"l.csv": table("Bild;Tier;label", "{n};{c};all")},
@@ -256,6 +257,12 @@ def test_a_doubtful_class_is_announced(name, tmp_path, load, capsys):
     build(tmp_path / "data", ["{c}/{n}.png", name + "/{n}.png"], {})
     assert name in load("data").classes
     assert re.search(f"{name}'? is read as a class", capsys.readouterr().err)
+
+
+def test_classes_that_differ_only_in_punctuation_are_announced(tmp_path, load, capsys):
+    build(tmp_path / "data", ["{c}/{n}.png", "ca_t/{n}.png"], {})
+    load("data")
+    assert "'ca_t' and 'cat' are read as two classes" in capsys.readouterr().err
 
 
 @given(

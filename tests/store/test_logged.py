@@ -68,6 +68,7 @@ AS_LOGGED = {
     "Lightning's own rows": wide(
         "step,train_task,val_acc/dataloader_idx_0,val_acc/dataloader_idx_1", "{step},,{a},{b}\n{step},{k}.0,,", 100
     ),
+    "a remark below": wide("step,task_1,task_2") + "Exported on Monday\n",
     "bare numbers": wide("step,1,2"),
     "task names": wide("step,train_task,eval_task,acc", "{step},task_{k},task_1,{a}\n{step},task_{k},Task 2,{b}"),
     "a row for each switch": wide("step,task_1,task_2,train_task\n0,,,1").replace("\n501,", "\n500,,,2\n501,"),

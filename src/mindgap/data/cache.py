@@ -1,5 +1,6 @@
 """Images decoded once into a file of bytes, which later runs map into memory."""
 
+import hashlib
 import json
 import math
 import os
@@ -48,8 +49,9 @@ def cached(
 ) -> tuple[np.ndarray, dict[str, Any]]:
     """The mapped rows of `source` and their facts, with a `digest`. They are built again if any of `files` changed."""
     stem = digest([1, str(source), options], 16)  # as in every version, so that stale caches are found
-    stamps = [(str(file), (stat := os.stat(file)).st_size, stat.st_mtime_ns, stat.st_ctime_ns) for file in files]
-    array, facts = (root / "cache" / f"{stem}-{digest([VERSION, stamps], 16)}.{suffix}" for suffix in ("npy", "json"))
+    stamps = (f"{file}\0{(s := os.stat(file)).st_size} {s.st_mtime_ns} {s.st_ctime_ns}" for file in files)
+    state = hashlib.sha256(os.fsencode("\0".join([str(VERSION), *stamps]))).hexdigest()[:16]
+    array, facts = (root / "cache" / f"{stem}-{state}.{suffix}" for suffix in ("npy", "json"))
 
     def read() -> tuple[np.ndarray, dict[str, Any]]:
         return np.load(array, mmap_mode="r"), json.loads(facts.read_text("utf-8"))

@@ -14,7 +14,7 @@ from mindgap.store.log_columns import Log, open_log, task_in_name
 from mindgap.store.log_switches import REMEDY, announce_guess, newest_task
 from mindgap.support.console import notice
 from mindgap.support.errors import UserError
-from mindgap.support.numbers import read_numbers
+from mindgap.support.numbers import MISSING, read_numbers
 from mindgap.support.spreadsheet import slug
 
 if TYPE_CHECKING:
@@ -97,6 +97,8 @@ def _entries(log: Log, readout: str) -> "pd.DataFrame":
     scores = list(log.tasks.values()) or [roles["correct" if counted else "accuracy"]]
     counts = ["step", "train_task"] + ([] if log.tasks else ["eval_task"]) + (["correct", "total"] if counted else [])
     whole = [roles[role] for role in counts if role in roles]
+    telling = cells[scores + [roles[role] for role in ("train_task",) if role in roles]]
+    cells = cells[~telling.map(str.lower).isin(MISSING).all(axis=1)]  # other metrics' rows, and remarks
     texts = cells[list(dict.fromkeys(whole + scores))].astype(object)
     marked = {place: texts[place].str.endswith("%") | ("%" in sheet.headings[place]) | counted for place in scores}
     for place in scores:

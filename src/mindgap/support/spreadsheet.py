@@ -40,7 +40,8 @@ def read_text(path: Path) -> str:
         raise UserError(f"{path} is not in UTF-8, UTF-16 or Windows-1252. Save it as CSV in UTF-8.")
     if match.encoding == "cp1252":
         notice(f"{path} is read as Windows-1252. If its letters come out wrong, save it in UTF-8.")
-    return unicodedata.normalize("NFC", re.sub("\r\n?", "\n", re.sub("[\0\x1a\ufeff]", "", str(match))))
+    text = re.sub("[\0\x1a\ufeff]", "", str(match))
+    return unicodedata.normalize("NFC", text.replace("\r\n", "\n").replace("\r", "\n"))
 
 
 def slug(heading: str) -> str:

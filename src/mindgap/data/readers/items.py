@@ -25,7 +25,7 @@ def to_dataset(items: list[Item], source: Path, root: Path, decoding: Decoding, 
     domains, tasks = encode_tasks([item.task for item in items], source, as_spelled)
     # In one order, however the file system or the list had them.
     seen = spellings((item.label for item in items), as_spelled)
-    ranks = [(item.task, seen[item.label], item.path.rpartition(os.sep)[2], item.path) for item in items]
+    ranks = [f"{task}\0{seen[label]}\0{path.rpartition(os.sep)[2]}\0{path}" for path, label, _, task in items]
     order = sorted(range(len(items)), key=ranks.__getitem__)
     files = [items[row].path for row in order]
     is_test = np.array([item.split != "train" for item in items])[order] if len(splits) > 1 else None

@@ -23,7 +23,7 @@ def natural(name: str) -> tuple[list[int | str], str]:
 
 def as_seen(name: str) -> str:
     """One spelling for names that look alike: plain single spaces, nothing invisible, and composed accents."""
-    return " ".join(re.sub("[\xad\u200b\u200e\u200f\u2060\ufeff]", "", unicodedata.normalize("NFC", name)).split())
+    return " ".join(re.sub("[\0\xad\u200b\u200e\u200f\u2060\ufeff]", "", unicodedata.normalize("NFC", name)).split())
 
 
 def split_in(name: str) -> tuple[str, list[str]]:
@@ -90,7 +90,11 @@ def _check_classes(classes: list[str], rows: int, source: Path) -> None:
         raise UserError(
             f"{source} has {len(classes)} labels for {rows} rows, such as {classes[0]!r}. Those are no classes."
         )
-    known = set(classes)
+    known, bare = set(classes), dict[str, str]()
+    for name in classes:
+        letters = re.sub(r"[\W_]+", "", unicodedata.normalize("NFKC", name).casefold())
+        if re.search(r"\D", letters) and (other := bare.setdefault(letters, name)) != name:
+            notice(f"{source}: {other!r} and {name!r} are read as two classes. If they are one, spell them alike.")
     for name in classes:
         parts = re.split(r"\s*[\s,;|]\s*", name)
         if re.fullmatch(_DOUBTFUL, name.casefold()) or (name in negative and "0" in numbers and len(negative) == 1):

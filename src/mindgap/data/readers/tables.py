@@ -55,12 +55,15 @@ def read_list(path: Path, columns: Mapping[str, str], finder: Finder, base: Path
             raise sheet.error(lines[texts["split"].index(text)], f"the split {text!r} is none of train, test and val")
     splits = [SPLITS.get(text.lower(), "") for text in texts["split"]]
     files = _files(sheet, texts["path"], splits, finder, base, notes)
-    items: dict[tuple[str, str], Item] = {}
-    for row, item in enumerate(map(Item, files, texts["label"], splits, texts["task"])):
-        other = items.setdefault((item.path, item.task), item)
-        if other is not item and (as_seen(other.label), other.split) != (as_seen(item.label), item.split):
-            raise sheet.error(lines[row], f"{texts['path'][row]} was already listed with another label or split")
-    return Listing(path, list(items.values()), notes)
+    items = list(map(Item, files, texts["label"], splits, texts["task"]))
+    if len(set(files)) < len(files):
+        once: dict[tuple[str, str], Item] = {}
+        for row, item in enumerate(items):
+            other = once.setdefault((item.path, item.task), item)
+            if (as_seen(other.label), other.split) != (as_seen(item.label), item.split):
+                raise sheet.error(lines[row], f"{texts['path'][row]} was already listed with another label or split")
+        items = list(once.values())
+    return Listing(path, items, notes)
 
 
 def _files(

@@ -61,6 +61,12 @@ def _folded(name: str) -> str:
     return unicodedata.normalize("NFC", name).casefold()
 
 
+def _ids(name: str) -> tuple[str, ...]:
+    """How a list may call an image. pandas writes a column of numbers with gaps as floats."""
+    stem = name.rpartition(".")[0]
+    return (stem, f"{stem}.0") if stem.isdigit() else (stem,)
+
+
 class _Entries:
     """A folder's entries, found as Windows would: in any letter case, if only one matches."""
 
@@ -78,7 +84,8 @@ class _Entries:
         for name in self.is_file:
             names.setdefault(_folded(name), []).append(name)
             if name.lower().endswith(EXTENSIONS):  # an id
-                names.setdefault(_folded(name.rpartition(".")[0]), []).append(name)
+                for spelling in _ids(_folded(name)):
+                    names.setdefault(spelling, []).append(name)
         return names
 
     def find(self, name: str, file: bool) -> str | None:
@@ -165,7 +172,7 @@ class Finder:
             if any(re.fullmatch(AUXILIARY, part.lower()) for part in folder.parts):
                 continue
             for name in map(_folded, folder.images):
-                for tail in (name, name.rpartition(".")[0]):
+                for tail in (name, *_ids(name)):
                     index.setdefault(tail, set()).add(folder.path)
                     if folder.parts:
                         index.setdefault(f"{_folded(folder.parts[-1])}/{tail}", set()).add(folder.path)
