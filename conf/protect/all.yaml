@@ -1,6 +1,5 @@
 defaults:
   - statistics
   - distillation
-  - margin
   - lpr
   - limit

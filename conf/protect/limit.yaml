@@ -1,1 +1,1 @@
-max_move: 0.1
+max_move: 0.05

@@ -12,7 +12,7 @@ from torch.utils.data import DataLoader, TensorDataset
 
 from mindgap import Stabilizer, UserError
 
-PLAIN = {"margin": 0, "max_move": 0}
+PLAIN = {"max_move": 0}
 
 
 @pytest.fixture(autouse=True)
@@ -69,11 +69,21 @@ def test_any_optimizers_update_is_multiplied_by_p_and_averaged(name):
 
 def test_the_replay_loss_by_hand():
     (x, _), y = rows(10), torch.arange(10) % 2
-    layer, _, stabilizer = started(nn.Linear(6, 3), (x, y), margin=2, distillation=0.3)
+    layer, _, stabilizer = started(nn.Linear(6, 3), (x, y), distillation=0.3)
     deployed = layer(x).detach()
     nn.init.normal_(layer.weight)
-    entropy = F.cross_entropy(layer(x) + torch.tensor([0, 0, 2]), y)
+    entropy = F.cross_entropy(layer(x), y)
     assert torch.allclose(stabilizer.replay_loss(), entropy + 0.3 * (layer(x) - deployed).var(1, correction=0).mean())
+
+
+@pytest.mark.parametrize(("labels", "boosted"), [([0, 1] * 5, [1, 1, 8, 8]), ([0] * 8 + [1, 2], [1, 1, 1, 1])])
+def test_new_classes_learn_faster_unless_the_memory_may_just_have_missed_them(labels, boosted):
+    layer, memory, batch, changes = nn.Linear(6, 4), (rows(10)[0], torch.tensor(labels)), rows(), []
+    for gain in (1, 8):
+        loop = started(copy.deepcopy(layer), memory, new_class_gain=gain, **PLAIN)
+        step(*loop, batch)
+        changes.append(loop[0].weight - layer.weight)
+    assert torch.allclose(changes[1], changes[0] * torch.tensor(boosted)[:, None], atol=1e-6)
 
 
 def test_it_closes_the_gap_and_learns():
@@ -216,7 +226,7 @@ def test_the_global_random_stream_is_left_alone():
 
 def test_the_preconditioner_holds_width_times_rank_numbers():
     stabilizer = started(nn.Linear(20_000, 3), (torch.randn(40, 20_000), rows(40)[1]), rank=4)[2]
-    assert [own.numel() for own in stabilizer.state_dict()["protector"]["factors"].values()] == [20_000 * 4]
+    assert [own.numel() for own in stabilizer.state_dict()["protector"]["survey"]["factors"].values()] == [20_000 * 4]
 
 
 def text(length, per_token):
@@ -246,7 +256,7 @@ def test_transformers_on_batches_of_unequal_length(kind):
         stabilizer.replay_loss().backward()
         optimizer.step()
     assert sum(stabilizer.served(**batch).loss for batch in memory) / 2 < own
-    assert len(stabilizer.state_dict()["protector"]["factors"]) == (4 if kind == "gpt2" else 5)
+    assert len(stabilizer.state_dict()["protector"]["survey"]["factors"]) == (4 if kind == "gpt2" else 5)
     pairs = zip(model.parameters(), stabilizer.served.parameters(), strict=True)
     assert all((live is served) != live.requires_grad for live, served in pairs)
 

@@ -42,9 +42,11 @@ def preset_facts(config: Config, explicit: set[str]) -> dict[str, object]:
     trained = config.get("init") or config.get("model", {}).get("pretrained") or adopted
     # Programs that tune lpr_adaptive, or that give a rate only SGD can take, keep their meaning.
     tunes_lpr = any(key in ("omega", "refresh", "max_step") or key.startswith("precondition") for key in explicit)
+    sgd_rate = "lr" in explicit and isinstance(lr, int | float) and lr >= LOWEST_SGD_RATE
+    optimizer_given = bool(explicit & {"optimizer", "optimizer._target_", "optimizer.momentum"})
     return {
         "recipe": "trained" if trained and not tunes_lpr else "classic",
-        "sgd_rate": "lr" in explicit and isinstance(lr, int | float) and lr >= LOWEST_SGD_RATE,
+        "adam": config["choices"]["optimizer"] in ("adam", "adamw") or not (optimizer_given or sgd_rate),
         **{f"given.{key}": True for key in explicit},
     }
 

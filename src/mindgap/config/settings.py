@@ -174,10 +174,11 @@ PART_ARGUMENTS: dict[str, Any] = {
     "model.hidden": Annotated[list[Count], must_be("a list of widths, such as [400,400]", bool)],
     "model.input_size": Side | None,
     "model.pretrained": Flag,
-    **{f"protect.{name}": NotNegative for name in ("distillation", "margin", "omega", "max_move")},
+    **{f"protect.{name}": NotNegative for name in ("distillation", "omega", "max_move")},
     "protect.frozen_statistics": Flag,
     "protect.rank": Whole,
     "protect.gain": Positive,
+    "protect.new_class_gain": Positive,
 }
 
 

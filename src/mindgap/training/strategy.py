@@ -103,10 +103,9 @@ class Strategy(LightningModule):
             group["lr"] = self.lr * self.schedule(batch.position)
 
         outputs = (self._compiled or self.model)(batch.inputs)
+        loss = self.loss.on_batch(outputs, batch)
         if self.protection:
-            loss = self.protection.loss(self.loss, outputs, batch)
-        else:
-            loss = self.loss.on_batch(outputs, batch)
+            loss = loss + self.protection.distillation(outputs, batch)
         self.losses[batch.step] = loss.detach()
         if self.device.type == "cpu" or batch.step % CHECK_EVERY_ON_ACCELERATOR == 0:
             self.check_losses(batch.step + 1)

@@ -45,7 +45,7 @@ class Stabilizer:
         replay_size: rows of the memory in one `replay_loss()`. By default as many as the memory's first batch has,
             up to 64; or 16, if it comes as whole tensors.
         seed: of the draws from the memory. No global random stream is used.
-        protections: `frozen_statistics`, `distillation`, `margin`, `rank`, `omega`, `gain` and `max_move`.
+        protections: `frozen_statistics`, `distillation`, `rank`, `omega`, `gain`, `new_class_gain` and `max_move`.
     """
 
     def __init__(
@@ -101,7 +101,7 @@ class Stabilizer:
         pairs = [scores_and_labels(self._model, batch.to(device)) for batch, _ in drawn]
         scores, labels = (torch.cat(column) for column in zip(*pairs, strict=True))
         scores, rows = scores.float(), [row for _, own in drawn for row in own]
-        entropy = F.cross_entropy(self._protector.with_margin(scores), labels, reduction="sum") / max(1, len(labels))
+        entropy = F.cross_entropy(scores, labels, reduction="sum") / max(1, len(labels))
         return entropy + self._protector.distillation(scores, rows)
 
     def state_dict(self) -> StabilizerState:

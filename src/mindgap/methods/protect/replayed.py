@@ -33,15 +33,13 @@ class ReplayProtection(Part):
         self.protector.start_task((ModelBatch((inputs,), {}, labels) for inputs, labels in chunks), len(rows), deployed)
         self._places = {row: place for place, row in enumerate(rows.tolist())}
 
-    def loss(self, loss: Loss, outputs: Tensor, batch: Batch) -> Tensor:
+    def distillation(self, outputs: Tensor, batch: Batch) -> Tensor:
+        """The loss of those of the batch's rows that are protected."""
         places = np.array([self._places.get(row, -1) for row in batch.rows.tolist()])
         if (places < 0).all():
-            return loss.on_batch(outputs, batch)
+            return outputs.new_zeros(())
         protected = torch.from_numpy(np.flatnonzero(places >= 0)).to(outputs.device)
-        own = outputs[protected]
-        if loss.head == "linear":  # the losses of a cosine head deal with new classes themselves
-            outputs = outputs.index_copy(0, protected, self.protector.with_margin(own))
-        return loss.on_batch(outputs, batch) + self.protector.distillation(own, places[places >= 0].tolist())
+        return self.protector.distillation(outputs[protected], places[places >= 0].tolist())
 
     def logged(self) -> dict[str, float]:
         limit = self.protector.limit

@@ -1,0 +1,131 @@
+"""`steady` on a model that is already trained, and the parts that it picks."""
+
+import pytest
+import torch
+from helpers import Finished
+from lightning.pytorch import Callback, Trainer
+from lightning.pytorch.plugins import MixedPrecision
+
+from mindgap import GradientTransform, UserError
+from mindgap.config.composer import Composer
+from mindgap.config.parts import strategy_arguments
+from mindgap.methods.protect.protections import ALL, Protections
+from mindgap.run.assemble import assemble
+from mindgap.run.plan import Planner
+from mindgap.support.errors import Interrupted
+from mindgap.training.checkpoint import Checkpoints
+
+PRETRAINED = ["benchmark=split_mnist", "model=timm/resnet18"]
+COMPOSER = Composer()
+
+
+def settings(*overrides):
+    return COMPOSER.request(list(overrides)).settings
+
+
+def test_steady_and_the_stabilizer_have_one_recipe():
+    own = settings("strategy=steady", *PRETRAINED)
+    assert strategy_arguments(own)["protect"] == ALL
+    assert (own.choices["optimizer"], own.lr, own.average_decay) == ("adamw", 0.0004, "auto")
+    assert (own.choices["precondition"], own.choices["stream"]) == ("none", "replay")
+
+
+@pytest.mark.parametrize(
+    ("typed", "optimizer", "lr"),
+    [
+        ("lr=0.0001", "adamw", 0.0001),
+        ("lr=0.05", "sgd", 0.05),
+        ("optimizer=sgd", "sgd", 0.1),
+        ("optimizer=adam", "adam", 0.0004),
+    ],
+)
+def test_the_rate_and_the_optimizer_always_suit_each_other(typed, optimizer, lr):
+    own = settings("strategy=steady", *PRETRAINED, typed)
+    assert (own.choices["optimizer"], own.lr) == (optimizer, lr)
+
+
+@pytest.mark.parametrize("typed", [[], ["benchmark=split_mnist"], [*PRETRAINED, "omega=3"]])
+def test_runs_from_scratch_and_tuned_ones_keep_the_classic_recipe(typed):
+    steady, classic = (settings(f"strategy={name}", *typed).config for name in ("steady", "steady_classic"))
+    assert steady | {"choices": None} == classic | {"choices": None}
+
+
+def test_any_strategy_takes_any_of_the_protections():
+    own = settings("strategy=ace", "protect=[statistics,distillation]", "protect.distillation=2")
+    assert strategy_arguments(own)["protect"] == Protections(frozen_statistics=True, distillation=2)
+    with pytest.raises(UserError, match=r"protect\.rank=-1"):
+        settings("protect=lpr", "protect.rank=-1")
+
+
+def test_a_loaded_model_learns_new_classes_with_a_smaller_drop_than_replay(train):
+    task = ["benchmark=split_mnist", "eval.every=5", "eval.dense=10"]
+    deployed = train(*task, "strategy=er", "tasks=1", "steps=80").folder
+    er, steady = (train(*task, f"strategy={name}", f"init={deployed}", "steps=[0,60]") for name in ("er", "steady"))
+    assert "protect=all" in steady.summary["presets"]
+    assert steady.summary["by_readout"]["head"]["worst_drop"] < er.metrics["worst_drop"]
+    assert steady.metrics["final_acc"] > er.metrics["final_acc"] - 1
+
+
+def test_a_protected_run_resumes_exactly_with_its_statistics_frozen(train, tmp_path, monkeypatch):
+    run = ["benchmark=split_mnist", "model=resnet18", "model.width=2", "strategy=er", "protect=all", "optimizer=adamw"]
+    run += ["lr=0.01", "readouts=[ema]", "average_decay=auto", "steps=[3,14]", "eval.dense=0"]
+    whole, observe = train(*run), Checkpoints.observe
+
+    def stop_once(self, step):
+        self.signalled = 2 if step == 8 else None
+        observe(self, step)
+
+    with monkeypatch.context() as patch:
+        patch.setattr(Checkpoints, "observe", stop_once)
+        with pytest.raises((AssertionError, Interrupted)):
+            train(*run, folder=tmp_path / "broken")
+    assert (tmp_path / "broken" / "checkpoint.pt").exists()
+    resumed, first = train(*run, folder=tmp_path / "broken"), train(*run, "tasks=1").weights
+    assert resumed.same_weights(whole)
+    assert resumed.history == whole.history
+    unchanged = {key.rpartition(".")[2] for key, value in whole.weights.items() if torch.equal(value, first[key])}
+    assert unchanged >= {"running_mean", "running_var"}
+    assert "weight" not in unchanged
+
+
+@pytest.mark.slow
+def test_compiling_changes_only_rounding(train):
+    run = [
+        "benchmark=split_mnist",
+        "model=resnet18",
+        "model.width=2",
+        "strategy=er",
+        "protect=all",
+        "steps=3",
+        "lr=0.01",
+    ]
+    plain, compiled = train(*run).weights, train(*run, "compile=true").weights
+    assert all(torch.allclose(value.float(), compiled[key].float(), atol=2e-3) for key, value in plain.items())
+
+
+@pytest.mark.parametrize("fused", [False, True])
+def test_under_a_gradient_scaler_transforms_see_true_gradients_and_skips_are_shown(fused, capsys):
+    class Norms(GradientTransform):
+        def forward(self, model, batch):
+            norms.append(float(model.head.weight.grad.norm()))
+
+    class OverflowAtThree(Callback):
+        def on_after_backward(self, trainer, strategy):
+            if strategy.step == 2:
+                strategy.model.head.weight.grad[0, 0] = torch.inf
+
+    def fit(*plugins):
+        request = COMPOSER.request(Finished.small("tasks=1", "steps=4", f"+optimizer.fused={fused}"))
+        strategy, data = assemble(Planner().plan(request))
+        strategy.precondition, quiet = Norms(), {"logger": False, "enable_checkpointing": False}
+        callbacks = [OverflowAtThree()] if plugins else []
+        trainer = Trainer(accelerator="cpu", max_epochs=1, plugins=list(plugins), callbacks=callbacks, **quiet)
+        trainer.fit(strategy, datamodule=data)
+        return strategy
+
+    norms = []
+    plain, mixed = fit(), fit(MixedPrecision("16-mixed", "cpu", torch.amp.GradScaler("cpu", init_scale=1024)))
+    assert norms[4:6] == pytest.approx(norms[:2], rel=0.02)
+    assert (plain.skipped, mixed.skipped, mixed.logged()) == ([], [3], {"train/skipped_steps": 1})
+    assert mixed.model.head.weight.isfinite().all()
+    assert "skipped 1 of 4 updates" in capsys.readouterr().err
