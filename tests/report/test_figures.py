@@ -1,5 +1,6 @@
 """What the figures draw, read back from their lines."""
 
+import re
 import warnings
 from pathlib import Path
 
@@ -7,6 +8,7 @@ import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
+from matplotlib.font_manager import fontManager
 from report.made_up import record_of, write_own, write_run, write_update
 
 from mindgap.metrics.accuracy import all_metrics
@@ -91,5 +93,12 @@ def test_a_letter_that_the_usual_font_lacks_comes_from_another(capsys):
     cover_letters(figure)
     assert len(figure.texts[0].get_fontfamily()) == 2
     assert_fits(figure)
-    save(accuracy_figure({"head": curves([], "head")}, "\N{LINEAR B SYLLABLE B008 A}\U00018b00"), Path("boxes.png"))
-    assert "No installed font has" in capsys.readouterr().err
+    save(figure, Path("other.pdf"))
+    assert set(re.findall(rb"/FontName /\w+\+(\w+)", Path("other.pdf").read_bytes())) == {b"DejaVuSans"}
+    assert not capsys.readouterr().err
+
+
+def test_a_letter_that_no_font_has_is_named(monkeypatch, capsys):
+    monkeypatch.setattr(fontManager, "ttflist", [font for font in fontManager.ttflist if font.name == "DejaVu Sans"])
+    save(accuracy_figure({"head": curves([], "head")}, "猫"), Path("boxes.png"))
+    assert "No installed font has 猫" in capsys.readouterr().err

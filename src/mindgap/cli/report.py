@@ -1,6 +1,7 @@
 """`mindgap report`."""
 
 import argparse
+import gc
 from typing import Any
 
 from mindgap.support.errors import UserError
@@ -23,5 +24,6 @@ def run(flags: argparse.Namespace) -> int:
     contents, first = Report(flags.paths, flags.baseline, flags.spread), flags.paths[0]
     if contents.lacks_baseline:
         raise UserError(f"--baseline: {contents.notes[-1]}")
+    gc.freeze()  # drawing sets off many collections, and none need search the libraries and runs that are loaded
     write_report(contents, flags.out or (first if first.is_dir() else first.parent) / "report")
     return 0

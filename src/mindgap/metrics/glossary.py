@@ -13,7 +13,8 @@ class Term(NamedTuple):
 
 TERMS = {
     "worst_drop": Term(
-        "worst drop", "the most points of accuracy that an earlier task was below its level just before a switch"
+        "worst drop",
+        "the most points that an earlier task falls below its accuracy before a switch; a rise is negative",
     ),
     "final_acc": Term("final accuracy", "the mean over all tasks at the end of training, in percent"),
     "transient_drop": Term("transient drop", "the largest part of a drop that is back by the end of the new task"),
@@ -35,7 +36,7 @@ TERMS = {
     "seconds": Term("training (s)", "the seconds spent on updates, without evaluation"),
     "task_end_acc": Term("at its end", "the task's accuracy when its own training ended, in percent"),
     "recovery_steps": Term(
-        "recovery", "the steps after a switch until an earlier task is back within a point, if it is by the next switch"
+        "recovery", "the steps after a switch until an earlier task, past its lowest, is first back within a point"
     ),
     "live": Term(
         "live", "the network as it is being trained, where another read-out is served (makes the predictions)"

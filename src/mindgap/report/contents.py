@@ -32,10 +32,8 @@ class Report:
         root = Path(os.path.commonpath([run.path.parent for run in runs]))
         chains = find_chains(runs)
         self.timelines = [Timeline(chain, root) for chain in chains]
-        # A chain's first run stays among the others if it was trained, since it may be one seed of several.
-        chained = {
-            run: chain for chain in chains for run in chain.runs if lineage(run) or not any(run.summary["steps"])
-        }
+        # A chain's first run stays among the others if it has a switch of its own to show.
+        chained = {run: chain for chain in chains for run in chain.runs if lineage(run) or not _has_switch(run)}
         ids = {run.summary["id"] for run in chained}
         self.blocks, self.notes = group(run for run in runs if run.summary.get("id") not in ids)
         self.notes += [*_notes_of(runs, root), *(note for timeline in self.timelines for note in timeline.notes)]
@@ -79,6 +77,10 @@ class Report:
 
     def frames(self) -> dict[str, pd.DataFrame]:
         return {"runs": self.runs} | {table.name: table.frame for table in self.tables}
+
+
+def _has_switch(run: Run) -> bool:
+    return any(run.summary["steps"][1:])
 
 
 def _notes_of(runs: list[Run], root: Path) -> Iterator[str]:

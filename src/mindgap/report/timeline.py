@@ -68,8 +68,9 @@ class Timeline:
         text = pd.DataFrame({"update": list(map(_label, self.chain.weeks))})
         text = text.assign(**{term.name: self.updates[key].map(number) for key, term in used.items()})
         text["folder"] = self.updates["run"].fillna("not found")
-        note = "Where a folder was not found, the accuracy is what the next update measured at its start."
-        note = "A row for each model, oldest first. " + note * (len(self.chain.runs) < len(self.chain.weeks))
+        note = "A row for each model, oldest first."
+        if len(self.chain.runs) < len(self.chain.weeks):
+            note += " Where a folder was not found, the accuracy is what the next update measured at its start."
         by_update = Table("timeline", self.chain.title, note, self.updates, text, list(used.values()))
         return [by_update, self._by_task()] if len(self.tasks) else [by_update]
 

@@ -107,8 +107,8 @@ def _recovery(setting: Setting) -> Iterator[str]:
     cases = [steps for own in metrics for steps in recoveries(own)]
     if never := cases.count(None):
         yield (
-            f"With {setting.label}, some loss lasts: in {never} of {counted(len(cases), 'case')}, an earlier task is "
-            "not back within a point when the new task ends."
+            f"With {setting.label}, some loss lasts: in {never} of {counted(len(cases), 'case')}, an earlier task "
+            "does not get back within a point before the new task ends."
         )
 
 
@@ -117,7 +117,7 @@ def _cautions(block: Block) -> Iterator[str]:
     if block.protocol["benchmark"].endswith("_sample"):
         yield "These runs use a SAMPLE of 5,000 digits, and are no paper's experiment."
     if failed := [f"{s.label} ({s.failures} of {len(s.runs)})" for s in block.main if s.failures]:
-        yield f"Runs collapsed or diverged, and are left out of every mean: {listed(failed)}."
+        yield f"Runs collapsed or diverged, and these figures leave them out: {listed(failed)}."
     if idle := [f"{setting.label} ({why})" for setting in everyone if (why := idleness(setting))]:
         yield f"Little or nothing is learned, so a small drop is no merit: {listed(idle, 2)}."
     if few := [setting for setting in everyone if len(setting.complete) < FEW_SEEDS]:

@@ -20,7 +20,7 @@ CURVES_FOR_ALL_UP_TO, RECOVERY_FOR_ALL_UP_TO = 12, 40
 ROWS_PER_FIGURE = 4
 _CAPTIONS = {
     "timeline": "Top: each task's accuracy after each update, and their mean. Middle and bottom: what each update did "
-    "to the earlier tasks. Crosses are other attempts.",
+    "to the earlier tasks. Crosses are other attempts; one on a panel's edge is off its scale.",
     "drop": "How far the hardest-hit earlier task is below its level just before the switch, at the worst switch. "
     "Lines are means over seeds, and any bands span the seeds. Seeds dip at different steps, so a line can be "
     "shallower than its worst drop.",

@@ -43,13 +43,16 @@ def timeline_figure(timeline: Timeline) -> Figure:
         entries += [(live[0], "worst drop, live")]
     flips.bar(x, line["negative_flips"], color="0.45")
     panels = {"mean_acc": "accuracy (%)", "worst_drop": "drop (points)", "negative_flips": "flips (%)"}
+    deepest = max(1, drops.dataLim.y1)
+    drops.set_ylim(1.1 * deepest, min(0, drops.dataLim.y0) - 0.08 * deepest)  # down for a drop, as in other figures
+    flips.set_ylim(0, 1.1 * max(1, flips.dataLim.y1))
     for axes, (key, label) in zip((accuracy, drops, flips), panels.items(), strict=True):
-        crosses = axes.plot(others["update"], others[key], "x", color="black", markersize=4)[0]
+        # One bad attempt should not flatten every week that was kept.
+        at_most = others[key].clip(*sorted(axes.set_ylim(axes.get_ylim())))
+        crosses = axes.plot(others["update"], at_most, "x", color="black", markersize=4, clip_on=False)[0]
         axes.yaxis.set_major_locator(MaxNLocator(4 if axes is accuracy else 3, steps=[1, 2, 5, 10]))
         tidy(axes, ylabel=label)
     entries += [(crosses, "another attempt")] if len(others) else []
-    drops.set_ylim(max(1, 1.1 * drops.dataLim.y1), min(0, drops.dataLim.y0))  # down for a drop, as in the other figures
-    flips.set_ylim(0, max(1, 1.1 * flips.dataLim.y1))
     ticks = weeks[:: -(1 + (len(weeks) - 1) // TICKS)]  # from the newest back
     labels = [plain(shortened(week.name, 14)) for week in ticks]
     slant = (

@@ -43,7 +43,7 @@ def draw_accuracy(axes: Axes, runs: Sequence[Curves]) -> None:
             axes.fill_between(x, *band, color=style["color"], alpha=0.18, linewidth=0)
     mark_switches(axes, steps[runs[0].ends[:-1]])
     axes.xaxis.set_major_locator(whole_numbers(5))
-    axes.yaxis.set_major_locator(MaxNLocator(6, steps=[1, 2, 5, 10]))
+    axes.yaxis.set_major_locator(MaxNLocator(5, steps=[1, 2, 5, 10]))
     axes.ticklabel_format(useOffset=False)
     tidy(axes, xlabel="step", ylabel="accuracy (%)")
 
@@ -63,7 +63,7 @@ def drop_axes(axes: Axes) -> None:
     axes.set_xscale("function", functions=(np.log1p, np.expm1))
     ticks = [tick for tick in (0, 1, *[3, 30] * int(last < 100), *10 ** np.arange(1, 8)) if tick <= last]
     axes.set_xticks(ticks, [f"{tick // 1000}k" if tick >= 1000 else str(tick) for tick in ticks])
-    axes.yaxis.set_major_locator(MaxNLocator(6, steps=[1, 2, 5, 10]))
+    axes.yaxis.set_major_locator(MaxNLocator(5, steps=[1, 2, 5, 10]))
     axes.axhline(0, color="0.4", linewidth=0.6, zorder=1)
     margin = 0.06 * (most - least)
     tidy(axes, xlim=(0, last), ylim=(most + margin, least - margin), xlabel="steps since the switch")

@@ -5,17 +5,20 @@ from functools import cache
 from matplotlib import get_cachedir
 from matplotlib.figure import Figure
 from matplotlib.font_manager import FontProperties, findfont, fontManager, get_font
+from matplotlib.patheffects import Normal
 from matplotlib.text import Text
 
 from mindgap.support.console import notice
 
 
 def cover_letters(figure: Figure) -> None:
-    texts = [text for text in figure.findobj(Text) if not text.get_text().isascii()]
+    texts = figure.findobj(Text)
     letters = frozenset(letter for text in texts for letter in text.get_text() if letter.isprintable())
-    if fallbacks := _fallbacks(letters - _among(findfont(FontProperties()), letters)):
-        for text in texts:
-            text.set_fontfamily(list(dict.fromkeys([*text.get_fontfamily(), *fallbacks])))
+    missing = letters - _among(findfont(FontProperties()), letters)
+    for text in (text for text in texts if not missing.isdisjoint(text.get_text())):
+        text.set_fontfamily(list(dict.fromkeys([*text.get_fontfamily(), *_fallbacks(missing)])))
+        # Drawn as outlines: matplotlib embeds an OpenType font such as Noto CJK as if TrueType, and PDFs show nothing.
+        text.set_path_effects([Normal()])
 
 
 def _among(font_file: str, letters: frozenset[str]) -> frozenset[str]:
@@ -25,8 +28,6 @@ def _among(font_file: str, letters: frozenset[str]) -> frozenset[str]:
 
 @cache
 def _fallbacks(missing: frozenset[str]) -> list[str]:
-    if not missing:
-        return []
     # Last Resort has a box for every letter.
     upright = [f for f in fontManager.ttflist if (f.style, f.weight) == ("normal", 400) and "Last Resort" not in f.name]
     upright.sort(key=lambda font: ("Sans" not in font.name, "Mono" in font.name, font.name))

@@ -28,6 +28,12 @@ _MANY = ListedColormap(colormaps["viridis"](np.linspace(0, 0.9, 256)))  # its la
 _LETTERS_PER_INCH, _LINE_INCHES = 17, 0.15  # of a legend
 _SIZES: dict[Any, Any] = {"font.size": 8, "axes.titlesize": 8, "figure.titlesize": 9, "legend.fontsize": 7}
 _SIZES |= {"xtick.labelsize": 7, "ytick.labelsize": 7, "axes.linewidth": 0.6, "legend.frameon": False}
+_SAVING: dict[Any, Any] = {
+    "pdf.fonttype": 42,  # TrueType, since publishers refuse Type 3
+    "axes.unicode_minus": False,  # that one sign would embed the font a second time
+    "figure.autolayout": False,
+    "figure.constrained_layout.use": False,
+}
 for_print = rc_context(_SIZES)  # decorates a function that makes a figure
 
 
@@ -89,13 +95,13 @@ def task_key(figure: Figure, panels: Sequence[Axes], count: int, names: Sequence
 
 
 def save(figure: Figure, *paths: Path) -> None:
-    """PDFs get TrueType fonts, since publishers refuse Type 3."""
     cover_letters(figure)
     dpi = np.clip(1400 / figure.get_figwidth(), 130, 300)
-    with warnings.catch_warnings(), rc_context({"pdf.fonttype": 42}):
+    with warnings.catch_warnings(), rc_context(_SAVING):
         warnings.filterwarnings("ignore", message="Glyph .* missing from")  # cover_letters has said so, once
+        if layout := figure.get_layout_engine():  # once, where savefig would lay out and draw again for each file
+            layout.execute(figure)
+            figure.set_layout_engine(None)
         for path in paths:
             with replacing(path) as partial:
                 figure.savefig(partial, dpi=dpi, metadata={"CreationDate": None} if path.suffix == ".pdf" else None)
-            if len(paths) > 1:
-                figure.set_layout_engine(None)  # laying out takes longer than drawing, and is now done
