@@ -81,6 +81,14 @@ def test_a_hundred_tasks_fit():
     assert_fits(figure)
 
 
+@pytest.mark.parametrize("attempts", [1, 2])
+def test_a_long_timeline_fits(attempts):
+    ids, names = [f"w{week}" for week in range(30)], [f"arrivals of week {week}" for week in range(31)]
+    for attempt in range(attempts):
+        write_update(f"try{attempt}", ids, names, [90] * 31, [88] * 31, dip=50 if attempt else 3)
+    assert_fits(drawn()["timeline"])
+
+
 def test_runs_without_a_switch_or_an_end_are_drawn():
     write_own("adopted", steps=[0, 0])
     write_update("w1", ["w0"], ["a", "b"], [90, 10], [90, 90], diverged_at=1)

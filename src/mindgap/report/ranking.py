@@ -2,8 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterable
-
-import numpy as np
+from statistics import fmean
 
 from mindgap.metrics.dips import gain_on_new_tasks
 from mindgap.report.grouping import Block, Setting
@@ -28,10 +27,10 @@ def idleness(setting: Setting) -> str:
     # A read-out such as the nearest class mean can learn in one step, so the one that gains most decides.
     gains = [[gain_on_new_tasks(curves) for curves in run.curves.values()] for run in setting.complete]
     known = [max(gain for gain in own if gain is not None) for own in gains if any(gain is not None for gain in own)]
-    if known and np.mean(known) < _LEAST_GAIN:
-        last = np.mean([curves.accuracy[-1, -1] for curves in setting.curves()])
+    if known and fmean(known) < _LEAST_GAIN:
+        last = fmean([curves.accuracy[-1, -1] for curves in setting.curves()])
         if last < _ALREADY_KNOWN:
-            return f"new tasks gain {number(np.mean(known))} points in training, and the last ends at {number(last)}%"
+            return f"new tasks gain {number(fmean(known))} points in training, and the last ends at {number(last)}%"
     return ""
 
 

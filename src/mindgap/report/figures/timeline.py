@@ -49,10 +49,16 @@ def timeline_figure(timeline: Timeline) -> Figure:
     for axes, (key, label) in zip((accuracy, drops, flips), panels.items(), strict=True):
         # One bad attempt should not flatten every week that was kept.
         at_most = others[key].clip(*sorted(axes.set_ylim(axes.get_ylim())))
-        crosses = axes.plot(others["update"], at_most, "x", color="black", markersize=4, clip_on=False)[0]
+        (crosses,) = axes.plot(others["update"], at_most, "kx", markersize=4, clip_on=False, in_layout=False)
         axes.yaxis.set_major_locator(MaxNLocator(4 if axes is accuracy else 3, steps=[1, 2, 5, 10]))
         tidy(axes, ylabel=label)
     entries += [(crosses, "another attempt")] if len(others) else []
+    if len(unknown := x[line["worst_drop"].isna() & (x > 0)]):  # no bar would read as no drop
+        for axes in (drops, flips):
+            bars = axes.bar(
+                unknown, 1, transform=axes.get_xaxis_transform(), hatch="////", color="none", ec="0.8", lw=0
+            )
+        entries += [(bars, "unknown")]
     ticks = weeks[:: -(1 + (len(weeks) - 1) // TICKS)]  # from the newest back
     labels = [plain(shortened(week.name, 14)) for week in ticks]
     slant = (

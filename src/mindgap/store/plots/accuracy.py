@@ -79,19 +79,19 @@ def accuracy_figure(by_readout: Mapping[str, Curves], title: str, task_names: Se
     figure = Figure(figsize=(PAGE, 4.3 if worst else 2.6), layout="constrained")
     figure.suptitle(plain("\n".join(fill(line, 95) for line in title.splitlines())))
     grid = figure.add_gridspec(2, height_ratios=[4, 3]) if worst else figure.add_gridspec(1)
-    overviews = np.ravel(grid[0].subgridspec(1, len(by_readout)).subplots(sharey=True))
+    overviews = grid[0].subgridspec(1, len(by_readout)).subplots(sharey=True, squeeze=False)[0]
     for axes, (readout, curves) in zip(overviews, by_readout.items(), strict=True):
         draw_accuracy(axes, [curves])
         axes.set(title=role(readout, served) if len(by_readout) > 1 else "", ylabel="")
     overviews[0].set_ylabel("accuracy (%)")
     entries = task_key(figure, list(overviews), by_readout[served].accuracy.shape[1], task_names)
     if worst:
-        panels = np.ravel(grid[1].subgridspec(1, len(worst)).subplots())
+        panels = grid[1].subgridspec(1, len(worst)).subplots(squeeze=False)[0]
         for axes, task in zip(panels, sorted(worst), strict=True):
             lines = {}
             for index, (readout, own) in enumerate(by_task.items()):
                 style = line_style(index) | {"color": "0.45" if index else "black"}
-                lines[readout] = draw_dip(axes, [own[task]], **style)
+                lines[readout] = draw_dip(axes, [own[task]], band=False, **style)
             drop_axes(axes)
             letters = 72 // len(worst)
             name = f"\n{shortened(task_names[task - 1], letters)}" if task <= len(task_names) else ""
