@@ -83,6 +83,8 @@ hydra:
   sweep:
     dir: multirun/${sweep.name}
     subdir: ${run_name:}
+  sweeper:
+    params: {}  # with null, OmegaConf fails on +hydra.sweeper.params={...}
   job:
     name: mindgap
     chdir: false
