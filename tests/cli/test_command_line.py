@@ -1,8 +1,9 @@
+import os
 import subprocess
 import sys
 
 import pytest
-from helpers import ROOT, Finished, write_images
+from helpers import ROOT, Finished, command, write_images
 
 from mindgap.cli.main import run_command
 from mindgap.config.composer import Composer
@@ -112,3 +113,11 @@ def test_inspect(tmp_path, capsys):
     assert run_command(["inspect", *Finished.small("benchmark=split_mnist"), "-o", "picture.png"]) == 0
     assert "2 (50/20), 3 (50/20)" in capsys.readouterr().out
     assert (tmp_path / "picture.png").read_bytes().startswith(b"\x89PNG")
+
+
+def test_a_windows_console_that_lacks_some_letters(tmp_path):
+    write_images(tmp_path / "data", ["ħund", "고양이"], count=20)
+    inspect = command("inspect", "benchmark=folder", "data.path=data")
+    for console, arguments in (("cp932", command("train", "--help")), ("cp1252", inspect)):
+        result = subprocess.run(arguments, capture_output=True, env=os.environ | {"PYTHONIOENCODING": console})
+        assert result.returncode == 0, result.stderr

@@ -46,7 +46,7 @@ class Keeper(Observer):
     def write(self, run: Path, memory_size: int) -> None:
         data = self.data
         keep_rows(run, data.train, data.test, data.sequence.dataset.inputs.dtype, memory_size, data.context.order.seed)
-        if weights := {key: self.state[key] for key in ("before", "lowest", "lowest_step") if key in self.state}:
+        if weights := {key: value for key, value in self.state.items() if key not in ("levels", "deepest")}:
             save_tensors(run / KEPT / WEIGHTS, {"format": FORMAT, **weights})
 
     def state_dict(self) -> dict[str, Any]:
