@@ -25,6 +25,7 @@ class Examples:
         self._source, self._source_rows = sequence.dataset.inputs, np.concatenate(rows)
         self._names = sequence.dataset.names
         self._pixel_maps = [_pixel_map(task, self.shape) for task in sequence.tasks]
+        self.row_values = 0  # how many values a row has inside the model, if that scales it up
         self._resident: Tensor | None = None
         self.labels = torch.from_numpy(sequence.dataset.labels[self._source_rows])
 
@@ -48,18 +49,15 @@ class Examples:
 
     def fetch(self, rows: np.ndarray, draws: np.ndarray | None = None) -> tuple[Tensor, Tensor]:
         """Float inputs (bytes become 0..1) and labels. With `draws`, images are cropped and flipped."""
-        index = torch.from_numpy(rows).to(self.labels.device, non_blocking=True)
+        index = _sent(rows, self.labels.device)
         inputs = self._read(rows).to(index.device) if self._resident is None else self._resident.index_select(0, index)
         if draws is not None:
-            inputs = crop_and_flip(
-                inputs, torch.from_numpy(draws.astype(np.float32)).to(index.device, non_blocking=True)
-            )
+            inputs = crop_and_flip(inputs, _sent(draws.astype(np.float32), index.device))
         return inputs.float().div_(255) if inputs.dtype == torch.uint8 else inputs.float(), self.labels[index]
 
     def chunks(self, rows: np.ndarray) -> Iterator[tuple[Tensor, Tensor]]:
         """`fetch` in pieces small enough that activations stay in the cache, and memory use is bounded."""
-        values = CHUNK_VALUES if self.labels.device.type == "cpu" else 8 * CHUNK_VALUES
-        size = max(1, min(values // self._source[0].size, 4096 if self._source[0].size < 1024 else values // 8192))
+        size = chunk_rows(max(self._source[0].size, self.row_values), self.labels.device)
         return (self.fetch(rows[start : start + size]) for start in range(0, len(rows), size))
 
     def _read(self, rows: np.ndarray) -> Tensor:
@@ -71,6 +69,17 @@ class Examples:
                 moved = chosen.reshape(-1, len(pixel_map)).take(pixel_map, axis=1) * (pixel_map >= 0)
                 inputs[tasks == task] = moved.reshape(chosen.shape)
         return torch.from_numpy(inputs)
+
+
+def chunk_rows(row_values: int, device: torch.device) -> int:
+    """How many rows of that size a model gets at once."""
+    values = CHUNK_VALUES if device.type == "cpu" else 8 * CHUNK_VALUES
+    return max(1, min(values // row_values, 4096 if row_values < 1024 else values // 8192))
+
+
+def _sent(array: np.ndarray, device: torch.device) -> Tensor:
+    """CUDA has read the array by the time that a copy returns. MPS may read it later, when it is gone."""
+    return torch.from_numpy(array).to(device, non_blocking=device.type == "cuda")
 
 
 def _pixel_map(task: Task, shape: tuple[int, ...]) -> np.ndarray | None:

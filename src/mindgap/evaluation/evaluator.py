@@ -19,6 +19,8 @@ class Evaluator:
 
     def __init__(self, network: Classifier, readouts: dict[str, Readout], train: Examples, test: Examples) -> None:
         self.network, self.readouts, self.train, self.test = network, readouts, train, test
+        # Probes and preconditioners take their chunks from the same examples, for the same network.
+        train.row_values = test.row_values = network.backbone.row_values
 
     def predict(self, tasks: int, memory_rows: np.ndarray, task_end: bool) -> list[dict[str, Tensor]]:
         """For each of the first `tasks` tasks, each read-out's predicted classes."""

@@ -1,138 +1,205 @@
 """Other people's classifiers as backbones: from timm, from torchvision, or the user's own module."""
 
-from collections.abc import Sequence
-from pathlib import Path
+import copy
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any
-from urllib.parse import urlsplit
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 
-from mindgap.models.classifier import Backbone, observing
-from mindgap.support.environment import offline
+from mindgap.models import heads
+from mindgap.models.classifier import HEADS, Backbone, observing
+from mindgap.models.libraries import Origin, timm_model, torchvision_model
+from mindgap.models.preparation import Prepare
 from mindgap.support.errors import UserError
 
 
 class Adopted(Backbone):
-    """The features are what the module gives its last Linear layer, whose place mindgap's head takes. If the module
-    does not end in one, they are its outputs."""
+    """The features are what the module gives its head, whose place mindgap's head takes. A head that is not linear
+    stays, with a row for each class. Then the features are the module's outputs, as they are if it has no head."""
 
-    def __init__(self, module: nn.Module, shape: Sequence[int], prepare: nn.Module | None = None) -> None:
+    origin: Origin | None = None
+
+    def __init__(
+        self, module: nn.Module, shape: Sequence[int], prepare: nn.Module | None = None, classes: int | None = None
+    ) -> None:
+        """A module that ends in a convolution may only give features. Given `classes`, it needs as many outputs to
+        count as a classifier."""
         super().__init__()
-        self.prepare, self.module = prepare or nn.Identity(), module
-        self.head_name: str | None = None
-        calls: list[tuple[str, Any]] = []
-        hooks = [
-            layer.register_forward_hook(lambda _, __, output, name=name: calls.append((name, output.shape)))
-            for name, layer in module.named_modules()
-            if isinstance(layer, nn.Linear)
-        ]
+        self.prepare, self.module, self.shape = prepare or nn.Identity(), module, tuple(shape)
+        self.taken: dict[str, nn.Module] = {}  # the head's layers, by their names in this backbone
+        self.found = heads.Head()
         try:
             with observing(self):
-                outputs = module(self.prepare(torch.zeros(2, *shape)))
+                self.survey = heads.survey(self, self.probe)
+        except UserError:
+            raise
         except Exception as error:
             raise UserError(f"{type(module).__name__} does not take rows of shape {tuple(shape)}: {error}") from error
-        finally:
-            for hook in hooks:
-                hook.remove()
-        outputs = getattr(outputs, "logits", outputs)
-        if not isinstance(outputs, Tensor) or outputs.ndim != 2:
-            raise UserError(f"{type(module).__name__} has to return a tensor of shape (N, classes).")
-        self.width = outputs.shape[1]
-        if calls and calls[-1][1] == outputs.shape:
-            self.head_name = calls[-1][0]
-            head: Any = module.get_submodule(self.head_name)
-            self.width, tap = head.in_features, _Tap(head.out_features)
-            parent, _, name = f"module.{self.head_name}".rstrip(".").rpartition(".")
-            setattr(self.get_submodule(parent), name, tap)
+        self.width = self.survey.outputs
+        self.row_values = self.survey.image_values
+        self.cut(as_released=not self.survey.last_linear.layers and classes not in (None, self.survey.outputs))
+
+    @property
+    def head_name(self) -> str | None:
+        """Of the head's last layer in the module."""
+        return self.found.layers[-1].partition(".")[2] if self.found.layers else None
+
+    def cut(self, as_released: bool) -> None:
+        """Take the head out. The first release took out the last Linear layer, or nothing, and what it stored stays
+        so. Where that differs, the buffer `layout` tells a `state_dict` of today from one of then."""
+        if self.found.stays:
+            self.set_rows(self.survey.outputs)
+        self._swap(self.taken)
+        self.found = self.survey.last_linear if as_released else self.survey.head
+        leaving = () if self.found.stays else self.found.layers
+        self.taken = self._swap({name: _Tap(self.get_submodule(name), self.survey.outputs) for name in leaving})
+        self.width = self.found.width or self.survey.outputs
+        self.register_buffer("layout", None if self.found == self.survey.last_linear else torch.tensor(2))
+
+    def new_head(self, kind: str, classes: int) -> nn.Linear:
+        if not self.found.stays:
+            return super().new_head(kind, classes)
+        self.set_rows(classes)
+        passing_on = HEADS[kind](classes, classes).requires_grad_(False)
+        nn.init.eye_(passing_on.weight)
+        if passing_on.bias is not None:
+            nn.init.zeros_(passing_on.bias)
+        return passing_on
+
+    def own_head(self) -> dict[str, nn.Parameter]:
+        staying = self.found.layers if self.found.stays else ()
+        return {key: value for name in staying for key, value in self.get_submodule(name).named_parameters(name)}
+
+    def set_rows(self, rows: int) -> None:
+        """Resize the head that stays."""
+        for name in self.found.layers:
+            heads.set_rows(self.get_submodule(name), rows)
+        self.width = rows
 
     def stages(self) -> dict[str, nn.Module]:
         children = dict(self.module.named_children())
         return {name: child for name, child in children.items() if next(child.parameters(), None) is not None}
 
     def forward(self, inputs: Tensor) -> Tensor:
+        outputs = self.outputs(inputs)
+        taps: list[Any] = [self.get_submodule(name) for name in self.taken]
+        features = [tap.take() for tap in taps] or [outputs]
+        return features[0] if len(features) == 1 else torch.cat(features, dim=1) / len(features)
+
+    def outputs(self, inputs: Tensor) -> Tensor:
+        """The module's own. They mean something only while it is `whole`."""
         outputs = self.module(self.prepare(inputs))
-        if self.head_name is None:
-            return outputs
-        tap: Any = self.module.get_submodule(self.head_name)
-        features, tap.features = tap.features, None
-        return features
+        return getattr(outputs, "logits", outputs)
+
+    def probe_rows(self) -> Tensor:
+        return torch.rand(2, *self.shape, generator=torch.Generator().manual_seed(0))
+
+    def probe(self) -> Tensor:
+        outputs = self.outputs(self.probe_rows())
+        if not isinstance(outputs, Tensor) or outputs.ndim != 2:
+            raise UserError(f"{type(self.module).__name__} has to return a tensor of shape (N, classes).")
+        return outputs
+
+    @contextmanager
+    def whole(self) -> Iterator[nn.Module]:
+        """The module with the head that it came with."""
+        taps = self._swap(self.taken)
+        try:
+            yield self.module
+        finally:
+            self._swap(taps)
+
+    def taken_head(self) -> tuple[Tensor, Tensor]:
+        """The weight and bias that turn the features into the scores of the head that the module came with."""
+        forms = [heads.affine_form(layer, self._width_of(layer)) for layer in self.taken.values()]
+        return torch.cat([weight for weight, _ in forms], dim=1), torch.stack([bias for _, bias in forms]).mean(dim=0)
+
+    @torch.no_grad()
+    def with_head(self, weight: Tensor, bias: Tensor) -> nn.Module:
+        """A copy of the module as its library would build it for that many classes, with this head in its own keys."""
+        twin = copy.deepcopy(self)
+        twin._swap(twin.taken)
+        shares = weight.split([self._width_of(layer) for layer in self.taken.values()], dim=1) if self.taken else ()
+        for name, share in (*zip(self.taken, shares, strict=True), *((name, None) for name in self.survey.idle)):
+            for layer in list(heads.class_layers(twin.get_submodule(name), self.survey.outputs)):
+                heads.set_rows(layer, len(weight))
+                fits = share is not None and layer.weight.numel() == share.numel()  # an adapter's rows become 0
+                layer.weight.copy_(share.reshape_as(layer.weight) if share is not None and fits else 0)
+                if layer.bias is not None:
+                    layer.bias.copy_(bias if fits else 0)
+        return twin.module
+
+    def _width_of(self, layer: Any) -> int:
+        return self.found.width if len(self.taken) == 1 else layer.weight.shape[1]
+
+    def _swap(self, layers: dict[str, nn.Module]) -> dict[str, nn.Module]:
+        """Put the layers in under their names, and return those that were there."""
+        before = {name: self.get_submodule(name) for name in layers}
+        for path, layer in layers.items():
+            parent, _, name = path.rpartition(".")
+            setattr(self.get_submodule(parent), name, layer)
+        return before
 
 
 class _Tap(nn.Module):
     """Keeps its input, so that whatever the module does after its head, such as a softmax, does not matter."""
 
-    def __init__(self, outputs: int) -> None:
+    def __init__(self, layer: nn.Module, outputs: int) -> None:
         super().__init__()
-        self.outputs = outputs
+        self.outputs, self.convolves = outputs, isinstance(layer, nn.Conv2d)
         self.features: Tensor | None = None
 
     def forward(self, features: Tensor) -> Tensor:
-        self.features = features
-        return features.new_zeros((len(features), self.outputs))
+        self.features = heads.pooled(features, self.convolves)
+        shape = list(features.shape)
+        shape[1 if self.convolves else -1] = self.outputs
+        return features.new_zeros(shape)
+
+    def take(self) -> Tensor | None:
+        features, self.features = self.features, None
+        return features
 
 
-class _Prepare(nn.Module):
-    """From 0..1 images to the size and normalisation that a model was trained with."""
-
-    mean: Tensor
-    std: Tensor
-
-    def __init__(self, shape: Sequence[int], size: Sequence[int], mean: Sequence[float], std: Sequence[float]) -> None:
-        super().__init__()
-        if len(shape) != 3 or shape[0] not in (1, len(mean)):
-            raise UserError(f"This model needs grey or RGB images, but the data have rows of shape {tuple(shape)}.")
-        self.size = tuple(size)
-        for name, values in (("mean", mean), ("std", std)):
-            self.register_buffer(name, torch.tensor(values).view(-1, 1, 1), persistent=False)
-
-    def forward(self, images: Tensor) -> Tensor:
-        if images.shape[2:] != self.size:
-            shrinks = images.shape[2] > self.size[0]
-            images = F.interpolate(images, self.size, mode="bilinear", antialias=shrinks)
-        return (images - self.mean) / self.std  # broadcasting makes grey images RGB
-
-
-def from_timm(shape: Sequence[int], name: str, pretrained: bool = True, input_size: int | None = None) -> Adopted:
-    try:
-        import timm
-    except ImportError:
-        raise UserError("model=timm needs timm: pip install timm.") from None
-    if not timm.is_model(name) and ":" not in name:
-        raise UserError(f"model.name={name}: timm has no such model. timm.list_models() names them.")
-    try:
-        module = timm.create_model(name, pretrained=pretrained)
-    except (OSError, RuntimeError) as error:
-        raise _no_weights(name, error) from error
-    expects = timm.data.resolve_model_data_config(module)
-    size = (input_size, input_size) if input_size else expects["input_size"][1:]
-    return Adopted(module, shape, _Prepare(shape, size, expects["mean"], expects["std"]))
+def from_timm(
+    shape: Sequence[int],
+    name: str,
+    pretrained: bool = True,
+    input_size: int | None = None,
+    mean: Sequence[float] | None = None,
+    std: Sequence[float] | None = None,
+    crop: float | None = None,
+    **arguments: Any,
+) -> Adopted:
+    """Further `arguments` go to `timm.create_model`."""
+    return _adopt(*timm_model(name, pretrained, input_size, arguments), shape, mean, std, crop)
 
 
 def from_torchvision(
-    shape: Sequence[int], name: str, pretrained: bool = True, input_size: int | None = None
+    shape: Sequence[int],
+    name: str,
+    pretrained: bool = True,
+    input_size: int | None = None,
+    mean: Sequence[float] | None = None,
+    std: Sequence[float] | None = None,
+    crop: float | None = None,
+    **arguments: Any,
 ) -> Adopted:
-    from torchvision import models
-
-    if name not in models.list_models(models):
-        raise UserError(f"model.name={name}: torchvision has no such classifier. Its list_models() names them.")
-    weights = models.get_model_weights(name).DEFAULT
-    stored = Path(torch.hub.get_dir(), "checkpoints", Path(urlsplit(weights.url).path).name)
-    if pretrained and offline() and not stored.exists():
-        raise _no_weights(name, "MINDGAP_OFFLINE is set")
-    expects = weights.transforms()
-    fixed_size = {"image_size": expects.crop_size[0]} if name.startswith("vit_") else {}
-    try:
-        module = models.get_model(name, weights=weights if pretrained else None, **fixed_size)
-    except OSError as error:
-        raise _no_weights(name, error) from error
-    if hasattr(module, "aux_logits"):  # GoogLeNet and Inception: one network, with their weights or without
-        module.aux_logits, module.transform_input = False, True
-        module.aux1 = module.aux2 = module.AuxLogits = None
-    return Adopted(module, shape, _Prepare(shape, [input_size or expects.crop_size[0]] * 2, expects.mean, expects.std))
+    """Further `arguments` go to `torchvision.models.get_model`."""
+    return _adopt(*torchvision_model(name, pretrained, input_size, arguments), shape, mean, std, crop)
 
 
-def _no_weights(name: str, cause: object) -> UserError:
-    reason = "MINDGAP_OFFLINE is set, and they are not cached" if offline() else str(cause).splitlines()[0]
-    return UserError(f"The weights of {name} could not be fetched ({reason}). model.pretrained=false needs none.")
+def _adopt(
+    module: nn.Module,
+    origin: Origin,
+    shape: Sequence[int],
+    mean: Sequence[float] | None,
+    std: Sequence[float] | None,
+    crop: float | None,
+) -> Adopted:
+    usual = origin.preprocessing
+    mean, std = usual["mean"] if mean is None else mean, usual["std"] if std is None else std
+    adopted = Adopted(module, shape, Prepare(shape, usual["size"], mean, std, 1.0 if crop is None else crop))
+    adopted.origin = origin
+    return adopted

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -33,23 +34,52 @@ class Backbone(nn.Module):
     """Maps inputs to (N, `width`) features."""
 
     width: int
+    row_values: int = 0  # how many values a row has once the backbone has scaled it up, if it does
 
     def stages(self) -> dict[str, nn.Module]:
         """The modules whose outputs the CKA probe compares."""
         return dict(self.named_children())
 
+    def new_head(self, kind: str, classes: int) -> nn.Linear:
+        return HEADS[kind](self.width, classes)
+
+    def own_head(self) -> dict[str, nn.Parameter]:
+        """The parameters with a row for each class, if the backbone scores the classes itself."""
+        return {}
+
 
 class Classifier(nn.Module):
     allowed: Tensor
+    untaught: Tensor | None  # classes that are new to a loaded model, and so are never its answer until it trains
 
     def __init__(self, backbone: Backbone, classes: list[str], head: str = "linear", freeze: bool = False) -> None:
         super().__init__()
-        self.backbone, self.head = backbone, HEADS[head](backbone.width, len(classes))
-        self.classes, self.frozen = classes, freeze
-        self.register_buffer("allowed", torch.ones(len(classes), dtype=torch.bool))
-        if freeze:
-            backbone.requires_grad_(False)
+        self.backbone, self.head_kind, self.frozen = backbone, head, freeze
+        self.facts: dict[str, Any] = {}  # what `model.pt` says of how it was built, and of its data
+        self.register_buffer("untaught", None)
+        self.set_classes(classes)
         self.train()
+
+    def set_classes(self, classes: list[str]) -> None:
+        """Start a new head."""
+        self.classes, self.head = classes, self.backbone.new_head(self.head_kind, len(classes))
+        self.register_buffer("allowed", torch.ones(len(classes), dtype=torch.bool))
+        if self.frozen:
+            self.backbone.requires_grad_(False)
+            for parameter in self.backbone.own_head().values():
+                parameter.requires_grad_(True)
+
+    def class_rows(self) -> dict[str, nn.Parameter]:
+        """The parameters that have a row for each class, by their keys in the `state_dict`."""
+        own = {f"backbone.{key}": value for key, value in self.backbone.own_head().items()}
+        return own or dict(self.head.named_parameters("head"))
+
+    def settled_state(self) -> dict[str, Tensor]:
+        """The `state_dict` as a finished run stores it, with one mask."""
+        state = self.state_dict()
+        if self.untaught is not None:
+            state["allowed"] = self.allowed & ~state.pop("untaught")
+        return state
 
     def train(self, mode: bool = True) -> "Classifier":
         super().train(mode)
@@ -58,9 +88,12 @@ class Classifier(nn.Module):
         return self
 
     def scores(self, features: Tensor) -> Tensor:
-        return self.head(features).masked_fill(~self.allowed, MASKED)
+        hidden = ~self.allowed if self.untaught is None else ~self.allowed | self.untaught
+        return self.head(features).masked_fill(hidden, MASKED)
 
     def forward(self, inputs: Tensor) -> Tensor:
+        if self.untaught is not None and self.training:
+            self.untaught.fill_(False)
         return self.scores(self.backbone(inputs))
 
 

@@ -67,4 +67,6 @@ class QuickLinear(nn.Linear):
     """For (N, features) inputs, with a bias."""
 
     def forward(self, inputs: Tensor) -> Tensor:
-        return _Linear.apply(inputs, self.weight, self.bias) if _suits(inputs) else super().forward(inputs)
+        # Exporters trace with a subclass of Tensor, and their files have to run on any machine.
+        quick = type(inputs) is Tensor and _suits(inputs)
+        return _Linear.apply(inputs, self.weight, self.bias) if quick else super().forward(inputs)

@@ -1,7 +1,11 @@
 """Loading a finished run's model."""
 
+import random
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
+import numpy as np
 import torch
 
 from mindgap.config.parts import make
@@ -31,6 +35,23 @@ def load(folder: str | Path, *, trust: bool = False) -> TrainedModel:
     if not trust:
         require_harmless({"model": model, "readout": readout}, run.path, "If you trust it, pass trust=True.")
     model = model | ({"pretrained": False} if "pretrained" in model else {})
-    with torch.random.fork_rng([]):  # building a network draws its weights
-        network = build_network(model, saved["shape"], saved["classes"], summary["head"], config["freeze"])
-        return TrainedModel(network, make(readout), saved)
+    with _leaving_random_state():  # building a network draws its weights
+        facts = saved["shape"], saved["classes"], summary["head"], config["freeze"], saved.get("built_for")
+        network = build_network(model, *facts)
+        try:
+            return TrainedModel(network, make(readout), saved)
+        except RuntimeError as error:
+            cause = " ".join(str(error).split())[:300]
+            raise UserError(f"{run / 'model.pt'} does not fit {model['_target_']} as it is today: {cause}") from error
+
+
+@contextmanager
+def _leaving_random_state() -> Iterator[None]:
+    """A user's module may draw from any generator, or seed them all."""
+    python_state, numpy_state = random.getstate(), np.random.get_state()
+    try:
+        with torch.random.fork_rng(range(torch.cuda.device_count() if torch.cuda.is_initialized() else 0)):
+            yield
+    finally:
+        random.setstate(python_state)
+        np.random.set_state(numpy_state)

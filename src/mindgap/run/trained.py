@@ -1,5 +1,7 @@
 """A finished run's model: `model.pt`, and the module that it loads as."""
 
+import math
+import warnings
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -10,11 +12,16 @@ from PIL import Image
 from torch import Tensor, nn
 
 from mindgap.data.decoding import as_array, read_image
-from mindgap.methods.readouts import Readout
-from mindgap.models.classifier import Classifier, observing
+from mindgap.data.examples import chunk_rows
+from mindgap.methods.readouts import NearestClassMean, Readout
+from mindgap.models.checkpoints import follow_layout
+from mindgap.models.classifier import Classifier, CosineHead, observing, unit_length
+from mindgap.models.preparation import Prepare, Preprocessing
 from mindgap.store.formats import FORMAT
 from mindgap.store.tensors import save_tensors
 from mindgap.support.errors import UserError
+
+Inputs = Tensor | np.ndarray | str | Path | Image.Image | Sequence[Any]
 
 
 def save_trained(
@@ -22,7 +29,33 @@ def save_trained(
 ) -> None:
     """`read_out` is the network that the run predicts with: `live` itself, or its average."""
     content = {"format": FORMAT, "classes": live.classes, "shape": list(shape), "memory": [m.cpu() for m in memory]}
-    save_tensors(path, content | {"state_dict": read_out.state_dict(), "live_state_dict": live.state_dict()})
+    content |= live.facts | {"preprocessing": preprocessing(live)}
+    save_tensors(path, content | {"state_dict": read_out.settled_state(), "live_state_dict": live.settled_state()})
+
+
+def preprocessing(network: Classifier) -> Preprocessing:
+    """What the network does to its inputs before a library's model gets them."""
+    prepare = getattr(network.backbone, "prepare", None)
+    return prepare.settings if isinstance(prepare, Prepare) else {}
+
+
+def input_range(inputs: np.ndarray) -> list[float]:
+    """The least and the greatest value that the network gets."""
+    return [0.0, 1.0] if inputs.dtype == np.uint8 else [float(inputs.min()), float(inputs.max())]
+
+
+@torch.no_grad()
+def linear_form(network: Classifier, readout: Readout, features: Tensor, labels: Tensor) -> tuple[Tensor, ...]:
+    """A weight and a bias that rank the classes as the head or the class means do, and which classes can be answers.
+
+    They give the very scores too, unless the read-out first scales the features to length 1."""
+    if isinstance(readout, NearestClassMean) and len(labels):
+        width = network.backbone.width
+        scores = readout.fit(network, features.double(), labels)(torch.eye(width + 1, width, dtype=torch.float64))
+        return (scores[:-1] - scores[-1]).T.float(), scores[-1].float(), scores[-1].isfinite()
+    if isinstance(network.head, CosineHead):
+        return unit_length(network.head.weight), torch.zeros(len(network.classes)), network.allowed
+    return network.head.weight, network.head.bias, network.allowed
 
 
 class TrainedModel(nn.Module):
@@ -33,27 +66,84 @@ class TrainedModel(nn.Module):
 
     def __init__(self, network: Classifier, readout: Readout, saved: dict[str, Any]) -> None:
         super().__init__()
+        follow_layout(network, saved["state_dict"])
         network.load_state_dict(saved["state_dict"])
         self.network, self.readout = network, readout
         self.classes: list[str] = saved["classes"]
         self.shape: tuple[int, ...] = tuple(saved["shape"])
+        # The first release did not store the range.
+        self.input_range: list[float] | None = saved.get("input_range", [0.0, 1.0] if len(self.shape) == 3 else None)
         self.register_buffer("features", saved["memory"][0])
         self.register_buffer("labels", saved["memory"][1])
         self.eval()
 
     def forward(self, inputs: Tensor) -> Tensor:
-        if tuple(inputs.shape[1:]) != self.shape:
-            raise UserError(f"The model takes a batch of shape (N, {str(self.shape)[1:]}, not {tuple(inputs.shape)}.")
-        inputs = inputs / 255 if inputs.dtype == torch.uint8 else inputs.float()
+        self._require_shape(inputs.shape)
+        inputs = inputs / 255 if inputs.dtype == torch.uint8 and self._takes_fractions else inputs.float()
         return self.readout.fit(self.network, self.features, self.labels)(self.network.backbone(inputs))
 
-    def predict(self, inputs: Tensor | np.ndarray | Sequence[str | Path | Image.Image]) -> list[str]:
-        """Class names for a batch, or for image files or PIL images, which are read as in training."""
+    def predict(self, inputs: Inputs) -> list[str]:
+        """Class names for a batch, or for image files or PIL images. Each is read as in training."""
+        batch, device = self._as_batch(inputs), self.features.device
+        if not len(batch):
+            return []
+        rows = chunk_rows(max(math.prod(self.shape), self.network.backbone.row_values), device)
+        with observing(self):
+            scores = torch.cat([self(chunk.to(device)) for chunk in batch.split(rows)])
+        return [self.classes[index] for index in scores.argmax(dim=1).tolist()]
+
+    @property
+    def _takes_fractions(self) -> bool:
+        """Whether bytes stand for 0..1. They do not in vectors, nor if the run had float images of 0..255."""
+        return len(self.shape) == 3 and self.input_range is not None and self.input_range[1] < 16
+
+    def _as_batch(self, inputs: Inputs) -> Tensor:
         if isinstance(inputs, str | Path | Image.Image):
             inputs = [inputs]
-        if not isinstance(inputs, Tensor | np.ndarray):
-            images = (item if isinstance(item, Image.Image) else read_image(Path(item)) for item in inputs)
-            inputs = np.stack([as_array(image, self.shape) for image in images])
-        with observing(self):
-            scores = [self(chunk.to(self.features.device)) for chunk in torch.as_tensor(inputs).split(64)]
-        return [self.classes[index] for index in torch.cat(scores).argmax(dim=1).tolist()]
+        if isinstance(inputs, Tensor):
+            inputs = (inputs.float() if inputs.is_floating_point() else inputs).numpy(force=True)
+        elif not isinstance(inputs, np.ndarray):
+            inputs = np.array([self._as_row(item) for item in inputs])
+        if not len(inputs):
+            return torch.empty(0)
+        if len(self.shape) == 3:
+            inputs = self._as_images(inputs)
+        self._require_shape(inputs.shape)
+        if not np.isfinite(inputs).all():
+            raise UserError("The inputs have a value that is not finite.")
+        self._warn_of_another_scale(inputs)
+        return torch.from_numpy(np.array(inputs, np.uint8 if inputs.dtype == np.uint8 else np.float32))
+
+    def _as_row(self, item: Any) -> np.ndarray:
+        if not isinstance(item, str | Path | Image.Image):
+            return np.asarray(item)
+        if len(self.shape) != 3:
+            raise UserError(f"The model takes vectors of {self.shape[0]} numbers, not images.")
+        return as_array(item if isinstance(item, Image.Image) else read_image(Path(item)), self.shape)
+
+    def _as_images(self, images: np.ndarray) -> np.ndarray:
+        images = images[:, None] if images.ndim == 3 and self.shape[0] == 1 else images
+        if images.shape[1:] != self.shape and images.shape[1:] == (*self.shape[1:], self.shape[0]):
+            images = images.transpose(0, 3, 1, 2)
+        if not self._takes_fractions or images.dtype == np.uint8:
+            return images
+        is_bytes = images.min() >= 0 and 1 < images.max() <= 255 and not (images % 1).any()
+        return images.astype(np.uint8) if is_bytes else images
+
+    def _require_shape(self, shape: Sequence[int]) -> None:
+        if tuple(shape[1:]) != self.shape:
+            raise UserError(f"The model takes a batch of shape (N, {str(self.shape)[1:]}, not {tuple(shape)}.")
+
+    def _warn_of_another_scale(self, inputs: np.ndarray) -> None:
+        if self.input_range is None:
+            return
+        (low, high), scale = self.input_range, 255 if inputs.dtype == np.uint8 and self._takes_fractions else 1
+        least, most, span = inputs.min() / scale, inputs.max() / scale, high - low
+        slack = span / 4 if len(self.shape) == 3 else span  # bicubic resizing overshoots, and vectors have outliers
+        too_faint = len(self.shape) == 3 and most - least < span / 100 and most > least
+        if least < low - slack or most > high + slack or (too_faint and not self._takes_fractions):
+            warnings.warn(
+                f"These inputs lie in {least:.3g}..{most:.3g}, but the run's lay in {low:.3g}..{high:.3g}. Pass them "
+                "as the run's data were: if they are normalised already, the answers will be wrong.",
+                stacklevel=4,
+            )

@@ -26,14 +26,37 @@ def require_harmless(nodes: Mapping[str, Node], folder: Path, remedy: str) -> No
             raise UserError(f"{folder} would run the code in {key}. {remedy}")
         if key.endswith("_target_") and value not in _BUILDERS:
             _require_module_class(str(value), folder, remedy)
+        elif key.endswith("_target_") and value.endswith("from_timm"):
+            _require_from_elsewhere("timm", folder, remedy)
+
+
+def _require_from_elsewhere(target: str, folder: Path, remedy: str) -> list[Path]:
+    """The files that resolving `target` would run, of which none came with the folder and is yet to be imported."""
+    files = list(module_files(target))
+    if inside := [file for file in files if file.is_relative_to(folder.resolve()) and not _is_installed(file)]:
+        imported = {
+            vars(module).get("__file__") for module in list(sys.modules.values()) if hasattr(module, "__dict__")
+        }
+        if set(inside) - {Path(file).resolve() for file in imported if isinstance(file, str)}:
+            raise UserError(
+                f"{folder} would import {target.rpartition('.')[0] or target}, which came with it. {remedy}"
+            )
+    return files
+
+
+def _is_installed(file: Path) -> bool:
+    """A run in a project's root may have the project's own environment below it."""
+    return file.is_relative_to(Path(sys.prefix).resolve() / "lib")
 
 
 def _require_module_class(target: str, folder: Path, remedy: str) -> None:
     module, _, name = target.rpartition(".")
-    if target.partition(".")[0] not in _LIBRARIES and module not in sys.modules:
-        files = list(module_files(target))
-        if any(file.is_relative_to(folder.resolve()) for file in files):
-            raise UserError(f"{folder} would import {module}, which came with it. {remedy}")
+    files = _require_from_elsewhere(target, folder, remedy)
+    if not all(part.isidentifier() for part in target.split(".")) or "__main__" in target.split(".")[1:]:
+        raise UserError(f"{folder} would call {target}. {remedy}")
+    # The last name may itself be a module, which resolving it would import.
+    at_hand = module in sys.modules and hasattr(sys.modules[module], name)
+    if target.partition(".")[0] not in _LIBRARIES and not at_hand:
         if not files:
             raise UserError(f"{folder} needs {target}, which cannot be imported from here.")
         # Importing runs a file, so only one that shows such a class in its text is imported.
@@ -53,4 +76,7 @@ def _require_module_class(target: str, folder: Path, remedy: str) -> None:
 
 def _offers_class(file: Path, name: str) -> bool:
     nodes = ast.walk(ast.parse(file.read_bytes()))
-    return any(isinstance(node, ast.ClassDef | ast.alias) and node.name == name for node in nodes)
+    return any(
+        isinstance(node, ast.ClassDef | ast.alias) and name == (getattr(node, "asname", None) or node.name)
+        for node in nodes
+    )

@@ -1,0 +1,82 @@
+"""Building timm's and torchvision's classifiers, and what each expects of its input."""
+
+from contextlib import nullcontext
+from dataclasses import dataclass
+from typing import Any
+
+from torch import nn
+
+from mindgap.models.downloads import fetching
+from mindgap.models.preparation import Preprocessing
+from mindgap.support.errors import UserError
+
+Arguments = dict[str, Any]
+
+
+@dataclass(frozen=True)
+class Origin:
+    library: str
+    name: str
+    arguments: Arguments  # with these and `num_classes`, the library builds the same network
+    preprocessing: Preprocessing  # the library's own, at the chosen size
+
+
+def timm_model(name: str, pretrained: bool, size: int | None, arguments: Arguments) -> tuple[nn.Module, Origin]:
+    try:
+        import timm
+    except ImportError:
+        raise UserError("model=timm needs timm: pip install timm.") from None
+
+    def create() -> Any:
+        with fetching(name) if pretrained or ":" in name else nullcontext():
+            return timm.create_model(name, pretrained=pretrained, **arguments)
+
+    # A name such as hf-hub:owner/model tells nothing until the model is built.
+    module = create() if ":" in name else None
+    usual = _timm_config(name) if module is None else module.pretrained_cfg
+    if size and usual.get("fixed_input_size") and (size, size) != tuple(usual["input_size"][1:]):
+        module, arguments = None, {"img_size": size} | arguments
+    module = create() if module is None else module
+    expects = timm.data.resolve_model_data_config(module)
+    sides = [size, size] if size else list(expects["input_size"][1:])
+    usual = Preprocessing(size=sides, crop=expects["crop_pct"], mean=list(expects["mean"]), std=list(expects["std"]))
+    return module, Origin("timm", name, arguments, usual)
+
+
+def _timm_config(name: str) -> Arguments:
+    import timm
+
+    if not timm.is_model(name):
+        raise UserError(f"model.name={name}: timm has no such model. timm.list_models() names them.")
+    architecture, _, tag = name.partition(".")
+    try:
+        config = timm.models.get_pretrained_cfg(name)
+    except RuntimeError:
+        tags = ", ".join(known.partition(".")[2] for known in timm.list_pretrained(f"{architecture}.*")) or "none"
+        raise UserError(f"model.name={name}: {architecture} has no weights tagged {tag}. Its tags: {tags}.") from None
+    return config.to_dict() if config else {}
+
+
+def torchvision_model(name: str, pretrained: bool, size: int | None, arguments: Arguments) -> tuple[nn.Module, Origin]:
+    from torchvision import models
+
+    if name not in models.list_models(models):
+        raise UserError(f"model.name={name}: torchvision has no such classifier. Its list_models() names them.")
+    weights = models.get_model_weights(name).DEFAULT
+    expects = weights.transforms()
+    size, is_vit = size or expects.crop_size[0], name.startswith("vit_")
+    arguments = ({"image_size": size} if is_vit else {}) | arguments
+    with fetching(name) if pretrained else nullcontext():
+        if pretrained and is_vit and size != expects.crop_size[0]:
+            module = models.get_model(name, **arguments)
+            state = models.vision_transformer.interpolate_embeddings(size, module.patch_size, weights.get_state_dict())
+            module.load_state_dict(state)
+        else:
+            module = models.get_model(name, weights=weights if pretrained else None, **arguments)
+    if hasattr(module, "aux_logits"):  # GoogLeNet and Inception: one network, with their weights or without
+        arguments = {"transform_input": True} | arguments | {"aux_logits": False}
+        module.aux_logits, module.transform_input = False, arguments["transform_input"]
+        module.aux1 = module.aux2 = module.AuxLogits = None
+    crop = round(expects.crop_size[0] / expects.resize_size[0], 3)
+    usual = Preprocessing(size=[size, size], crop=min(crop, 1.0), mean=list(expects.mean), std=list(expects.std))
+    return module, Origin("torchvision", name, arguments, usual)
