@@ -1,13 +1,18 @@
 import json
 import sys
+from pathlib import Path
 
 import pytest
 import torch
+from deployed import CLASSES, adopted, images, library_model, write_rows
 from helpers import EXAMPLE_PLUGINS, PLUGINS, ROOT, Finished, RunsCode, write_images
+from torchvision.transforms.functional import normalize
 
 import mindgap
 from mindgap.data.readers.mnist import load_mnist
 from mindgap.models.adopted import from_timm, from_torchvision
+from mindgap.models.checkpoints import load_initial
+from mindgap.models.preparation import Prepare
 
 sys.path.append(str(ROOT / "tests" / "plugins"))
 from faults import Net
@@ -90,3 +95,29 @@ def test_plugins_change_training_as_their_papers_say(train):
     assert torch.allclose(plain.weights["head.weight"], er.weights["head.weight"], atol=1e-5)
     assert not torch.allclose(der.weights["head.weight"], er.weights["head.weight"], atol=1e-3)
     assert train(*options, "strategy=er", "readouts=[neighbour]").metrics["final_acc"] > 35
+
+
+def test_chunks_are_sized_after_scaling_up(train, monkeypatch):
+    """For the evaluation, the memory's features, the probes and LPR's refresh alike."""
+    lengths, forward = set(), Prepare.forward
+    monkeypatch.setattr(Prepare, "forward", lambda self, images: lengths.add(len(images)) or forward(self, images))
+    monkeypatch.setattr("mindgap.data.examples.chunk_rows", lambda values, _: 5 * 3 * 32 * 32 // values)
+    options = "model=timm/test_resnet", "model.pretrained=false", "model.input_size=32", "benchmark.cut=class"
+    small = "steps=1", "batch_size=2", "replay_size=2", "strategy=lpr", "readouts=[ncm]", "probes=norms"
+    train(*write_rows("data", list("abcd"), (3, 4, 4))[0][:2], *options, *small)
+    assert max(lengths) == 5
+
+
+@pytest.mark.parametrize("name", ["torchvision/squeezenet1_1", "timm/dla46_c"])
+def test_a_model_that_the_release_cut_elsewhere_keeps_that_layout(name):
+    """It found no Linear layer in these, so it put its head on their 1,000 outputs."""
+    module, mean, std = library_model(name)
+    head, inputs = torch.nn.Linear(1000, 3), images(2, 32)
+    state = module.state_dict(prefix="backbone.module.") | head.state_dict(prefix="head.")
+    saved = {"state_dict": state | {"allowed": torch.ones(3, dtype=torch.bool)}, "live_state_dict": {}, "format": 1}
+    saved |= {"classes": CLASSES, "shape": [3, 32, 32], "memory": [torch.empty(0, 1000), torch.empty(0)]}
+    expected = head(module(normalize(inputs, mean, std)))
+    torch.testing.assert_close(mindgap.TrainedModel(adopted(name, 32), mindgap.Readout(), saved)(inputs), expected)
+    torch.save(saved, "model.pt")
+    load_initial(network := adopted(name, 32), Path("model.pt"))
+    torch.testing.assert_close(network.eval()(inputs), expected)

@@ -121,14 +121,11 @@ class Adopted(Backbone):
         """A copy of the module as its library would build it for that many classes, with this head in its own keys."""
         twin = copy.deepcopy(self)
         twin._swap(twin.taken)
-        shares = weight.split([self._width_of(layer) for layer in self.taken.values()], dim=1) if self.taken else ()
-        for name, share in (*zip(self.taken, shares, strict=True), *((name, None) for name in self.survey.idle)):
-            for layer in list(heads.class_layers(twin.get_submodule(name), self.survey.outputs)):
-                heads.set_rows(layer, len(weight))
-                fits = share is not None and layer.weight.numel() == share.numel()  # an adapter's rows become 0
-                layer.weight.copy_(share.reshape_as(layer.weight) if share is not None and fits else 0)
-                if layer.bias is not None:
-                    layer.bias.copy_(bias if fits else 0)
+        for name in self.survey.idle:
+            heads.write_rows(twin.get_submodule(name), self.survey.outputs, weight[:, :0], bias)
+        widths = [self._width_of(layer) for layer in self.taken.values()]
+        for layer, share in zip(twin.taken.values(), weight.split(widths or [self.width], dim=1), strict=False):
+            heads.write_rows(layer, len(self.taken_head()[1]), share, bias)
         return twin.module
 
     def _width_of(self, layer: Any) -> int:

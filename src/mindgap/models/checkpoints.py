@@ -83,7 +83,7 @@ def _load_classifier(network: Classifier, checkpoint: Checkpoint, match: Match) 
     find_weights(Checkpoint(checkpoint.path, {}, {"": state}), needed, (), None)  # raises if a shape differs
     _refuse_unused(checkpoint, [key for key in state if key.startswith("backbone.") and not _has(network, key)])
     _require_finite(checkpoint, state, network.state_dict())
-    backbone.load_state_dict({key: state.get(f"backbone.{key}", own) for key, own in backbone.state_dict().items()})
+    _load_fitting(backbone, {key.removeprefix("backbone."): value for key, value in state.items()})
     _require_width(checkpoint, state["head.weight"], backbone.width)
     if backbone.own_head():
         return StoredHead({key: state[key] for key in network.class_rows()}, state["allowed"])
@@ -131,7 +131,7 @@ def _load_body(
     if (match := match or find_weights(checkpoint, needed, (), choice)) is None:
         raise not_of_this_model(checkpoint, needed or _needed(module))
     _require_finite(checkpoint, match.inside, needed)
-    module.load_state_dict({key: match.inside[key] for key in _own(module, match.inside, skipped)}, strict=False)
+    _load_fitting(module, {key: value for key, value in match.inside.items() if not key.startswith(tuple(skipped))})
     spare = {key: value for key, value in match.inside.items() if not _has(module, key)}
     parts = tuple({f"{key.partition('.')[0]}." for key in needed})
     _refuse_unused(checkpoint, [key for key in spare if key.startswith(parts) and not key.startswith(tuple(skipped))])
@@ -166,7 +166,7 @@ def _load_resized(checkpoint: Checkpoint, module: nn.Module, state: State, of_he
             found, wanted = tuple(state[key].shape), tuple(own[key].shape)
             raise UserError(f"{checkpoint.path}: its head {key} is {found}, but {wanted} in the chosen model.")
         own[key].data = own[key].new_empty(state[key].shape)
-    module.load_state_dict({key: state[key] for key in _own(module, state, [])}, strict=False)
+    _load_fitting(module, state)
 
 
 def _checked_head(network: Classifier, backbone: Adopted, checkpoint: Checkpoint) -> StoredHead:
@@ -219,10 +219,11 @@ def _needed(module: nn.Module, prefix: str = "") -> State:
     return {key: value for key, value in module.state_dict(prefix=prefix).items() if "num_batches_tracked" not in key}
 
 
-def _own(module: nn.Module, state: State, skipped: list[str]) -> list[str]:
-    """The stored keys that the module has, in the same shape."""
-    own = module.state_dict()
-    return [k for k in own if k in state and state[k].shape == own[k].shape and not k.startswith(tuple(skipped))]
+def _load_fitting(module: nn.Module, state: State) -> None:
+    """Load the stored tensors that the module has in the same shape."""
+    own = module.state_dict()  # it carries the layers' version numbers, on which MNASNet insists
+    own.update({key: state[key] for key in own if key in state and state[key].shape == own[key].shape})
+    module.load_state_dict(own)
 
 
 def _has(module: nn.Module, key: str) -> bool:

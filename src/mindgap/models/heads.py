@@ -1,7 +1,7 @@
 """Finding the layers of someone else's classifier that have one row for each class, and reading and resizing them."""
 
 import copy
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
 from functools import partial
@@ -118,9 +118,15 @@ def affine_form(layer: Any, width: int) -> tuple[Tensor, Tensor]:
     return (outputs[:-1] - outputs[-1]).T.float(), outputs[-1].float()
 
 
-def class_layers(layer: nn.Module, rows: int) -> Iterator[Any]:
-    """The layer itself, or those inside an adapter, with that many rows."""
-    return (inner for inner in layer.modules() if _rows(inner) == rows)
+def write_rows(head: nn.Module, rows: int, weight: Tensor, bias: Tensor) -> None:
+    """Give a head that has `rows` rows these instead. Layers that they do not fit, such as an adapter's, get zeros."""
+    layers: list[Any] = [layer for layer in head.modules() if _rows(layer) == rows]
+    for layer in layers:
+        set_rows(layer, len(weight))
+        fits = layer.weight.numel() == weight.numel()
+        layer.weight.copy_(weight.reshape_as(layer.weight) if fits else 0)
+        if layer.bias is not None:
+            layer.bias.copy_(bias if fits else 0)
 
 
 def set_rows(layer: Any, rows: int) -> None:

@@ -4,6 +4,7 @@ from contextlib import nullcontext
 from dataclasses import dataclass
 from typing import Any
 
+import torch
 from torch import nn
 
 from mindgap.models.downloads import fetching
@@ -37,6 +38,9 @@ def timm_model(name: str, pretrained: bool, size: int | None, arguments: Argumen
     if size and usual.get("fixed_input_size") and (size, size) != tuple(usual["input_size"][1:]):
         module, arguments = None, {"img_size": size} | arguments
     module = create() if module is None else module
+    if module.num_classes == 0 and "num_classes" not in arguments:  # weights such as DINO's come without a head
+        with torch.random.fork_rng([]):
+            module.reset_classifier(1000)
     expects = timm.data.resolve_model_data_config(module)
     sides = [size, size] if size else list(expects["input_size"][1:])
     usual = Preprocessing(size=sides, crop=expects["crop_pct"], mean=list(expects["mean"]), std=list(expects["std"]))
@@ -72,7 +76,8 @@ def torchvision_model(name: str, pretrained: bool, size: int | None, arguments: 
             state = models.vision_transformer.interpolate_embeddings(size, module.patch_size, weights.get_state_dict())
             module.load_state_dict(state)
         else:
-            module = models.get_model(name, weights=weights if pretrained else None, **arguments)
+            fresh = {"init_weights": True} if name in ("googlenet", "inception_v3") and not pretrained else {}
+            module = models.get_model(name, weights=weights if pretrained else None, **fresh | arguments)
     if hasattr(module, "aux_logits"):  # GoogLeNet and Inception: one network, with their weights or without
         arguments = {"transform_input": True} | arguments | {"aux_logits": False}
         module.aux_logits, module.transform_input = False, arguments["transform_input"]

@@ -23,7 +23,12 @@ def load(folder: str | Path, *, trust: bool = False) -> TrainedModel:
 
     A run's config names the code that builds its model. Modules and read-outs that you already have are built as they
     are. Any other function, and any code inside the folder, runs only with `trust`."""
-    run = RunFolder(Path(folder).expanduser())
+    return load_run(Path(folder).expanduser(), None if trust else "If you trust it, pass trust=True.")
+
+
+def load_run(folder: Path, remedy: str | None) -> TrainedModel:
+    """The `remedy` tells how to trust a folder. It is None if this one is trusted."""
+    run = RunFolder(folder)
     summary = run.summary()
     if summary is None or not (run / "model.pt").exists():
         raise UserError(
@@ -32,8 +37,8 @@ def load(folder: str | Path, *, trust: bool = False) -> TrainedModel:
     config, saved = summary["config"], load_tensors(run / "model.pt")
     check_format(saved, run / "model.pt")
     model, readout = config["model"], config["readouts"][summary["readout"]]
-    if not trust:
-        require_harmless({"model": model, "readout": readout}, run.path, "If you trust it, pass trust=True.")
+    if remedy is not None:
+        require_harmless({"model": model, "readout": readout}, run.path, remedy)
     model = model | ({"pretrained": False} if "pretrained" in model else {})
     with _leaving_random_state():  # building a network draws its weights
         facts = saved["shape"], saved["classes"], summary["head"], config["freeze"], saved.get("built_for")

@@ -43,8 +43,7 @@ def initial_network(plan: Plan, head: str) -> Classifier:
     network = build_network(model, dataset.inputs.shape[1:], dataset.classes, head, settings.freeze, built_for)
     network.facts["input_range"] = input_range(dataset.inputs)
     if checkpoint is not None:
-        choice = settings.config.get("init_weights")
-        load_initial(network, checkpoint, names, weights=choice, examples=_evidence(plan, network))
+        load_initial(network, checkpoint, names, weights=settings.init_weights, examples=_evidence(plan, network))
         if names != []:
             _go_on_from_what_was_served(plan, network, checkpoint)
     elif plan.steps[0] == 0:

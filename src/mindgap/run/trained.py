@@ -79,17 +79,23 @@ class TrainedModel(nn.Module):
 
     def forward(self, inputs: Tensor) -> Tensor:
         self._require_shape(inputs.shape)
-        inputs = inputs / 255 if inputs.dtype == torch.uint8 and self._takes_fractions else inputs.float()
-        return self.readout.fit(self.network, self.features, self.labels)(self.network.backbone(inputs))
+        features = self.network.backbone(self.as_floats(inputs))
+        return self.readout.fit(self.network, self.features, self.labels)(features)
+
+    def as_floats(self, inputs: Tensor) -> Tensor:
+        return inputs / 255 if inputs.dtype == torch.uint8 and self._takes_fractions else inputs.float()
+
+    @property
+    def chunk_rows(self) -> int:
+        return chunk_rows(max(math.prod(self.shape), self.network.backbone.row_values), self.features.device)
 
     def predict(self, inputs: Inputs) -> list[str]:
         """Class names for a batch, or for image files or PIL images. Each is read as in training."""
         batch, device = self._as_batch(inputs), self.features.device
         if not len(batch):
             return []
-        rows = chunk_rows(max(math.prod(self.shape), self.network.backbone.row_values), device)
         with observing(self):
-            scores = torch.cat([self(chunk.to(device)) for chunk in batch.split(rows)])
+            scores = torch.cat([self(chunk.to(device)) for chunk in batch.split(self.chunk_rows)])
         return [self.classes[index] for index in scores.argmax(dim=1).tolist()]
 
     @property
@@ -127,6 +133,8 @@ class TrainedModel(nn.Module):
             images = images.transpose(0, 3, 1, 2)
         if not self._takes_fractions or images.dtype == np.uint8:
             return images
+        if images.dtype == np.uint16 and images.max() > 255:
+            return (images / np.float32(257)).round().astype(np.uint8)
         is_bytes = images.min() >= 0 and 1 < images.max() <= 255 and not (images % 1).any()
         return images.astype(np.uint8) if is_bytes else images
 

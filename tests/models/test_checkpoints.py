@@ -1,0 +1,249 @@
+import argparse
+import collections
+import copy
+import functools
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+import torch.nn.functional as F
+from deployed import CLASSES, SAVERS, adopted, as_if_trained, library_model, other_weights, prefixed, save_plain
+from helpers import RunsCode
+from hypothesis import given
+from hypothesis import strategies as st
+from omegaconf import OmegaConf
+from torch import nn
+
+from mindgap import UserError
+from mindgap.models.adopted import Adopted
+from mindgap.models.checkpoints import load_initial
+from mindgap.models.classifier import Classifier
+
+INPUTS = torch.randn(200, 6, generator=torch.Generator().manual_seed(0)) * 3
+FILE = Path("deployed.pt")
+
+
+def net(rows=3, *after):
+    return nn.Sequential(nn.Linear(6, 8), nn.Tanh(), nn.Linear(8, rows), *after).eval()
+
+
+def loaded(content, names=CLASSES, classes=CLASSES, module=None, **options):
+    if content is not None:
+        torch.save(content, FILE)
+    network = Classifier(Adopted(module or net(len(classes)), (6,), classes=len(classes)), list(classes))
+    load_initial(network, FILE, names, **options)
+    return network.eval()
+
+
+def answers(module, names):
+    return [names[row] for row in module(INPUTS).argmax(dim=1)]
+
+
+@pytest.fixture(autouse=True)
+def _seeded():
+    torch.manual_seed(0)
+
+
+@pytest.mark.parametrize("save", SAVERS)
+def test_each_scripts_layout(save, tmp_path, capsys):
+    save(module := net(), tmp_path / FILE)
+    assert torch.equal(loaded(None)(INPUTS), module(INPUTS))
+    assert ("(EMA)" in capsys.readouterr().err) == (save in SAVERS[:2])
+
+
+def test_real_wrappers():
+    module = net()
+    state = torch.compile(nn.DataParallel(nn.Sequential(torch.compile(module)))).state_dict()
+    assert torch.equal(loaded(state)(INPUTS), module(INPUTS))
+
+
+names = st.lists(st.sampled_from(["a", "b", "c", "10", "2", "é"]), min_size=2, unique=True)
+
+
+@given(stored=names, in_data=names, form=st.integers(0, 5))
+def test_answers_are_the_deployed_ones_whatever_classes_the_data_have(stored, in_data, form):
+    rows = list(enumerate(stored))[::-1]
+    naming = [
+        {"classes": stored},
+        {"classes": np.array(stored)},
+        {"class_names": dict(rows)},
+        {"id2label": {str(row): np.str_(name) for row, name in rows}},
+        {"class_to_idx": {name: np.int64(row) for row, name in rows}},
+        {"hyper_parameters": {"class_names": tuple(stored)}},
+    ][form]
+    module, in_data = net(len(stored)), list(dict.fromkeys([*in_data, stored[0]]))
+    network = loaded({"state_dict": module.state_dict()} | naming, None, in_data)
+    assert network.classes[: len(in_data)] == in_data
+    assert answers(network, network.classes) == answers(module, stored)
+
+
+@pytest.mark.parametrize("order", [range(12), sorted(range(12), key=str), range(1, 13), sorted(range(1, 13), key=str)])
+def test_the_data_show_the_order_of_numbered_rows(order, capsys):
+    module, stored, classes = net(12), list(map(str, order)), list(map(str, sorted(order)))
+    labels = torch.tensor([classes.index(name) for name in answers(module, stored)])
+    network = loaded(module.state_dict(), None, classes, examples=[(INPUTS, labels)])
+    assert answers(network, network.classes) == answers(module, stored)
+    assert f"Assuming init_classes=[{','.join(stored)}]. That gets 200 of 200" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("options", [{}, {"_use_new_zipfile_serialization": False}, {"pickle_protocol": 4}])
+def test_other_objects_are_neither_imported_nor_in_the_way(options, tmp_path, monkeypatch):
+    (tmp_path / "theirs.py").write_text("class Settings(list):\n    pass\n")
+    monkeypatch.syspath_prepend(tmp_path)
+    import theirs
+
+    objects = [
+        Path("a"),
+        argparse.Namespace(a=1),
+        OmegaConf.create({"a": [1]}),
+        functools.partial(torch.optim.SGD, lr=1),
+    ]
+    objects += [
+        np.float32(1),
+        np.ones(2),
+        collections.defaultdict(list, a=[1]),
+        {Path("key"): {1}},
+        theirs.Settings("ab"),
+    ]
+    module = net()
+    torch.save({"model_state": module.state_dict(), "hyper_parameters": {"all": objects}}, FILE, **options)
+    del sys.modules["theirs"]
+    assert torch.equal(loaded(None)(INPUTS), module(INPUTS))
+    assert "theirs" not in sys.modules
+
+
+def test_several_sets_of_weights():
+    old = other_weights(new := net())
+    both = prefixed(old, "old.") | prefixed(new, "model.")
+    with pytest.raises(UserError, match="init_weights=old or init_weights=model"):
+        loaded(both)
+    assert torch.equal(loaded(both, weights="model")(INPUTS), new(INPUTS))
+    assert torch.equal(loaded(prefixed(new, "a.") | prefixed(new, "b."))(INPUTS), new(INPUTS))
+    averaged = {"state_dict": old.state_dict(), "state_dict_ema": new.state_dict()}
+    assert torch.equal(loaded(averaged, weights="state_dict")(INPUTS), old(INPUTS))
+    with pytest.raises(UserError, match="init_weights=best does not name"):
+        loaded(averaged, weights="best")
+
+
+def with_nan():
+    module = net()
+    module[0].weight.data[0, 0] = torch.nan
+    return module.state_dict()
+
+
+@pytest.mark.parametrize(
+    ("content", "words"),
+    [
+        (with_nan, "0.weight is not finite"),
+        (lambda: net(3, nn.Tanh(), nn.Linear(3, 3)).state_dict(), "no use for 4.weight, 4.bias"),
+        (net, "Save a state_dict"),
+        (lambda: {"model": net(), "epoch": 1}, "Save a state_dict"),
+        (lambda: {"state_dict": net().state_dict(), "extra": RunsCode()}, "would run code"),
+        (lambda: {"epoch": 3}, "no tensors"),
+        (lambda: {"state_dict": net().state_dict(), "class_names": {1: "a", 2: "b", 3: "c"}}, "do not name the rows"),
+        (lambda: {"state_dict": net().state_dict(), "classes": ["a", "b"]}, "3 head rows, but 2"),
+        (lambda: net().state_dict() | {"2.weight": torch.ones(3, 9)}, r"its head 2.weight is \(3, 9\)"),
+        (lambda: net().state_dict(), "does not say which class"),
+    ],
+)
+def test_a_refusal_names_the_file_and_the_cause(content, words):
+    with pytest.raises(UserError, match=f"deployed.pt.*{words}"):
+        loaded(content(), None)
+    assert not Path("it ran").exists()
+
+
+@pytest.mark.filterwarnings("ignore:.*torch.jit")
+def test_torchscript_is_named():
+    torch.jit.trace(net(), INPUTS).save(FILE)
+    with pytest.raises(UserError, match="is a TorchScript archive"):
+        loaded(None)
+
+
+@given(kept=st.floats(0, 0.99), zipped=st.booleans())
+def test_a_truncated_file_is_named(kept, zipped):
+    torch.save({"model": net().state_dict(), "out": Path("a")}, FILE, _use_new_zipfile_serialization=zipped)
+    FILE.write_bytes(FILE.read_bytes()[: int(kept * FILE.stat().st_size)])
+    with pytest.raises(UserError, match=r"deployed\.pt is damaged or cut short"):
+        loaded(None)
+
+
+def test_a_deeper_model_of_the_family_is_refused():
+    save_plain(library_model("timm/test_resnet", layers=(1, 2, 1, 1), num_classes=3)[0], FILE)
+    with pytest.raises(UserError, match=r"no use for layer2\.1\.conv1\.weight"):
+        load_initial(adopted("timm/test_resnet", 16), FILE, CLASSES)
+
+
+def test_preprocessing_is_announced_and_compared_with_the_scripts(capsys):
+    state = library_model("timm/test_resnet", num_classes=3)[0].state_dict()
+    torch.save({"state_dict": state, "args": argparse.Namespace(img_size=24, mean=[0.1, 0.2, 0.3], std=None)}, FILE)
+    load_initial(adopted("timm/test_resnet", 16), FILE, CLASSES)
+    said = capsys.readouterr().err
+    assert "add model.input_size=24 model.mean=[0.1,0.2,0.3]." in said
+    assert "Assuming that deployed.pt was deployed with model.input_size=16 model.crop=1.0 model.mean=[0.5," in said
+
+
+@pytest.mark.parametrize(("body", "head"), [("", "2.1."), ("backbone.", "classifier.")])
+def test_a_head_that_fine_tuning_added(body, head, capsys):
+    module = net()
+    assert torch.equal(loaded(prefixed(module[:2], body) | prefixed(module[2], head))(INPUTS), module(INPUTS))
+    assert f"Assuming that {head[:-1]} in" in capsys.readouterr().err
+
+
+def test_a_single_logit(capsys):
+    module = net(1)
+    module[2].bias.data -= module(INPUTS).median().detach() - 1e-3
+    network = loaded(module.state_dict(), ["no", "yes"], ["yes", "no"], net(1))
+    assert answers(network, network.classes) == ["yes" if logit > 0 else "no" for logit in module(INPUTS)]
+    assert "single logit" in capsys.readouterr().err
+
+
+class Lora(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.base, self.down, self.up = nn.Linear(8, 3), nn.Linear(8, 2, bias=False), nn.Linear(2, 3, bias=False)
+
+    def forward(self, features):
+        return self.base(features) + 2 * self.up(self.down(features))
+
+
+class Prototypes(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.means = nn.Parameter(torch.randn(3, 3))
+
+    def forward(self, features):
+        return F.normalize(features) @ F.normalize(self.means).T
+
+
+def with_peft(**options):
+    import peft
+
+    return peft.get_peft_model(net(), peft.LoraConfig(r=2, init_lora_weights=False, **options))
+
+
+@pytest.mark.parametrize(
+    ("build", "width"),
+    [
+        (lambda: net(3, nn.Softmax(dim=1)), 8),
+        (lambda: net(3, nn.Sigmoid()), 8),
+        (lambda: nn.Sequential(*net()[:2], Lora()), 8),
+        (lambda: with_peft(target_modules=["0", "2"]), 8),
+        (lambda: with_peft(target_modules=["0"], modules_to_save=["2"]), 8),
+        (lambda: nn.Sequential(*net()[:2], nn.utils.parametrizations.weight_norm(nn.Linear(8, 3))), 8),
+        (lambda: nn.Sequential(*net()[:2], nn.Unflatten(1, (2, 2, 2)), nn.Conv2d(2, 3, 2), nn.Flatten()), 3),
+        (lambda: nn.Linear(6, 3), 6),
+    ],
+)
+def test_heads_of_users_modules(build, width):
+    module = as_if_trained(build())
+    network = loaded(module.state_dict(), module=build())
+    assert (network.backbone.width, answers(network, CLASSES)) == (width, answers(module, CLASSES))
+    assert answers(copy.deepcopy(network), CLASSES) == answers(module, CLASSES)
+
+
+@pytest.mark.parametrize("after", [lambda: nn.BatchNorm1d(3), Prototypes])
+def test_what_changes_the_heads_answers_is_refused(after):
+    with pytest.raises(UserError, match="answers otherwise than its head 2"):
+        loaded(as_if_trained(net(3, after())).state_dict(), module=net(3, after()))
