@@ -247,3 +247,17 @@ def test_heads_of_users_modules(build, width):
 def test_what_changes_the_heads_answers_is_refused(after):
     with pytest.raises(UserError, match="answers otherwise than its head 2"):
         loaded(as_if_trained(net(3, after())).state_dict(), module=net(3, after()))
+
+
+def test_a_head_that_stays_breaks_ties_as_the_deployed_one():
+    def rectified():
+        head = nn.Unflatten(1, (2, 2, 2)), nn.Conv2d(2, 3, 1), nn.ReLU(), nn.AdaptiveAvgPool2d(1), nn.Flatten()
+        return nn.Sequential(*net()[:2], *head)
+
+    module = rectified()
+    module[3].bias.data.fill_(-0.4)
+    assert 10 < (module(INPUTS).amax(dim=1) == 0).sum() < 190
+    network = loaded(module.state_dict(), classes=["dog", "cow", "bee"], module=rectified())
+    assert answers(network, network.classes) == answers(module, CLASSES)
+    again = loaded(network.state_dict(), network.classes, ["bee", "emu", "dog"], rectified())
+    assert answers(again, again.classes) == answers(module, CLASSES)

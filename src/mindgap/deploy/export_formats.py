@@ -117,7 +117,7 @@ def _with_head(network: Classifier, weight: Tensor, bias: Tensor) -> nn.Module:
         plain.head.load_state_dict({"weight": weight, "bias": bias})
         return plain
     name = type(backbone.module).__name__
-    if not backbone.taken and not (torch.equal(weight, torch.eye(backbone.width)) and not bias.any()):
+    if not backbone.taken and not (torch.equal(weight, torch.eye(backbone.width)) and bias.allclose(0 * bias)):
         raise UserError(f"{name} has no linear head whose keys could hold this run's read-out. {_OTHER_FORMATS}")
     if bias.any() and not any("bias" in key for layer in backbone.taken.values() for key in layer.state_dict()):
         raise UserError(f"The head of {name} has no bias, and this run's read-out needs one. {_OTHER_FORMATS}")

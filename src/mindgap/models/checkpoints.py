@@ -86,7 +86,8 @@ def _load_classifier(network: Classifier, checkpoint: Checkpoint, match: Match) 
     _load_fitting(backbone, {key.removeprefix("backbone."): value for key, value in state.items()})
     _require_width(checkpoint, state["head.weight"], backbone.width)
     if backbone.own_head():
-        return StoredHead({key: state[key] for key in network.class_rows()}, state["allowed"])
+        rows = {key: state[key] for key in network.class_rows()}
+        return StoredHead(rows, state["allowed"], tie_breaks=state.get("head.bias"))
     rows = {key: state[key].float() for key in ("head.weight", "head.bias") if key in state}
     return StoredHead(rows, state["allowed"], cosine="head.bias" not in rows)
 

@@ -13,12 +13,15 @@ from mindgap.models.matching import some
 from mindgap.support.console import notice
 from mindgap.support.errors import UserError
 
+TIE_BREAK = 1e-30  # too small to change any score but 0
+
 
 @dataclass
 class StoredHead:
     rows: dict[str, Tensor]  # by the keys of `Classifier.class_rows`
     allowed: Tensor | None = None  # a run may have masked the classes that it never met
     cosine: bool = False
+    tie_breaks: Tensor | None = None  # the bias with which a run kept the order of an earlier head's rows
 
     def __len__(self) -> int:
         return len(next(iter(self.rows.values())))
@@ -108,5 +111,10 @@ def load_rows(network: Classifier, head: StoredHead, names: list[str], path: Pat
         if not cosine and len(known) > 1:  # the mean row never has the top score, so new classes change no answer yet
             parameter[:] = values.mean(dim=0)
         parameter[known] = values
+    if network.backbone.own_head() and network.head.bias is not None:
+        # After a ReLU all scores can be 0. The stored head then answers with its first row, wherever that is now.
+        ties = torch.zeros(len(head)) if head.tie_breaks is None else head.tie_breaks
+        network.head.bias[:] = -TIE_BREAK * len(head)
+        network.head.bias[known] = -TIE_BREAK * ties.argsort(descending=True, stable=True).argsort()[rows]
     if new and (cosine or len(known) == 1):  # no row can be sure to lose there
         network.untaught = torch.tensor([name not in row_of for name in network.classes])

@@ -81,6 +81,11 @@ class Classifier(nn.Module):
             state["allowed"] = self.allowed & ~state.pop("untaught")
         return state
 
+    def _load_from_state_dict(self, state: dict[str, Tensor], prefix: str, *others: Any) -> None:
+        if self.untaught is None and f"{prefix}untaught" in state:  # a copy from the middle of a run
+            state[f"{prefix}allowed"] = state[f"{prefix}allowed"] & ~state.pop(f"{prefix}untaught")
+        super()._load_from_state_dict(state, prefix, *others)
+
     def train(self, mode: bool = True) -> "Classifier":
         super().train(mode)
         if self.frozen:  # frozen means its BatchNorm statistics too
