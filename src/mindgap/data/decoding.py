@@ -15,6 +15,8 @@ MAX_PIXELS = 150_000_000
 GREY_MODES = ("1", "L", "LA", "I", "I;16", "I;16B", "I;16L", "F")
 _EXIF_ORIENTATION = 0x0112
 _OVERSHOOT = 0.5  # of the full scale: resampling leaves floats outside their range
+# By mode, the values below 65,535 that may stand for white, each with the brightest value that it allows.
+_SMALL_SCALES: dict[str, dict[int, float]] = {"F": {1: 1 + _OVERSHOOT, 255: 280.5}, "I": {255: 255}}
 
 
 @contextmanager
@@ -58,7 +60,7 @@ def full_scale(image: Image.Image) -> tuple[int, float]:
     """The value that stands for white in a deep image, and its brightest value. Only 16-bit files state the first."""
     values = np.nan_to_num(np.asarray(image, np.float32), posinf=0, neginf=0)
     low, high = float(values.min()), float(values.max())
-    scales = {"F": {1: 1 + _OVERSHOOT, 255: 255 * (1 + _OVERSHOOT / 5)}, "I": {255: 255}}.get(image.mode, {})
+    scales = _SMALL_SCALES.get(image.mode, {})
     white = next((scale for scale, limit in scales.items() if high <= limit), 65535)
     if high > 65535 or low < -white * (_OVERSHOOT / 2 if image.mode == "F" else 0):
         raise UserError(f"The image's values run from {low:g} to {high:g}. Scale them to 0–1, 0–255 or 0–65,535.")

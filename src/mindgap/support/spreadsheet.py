@@ -105,7 +105,8 @@ class TextTable:
         cells.index += start - 1
         cells = cells.loc[:, (cells.columns < width) | (cells.to_numpy() != "").any(axis=0)]
         if '"' in body:  # a quoted cell may span lines
-            cells.index += sum(cells[place].str.count("\n") for place in cells).cumsum().shift(fill_value=0).to_numpy()
+            breaks = cells.map(lambda cell: cell.count("\n")).sum(axis=1)
+            cells.index += (breaks.cumsum() - breaks).to_numpy()
         cells = cells.map(str.strip)
         # Files that were joined repeat their header.
         cells = cells[(cells != "").any(axis=1) & (cells.iloc[:, :width] != headings).any(axis=1)]

@@ -30,9 +30,9 @@ def to_dataset(items: list[Item], source: Path, root: Path, decoding: Decoding, 
     files = [items[row].path for row in order]
     is_test = np.array([item.split != "train" for item in items])[order] if len(splits) > 1 else None
     inputs, digest, keys = cached_images(root, source, files, decoding)
-    own_tasks = (domains[order], tasks) if any(tasks) else (None, [])
+    task_of, tasks = (domains[order], tasks) if any(tasks) else (None, [])
     names = _names(files, source if source.is_dir() else source.parent)
-    return Dataset(inputs, labels[order], classes, is_test, *own_tasks, digest, names, keys=keys)
+    return Dataset(inputs, labels[order], classes, is_test, task_of, tasks, digest, names, keys=keys)
 
 
 def _names(files: list[str], folder: Path) -> list[str]:

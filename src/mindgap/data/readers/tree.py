@@ -45,7 +45,7 @@ def walk(root: Path, search: bool = False) -> Iterator[Folder]:
         if len(parts) > MAX_DEPTH:
             raise UserError(f"{path} lies too deep: more than {MAX_DEPTH} folders below {root}.")
         children[:] = [] if search and len(parts) == _SEARCH_DEPTH else sorted(_visible(children), key=natural)
-        images, others = [], []
+        images, others = list[str](), list[str]()
         for name in _visible(files):
             (images if name.lower().endswith(EXTENSIONS) else others).append(name)
         if (count := count + len(images)) > MAX_IMAGES:
