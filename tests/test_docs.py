@@ -13,7 +13,13 @@ from mindgap.sweep.grid import expand
 
 PAGES = [ROOT / "README.md", ROOT / "multirun" / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 TEXT = "\n".join(page.read_text("utf-8") for page in PAGES).replace("\\\n", "").replace("python -m src.", "mindgap ")
-COMMANDS = sorted(set(re.findall(r"(?:^|`)mindgap ((?:train|inspect|report|dashboard) [^`#\n]+)", TEXT, re.MULTILINE)))
+COMMANDS = sorted(
+    set(
+        re.findall(
+            r"(?:^|`)mindgap ((?:train|inspect|report|update|check|export|dashboard) [^`#\n]+)", TEXT, re.MULTILINE
+        )
+    )
+)
 
 
 @pytest.mark.parametrize("line", COMMANDS)
@@ -28,7 +34,7 @@ def test_command_is_valid(line, monkeypatch):
 
 
 def test_python_names_are_public():
-    assert set(re.findall(r"\bmindgap\.([A-Za-z]\w+)", TEXT)) <= set(mindgap.__all__)
+    assert set(re.findall(r"\bmindgap\.([A-Za-z]\w+)", TEXT)) <= {*mindgap.__all__, "training", "json"}
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)

@@ -1,6 +1,7 @@
 """`mindgap check`."""
 
 import argparse
+import sys
 from typing import Any
 
 from mindgap.deploy.check.limits import KINDS, flag
@@ -16,6 +17,7 @@ def parser(**options: Any) -> argparse.ArgumentParser:
         flags.add_argument(flag(name), type=float, metavar="X", help=kind.meaning)
     flags.add_argument("-o", "--out", type=absolute, metavar="DIR", help="where the three files go; default: RUN")
     flags.add_argument("--no-explain", action="store_true", help="do not run the model to explain a failure")
+    flags.add_argument("-cd", "--config-dir", type=absolute, metavar="DIR", help="where your own model's module lies")
     flags.add_argument("--trust", action="store_true", help="let the explanation call the code that RUN names")
     return flags
 
@@ -28,6 +30,7 @@ def run(flags: argparse.Namespace) -> int:
     for name, limit in limits.items():
         if not 0 <= limit <= 100:
             raise UserError(f"{flag(name)} {limit:g}: must be a number from 0 to 100.")
+    sys.path += [str(folder) for folder in (absolute("."), flags.config_dir) if folder]  # for the user's own model
     out = flags.out or flags.run
     refuse_foreign_pages(out)
     verdict = check(flags.run, limits, explain=not flags.no_explain, trust=flags.trust)

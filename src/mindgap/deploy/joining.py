@@ -28,13 +28,21 @@ class _Joined:
     def __len__(self) -> int:
         return self.shape[0]
 
+    def min(self) -> float:
+        return min(self._as_joined(part.min()) for part in self.parts if len(part))
+
+    def max(self) -> float:
+        return max(self._as_joined(part.max()) for part in self.parts if len(part))
+
+    def _as_joined(self, values: Any) -> Any:
+        return values if values.dtype == self.dtype else values / np.float32(255)  # bytes among floats
+
     def __getitem__(self, rows: Any) -> np.ndarray:
         rows = np.asarray(rows)
         found = np.empty((*rows.shape, *self.shape[1:]), self.dtype)
         for start, part in zip(self.starts, self.parts, strict=False):
             own = (start <= rows) & (rows < start + len(part))
-            values = part[rows[own] - start]
-            found[own] = values / np.float32(255) if values.dtype != self.dtype else values  # bytes among floats
+            found[own] = self._as_joined(part[rows[own] - start])
         return found
 
 

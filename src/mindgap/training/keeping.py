@@ -41,7 +41,7 @@ class Keeper(Observer):
     def _weights(self) -> dict[str, Tensor]:
         averaged = self.strategy.readouts[self.record.readouts[0]].averaged
         network: Any = self.strategy.averaged if averaged else self.strategy.model
-        return {name: value.to("cpu", copy=True) for name, value in network.state_dict().items()}
+        return {name: value.to("cpu", copy=True) for name, value in network.settled_state().items()}
 
     def write(self, run: Path, memory_size: int) -> None:
         data = self.data

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from mindgap.deploy.check.findings import HEAD, STATISTICS, Explanation, Part
 from mindgap.methods.readouts import Readout, embed
 from mindgap.models.classifier import Classifier, observing
-from mindgap.run.load import load
+from mindgap.run.load import load_run
 from mindgap.store.formats import check_format
 from mindgap.store.kept import KEPT, WEIGHTS, Kept, Rows
 from mindgap.store.tensors import load_tensors
@@ -42,7 +42,7 @@ class _Scorer:
 
 def explain(run: Path, kept: Kept, subject: str, members: tuple[int, ...], kind: str, trust: bool) -> Explanation:
     """`members` are the test rows of the figure that failed the limit `kind`."""
-    model, saved = load(run, trust=trust), load_tensors(run / KEPT / WEIGHTS)
+    model, saved = load_run(run, None if trust else "If you trust it, add --trust."), load_tensors(run / KEPT / WEIGHTS)
     check_format(saved, run / KEPT / WEIGHTS)
     rows = np.sort(generator(0, "explanation").permutation(members)[:MAX_ROWS])
     scorer, earlier = _Scorer(model.network, model.readout, kept, rows), saved["before"]
@@ -69,8 +69,9 @@ def _parts(network: Classifier) -> Iterator[tuple[str, list[str]]]:
     paths, keys = {module: name for name, module in network.named_modules()}, list(network.state_dict())
     norms = {name for module, name in paths.items() if isinstance(module, nn.modules.batchnorm._BatchNorm)}
     yield STATISTICS, [key for key in keys if key.rpartition(".")[0] in norms and "running_" in key]
-    for name, module in {HEAD: network.head, **{f"stage {k}": m for k, m in network.backbone.stages().items()}}.items():
-        yield name, [key for key in keys if key.startswith(f"{paths[module]}.")]
+    yield HEAD, [*network.class_rows(), "allowed"]  # the mask hides the classes that were new
+    for name, stage in network.backbone.stages().items():
+        yield f"stage {name}", [key for key in keys if key.startswith(f"{paths[stage]}.")]
 
 
 def _chunks(side: Rows, rows: np.ndarray) -> Iterator[tuple[Tensor, Tensor]]:

@@ -62,4 +62,4 @@ def _add_explanation(verdict: Verdict, run: Path, outcome: Outcome, trust: bool)
             run, verdict.kept, outcome.worst.subject, outcome.worst.members, outcome.name, trust
         )
     except UserError as error:
-        verdict.notes.append(f"There is no explanation: {str(error).replace('pass trust=True', 'add --trust')}")
+        verdict.notes.append(f"There is no explanation: {error}")
