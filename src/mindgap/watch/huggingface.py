@@ -60,7 +60,9 @@ class TrainerWatcher(Follower, TrainerCallback):
     @property
     def served(self) -> nn.Module | None:
         """The module to predict with, once training has begun."""
-        return self._stabilizer.served if self._stabilizer else self.watcher and self.watcher.model
+        if self._stabilizer:
+            return self._stabilizer.served
+        return self.watcher.model if self.watcher else None
 
     def on_train_begin(
         self, args: Any, state: Any, control: Any, *, model: nn.Module, optimizer: Optimizer, **others: Any
@@ -177,6 +179,6 @@ def _holds_rows(source: Any) -> bool:
         return True
     with suppress(TypeError, IndexError):
         if isinstance(first := source[0], Mapping):
-            labels = next((first[key] for key in ("labels", "label", "label_ids") if key in first), None)
+            labels = next((first[key] for key in ("labels", "label", "label_ids") if key in first), 0)
             return np.ndim(first["input_ids"]) == 1 if "input_ids" in first else np.ndim(labels) == 0
     return False
