@@ -9,7 +9,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 from helpers import Finished
-from weeks import QUIET, adopted, contents, update, write_week
+from weeks import COLOURS, QUIET, adopted, contents, update, write_week
 
 import mindgap
 from mindgap.cli.main import run_command
@@ -33,6 +33,13 @@ def test_adopting_trains_nothing_and_scores_every_task():
     assert all(
         p.before == p.after and Path("weeks", p.row).is_file() for p in read_predictions(run.folder / "predictions.csv")
     )
+
+
+def test_adopted_data_without_tasks_are_one_task():
+    adopted()
+    write_week("photos", COLOURS)
+    run = mindgap.train([*QUIET, "benchmark=folder", "data.path=photos", "init=w0", "steps=0"])
+    assert run.summary["task_names"] == ["photos"]
 
 
 def test_a_chain_needs_only_its_latest_folder(capsys):

@@ -1,13 +1,13 @@
 """`mindgap check`."""
 
 import argparse
-import sys
 from typing import Any
 
 from mindgap.deploy.check.limits import KINDS, flag
 from mindgap.support.console import say
 from mindgap.support.errors import UserError
 from mindgap.support.files import absolute
+from mindgap.support.imports import add_import_paths
 
 
 def parser(**options: Any) -> argparse.ArgumentParser:
@@ -30,7 +30,7 @@ def run(flags: argparse.Namespace) -> int:
     for name, limit in limits.items():
         if not 0 <= limit <= 100:
             raise UserError(f"{flag(name)} {limit:g}: must be a number from 0 to 100.")
-    sys.path += [str(folder) for folder in (absolute("."), flags.config_dir) if folder]  # for the user's own model
+    add_import_paths([*filter(None, [flags.config_dir]), absolute(".")])
     out = flags.out or flags.run
     refuse_foreign_pages(out)
     verdict = check(flags.run, limits, explain=not flags.no_explain, trust=flags.trust)

@@ -3,7 +3,6 @@
 import copy
 import difflib
 import re
-import sys
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cache, cached_property
@@ -17,6 +16,7 @@ from mindgap.config.resolve import SLOTS, plain_config, preset_facts, register_r
 from mindgap.config.settings import PART_ARGUMENTS, Settings, read_settings
 from mindgap.store.identity import flatten
 from mindgap.support.errors import UserError
+from mindgap.support.imports import add_import_paths as add_import_paths
 
 GROUPS = (*SLOTS, "protect", "readouts", "probes", "logger", "experiment")
 
@@ -182,11 +182,6 @@ def _has(cfg: DictConfig, key: str) -> bool:
     parent, _, name = key.rpartition(".")
     node = OmegaConf.select(cfg, parent, default=None, throw_on_resolution_failure=False)
     return isinstance(node, DictConfig) and name in list(node)  # `in node` is false for a missing value
-
-
-def add_import_paths(folders: list[Path]) -> None:
-    """Let `_target_` name the user's modules, here and in a sweep's workers, without shadowing installed ones."""
-    sys.path.extend([str(folder) for folder in folders if str(folder) not in sys.path])
 
 
 def _check_user_dir(folder: Path) -> None:

@@ -11,6 +11,7 @@ import numpy as np
 from mindgap.data.dataset import Dataset
 from mindgap.data.sides import choose_sides, moved_note, side_notes
 from mindgap.data.tasks import Task, TaskSequence
+from mindgap.run.plan import task_name
 from mindgap.store.identity import digest
 from mindgap.store.kept import Kept
 from mindgap.store.summary import Summary
@@ -77,7 +78,7 @@ def join(run: Summary, kept: Kept, new: Dataset, source: Path) -> tuple[TaskSequ
     sides = [new_from + np.flatnonzero(side & ~repeated) for side in (~new_is_test, new_is_test)]
     if not all(map(len, sides)):
         raise UserError(f"{source} has {len(sides[0])} new training rows and {len(sides[1])} new test rows.")
-    tasks.append(Task(_task_name(source, run["task_names"]), *sides))
+    tasks.append(Task(_free_name(source, run["task_names"]), *sides))
 
     places = np.array([classes.index(name) for name in new.classes])
     labels = np.concatenate([memory.labels, test.labels, places[new.labels]]).astype(np.int64)
@@ -114,6 +115,6 @@ def _all_classes(old: list[str], new: list[str], source: Path) -> tuple[list[str
     return old + added, [f"New classes: {', '.join(added)}."] if added else []
 
 
-def _task_name(source: Path, taken: list[str]) -> str:
-    name = source.name if source.is_dir() else source.stem
+def _free_name(source: Path, taken: list[str]) -> str:
+    name = task_name(source)
     return next(own for own in (name if k == 1 else f"{name} ({k})" for k in count(1)) if own not in taken)

@@ -1,8 +1,10 @@
 """All that can be known of a run before torch is imported: its data, its tasks and its description."""
 
 import uuid
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
+
+import numpy as np
 
 from mindgap.config.composer import Request
 from mindgap.config.settings import Settings
@@ -29,6 +31,10 @@ class Plan:
     @property
     def steps(self) -> list[int]:
         return self.description["steps"]
+
+
+def task_name(data: Path) -> str:
+    return data.name if data.is_dir() else data.stem
 
 
 def plan_of(request: Request, sequence: TaskSequence, data_fingerprint: str, split: str) -> Plan:
@@ -118,6 +124,11 @@ class Planner:
         """With the fingerprint of their data."""
         benchmark, data = settings.benchmark, settings.data
         dataset, data_fingerprint = self._dataset(settings, split)
+        if settings.steps == 0 and benchmark.cut == "auto" and not benchmark.task_count and dataset.domains is None:
+            # An adopted model learned these data at once, so they are one task, not several groups of classes.
+            dataset = replace(
+                dataset, domains=np.zeros_like(dataset.labels), domain_names=[task_name(Path(data.path or ""))]
+            )
         sequence = cut_into_tasks(
             dataset,
             benchmark.cut,
