@@ -43,6 +43,7 @@ def load_initial(
     names = checkpoint.class_names() if names is None else names
     with torch.random.fork_rng([]), torch.no_grad():  # a head that is drawn again leaves dropout's draws as they were
         fresh = {key: value.clone() for key, value in network.class_rows().items()}
+        head: StoredHead | None
         if match := _as_classifier(network, checkpoint, weights):
             head = _load_classifier(network, checkpoint, match)
         else:

@@ -43,7 +43,8 @@ def find_weights(checkpoint: Checkpoint, needed: State, free: Collection[str], c
 def not_of_this_model(checkpoint: Checkpoint, needed: State) -> UserError:
     nearest = max(_candidates(checkpoint, needed), key=lambda m: len(needed.keys() & m.inside.keys()), default=None)
     missing = [key for key in needed if nearest is None or key not in nearest.inside]
-    first = next(iter(max(checkpoint.sets.values(), key=len)))
+    largest = max(checkpoint.sets.values(), key=len)
+    first = next(iter(largest))
     return UserError(
         f"{checkpoint.path} is not of the chosen model: it lacks {some(missing)}, and starts with {first}."
     )
