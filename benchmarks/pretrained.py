@@ -2,7 +2,7 @@
 
     python benchmarks/pretrained.py PLAN.csv RESULTS.csv
 
-runs each line of the plan that the results lack. A results file is its own plan, so
+runs each line of the plan that the results lack, and prints the means. A results file is its own plan, so
 `python benchmarks/pretrained.py benchmarks/results/pretrained.csv mine.csv` repeats it all.
 $MINDGAP_DATA has to hold PACS/ (a folder for each domain) and banking_data/ (train.csv and test.csv)."""
 
@@ -15,16 +15,19 @@ import time
 from pathlib import Path
 
 import lightning  # noqa: F401  # imported once, before the runs are forked
+import pandas as pd
 import timm  # noqa: F401
 import torch
 import transformers
-from pretrained_tasks import TASKS, bf16
+from pretrained_loops import Banking, LanguageModel, VitWithLora
+from pretrained_pacs import Pacs, bf16
 
 from mindgap.methods.batches import read_batch
 from mindgap.methods.outputs import scores_and_labels
 from mindgap.models.classifier import observing
 from mindgap.support.allocator import keep_freed_memory
 
+TASKS = {"pacs": Pacs, "banking": Banking, "vit_lora": VitWithLora, "language_model": LanguageModel}
 PLAN = ["task", "shift", "rows", "method", "settings", "steps", "seed", "looks"]
 SCORES = ["drop", "transient", "old", "new", "flips"]
 RESULTS = [
@@ -81,8 +84,12 @@ class Looks:
             self.result |= {f"{key}_{name}": value for key, value in scores.items()}
 
 
+def prepare(line):
+    return TASKS[line["task"]](line["shift"], line["rows"])
+
+
 def run(line, results):
-    task = TASKS[line["task"]](line["shift"], line["rows"])
+    task = prepare(line)
     looks = Looks(task, int(line["steps"]), line["looks"])
     task.update(line["settings"].split(), int(line["steps"]), int(line["seed"]), looks)
     scores = looks.result | {"before": percent(looks.before), "move_percent": looks.move, "seconds": looks.seconds}
@@ -107,10 +114,18 @@ def main(plan, results):
     tried = []
     while waiting := [line for line in lines(plan) if line not in lines(results) + tried]:
         tried.append(waiting[0])
-        # A process for each run, so that its peak memory is its own.
-        process = multiprocessing.get_context("fork").Process(target=run, args=(waiting[0], results))
-        process.start()
-        process.join()
+        # Processes of their own, so that peak memory is this update's alone, without filling the cache.
+        for work, arguments in ((prepare, [waiting[0]]), (run, [waiting[0], results])):
+            process = multiprocessing.get_context("fork").Process(target=work, args=arguments)
+            process.start()
+            process.join()
+    print(means(results).round(2).to_string())
+
+
+def means(results):
+    """Over seeds and shifts. Drops count only the runs that looked during the update."""
+    runs = pd.read_csv(results).groupby(["task", "rows", "steps", "method", "settings"])
+    return runs[RESULTS[len(PLAN) :]].mean().assign(runs=runs.size(), runs_with_drops=runs["drop_live"].count())
 
 
 if __name__ == "__main__":
