@@ -28,9 +28,7 @@ presets:
     use: [stream=replay, precondition=none, protect=all, average_decay=auto]
   - when: {recipe: [trained], adam: [true]}
     use: [optimizer=adamw, lr=0.0004]
-  # Small networks, and a head on its own, need longer steps. Stronger distillation pays for them.
-  - when: {recipe: [trained], choices.model: [mlp, resnet18, auto]}
-    use: [protect.distillation=1]
+  # Small networks, and a head on its own, need longer steps.
   - when: {recipe: [trained], choices.model: [mlp, resnet18, auto], adam: [true]}
     use: [lr=0.002]
   - when: {recipe: [trained], freeze: [true], adam: [true]}

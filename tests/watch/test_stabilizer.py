@@ -67,13 +67,16 @@ def test_any_optimizers_update_is_multiplied_by_p_and_averaged(name):
     assert torch.allclose(stabilizer.served.weight, before.weight + change * 12 / 16, atol=1e-6)
 
 
-def test_the_replay_loss_by_hand():
-    (x, _), y = rows(10), torch.arange(10) % 2
+@pytest.mark.parametrize(("classes", "weight"), [(3, 0.3), (2, 1.5)])
+def test_the_replay_loss_by_hand(classes, weight):
+    (x, _), y = rows(10), torch.arange(10) % classes
     layer, _, stabilizer = started(nn.Linear(6, 3), (x, y), distillation=0.3)
     deployed = layer(x).detach()
     nn.init.normal_(layer.weight)
     entropy = F.cross_entropy(layer(x), y)
-    assert torch.allclose(stabilizer.replay_loss(), entropy + 0.3 * (layer(x) - deployed).var(1, correction=0).mean())
+    assert torch.allclose(
+        stabilizer.replay_loss(), entropy + weight * (layer(x) - deployed).var(1, correction=0).mean()
+    )
 
 
 @pytest.mark.parametrize(("labels", "boosted"), [([0, 1] * 5, [1, 1, 8, 8]), ([0] * 8 + [1, 2], [1, 1, 1, 1])])

@@ -21,6 +21,8 @@ from mindgap.methods.protect.protections import Protections
 from mindgap.methods.protect.statistics import freeze_statistics, thaw_statistics
 from mindgap.methods.protect.survey import Survey, survey_memory
 
+WITH_NEW_CLASSES = 5  # times the distillation, because new classes compete for the old rows
+
 
 class ProtectorState(TypedDict):
     survey: Survey
@@ -48,7 +50,8 @@ class Protector:
     def distillation(self, scores: Tensor, rows: Iterable[int]) -> Tensor:
         """The loss of the (M, classes) scores of these rows of the memory."""
         deployed = Logits.joined([self._logits[row] for row in rows])
-        return self.protections.distillation * self.scale**2 * deployed.distance(scores)
+        weight = self.protections.distillation * (1 if self._survey["new_classes"] is None else WITH_NEW_CLASSES)
+        return weight * self.scale**2 * deployed.distance(scores)
 
     def state_dict(self) -> ProtectorState:
         return {"survey": self._survey, "limit": asdict(self.limit)}
@@ -84,7 +87,7 @@ class Protector:
                 if layer.weight in before:
                     self._factors[name] = factor = factor.to(layer.weight.device)
                     damp(layer, before[layer.weight], factor, self.protections.gain)
-                    if (new := self._survey["new_rows"].get(name)) is not None:
+                    if name == self._survey["head"] and (new := self._survey["new_classes"]) is not None:
                         further = (self.protections.new_class_gain - 1) * new.to(layer.weight)
                         layer.weight.lerp_(before[layer.weight], -further[:, None])
 

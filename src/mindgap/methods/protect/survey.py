@@ -29,14 +29,15 @@ class Survey(TypedDict):
     factors: dict[str, Tensor]  # by layer: F, with P = I − FᵀF
     logits: list[Tensor]  # the fields of one `Logits`
     counts: list[int]  # for each row of the memory, how many rows of `logits` it has
-    new_rows: dict[str, Tensor]  # by the head's name: which classes are new
+    new_classes: Tensor | None  # which classes are new, if any is
+    head: str | None  # the layer of `factors` that has a row for each class
     probe: tuple[Any, ...] | None  # the fields of a `ModelBatch`, on which an update's move is measured
 
 
 def survey_memory(
     deployed: nn.Module, memory: Iterable[ModelBatch], rows: int, layers: Sequence[str], protections: Protections
 ) -> Survey:
-    survey = Survey(factors={}, logits=[], counts=[], new_rows={}, probe=None)
+    survey = Survey(factors={}, logits=[], counts=[], new_classes=None, head=None, probe=None)
     sketches, generator = {name: Sketch(protections.rank) for name in layers}, torch.Generator().manual_seed(0)
     device, logits, seen = device_of(deployed), [], Counter[int]()
 
@@ -73,9 +74,9 @@ def survey_memory(
     if not survey["logits"][0][:, 0].isfinite().all():
         raise Diverged("the model's output on the memory")
     weights = {name: deployed.get_parameter(f"{name}.weight".lstrip(".")) for name in survey["factors"]}
-    heads = [name for name, weight in weights.items() if weight.shape[:-1] == (classes,)]
-    if heads and labels.shape[1] == 1 and len(seen) < classes and _has_every_old_class(seen):
-        survey["new_rows"] = {heads[-1]: torch.tensor([label not in seen for label in range(classes)], device=device)}
+    survey["head"] = next((name for name in reversed(weights) if weights[name].shape[:-1] == (classes,)), None)
+    if labels.shape[1] == 1 and len(seen) < classes and _has_every_old_class(seen):
+        survey["new_classes"] = torch.tensor([label not in seen for label in range(classes)], device=device)
     return survey
 
 
