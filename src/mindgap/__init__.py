@@ -17,6 +17,7 @@ if TYPE_CHECKING:
     from mindgap.run.trained import TrainedModel
     from mindgap.store.logged import metrics_from_csv
     from mindgap.support.errors import Diverged, UserError
+    from mindgap.watch.huggingface import TrainerWatcher
     from mindgap.watch.lightning import WatcherCallback
     from mindgap.watch.stabilizer import Stabilizer
     from mindgap.watch.watcher import Watcher
@@ -36,6 +37,7 @@ __all__ = [
     "Run",
     "Stabilizer",
     "TrainedModel",
+    "TrainerWatcher",
     "UserError",
     "Watcher",
     "WatcherCallback",
@@ -51,6 +53,7 @@ _MODULES = {
     "store.logged": ("metrics_from_csv",),
     "watch.watcher": ("Watcher",),
     "watch.stabilizer": ("Stabilizer",),
+    "watch.huggingface": ("TrainerWatcher",),
     "watch.lightning": ("WatcherCallback",),
     "models.classifier": ("CosineHead",),
     "methods.context": ("Batch", "Context", "GradientTransform"),

@@ -264,6 +264,23 @@ def test_transformers_on_batches_of_unequal_length(kind):
     assert all((live is served) != live.requires_grad for live, served in pairs)
 
 
+def test_a_second_stabilizer_replaces_the_first():
+    model, memory, batch = network(), rows(), rows()
+    alone, (_, optimizer, _) = started(copy.deepcopy(model), memory), started(model, memory)
+    second = Stabilizer(model, optimizer)
+    second.start_task(memory, steps=16)
+    step(model, optimizer, second, batch)
+    step(*alone, batch)
+    assert same(model, alone[0])
+
+
+def test_training_with_another_optimizer_is_noticed():
+    model, _, stabilizer = started(network(), rows())
+    other = torch.optim.SGD(model.parameters(), lr=0.1)
+    with pytest.warns(UserWarning, match="make a new Stabilizer"):
+        [step(model, other, stabilizer, rows()) for _ in range(8)]
+
+
 def test_bad_input_is_named():
     model, optimizer, stabilizer = started(network(), None)
     for words, attempt in {

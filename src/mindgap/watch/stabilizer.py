@@ -1,5 +1,6 @@
 """Closing the gap in someone else's training loop."""
 
+import warnings
 from dataclasses import asdict, replace
 from numbers import Integral
 from typing import Any
@@ -23,6 +24,8 @@ from mindgap.support.errors import UserError
 from mindgap.support.randomness import generator
 
 REPLAY_ROWS, MAX_REPLAY_ROWS = 16, 64
+MAX_UNSEEN_CHANGES = 8  # a few are legitimate, as in sharpness-aware training
+ATTACHED = "_mindgap_stabilizer"
 
 
 class StabilizerState(TypedDict):
@@ -62,7 +65,12 @@ class Stabilizer:
         self._model, self._optimizer, self._seed = unwrapped(model), innermost(optimizer), int(seed)
         self._asked_size = None if replay_size is None else _count("replay_size", replay_size)
         self._check_optimizer()
-        self._protector = Protector(self._model, self._optimizer, replace(ALL, **protections))
+        chosen = replace(ALL, **protections)
+        if earlier := vars(self._optimizer).get(ATTACHED):  # two would each change every update
+            earlier.remove()
+        vars(self._optimizer)[ATTACHED] = self
+        self._protector = Protector(self._model, self._optimizer, chosen)
+        self._unseen_changes: set[int] = set()
         self._average = AveragedCopy(self._model)
         self._memory, self._replay_size, self._draws = Rehearsal(), 0, 0
         self._decay: float | None = None
@@ -96,6 +104,7 @@ class Stabilizer:
         device = device_of(self._model)
         if not self._memory:
             return torch.zeros((), device=device)
+        self._notice_another_optimizer()
         self._draws += 1
         drawn = list(self._memory.draw(self._replay_size, generator(self._seed, "replay", self._draws)))
         pairs = [scores_and_labels(self._model, batch.to(device)) for batch, _ in drawn]
@@ -129,8 +138,10 @@ class Stabilizer:
 
     def remove(self) -> None:
         """Detach from the optimizer, and let BatchNorm's statistics move again."""
-        self._hook.remove()
-        self._protector.remove()
+        if vars(self._optimizer).get(ATTACHED) is self:
+            del vars(self._optimizer)[ATTACHED]
+            self._hook.remove()
+            self._protector.remove()
 
     def _served_now(self) -> dict[str, Tensor]:
         self._average.catch_up()
@@ -141,7 +152,17 @@ class Stabilizer:
         if not any(id(parameter) in trained for parameter in self._model.parameters()):
             raise UserError("The optimizer trains none of this model's parameters. Give the one that does.")
 
+    def _notice_another_optimizer(self) -> None:
+        self._unseen_changes.add(sum(parameter._version for parameter in self._model.parameters()))
+        if len(self._unseen_changes) == MAX_UNSEEN_CHANGES:
+            warnings.warn(
+                "The weights keep changing, but the Stabilizer's optimizer takes no step, so `served` does not learn. "
+                "With a new optimizer, make a new Stabilizer.",
+                stacklevel=3,
+            )
+
     def _after_step(self, optimizer: Optimizer, *_: Any) -> None:
+        self._unseen_changes.clear()
         if not overflowed(optimizer):
             self._average.update(self._decay or 0.0)
 
