@@ -30,6 +30,9 @@ class AveragedCopy:
 
     `module` is one object throughout. It shares the frozen weights, so under LoRA it costs next to nothing."""
 
+    _live_was: list[tuple]
+    _precise: dict[str, Tensor]
+
     def __init__(self, live: nn.Module) -> None:
         self.live = live
         self.module = self._copy()

@@ -59,7 +59,7 @@ class Strategy(LightningModule):
         self.loss, self.precondition = loss or Loss(), precondition or GradientTransform()
         if self.loss.head == "cosine" and not isinstance(model.head, CosineHead):
             raise UserError(f"{type(self.loss).__name__} needs a model with a cosine head, and this one's is linear.")
-        self.protection = protect and ReplayProtection(protect)
+        self.protection = ReplayProtection(protect) if protect else None
         self.readouts = dict(readouts or {})
         self.readouts.setdefault(LIVE, Readout())
         self.make_optimizer, self.reset_optimizer = optimizer, reset_optimizer
