@@ -19,6 +19,8 @@ BASELINES = {
     "thesis": "joint",
     "aar_small": "ncm",
     "aar_scales": "angular scale=10",
+    "aar_cifar_scales": "angular scale=10",
+    "aar_cifar100": "ncm",
     "steady": "joint",
     "steady_ablation": "steady lr=1",
     "steady_every_step": "steady",

@@ -24,6 +24,8 @@ def title(description: Description) -> str:
     config = description["config"]
     shown = ", ".join(f"{key}={config[key]}" for key in IN_NAME if key in config)
     text = f"{description['strategy']} on {description['benchmark']}" + (f" ({shown})" if shown else "")
+    if not any(description.get("steps", [1])):
+        text = f"The adopted model on {description['benchmark']}, with no training"
     if description["benchmark"] != "own_loop" and config["data"].get("validation"):  # a Watcher's config is free-form
         text += ", scored on validation rows"
     return text + (f"\n{SAMPLE_WARNING}" if description.get("sample") else "")

@@ -48,7 +48,7 @@ def write_pages(verdict: Verdict, folder: Path) -> None:
 
 
 def terminal_lines(verdict: Verdict) -> list[str]:
-    limits = [f"  {limit}: {value} for {subject}: {state}" for limit, _, value, subject, state in _limits(verdict).rows]
+    limits = [f"  {limit}: {value} for {subject}: {state}" for limit, state, value, subject, _ in _limits(verdict).rows]
     return [" ".join(line.split("\n")) for line in (verdict.headline, *limits, *_paragraphs(verdict))]
 
 
@@ -63,11 +63,11 @@ def _with_interval(figure: Figure) -> str:
 
 def _limits(verdict: Verdict) -> Table:
     rows = [
-        [f"{flag(o.name)} {o.limit:g}", KINDS[o.name].meaning, _with_interval(o.worst), o.worst.subject, o.verdict]
+        [f"{flag(o.name)} {o.limit:g}", o.verdict, _with_interval(o.worst), o.worst.subject, KINDS[o.name].meaning]
         for o in verdict.outcomes
     ]
     note = "Brackets hold 95% intervals over the test rows. A verdict is sure only if they do not straddle its limit."
-    return Table("Limits", ["Limit", "On", "Worst value", "Where", "Verdict"], rows, note)
+    return Table("Limits", ["Limit", "Verdict", "Worst value", "Where", "What it limits"], rows, note)
 
 
 def _mistakes(change: ClassChange) -> str:
@@ -101,7 +101,14 @@ def _tables(verdict: Verdict, most: int) -> list[Table]:
     ]
     if explanation:
         model = "final model" if explanation.step is None else "model at the dip's lowest point"
-        rows = [[p.name, f"{p.loss:.2f}", f"{explanation.returns(p):.0f}%"] for p in explanation.parts[:most]]
+        rows = [
+            [
+                p.name,
+                f"{p.loss:.2f}",
+                f"{explanation.returns(p):.0f}%" if p.loss <= explanation.loss else "none: it is worse",
+            ]
+            for p in explanation.parts[:most]
+        ]
         note = f"On {explanation.rows} rows of {explanation.subject}, where the {model} loses {explanation.loss:.2f}."
         tables.insert(1, Table("Where the loss comes from", ["Put back", "Loss left", "Undone"], rows, note))
     return [table for table in tables if table.rows]

@@ -2,15 +2,17 @@
 
 import base64
 import io
+from typing import Any
 
 import numpy as np
 from matplotlib.figure import Figure
-from matplotlib.ticker import MaxNLocator
 from PIL import Image
 
 from mindgap.deploy.check.evidence import Evidence
 from mindgap.metrics.history import LIVE
 from mindgap.store.plots import COLOURS, line_style, plain, tidy
+from mindgap.store.plots.fonts import cover_letters
+from mindgap.store.plots.style import shortened, whole_numbers
 
 THUMBNAIL_SIDE = 96
 TASKS_NAMED = 5
@@ -26,23 +28,26 @@ def dip_picture(evidence: Evidence) -> str:
         curves = evidence.curves(readout)
         during = curves.steps >= evidence.start
         steps, accuracy = curves.steps[during] - evidence.start, curves.accuracy[during]
-        faint = {} if readout == served else {"alpha": 0.45, "linewidth": 0.8}
+        weight: dict[str, Any] = (
+            {"marker": ".", "markersize": 4} if readout == served else {"alpha": 0.4, "linewidth": 0.8}
+        )
         for task in range(len(evidence.earlier)):
             if task in named:
-                label = plain(evidence.names[task + 1][:24]) if readout == served else None
-                style = line_style(sorted(named).index(task)) | {"label": label and f" {label}"} | faint
+                label = plain(shortened(evidence.names[task + 1], 24)) if readout == served else None
+                style = line_style(sorted(named).index(task)) | {"label": label and f" {label}"} | weight
                 old.plot(steps, accuracy[:, task] - accuracy[0, task], **style)
             elif readout == served:
                 old.plot(steps, accuracy[:, task] - accuracy[0, task], color="0.8", linewidth=0.7, zorder=1)
         if readout == served and (first := evidence.counts[len(evidence.names)].get(evidence.start)) is not None:
             accuracy[0, -1] = 100 * first / evidence.totals[len(evidence.names)]
-        new.plot(steps, accuracy[:, -1], color=COLOURS[-1], label="served" if readout == served else "live", **faint)
+        new.plot(steps, accuracy[:, -1], color=COLOURS[-1], label="served" if readout == served else "live", **weight)
     old.axhline(0, color="0.5", linewidth=0.7, zorder=0)
     tidy(old, title="Earlier tasks", xlabel="steps of the update", ylabel="change in accuracy (points)")
     tidy(new, title="New task", xlabel="steps of the update", ylabel="accuracy (%)")
     for axes in (old, new):
         axes.legend(fontsize=8, frameon=False)
-        axes.xaxis.set_major_locator(MaxNLocator(5, integer=True))
+        axes.xaxis.set_major_locator(whole_numbers(5))
+    cover_letters(figure)
     buffer = io.BytesIO()
     figure.savefig(buffer, format="png", dpi=150)
     return _url(buffer)
