@@ -4,9 +4,9 @@ import argparse
 from pathlib import Path
 from typing import Any
 
-from mindgap.config.composer import add_import_paths
 from mindgap.support.console import say
 from mindgap.support.files import absolute
+from mindgap.support.imports import add_import_paths
 
 
 def parser(**options: Any) -> argparse.ArgumentParser:

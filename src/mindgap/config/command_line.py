@@ -7,10 +7,11 @@ from pathlib import Path
 from omegaconf import OmegaConf
 
 from mindgap.config.arguments import as_override, expand_model
-from mindgap.config.composer import GROUPS, Composer, add_import_paths
+from mindgap.config.composer import GROUPS, Composer
 from mindgap.support.console import say
 from mindgap.support.errors import UserError
 from mindgap.support.files import absolute
+from mindgap.support.imports import add_import_paths
 
 
 def read_command_line(

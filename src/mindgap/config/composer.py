@@ -16,7 +16,6 @@ from mindgap.config.resolve import SLOTS, plain_config, preset_facts, register_r
 from mindgap.config.settings import PART_ARGUMENTS, Settings, read_settings
 from mindgap.store.identity import flatten
 from mindgap.support.errors import UserError
-from mindgap.support.imports import add_import_paths as add_import_paths
 
 GROUPS = (*SLOTS, "protect", "readouts", "probes", "logger", "experiment")
 

@@ -1,7 +1,6 @@
 """`mindgap.train`."""
 
 import os
-import random
 import signal
 import sys
 from collections.abc import Iterator, Sequence
@@ -10,7 +9,6 @@ from dataclasses import dataclass
 from pathlib import Path
 from unittest.mock import patch
 
-import numpy as np
 import torch
 
 from mindgap.config.command_line import read_command_line
@@ -18,6 +16,7 @@ from mindgap.config.hydra_app import apart_from_the_callers_hydra
 from mindgap.metrics.accuracy import Metrics
 from mindgap.run.earlier import request_run
 from mindgap.run.job import run_request
+from mindgap.run.random_state import leaving_random_state
 from mindgap.store.summary import Summary
 from mindgap.support.errors import Interrupted, UserError
 from mindgap.support.files import absolute
@@ -66,17 +65,14 @@ def train(
 
 @contextmanager
 def _leaving_the_process_as_it_was() -> Iterator[None]:
-    python_state, numpy_state, threads = random.getstate(), np.random.get_state(), torch.get_num_threads()
-    gpus = range(torch.cuda.device_count() if torch.cuda.is_initialized() else 0)
+    threads = torch.get_num_threads()
     try:
         with (
-            torch.random.fork_rng(gpus),
+            leaving_random_state(),
             patch.dict(os.environ),
             patch.object(sys, "path", sys.path.copy()),
             apart_from_the_callers_hydra(),
         ):
             yield
     finally:
-        random.setstate(python_state)
-        np.random.set_state(numpy_state)
         torch.set_num_threads(threads)

@@ -5,6 +5,7 @@ import time
 import warnings
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
+from dataclasses import replace
 from pathlib import Path
 
 from lightning.pytorch import Callback
@@ -33,7 +34,8 @@ def fit(plan: Plan, folder: RunFolder, *, started: float, stop_file: Path | None
     """Train, or go on from the folder's checkpoint. A sweep's jobs have a `stop_file`."""
     settings, description, quiet, record = plan.settings, folder.description(), stop_file is not None, Record()
     assert description is not None
-    strategy, data = assemble(plan)
+    checkpoint = folder / "checkpoint.pt"
+    strategy, data = assemble(replace(plan, checkpoint=checkpoint) if checkpoint.exists() else plan)
     require_trainable_batches(strategy, data)
     description["head"] = strategy.loss.head
     own_data = settings.benchmark.source == "folder"
@@ -45,7 +47,7 @@ def fit(plan: Plan, folder: RunFolder, *, started: float, stop_file: Path | None
     callbacks: list[Callback] = [evaluation, *probes, *filter(None, [keeper, mirror])]
     callbacks += [
         ProgressDisplay(record, evaluation, folder / "progress.json", quiet, settings.benchmark.cpu_hint or ""),
-        Checkpoints(record, folder / "checkpoint.pt", settings.checkpoint_seconds, stop_file),
+        Checkpoints(record, checkpoint, settings.checkpoint_seconds, stop_file),
     ]
     summary, figures = None, []
     try:
@@ -65,7 +67,7 @@ def fit(plan: Plan, folder: RunFolder, *, started: float, stop_file: Path | None
             figures = [figure for probe in probes for figure in probe.write(folder / "probes", title(description))]
             platform = describe_platform(trainer) | {"eval_path": evaluation.evaluators[False].path}
             summary = write_results(folder, record, description, platform)
-            (folder / "checkpoint.pt").unlink(missing_ok=True)
+            checkpoint.unlink(missing_ok=True)
     finally:
         if mirror:
             mirror.finish(summary, [folder / "accuracy.png", *figures], quiet)

@@ -1,15 +1,10 @@
 """Loading a finished run's model."""
 
-import random
-from collections.abc import Iterator
-from contextlib import contextmanager
 from pathlib import Path
 
-import numpy as np
-import torch
-
 from mindgap.config.parts import make
-from mindgap.run.network import build_network
+from mindgap.run.network import build_network, stored_model
+from mindgap.run.random_state import leaving_random_state
 from mindgap.run.trained import TrainedModel
 from mindgap.run.trust import require_harmless
 from mindgap.store.folder import RunFolder
@@ -39,8 +34,8 @@ def load_run(folder: Path, remedy: str | None) -> TrainedModel:
     model, readout = config["model"], config["readouts"][summary["readout"]]
     if remedy is not None:
         require_harmless({"model": model, "readout": readout}, run.path, remedy)
-    model = model | ({"pretrained": False} if "pretrained" in model else {})
-    with _leaving_random_state():  # building a network draws its weights
+    model = stored_model(model, saved.get("built_by", saved["format"]))
+    with leaving_random_state():  # building a network draws its weights
         facts = saved["shape"], saved["classes"], summary["head"], config["freeze"], saved.get("built_for")
         network = build_network(model, *facts)
         try:
@@ -48,15 +43,3 @@ def load_run(folder: Path, remedy: str | None) -> TrainedModel:
         except RuntimeError as error:
             cause = " ".join(str(error).split())[:300]
             raise UserError(f"{run / 'model.pt'} does not fit {model['_target_']} as it is today: {cause}") from error
-
-
-@contextmanager
-def _leaving_random_state() -> Iterator[None]:
-    """A user's module may draw from any generator, or seed them all."""
-    python_state, numpy_state = random.getstate(), np.random.get_state()
-    try:
-        with torch.random.fork_rng(range(torch.cuda.device_count() if torch.cuda.is_initialized() else 0)):
-            yield
-    finally:
-        random.setstate(python_state)
-        np.random.set_state(numpy_state)

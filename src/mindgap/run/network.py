@@ -12,14 +12,15 @@ from mindgap.config.parts import make
 from mindgap.config.settings import Node
 from mindgap.data.examples import Examples
 from mindgap.methods.readouts import NearestClassMean, Readout
-from mindgap.models.adopted import Adopted
+from mindgap.models.adopted import Adopted, from_timm
 from mindgap.models.checkpoint_file import Checkpoint
-from mindgap.models.checkpoints import load_initial
+from mindgap.models.checkpoints import follow_layout, load_initial
 from mindgap.models.classifier import Backbone, Classifier
 from mindgap.models.downloads import obeying_offline
 from mindgap.run.earlier import init_description, init_files
 from mindgap.run.plan import Plan
 from mindgap.run.trained import input_range, linear_form
+from mindgap.store.tensors import read_checkpoint
 from mindgap.support.console import notice
 from mindgap.support.errors import UserError
 from mindgap.support.randomness import generator
@@ -31,6 +32,8 @@ _HEAD, _MEANS = (f"{kind.__module__}.{kind.__name__}" for kind in (Readout, Near
 
 def initial_network(plan: Plan, head: str) -> Classifier:
     settings, dataset, model = plan.settings, plan.sequence.dataset, plan.settings.model
+    if plan.checkpoint and (saved := read_checkpoint(plan.checkpoint))["format"] == 1:
+        return _as_the_first_release_built_it(plan, head, saved.get("strategy", {}))
     checkpoint, names, built_for = None, None, None
     if files := init_files(settings):
         checkpoint = Checkpoint.read(files[0])
@@ -64,6 +67,22 @@ def build_network(
     backbone = module if isinstance(module, Backbone) else Adopted(module, shape, classes=built_for)
     network = Classifier(backbone, classes, head, freeze)
     network.facts["built_for"] = built_for
+    return network
+
+
+def stored_model(node: Node, format_number: int) -> Node:
+    """The settings that build a model for stored weights: with none of its own, and as it was built then."""
+    node = node | ({"pretrained": False} if "pretrained" in node else {})
+    is_timms = node["_target_"].endswith(from_timm.__name__)
+    return node | {"img_size": None} if format_number == 1 and is_timms else node  # it was never built for another size
+
+
+def _as_the_first_release_built_it(plan: Plan, head: str, state: dict[str, Tensor]) -> Classifier:
+    """For a run that it left half-way. The checkpoint brings the weights."""
+    dataset, model = plan.sequence.dataset, stored_model(plan.settings.model, 1)
+    network = build_network(model, dataset.inputs.shape[1:], dataset.classes, head, plan.settings.freeze)
+    network.facts |= {"input_range": input_range(dataset.inputs), "built_by": 1}
+    follow_layout(network, {key.removeprefix("model."): value for key, value in state.items()})
     return network
 
 

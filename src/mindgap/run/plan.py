@@ -27,6 +27,7 @@ class Plan:
     sequence: TaskSequence
     description: Description
     notes: list[str]  # what the user should know before it starts
+    checkpoint: Path | None = None  # that it goes on from
 
     @property
     def steps(self) -> list[int]:

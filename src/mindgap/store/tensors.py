@@ -13,10 +13,13 @@ from typing import Any
 import torch
 
 from mindgap.store import inert_pickle
+from mindgap.store.formats import check_format
 from mindgap.support.errors import UserError
 from mindgap.support.files import replacing
 
 METADATA_KEY = "mindgap"  # under which an exported file carries its classes and preprocessing, as JSON
+
+START_AGAIN = "Delete it to start this run again from its beginning."
 
 
 def save_tensors(path: Path, content: dict[str, Any]) -> None:
@@ -78,3 +81,13 @@ def _program_format(path: Path) -> str | None:
         if names & {"archive_format", "serialized_exported_program.json"}:
             return "a torch.export program"
     return None
+
+
+def read_checkpoint(path: Path) -> dict[str, Any]:
+    """An unfinished run's own."""
+    try:
+        saved = load_tensors(path)
+    except UserError as error:
+        raise UserError(f"{error} {START_AGAIN}") from error
+    check_format(saved, path)
+    return saved

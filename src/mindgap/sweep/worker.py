@@ -7,7 +7,7 @@ import signal
 from dataclasses import dataclass
 from pathlib import Path
 
-from mindgap.config.composer import Request, add_import_paths
+from mindgap.config.composer import Request
 from mindgap.config.hydra_app import current_job
 from mindgap.metrics.accuracy import Metrics
 from mindgap.run.job import execute, reconcile
@@ -15,6 +15,7 @@ from mindgap.run.plan import Planner
 from mindgap.store.folder import RunFolder
 from mindgap.support.allocator import keep_freed_memory
 from mindgap.support.errors import Interrupted
+from mindgap.support.imports import add_import_paths
 from mindgap.sweep.gpus import with_a_gpu
 
 _planner = Planner()  # joblib reuses its workers, and they keep the data

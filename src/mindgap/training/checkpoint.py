@@ -9,9 +9,9 @@ from typing import Any
 import torch
 from lightning.pytorch import Trainer
 
-from mindgap.store.formats import FORMAT, check_format
+from mindgap.store.formats import FORMAT
 from mindgap.store.record import Record
-from mindgap.store.tensors import load_tensors, save_tensors
+from mindgap.store.tensors import START_AGAIN, read_checkpoint, save_tensors
 from mindgap.support.console import notice
 from mindgap.support.errors import Interrupted, UserError
 from mindgap.training.observer import Observer
@@ -44,22 +44,19 @@ class Checkpoints(Observer):
         self._saved_at = time.monotonic()
 
     def _resume(self) -> None:
-        remedy = "Delete it to start this run again from its beginning."
-        try:
-            saved = load_tensors(self.path)
-        except UserError as error:
-            raise UserError(f"{error} {remedy}") from error
-        check_format(saved, self.path)
+        saved = read_checkpoint(self.path)
         for name, holder in self.holders.items():
             # A logger may be added, and another device may need no loss scale. All else was saved, if it has state.
             if not saved.get(name) and holder.state_dict() and name != "precision":
-                raise UserError(f"{self.path} lacks the state of {name}, so the run cannot go on exactly. {remedy}")
+                raise UserError(
+                    f"{self.path} lacks the state of {name}, so the run cannot go on exactly. {START_AGAIN}"
+                )
             try:
                 if saved.get(name):
                     holder.load_state_dict(saved[name])
             except (KeyError, RuntimeError, ValueError) as error:
                 reason = " ".join(str(error).split())
-                raise UserError(f"{self.path} does not fit this run's {name}: {reason} {remedy}") from error
+                raise UserError(f"{self.path} does not fit this run's {name}: {reason} {START_AGAIN}") from error
         notice(f"Resuming from step {self.strategy.step}.")
 
     def on_train_start(self, *_: Any, **__: Any) -> None:

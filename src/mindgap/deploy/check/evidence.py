@@ -40,7 +40,7 @@ class Evidence:
         if len(steps) < 2 or not steps[-1]:
             raise UserError(f"{folder.path} learned no task after another, so there is no update to check.")
         self.start, self.end, self.earlier = sum(steps[:-1]), sum(steps), range(1, len(steps))
-        self.names = dict(enumerate(names or [f"task {k + 1}" for k in range(len(steps))], start=1))
+        self.names = dict(enumerate(names or [f"#{k + 1}" for k in range(len(steps))], start=1))
         self.history = folder.history()
         served = (row for row in self.history if row.readout == summary["readout"] and row.step >= self.start)
         self.counts: dict[int, dict[int, int]] = defaultdict(dict)  # by task, then step
