@@ -77,10 +77,9 @@ def identity(description: Description) -> Flat:
     prints: Mapping[str, Any] = description["fingerprints"]
     config = description["config"]
     # A Watcher's config is the user's own, and any of its keys may matter.
-    own = flatten(config) if description["benchmark"] == "own_loop" else settings(config)
-    return {key: _one_spelling(value) for key, value in own.items() if value is not None} | {
-        f"fingerprints.{key}": prints[key] for key in INPUTS if prints.get(key)
-    }
+    as_given = {key: _one_spelling(value) for key, value in flatten(config).items() if value is not None}
+    own = as_given if description["benchmark"] == "own_loop" else settings(config)
+    return own | {f"fingerprints.{key}": prints[key] for key in INPUTS if prints.get(key)}
 
 
 def run_name(config: Config) -> str:

@@ -48,9 +48,7 @@ class Checkpoints(Observer):
         for name, holder in self.holders.items():
             # A logger may be added, and another device may need no loss scale. All else was saved, if it has state.
             if not saved.get(name) and holder.state_dict() and name != "precision":
-                raise UserError(
-                    f"{self.path} lacks the state of {name}, so the run cannot go on exactly. {START_AGAIN}"
-                )
+                raise UserError(f"{self.path} lacks the state of {name}, so the run cannot go on. {START_AGAIN}")
             try:
                 if saved.get(name):
                     holder.load_state_dict(saved[name])
