@@ -32,4 +32,4 @@ presets:
   - when: {recipe: [trained], choices.model: [mlp, resnet18, auto], adam: [true]}
     use: [lr=0.002]
   - when: {recipe: [trained], freeze: [true], adam: [true]}
-    use: [lr=0.002]
+    use: [lr=0.02]

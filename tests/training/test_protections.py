@@ -1,5 +1,6 @@
 """`steady` on a model that is already trained, and the parts that it picks."""
 
+import numpy as np
 import pytest
 import torch
 from helpers import Finished
@@ -64,6 +65,17 @@ def test_a_loaded_model_learns_new_classes_with_a_smaller_drop_than_replay(train
     assert "protect=all" in steady.summary["presets"]
     assert steady.summary["by_readout"]["head"]["worst_drop"] < er.metrics["worst_drop"]
     assert steady.metrics["final_acc"] > er.metrics["final_acc"] - 1
+
+
+@pytest.mark.parametrize("freeze", [False, True])
+def test_feature_vectors_of_a_new_class_are_learned_by_default(freeze, train):
+    rng, labels = np.random.default_rng(0), np.arange(400) % 4
+    features = rng.normal(size=(4, 16))[labels] + 0.5 * rng.normal(size=(400, 16))
+    np.savez("rows.npz", x=features.astype("float32"), y=labels, task=labels // 3)
+    task = ["benchmark=folder", "data.path=rows.npz", "benchmark.cut=given", "eval.dense=0"]
+    deployed = train(*task, "strategy=er", "tasks=1", "steps=60", "lr=0.1").folder
+    run = train(*task, "strategy=steady", f"init={deployed}", "steps=[0,40]", f"freeze={freeze}")
+    assert min(run.metrics["final_acc_per_task"]) > 85
 
 
 def test_a_protected_run_resumes_exactly_with_its_statistics_frozen(train, tmp_path, monkeypatch):
