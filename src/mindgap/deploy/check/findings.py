@@ -34,6 +34,8 @@ class Explanation:
 
     @property
     def sentence(self) -> str:
+        if self.loss <= 0:
+            return f"The rows of {self.subject} that were sampled show no loss to explain."
         if part := self.source:
             return (
                 f"Putting the earlier {part.name} back undoes {self.returns(part):.0f}% of the loss on {self.subject}."
@@ -59,7 +61,8 @@ def advice(summary: Summary, failed: list[str], explanation: Explanation | None)
                 f"replay_size={2 * max(config['replay_size'], config['batch_size'])}."
             )
         else:
-            lines.append(f"The features moved. Try {gentler}, or freeze=true to train the head alone.")
+            cause = "The features moved. " if source else ""
+            lines.append(f"{cause}Try {gentler}, or freeze=true to train the head alone.")
         if summary["strategy"] != "steady":
             lines.append("strategy=steady limits how far the statistics, the head and the features move.")
     if "min_new" in failed:
