@@ -87,7 +87,7 @@ def judge(evidence: Evidence, limits: Mapping[str, float]) -> list[Outcome]:
 def headline(outcomes: list[Outcome]) -> str:
     if failed := [outcome for outcome in outcomes if not outcome.passed]:
         return f"FAILED: {'; '.join(outcome.reason for outcome in failed)}."
-    kept = "the limit holds" if len(outcomes) == 1 else f"all {len(outcomes)} limits hold"
+    kept = "the limit holds" if len(outcomes) == 1 else "every limit holds"
     if unsure := [flag(outcome.name) for outcome in outcomes if not outcome.conclusive]:
         return f"PASSED: {kept}, but the test rows are too few to be sure of {', '.join(unsure)}."
     return f"PASSED: {kept}."
