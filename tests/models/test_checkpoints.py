@@ -155,6 +155,7 @@ def test_a_refusal_names_the_file_and_the_cause(content, words):
 
 
 @pytest.mark.filterwarnings("ignore:.*torch.jit")
+@pytest.mark.skipif(not hasattr(torch.jit, "trace"), reason="this torch cannot write TorchScript")
 def test_torchscript_is_named():
     torch.jit.trace(net(), INPUTS).save(FILE)
     with pytest.raises(UserError, match="is a TorchScript archive"):

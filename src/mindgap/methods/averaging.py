@@ -41,7 +41,9 @@ class AveragedCopy:
     def catch_up(self, always: bool = False) -> None:
         """Start again from the model, if anything but its optimizer has changed it."""
         if always or self._live_was != self._describe_live():
-            self.module.__dict__ = self._copy().__dict__
+            fresh = self._copy()
+            vars(self.module).clear()  # assigning to `__dict__` would empty `fresh` on Python 3.13.0
+            vars(self.module).update(vars(fresh))
             self._note_live()
 
     @torch.no_grad()

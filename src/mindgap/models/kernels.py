@@ -39,6 +39,8 @@ def _onednn(inputs: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tenso
 
 
 def _suits(tensor: Tensor) -> bool:
+    if torch.compiler.is_compiling():  # the compiler chooses its own kernels, and this one would split its graph
+        return False
     plain = tensor.is_cpu and tensor.dtype == torch.float32 and not torch.is_autocast_enabled("cpu")
     return plain and tensor.numel() > 0 and has_onednn()
 
