@@ -2,6 +2,7 @@ import os
 
 os.environ["MINDGAP_OFFLINE"] = "1"
 os.environ["WANDB_ERROR_REPORTING"] = "false"
+os.environ["ORT_DISABLE_TELEMETRY"] = "1"
 os.environ["OMP_NUM_THREADS"] = "1"  # the same here and in child processes, so that their results agree to the bit
 
 from importlib import import_module

@@ -1,6 +1,7 @@
 """Writing a served model as ONNX, torch.export or safetensors, and opening the file again as a server would."""
 
 import logging
+import os
 import warnings
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, redirect_stderr
@@ -55,6 +56,7 @@ def write_pt2(model: TrainedModel, path: Path, metadata: str) -> Written:
 
 
 def write_onnx(model: TrainedModel, path: Path, metadata: str) -> Written:
+    os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")  # or onnxruntime would report its use over the network
     import onnxruntime
 
     with _quietly():
