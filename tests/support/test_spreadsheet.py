@@ -78,3 +78,9 @@ def test_steps_beside_whole_scores(text, delimiter, steps):
 def test_numbers_that_fit_no_rule_or_two(text, cause):
     with pytest.raises(UserError, match=cause):
         numbers(text, "\t")
+
+
+def test_an_open_quote_swallows_no_rows(tmp_path):
+    (tmp_path / "list.csv").write_text('a,b\n1,x\n2,"y\n3,z\n')
+    with pytest.raises(UserError, match="quote in line 3 is never closed"):
+        TextTable(tmp_path / "list.csv").sheet(",", 2, ["a", "b"])

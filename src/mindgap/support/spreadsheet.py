@@ -22,7 +22,7 @@ DELIMITERS = ",;\t|"
 HEADER_WITHIN_ROWS = 50
 MAX_BYTES = 2**30
 _ENCODINGS = ["utf_8", "utf_16", "utf_32", "cp1252"]
-_SPARE_COLUMNS = 16  # rows often end in more delimiters than their header
+_END = "end"  # a last row of our own, which an open quote would swallow
 
 
 def read_text(path: Path) -> str:
@@ -88,25 +88,18 @@ class TextTable:
         import pandas as pd  # slow to import
 
         body, width = "".join(self._text.split("\n", start - 1)[start - 1 :]), len(headings)
+        # Not pandas.read_csv: before version 3, it can overflow its buffer on rows of unequal length.
+        lines = csv.reader(io.StringIO(f"{body}\n{_END}"), delimiter=delimiter, skipinitialspace=True)
         try:
-            cells = pd.read_csv(
-                io.StringIO(delimiter.join("x" * (width + _SPARE_COLUMNS)) + "\n" + body),
-                sep=delimiter,
-                header=None,
-                dtype=object,
-                na_filter=False,
-                skip_blank_lines=False,
-                skipinitialspace=True,
-                low_memory=False,
-            )[1:]
-        except pd.errors.ParserError as error:
-            problem = re.sub(r"(?<=line )\d+", lambda n: str(int(n[0]) + start - 2), str(error).split(": ")[-1].strip())
-            raise UserError(f"{self.path} is no table: {problem}. Check its quotes and delimiters.") from error
-        cells.index += start - 1
-        cells = cells.loc[:, (cells.columns < width) | (cells.to_numpy() != "").any(axis=0)]
-        if '"' in body:  # a quoted cell may span lines
-            breaks = cells.map(lambda cell: cell.count("\n")).sum(axis=1)
-            cells.index += (breaks.cumsum() - breaks).to_numpy()
+            first_lines = iter(lambda: start + lines.line_num, None)  # a quoted cell may span lines
+            rows = dict(zip(first_lines, lines, strict=False))
+            line, last = rows.popitem()
+            if last != [_END]:
+                raise csv.Error(f"a quote in line {line} is never closed")
+        except csv.Error as error:
+            raise UserError(f"{self.path} is no table: {error}. Check its quotes and delimiters.") from error
+        cells = pd.DataFrame([[""] * width, *rows.values()], [0, *rows], dtype=object)
+        cells = cells.where(cells.notna(), "")
         cells = cells.map(str.strip)
         # Files that were joined repeat their header.
         cells = cells[(cells != "").any(axis=1) & (cells.iloc[:, :width] != headings).any(axis=1)]
