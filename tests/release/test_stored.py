@@ -1,12 +1,14 @@
 """What the first release stored still opens whole, and its settings still give its results."""
 
 import io
+from importlib.metadata import version
 from pathlib import Path
 
 import numpy as np
 import pandas as pd
 import pytest
 import torch
+from helpers import Finished
 from release_cases import CURVES, FINISHED, STOPPED, SWEEP, queries
 
 import mindgap
@@ -26,16 +28,18 @@ def contents(folder):
 def assert_outcome(folder, outcome, resnet):
     """Another CPU rounds otherwise, which can move a close call. It moves losses and weights far less than a fault.
 
-    The tiny ResNets amplify rounding, and their scores nearly tie, so only their losses and weights are compared."""
-    room = 20 if resnet else 1
+    The tiny ResNets amplify rounding step by step, and their scores nearly tie. So their counts are not compared, nor
+    is anything after step 30."""
+    room, last = (20, 30) if resnet else (1, np.inf)
     history, then = pd.read_csv(f"{folder}/history.csv"), pd.read_csv(io.StringIO(outcome["history"]))
     pd.testing.assert_frame_equal(history.drop(columns="correct"), then.drop(columns="correct"))
     assert resnet or (history["correct"] - then["correct"]).abs().max() <= 2
-    scalars, then = pd.read_csv(f"{folder}/scalars.csv"), pd.read_csv(io.StringIO(outcome["scalars"]))
-    pd.testing.assert_frame_equal(scalars, then, rtol=1e-3 * room, atol=1e-5)
-    saved = torch.load(f"{folder}/model.pt")
-    for key in ("state_dict", "live_state_dict"):
-        np.testing.assert_allclose(saved[key]["head.weight"], outcome[key], atol=5e-4 * room)
+    scalars = (pd.read_csv(file) for file in (f"{folder}/scalars.csv", io.StringIO(outcome["scalars"])))
+    pd.testing.assert_frame_equal(*(frame[frame["step"] <= last] for frame in scalars), rtol=1e-3 * room, atol=1e-5)
+    if history["step"].max() <= last:
+        saved = torch.load(f"{folder}/model.pt")
+        for key in ("state_dict", "live_state_dict"):
+            np.testing.assert_allclose(saved[key]["head.weight"], outcome[key], atol=5e-4 * room)
 
 
 @pytest.mark.parametrize("name", CURVES)
@@ -53,6 +57,8 @@ def test_a_model_loads_and_predicts_the_same(name, expected):
 
 @pytest.mark.parametrize("name", FINISHED)
 def test_a_finished_run_is_reused_untouched(name, capsys):
+    if name == "adopted" and Finished("runs/adopted").summary["versions"]["torchvision"] != version("torchvision"):
+        pytest.skip("its model's code is torchvision's, so another version counts as changed code")
     before = contents(f"runs/{name}")
     train(FINISHED[name], f"runs/{name}")
     assert "already made" in capsys.readouterr().err

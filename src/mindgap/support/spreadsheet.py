@@ -98,8 +98,9 @@ class TextTable:
                 raise csv.Error(f"a quote in line {line} is never closed")
         except csv.Error as error:
             raise UserError(f"{self.path} is no table: {error}. Check its quotes and delimiters.") from error
-        cells = pd.DataFrame([[""] * width, *rows.values()], [0, *rows], dtype=object)
-        cells = cells.where(cells.notna(), "")
+        longest = max([width, *map(len, rows.values())])
+        padded = [row + [""] * (longest - len(row)) for row in rows.values()]
+        cells = pd.DataFrame(padded, list(rows), range(longest), dtype=object)
         cells = cells.map(str.strip)
         # Files that were joined repeat their header.
         cells = cells[(cells != "").any(axis=1) & (cells.iloc[:, :width] != headings).any(axis=1)]
