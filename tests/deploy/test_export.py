@@ -50,6 +50,7 @@ def trained(train, *options, shape=(6,)):
     return run.folder, rows, mindgap.load(run.folder)(rows).detach()
 
 
+@pytest.mark.skipif(torch.__version__ < "2.7", reason="the ONNX exporter of torch 2.6 cannot write these models")
 def test_onnx_needs_only_onnxruntime(train, export):
     folder, rows, expected = trained(train, *TIMM, "strategy=er", "readouts=[ema_ncm]", shape=(3, 23, 37))
     assert "the run's own answers on its 32 test rows." in export(folder, "out/model.onnx")
