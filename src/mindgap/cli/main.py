@@ -63,7 +63,9 @@ def _stop(message: str, code: int) -> int:
 
 
 def main(arguments: Sequence[str] | None = None) -> NoReturn:
-    keep_freed_memory()
+    arguments = sys.argv[1:] if arguments is None else arguments
+    if {"train", "update"} & set(arguments[:1]):
+        keep_freed_memory()
     for stream in (sys.stdout, sys.stderr):  # a Windows console may lack ω, or the letters of a class's name
         stream.reconfigure(errors="replace")  # type: ignore[union-attr]
-    sys.exit(run_command(sys.argv[1:] if arguments is None else arguments))
+    sys.exit(run_command(arguments))

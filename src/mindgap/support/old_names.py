@@ -6,7 +6,6 @@ add it under the path that it was released with."""
 import sys
 from collections.abc import Sequence
 from importlib import import_module
-from importlib.abc import Loader, MetaPathFinder
 from importlib.machinery import ModuleSpec
 from types import ModuleType
 
@@ -50,9 +49,14 @@ def find_moved(module: str, name: str) -> object:
     return getattr(import_module(home), new_name)
 
 
-class _OldModules(MetaPathFinder, Loader):
+class _OldModules:
+    """A finder and its loader. It does without importlib.abc, which would slow down every start."""
+
     def find_spec(self, name: str, path: Sequence[str] | None, target: ModuleType | None = None) -> ModuleSpec | None:
-        return ModuleSpec(name, self, is_package=True) if name in _MODULES else None
+        return ModuleSpec(name, self, is_package=True) if name in _MODULES else None  # type: ignore[arg-type]
+
+    def create_module(self, spec: ModuleSpec) -> None:
+        """None asks for an ordinary module."""
 
     def exec_module(self, module: ModuleType) -> None:
         vars(module)["__getattr__"] = lambda name: find_moved(module.__name__, name)
