@@ -4,6 +4,9 @@ import pytest
 import torch
 from helpers import PLUGINS, ROOT, Finished
 
+from mindgap.models.networks import ResNet18
+from mindgap.training.compiled import CompiledPass
+
 STRATEGIES = sorted(path.stem for path in (ROOT / "conf" / "strategy").glob("*.yaml"))
 BRIEF = ["benchmark=split_mnist", "steps=6", "lr=0.01", "eval.dense=2"]
 STATEFUL = [*PLUGINS, *BRIEF, "strategy=steady", "loss=faulty", "refresh=2", "probes=cka", "readouts=[ema,ncm]"]
@@ -46,11 +49,22 @@ def test_no_compiler(refusal, monkeypatch):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(
-    "options",
-    [[f"strategy={name}"] for name in STRATEGIES]
-    + [["strategy=lpr_online", "model=resnet18", "model.width=2", "steps=2"]],
-    ids=" ".join,
-)
-def test_with_the_real_compiler(options, train):
-    assert_alike(train(*BRIEF, *options, "compile=true"), train(*BRIEF, *options))
+@pytest.mark.parametrize("name", STRATEGIES)
+def test_with_the_real_compiler(name, train):
+    assert_alike(train(*BRIEF, f"strategy={name}", "compile=true"), train(*BRIEF, f"strategy={name}"))
+
+
+@pytest.mark.slow
+def test_a_compiled_resnets_gradient_is_that_of_float64():
+    """Its weights cannot be compared: in so small a ResNet, a few steps amplify any rounding."""
+    torch.manual_seed(0)
+    model = ResNet18((1, 28, 28), 2).to(memory_format=torch.channels_last)
+    images, direction = torch.rand(32, 1, 28, 28), torch.randn(16)
+
+    def gradient(forward, dtype):
+        loss = (forward(images.to(dtype)) @ direction.to(dtype)).square().mean()
+        return torch.cat([part.flatten() for part in torch.autograd.grad(loss, list(model.parameters()))])
+
+    compiled = gradient(CompiledPass(model, {32}, torch.device("cpu")), torch.float32)
+    exact = gradient(model.double(), torch.float64)
+    assert (compiled - exact).norm() < 1e-3 * exact.norm()
