@@ -1,5 +1,7 @@
 """`compile=true` changes a result only by rounding."""
 
+from importlib import import_module
+
 import pytest
 import torch
 from helpers import PLUGINS, ROOT, Finished
@@ -43,9 +45,9 @@ def test_lpr_probes_and_read_outs_cause_no_recompiling_and_resuming_is_exact(tra
     assert train(*STATEFUL, "compile=true", folder="broken").same_weights(whole)
 
 
-def test_no_compiler(refusal, monkeypatch):
-    monkeypatch.setattr("torch._inductor.config.cpp.cxx", ("no-such-compiler",))
-    assert "needs a C++ compiler" in refusal("train", *Finished.small("compile=true"))
+def test_no_compiler(refusal):
+    with import_module("torch._inductor.config").patch({"cpp.cxx": ("no-such-compiler",)}):
+        assert "needs a C++ compiler" in refusal("train", *Finished.small("compile=true"))
 
 
 @pytest.mark.slow
