@@ -21,7 +21,7 @@ defaults:
 
 lr: 0.1
 seed: 0
-steps: ???  # updates per task: a number or a list
+steps: ???  # updates per task: a number, a list, or one_pass over its rows
 tasks: null  # use only the first N tasks
 batch_size: ???
 replay_size: ???
@@ -29,6 +29,7 @@ memory_size: ???
 repeats: 1  # updates per incoming batch
 augment: false  # random crop and flip
 mask_unseen: false  # leave classes of later tasks out of the loss and the prediction
+one_mean: false  # one mean loss over incoming and replayed rows, not the sum of two
 reset_optimizer: false  # clear momentum at each switch
 
 freeze: false  # train the head only
@@ -48,6 +49,7 @@ eval:
   every: 50
   dense: 20  # also at each of this many steps after a switch
   exact: false  # true takes the plain path
+  final_test: false  # with data.validation: also score the test rows, once, at the end
 
 data:
   root: null  # default: $MINDGAP_DATA, else the user's cache folder

@@ -29,7 +29,7 @@ presets:
   - when: {recipe: [trained], adam: [true]}
     use: [optimizer=adamw, lr=0.0004]
   # Small networks, and a head on its own, need longer steps.
-  - when: {recipe: [trained], choices.model: [mlp, resnet18, auto], adam: [true]}
+  - when: {recipe: [trained], choices.model: [mlp, resnet18, resnet18_cifar, auto], adam: [true]}
     use: [lr=0.002]
   - when: {recipe: [trained], freeze: [true], adam: [true]}
     use: [lr=0.02]

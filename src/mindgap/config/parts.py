@@ -11,7 +11,7 @@ from mindgap.config.settings import Node, Settings
 from mindgap.support.errors import UserError
 
 PARTS = ("stream", "loss", "precondition", "schedule", "readouts")  # what tells one strategy from another
-_OPTIONS = ("lr", "reset_optimizer", "mask_unseen", "average_decay", "compile")
+_OPTIONS = ("lr", "reset_optimizer", "mask_unseen", "one_mean", "average_decay", "compile")
 
 
 def make(node: Node, *args: Any, **kwargs: Any) -> Any:

@@ -1,7 +1,7 @@
 """Every setting, with its type and what it allows. They are checked once, before torch is imported."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import cache
 from typing import Annotated, Any, Literal, get_args
 
@@ -35,7 +35,7 @@ def one_of(*options: str) -> WrapValidator:
     return must_be(f"one of {', '.join(options)}", lambda value: value in options)
 
 
-def _zeros_lead(steps: int | list[int]) -> bool:
+def _zeros_lead(steps: int | list[int] | str) -> bool:
     return not isinstance(steps, list) or (bool(steps) and not any(steps[: steps.count(0)]))
 
 
@@ -50,6 +50,10 @@ Whole = Annotated[int, must_be("a whole number ≥ 0", lambda v: 0 <= v <= 2**62
 Count = Annotated[int, must_be("a whole number ≥ 1", lambda v: 1 <= v <= 2**62)]
 Several = Annotated[int, must_be("a whole number ≥ 2", lambda v: v >= 2)]
 Side = Annotated[int, must_be(f"a whole number from 1 to {MAX_IMAGE_SIZE}", lambda v: 1 <= v <= MAX_IMAGE_SIZE)]
+Steps = Annotated[
+    Whole | list[Whole] | Literal["one_pass"],
+    must_be("a whole number, a list of them with any 0 first, or one_pass", _zeros_lead),
+]
 Text = Annotated[str | int, must_be("a name")]
 
 
@@ -71,6 +75,7 @@ class Eval(_Section):
     every: Count
     dense: Whole
     exact: Flag
+    final_test: Flag = False
 
 
 class Data(_Section):
@@ -111,7 +116,7 @@ class Settings(_Section):
 
     lr: Positive
     seed: Whole
-    steps: Annotated[Whole | list[Whole], must_be("a whole number, or a list of them with any 0 first", _zeros_lead)]
+    steps: Steps
     tasks: Count | None = None
     batch_size: Count
     replay_size: Whole
@@ -119,6 +124,7 @@ class Settings(_Section):
     repeats: Count
     augment: Flag
     mask_unseen: Flag
+    one_mean: Flag = False
     reset_optimizer: Flag
     freeze: Flag
     init: str | None = None
@@ -154,15 +160,14 @@ class Settings(_Section):
         """The same as plain data, as a run stores it."""
         return self._config
 
-    def steps_per_task(self, tasks: int) -> list[int]:
+    def steps_per_task(self, rows: Sequence[int]) -> list[int]:
+        """For tasks with these numbers of training rows."""
+        if isinstance(self.steps, str):
+            return [math.ceil(count / self.batch_size) * self.repeats for count in rows]
         if isinstance(self.steps, int):
-            return [self.steps] * tasks
-        if len(self.steps) < tasks:
-            raise UserError(
-                f"steps={self.steps}: there are {tasks} tasks. "
-                f"Give one number, one per task, or tasks={len(self.steps)}."
-            )
-        return self.steps[:tasks]
+            return [self.steps] * len(rows)
+        _check_steps_for(len(rows), self.steps)
+        return self.steps[: len(rows)]
 
 
 # These arguments mean what the type says only in mindgap's and torch's own classes.
@@ -238,4 +243,12 @@ def _check_together(settings: Settings) -> None:
     if count is not None:
         if (settings.tasks or 0) > count:
             raise UserError(f"tasks={settings.tasks}: this benchmark has {count} tasks, so 1 to {count} are allowed.")
-        settings.steps_per_task(settings.tasks or count)
+        if isinstance(settings.steps, list):
+            _check_steps_for(settings.tasks or count, settings.steps)
+
+
+def _check_steps_for(tasks: int, steps: list[int]) -> None:
+    if len(steps) < tasks:
+        raise UserError(
+            f"steps={steps}: there are {tasks} tasks. Give one number, one per task, or tasks={len(steps)}."
+        )

@@ -16,7 +16,7 @@ CHUNK_VALUES = 2**19
 
 
 class Examples:
-    """One side (`train` or `test`) of all tasks. Rows are numbered in task order, so tasks 1..k are a prefix."""
+    """One side (`train`, `test` or `unscored`) of all tasks. Rows are numbered in task order, so 1..k are a prefix."""
 
     def __init__(self, sequence: TaskSequence, side: str) -> None:
         rows = [getattr(task, side) for task in sequence.tasks]

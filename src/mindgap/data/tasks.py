@@ -21,6 +21,8 @@ class Task:
     test: np.ndarray
     angle: float | None = None
     permutation: np.ndarray | None = None  # of the pixels, or of a vector's features
+    # The real test rows, where `test` holds validation rows.
+    unscored: np.ndarray = field(default_factory=lambda: np.empty(0, np.int64))
 
 
 @dataclass(frozen=True)
@@ -50,16 +52,19 @@ def cut_into_tasks(
     count, side = task_count or DEFAULT_TASK_COUNT, "validation" if validation else "test"
     names, member = _membership(dataset, cut, seed, task_count, shuffle_classes)
     train, test, moved = choose_sides(dataset, member, validation, split)
+    unscored = np.flatnonzero(dataset.is_test) if validation and dataset.is_test is not None else test[:0]
     if cut == "rotation":
         if dataset.inputs.ndim != 4:
             raise UserError("benchmark.cut=rotation needs images, but the data are feature vectors.")
-        tasks = [Task(f"{angle:g}°", train, test, angle=float(angle)) for angle in angles]
+        tasks = [Task(f"{angle:g}°", train, test, float(angle), None, unscored) for angle in angles]
     elif cut == "permutation":
         size = int(np.prod(dataset.inputs.shape[-2:])) if dataset.inputs.ndim == 4 else dataset.inputs.shape[1]
         orders = [generator(seed, "permutation", k).permutation(size) if k else None for k in range(count)]
-        tasks = [Task(f"permutation {k}" if k else "original", train, test, None, o) for k, o in enumerate(orders)]
+        names = ["original", *(f"permutation {k}" for k in range(1, count))]
+        tasks = [Task(name, train, test, None, own, unscored) for name, own in zip(names, orders, strict=True)]
     else:
-        tasks = [Task(name, train[member[train] == k], test[member[test] == k]) for k, name in enumerate(names)]
+        sides = [[rows[member[rows] == k] for rows in (train, test, unscored)] for k in range(len(names))]
+        tasks = [Task(name, *own[:2], unscored=own[2]) for name, own in zip(names, sides, strict=True)]
     if order is not None:
         by_name = {task.name: task for task in tasks}
         if unknown := [name for name in order if str(name) not in by_name]:

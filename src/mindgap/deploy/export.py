@@ -9,8 +9,9 @@ from mindgap import __version__
 from mindgap.deploy.export_check import verify
 from mindgap.deploy.export_formats import FORMATS
 from mindgap.models.adopted import Adopted
+from mindgap.models.preparation import preprocessing
 from mindgap.run.load import load_run
-from mindgap.run.trained import TrainedModel, preprocessing
+from mindgap.run.trained import TrainedModel
 from mindgap.store.formats import FORMAT
 from mindgap.support.errors import UserError
 from mindgap.support.files import replacing

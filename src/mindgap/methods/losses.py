@@ -1,4 +1,4 @@
-"""Losses. Each is the mean over incoming rows plus the mean over replayed rows; an empty half adds 0."""
+"""Losses. Each gives every row a loss, and leaves it to `Loss.mean` to weigh the rows."""
 
 import torch
 import torch.nn.functional as F
@@ -19,11 +19,16 @@ class Loss(Part):
     """Cross-entropy, and the base class of all losses. `head` names the head it needs: `linear` or `cosine`."""
 
     head = "linear"
+    one_mean = False  # the strategy sets it
 
     def forward(self, outputs: Tensor, labels: Tensor, replayed: Tensor, progress: float = 0.0) -> Tensor:
         """`outputs` is (N, classes), `labels` and the boolean `replayed` are (N,), and `progress` is t/T."""
         logits = self.logits(outputs, labels, replayed, progress)
-        return sum_of_means(F.cross_entropy(logits, labels, reduction="none"), replayed)
+        return self.mean(F.cross_entropy(logits, labels, reduction="none"), replayed)
+
+    def mean(self, losses: Tensor, replayed: Tensor) -> Tensor:
+        """The mean over incoming rows plus that over replayed ones, where an empty half adds 0; or one over all."""
+        return losses.mean() if self.one_mean else sum_of_means(losses, replayed)
 
     def logits(self, outputs: Tensor, labels: Tensor, replayed: Tensor, progress: float) -> Tensor:
         return outputs
@@ -43,7 +48,7 @@ class SmoothedLoss(Loss):
     def forward(self, outputs: Tensor, labels: Tensor, replayed: Tensor, progress: float = 0.0) -> Tensor:
         log_p, allowed = outputs.float().log_softmax(dim=1), outputs > MASKED / 2
         uniform = -(log_p * allowed).sum(dim=1) / allowed.sum(dim=1)
-        return sum_of_means(F.nll_loss(log_p, labels, reduction="none").lerp(uniform, self.smoothing), replayed)
+        return self.mean(F.nll_loss(log_p, labels, reduction="none").lerp(uniform, self.smoothing), replayed)
 
 
 class ACELoss(Loss):

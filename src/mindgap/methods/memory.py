@@ -8,7 +8,9 @@ from mindgap.support.randomness import generator
 
 
 class Memory:
-    """Each row is offered once, after the update that first uses it. A subclass decides where it goes."""
+    """Each row is offered once: after the update that first uses it, or in one pass after the last of its repeats.
+
+    A subclass decides where it goes."""
 
     def __init__(self, order: Order, size: int, labels: np.ndarray) -> None:
         """`labels` are those of all training rows."""
@@ -95,7 +97,7 @@ def _offers(order: Order, task: int) -> tuple[np.ndarray, np.ndarray]:
         batch = order.incoming(Position(task, step, length))
         new = batch[~offered[batch - first_row]]
         offered[new - first_row] = True
-        steps.append(np.full(len(new), start + step + 1))
+        steps.append(np.full(len(new), start + step + (order.repeats if order.one_pass else 1)))
         rows.append(new)
         waiting -= len(new)
         if not waiting:

@@ -1,5 +1,6 @@
 """The order in which rows arrive: a function of the seed and the step, so a resumed run needs no saved state."""
 
+import math
 from dataclasses import dataclass
 from functools import lru_cache
 
@@ -21,11 +22,13 @@ class Order:
     bounds: list[int]  # task k holds rows bounds[k - 1] to bounds[k]
     batch_size: int
     repeats: int = 1  # updates per incoming batch
+    one_pass: bool = False  # every row arrives, so a task's last batch may be short
 
     def batch(self, position: Position, first_row: int, size: int) -> np.ndarray:
-        """`size` rows from `first_row` to the end of the current task, in shuffled epochs without their short batch."""
+        """`size` rows from `first_row` to the end of the current task, in shuffled epochs."""
         count = self.bounds[position.task] - first_row
-        epoch, index = divmod(position.step // self.repeats, max(1, count // size))
+        batches = math.ceil(count / size) if self.one_pass else max(1, count // size)
+        epoch, index = divmod(position.step // self.repeats, batches)
         return first_row + _epoch(self.seed, position.task, epoch, count)[index * size : (index + 1) * size]
 
     def incoming(self, position: Position) -> np.ndarray:

@@ -35,6 +35,7 @@ class Metrics(TypedDict):
     # Not in the files of format 1.
     transient_drop: NotRequired[float | None]
     negative_flips: NotRequired[float | None]
+    final_test_acc: NotRequired[float | None]
     worst_drop_per_task: NotRequired[list[float | None] | None]
     flips_per_switch: NotRequired[list[float | None] | None]
 
@@ -148,8 +149,10 @@ def forgetting(curves: Curves) -> float | None:
     return _mean([_number(at_ends[i:-1, i].max() - at_ends[-1, i]) for i in range(len(at_ends) - 1)])
 
 
-def all_metrics(curves: Curves, flips_per_switch: Sequence[float | None] = ()) -> Metrics:
-    """Every metric of a finished run. Flips need each row's answers, so the curves alone do not give them."""
+def all_metrics(
+    curves: Curves, flips_per_switch: Sequence[float | None] = (), final_test_acc: float | None = None
+) -> Metrics:
+    """Every metric of a finished run. The curves alone give all but the two that are passed in."""
     gaps, drops = gap_per_task(curves), worst_drop_per_switch(curves)
     gap_per_switch = [per_task[0] for per_task in gaps]
     return {
@@ -158,6 +161,7 @@ def all_metrics(curves: Curves, flips_per_switch: Sequence[float | None] = ()) -
         "worst_drop": _largest(drops),
         "transient_drop": transient_drop(curves),
         "negative_flips": _largest(flips_per_switch),
+        "final_test_acc": final_test_acc,
         "min_acc": min_acc(curves),
         "wc_acc": wc_acc(curves),
         "anytime_acc": anytime_acc(curves),

@@ -17,6 +17,9 @@ TERMS = {
         "the most points that an earlier task falls below its accuracy before a switch; a rise is negative",
     ),
     "final_acc": Term("final accuracy", "the mean over all tasks at the end of training, in percent"),
+    "final_test_acc": Term(
+        "final test accuracy", "the final accuracy on the test rows, where all other figures are from validation rows"
+    ),
     "transient_drop": Term("transient drop", "the largest part of a drop that is back by the end of the new task"),
     "negative_flips": Term(
         "flips", "the percentage of earlier test rows that go from right to wrong over one task, at the worst switch"

@@ -14,7 +14,8 @@ from mindgap.models.checkpoint_file import Checkpoint, State
 from mindgap.models.class_rows import StoredHead, load_rows, row_names
 from mindgap.models.classifier import Classifier, observing
 from mindgap.models.matching import Match, find_weights, not_of_this_model, some
-from mindgap.models.preparation import Prepare, as_settings
+from mindgap.models.networks import ResNet18
+from mindgap.models.preparation import Prepare, Preprocessing, as_settings, preprocessing
 from mindgap.support.console import notice
 from mindgap.support.errors import UserError
 
@@ -200,6 +201,10 @@ def _keep_fresh_head(network: Classifier, fresh: State) -> None:
 def _announce_preprocessing(network: Classifier, checkpoint: Checkpoint) -> None:
     """Weights do not show how their inputs were prepared."""
     backbone, path = network.backbone, checkpoint.path
+    if isinstance(backbone, ResNet18) and checkpoint.is_a_runs:
+        then, now = _standardised_by(checkpoint.preprocessing()), _standardised_by(preprocessing(network))
+        if then != now:
+            notice(f"{path} was trained with {then}, but this run has {now}. Give it the same model settings.")
     if not isinstance(backbone, Adopted) or not isinstance(backbone.prepare, Prepare) or backbone.origin is None:
         if isinstance(backbone, Adopted) and len(backbone.shape) == 3 and not checkpoint.is_a_runs:
             notice(f"Assuming that {path} takes images in 0..1. If it needs them normalised, do that in your module.")
@@ -215,6 +220,10 @@ def _announce_preprocessing(network: Classifier, checkpoint: Checkpoint) -> None
             f"Assuming that {path} was deployed with {' '.join(used)}. Set these if it was not."
             + f" {origin.library}'s own transform has model.crop={origin.preprocessing['crop']}." * crops
         )
+
+
+def _standardised_by(own: Preprocessing) -> str:
+    return f"model.mean={own['mean']} and model.std={own['std']}" if "mean" in own else "no model.mean or model.std"
 
 
 def _needed(module: nn.Module, prefix: str = "") -> State:

@@ -8,6 +8,7 @@ from torch import Tensor, nn
 
 from mindgap.models.classifier import Backbone
 from mindgap.models.kernels import QuickLinear
+from mindgap.models.preparation import Prepare
 from mindgap.support.errors import UserError
 
 
@@ -42,14 +43,19 @@ class BasicBlock(nn.Module):
 
 
 class ResNet18(Backbone):
-    """With the 3×3 stem and no pooling before the first stage, as is usual for small images."""
+    """With the 3×3 stem and no pooling before the first stage, as is usual for small images.
 
-    def __init__(self, shape: Sequence[int], width: int = 20) -> None:
+    With `mean` and `std`, it first standardises each channel."""
+
+    def __init__(
+        self, shape: Sequence[int], width: int = 20, mean: Sequence[float] = (), std: Sequence[float] = ()
+    ) -> None:
         super().__init__()
         if len(shape) != 3:
             raise UserError("model=resnet18 needs images, but the data are feature vectors. Use model=mlp.")
+        self.prepare = Prepare(shape, shape[1:], mean, std) if mean or std else None
         layers: OrderedDict[str, nn.Module] = OrderedDict()
-        layers["stem"] = nn.Sequential(_conv_norm(shape[0], width, 3), nn.ReLU(inplace=True))
+        layers["stem"] = nn.Sequential(_conv_norm(len(mean) or shape[0], width, 3), nn.ReLU(inplace=True))
         self.width = width
         for stage in range(4):
             inputs, self.width = self.width, width * 2**stage
@@ -61,7 +67,7 @@ class ResNet18(Backbone):
         return dict(self.layers.named_children())
 
     def forward(self, images: Tensor) -> Tensor:
-        return self.layers(images).mean(dim=(2, 3))
+        return self.layers(self.prepare(images) if self.prepare else images).mean(dim=(2, 3))
 
 
 def default_backbone(shape: Sequence[int]) -> Backbone:

@@ -1,4 +1,4 @@
-"""From 0..1 images to what a library's model was trained on."""
+"""From 0..1 images to what a model was trained on."""
 
 from collections.abc import Sequence
 
@@ -7,6 +7,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from typing_extensions import TypedDict
 
+from mindgap.models.classifier import Classifier
 from mindgap.support.errors import UserError
 
 
@@ -51,6 +52,12 @@ class Prepare(nn.Module):
 
 def _are_numbers(values: object) -> bool:
     return isinstance(values, Sequence) and bool(values) and all(isinstance(value, int | float) for value in values)
+
+
+def preprocessing(network: Classifier) -> Preprocessing:
+    """What the network does to its inputs before its first layer."""
+    prepare = getattr(network.backbone, "prepare", None)
+    return prepare.settings if isinstance(prepare, Prepare) else {}
 
 
 def as_settings(preprocessing: Preprocessing) -> list[str]:

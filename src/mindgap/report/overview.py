@@ -15,8 +15,8 @@ from mindgap.report.runs import Run
 from mindgap.report.table import Table, cell, columns, joined, number
 
 _RELEASED = ("final_acc", "stability_gap", "worst_drop", "wc_acc", "min_acc", "anytime_acc", "forgetting", "seconds")
-_NEWER = ("transient_drop", "negative_flips")
-_IN_PAGES = ("worst_drop", "final_acc", *_NEWER, "stability_gap", *_RELEASED[3:])
+_NEWER = ("transient_drop", "negative_flips", "final_test_acc")
+_IN_PAGES = ("worst_drop", "final_acc", "final_test_acc", *_NEWER[:2], "stability_gap", *_RELEASED[3:])
 _SECOND_READOUT = " A name in brackets is a second read-out of the same runs: [head] is the live network."
 _GAP_WITH_RANGE = Term("gap", f"{TERMS['stability_gap'].meaning}; in parentheses, the range over switches and seeds")
 _STATUSES = (

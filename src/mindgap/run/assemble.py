@@ -20,6 +20,7 @@ def assemble(plan: Plan) -> tuple[Strategy, TaskDataModule]:
         replay_size=settings.replay_size,
         memory_size=settings.memory_size,
         repeats=settings.repeats,
+        one_pass=settings.steps == "one_pass",
         augment=settings.augment,
         seed=settings.seed,
         memory=make(settings.memory, _partial_=True),

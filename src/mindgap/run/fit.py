@@ -25,6 +25,7 @@ from mindgap.support.console import notice
 from mindgap.support.errors import Diverged
 from mindgap.training.checkpoint import Checkpoints
 from mindgap.training.evaluation import Evaluation
+from mindgap.training.final_test import FinalTest
 from mindgap.training.keeping import Keeper
 from mindgap.training.progress import ProgressDisplay
 from mindgap.training.strategy import Strategy
@@ -41,10 +42,11 @@ def fit(plan: Plan, folder: RunFolder, *, started: float, stop_file: Path | None
     own_data = settings.benchmark.source == "folder"
     looks = settings.eval.every, settings.eval.dense, settings.eval.exact
     evaluation = Evaluation(record, *looks, own_data=own_data, looks_ahead="lineage" in description)
+    final_test = FinalTest(record) if settings.eval.final_test and settings.data.validation else None
     keeper = Keeper(record) if own_data and not quiet else None  # every job of a sweep would copy the same rows
     probes = [make(node)(record, evaluation) for node in settings.probes.values()]
     mirror = make_mirror(settings, description, record, folder)
-    callbacks: list[Callback] = [evaluation, *probes, *filter(None, [keeper, mirror])]
+    callbacks: list[Callback] = [evaluation, *probes, *filter(None, [final_test, keeper, mirror])]
     callbacks += [
         ProgressDisplay(record, evaluation, folder / "progress.json", quiet, settings.benchmark.cpu_hint or ""),
         Checkpoints(record, checkpoint, settings.checkpoint_seconds, stop_file),

@@ -52,7 +52,7 @@ def plan_of(request: Request, sequence: TaskSequence, data_fingerprint: str, spl
         benchmark=settings.choices["benchmark"] + ("_sample" if dataset.sample_reason else ""),
         sample=bool(dataset.sample_reason),
         seed=settings.seed,
-        steps=settings.steps_per_task(len(sequence.tasks)),
+        steps=settings.steps_per_task([len(task.train) for task in sequence.tasks]),
         task_names=[task.name for task in sequence.tasks],
         classes=dataset.classes,
         rows=len(dataset.labels),

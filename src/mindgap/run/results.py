@@ -67,8 +67,10 @@ def _show_metrics(summary: Summary, folder: RunFolder) -> None:
             add_newer_metrics(metrics, curves(history, readout))
     switched = by_readout[served]["worst_drop"] is not None
     out.print(_task_table(summary["task_names"], by_readout[served], None if served == LIVE else by_readout[LIVE]))
-    wanted = ("worst_drop", "final_acc", "transient_drop", "negative_flips", "stability_gap", "wc_acc")
-    keys = [key for key in wanted if by_readout[served].get(key) is not None] if switched else ["final_acc"]
+    wanted = ["final_acc", "final_test_acc"]
+    if switched:
+        wanted = ["worst_drop", *wanted, "transient_drop", "negative_flips", "stability_gap", "wc_acc", "anytime_acc"]
+    keys = [key for key in wanted if by_readout[served].get(key) is not None]
     for readout, metrics in by_readout.items():
         figures = ", ".join(f"{TERMS[key].name} {_cell(metrics.get(key))}" for key in keys)
         say(f"{role(readout, served)}: {figures}" if len(by_readout) > 1 else figures)

@@ -11,10 +11,12 @@ from mindgap.training.strategy import Strategy
 
 
 def require_trainable_batches(strategy: Strategy, data: TaskDataModule) -> None:
-    """BatchNorm cannot train on a single value. A task's first batch is its smallest, since a memory only grows."""
+    """BatchNorm cannot train on a single value. A memory only grows, so a task's smallest batch is its first, or the
+    short one that ends a single pass."""
     timeline = data.timeline
     for task, start, steps in zip(data.sequence.tasks, timeline.starts, timeline.steps, strict=True):
-        if steps and len(rows := np.concatenate(strategy.stream(data.context, start))) == 1:
+        ends = (np.concatenate(strategy.stream(data.context, step)) for step in (start, start + steps - 1))
+        if steps and len(rows := min(ends, key=len)) == 1:
             try:
                 with torch.random.fork_rng([]):
                     copy.deepcopy(strategy.model).train()(data.train.fetch(rows)[0])

@@ -16,7 +16,7 @@ from mindgap.data.examples import chunk_rows
 from mindgap.methods.readouts import NearestClassMean, Readout
 from mindgap.models.checkpoints import follow_layout
 from mindgap.models.classifier import Classifier, CosineHead, observing, unit_length
-from mindgap.models.preparation import Prepare, Preprocessing
+from mindgap.models.preparation import preprocessing
 from mindgap.store.formats import FORMAT
 from mindgap.store.tensors import save_tensors
 from mindgap.support.errors import UserError
@@ -31,12 +31,6 @@ def save_trained(
     content = {"format": FORMAT, "classes": live.classes, "shape": list(shape), "memory": [m.cpu() for m in memory]}
     content |= live.facts | {"preprocessing": preprocessing(live)}
     save_tensors(path, content | {"state_dict": read_out.settled_state(), "live_state_dict": live.settled_state()})
-
-
-def preprocessing(network: Classifier) -> Preprocessing:
-    """What the network does to its inputs before a library's model gets them."""
-    prepare = getattr(network.backbone, "prepare", None)
-    return prepare.settings if isinstance(prepare, Prepare) else {}
 
 
 def input_range(inputs: np.ndarray) -> list[float]:

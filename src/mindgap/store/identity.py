@@ -29,7 +29,12 @@ INCIDENTAL = (
 # These say where the inputs are and how they are read. The fingerprints say what was found there.
 WHEREABOUTS = ("data.path", "data.columns", "data.split", "init")
 # A setting newer than the first release counts only where it departs from what that did. Null never counts.
-AS_BEFORE = {"choices.memory": "reservoir", "memory._target_": "mindgap.methods.memory.Reservoir"}
+AS_BEFORE = {
+    "choices.memory": "reservoir",
+    "memory._target_": "mindgap.methods.memory.Reservoir",
+    "eval.final_test": False,
+    "one_mean": False,
+}
 INPUTS = {"data": "the data", "init": "the initial weights", "user_code": "your code"}
 IN_NAME = ("lr", "omega", "omega0", "scale", "s_min", "s_max", "seed")
 

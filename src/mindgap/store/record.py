@@ -27,6 +27,7 @@ class Record:
     diverged_at: int | None = None
     was_right: dict[str, np.ndarray] = field(default_factory=dict)  # by read-out: each test row, at the latest task end
     flips: dict[int, dict[str, float]] = field(default_factory=dict)  # by the task that caused them, then read-out
+    final_test_acc: dict[str, float] = field(default_factory=dict)  # by read-out
     predictions: list[Prediction] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)  # what the user should know about these figures
 
@@ -41,7 +42,7 @@ class Record:
             tasks = range(2, max(row.train_task for row in self.history) + 1)
             for name in self.readouts:
                 flips = [self.flips.get(task, {}).get(name) for task in tasks]
-                by_readout[name] = all_metrics(curves(self.history, name), flips)
+                by_readout[name] = all_metrics(curves(self.history, name), flips, self.final_test_acc.get(name))
             notes += filter(None, [unresolved_dip(curves(self.history, self.readouts[0]))])
         return {
             **description,
@@ -70,6 +71,7 @@ class Record:
             "collapsed_at": self.collapsed_at,
             "was_right": {name: flags.tolist() for name, flags in self.was_right.items()},
             "flips": self.flips,
+            "final_test_acc": self.final_test_acc,
         }
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
@@ -77,6 +79,7 @@ class Record:
         self.scalars.update(state["scalars"])
         self.seconds.update(state["seconds"])
         self.collapsed_at = state["collapsed_at"]
+        self.final_test_acc = state.get("final_test_acc", {})
         # Format 1 has neither of these, so its resumed runs count flips from the next switch on.
         self.was_right = {name: np.array(flags) for name, flags in state.get("was_right", {}).items()}
         self.flips = state.get("flips", {})

@@ -29,6 +29,7 @@ class TaskDataModule(LightningDataModule):
         replay_size: int = 0,
         memory_size: int = 0,
         repeats: int = 1,
+        one_pass: bool = False,
         augment: bool = False,
         seed: int = 0,
         memory: Callable[[Order, int, np.ndarray], Memory] = Reservoir,
@@ -36,7 +37,7 @@ class TaskDataModule(LightningDataModule):
         super().__init__()
         self.sequence, self.timeline, self.augment = sequence, Timeline(steps), augment
         self.train, self.test = Examples(sequence, "train"), Examples(sequence, "test")
-        order = Order(seed, self.timeline, self.train.bounds, batch_size, repeats)
+        order = Order(seed, self.timeline, self.train.bounds, batch_size, repeats, one_pass)
         stored, classes = memory(order, memory_size, self.train.labels.numpy()), len(sequence.dataset.classes)
         self.context = Context(self.train, order, stored, classes, sequence.class_incremental, replay_size)
 

@@ -48,12 +48,12 @@ class Evaluation(Observer):
         self.looks = set(self.timeline.looks(self.every, self.dense))
         self.record.readouts = list(self.strategy.readouts)
         self.evaluators: dict[bool, Evaluator] = {}  # by whether it reads the averaged weights
-        for averaged, network in ((False, self.strategy.model), (True, self.strategy.averaged)):
-            if network is not None:
-                readouts = {name: r for name, r in self.strategy.readouts.items() if r.averaged == averaged}
-                kind = Evaluator if self.exact else choose_evaluator(network, readouts, self.data.test)
-                kind = Evaluator if self.own_data and kind is ScreenedEvaluator else kind
-                self.evaluators[averaged] = kind(network, readouts, self.data.train, self.data.test)
+        for network, readouts in self.strategy.readouts_by_network().items():
+            kind = Evaluator if self.exact else choose_evaluator(network, readouts, self.data.test)
+            kind = Evaluator if self.own_data and kind is ScreenedEvaluator else kind
+            self.evaluators[network is self.strategy.averaged] = kind(
+                network, readouts, self.data.train, self.data.test
+            )
 
     def on_train_start(self, *args: Any, **kwargs: Any) -> None:
         self._clocked_at = time.perf_counter()

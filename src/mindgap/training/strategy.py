@@ -48,6 +48,7 @@ class Strategy(LightningModule):
         optimizer: Callable[..., torch.optim.Optimizer] = torch.optim.SGD,
         reset_optimizer: bool = False,
         mask_unseen: bool = False,
+        one_mean: bool = False,
         average_decay: float | Literal["auto"] = 0.98,
         compile: bool = False,
     ) -> None:
@@ -57,6 +58,7 @@ class Strategy(LightningModule):
         self.automatic_optimization = False
         self.model, self.lr, self.stream, self.schedule = model, lr, stream, schedule or Constant()
         self.loss, self.precondition = loss or Loss(), precondition or GradientTransform()
+        self.loss.one_mean = one_mean
         if self.loss.head == "cosine" and not isinstance(model.head, CosineHead):
             raise UserError(f"{type(self.loss).__name__} needs a model with a cosine head, and this one's is linear.")
         self.protection = ReplayProtection(protect) if protect else None
@@ -81,8 +83,18 @@ class Strategy(LightningModule):
         self._compiled = CompiledPass(self.model, set(self.batch_sizes()), device) if self.compiles else None
 
     def batch_sizes(self) -> list[int]:
-        """For each task, the number of rows in its last batch, when the memory is at its fullest."""
-        return [end and sum(map(len, self.stream(self.context, end - 1))) for end in self.context.order.timeline.ends]
+        """For each task, the number of rows in its last full batch, when the memory is at its fullest."""
+        order = self.context.order
+        short = order.repeats if order.one_pass else 0
+        tasks = zip(order.timeline.starts, order.timeline.ends, strict=True)
+        return [end and sum(map(len, self.stream(self.context, max(start, end - 1 - short)))) for start, end in tasks]
+
+    def readouts_by_network(self) -> dict[Classifier, dict[str, Readout]]:
+        """The live network's read-outs, and the averaged one's if there is one."""
+        return {
+            network: {name: own for name, own in self.readouts.items() if own.averaged == (network is self.averaged)}
+            for network in filter(None, (self.model, self.averaged))
+        }
 
     def configure_optimizers(self) -> torch.optim.Optimizer:
         trainable = [p for part in (self.model, self.loss) for p in part.parameters() if p.requires_grad]

@@ -1,0 +1,25 @@
+# @package _global_
+# Single-pass CIFAR-100, to the protocol of Soutif-Cormerais et al. (2023).
+defaults:
+  - override /model: resnet18_cifar
+  - override /memory: balanced
+
+benchmark:
+  source: cifar100
+  task_count: 20
+  shuffle_classes: false
+  cpu_hint: Most of that is evaluation, which eval.every=225 cuts to one look a task.
+steps: one_pass
+batch_size: 32
+replay_size: 32
+memory_size: 2000
+repeats: 3
+augment: true
+mask_unseen: true
+one_mean: true
+data:
+  validation: 0.05
+eval:
+  every: ${repeats}  # after every incoming batch
+  dense: 0
+  final_test: true

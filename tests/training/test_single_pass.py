@@ -1,0 +1,124 @@
+"""The single-pass protocol, on small images, against a plain loop."""
+
+import copy
+from functools import cache
+
+import numpy as np
+import pytest
+import torch
+import torch.nn.functional as F
+from helpers import Finished
+from hypothesis import given
+from hypothesis import strategies as st
+
+import mindgap
+from mindgap.config.composer import Composer
+from mindgap.data.timeline import Position, Timeline
+from mindgap.methods.memory import Balanced
+from mindgap.methods.order import Order
+from mindgap.run.assemble import assemble
+from mindgap.run.plan import Planner
+
+MEAN, STD = (torch.tensor(values).view(3, 1, 1) for values in ([0.5071, 0.4865, 0.4409], [0.2009, 0.1984, 0.2023]))
+
+
+@pytest.fixture
+def images():
+    """Four classes, with 20 training and 9 test rows each."""
+    rng = np.random.default_rng(0)
+    colours, arrays = 120 * np.eye(4, 3, dtype=int)[:, :, None, None], {}
+    for side, count in (("train", 20), ("test", 9)):
+        labels = np.repeat(np.arange(4), count)
+        pixels = colours[labels] + rng.integers(0, 135, (len(labels), 3, 8, 8))
+        arrays |= {f"x_{side}": pixels.astype(np.uint8), f"y_{side}": labels}
+    arrays["x_test"][::3] = 0  # so that the test rows score otherwise than the validation rows
+    np.savez("images.npz", **arrays)
+    return arrays
+
+
+ONLINE = ["benchmark=cifar100_online", "benchmark.source=folder", "data.path=images.npz", "benchmark.task_count=2"]
+ONLINE += ["steps=one_pass", "model.width=4", "data.validation=0.2", "data.split=shuffled", "memory_size=10"]
+ONLINE += ["batch_size=12", "replay_size=6"]
+
+
+@cache
+def protocol():
+    return Composer().request(["benchmark=cifar100_online", "strategy=er"]).settings
+
+
+def test_the_protocol():
+    settings = protocol()
+    assert settings.steps_per_task([2375] * 20) == [225] * 20
+    assert (settings.batch_size, settings.replay_size, settings.memory_size, settings.lr) == (32, 32, 2000, 0.1)
+    assert (settings.choices["memory"], settings.benchmark.shuffle_classes) == ("balanced", False)
+    assert Timeline([225] * 20).looks(settings.eval.every, settings.eval.dense) == list(range(3, 4501, 3))
+
+
+@given(st.lists(st.integers(1, 30), min_size=1, max_size=3), st.integers(1, 12), st.integers(1, 3))
+def test_each_row_arrives_once_and_is_stored_after_its_repeats(counts, size, repeats):
+    settings = protocol().model_copy(update={"batch_size": size, "repeats": repeats})
+    timeline = Timeline(settings.steps_per_task(counts))
+    order = Order(0, timeline, [0, *np.cumsum(counts)], size, repeats, one_pass=True)
+    batches = [order.incoming(timeline.before(step)).tolist() for step in range(timeline.total)]
+    assert batches == [batch for batch in batches[::repeats] for _ in range(repeats)]
+    assert sorted(row for batch in batches[::repeats] for row in batch) == list(range(sum(counts)))
+    memory = Balanced(order, 100, np.zeros(sum(counts), int))
+    for step in range(timeline.total + 1):
+        assert set(memory.rows(step)) == {row for batch in batches[: step - step % repeats] for row in batch}
+
+
+def test_a_run_is_the_plain_loop(images, train):
+    run = train(*ONLINE, "strategy=er", "readouts=[head,ema]")
+    strategy, data = assemble(Planner().plan(Composer().request(Finished.small(*ONLINE, "strategy=er"))))
+    layers, head = copy.deepcopy(strategy.model.backbone.layers), copy.deepcopy(strategy.model.head)
+    layers.to(memory_format=torch.channels_last)  # a tiny ResNet magnifies any other rounding
+    optimizer = torch.optim.SGD([*layers.parameters(), *head.parameters()], lr=0.1)
+
+    def logits(inputs, task):
+        return head(layers((inputs - MEAN) / STD).mean(dim=(2, 3)))[:, : 2 * task]
+
+    def correct(inputs, labels, task):
+        layers.eval()
+        return int((logits(inputs, task).argmax(dim=1) == labels).sum())
+
+    history = []
+    for step in range(18):  # 32 rows a task make three batches
+        batch, task = data.batch(strategy.stream, step), 1 + step // 9
+        assert batch.position == Position(task, step % 9, 9)
+        layers.train()
+        optimizer.zero_grad()
+        F.cross_entropy(logits(batch.inputs, task), batch.labels).backward()
+        optimizer.step()
+        for seen in range(1, task + 1) if step % 3 == 2 else ():
+            history.append((step + 1, seen, correct(*data.test.fetch(data.test.rows(seen)), task), 8))
+    assert [
+        (row.step, row.eval_task, row.correct, row.total) for row in run.history if row.readout == "head"
+    ] == history
+    assert torch.allclose(run.weights["head.weight"], head.weight, atol=1e-4)
+    test = torch.from_numpy(images["x_test"]) / 255, torch.from_numpy(images["y_test"])
+    assert run.metrics["final_test_acc"] == pytest.approx(100 * correct(*test, 2) / 36)
+    assert run.metrics["final_test_acc"] != run.metrics["final_acc"]
+
+    tables = mindgap.report_tables(run.folder)
+    finals = [metrics["final_test_acc"] for metrics in run.summary["by_readout"].values()]
+    assert tables["runs"]["final_test_acc"].tolist() == tables["summary"]["final_test_acc"].tolist() == finals
+
+
+def test_the_served_model_is_scored_on_the_test_rows_only_on_request(images, train):
+    shown, hidden = (train(*ONLINE, "strategy=steady", f"eval.final_test={asked}") for asked in (True, False))
+    answers = mindgap.load(shown.folder)(torch.from_numpy(images["x_test"]) / 255).argmax(dim=1).numpy()
+    assert shown.metrics["final_test_acc"] == pytest.approx(100 * np.mean(answers == images["y_test"]))
+    assert hidden.metrics["final_test_acc"] is None
+    assert hidden.history == shown.history
+
+
+def test_weights_that_had_standardised_inputs_are_not_loaded_in_silence(images, train, capsys):
+    first = train(*ONLINE, "tasks=1")
+    for model, warned in (("resnet18_cifar", False), ("resnet18", True)):
+        train(*ONLINE, "tasks=1", f"model={model}", f"init={first.folder}")
+        assert ("model.mean=[0.5071" in " ".join(capsys.readouterr().err.split())) == warned
+
+
+def test_a_lone_last_row_is_refused_before_training(images, refusal):
+    lone = [*(own for own in ONLINE if not own.startswith("batch_size")), "batch_size=31", "strategy=finetune"]
+    assert "batches of one row" in refusal("train", *lone, "logger=none")
