@@ -24,10 +24,10 @@ MEAN, STD = (torch.tensor(values).view(3, 1, 1) for values in ([0.5071, 0.4865, 
 
 @pytest.fixture
 def images():
-    """Four classes, with 20 training and 9 test rows each."""
+    """Four classes, with 40 training and 9 test rows each."""
     rng = np.random.default_rng(0)
     colours, arrays = 120 * np.eye(4, 3, dtype=int)[:, :, None, None], {}
-    for side, count in (("train", 20), ("test", 9)):
+    for side, count in (("train", 40), ("test", 9)):
         labels = np.repeat(np.arange(4), count)
         pixels = colours[labels] + rng.integers(0, 135, (len(labels), 3, 8, 8))
         arrays |= {f"x_{side}": pixels.astype(np.uint8), f"y_{side}": labels}
@@ -82,15 +82,15 @@ def test_a_run_is_the_plain_loop(images, train):
         return int((logits(inputs, task).argmax(dim=1) == labels).sum())
 
     history = []
-    for step in range(18):  # 32 rows a task make three batches
-        batch, task = data.batch(strategy.stream, step), 1 + step // 9
-        assert batch.position == Position(task, step % 9, 9)
+    for step in range(36):  # 64 rows a task make six batches
+        batch, task = data.batch(strategy.stream, step), 1 + step // 18
+        assert batch.position == Position(task, step % 18, 18)
         layers.train()
         optimizer.zero_grad()
         F.cross_entropy(logits(batch.inputs, task), batch.labels).backward()
         optimizer.step()
         for seen in range(1, task + 1) if step % 3 == 2 else ():
-            history.append((step + 1, seen, correct(*data.test.fetch(data.test.rows(seen)), task), 8))
+            history.append((step + 1, seen, correct(*data.test.fetch(data.test.rows(seen)), task), 16))
     assert [
         (row.step, row.eval_task, row.correct, row.total) for row in run.history if row.readout == "head"
     ] == history
@@ -120,5 +120,5 @@ def test_weights_that_had_standardised_inputs_are_not_loaded_in_silence(images, 
 
 
 def test_a_lone_last_row_is_refused_before_training(images, refusal):
-    lone = [*(own for own in ONLINE if not own.startswith("batch_size")), "batch_size=31", "strategy=finetune"]
+    lone = [*(own for own in ONLINE if not own.startswith("batch_size")), "batch_size=63", "strategy=finetune"]
     assert "batches of one row" in refusal("train", *lone, "logger=none")
