@@ -13,6 +13,8 @@ import mindgap
 from mindgap.data.timeline import Position
 from mindgap.methods.schedules import WarmupCooldown
 
+FIRST_INTENT = {"intents": 0, "other_intents": 20}  # of each shift's 20, in a fixed shuffle of Banking77's
+
 
 class OwnLoop:
     """A model of transformers in a plain loop. `settings` are `lr=...`, `stabilizer`, and its keywords."""
@@ -73,15 +75,15 @@ class Banking(OwnLoop):
         train, test = banking_file("train"), banking_file("test")
         self.texts = [row["text"] for row in train + test]
         intents = np.unique([row["category"] for row in train + test], return_inverse=True)[1]
-        self.labels = np.random.default_rng(0).permutation(77)[intents]
+        self.labels = np.random.default_rng(0).permutation(77)[intents] - FIRST_INTENT[shift]
         sides = np.r_[np.random.default_rng(0).random(len(train)) < 0.2, np.full(len(test), 2)]
         self.old_rows, self.new_rows = (np.flatnonzero((self.labels // 10 == k) & (sides == 0)) for k in (0, 1))
         scored = sides == (1 if rows == "validation" else 2)
         self.old, self.new = (self.by_length(np.flatnonzero((self.labels // 10 == k) & scored)) for k in (0, 1))
-        self.deployed = self.deploy()
+        self.deployed = cached(f"minilm_{shift}", self.deploy)
 
     def deploy(self):
-        return cached("minilm", lambda: self.train(self.build(), self.old_rows, [], ["lr=3e-4"], 150, 0).state_dict())
+        return self.train(self.build(), self.old_rows, [], ["lr=3e-4"], 150, 0).state_dict()
 
     def build(self):
         torch.manual_seed(0)

@@ -59,7 +59,6 @@ class Composer:
             _check_user_dir(user_dir)
         self.app = HydraApp([folder for folder in (main_dir, config_dir(), user_dir) if folder], name, search)
         register_resolvers()
-        OmegaConf.register_new_resolver("gpus_for", {"cuda": 1, "gpu": 1}.get, replace=True)
         self._composed, self._files = cache(self.app.compose), cache(self.app.files)
 
     @cached_property

@@ -69,3 +69,4 @@ def _default_workers() -> int:
 def register_resolvers() -> None:
     OmegaConf.register_new_resolver("run_name", lambda *, _root_: run_name(plain_config(_root_)), replace=True)
     OmegaConf.register_new_resolver("workers", _default_workers, replace=True)
+    OmegaConf.register_new_resolver("gpus_for", {"cuda": 1, "gpu": 1}.get, replace=True)
