@@ -24,6 +24,8 @@ presets:
     use: [precondition.rows=1000]
   - when: {choices.model: [mlp], benchmark.cut: [rotation, permutation, random], choices.optimizer: [sgd], recipe: [classic]}
     use: [lr=1, omega=10]
+  - when: {recipe: [single_pass]}
+    use: [stream=replay, optimizer=muon, precondition=none, schedule=constant, average_decay=0.99]
   - when: {recipe: [trained]}
     use: [stream=replay, precondition=none, protect=all, average_decay=auto]
   - when: {recipe: [trained], adam: [true]}

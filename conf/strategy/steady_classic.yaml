@@ -1,5 +1,5 @@
 # @package _global_
-# `steady` without its recipe for trained models.
+# `steady` without its recipes for trained models and for a single pass.
 defaults:
   - override /stream: replay
   - override /loss: smoothed

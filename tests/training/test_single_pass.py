@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
-from helpers import Finished
+from helpers import PLUGINS, Finished
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -122,3 +122,31 @@ def test_weights_that_had_standardised_inputs_are_not_loaded_in_silence(images, 
 def test_a_lone_last_row_is_refused_before_training(images, refusal):
     lone = [*(own for own in ONLINE if not own.startswith("batch_size")), "batch_size=63", "strategy=finetune"]
     assert "batches of one row" in refusal("train", *lone, "logger=none")
+
+
+@pytest.mark.parametrize(
+    ("typed", "optimizer", "precondition"),
+    [
+        ([], "muon", "none"),
+        (["optimizer=muon"], "muon", "none"),
+        (["optimizer.momentum=0.9", "optimizer.matrix_rate=0.1"], "muon", "none"),
+        (["optimizer=sgd"], "sgd", "lpr_adaptive"),
+        (["omega=3"], "sgd", "lpr_adaptive"),
+        (["steps=200"], "sgd", "lpr_adaptive"),
+    ],
+)
+def test_steady_has_a_recipe_for_it(typed, optimizer, precondition):
+    choices = Composer().request(["benchmark=cifar100_online", "strategy=steady", *typed]).settings.choices
+    assert (choices["optimizer"], choices["precondition"]) == (optimizer, precondition)
+
+
+def test_steady_resumes_within_a_batchs_repeats(images, train, tmp_path, monkeypatch, capsys):
+    run = [*PLUGINS, *ONLINE, "strategy=steady", "loss=faulty"]
+    with monkeypatch.context() as patch:
+        patch.setenv("FAULT", "raise 22 0")
+        with pytest.raises(RuntimeError, match="user's loss"):
+            train(*run, "checkpoint_seconds=0", folder=tmp_path / "run")
+    resumed, unbroken = train(*run, folder=tmp_path / "run"), train(*run)
+    assert "Resuming from step 22." in capsys.readouterr().err
+    assert resumed.same_weights(unbroken)
+    assert resumed.history == unbroken.history

@@ -14,6 +14,7 @@ from mindgap.store.identity import flatten, run_name
 from mindgap.store.summary import Config
 
 SLOTS = ("strategy", "benchmark", "stream", "memory", "loss", "precondition", "schedule", "model", "optimizer")
+RESNETS = ("resnet18", "resnet18_cifar")
 LOWEST_SGD_RATE = 0.01
 MAX_DEFAULT_WORKERS = 4  # each holds its own copy of torch and the data
 
@@ -44,8 +45,10 @@ def preset_facts(config: Config, explicit: set[str]) -> dict[str, object]:
     tunes_lpr = any(key in ("omega", "refresh", "max_step") or key.startswith("precondition") for key in explicit)
     sgd_rate = "lr" in explicit and isinstance(lr, int | float) and lr >= LOWEST_SGD_RATE
     optimizer_given = bool(explicit & {"optimizer", "optimizer._target_", "optimizer.momentum"})
+    muon = "optimizer" not in explicit or config["choices"]["optimizer"] == "muon"
+    single_pass = steps == "one_pass" and config["choices"]["model"] in RESNETS and muon
     return {
-        "recipe": "trained" if trained and not tunes_lpr else "classic",
+        "recipe": "classic" if tunes_lpr else "trained" if trained else "single_pass" if single_pass else "classic",
         "adam": config["choices"]["optimizer"] in ("adam", "adamw") or not (optimizer_given or sgd_rate),
         **{f"given.{key}": True for key in explicit},
     }

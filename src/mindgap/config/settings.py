@@ -176,6 +176,7 @@ PART_ARGUMENTS: dict[str, Any] = {
     **dict.fromkeys(("probes.cka.rows", "probes.tsne.rows", "probes.norms.rows"), Several),
     **dict.fromkeys(("optimizer.weight_decay", "precondition.beta"), NotNegative),
     "optimizer.momentum": Share,
+    "optimizer.matrix_rate": Positive,
     "model.hidden": Annotated[list[Count], must_be("a list of widths, such as [400,400]", bool)],
     "model.input_size": Side | None,
     "model.pretrained": Flag,
