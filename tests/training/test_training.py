@@ -158,7 +158,7 @@ def test_run_folder_and_probes(tmp_path):
 
 @pytest.mark.slow
 def test_the_main_command_on_full_mnist(full_data, tmp_path):
-    overrides = ["strategy=lpr", "lr=0.5", "omega=0.01", "logger=none", "threads=2", f"data.root={full_data}"]
+    overrides = ["strategy=lpr", "lr=0.5", "omega=0.01", "logger=none", "threads=1", f"data.root={full_data}"]
     assert run_command(["train", *overrides, "hydra.run.dir=run"]) == 0
     metrics = Finished(tmp_path / "run").metrics
     assert metrics["stability_gap"] < 2
