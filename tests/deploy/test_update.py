@@ -82,6 +82,15 @@ def test_settings_come_from_the_run_unless_given():
     assert other["lr"] != 0.02  # that rate was chosen for another strategy
 
 
+def test_a_protections_setting_is_inherited():
+    adopted()
+    for week in "ab":
+        write_week(week)
+    first = update("w0", "a", "w1", "strategy=er", "steps=3", "protect=distillation", "protect.distillation=2")
+    second = update("w1", "b", "w2", "strategy=er")
+    assert first.summary["config"]["protect"] == second.summary["config"]["protect"] == {"distillation": 2}
+
+
 def test_learned_data_are_refused_and_repeated_rows_left_out(refusal, capsys):
     adopted()
     shutil.copytree("weeks/second", "again")

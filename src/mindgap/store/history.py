@@ -1,13 +1,12 @@
 """`history.csv`."""
 
-import csv
 from collections.abc import Iterable
 from pathlib import Path
 
 from mindgap.metrics.history import Row
 from mindgap.store.summary import Summary
 from mindgap.support.errors import UserError
-from mindgap.support.files import write_csv
+from mindgap.support.files import read_csv, write_csv
 
 
 def write_history(path: Path, rows: Iterable[Row]) -> None:
@@ -15,14 +14,11 @@ def write_history(path: Path, rows: Iterable[Row]) -> None:
 
 
 def read_history(path: Path) -> list[Row]:
-    with path.open(newline="", encoding="utf-8") as file:
-        lines = csv.reader(file)
-        try:
-            if tuple(next(lines, ())) != Row._fields:
-                raise ValueError(f"the header is not {','.join(Row._fields)}")
-            return [Row(int(s), int(k), int(i), name, int(c), int(n)) for s, k, i, name, c, n in lines]
-        except ValueError as error:
-            raise UserError(f"{path}, line {lines.line_num}: {error}") from error
+    def row(cells: list[str]) -> Row:
+        step, task, eval_task, readout, correct, total = cells
+        return Row(int(step), int(task), int(eval_task), readout, int(correct), int(total))
+
+    return read_csv(path, Row._fields, row)
 
 
 def check_whole(path: Path, summary: Summary) -> None:

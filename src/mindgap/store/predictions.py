@@ -1,12 +1,10 @@
 """`predictions.csv`: each test row's answer before the last task, and after it."""
 
-import csv
 from collections.abc import Iterable
 from pathlib import Path
 from typing import NamedTuple
 
-from mindgap.support.errors import UserError
-from mindgap.support.files import as_cell, from_cell, write_csv
+from mindgap.support.files import as_cell, from_cell, read_csv, write_csv
 
 
 class Prediction(NamedTuple):
@@ -22,11 +20,8 @@ def write_predictions(path: Path, predictions: Iterable[Prediction]) -> None:
 
 
 def read_predictions(path: Path) -> list[Prediction]:
-    with path.open(newline="", encoding="utf-8-sig") as file:
-        lines = csv.reader(file)
-        try:
-            if tuple(next(lines, ())) != Prediction._fields:
-                raise ValueError(f"the header is not {','.join(Prediction._fields)}")
-            return [Prediction(int(task), *map(from_cell, texts)) for task, *texts in lines]
-        except (ValueError, TypeError) as error:
-            raise UserError(f"{path} is damaged at line {lines.line_num}: {error}.") from error
+    def prediction(cells: list[str]) -> Prediction:
+        task, row, label, before, after = map(from_cell, cells)
+        return Prediction(int(task), row, label, before, after)
+
+    return read_csv(path, Prediction._fields, prediction)

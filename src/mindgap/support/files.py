@@ -4,13 +4,17 @@ import csv
 import json
 import os
 import re
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, TypeVar
+
+from mindgap.support.errors import UserError
 
 if TYPE_CHECKING:
     import numpy as np
+
+Record = TypeVar("Record")
 
 # What a spreadsheet would run as a formula, after any quotes that were put before it. A plain number is harmless.
 _FORMULA = re.compile(r"'*(?!-?\d+(\.\d+)?\Z)[-+=@\t\r]")
@@ -40,6 +44,18 @@ def write_csv(path: Path, header: Sequence[str], rows: Iterable[Sequence[Any]]) 
         writer = csv.writer(file, lineterminator="\n")
         writer.writerow(header)
         writer.writerows(rows)
+
+
+def read_csv(path: Path, header: Sequence[str], record: Callable[[list[str]], Record]) -> list[Record]:
+    """What `write_csv` wrote. `record` takes a line's cells."""
+    with path.open(newline="", encoding="utf-8-sig") as file:
+        lines = csv.reader(file)
+        try:
+            if next(lines, []) != list(header):
+                raise ValueError(f"the header is not {','.join(header)}")
+            return [record(cells) for cells in lines]
+        except ValueError as error:
+            raise UserError(f"{path} is damaged at line {lines.line_num}: {error}.") from error
 
 
 def write_array(path: Path, shape: tuple[int, ...], chunks: Iterable["np.ndarray"]) -> None:
