@@ -106,6 +106,15 @@ def test_one_ncm_run_gives_two_rows_of_the_aar_tables():
     assert set(tables["tests"]["baseline"]) == {"ncm"}
 
 
+@pytest.mark.parametrize(
+    ("change", "follows"),
+    [("precision=bf16-mixed", True), ("protect=lpr", False), ("memory=balanced", False), ("one_mean=true", False)],
+)
+def test_what_counts_as_the_aar_papers_protocol(change, follows):
+    write_run(f"benchmark=cifar100 strategy=ncm {change}")
+    assert report_tables("runs")["aar_2"]["published"].notna().tolist() == [follows] * 2
+
+
 def test_unlike_runs_are_never_pooled(no_figures, capsys):
     write_run("", 0)
     write_run("logger=none probes=all", 1)

@@ -3,6 +3,7 @@
 from typing import Any
 
 from mindgap.report.grouping import Block, Setting
+from mindgap.store.identity import AS_BEFORE, under
 from mindgap.store.summary import Summary
 
 # Hage (2025), Tables 3 to 5. Each row is the baseline, then the author's LPR at each of these ω.
@@ -34,9 +35,10 @@ _AAR = {
 _MNIST_FINGERPRINT = "fd1bfdaf8d4bdf38"
 _COMMON: dict[str, Any] = {"repeats": 1, "mask_unseen": False, "freeze": False, "init": None, "data.validation": 0}
 _COMMON |= {"choices.optimizer": "sgd", "optimizer.momentum": 0, "optimizer.weight_decay": 0}
-_COMMON |= {"choices.schedule": "constant", "precision": "32-true", "data.image_size": None}
+_COMMON |= {"choices.schedule": "constant", "data.image_size": None}
 _THESIS_PROTOCOL = _COMMON | {
     "benchmark": "rotated_mnist",
+    "precision": "32-true",
     "benchmark.cut": "rotation",
     "benchmark.angles": [0, 60, 120, 180],
     "steps": [500, 750, 1000, 1250],
@@ -85,4 +87,5 @@ def _from_thesis(values: dict[str, Any], summary: Summary, strategy: str, metric
 
 
 def _follows(values: dict[str, Any], protocol: dict[str, Any]) -> bool:
-    return all(values.get(key) == expected for key, expected in protocol.items())
+    beyond_the_papers = any(under(key, ("protect", *AS_BEFORE)) for key in values)
+    return not beyond_the_papers and all(values.get(key) == expected for key, expected in protocol.items())
