@@ -21,6 +21,7 @@ BASELINES = {
     "aar_scales": "angular scale=10",
     "aar_cifar_scales": "angular scale=10",
     "aar_cifar100": "ncm",
+    "cifar100_online": "er",
     "steady": "joint",
     "steady_ablation": "steady lr=1",
     "steady_every_step": "steady",
