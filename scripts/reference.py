@@ -28,6 +28,10 @@ BASELINES = {
 }
 
 
+def finished(sweep: Path) -> list[Path]:
+    return sorted(summary.parent for summary in sweep.glob("*/*/summary.json"))
+
+
 def pack(sweep: Path, archive: Path) -> None:
     """What a report and a later sweep need of each finished run, without owners or times."""
 
@@ -36,8 +40,8 @@ def pack(sweep: Path, archive: Path) -> None:
         return info
 
     with tarfile.open(archive, "w:xz") as tar:
-        for summary in sorted(sweep.glob("*/*/summary.json")):
-            for path in (summary, summary.with_name("history.csv")):
+        for run in finished(sweep):
+            for path in (run / "summary.json", run / "history.csv"):
                 tar.add(path, path.relative_to(sweep.parent), filter=anonymous)
 
 
@@ -48,7 +52,7 @@ def shrink(picture: Path) -> None:
 
 def keep(name: str) -> None:
     sweep, target = ROOT / "multirun" / name, ROOT / "multirun" / "reference" / name
-    report = Report([sweep], BASELINES[name])
+    report = Report(finished(sweep), BASELINES[name])
     with tempfile.TemporaryDirectory() as scratch:
         staged = Path(scratch) / name
         write_report(report, staged)
