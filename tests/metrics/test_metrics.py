@@ -16,6 +16,7 @@ def test_history_worked_by_hand():
     assert found.pop("wc_acc") == pytest.approx(76 / 3 + 2 / 3 * 50)
     assert found == {
         "final_acc": 78,
+        "final_test_acc": None,
         "stability_gap": (40 - 1) / 2,  # a rise is not clipped
         "worst_drop": 40,
         "transient_drop": 40,  # task 2's drop of 30 is 20 better in the end

@@ -64,7 +64,7 @@ def cut_into_tasks(
         tasks = [Task(name, train, test, None, own, unscored) for name, own in zip(names, orders, strict=True)]
     else:
         sides = [[rows[member[rows] == k] for rows in (train, test, unscored)] for k in range(len(names))]
-        tasks = [Task(name, *own[:2], unscored=own[2]) for name, own in zip(names, sides, strict=True)]
+        tasks = [Task(name, own[0], own[1], unscored=own[2]) for name, own in zip(names, sides, strict=True)]
     if order is not None:
         by_name = {task.name: task for task in tasks}
         if unknown := [name for name in order if str(name) not in by_name]:
