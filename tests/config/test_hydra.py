@@ -10,6 +10,7 @@ from helpers import PLUGINS, Finished
 
 from mindgap.cli.main import run_command
 from mindgap.config.command_line import read_command_line
+from mindgap.config.composer import Composer
 from mindgap.sweep.grid import expand
 
 pytestmark = pytest.mark.usefixtures("no_figures")
@@ -104,6 +105,10 @@ def test_presets_are_announced_and_explicit_settings_win(train, capsys):
     assert (named.settings.lr, named.settings.choices["stream"], named.settings.omega) == (0.02, "replay", 10)
     assert "lr=1" in train("strategy=steady").summary["presets"]
     assert "steady chose stream=joint" in capsys.readouterr().err
+
+
+def test_a_request_counts_as_chosen_only_what_the_user_chose():
+    assert Composer().request(["strategy=lpr", "lr=0.2"]).explicit == ["lr", "strategy"]
 
 
 def test_a_runs_hydra_files_and_log(train, monkeypatch):

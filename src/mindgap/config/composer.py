@@ -123,7 +123,7 @@ class Composer:
         keys = {self.app.parse(line).key for line in overrides}
         for file, own in self._files(self._choices(overrides)).items():
             built_in = (config_dir() / f"{file}.yaml").exists() and not file.startswith("experiment/")
-            keys |= set() if built_in or "presets" in own else own
+            keys |= set() if built_in or file.startswith("hydra/") or "presets" in own else own
         return keys
 
     def is_group(self, key: str) -> bool:
