@@ -33,3 +33,13 @@ def test_validation_is_stratified_and_apart_from_the_test_rows(cut):
     train, scored = (np.unique(np.concatenate([getattr(task, side) for task in tasks])) for side in ("train", "test"))
     assert np.bincount(dataset.labels[scored]).tolist() == [20] * 4
     assert sorted([*train, *scored]) == np.flatnonzero(~dataset.is_test).tolist()
+
+
+@pytest.mark.parametrize("resident", [True, False])
+@pytest.mark.parametrize("draws", [None, np.full((3, 3), 0.5)])
+def test_grey_images_do_not_turn_a_model_channels_last(resident, draws):
+    """Not every model trains correctly in that layout."""
+    dataset = Dataset(np.zeros((40, 6, 5), np.uint8)[:, None], np.arange(40) % 2, list("ab")).with_split(0.2)
+    rows = examples.Examples(cut_into_tasks(dataset, "random", task_count=2), "train")
+    inputs, _ = (rows.to(torch.device("cpu")) if resident else rows).fetch(np.arange(3), draws)
+    assert F.conv2d(inputs, torch.ones(4, 1, 3, 3)).is_contiguous()

@@ -1,8 +1,11 @@
 import numpy as np
 import pytest
+import torch
 from helpers import PLUGINS, write_idx
 
 from mindgap.data.readers.mnist import load_sample
+from mindgap.evaluation.fast import use_fast_layout
+from mindgap.models.networks import ResNet18
 
 
 @pytest.fixture(scope="module")
@@ -50,6 +53,25 @@ def test_folding_keeps_the_counts(train):
     fast, exact = train(*options), train(*options, "eval.exact=true")
     assert fast.summary["eval_path"] == "folded"
     assert largest_difference(fast, exact) == 0
+
+
+@pytest.mark.parametrize(("width", "channels_last"), [(4, False), (7, False), (16, True), (20, True)])
+def test_a_resnets_layout_keeps_its_gradient_right(width, channels_last):
+    """In channels-last, the narrow ones crash or get wrong gradients on a CPU with only AVX2."""
+    torch.manual_seed(0)
+    network = torch.nn.Module()
+    network.backbone = ResNet18((3, 16, 16), width)
+    use_fast_layout(network, torch.device("cpu"))
+    shortcut = network.backbone.layers.stage2[0].shortcut[0]
+    seen = []
+    shortcut.register_forward_hook(lambda _, inputs, output: seen.extend([*inputs, output]))
+    network.backbone(torch.rand(32, 3, 16, 16))
+    inputs, output = seen
+    assert inputs.is_contiguous(memory_format=torch.channels_last) == channels_last
+    upstream = torch.randn_like(output)
+    (gradient,) = torch.autograd.grad(output, shortcut.weight, upstream)
+    exact = torch.einsum("nohw,nihw->oi", upstream.double(), inputs[:, :, ::2, ::2].double())
+    assert (gradient.flatten(1) - exact).norm() < 1e-5 * exact.norm()
 
 
 def test_unknown_model_takes_the_plain_path(train, large_test_set):

@@ -34,9 +34,10 @@ CURVES = {
     for strategy in _STRATEGIES
     for benchmark in ("rotated_mnist", "split_mnist")
 } | {
-    f"{strategy}-resnet": f"{SMALL} data.root=data benchmark=split_mnist model=resnet18 model.width=2 tasks=2 steps=3 "
-    f"augment=true mask_unseen=true repeats=2 lr=0.01 strategy={strategy} refresh=2"
-    for strategy in ("lpr_online", "steady")
+    f"{strategy}-resnet": f"{SMALL} data.root=data benchmark=split_mnist model=resnet18 tasks=2 steps=3 "
+    f"augment=true mask_unseen=true repeats=2 strategy={strategy} refresh=2 {options}"
+    # With the other's options, rounding alone moves steady's loss by a quarter.
+    for strategy, options in {"lpr_online": "model.width=2 lr=0.01", "steady": "model.width=16 lr=0.001"}.items()
 }
 
 OWN_STRATEGY = """\

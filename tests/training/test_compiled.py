@@ -60,7 +60,7 @@ def test_with_the_real_compiler(name, train):
 def test_a_compiled_resnets_gradient_is_that_of_float64():
     """Its weights cannot be compared: in so small a ResNet, a few steps amplify any rounding."""
     torch.manual_seed(0)
-    model = ResNet18((1, 28, 28), 2).to(memory_format=torch.channels_last)
+    model = ResNet18((1, 28, 28), 2)
     images, direction = torch.rand(32, 1, 28, 28), torch.randn(16)
 
     def gradient(forward, dtype):

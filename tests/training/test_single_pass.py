@@ -71,7 +71,6 @@ def test_a_run_is_the_plain_loop(images, train):
     run = train(*ONLINE, "strategy=er", "readouts=[head,ema]")
     strategy, data = assemble(Planner().plan(Composer().request(Finished.small(*ONLINE, "strategy=er"))))
     layers, head = copy.deepcopy(strategy.model.backbone.layers), copy.deepcopy(strategy.model.head)
-    layers.to(memory_format=torch.channels_last)  # a tiny ResNet magnifies any other rounding
     optimizer = torch.optim.SGD([*layers.parameters(), *head.parameters()], lr=0.1)
 
     def logits(inputs, task):

@@ -53,6 +53,8 @@ class Examples:
         inputs = self._read(rows).to(index.device) if self._resident is None else self._resident.index_select(0, index)
         if draws is not None:
             inputs = crop_and_flip(inputs, _sent(draws.astype(np.float32), index.device))
+        # One channel can be contiguous with channels-last strides, and convolutions would adopt that layout.
+        inputs = inputs.flatten().view(inputs.shape)
         return inputs.float().div_(255) if inputs.dtype == torch.uint8 else inputs.float(), self.labels[index]
 
     def chunks(self, rows: np.ndarray) -> Iterator[tuple[Tensor, Tensor]]:

@@ -13,6 +13,7 @@ from mindgap.evaluation.evaluator import Evaluator
 from mindgap.evaluation.screening import ScreenedEvaluator
 from mindgap.methods.readouts import Readout
 from mindgap.models.classifier import Classifier
+from mindgap.models.kernels import trains_channels_last
 from mindgap.models.networks import MLP, ResNet18
 
 SCREENED_FROM_ROWS = 5000  # a smaller test set has too few rows to show how far the others can move
@@ -29,7 +30,7 @@ def choose_evaluator(network: Classifier, readouts: dict[str, Readout], test: Ex
 
 
 def use_fast_layout(network: Classifier, device: torch.device) -> None:
-    if type(network.backbone) is ResNet18 and device.type in ("cpu", "cuda"):
+    if type(network.backbone) is ResNet18 and device.type in ("cpu", "cuda") and trains_channels_last(network, device):
         network.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
 
 

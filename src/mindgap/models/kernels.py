@@ -1,4 +1,4 @@
-"""The quickest fp32 matrix product for this CPU.
+"""Which kernels suit this CPU, above all the quickest fp32 matrix product.
 
 torch sends fp32 products to MKL, which leaves AVX-512 unused on AMD CPUs. oneDNN uses it, and is twice as fast there.
 On Intel CPUs, and without AVX-512, it is at best as fast, so torch's own choice stands."""
@@ -32,6 +32,13 @@ def has_onednn() -> bool:
 def has_bf16() -> bool:
     """Whether the CPU is known to have bf16 instructions. Emulating them is slower than fp32."""
     return any(_capabilities().get(name) for name in ("avx512_bf16", "amx_bf16", "bf16"))
+
+
+def trains_channels_last(model: nn.Module, device: torch.device) -> bool:
+    """Whether that layout is safe. In it, oneDNN overruns a buffer for a strided 1×1 convolution whose input channels
+    do not fill a vector (of up to 16), and crashes or gives wrong gradients: uxlfoundation/oneDNN#6035."""
+    pointwise = (layer for layer in model.modules() if isinstance(layer, nn.Conv2d) and layer.kernel_size == (1, 1))
+    return device.type != "cpu" or all(layer.stride == (1, 1) or layer.weight.shape[1] >= 16 for layer in pointwise)
 
 
 def _onednn(inputs: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:

@@ -3,6 +3,7 @@
 import torch
 from torch import Tensor, nn
 
+from mindgap.models.kernels import trains_channels_last
 from mindgap.support.console import notice
 from mindgap.support.errors import UserError
 
@@ -21,7 +22,8 @@ class CompiledPass:
             _require_compiler()
         notice("Compiling the model. The first steps can take a minute or two.")
         self.model, self.sizes = model, sizes
-        self.compiled = torch.compile(model.forward, dynamic=False)
+        options = None if trains_channels_last(model, device) else {"layout_optimization": False}
+        self.compiled = torch.compile(model.forward, dynamic=False, options=options)  # type: ignore[arg-type]
 
     def __call__(self, inputs: Tensor) -> Tensor:
         if len(inputs) not in self.sizes:
