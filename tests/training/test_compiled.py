@@ -5,6 +5,7 @@ from importlib import import_module
 import pytest
 import torch
 from helpers import PLUGINS, ROOT, Finished
+from torch import nn
 
 from mindgap.models.networks import ResNet18
 from mindgap.training.compiled import CompiledPass
@@ -57,14 +58,18 @@ def test_with_the_real_compiler(name, train):
 
 
 @pytest.mark.slow
-def test_a_compiled_resnets_gradient_is_that_of_float64():
-    """Its weights cannot be compared: in so small a ResNet, a few steps amplify any rounding."""
+@pytest.mark.parametrize(("width", "layout"), [(2, torch.contiguous_format), (20, torch.channels_last)])
+def test_a_compiled_resnets_gradient_is_that_of_float64(width, layout):
+    """Its weights cannot be compared: in a ResNet, a few steps amplify any rounding."""
     torch.manual_seed(0)
-    model = ResNet18((1, 28, 28), 2)
-    images, direction = torch.rand(32, 1, 28, 28), torch.randn(16)
+    model = ResNet18((1, 28, 28), width).to(memory_format=layout)
+    for layer in model.modules():
+        if isinstance(layer, nn.BatchNorm2d):  # each channel far from ReLU's kink, so that no rounding flips one
+            layer.bias.data = 8 * (-1.0) ** torch.arange(layer.num_features)
+    images, direction = torch.rand(32, 1, 28, 28), torch.randn(32, model.width)
 
     def gradient(forward, dtype):
-        loss = (forward(images.to(dtype)) @ direction.to(dtype)).square().mean()
+        loss = (forward(images.to(dtype)) * direction.to(dtype)).sum()
         return torch.cat([part.flatten() for part in torch.autograd.grad(loss, list(model.parameters()))])
 
     compiled = gradient(CompiledPass(model, {32}, torch.device("cpu")), torch.float32)
