@@ -5,6 +5,7 @@ os.environ["WANDB_ERROR_REPORTING"] = "false"
 os.environ["ORT_DISABLE_TELEMETRY"] = "1"
 os.environ["OMP_NUM_THREADS"] = "1"  # the same here and in child processes, so that their results agree to the bit
 
+import gc
 from importlib import import_module
 from pathlib import Path
 
@@ -18,6 +19,10 @@ from mindgap.data.readers.mnist import load_sample
 settings.register_profile("quick", max_examples=30, deadline=None, derandomize=True, database=None)
 settings.load_profile("quick")
 FULL_DATA = os.environ.get("MINDGAP_DATA")
+
+
+def pytest_collection_finish():
+    gc.freeze()  # every test's collections would otherwise search all the libraries that any test imports
 
 
 @pytest.fixture(scope="session")

@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 
 from hydra._internal.callbacks import Callbacks
 from hydra._internal.config_loader_impl import ConfigLoaderImpl
+from hydra._internal.defaults_list import create_defaults_list
 from hydra._internal.hydra import Hydra
 from hydra._internal.utils import create_config_search_path, get_args_parser
 from hydra.core.config_search_path import SearchPathQuery
@@ -71,6 +72,7 @@ class HydraApp:
 
     @cached_property
     def _repository(self) -> Any:
+        """Reads each file once. It is never composed from, because composing changes the configs that it holds."""
         with one_line_errors():
             return self._loader._parse_overrides_and_create_caching_repo(self.config_name, self.search)[1]
 
@@ -116,7 +118,10 @@ class HydraApp:
     def files(self, lines: Sequence[str]) -> dict[str, set[str]]:
         """The config files that these choices bring in, such as `experiment/quick`, and the keys that each sets."""
         with one_line_errors():
-            entries = self._loader.compute_defaults_list(self.config_name, [*self.search, *lines], RunMode.RUN).defaults
+            overrides = [self._parse(line) for line in lines]
+            entries = create_defaults_list(
+                self._repository, self.config_name, overrides, prepend_hydra=True, skip_missing=False
+            ).defaults
         found = {}
         for entry in entries:
             loaded, prefix = self._repository.load_config(entry.config_path), entry.package and f"{entry.package}."
