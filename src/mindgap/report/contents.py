@@ -10,6 +10,7 @@ from pathlib import Path
 import pandas as pd
 
 from mindgap.report.chains import find_chains, lineage
+from mindgap.report.confounds import confounds
 from mindgap.report.grouping import Block, group
 from mindgap.report.overview import per_task_table, problems_table, run_name, runs_frame, summary_table
 from mindgap.report.papers.sparse import sparse_table
@@ -36,6 +37,7 @@ class Report:
         chained = {run: chain for chain in chains for run in chain.runs if lineage(run) or not _has_switch(run)}
         ids = {run.summary["id"] for run in chained}
         self.blocks, self.notes = group(run for run in runs if run.summary.get("id") not in ids)
+        self.notes += [note for block in self.blocks for note in confounds(block)]
         self.notes += [*_notes_of(runs, root), *(note for timeline in self.timelines for note in timeline.notes)]
         self.lacks_baseline = bool(baseline) and not any(baselines(block, baseline) for block in self.blocks)
         if self.lacks_baseline:
