@@ -19,7 +19,7 @@ BASELINES = {
     "thesis": "joint",
     "aar_small": "ncm",
     "aar_scales": "angular scale=10",
-    "aar_cifar_scales": "angular scale=10",
+    "aar_cifar_scales": "ncm",
     "aar_cifar100": "ncm",
     "cifar100_online": "er",
     "steady": "joint",

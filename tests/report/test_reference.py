@@ -12,7 +12,7 @@ from mindgap.report.runs import find_runs
 
 REFERENCE = ROOT / "multirun" / "reference"
 METRICS = ["final_acc", "stability_gap", "worst_drop", "wc_acc"]
-BASELINES = {"aar_cifar_scales": "angular scale=10", "aar_scales": "angular scale=10", "steady_ablation": "steady lr=1"}
+BASELINES = {"aar_scales": "angular scale=10", "steady_ablation": "steady lr=1"}
 
 
 def test_size():
