@@ -1,4 +1,4 @@
-"""Makes `format1.tar.xz` with the first release: `PYTHONPATH=CHECKOUT_OF_24ec42f/src python make_archive.py`."""
+"""Makes `format1.tar.xz` with the first release: `PYTHONPATH=CHECKOUT_OF_24ec42f/src python make_format1.py`."""
 
 import hashlib
 import inspect
