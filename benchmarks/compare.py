@@ -21,7 +21,7 @@ from workloads import MLP_FORWARD, MLP_UPDATE, WORKLOADS, Workload
 
 from mindgap.models.kernels import has_bf16, product
 from mindgap.models.networks import ResNet18
-from mindgap.support.environment import data_root
+from mindgap.support.process import data_root
 
 HERE = Path(__file__).parent
 TRAIN = [sys.executable, "-m", "mindgap", "train"]

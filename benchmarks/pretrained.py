@@ -25,7 +25,7 @@ from pretrained_pacs import Pacs, bf16
 from mindgap.methods.batches import read_batch
 from mindgap.methods.outputs import scores_and_labels
 from mindgap.models.classifier import observing
-from mindgap.support.allocator import keep_freed_memory
+from mindgap.support.process import keep_freed_memory
 
 TASKS = {"pacs": Pacs, "banking": Banking, "vit_lora": VitWithLora, "language_model": LanguageModel}
 PLAN = ["task", "shift", "rows", "method", "settings", "steps", "seed", "looks"]

@@ -10,7 +10,7 @@ from mindgap.config.composer import Composer
 from mindgap.run.assemble import assemble
 from mindgap.run.hardware import make_trainer
 from mindgap.run.plan import Planner
-from mindgap.support.allocator import keep_freed_memory
+from mindgap.support.process import keep_freed_memory
 
 WARM_UP, TIMED = 4, 12
 

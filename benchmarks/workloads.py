@@ -7,7 +7,7 @@ from torch import Tensor
 
 from mindgap.data.sources import load_dataset
 from mindgap.data.timeline import Timeline
-from mindgap.support.environment import data_root
+from mindgap.support.process import data_root
 
 MLP_FORWARD = 2 * (784 * 400 + 400 * 400 + 400 * 10)
 MLP_UPDATE = 3 * MLP_FORWARD - 2 * 784 * 400  # the inputs need no gradient

@@ -9,10 +9,10 @@ from pathlib import Path
 from PIL import Image
 
 from mindgap.report.contents import Report
-from mindgap.report.figures.leading import drop_figure
+from mindgap.report.plots import save
+from mindgap.report.plots.leading import drop_figure
 from mindgap.report.ranking import featured
 from mindgap.report.write import write_report
-from mindgap.store.plots import save
 
 ROOT = Path(__file__).resolve().parents[1]
 BASELINES = {

@@ -52,10 +52,10 @@ def _isolated(tmp_path, monkeypatch, digits):
 @pytest.fixture
 def no_figures(monkeypatch):
     """Drawing takes longer than a small run."""
-    for module in ("report.write", "evaluation.probe_figures"):  # before the patches, so that they keep the real `save`
+    for module in ("report.write", "report.plots.probes"):  # before the patches, so that they keep the real `save`
         import_module(f"mindgap.{module}")
-    monkeypatch.setattr("mindgap.store.plots.accuracy_figure", lambda *_: None)
-    monkeypatch.setattr("mindgap.store.plots.save", lambda *_: None)
+    monkeypatch.setattr("mindgap.report.plots.accuracy_figure", lambda *_: None)
+    monkeypatch.setattr("mindgap.report.plots.save", lambda *_: None)
     monkeypatch.setattr("mindgap.report.write.figures", lambda _: [])
 
 

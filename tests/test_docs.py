@@ -9,7 +9,7 @@ from helpers import ROOT
 import mindgap
 from mindgap.cli.main import parser_of
 from mindgap.config.command_line import read_command_line
-from mindgap.sweep.grid import expand
+from mindgap.run.grid import expand
 
 PAGES = [ROOT / "README.md", ROOT / "multirun" / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 TEXT = "\n".join(page.read_text("utf-8") for page in PAGES).replace("\\\n", "").replace("python -m src.", "mindgap ")

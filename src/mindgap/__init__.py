@@ -6,21 +6,21 @@ from typing import TYPE_CHECKING, Any
 from mindgap.support.old_names import keep_old_modules_importable
 
 if TYPE_CHECKING:
+    from mindgap.loops.huggingface import TrainerWatcher
+    from mindgap.loops.lightning import WatcherCallback
+    from mindgap.loops.stabilizer import Stabilizer
+    from mindgap.loops.watcher import Watcher
     from mindgap.methods.context import Batch, Context, GradientTransform
     from mindgap.methods.losses import AARLoss, Loss
     from mindgap.methods.lpr.hook import LPR, LPRWarning
     from mindgap.methods.readouts import Readout
     from mindgap.models.classifier import CosineHead
     from mindgap.report.contents import report_tables
+    from mindgap.report.logs.curves import metrics_from_csv
     from mindgap.run.api import Run, train
     from mindgap.run.load import load
     from mindgap.run.trained import TrainedModel
-    from mindgap.store.logged import metrics_from_csv
     from mindgap.support.errors import Diverged, UserError
-    from mindgap.watch.huggingface import TrainerWatcher
-    from mindgap.watch.lightning import WatcherCallback
-    from mindgap.watch.stabilizer import Stabilizer
-    from mindgap.watch.watcher import Watcher
 
 __version__ = "0.2.0"
 __all__ = [
@@ -50,11 +50,11 @@ __all__ = [
 _MODULES = {
     "run.load": ("load",),
     "support.errors": ("Diverged", "UserError"),
-    "store.logged": ("metrics_from_csv",),
-    "watch.watcher": ("Watcher",),
-    "watch.stabilizer": ("Stabilizer",),
-    "watch.huggingface": ("TrainerWatcher",),
-    "watch.lightning": ("WatcherCallback",),
+    "report.logs.curves": ("metrics_from_csv",),
+    "loops.watcher": ("Watcher",),
+    "loops.stabilizer": ("Stabilizer",),
+    "loops.huggingface": ("TrainerWatcher",),
+    "loops.lightning": ("WatcherCallback",),
     "models.classifier": ("CosineHead",),
     "methods.context": ("Batch", "Context", "GradientTransform"),
     "methods.losses": ("AARLoss", "Loss"),

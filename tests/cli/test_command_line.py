@@ -7,7 +7,7 @@ from helpers import ROOT, Finished, command, write_images
 
 from mindgap.cli.main import run_command
 from mindgap.config.composer import Composer
-from mindgap.sweep.grid import expand
+from mindgap.run.grid import expand
 
 MISTAKES = {
     "omgea=1": "omgea: there is no such setting. Did you mean omega?",

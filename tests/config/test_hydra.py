@@ -11,7 +11,7 @@ from helpers import PLUGINS, Finished
 from mindgap.cli.main import run_command
 from mindgap.config.command_line import read_command_line
 from mindgap.config.composer import Composer
-from mindgap.sweep.grid import expand
+from mindgap.run.grid import expand
 
 pytestmark = pytest.mark.usefixtures("no_figures")
 LOCAL = ["-m", "hydra.launcher.n_jobs=1", "hydra.sweep.dir=grid"]

@@ -154,7 +154,7 @@ def test_a_sweeps_job_can_be_updated_while_its_data_last(refusal):
 # Forked, so that many kills share one import of torch. Each comes at the given rename of a finished file.
 KILLED = """
 import os, signal, sys
-import mindgap.run.fit, mindgap.store.plots
+import mindgap.run.fit, mindgap.report.plots
 from mindgap.cli.main import run_command
 
 for fatal in map(int, sys.argv[1].split()):

@@ -29,7 +29,7 @@ EVERYTHING = ["strategy=steady", "protect=all", "readouts=[ema_ncm,ema,ncm,head]
 
 @pytest.fixture(autouse=True)
 def _trainer(monkeypatch, no_figures):
-    monkeypatch.setattr("mindgap.evaluation.probe_figures.finish", lambda *_: None)
+    monkeypatch.setattr("mindgap.report.plots.probes.finish", lambda *_: None)
     if not REAL:
         monkeypatch.setattr("mindgap.run.hardware.Trainer", stand_in.trainer)
 

@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from mindgap.metrics.intervals import paired_loss, share, unpaired_loss
+from mindgap.metrics.statistics import paired_loss, share, unpaired_loss
 
 
 def test_values_worked_by_hand():

@@ -1,7 +1,7 @@
 from worked_history import metrics, rows
 
+from mindgap.metrics.dips import unresolved_dip
 from mindgap.metrics.history import curves
-from mindgap.metrics.resolution import unresolved_dip
 
 
 def warning(*after_the_switch):

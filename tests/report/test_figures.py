@@ -15,9 +15,9 @@ from mindgap.metrics.accuracy import all_metrics
 from mindgap.metrics.dips import deepest
 from mindgap.metrics.history import curves
 from mindgap.report.contents import Report
-from mindgap.report.figures.listing import figures
-from mindgap.store.plots import accuracy_figure, save
-from mindgap.store.plots.fonts import cover_letters
+from mindgap.report.plots import accuracy_figure, save
+from mindgap.report.plots.fonts import cover_letters
+from mindgap.report.plots.listing import figures
 
 
 def drawn():

@@ -7,7 +7,7 @@ from mindgap.deploy.check.limits import KINDS, flag
 from mindgap.support.console import say
 from mindgap.support.errors import UserError
 from mindgap.support.files import absolute
-from mindgap.support.imports import add_import_paths
+from mindgap.support.process import add_import_paths
 
 
 def parser(**options: Any) -> argparse.ArgumentParser:

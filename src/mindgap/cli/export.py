@@ -6,7 +6,7 @@ from typing import Any
 
 from mindgap.support.console import say
 from mindgap.support.files import absolute
-from mindgap.support.imports import add_import_paths
+from mindgap.support.process import add_import_paths
 
 
 def parser(**options: Any) -> argparse.ArgumentParser:

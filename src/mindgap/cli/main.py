@@ -9,8 +9,8 @@ from importlib import import_module
 from typing import NoReturn
 
 from mindgap import __version__
-from mindgap.support.allocator import keep_freed_memory
 from mindgap.support.errors import Interrupted, UserError
+from mindgap.support.process import keep_freed_memory
 
 # Each is a module here, with `parser(**options)` and `run(options)`.
 COMMANDS = {

@@ -20,7 +20,7 @@ def run(flags: argparse.Namespace) -> int:
     if answer_question(composer, overrides, flags):
         return 0
     if multirun:
-        from mindgap.sweep.launch import sweep
+        from mindgap.run.sweep import sweep
 
         return sweep(composer, overrides)
     from mindgap.run.earlier import request_run

@@ -11,7 +11,7 @@ from mindgap.config.composer import GROUPS, Composer
 from mindgap.support.console import say
 from mindgap.support.errors import UserError
 from mindgap.support.files import absolute
-from mindgap.support.imports import add_import_paths
+from mindgap.support.process import add_import_paths
 
 
 def read_command_line(

@@ -13,8 +13,8 @@ from filelock import FileLock
 from rich.progress import Progress
 
 from mindgap.support.console import err, notice
-from mindgap.support.environment import offline
 from mindgap.support.errors import UserError
+from mindgap.support.process import offline
 
 TIMEOUT_SECONDS = 20
 ATTEMPTS = 5  # for each URL, while each brings more bytes

@@ -16,8 +16,8 @@ from mindgap.run.plan import Plan, plan_of
 from mindgap.store.folder import RunFolder
 from mindgap.store.identity import INPUTS, changed_inputs
 from mindgap.store.summary import Summary
-from mindgap.support.environment import data_root
 from mindgap.support.errors import UserError
+from mindgap.support.process import data_root
 
 
 def update(composer: Composer, run: Path, data: Path, out: Path, typed: Sequence[str]) -> Summary:

@@ -6,7 +6,13 @@ from typing import NamedTuple
 
 import numpy as np
 
-from mindgap.metrics.accuracy import Metrics, drops_after_switches, transient_drop, worst_drop_per_task
+from mindgap.metrics.accuracy import (
+    RECOVERED_WITHIN,
+    Metrics,
+    drops_after_switches,
+    transient_drop,
+    worst_drop_per_task,
+)
 from mindgap.metrics.history import Curves
 
 
@@ -69,3 +75,17 @@ def add_newer_metrics(metrics: Metrics, curves: Curves) -> None:
     """Fill in what the summaries of format 1 lack, as far as their histories tell."""
     if metrics["final_acc_per_task"] and metrics.get("worst_drop_per_task") is None:
         metrics["worst_drop_per_task"], metrics["transient_drop"] = worst_drop_per_task(curves), transient_drop(curves)
+
+
+def unresolved_dip(curves: Curves) -> str | None:
+    """A warning if a task was still falling at the last of the step-by-step looks after a switch, and never lower."""
+    for task, (since, drops) in enumerate(drops_after_switches(curves), start=2):
+        dense = int((since == np.arange(1, len(since) + 1)).sum())
+        if 0 < dense < len(since):
+            deepest = np.nan_to_num(drops, nan=-np.inf).max(axis=1)
+            if deepest.argmax() == dense - 1 and deepest.max() > RECOVERED_WITHIN:
+                return (
+                    f"The dip may be deeper than reported: in task {task} its lowest point is the last dense look, at "
+                    f"step {dense}, and the next look is {since[dense] - dense} steps later. Raise eval.dense."
+                )
+    return None

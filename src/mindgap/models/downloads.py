@@ -12,8 +12,8 @@ import torch
 from filelock import FileLock
 
 from mindgap.store.identity import digest
-from mindgap.support.environment import offline
 from mindgap.support.errors import UserError
+from mindgap.support.process import offline
 
 
 @contextmanager

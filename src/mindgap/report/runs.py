@@ -11,8 +11,8 @@ import numpy as np
 from mindgap.metrics.accuracy import all_metrics
 from mindgap.metrics.dips import add_newer_metrics
 from mindgap.metrics.history import LIVE, Curves, curves
+from mindgap.report.logs.curves import read_curves
 from mindgap.store.folder import SUPERSEDED, RunFolder
-from mindgap.store.logged import read_curves
 from mindgap.store.record import Record
 from mindgap.store.summary import Summary, describe
 from mindgap.support.errors import UserError

@@ -12,11 +12,11 @@ from jinja2 import Template
 from mindgap.metrics.glossary import in_words
 from mindgap.report import formats
 from mindgap.report.contents import Report, Subject
-from mindgap.report.figures.listing import figures
 from mindgap.report.formats import escape_markdown
+from mindgap.report.plots.listing import figures
+from mindgap.report.plots.style import PAGE, save
 from mindgap.report.table import Table
 from mindgap.report.verdict import Verdict
-from mindgap.store.plots.style import PAGE, save
 from mindgap.support.console import notice, say
 from mindgap.support.files import replacing, write_json
 

@@ -1,1 +1,1 @@
-"""From settings to objects to one folder, and back by `load`."""
+"""From settings to objects to one folder, and back by `load`; and sweeps of such runs."""

@@ -24,8 +24,7 @@ from mindgap.store.summary import Summary
 from mindgap.support.console import notice
 from mindgap.support.errors import Diverged
 from mindgap.training.checkpoint import Checkpoints
-from mindgap.training.evaluation import Evaluation
-from mindgap.training.final_test import FinalTest
+from mindgap.training.evaluation import Evaluation, FinalTest
 from mindgap.training.keeping import Keeper
 from mindgap.training.progress import ProgressDisplay
 from mindgap.training.strategy import Strategy

@@ -12,9 +12,9 @@ from mindgap.store.folder import RESULTS, RunFolder
 from mindgap.store.identity import INPUTS, changed_inputs, differences
 from mindgap.store.summary import Summary
 from mindgap.support.console import notice
-from mindgap.support.environment import offline
 from mindgap.support.errors import Interrupted, UserError
 from mindgap.support.files import write_json
+from mindgap.support.process import offline
 
 
 def run_request(composer: Composer, request: Request, configure_logging: bool) -> tuple[Summary, RunFolder]:

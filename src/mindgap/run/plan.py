@@ -17,8 +17,8 @@ from mindgap.run.results import SAMPLE_WARNING
 from mindgap.store.folder import RunFolder
 from mindgap.store.identity import digest, identity, run_name, settings
 from mindgap.store.summary import Description, describe
-from mindgap.support.environment import data_root
 from mindgap.support.errors import UserError
+from mindgap.support.process import data_root
 
 
 @dataclass(frozen=True)

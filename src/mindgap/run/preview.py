@@ -7,8 +7,8 @@ from matplotlib.figure import Figure
 from rich import box
 from rich.table import Table
 
+from mindgap.report.plots import plain, save
 from mindgap.run.plan import Plan
-from mindgap.store.plots import plain, save
 from mindgap.support.console import notice, out, say
 from mindgap.support.randomness import generator
 

@@ -34,7 +34,7 @@ def title(description: Description) -> str:
 def write_results(
     folder: RunFolder, record: Record, description: Description, platform: Platform | None = None
 ) -> Summary:
-    from mindgap.store.plots import accuracy_figure, save  # matplotlib takes a second to import
+    from mindgap.report.plots import accuracy_figure, save  # matplotlib takes a second to import
 
     summary = record.summary(description)
     summary.update(platform or {})  # type: ignore[typeddict-item]

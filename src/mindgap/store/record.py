@@ -9,8 +9,8 @@ from typing import Any
 import numpy as np
 
 from mindgap.metrics.accuracy import all_metrics, flip_rate, undefined_metrics
+from mindgap.metrics.dips import unresolved_dip
 from mindgap.metrics.history import LIVE, Row, curves
-from mindgap.metrics.resolution import unresolved_dip
 from mindgap.store.history import write_history
 from mindgap.store.predictions import Prediction, write_predictions
 from mindgap.store.summary import Description, Summary

@@ -4,7 +4,7 @@ import os
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from mindgap.support.environment import offline
+from mindgap.support.process import offline
 
 if TYPE_CHECKING:
     import wandb

@@ -1,6 +1,8 @@
-"""The callback that evaluates all seen tasks."""
+"""The callbacks that evaluate all seen tasks."""
 
 import time
+from itertools import pairwise
+from statistics import fmean
 from typing import Any
 
 import numpy as np
@@ -8,14 +10,16 @@ import torch
 from torch import Tensor
 from torchmetrics.functional.classification import multiclass_stat_scores
 
-from mindgap.evaluation.evaluator import Evaluator
-from mindgap.evaluation.fast import choose_evaluator
-from mindgap.evaluation.screening import ScreenedEvaluator
+from mindgap.data.examples import Examples
 from mindgap.metrics.accuracy import has_collapsed
 from mindgap.metrics.history import LIVE, Row
 from mindgap.store.predictions import Prediction
 from mindgap.store.record import Record
+from mindgap.support.errors import UserError
+from mindgap.training.evaluators import Evaluator
+from mindgap.training.fast import choose_evaluator
 from mindgap.training.observer import Observer
+from mindgap.training.screening import ScreenedEvaluator
 
 
 def count_correct(predictions: Tensor, labels: Tensor, classes: int) -> int:
@@ -128,3 +132,25 @@ class Evaluation(Observer):
         self.before = state_dict.get("before")
         for averaged, evaluator in self.evaluators.items():  # another device may take another path
             evaluator.load_state_dict(state_dict.get(f"{averaged} {evaluator.path}", {}))
+
+
+class FinalTest(Observer):
+    """The one look at the test rows of a run that is otherwise scored on validation rows."""
+
+    clock = "evaluation"
+
+    def prepare(self) -> None:
+        if lacking := [task.name for task in self.data.sequence.tasks if not len(task.unscored)]:
+            raise UserError(f"eval.final_test=true: task '{lacking[0]}' has no test rows. Add some, or leave it out.")
+
+    def observe(self, step: int) -> None:
+        if step < self.timeline.total:
+            return
+        test = Examples(self.data.sequence, "unscored").to(self.strategy.device)
+        labels = [test.labels[start:end] for start, end in pairwise(test.bounds)]
+        memory_rows = self.data.context.memory.rows(step)
+        for network, readouts in self.strategy.readouts_by_network().items():
+            by_task = Evaluator(network, readouts, self.data.train, test).predict(len(labels), memory_rows, True)
+            for name in readouts:
+                right = (answers[name] == own for answers, own in zip(by_task, labels, strict=True))
+                self.record.final_test_acc[name] = fmean(100 * int(marks.sum()) / len(marks) for marks in right)

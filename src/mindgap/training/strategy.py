@@ -9,7 +9,6 @@ from lightning.pytorch import LightningModule
 from torch import Tensor
 
 from mindgap.config.settings import check_value
-from mindgap.evaluation.fast import use_fast_layout
 from mindgap.methods.averaging import decay_for, update_average
 from mindgap.methods.context import Batch, Context, GradientTransform
 from mindgap.methods.losses import Loss
@@ -23,6 +22,7 @@ from mindgap.models.classifier import Classifier, CosineHead
 from mindgap.support.console import notice
 from mindgap.support.errors import Diverged, UserError
 from mindgap.training.compiled import CompiledPass
+from mindgap.training.fast import use_fast_layout
 
 CHECK_EVERY_ON_ACCELERATOR = 50  # reading the loss makes the host wait for the device
 

@@ -7,7 +7,7 @@ from functools import cached_property
 import numpy as np
 
 from mindgap.metrics.history import Curves, curves
-from mindgap.metrics.intervals import Interval, paired_loss, share, unpaired_loss
+from mindgap.metrics.statistics import Interval, paired_loss, share, unpaired_loss
 from mindgap.store.folder import RunFolder
 from mindgap.store.predictions import Prediction, read_predictions
 from mindgap.store.summary import Summary

@@ -10,9 +10,9 @@ from PIL import Image
 
 from mindgap.deploy.check.evidence import Evidence
 from mindgap.metrics.history import LIVE
-from mindgap.store.plots import COLOURS, line_style, plain, tidy
-from mindgap.store.plots.fonts import cover_letters
-from mindgap.store.plots.style import shortened, whole_numbers
+from mindgap.report.plots import COLOURS, line_style, plain, tidy
+from mindgap.report.plots.fonts import cover_letters
+from mindgap.report.plots.style import shortened, whole_numbers
 
 THUMBNAIL_SIDE = 96
 TASKS_NAMED = 5

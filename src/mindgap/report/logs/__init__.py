@@ -1,0 +1,1 @@
+"""Curves from accuracies that were logged elsewhere."""

@@ -1,0 +1,161 @@
+"""Curves from CSV files of accuracies that were logged elsewhere."""
+
+import os
+import re
+from collections.abc import Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from mindgap.metrics.accuracy import Metrics, all_metrics
+from mindgap.metrics.history import LIVE, Curves
+from mindgap.report.logs.columns import Log, open_log, task_in_name
+from mindgap.report.logs.switches import REMEDY, announce_guess, newest_task
+from mindgap.support.console import notice
+from mindgap.support.errors import UserError
+from mindgap.support.numbers import MISSING, read_numbers
+from mindgap.support.spreadsheet import slug
+
+if TYPE_CHECKING:
+    import pandas as pd
+
+_ROUNDING = 1 + 1e-4  # sums of floats can pass a full score by this factor
+_TASK_PREFIX = r"(?i)^(?:\D*?(?:task|dataloader_idx|experience|exp)|t)[\s_#-]*(?=\d)"
+
+
+def metrics_from_csv(path: str | Path | Sequence[str | Path], switches: Sequence[int] | None = None) -> Metrics:
+    """Every metric, by its name in `summary.json`, from accuracies logged elsewhere. See `read_curves` for the file."""
+    if isinstance(path, str | os.PathLike):
+        return all_metrics(read_curves(Path(path).expanduser(), switches))
+    return all_metrics(read_curves([Path(file).expanduser() for file in path], switches))
+
+
+def read_curves(path: Path | list[Path], switches: Sequence[int] | None = None, readout: str = LIVE) -> Curves:
+    """One row per step and task (`step, eval_task, accuracy`), one per step (`step, task_1, task_2, ...`), or a list or
+    folder of files with one task each.
+
+    The task in training follows from `switches`, the last step of each task but the last, or is in `train_task`, or
+    else is guessed to be the newest task that has been evaluated."""
+    import pandas as pd  # slow to import
+
+    source = path if isinstance(path, Path) else ", ".join(map(str, path))
+    entries = pd.concat([_entries(log, readout) for log in _logs(path)]).sort_values(["step", "task"], kind="stable")
+    steps, tasks, training = (entries[name].to_numpy(float) for name in ("step", "task", "training"))
+    tasks = tasks + 1 - (first := min(tasks.min(), 1))  # tasks may count from 0
+    if guessed := switches is None and np.isnan(training).any():
+        guess = newest_task(steps, tasks)
+        offsets = np.unique((guess - training)[~np.isnan(training)])
+        if guess[0] > 1 or len(offsets) > 1:
+            raise UserError(f"{source} does not show when the tasks switch. {REMEDY}")
+        training = guess
+    elif switches is not None:
+        training = np.searchsorted(sorted(switches), steps) + 1
+    elif training.min() == 1 - first and np.ptp(training) + 1 == tasks.max():
+        notice(f"{source}: the tasks in training are taken to count from {1 - first:g}, the evaluated from {first:g}.")
+        training = training + first
+    else:
+        training = training + 1 - first
+    if (np.diff(training) < 0).any() or (np.diff(np.unique(training), prepend=0) != 1).any():
+        problem = f"the tasks in training have to count up from {first:g}, as the evaluated ones do"
+        raise UserError(f"{source}: {problem}, with a look in each.")
+    numbers = (column.astype(np.int64) for column in (steps, training, tasks))
+    curves = Curves.from_columns(*numbers, _percent(entries, source))  # type: ignore[call-arg]
+    if guessed:
+        announce_guess(curves, source)
+    return curves
+
+
+def _logs(path: Path | list[Path]) -> list[Log]:
+    if isinstance(path, Path) and not path.is_dir():
+        if not path.exists():
+            raise UserError(f"{path} does not exist.")
+        return [open_log(path)]
+    files = path if isinstance(path, list) else sorted(file for file in path.glob("[!.]*.csv"))
+    if isinstance(path, Path) and (others := [f for f in files if re.search("loss|train_(acc|task)", slug(f.stem))]):
+        notice(f"Skipping {len(others)} files whose names are not those of test accuracies, such as {others[0]}.")
+        files = [file for file in files if file not in others]
+    if missing := [file for file in files if not file.is_file()]:
+        raise UserError(f"{missing[0]} is not a file.")
+    tasks = [task_in_name(file.stem) for file in files]
+    if isinstance(path, list) and files and (None in tasks or len(set(tasks)) < len(tasks)):
+        notice(f"The files are taken as tasks 1 to {len(files)}, in the order given.")
+        tasks = list(range(1, len(files) + 1))
+    if not files or None in tasks or len(set(tasks)) < len(tasks):
+        raise UserError(f"{path} needs one CSV file for each task, named like acc_task_1.csv. Or pass a list of files.")
+    return [open_log(file, task) for file, task in zip(files, tasks, strict=True)]
+
+
+def _entries(log: Log, readout: str) -> "pd.DataFrame":
+    """A row for each score: its step, task, task in training or NaN, value, and whether that is marked as percent."""
+    import pandas as pd
+
+    sheet, roles, cells = log.sheet, log.roles, log.sheet.cells
+    if "readout" in roles:
+        cells = cells[cells[roles["readout"]] == readout]
+    counted = not log.tasks and {"correct", "total"} <= set(roles)
+    scores = list(log.tasks.values()) or [roles["correct" if counted else "accuracy"]]
+    counts = ["step", "train_task"] + ([] if log.tasks else ["eval_task"]) + (["correct", "total"] if counted else [])
+    whole = [roles[role] for role in counts if role in roles]
+    telling = cells[scores + [roles[role] for role in ("train_task",) if role in roles]]
+    cells = cells[~telling.map(str.lower).isin(MISSING).all(axis=1)]  # other metrics' rows, and remarks
+    texts = cells[list(dict.fromkeys(whole + scores))].astype(object)
+    marked = {place: texts[place].str.endswith("%") | ("%" in sheet.headings[place]) | counted for place in scores}
+    for place in scores:
+        texts[place] = texts[place].str.replace(r"\s*%$", "", regex=True)
+    for place in (roles[role] for role in ("train_task", "eval_task") if role in roles and role in counts):
+        texts[place] = texts[place].str.replace(_TASK_PREFIX, "", regex=True)
+    numbers = read_numbers(sheet, texts, whole, 100 * _ROUNDING)
+    scored = numbers[scores].notna().any(axis=1)
+    for place in whole:
+        if place != roles.get("train_task") and (empty := scored & numbers[place].isna()).any():
+            raise sheet.error(empty.idxmax(), f"the {sheet.headings[place]} is empty")
+    if counted:
+        if (over := numbers[scores[0]] > numbers[roles["total"]]).any():
+            raise sheet.error(over.idxmax(), "more are correct than the total")
+        numbers[scores[0]] = 100 * numbers[scores[0]] / numbers[roles["total"]].clip(lower=1)
+    steps = numbers[roles["step"]]
+    training = _training(steps, numbers[roles["train_task"]]) if "train_task" in roles else np.nan
+    columns = list(log.tasks.items()) or [(numbers[roles["eval_task"]], scores[0])]
+    entries = pd.concat(
+        pd.DataFrame(
+            {"step": steps, "task": task, "training": training, "value": numbers[place], "marked": marked[place]}
+        )
+        for task, place in columns
+    )
+    entries = entries.dropna(subset="value").sort_index(kind="stable").drop_duplicates(["step", "task", "value"])
+    if entries.empty:
+        raise UserError(
+            f"{sheet.path} has no accuracies{f' for the read-out {readout}' if 'readout' in roles else ''}."
+        )
+    if len(again := entries[entries.duplicated(["step", "task"])]):
+        problem = f"task {again.task.iloc[0]:.0f} has a second accuracy at step {again.step.iloc[0]:.0f}"
+        raise sheet.error(again.index[0], f"{problem}. Give each run its own file, and count steps across tasks")
+    return entries
+
+
+def _training(steps: "pd.Series", told: "pd.Series") -> "pd.Series":
+    """Each row's task in training, where that may be logged on other rows. NaN where the log leaves it open."""
+    marks = told.dropna()
+    if marks.is_unique:  # logged as each task begins
+        order = steps.sort_values(kind="stable").index
+        return told[order].ffill()[told.index]
+    at_step = marks.groupby(steps[marks.index]).first().reindex(np.unique(steps.dropna()))
+    before, after = at_step.ffill(), at_step.bfill()
+    known = before.where((before == after) | (after.isna() & (before == marks.max())))
+    return told.fillna(steps.map(known))
+
+
+def _percent(entries: "pd.DataFrame", source: object) -> np.ndarray:
+    """The values in percent. Those without a % are fractions if none is above 1."""
+    values, marked = entries.value.to_numpy(float), entries.marked.to_numpy(bool)
+    highest = values[~marked].max(initial=0)
+    if 0 < highest <= _ROUNDING and marked.any():
+        raise UserError(f"{source} has accuracies with a % and others, of at most 1, without. Write them all one way.")
+    if _ROUNDING < highest < 1.5 and not marked.any():
+        raise UserError(f"{source}: the highest accuracy, {highest:g}, is no fraction. If it is in percent, add a %.")
+    if highest <= _ROUNDING and not marked.any():
+        values = values * 100
+    elif low := [task for task, top in entries.groupby("task").value.max().items() if 0 < top <= 1]:
+        notice(f"{source}: task {low[0]:.0f} never scores above 1. That is read as 1%, not as a fraction.")
+    return values.clip(max=100)

@@ -1,0 +1,106 @@
+"""The two figures that give the answer: the drop, and what a small one costs. A setting has one colour in both."""
+
+from typing import Any
+
+import numpy as np
+from matplotlib.artist import Artist
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+from matplotlib.ticker import MaxNLocator
+
+from mindgap.metrics.dips import Dip, aligned, deepest
+from mindgap.metrics.history import LIVE
+from mindgap.report.grouping import Setting
+from mindgap.report.plots.accuracy import LIVE_LINE, draw_dip, drop_axes
+from mindgap.report.plots.style import COLOURS, COLUMN, MARKERS, PAGE, for_print, legend_below, tidy
+
+CLOSE_UP_RATIO = 5  # a dip this many times smaller than the deepest looks flat beside it
+BANDS_UP_TO = 5  # settings; more bands would hide the lines
+
+
+@for_print
+def drop_figure(settings: list[Setting], wide: bool = False) -> Figure:
+    """All settings overlaid, each live network beside what it serves. Small dips also get a close-up."""
+    lines: list[tuple[str, list[Dip], dict[str, Any]]] = []
+    for index, setting in enumerate(settings):
+        served = {
+            "color": COLOURS[index],
+            "linewidth": 1.3,
+            "band": len(settings) <= BANDS_UP_TO,
+            "marker": MARKERS[index],
+        }
+        served |= {"markersize": 3, "markevery": (0.03 * index, 0.2)}
+        lines.append((_label(setting), _dips(setting, setting.readout), served))
+        if _has_own_live(setting, settings):
+            lines.append((f"{setting.label}, live", _dips(setting, LIVE), {"color": COLOURS[index], **LIVE_LINE}))
+    lines = [line for line in lines if line[1]]
+    depths = [np.nanmax(aligned(seeds)[1].mean(axis=0)) for _, seeds, _ in lines]
+    small = [line for line, depth in zip(lines, depths, strict=True) if max(1, depth) * CLOSE_UP_RATIO < max(depths)]
+    size = (PAGE, 2.3) if wide else (COLUMN, 3.1 if small else 2.2)
+    figure = Figure(figsize=size, layout="constrained")
+    count = 2 if small else 1
+    panels = np.ravel(figure.subplots(1, count) if wide else figure.subplots(count, height_ratios=[3, 2][:count]))
+    entries = [(draw_dip(panels[0], seeds, **style), label) for label, seeds, style in lines]
+    drop_axes(panels[0])
+    if small:
+        for _, seeds, style in small:
+            draw_dip(panels[1], seeds, **style)
+        drop_axes(panels[1])
+        panels[1].set_ylabel("close-up (points)")
+        panels[0].set_xlabel(panels[1].get_xlabel() if wide else "")
+    legend_below(figure, entries)
+    return figure
+
+
+def _dips(setting: Setting, readout: str) -> list[Dip]:
+    return [dip for curves in setting.curves(readout) if (dip := deepest(curves))]
+
+
+def _has_own_live(setting: Setting, shown: list[Setting]) -> bool:
+    """The live network of `ncm` is already there, as `er`."""
+    return not any(other.readout == LIVE and other.runs == setting.runs for other in shown)
+
+
+def _label(setting: Setting) -> str:
+    return setting.label + (f" ({setting.failures} of {len(setting.runs)} failed)" if setting.failures else "")
+
+
+@for_print
+def trade_off_figure(settings: list[Setting], featured: list[Setting]) -> Figure:
+    """The `featured` settings by name, and the others in grey."""
+    figure = Figure(figsize=(COLUMN, 2.4), layout="constrained")
+    axes, entries = figure.add_subplot(), []
+    rest = [setting for setting in settings if setting not in featured]
+    for index, setting in enumerate(featured):
+        style = {"color": COLOURS[index], "marker": MARKERS[index], "markersize": 5, "zorder": 3}
+        drop, final = setting.estimate("worst_drop"), setting.estimate("final_acc")
+        spreads = {"xerr": np.nan_to_num(drop.spread), "yerr": np.nan_to_num(final.spread)}
+        axes.errorbar(drop.mean, final.mean, **spreads, color=COLOURS[index], elinewidth=0.6, linestyle="none")
+        entries.append((_points(axes, [setting], **style), _label(setting)))
+        for twin in [other for other in rest if not other.main and other.runs == setting.runs][:1]:
+            rest.remove(twin)
+            name = f"{setting.label}, live" if twin.readout == LIVE else twin.label
+            entries.append((_points(axes, [twin], **style, markerfacecolor="none"), name))
+    strategies = list(dict.fromkeys(setting.strategy for setting in rest))
+    groups = {f"other {name}": [s for s in rest if s.strategy == name] for name in strategies}
+    for marker, (name, members) in zip(
+        "x+13", (groups if len(groups) <= 4 else {"others": rest}).items(), strict=False
+    ):
+        label = members[0].label if len(members) == 1 else name
+        entries.append((_points(axes, members, color="0.5", marker=marker, markersize=4), label))
+    drops = [setting.mean("worst_drop") for setting in settings]
+    if max(drops) > 10 * max(1, min(drops)):
+        axes.set_xscale("asinh", linear_width=0.5)
+        ticks = [tick for tick in (0, 1, 3, 10, 30, 100) if tick < 1.3 * max(drops)]
+        axes.set_xticks(ticks, map(str, ticks))
+        axes.minorticks_off()
+    axes.yaxis.set_major_locator(MaxNLocator(5, steps=[1, 2, 5, 10]))
+    axes.ticklabel_format(axis="y", useOffset=False)
+    tidy(axes, xlabel="worst drop (points)", ylabel="final accuracy (%)")
+    legend_below(figure, entries)
+    return figure
+
+
+def _points(axes: Axes, settings: list[Setting], **style: Any) -> Artist:
+    drops, finals = ([setting.mean(metric) for setting in settings] for metric in ("worst_drop", "final_acc"))
+    return axes.plot(drops, finals, linestyle="none", markeredgewidth=0.8, **style)[0]

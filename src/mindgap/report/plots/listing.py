@@ -1,0 +1,77 @@
+"""Which figures a report has, and their captions."""
+
+import math
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from matplotlib.figure import Figure
+
+from mindgap.metrics.glossary import in_words, terms
+from mindgap.report.contents import Report, Subject
+from mindgap.report.grouping import Block, sortable
+from mindgap.report.papers.tables import omega_grid
+from mindgap.report.plots.details import curves_figure, grid_cell, heat_maps, recovery_figure
+from mindgap.report.plots.leading import drop_figure, trade_off_figure
+from mindgap.report.plots.timeline import timeline_figure
+from mindgap.report.ranking import featured, leaders
+from mindgap.report.significance import baselines
+
+CURVES_FOR_ALL_UP_TO, RECOVERY_FOR_ALL_UP_TO = 12, 40
+ROWS_PER_FIGURE = 4
+_CAPTIONS = {
+    "timeline": "Top: each task's accuracy after each update, and their mean. Middle and bottom: what each update did "
+    "to the earlier tasks. Crosses are other attempts; one on a panel's edge is off its scale.",
+    "drop": "How far the hardest-hit earlier task is below its level just before the switch, at the worst switch. "
+    "Lines are means over seeds, and any bands span the seeds. Seeds dip at different steps, so a line can be "
+    "shallower than its worst drop.",
+    "trade_off": f"Means ± 1 SD over seeds. Up and to the left is better. {in_words(terms('worst_drop', 'final_acc'))}",
+    "curves": "Left: accuracy per task, as the mean over seeds in a band of ±1 SD. Right, on each row's own scale: how "
+    "far the hardest-hit earlier task is below its level before each switch, in the colour of the new task.",
+    "heat_map": "Means over completed runs. In both panels, lighter is better. "
+    + in_words(terms("worst_drop", "final_acc")),
+    "recovery": f"A mark for each seed, switch and earlier task. {in_words(terms('recovery_steps'))}",
+}
+_CHOSEN = " For each strategy and η, the setting that drops least within a point of the best final accuracy."
+
+
+class Picture(NamedTuple):
+    subject: Subject
+    name: str
+    caption: str
+    figure: Figure
+
+
+def figures(report: Report) -> Iterator[Picture]:
+    for timeline in report.timelines:
+        yield Picture(timeline, "timeline", _CAPTIONS["timeline"], timeline_figure(timeline))
+    for block in report.blocks:
+        for name, caption, figure in _of_block(block, report.baseline):
+            if block.protocol["benchmark"].endswith("_sample"):
+                figure.suptitle("SAMPLE of 5,000 digits", fontsize=8)
+            yield Picture(block, name, caption, figure)
+
+
+def _of_block(block: Block, baseline: str | None) -> Iterator[tuple[str, str, Figure]]:
+    shown = featured(block, baseline)
+    if any(setting.curves() for setting in shown):
+        yield "drop", _CAPTIONS["drop"], drop_figure(shown)
+    settings = [setting for setting in block.settings if setting.complete]
+    if switching := [setting for setting in settings if setting.by_seed("worst_drop")]:
+        yield "trade_off", _CAPTIONS["trade_off"], trade_off_figure(switching, shown)
+    for strategy in dict.fromkeys(setting.strategy for setting in omega_grid(block)):
+        grid = [setting for setting in omega_grid(block) if setting.strategy == strategy]
+        if len({s.values["omega"] for s in grid}) > 1 and len(grid) == len(set(map(grid_cell, grid))):
+            others = [setting for setting in baselines(block, baseline) if setting not in grid]
+            yield f"heat_map_{strategy}", _CAPTIONS["heat_map"], heat_maps(grid, others)
+    best = leaders(block.main, lambda setting: (setting.strategy, str(setting.values.get("lr"))))
+    chosen = [setting for setting in (settings if len(settings) <= CURVES_FOR_ALL_UP_TO else best) if setting.curves()]
+    chosen.sort(key=lambda setting: sortable(setting.values.get("lr", 0)))
+    caption = _CAPTIONS["curves"] + _CHOSEN * (len(settings) > CURVES_FOR_ALL_UP_TO)
+    pages = math.ceil(len(chosen) / ROWS_PER_FIGURE)
+    for page in range(pages):
+        rows = chosen[page * len(chosen) // pages : (page + 1) * len(chosen) // pages]
+        yield f"curves_{page + 1}", caption, curves_figure(rows)
+    if len(switching) > RECOVERY_FOR_ALL_UP_TO:
+        yield "recovery", _CAPTIONS["recovery"] + _CHOSEN, recovery_figure([s for s in switching if s in best])
+    elif switching:
+        yield "recovery", _CAPTIONS["recovery"], recovery_figure(switching)

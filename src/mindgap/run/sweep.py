@@ -1,0 +1,148 @@
+"""`mindgap train -m`: find what is missing, hand it to Hydra's launcher, and report."""
+
+import os
+import signal
+import uuid
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import replace
+from pathlib import Path
+
+from mindgap.config.composer import Composer
+from mindgap.config.hydra_app import quoted, resolving
+from mindgap.config.settings import read_settings
+from mindgap.run.grid import Job, expand
+from mindgap.run.job import made_by_other_version, reconcile
+from mindgap.run.monitor import Monitor
+from mindgap.run.plan import Planner
+from mindgap.run.worker import Worker
+from mindgap.store.folder import RunFolder
+from mindgap.support.console import notice
+from mindgap.support.errors import UserError
+
+SHARED_NAME = "sweep"  # sweeps without a name share this folder, so that each reuses the others' jobs
+
+
+def sweep(composer: Composer, overrides: list[str]) -> int:
+    jobs = expand(composer, overrides)
+    master = composer.app.compose(jobs[0].request.overrides, multirun=True)
+    if "BasicSweeper" not in master.hydra.sweeper._target_:
+        raise UserError("hydra/sweeper: only grids are supported. For a search, call mindgap.train from Optuna.")
+    with resolving(master):
+        root = Path(master.hydra.sweep.dir).absolute()
+    places, missing = _find_missing([_in_group(job, root.name) for job in jobs], root)
+    folders = {name: RunFolder(root / name) for name in places}
+    notice(f"{len(folders)} jobs in {root}, of which {len(missing)} to run.")
+
+    worker = Worker(
+        {job.name: job.request for job in missing}, composer.import_paths, root / f".stop-{uuid.uuid4().hex}"
+    )
+    launcher = composer.app.launcher(master, worker)
+
+    def launch(batch: list[Job]) -> None:
+        own = ([line for line in job.request.overrides if not line.lstrip("+~").startswith("hydra")] for job in batch)
+        launcher.launch(
+            [[*lines, f"hydra.sweep.subdir={quoted(job.name)}"] for lines, job in zip(own, batch, strict=True)]
+        )
+
+    launcher.announce_start()
+    with _stopping_gently(worker.stop_file), Monitor(list(folders.values())).showing():
+        _launch_all(launch, missing, folders, worker.stop_file)
+    if worker.stop_file.exists():
+        worker.stop_file.unlink()
+        raise KeyboardInterrupt
+    launcher.announce_end()
+
+    from mindgap.report.contents import Report
+    from mindgap.report.write import write_report
+
+    paths = [folder.path for folder in folders.values()] if root.name == SHARED_NAME else [root]
+    write_report(Report(paths, master.sweep.baseline), root / "report")
+    return int(any(folder.state() != "done" for folder in folders.values()))
+
+
+def _in_group(job: Job, group: str) -> Job:
+    """W&B groups a sweep's runs under its folder's name, unless the user has named a group."""
+    config = job.request.settings.config
+    group = config["wandb"].get("group") or os.environ.get("WANDB_RUN_GROUP") or group
+    settings = read_settings(config | {"wandb": config["wandb"] | {"group": group}})
+    return replace(job, request=replace(job.request, settings=settings))
+
+
+def _find_missing(jobs: list[Job], root: Path) -> tuple[list[str], list[Job]]:
+    """The names of all jobs' folders, and the jobs that have yet to finish.
+
+    Every job is planned here first, so that the data are fetched once and mistakes show before any time is spent."""
+    planner, placed, missing, errors = Planner(), {}, set(), {}
+    notices: dict[str, None] = {}  # each once, in order
+    for job in sorted(jobs, key=lambda job: (job.request.settings.benchmark.source, str(job.request.settings.data))):
+        try:
+            plan, folder = planner.place(job.request, root / job.name)
+        except UserError as error:
+            placed[job.name], errors[RunFolder(root / job.name)] = job, error
+            continue
+        placed[job.name] = replace(job, name=os.path.relpath(folder.path, root))
+        notices |= dict.fromkeys(plan.notes)
+        try:
+            with folder.locked(wait=False):
+                summary = reconcile(plan, folder)
+        except RunFolder.Busy:
+            summary = None
+        if summary is None:
+            missing.add(placed[job.name].name)
+        elif made_by_other_version(summary, plan):
+            notices["Reusing runs made by another version of mindgap. To run them again, delete their folders."] = None
+    if len(errors) == len(jobs):
+        raise next(iter(errors.values()))
+    for folder, problem in errors.items():
+        notices[f"Some jobs cannot start: {problem}"] = None
+        folder.record_failure(problem)
+    for message in notices:
+        notice(message)
+    distinct = {placed[job.name].name: placed[job.name] for job in jobs}
+    return list(distinct), [job for name, job in distinct.items() if name in missing]
+
+
+def _launch_all(
+    launch: Callable[[list[Job]], None], jobs: list[Job], folders: dict[str, RunFolder], stop_file: Path
+) -> None:
+    """A worker that dies takes the launcher's other jobs with it. Those that were under way then resume one at a
+    time, which shows the one at fault, and the rest are launched again."""
+    while jobs and not stop_file.exists():
+        try:
+            return launch(jobs)
+        except Exception as error:
+            if stop_file.exists():
+                return
+            unfinished = [job for job in jobs if folders[job.name].state() not in ("done", "failed")]
+            under_way = [job for job in unfinished if (folders[job.name] / "progress.json").exists()]
+            if not under_way and unfinished == jobs:
+                raise UserError(f"The launcher failed: {error}") from error
+            notice(f"A worker died ({type(error).__name__}). The jobs that were running resume one at a time.")
+        for job in under_way:
+            try:
+                launch([job])
+            except Exception as error:
+                if not stop_file.exists():
+                    folders[job.name].record_failure(error)
+        jobs = [job for job in unfinished if job not in under_way]
+
+
+@contextmanager
+def _stopping_gently(stop_file: Path) -> Iterator[None]:
+    """A first signal asks the jobs, wherever they run, to save a checkpoint and end. A second one does not wait."""
+
+    received = []
+
+    def ask(number: int, _: object) -> None:
+        received.append(number)
+        if len(received) > 1:
+            raise KeyboardInterrupt
+        stop_file.touch()
+
+    previous = {number: signal.signal(number, ask) for number in (signal.SIGINT, signal.SIGTERM)}
+    try:
+        yield
+    finally:
+        for number, handler in previous.items():
+            signal.signal(number, handler)

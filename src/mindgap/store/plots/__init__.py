@@ -1,6 +1,0 @@
-"""The style that all figures share, and a run's own figure."""
-
-from mindgap.store.plots.accuracy import accuracy_figure
-from mindgap.store.plots.style import COLOURS, line_style, plain, save, tidy
-
-__all__ = ["COLOURS", "accuracy_figure", "line_style", "plain", "save", "tidy"]

@@ -1,1 +1,0 @@
-"""Planning and launching a grid of runs."""
