@@ -13,7 +13,10 @@ import torch
 from PIL import Image
 
 from mindgap.data.readers.mnist import FILES
-from mindgap.store.history import read_history
+from mindgap.models.checkpoint_file import Checkpoint
+from mindgap.models.importer import import_weights
+from mindgap.store.folder import read_history
+from mindgap.store.tensors import load_checkpoint
 
 ROOT = Path(__file__).parents[1]
 PLUGINS = ["--config-dir", str(ROOT / "tests" / "plugins")]
@@ -77,3 +80,7 @@ def write_images(root, folders, count=5, size=8, suffix="png"):
 class RunsCode:
     def __reduce__(self):
         return os.mkdir, ("it ran",)
+
+
+def load_initial(network, path, names=None, **options):
+    import_weights(network, Checkpoint.of(path, load_checkpoint(path)), names, **options)

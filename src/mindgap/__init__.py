@@ -3,8 +3,6 @@
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
-from mindgap.support.old_names import keep_old_modules_importable
-
 if TYPE_CHECKING:
     from mindgap.loops.huggingface import TrainerWatcher
     from mindgap.loops.lightning import WatcherCallback
@@ -75,6 +73,3 @@ def __getattr__(name: str) -> Any:
 
 def __dir__() -> list[str]:
     return [*__all__, "__version__"]
-
-
-keep_old_modules_importable()

@@ -11,7 +11,7 @@ from torch.utils.data import DataLoader, Dataset, SequentialSampler
 import mindgap
 from mindgap.loops.huggingface import TrainerWatcher
 from mindgap.loops.stabilizer import Stabilizer
-from mindgap.store.history import read_history
+from mindgap.store.folder import read_history
 
 transformers, peft = pytest.importorskip("transformers"), pytest.importorskip("peft")
 pytestmark = [pytest.mark.usefixtures("no_figures"), pytest.mark.filterwarnings("ignore")]

@@ -9,7 +9,7 @@ from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
 
 import mindgap
-from mindgap.store.history import read_history
+from mindgap.store.folder import read_history
 
 INPUTS = torch.randn(64, 4, generator=torch.Generator().manual_seed(0))
 TASKS = [(INPUTS, (INPUTS[:, column] > 0).long()) for column in (0, 1)]

@@ -11,7 +11,7 @@ from torch.nn.utils.rnn import pad_sequence
 from torch.utils.data import DataLoader
 
 import mindgap
-from mindgap.store.history import read_history
+from mindgap.store.folder import read_history
 
 transformers, peft = pytest.importorskip("transformers"), pytest.importorskip("peft")
 pytestmark = pytest.mark.usefixtures("no_figures")

@@ -10,7 +10,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from deployed import CLASSES, SAVERS, adopted, as_if_trained, library_model, other_weights, prefixed, save_plain
-from helpers import RunsCode
+from helpers import RunsCode, load_initial
 from hypothesis import given
 from hypothesis import strategies as st
 from omegaconf import OmegaConf
@@ -18,7 +18,6 @@ from torch import nn
 
 from mindgap import UserError
 from mindgap.models.adopted import Adopted
-from mindgap.models.checkpoints import load_initial
 from mindgap.models.classifier import Classifier
 
 INPUTS = torch.randn(200, 6, generator=torch.Generator().manual_seed(0)) * 3

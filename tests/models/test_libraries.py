@@ -5,11 +5,11 @@ import zlib
 import pytest
 import torch
 from deployed import CLASSES, SAVERS, adopted, as_if_trained, images, library_model
+from helpers import load_initial
 from torchvision.transforms import functional
 
 from mindgap import UserError
 from mindgap.models.adopted import from_timm
-from mindgap.models.checkpoints import load_initial
 
 # name:size. Heads: a convolution with a ReLU, a plain one, two heads, NormMlp; and a ViT away from its own size.
 QUICK = "torchvision/squeezenet1_1:32 timm/dla46_c:32 timm/deit_tiny_distilled_patch16_224:32 timm/test_convnext:32"

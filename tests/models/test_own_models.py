@@ -5,13 +5,12 @@ from pathlib import Path
 import pytest
 import torch
 from deployed import CLASSES, adopted, images, library_model, write_rows
-from helpers import EXAMPLE_PLUGINS, PLUGINS, ROOT, Finished, RunsCode, write_images
+from helpers import EXAMPLE_PLUGINS, PLUGINS, ROOT, Finished, RunsCode, load_initial, write_images
 from torchvision.transforms.functional import normalize
 
 import mindgap
 from mindgap.data.readers.mnist import load_mnist
 from mindgap.models.adopted import from_timm, from_torchvision
-from mindgap.models.checkpoints import load_initial
 from mindgap.models.preparation import Prepare
 
 sys.path.append(str(ROOT / "tests" / "plugins"))

@@ -1,28 +1,29 @@
 import json
+import shutil
 import tarfile
 from pathlib import Path
 
 import pytest
-from release_cases import write_inputs
-
-ARCHIVE = Path(__file__).with_name("format1.tar.xz")
+from format2_cases import write_more_inputs
 
 
-@pytest.fixture(scope="session")
-def stored():
-    with tarfile.open(ARCHIVE) as archive:
-        return {member.name: archive.extractfile(member).read() for member in archive if member.isfile()}
+@pytest.fixture(scope="module")
+def unpacked(request, tmp_path_factory):
+    """What the release of the module's `FORMAT` left, and the inputs that it was given."""
+    root = tmp_path_factory.mktemp("release")
+    with tarfile.open(Path(__file__).with_name(f"format{request.module.FORMAT}.tar.xz")) as archive:
+        for member in (member for member in archive if member.isfile()):
+            (root / member.name).parent.mkdir(parents=True, exist_ok=True)
+            (root / member.name).write_bytes(archive.extractfile(member).read())
+    write_more_inputs(root)
+    return root
 
 
-@pytest.fixture(scope="session")
-def expected(stored):
-    return json.loads(stored["expected.json"])
+@pytest.fixture(scope="module")
+def expected(unpacked):
+    return json.loads((unpacked / "expected.json").read_text())
 
 
 @pytest.fixture
-def released(stored, tmp_path, no_figures):
-    """The current folder holds what the first release left, and the inputs that it was given."""
-    for name, content in stored.items():
-        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
-        (tmp_path / name).write_bytes(content)
-    write_inputs(tmp_path)
+def released(unpacked, tmp_path, no_figures):
+    shutil.copytree(unpacked, tmp_path, dirs_exist_ok=True)

@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 from worked_history import WORKED, metrics, rows
 
 from mindgap import UserError, metrics_from_csv
-from mindgap.store.history import write_history
+from mindgap.store.folder import write_history
 
 LONG = "step,eval_task,accuracy\n" + "".join(f"{r.step},{r.eval_task},{r.correct}\n" for r in rows(WORKED))
 

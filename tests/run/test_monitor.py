@@ -1,7 +1,6 @@
 import json
 
 from mindgap.run import monitor
-
 from mindgap.store.folder import RunFolder
 
 

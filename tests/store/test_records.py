@@ -5,7 +5,7 @@ from pathlib import Path
 import pytest
 
 from mindgap.metrics.history import Row
-from mindgap.store.history import read_history, write_history
+from mindgap.store.folder import read_history, write_history
 from mindgap.store.predictions import Prediction, read_predictions, write_predictions
 from mindgap.support.errors import UserError
 

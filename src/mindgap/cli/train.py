@@ -27,6 +27,6 @@ def run(flags: argparse.Namespace) -> int:
     from mindgap.run.job import run_request
     from mindgap.run.results import show
 
-    summary, folder = run_request(composer, request_run(composer, overrides), configure_logging=True)
+    summary, folder = run_request(composer, request_run(composer, overrides))
     show(summary, folder.path)
     return 0

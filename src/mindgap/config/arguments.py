@@ -1,24 +1,14 @@
 """Letting paths and model names be typed as in any shell, without Hydra's inner quotes."""
 
-import json
 from collections.abc import Sequence
 from pathlib import Path
 
-from mindgap.config.hydra_app import quoted
+from mindgap.config.hydra_app import literal, quoted
 
 PATH_KEYS = ("data.root", "data.path", "init", "init_classes")
 TEXT_KEYS = ("hydra.run.dir", "hydra.sweep.dir", "sweep.name", "sweep.baseline", "wandb.project", "wandb.group")
 _NAME_LISTS = ("init_classes", "benchmark.order")
 MODEL_LIBRARIES = ("timm", "torchvision")
-
-
-def spelled(value: object) -> str:
-    """A plain value in the grammar of overrides."""
-    if isinstance(value, dict):
-        return "{" + ",".join(f"{key}:{spelled(item)}" for key, item in value.items()) + "}"
-    if isinstance(value, list):
-        return f"[{','.join(map(spelled, value))}]"
-    return quoted(value) if isinstance(value, str) else json.dumps(value)
 
 
 def as_override(argument: str, multirun: bool) -> str:
@@ -33,7 +23,14 @@ def as_override(argument: str, multirun: bool) -> str:
     pieces = value.split(",")
     if not (multirun and name in PATH_KEYS and not _exists(value) and all(map(_exists, pieces))):
         pieces = [value]
-    return f"{key}=" + ",".join(quoted(str(Path(p).expanduser()) if p.startswith("~/") else p) for p in pieces)
+    return f"{key}=" + ",".join(map(_as_value, pieces))
+
+
+def _as_value(text: str) -> str:
+    """`${x}` is an interpolation, unless a folder or file really has that name."""
+    text = str(Path(text).expanduser()) if text.startswith("~/") else text
+    end = text.find("/", text.rfind("${"))
+    return quoted(literal(text) if "${" in text and _exists(text[:end] if end > 0 else text) else text)
 
 
 def _exists(text: str) -> bool:

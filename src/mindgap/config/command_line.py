@@ -4,10 +4,11 @@ import argparse
 from collections.abc import Sequence
 from pathlib import Path
 
+from hydra.types import RunMode
 from omegaconf import OmegaConf
 
 from mindgap.config.arguments import as_override, expand_model
-from mindgap.config.composer import GROUPS, Composer
+from mindgap.config.composer import GROUPS, Composer, Wishes
 from mindgap.support.console import say
 from mindgap.support.errors import UserError
 from mindgap.support.files import absolute
@@ -30,7 +31,7 @@ def read_command_line(
     composer = Composer(user_dir, main_dir, (config_name or "config").removesuffix(".yaml"), search)
     add_import_paths(composer.import_paths)
     multirun |= "experiment" in keys or "hydra.mode=MULTIRUN" in arguments
-    multirun |= bool(config_name or config_path) and composer.compose([]).hydra.mode.name == "MULTIRUN"
+    multirun |= bool(config_name or config_path) and composer.app.compose(()).hydra.hydra.mode is RunMode.MULTIRUN
     # Hydra refuses `+experiment=x`, a common habit, for a group that already has a default.
     plain = (argument.lstrip("+") if key in GROUPS else argument for key, argument in typed if argument not in search)
     return composer, [as_override(argument, multirun) for argument in plain], multirun
@@ -45,18 +46,17 @@ def answer_question(composer: Composer, overrides: list[str], flags: argparse.Na
     if flags.shell_completion or flags.hydra_help:
         composer.app.show(flags, overrides)
     elif flags.help or flags.cfg or flags.info:
-        overrides = expand_model(overrides)
-        overrides = [*composer.presets(overrides, {}), *overrides]
-        cfg = composer.compose(overrides)  # for its errors of one line, too
+        wishes = Wishes(expand_model(overrides))
+        presets = composer.presets(wishes)
+        cfg = composer.unchecked(wishes, presets)  # for its errors of one line, too
         if not flags.help:
-            composer.app.show(flags, overrides)
+            composer.app.show(flags, [*presets, *wishes.typed])
             return True
         say(flags.parser.format_help())
         for group in GROUPS:
             say(f"{group}: {', '.join(composer.app.options(group))}")
         say("\nSettings, for the parts chosen so far:\n")
-        shown = OmegaConf.masked_copy(cfg, [key for key in map(str, cfg) if key != "hydra"])
-        say(OmegaConf.to_yaml(shown, resolve=flags.resolve))
+        say(OmegaConf.to_yaml(cfg, resolve=flags.resolve))
     else:
         return False
     return True

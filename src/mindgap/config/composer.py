@@ -1,20 +1,24 @@
-"""From overrides to checked settings, with errors of one line."""
+"""From overrides to checked settings, with errors of one line.
 
-import copy
+Hydra composes the files of the chosen options. Values are then applied to that once: a recipe's, those of an earlier
+run, and the typed ones. From there on settings are data, and never become overrides again."""
+
 import difflib
 import re
-from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass
-from functools import cache, cached_property
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+from functools import cached_property, lru_cache
 from pathlib import Path
+from typing import Any
 
 from omegaconf import DictConfig, OmegaConf
 
 from mindgap.config.arguments import expand_model
-from mindgap.config.hydra_app import HydraApp, Override, resolving
-from mindgap.config.resolve import SLOTS, plain_config, preset_facts, register_resolvers
+from mindgap.config.hydra_app import Composition, HydraApp, Job, Override, job_config, literal, resolving, set_up_hydra
+from mindgap.config.plain import SLOTS, plain_config, register_resolvers
+from mindgap.config.recipes import pick_recipe, recipe_cases
 from mindgap.config.settings import PART_ARGUMENTS, Settings, read_settings
-from mindgap.store.identity import flatten
+from mindgap.store.identity import Flat, flatten
 from mindgap.support.errors import UserError
 
 GROUPS = (*SLOTS, "protect", "readouts", "probes", "logger", "experiment")
@@ -29,13 +33,29 @@ class UnusedKey(UserError):
 
 
 @dataclass(frozen=True)
+class Wishes:
+    """What a run is asked to be. Each field wins over the ones below it, and all win over a recipe."""
+
+    typed: Sequence[str]
+    inherited: Flat = field(default_factory=dict)  # the user's choices for an earlier run, as far as they still apply
+    defaults: Flat = field(default_factory=dict)  # in place of the files'
+    init_head: str | None = None  # of the run that `init` names
+
+
+@dataclass(frozen=True)
 class Request:
     """One run, as it was asked for."""
 
     settings: Settings
-    overrides: list[str]  # these alone give the same settings
-    presets: list[str]  # those of them that the strategy chose
+    wishes: Wishes
+    presets: list[str]  # what the recipe chose
     explicit: list[str]  # the keys that the user chose
+    job: Job
+
+    def changed(self, **values: Any) -> "Request":
+        """With other values for some top-level keys."""
+        job = replace(self.job, values=self.job.values | values)
+        return replace(self, settings=read_settings(self.settings.config | values), job=job)
 
 
 def config_dir() -> Path:
@@ -43,6 +63,12 @@ def config_dir() -> Path:
     package = Path(__file__).resolve().parents[1]
     checkout = package.parents[1] / "conf"
     return checkout if package.parent.name == "src" and (checkout / "config.yaml").exists() else package / "conf"
+
+
+@lru_cache(maxsize=1)
+def _built_in_app(contents: tuple[tuple[Path, bytes], ...]) -> HydraApp:
+    """Composing takes longer than a small run, so a process does it once for each choice, until a file is edited."""
+    return HydraApp([config_dir()], "config", ())
 
 
 class Composer:
@@ -55,112 +81,144 @@ class Composer:
         name: str = "config",
         search: Sequence[str] = (),
     ) -> None:
+        set_up_hydra()
+        register_resolvers()
         if user_dir:
             _check_user_dir(user_dir)
-        self.app = HydraApp([folder for folder in (main_dir, config_dir(), user_dir) if folder], name, search)
-        register_resolvers()
-        self._composed, self._files = cache(self.app.compose), cache(self.app.files)
+        if user_dir or main_dir or search or name != "config":
+            self.app = HydraApp([folder for folder in (main_dir, config_dir(), user_dir) if folder], name, search)
+        else:
+            self.app = _built_in_app(tuple((file, file.read_bytes()) for file in config_dir().rglob("*.yaml")))
 
     @cached_property
     def import_paths(self) -> list[Path]:
         """Where `_target_` may find the user's modules."""
         return [Path.cwd(), *(folder for folder in self.app.folders() if folder != config_dir())]
 
-    def request(self, typed: Sequence[str], facts: Mapping[str, object] | None = None) -> Request:
-        """`facts` are what the strategy's presets may ask about, beside the settings."""
-        overrides = expand_model(typed)
-        presets = self.presets(overrides, facts or {})
-        complete = [*presets, *overrides]
-        return Request(self.settings(complete), complete, presets, sorted(self.explicit_keys(overrides)))
+    def request(self, wishes: Wishes | Sequence[str], with_recipe: bool = True) -> Request:
+        wishes = wishes if isinstance(wishes, Wishes) else Wishes(wishes)
+        wishes = replace(wishes, typed=expand_model(wishes.typed))
+        presets = self.presets(wishes) if with_recipe else []
+        lines = [*presets, *wishes.typed]
+        composition, cfg = self._apply(wishes, presets)
+        inherited = {key for key in wishes.inherited if self.is_group(key) or _has(cfg, key)}
+        settings = read_settings(plain_config(cfg, composition.hydra))
+        values: Any = OmegaConf.to_container(cfg)
+        job = Job(values, dict(composition.hydra.hydra.runtime.choices), lines)
+        typed = {_meant(cfg, self.app.parse(line).key) for line in wishes.typed}
+        explicit = self._set_by_files(composition) | inherited | typed
+        return Request(settings, wishes, presets, sorted(explicit), job)
 
-    def settings(self, overrides: Sequence[str]) -> Settings:
-        """Without the strategy's presets."""
-        return read_settings(plain_config(self.compose(overrides)))
+    def unchecked(self, wishes: Wishes, presets: list[str]) -> DictConfig:
+        """For showing values, some of which may be missing."""
+        return self._apply(wishes, presets)[1]
 
-    def compose(self, overrides: Sequence[str], lenient: bool = False) -> DictConfig:
-        """Composing takes a while, so jobs that differ only in values share that work.
+    def peek(self, wishes: Wishes, key: str) -> Any:
+        """A value that no recipe changes, where other choices depend on it. None unless the user has set it."""
+        if key not in self.explicit_keys(wishes):
+            return None
+        composition, cfg = self._apply(wishes, [], lenient=True)
+        with resolving(composition.hydra):
+            return OmegaConf.select(cfg, key)
 
-        `lenient` skips the settings that the chosen parts lack."""
-        cfg = copy.deepcopy(self._composed(self._choices(overrides)))
-        for override in map(self.app.parse, overrides):
-            if self.is_group(override.key) or (lenient and not _has(cfg, override.key)):
-                continue
-            self._check_key(cfg, override)
-            self.app.apply(override.line, cfg)
+    def presets(self, wishes: Wishes) -> list[str]:
+        """What the strategy's recipe sets, short of what the user has set."""
+        if "recipe" not in self.composition(wishes).values:
+            return []
+        composition, cfg = self._apply(wishes, [], lenient=True)
+        config, chosen = plain_config(cfg, composition.hydra), self.explicit_keys(wishes) | set(wishes.defaults)
+        name, names = config.get("recipe"), self.app.options("recipes")
+        if name not in ("auto", *names):
+            raise UserError(f"recipe={name}: must be one of auto, {', '.join(names)}.")
+        name = pick_recipe(config) if name == "auto" else name
+        recipe, holds = self.app.file(f"recipes/{name}"), recipe_cases(config, chosen, wishes.init_head)
+        if unknown := recipe.keys() - holds.keys():
+            raise UserError(f"recipe={name}: its case {min(unknown)} is none of {', '.join(holds)}.")
+        lines = {self.app.parse(line).key: line for case, own in recipe.items() if holds[case] for line in own}
+        lines = {key: line for key, line in lines.items() if key not in chosen}
+        known = flatten(self.composition(wishes, list(lines.values())).values)
+        return [line for key, line in lines.items() if self.is_group(key) or key in known]
+
+    def explicit_keys(self, wishes: Wishes) -> set[str]:
+        """The keys that are typed, inherited, or set by a named sweep or a file of the user's."""
+        typed = {self.app.parse(line).key for line in wishes.typed}
+        return typed | set(wishes.inherited) | self._set_by_files(self.composition(wishes))
+
+    def composition(self, wishes: Wishes, presets: Sequence[str] = ()) -> Composition:
+        given = {key: value for key, value in (wishes.defaults | wishes.inherited).items() if self.is_group(key)}
+        options = (f"{key}=[{','.join(v)}]" if isinstance(v, list) else f"{key}={v}" for key, v in given.items())
+        overrides = [self.app.parse(line) for line in (*presets, *options, *wishes.typed)]
+        if swept := next((override for override in overrides if override.sweep is not None), None):
+            raise UserError(f"{swept.line}: several values make a sweep. Add -m, or write a list as [a,b].")
+        choices = {override.key: override for override in overrides if self.is_group(override.key)}
+        for choice in choices.values():
+            self._check_choice(choice)
+        # Hydra's own settings are its to apply, but for the one that differs from run to run.
+        hydras = (o.line for o in overrides if o.key.startswith("hydra.") and o.key != "hydra.run.dir")
+        return self.app.compose((*(choice.line for _, choice in sorted(choices.items())), *hydras))
+
+    def hydra_config(self, request: Request) -> DictConfig:
+        """The whole config, for Hydra to run."""
+        cfg = job_config(self.composition(request.wishes, request.presets).hydra, request.job)
+        for override in map(self.app.parse, request.wishes.typed):
+            if override.key == "hydra.run.dir":
+                self.app.apply(override.line, cfg)
         return cfg
-
-    def run_folder(self, request: Request) -> Path:
-        cfg = self.compose(request.overrides)
-        if "override_dirname" in str(OmegaConf.to_container(cfg.hydra.run)):  # only a whole composition knows it
-            cfg = self.app.compose(request.overrides)
-        with resolving(cfg):
-            return Path(cfg.hydra.run.dir).absolute()
 
     def job_folder(self, request: Request, number: int) -> str:
         """Its name within the sweep's folder."""
-        cfg = self.compose(request.overrides)
+        cfg = self.hydra_config(request)
         cfg.hydra.job.num, cfg.hydra.job.id = number, str(number)
-        cfg.hydra.job.override_dirname = ",".join(sorted(o for o in request.overrides if not o.startswith("hydra")))
         with resolving(cfg):
             return str(cfg.hydra.sweep.subdir)
-
-    def presets(self, overrides: Sequence[str], facts: Mapping[str, object]) -> list[str]:
-        """What the strategy sets for this kind of benchmark and model, short of what the user has set."""
-        if "presets" not in self._composed(self._choices(overrides)):
-            return []
-        cfg = self.compose(overrides, lenient=True)
-        config, explicit = plain_config(cfg), self.explicit_keys(overrides)
-        known, chosen = flatten(config) | preset_facts(config, explicit) | dict(facts), dict[str, str]()
-        for preset in cfg.presets:
-            if all(known.get(key) in allowed for key, allowed in preset.when.items()):
-                chosen |= {self.app.parse(line).key: line for line in preset.use}
-        chosen = {key: line for key, line in chosen.items() if key not in explicit}
-        cfg = self.compose([*chosen.values(), *overrides], lenient=True)
-        return [line for key, line in chosen.items() if self.is_group(key) or _has(cfg, key)]
-
-    def explicit_keys(self, overrides: Sequence[str]) -> set[str]:
-        """The keys that are typed, or set by a named sweep or by a file of the user's that has no presets itself."""
-        keys = {self.app.parse(line).key for line in overrides}
-        for file, own in self._files(self._choices(overrides)).items():
-            built_in = (config_dir() / f"{file}.yaml").exists() and not file.startswith("experiment/")
-            keys |= set() if built_in or file.startswith("hydra/") or "presets" in own else own
-        return keys
 
     def is_group(self, key: str) -> bool:
         return key in self.app.groups or "/" in key
 
-    def _choices(self, overrides: Iterable[str]) -> tuple[str, ...]:
-        """The overrides that choose an option of a group."""
-        parsed = [self.app.parse(line) for line in overrides]
-        if swept := next((override for override in parsed if override.sweep is not None), None):
-            raise UserError(f"{swept.line}: several values make a sweep. Add -m, or write a list as [a,b].")
-        choices = [override for override in parsed if self.is_group(override.key)]
-        for group, line, *_ in choices:
-            value, options = self.app.value(line), self.app.options(group)
-            for choice in value if isinstance(value, list) else [value]:
-                optional = choice is None and (group == "experiment" or line.startswith("~"))
-                if not optional and choice not in options and "/" not in str(choice):
-                    raise UserError(f"{group}={choice}: must be one of {', '.join(options)}.")
-        return tuple(override.line for override in choices)
+    def _apply(self, wishes: Wishes, presets: list[str], lenient: bool = False) -> tuple[Composition, DictConfig]:
+        composition = self.composition(wishes, presets)
+        cfg = OmegaConf.create(composition.values)
+        for line in presets:
+            if not self.is_group(self.app.parse(line).key):
+                self.app.apply(line, cfg)
+        from_files = self._set_by_files(composition)
+        for key, value in (wishes.defaults | wishes.inherited).items():
+            applies = key.startswith(("model.", "protect.", "data.columns.")) or _has(cfg, key)
+            if applies and not self.is_group(key) and key not in from_files:
+                OmegaConf.update(cfg, key, literal(value), merge=False, force_add=True)
+        OmegaConf.set_struct(cfg, True)
+        for override in map(self.app.parse, wishes.typed):
+            key = _meant(cfg, override.key)
+            if not (self.is_group(key) or key.startswith("hydra.") or (lenient and not _has(cfg, key))):
+                self._check_key(cfg, key, override.adds)
+                self.app.apply(override.line.replace(override.key, key, 1), cfg)
+        return composition, cfg
 
-    def _check_key(self, cfg: DictConfig, override: Override) -> None:
-        key = override.key
+    def _set_by_files(self, composition: Composition) -> set[str]:
+        """By a named sweep, or by a file of the user's."""
+        files = composition.files
+        own = (name for name in files if name.startswith("experiment/") or not (config_dir() / f"{name}.yaml").exists())
+        return {key for name in own for key in files[name]}
+
+    def _check_choice(self, choice: Override) -> None:
+        value, options = self.app.value(choice.line), self.app.options(choice.key)
+        for option in value if isinstance(value, list) else [value]:
+            optional = option is None and (choice.key == "experiment" or choice.line.startswith("~"))
+            if not optional and option not in options and "/" not in str(option):
+                raise UserError(f"{choice.key}={option}: must be one of {', '.join(options)}.")
+
+    def _check_key(self, cfg: DictConfig, key: str, adds: bool) -> None:
         parent, _, name = key.rpartition(".")
-        node = OmegaConf.select(cfg, parent, default=None, throw_on_resolution_failure=False)
-        if (
-            key.startswith(("hydra.", "data.columns."))
-            or (override.adds and key in PART_ARGUMENTS and parent == "protect")
-            or _has(cfg, key)
-        ):
+        if _has(cfg, key) or parent == "data.columns" or (adds and key in PART_ARGUMENTS and parent == "protect"):
             return
-        if isinstance(node, DictConfig) and "_target_" in node.keys() and not name.startswith("_"):  # noqa: SIM118
-            if override.adds:
+        if _has(cfg, f"{parent}._target_") and not name.startswith("_"):
+            if adds:
                 return  # one more argument for that class, which checks it
             raise UnusedKey(key, f"not in the chosen {parent}'s config. To pass it anyway, write +{key}=...")
         if owners := self._part_keys.get(key):
             raise UnusedKey(key, f"none of the chosen parts uses it. It belongs to {' and '.join(owners)}.")
         known = [*flatten(OmegaConf.to_container(cfg)), *GROUPS, *self._part_keys]  # type: ignore[arg-type]
-        close = difflib.get_close_matches(key, [k for k in known if not k.startswith("hydra")], n=1)
+        close = difflib.get_close_matches(key, known, n=1)
         hint = f"Did you mean {close[0]}? " if close else ""
         raise UserError(f"{key}: there is no such setting. {hint}--help lists them all.")
 
@@ -171,7 +229,7 @@ class Composer:
         for file in sorted(file for folder in self.app.folders() for file in folder.glob("*/*.yaml")):
             text = file.read_text("utf-8-sig", errors="replace")
             if "@package _global_" in text and file.parent.name not in ("benchmark", "experiment"):
-                for key in set(re.findall(r"^(\w+):", text, re.MULTILINE)) - {"defaults", "presets", *GROUPS}:
+                for key in set(re.findall(r"^(\w+):", text, re.MULTILINE)) - {"defaults", *GROUPS}:
                     keys.setdefault(key, []).append(f"{file.parent.name}={file.stem}")
         return keys
 
@@ -180,6 +238,11 @@ def _has(cfg: DictConfig, key: str) -> bool:
     parent, _, name = key.rpartition(".")
     node = OmegaConf.select(cfg, parent, default=None, throw_on_resolution_failure=False)
     return isinstance(node, DictConfig) and name in list(node)  # `in node` is false for a missing value
+
+
+def _meant(cfg: DictConfig, key: str) -> str:
+    """`omega` is LPR's strength, also where the run's only LPR is among its protections."""
+    return "protect.omega" if key == "omega" and not _has(cfg, key) and _has(cfg, "protect.omega") else key
 
 
 def _check_user_dir(folder: Path) -> None:

@@ -2,10 +2,12 @@
 
 import argparse
 import copy
-from collections.abc import Callable, Iterator, Sequence
+import os
+import re
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
-from functools import cache, cached_property
+from functools import cache, cached_property, lru_cache
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -14,14 +16,14 @@ from hydra._internal.config_loader_impl import ConfigLoaderImpl
 from hydra._internal.defaults_list import create_defaults_list
 from hydra._internal.hydra import Hydra
 from hydra._internal.utils import create_config_search_path, get_args_parser
-from hydra.core.config_search_path import SearchPathQuery
+from hydra.core.config_search_path import ConfigSearchPath, SearchPathQuery
 from hydra.core.hydra_config import HydraConfig
 from hydra.core.object_type import ObjectType
 from hydra.core.override_parser.overrides_parser import OverridesParser
 from hydra.core.override_parser.types import Quote, QuotedString
 from hydra.core.plugins import Plugins
 from hydra.core.singleton import Singleton
-from hydra.core.utils import JobRuntime, JobStatus, configure_log, run_job
+from hydra.core.utils import JobRuntime, JobStatus, configure_log, run_job, setup_globals
 from hydra.errors import HydraException
 from hydra.types import HydraContext, RunMode
 from hydra.version import VersionBase, setbase
@@ -31,6 +33,7 @@ from omegaconf.errors import OmegaConfBaseException
 from yaml import YAMLError
 
 from mindgap.store.identity import flatten
+from mindgap.store.summary import Config
 from mindgap.support.errors import UserError
 
 
@@ -50,9 +53,27 @@ class Override(NamedTuple):
 
 @dataclass(frozen=True)
 class Launcher:
-    launch: Callable[[list[list[str]]], object]  # takes each job's overrides
+    launch: Callable[[list[str]], object]  # takes the jobs' names
     announce_start: Callable[[], None]  # to the user's Hydra callbacks
     announce_end: Callable[[], None]
+
+
+@dataclass(frozen=True)
+class Composition:
+    """What Hydra makes of some choices of options, before any value is overridden. It is shared, so never changed."""
+
+    values: Config  # with their interpolations
+    hydra: DictConfig  # holds only the node `hydra`
+    files: dict[str, set[str]]  # such as `experiment/quick`, with the keys that each sets
+
+
+@dataclass(frozen=True)
+class Job:
+    """What Hydra shows of a run, in `.hydra/` and to the user's callbacks."""
+
+    values: Config
+    choices: dict[str, str | None]
+    overrides: list[str]
 
 
 class HydraApp:
@@ -62,13 +83,12 @@ class HydraApp:
         search_path = create_config_search_path(str(folders[0]))
         for folder in folders[1:]:
             search_path.prepend("command-line", f"file://{folder}", SearchPathQuery(provider="schema"))
-        setbase("1.3")
         self.config_name, self.search = config_name, list(search)
         self._loader = ConfigLoaderImpl(search_path)
         self._hydra = Hydra("mindgap", self._loader)
         parser = OverridesParser.create(self._loader)
         self._parse = cache(lambda line: parser.parse_overrides([line])[0])  # only the plural knows glob()
-        OmegaConf.register_new_resolver("hydra", _hydra_setting, replace=True)
+        self.compose, self.options = lru_cache(256)(self._compose), cache(self._options)
 
     @cached_property
     def _repository(self) -> Any:
@@ -80,7 +100,7 @@ class HydraApp:
     def groups(self) -> list[str]:
         return self._repository.get_group_options("", ObjectType.GROUP)
 
-    def options(self, group: str) -> list[str]:
+    def _options(self, group: str) -> list[str]:
         return self._repository.get_group_options(group)
 
     def folders(self) -> list[Path]:
@@ -103,36 +123,37 @@ class HydraApp:
     def value(self, line: str) -> Any:
         return self._parse(line).value()
 
-    def compose(self, lines: Sequence[str], multirun: bool = False) -> DictConfig:
+    def file(self, path: str) -> Any:
+        return OmegaConf.to_container(self._repository.load_config(path).config)
+
+    def _compose(self, lines: tuple[str, ...]) -> Composition:
         with one_line_errors():
-            mode = RunMode.MULTIRUN if multirun else RunMode.RUN
-            cfg = self._hydra.compose_config(self.config_name, [*self.search, *lines], mode)
-        cfg.hydra.mode = cfg.hydra.mode or mode
-        return cfg
+            cfg = self._hydra.compose_config(self.config_name, [*self.search, *lines], RunMode.RUN)
+        values: Any = OmegaConf.to_container(cfg)
+        del values["hydra"]
+        return Composition(values, OmegaConf.masked_copy(cfg, "hydra"), self._files(lines))
 
     def apply(self, line: str, cfg: DictConfig) -> None:
         """Change a value in a composed config, which is far quicker than composing again."""
         with one_line_errors():
             ConfigLoaderImpl._apply_overrides_to_config([self._parse(line)], cfg)
 
-    def files(self, lines: Sequence[str]) -> dict[str, set[str]]:
-        """The config files that these choices bring in, such as `experiment/quick`, and the keys that each sets."""
+    def _files(self, lines: Sequence[str]) -> dict[str, set[str]]:
         with one_line_errors():
             overrides = [self._parse(line) for line in lines]
             entries = create_defaults_list(
                 self._repository, self.config_name, overrides, prepend_hydra=True, skip_missing=False
             ).defaults
         found = {}
-        for entry in entries:
+        for entry in (entry for entry in entries if not str(entry.config_path).startswith("hydra/")):
             loaded, prefix = self._repository.load_config(entry.config_path), entry.package and f"{entry.package}."
             groups = {default.group.lstrip("/") for default in loaded.defaults_list if default.is_override()}
             values: Any = OmegaConf.to_container(loaded.config)
             found[str(entry.config_path)] = {*flatten(values, prefix or ""), *groups}
         return found
 
-    def run(self, task: Callable[[], object], lines: Sequence[str], configure_logging: bool) -> None:
+    def run(self, task: Callable[[], object], cfg: DictConfig, configure_logging: bool) -> None:
         """As `Hydra.run`, which would print lines of its own before a failed task's error."""
-        cfg = self.compose(lines)
         if configure_logging:
             configure_log(cfg.hydra.hydra_logging, cfg.hydra.verbose)
         context = HydraContext(self._loader, Callbacks(cfg))
@@ -142,14 +163,15 @@ class HydraApp:
         if result.status is JobStatus.FAILED:
             raise result._return_value
 
-    def launcher(self, master: DictConfig, task: Callable[[Any], object]) -> Launcher:
-        """Each job gets the overrides of `master` that start with `hydra`, so its own leave those out."""
+    def launcher(self, master: DictConfig, jobs: Mapping[str, Job], task: Callable[[Any], object]) -> Launcher:
+        """`jobs` go by the names of their folders, and all have the `hydra` settings of `master`."""
+        master.hydra.mode = RunMode.MULTIRUN
         configure_log(master.hydra.hydra_logging, master.hydra.verbose)
-        context = HydraContext(self._loader, Callbacks(master))
+        context = HydraContext(_PlannedJobs(self._loader.get_search_path(), jobs), Callbacks(master))
         with one_line_errors():
             launcher = Plugins.instance().instantiate_launcher(hydra_context=context, task_function=task, config=master)
         return Launcher(
-            lambda jobs: launcher.launch(jobs, 0),
+            lambda names: launcher.launch([[name] for name in names], 0),
             lambda: context.callbacks.on_multirun_start(config=master, config_name=self.config_name),
             lambda: context.callbacks.on_multirun_end(config=master, config_name=self.config_name),
         )
@@ -168,9 +190,53 @@ class HydraApp:
                 self._hydra.show_info(flags.info, self.config_name, lines)
 
 
-def _hydra_setting(key: str) -> Any:
+class _PlannedJobs(ConfigLoaderImpl):
+    """A launcher would compose each job again from its overrides. This hands it the one that was planned."""
+
+    def __init__(self, search_path: ConfigSearchPath, jobs: Mapping[str, Job]) -> None:
+        super().__init__(search_path)
+        self.jobs = jobs
+
+    def load_sweep_config(self, master_config: DictConfig, sweep_overrides: list[str]) -> DictConfig:
+        (name,) = sweep_overrides
+        cfg = job_config(master_config, self.jobs[name])
+        cfg.hydra.sweep.subdir = literal(name)
+        OmegaConf.copy_cache(master_config, cfg)  # so that ${now:...} is the same for all jobs
+        return cfg
+
+
+def job_config(hydra: DictConfig, job: Job) -> DictConfig:
+    """A whole config: the job's, with a copy of the node `hydra`."""
+    cfg = OmegaConf.create(job.values)
+    cfg.hydra = hydra.hydra
+    OmegaConf.set_readonly(cfg.hydra, False)
+    own = [line for line in job.overrides if not line.lstrip("+~").startswith("hydra")]
+    rule = cfg.hydra.job.config.override_dirname
+    shown = (line for line in own if line.lstrip("+~").partition("=")[0] not in rule.exclude_keys)
+    cfg.hydra.job.override_dirname = rule.item_sep.join(sorted(shown)).replace("=", rule.kv_sep)
+    cfg.hydra.overrides.task, cfg.hydra.overrides.hydra = own, [line for line in job.overrides if line not in own]
+    cfg.hydra.mode, cfg.hydra.runtime.choices = cfg.hydra.mode or RunMode.RUN, job.choices
+    cfg.hydra.runtime.cwd = literal(os.getcwd())
+    OmegaConf.set_struct(cfg, True)
+    return cfg
+
+
+def set_up_hydra() -> None:
+    setbase("1.3")
+    JobRuntime().set("name", "mindgap")
+    setup_globals()
+
+
+def hydra_setting(key: str) -> Any:
     """`${hydra:key}`. Hydra's own gives null for what is only known once a job runs, and settings are read before."""
+    if key == "runtime.cwd" and OmegaConf.is_missing(HydraConfig.get().runtime, "output_dir"):
+        return os.getcwd()  # a composition may be older than the last change of folder
     return OmegaConf.select(HydraConfig.get(), key, throw_on_missing=True)  # type: ignore[arg-type]
+
+
+def literal(value: Any) -> Any:
+    """A value in which OmegaConf finds no interpolation."""
+    return re.sub(r"(\\*)\$\{", r"\1\1\\${", value) if isinstance(value, str) else value
 
 
 def quoted(text: str) -> str:
@@ -192,12 +258,11 @@ def launch_folder() -> Path:
 def resolving(cfg: DictConfig) -> Iterator[None]:
     """Let `${hydra:...}` refer to `cfg`, as it would inside the job."""
     holder, previous = HydraConfig.instance(), HydraConfig.instance().cfg
-    holder.set_config(cfg)
+    holder.cfg = cfg
     try:
         with one_line_errors():
             yield
     finally:
-        OmegaConf.set_readonly(cfg.hydra, False)
         holder.cfg = previous
 
 

@@ -38,5 +38,6 @@ def strategy_arguments(settings: Settings) -> dict[str, Any]:
 def settings_of(strategy: str, overrides: list[str] | None = None) -> Settings:
     """What `mindgap train strategy=...` takes with `overrides`; or without them, its recipe before any preset."""
     with apart_from_the_callers_hydra():
-        chosen = f"strategy={strategy}"
-        return Composer().settings([chosen]) if overrides is None else Composer().request([chosen, *overrides]).settings
+        if overrides is None:
+            return Composer().request([f"strategy={strategy}"], with_recipe=False).settings
+        return Composer().request([f"strategy={strategy}", *overrides]).settings

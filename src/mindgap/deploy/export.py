@@ -12,7 +12,7 @@ from mindgap.models.adopted import Adopted
 from mindgap.models.preparation import preprocessing
 from mindgap.run.load import load_run
 from mindgap.run.trained import TrainedModel
-from mindgap.store.formats import FORMAT
+from mindgap.store.migrations import FORMAT
 from mindgap.support.errors import UserError
 from mindgap.support.files import replacing
 

@@ -3,9 +3,8 @@
 from collections.abc import Sequence
 from pathlib import Path
 
-from mindgap.config.arguments import spelled
-from mindgap.config.composer import Composer
-from mindgap.store.identity import flatten, under
+from mindgap.config.composer import Composer, Wishes
+from mindgap.store.identity import Flat, flatten, under
 from mindgap.store.summary import Summary
 from mindgap.support.errors import UserError
 
@@ -43,31 +42,26 @@ def refuse_fixed_settings(composer: Composer, typed: Sequence[str]) -> None:
             raise UserError(f"{override.key}: an update takes this from its run and its data, so it cannot be set.")
 
 
-def inherited_settings(composer: Composer, run: Summary, folder: Path, typed: Sequence[str]) -> list[str]:
-    """Overrides for whatever the run sets and the user now leaves alone.
+def inherited_settings(composer: Composer, run: Summary, folder: Path, wishes: Wishes) -> Flat:
+    """Whatever the run sets and the user now leaves alone.
 
     A method's settings, such as `lr`, carry over only if the user chose them, for this strategy or when adopting."""
-    config, given = run["config"], composer.explicit_keys(typed)
+    config, given = run["config"], composer.explicit_keys(wishes)
     flat, explicit = flatten(config), set(run.get("explicit", ()))
     keys = {key for key in flat if under(key, _ALWAYS)} | {key for key in explicit if under(key, _IF_EXPLICIT)}
-    strategy = composer.compose(typed, lenient=True).hydra.runtime.choices.strategy
+    strategy = composer.composition(wishes).hydra.hydra.runtime.choices.strategy
     if strategy == run["strategy"] or not any(run["steps"]):
         method = {key for key in explicit if not under(key, _FIXED + _NEVER)}
         # A rate means something only to its own optimizer.
-        method = method - {"lr"} if "optimizer" in given else method | ({"optimizer"} if "lr" in method else set())
-        keys |= method
-    values = flat | config["choices"]
+        keys |= method - {"lr"} if "optimizer" in given else method | ({"optimizer"} if "lr" in method else set())
     if "protect" in keys:  # its options merge into one node, so the config does not name them
         keys |= {key for key in flat if under(key, ("protect",))}
-    lines = []
-    for key in sorted(keys - given):
-        if key not in values or under(key, tuple(given)):
-            continue
-        if "${" in str(values[key]) or key.endswith("_target_"):
+    values = flat | config["choices"]
+    inherited = {key: values[key] for key in sorted(keys) if key in values and not under(key, tuple(given))}
+    for key, value in inherited.items():
+        if "${" in str(value) or key.endswith("_target_"):
             raise UserError(f"{folder} sets {key}, which can run code. If you trust it, give that setting again.")
-        value = values[key]
         options = value if isinstance(value, list) else [value]
         if composer.is_group(key) and (missing := set(options) - set(composer.app.options(key))):
             raise UserError(f"{folder} has {key}={min(missing)}, which is not built in. Add its --config-dir.")
-        lines.append(f"{'++' * key.startswith('protect.')}{key}={spelled(value)}")
-    return lines
+    return inherited

@@ -5,7 +5,6 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-from mindgap.config.composer import Composer
 from mindgap.config.settings import read_settings
 from mindgap.run.plan import Planner
 from mindgap.store.folder import RunFolder
@@ -16,7 +15,7 @@ from mindgap.support.errors import UserError
 
 @contextmanager
 def kept_rows(run: RunFolder, summary: Summary) -> Iterator[Kept]:
-    """Jobs of a sweep, runs on the papers' sets and runs of format 1 keep no rows, so their data are read again."""
+    """Where a run kept no rows, its data are read again."""
     if kept := read_kept(run.path):
         yield kept
         return
@@ -25,7 +24,7 @@ def kept_rows(run: RunFolder, summary: Summary) -> Iterator[Kept]:
     from mindgap.data.examples import Examples  # imports torch
     from mindgap.training.keeping import keep_rows
 
-    settings = read_settings(Composer().settings([]).config | summary["config"])
+    settings = read_settings(summary["config"])
     try:
         sequence, fingerprint = Planner().tasks(settings, summary["split"])
     except UserError as error:

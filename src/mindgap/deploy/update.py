@@ -4,8 +4,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 
-from mindgap.config.composer import Composer, Request
-from mindgap.config.hydra_app import quoted
+from mindgap.config.composer import Composer, Request, Wishes
 from mindgap.data.sources import load_dataset
 from mindgap.deploy.inherited import inherited_settings, refuse_fixed_settings
 from mindgap.deploy.joining import join
@@ -15,7 +14,7 @@ from mindgap.run.job import run_plan
 from mindgap.run.plan import Plan, plan_of
 from mindgap.store.folder import RunFolder
 from mindgap.store.identity import INPUTS, changed_inputs
-from mindgap.store.summary import Summary
+from mindgap.store.summary import Description, Summary
 from mindgap.support.errors import UserError
 from mindgap.support.process import data_root
 
@@ -23,7 +22,7 @@ from mindgap.support.process import data_root
 def update(composer: Composer, run: Path, data: Path, out: Path, typed: Sequence[str]) -> Summary:
     earlier = _with_a_model(RunFolder(run))
     _require_own_place(out, run, data)
-    request = _request(composer, earlier, run, data, typed)
+    request = _request(composer, earlier, run, data, typed, RunFolder(out).description())
     settings = request.settings.data
     with kept_rows(RunFolder(run), earlier) as kept:
         shape = kept.test.inputs.shape[1:]
@@ -38,7 +37,7 @@ def update(composer: Composer, run: Path, data: Path, out: Path, typed: Sequence
         plan = plan_of(request, *join(earlier, kept, new, data), "stable")
         plan.description["lineage"] = [*earlier.get("lineage", ()), earlier["id"]]
         _require_same_update(RunFolder(out), plan)
-        return run_plan(composer, request, plan, RunFolder(out), configure_logging=True)
+        return run_plan(composer, plan, RunFolder(out))
 
 
 def _with_a_model(run: RunFolder) -> Summary:
@@ -52,7 +51,8 @@ def _require_own_place(out: Path, *inputs: Path) -> None:
     for other in inputs:
         if out.resolve().is_relative_to(other.resolve()):
             raise UserError(f"--out {out} is within {other}, which an update never changes. Choose a new folder.")
-    if out.exists() and not RunFolder(out).description() and (out.is_file() or any(out.glob("[!.]*"))):
+    folder = RunFolder(out)
+    if out.is_file() or (not folder.description() and folder.foreign(path.name for path in out.glob("[!.]*"))):
         raise UserError(f"--out {out} exists, and is not an update to resume. Choose a new folder.")
 
 
@@ -63,15 +63,18 @@ def _require_same_update(out: RunFolder, plan: Plan) -> None:
         raise UserError(f"--out {out.path} holds another run: {differing} differ. Choose a new folder.")
 
 
-def _request(composer: Composer, earlier: Summary, run: Path, data: Path, typed: Sequence[str]) -> Request:
+def _request(
+    composer: Composer, earlier: Summary, run: Path, data: Path, typed: Sequence[str], begun: Description | None
+) -> Request:
+    """`begun` describes the update that is in its folder already."""
     refuse_fixed_settings(composer, typed)
-    given = composer.explicit_keys(typed)
-    defaults = {"strategy": "steady", "memory": "carried", "steps": earlier["steps"][-1]}
-    own = [f"{key}={value}" for key, value in defaults.items() if value and key not in given]
-    own += ["benchmark=folder", "benchmark.cut=given", f"data.path={quoted(str(data))}", f"init={quoted(str(run))}"]
-    own += typed
-    request = request_run(composer, own, inherited_settings(composer, earlier, run, own))
+    given = composer.explicit_keys(Wishes(typed))
+    usual = {"strategy": "steady", "memory": "carried", "steps": earlier["steps"][-1]}
+    own = {key: value for key, value in usual.items() if value and key not in given}
+    own |= {"benchmark": "folder", "benchmark.cut": "given", "data.path": str(data), "init": str(run)}
+    request = request_run(composer, typed, inherited_settings(composer, earlier, run, Wishes(typed, own)) | own)
+    if begun and (defaults := begun.get("defaults")):
+        request = composer.request(replace(request.wishes, defaults=defaults))
     if not isinstance(steps := request.settings.steps, int) or not steps:
         raise UserError(f"steps={steps}: an update learns one task, so give one whole number ≥ 1.")
-    overrides = [*request.overrides, f"steps=[{'0,' * len(earlier['steps'])}{steps}]"]
-    return replace(request, settings=composer.settings(overrides), overrides=overrides)
+    return request.changed(steps=[*[0] * len(earlier["steps"]), steps])

@@ -1,22 +1,17 @@
 """A Watcher's files. Users keep their own in the same folder, and those are never replaced or moved."""
 
-from contextlib import suppress
 from itertools import count
 from pathlib import Path
 
-from mindgap.loops.arguments import BENCHMARK
-from mindgap.metrics.history import Row
 from mindgap.run.results import write_results
 from mindgap.store.folder import OBSERVATIONS, RunFolder
-from mindgap.store.predictions import Prediction
 from mindgap.store.record import Record
-from mindgap.store.summary import Description, Summary, read_checked
+from mindgap.store.summary import Description, Summary
 from mindgap.support.console import notice
 from mindgap.support.errors import UserError
 from mindgap.support.files import absolute, write_json
 
 _NAMES = ("run.json", *OBSERVATIONS)
-_HEADERS = {"history.csv": Row._fields, "scalars.csv": ("step", "name", "value"), "predictions.csv": Prediction._fields}
 
 
 class WatcherFiles:
@@ -37,7 +32,7 @@ class WatcherFiles:
 
     def write_results(self, record: Record) -> Summary:
         self._make_way()
-        if record.predictions and self._is_foreign("predictions.csv"):
+        if record.predictions and self.folder.foreign(["predictions.csv"], watcher=True):
             record.predictions = []
             record.notes.append("predictions.csv was not written, because the folder has another file of that name.")
             notice(record.notes[-1])
@@ -58,26 +53,8 @@ class WatcherFiles:
 
     def _taken(self) -> Path | None:
         """A file that is in the way. A run can do without its predictions."""
-        return next((self.folder / n for n in _NAMES if n != "predictions.csv" and self._is_foreign(n)), None)
+        return next(iter(self.folder.foreign((n for n in _NAMES if n != "predictions.csv"), watcher=True)), None)
 
     def _own(self) -> list[str]:
-        return [name for name in _NAMES if (self.folder / name).exists() and not self._is_foreign(name)]
-
-    def _is_foreign(self, name: str) -> bool:
-        path = self.folder / name
-        if not path.exists():
-            return False
-        if name == "accuracy.png":  # drawn just before the summary is written
-            return not self._describes_a_watcher("summary.json")
-        if name not in _HEADERS:
-            return not self._describes_a_watcher(name)
-        if not (path.is_file() and any(map(self._describes_a_watcher, ("run.json", "summary.json")))):
-            return True
-        with path.open("rb") as file:
-            return file.readline(200).strip() != ",".join(_HEADERS[name]).encode()
-
-    def _describes_a_watcher(self, name: str) -> bool:
-        with suppress(UserError, OSError):
-            description = read_checked(self.folder / name, Description)
-            return description is not None and description["benchmark"] == BENCHMARK
-        return False
+        foreign = self.folder.foreign(_NAMES, watcher=True)
+        return [name for name in _NAMES if (self.folder / name).exists() and self.folder / name not in foreign]

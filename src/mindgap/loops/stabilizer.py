@@ -19,7 +19,7 @@ from mindgap.methods.protect.protections import ALL
 from mindgap.methods.protect.protector import Protector, ProtectorState
 from mindgap.methods.protect.statistics import thaw_statistics
 from mindgap.methods.rehearsal import Rehearsal
-from mindgap.store.formats import FORMAT, check_format
+from mindgap.store.migrations import FORMAT, check_format
 from mindgap.support.errors import UserError
 from mindgap.support.randomness import generator
 

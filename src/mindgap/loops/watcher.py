@@ -6,7 +6,6 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 from torch import distributed, nn
 from torch.utils.data import DataLoader
 
@@ -15,11 +14,10 @@ from mindgap.loops.arguments import check_test_sets, describe_watched
 from mindgap.loops.files import WatcherFiles
 from mindgap.loops.reading import leaving_randomness_alone, read
 from mindgap.methods.batches import Source, unwrapped
-from mindgap.metrics.accuracy import has_collapsed
-from mindgap.metrics.history import LIVE, Row
+from mindgap.metrics.history import LIVE
 from mindgap.store.identity import digest
 from mindgap.store.predictions import Prediction
-from mindgap.store.record import Record
+from mindgap.store.record import Look, Record
 from mindgap.store.summary import Summary
 from mindgap.support.console import notice
 from mindgap.support.errors import UserError
@@ -131,19 +129,14 @@ class Watcher:
             record.diverged_at = step
         if record.diverged_at is not None:
             return answers
-        while record.history and record.history[-1].step == step:  # the weights may have been changed since
-            record.history.pop()
-        record.history += [
-            Row(step, task, seen, name, int((predicted == own.labels).sum()), len(own.labels))
-            for seen, own in enumerate(answers, start=1)
-            for name, predicted in own.predicted.items()
-        ]
+        record.add(self._as_look(answers))
         if task_end:
             self._note_doubts(task, answers[-1])
-            predicted = np.concatenate([own.predicted[LIVE] for own in answers])
-            if step and record.collapsed_at is None and has_collapsed(predicted, _labels(answers)):
-                record.collapsed_at = step
         return answers
+
+    def _as_look(self, answers: list[Answers]) -> Look:
+        predicted = {name: [own.predicted[name] for own in answers] for name in self._record.readouts}
+        return Look(sum(self._steps), len(answers), [own.labels for own in answers], predicted)
 
     def _compare_rows(self, answers: list[Answers]) -> None:
         """Negative flips; and at the very end, each row's answers before and after."""
@@ -156,8 +149,7 @@ class Watcher:
             )
         if not comparable or not any(self._steps):
             record.was_right = {}
-        predicted = {name: np.concatenate([own.predicted[name] for own in answers]) for name in record.readouts}
-        record.end_task(task, {name: own == _labels(answers) for name, own in predicted.items()})
+        record.end_task(self._as_look(answers))
         if 1 < task == len(self._test_sets) and comparable and not any(own.per_token for own in answers):
             first = record.readouts[0]
             for index, now in enumerate(answers):
@@ -199,10 +191,6 @@ class Watcher:
             self._record.notes.append(text)
             if self._files:
                 notice(text)
-
-
-def _labels(answers: list[Answers]) -> np.ndarray:
-    return np.concatenate([own.labels for own in answers])
 
 
 def _is_distributed() -> bool:

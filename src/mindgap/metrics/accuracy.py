@@ -6,7 +6,7 @@ from itertools import pairwise
 from typing import Any, cast
 
 import numpy as np
-from typing_extensions import NotRequired, TypedDict
+from typing_extensions import TypedDict
 
 from mindgap.metrics.history import Curves
 
@@ -32,12 +32,11 @@ class Metrics(TypedDict):
     worst_drop_per_switch: list[float | None] | None
     recovery_steps: list[list[int | None]] | None
     safe_after: list[int | None] | None
-    # Not in the files of format 1.
-    transient_drop: NotRequired[float | None]
-    negative_flips: NotRequired[float | None]
-    final_test_acc: NotRequired[float | None]
-    worst_drop_per_task: NotRequired[list[float | None] | None]
-    flips_per_switch: NotRequired[list[float | None] | None]
+    transient_drop: float | None
+    negative_flips: float | None
+    final_test_acc: float | None
+    worst_drop_per_task: list[float | None] | None
+    flips_per_switch: list[float | None] | None
 
 
 def _number(value: Any) -> float | None:

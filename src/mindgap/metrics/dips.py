@@ -10,8 +10,6 @@ from mindgap.metrics.accuracy import (
     RECOVERED_WITHIN,
     Metrics,
     drops_after_switches,
-    transient_drop,
-    worst_drop_per_task,
 )
 from mindgap.metrics.history import Curves
 
@@ -69,12 +67,6 @@ def recovery_in_words(cases: Sequence[int | None]) -> str:
     if never := len(cases) - len(back):
         return f"{never} of {len(cases)} never" if len(cases) > 1 else "never"
     return "-" if not back else f"within {max(back)} step{'s' * (max(back) > 1)}" if max(back) else "no dip"
-
-
-def add_newer_metrics(metrics: Metrics, curves: Curves) -> None:
-    """Fill in what the summaries of format 1 lack, as far as their histories tell."""
-    if metrics["final_acc_per_task"] and metrics.get("worst_drop_per_task") is None:
-        metrics["worst_drop_per_task"], metrics["transient_drop"] = worst_drop_per_task(curves), transient_drop(curves)
 
 
 def unresolved_dip(curves: Curves) -> str | None:

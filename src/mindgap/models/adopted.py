@@ -32,31 +32,31 @@ class Adopted(Backbone):
         self.found = heads.Head()
         try:
             with observing(self):
-                self.survey = heads.survey(self, self.probe)
+                self.anatomy = heads.dissect(self, self.probe)
         except UserError:
             raise
         except Exception as error:
             raise UserError(f"{type(module).__name__} does not take rows of shape {tuple(shape)}: {error}") from error
-        self.width = self.survey.outputs
-        self.row_values = self.survey.image_values
-        self.cut(as_released=not self.survey.last_linear.layers and classes not in (None, self.survey.outputs))
+        self.width = self.anatomy.outputs
+        self.row_values = self.anatomy.image_values
+        self.cut(at_last_linear=not self.anatomy.last_linear.layers and classes not in (None, self.anatomy.outputs))
 
     @property
     def head_name(self) -> str | None:
         """Of the head's last layer in the module."""
         return self.found.layers[-1].partition(".")[2] if self.found.layers else None
 
-    def cut(self, as_released: bool) -> None:
-        """Take the head out. The first release took out the last Linear layer, or nothing, and what it stored stays
-        so. Where that differs, the buffer `layout` tells a `state_dict` of today from one of then."""
+    def cut(self, at_last_linear: bool) -> None:
+        """Take the head out; or else only a last Linear layer, if there is one. Where the two differ, the buffer
+        `layout` marks a `state_dict` of the first kind."""
         if self.found.stays:
-            self.set_rows(self.survey.outputs)
+            self.set_rows(self.anatomy.outputs)
         self._swap(self.taken)
-        self.found = self.survey.last_linear if as_released else self.survey.head
+        self.found = self.anatomy.last_linear if at_last_linear else self.anatomy.head
         leaving = () if self.found.stays else self.found.layers
-        self.taken = self._swap({name: _Tap(self.get_submodule(name), self.survey.outputs) for name in leaving})
-        self.width = self.found.width or self.survey.outputs
-        self.register_buffer("layout", None if self.found == self.survey.last_linear else torch.tensor(2))
+        self.taken = self._swap({name: _Tap(self.get_submodule(name), self.anatomy.outputs) for name in leaving})
+        self.width = self.found.width or self.anatomy.outputs
+        self.register_buffer("layout", None if self.found == self.anatomy.last_linear else torch.tensor(2))
 
     def new_head(self, kind: str, classes: int) -> nn.Linear:
         if not self.found.stays:
@@ -121,8 +121,8 @@ class Adopted(Backbone):
         """A copy of the module as its library would build it for that many classes, with this head in its own keys."""
         twin = copy.deepcopy(self)
         twin._swap(twin.taken)
-        for name in self.survey.idle:
-            heads.write_rows(twin.get_submodule(name), self.survey.outputs, weight[:, :0], bias)
+        for name in self.anatomy.idle:
+            heads.write_rows(twin.get_submodule(name), self.anatomy.outputs, weight[:, :0], bias)
         widths = [self._width_of(layer) for layer in self.taken.values()]
         for layer, share in zip(twin.taken.values(), weight.split(widths or [self.width], dim=1), strict=False):
             heads.write_rows(layer, len(self.taken_head()[1]), share, bias)

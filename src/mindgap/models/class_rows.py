@@ -8,8 +8,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from mindgap.models.checkpoint_file import some
 from mindgap.models.classifier import Classifier, CosineHead, observing, unit_length
-from mindgap.models.matching import some
 from mindgap.support.console import notice
 from mindgap.support.errors import UserError
 

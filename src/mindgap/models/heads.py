@@ -25,10 +25,10 @@ class Head:
 
 
 @dataclass(frozen=True)
-class Survey:
+class Anatomy:
     outputs: int
     head: Head
-    last_linear: Head  # what the first release took for the head
+    last_linear: Head  # the last Linear layer, if it has as many outputs as the model
     idle: tuple[str, ...]  # layers with a row for each class that predicting never calls, such as auxiliary heads
     image_values: int  # in a row, as the first convolution gets it
 
@@ -41,7 +41,7 @@ class _Call:
     outputs: Tensor
 
 
-def survey(model: nn.Module, forward: Forward) -> Survey:
+def dissect(model: nn.Module, forward: Forward) -> Anatomy:
     """By watching the model run, and by feeding it made-up outputs of its last layers. Weights play no part."""
     calls: list[_Call] = []
 
@@ -61,7 +61,7 @@ def survey(model: nn.Module, forward: Forward) -> Survey:
     called = {call.name for call in calls}
     idle = [name for name, layer in model.named_modules() if name not in called and _rows(layer) == scores.shape[1]]
     images = (call.inputs[1:].numel() for call in calls if isinstance(call.layer, nn.Conv2d))
-    return Survey(scores.shape[1], head, last_linear, tuple(idle), next(images, 0))
+    return Anatomy(scores.shape[1], head, last_linear, tuple(idle), next(images, 0))
 
 
 def _find_head(model: nn.Module, forward: Forward, calls: list[_Call], shape: torch.Size, last_linear: Head) -> Head:

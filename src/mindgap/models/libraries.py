@@ -1,15 +1,21 @@
-"""Building timm's and torchvision's classifiers, and what each expects of its input."""
+"""Building timm's and torchvision's classifiers: their weights, and what each expects of its input."""
 
-from contextlib import nullcontext
+import os
+import sys
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, nullcontext, suppress
 from dataclasses import dataclass
-from typing import Any
+from pathlib import Path
+from typing import Any, NoReturn
 
 import torch
+from filelock import FileLock
 from torch import nn
 
-from mindgap.models.downloads import fetching
 from mindgap.models.preparation import Preprocessing
+from mindgap.store.identity import digest
 from mindgap.support.errors import UserError
+from mindgap.support.process import leaving_environment, offline, replaced
 
 Arguments = dict[str, Any]
 
@@ -85,3 +91,38 @@ def torchvision_model(name: str, pretrained: bool, size: int | None, arguments: 
     crop = round(expects.crop_size[0] / expects.resize_size[0], 3)
     usual = Preprocessing(size=[size, size], crop=min(crop, 1.0), mean=list(expects.mean), std=list(expects.std))
     return module, Origin("torchvision", name, arguments, usual)
+
+
+@contextmanager
+def obeying_offline() -> Iterator[None]:
+    """Models fetch their weights through torch.hub or huggingface_hub. Only the latter has an offline mode."""
+    with ExitStack() as undo:
+        if offline():
+            undo.enter_context(replaced(torch.hub, "urlopen", _refuse))
+            undo.enter_context(leaving_environment())
+            os.environ["HF_HUB_OFFLINE"] = "1"
+            if constants := sys.modules.get("huggingface_hub.constants"):  # it reads the variable only on import
+                undo.enter_context(replaced(constants, "HF_HUB_OFFLINE", True))
+        yield
+
+
+def _refuse(*_: object, **__: object) -> NoReturn:
+    raise OSError("MINDGAP_OFFLINE is set, and the file is not cached")
+
+
+@contextmanager
+def fetching(name: str) -> Iterator[None]:
+    """One process at a time builds the pretrained model `name`, so the others find its weights in the cache."""
+    with ExitStack() as undo:
+        with suppress(OSError):  # nothing can be fetched into a read-only cache anyway
+            Path(torch.hub.get_dir()).mkdir(parents=True, exist_ok=True)
+            undo.enter_context(FileLock(Path(torch.hub.get_dir(), f".mindgap-{digest(name)}.lock")))
+        try:
+            with obeying_offline():
+                yield
+        except (OSError, RuntimeError) as error:
+            uncached = offline() and isinstance(error, OSError)
+            reason = "MINDGAP_OFFLINE is set, and they are not cached" if uncached else str(error).splitlines()[0]
+            raise UserError(
+                f"The weights of {name} could not be fetched ({reason}). model.pretrained=false needs none."
+            ) from error

@@ -1,13 +1,11 @@
 """`mindgap.train`."""
 
-import os
 import signal
 import sys
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
-from unittest.mock import patch
 
 import torch
 
@@ -20,6 +18,7 @@ from mindgap.run.random_state import leaving_random_state
 from mindgap.store.summary import Summary
 from mindgap.support.errors import Interrupted, UserError
 from mindgap.support.files import absolute
+from mindgap.support.process import leaving_environment, replaced
 
 
 @dataclass(frozen=True)
@@ -50,13 +49,13 @@ def train(
     """
     if isinstance(overrides, str) or not all(isinstance(line, str) for line in overrides):
         raise UserError(f"overrides={overrides!r}: give a list of texts, such as ['strategy=lpr', 'lr=0.5'].")
-    arguments = [*overrides, *([f"hydra.run.dir={absolute(folder)}"] if folder else [])]
     try:
         with _leaving_the_process_as_it_was():
-            composer, typed, multirun = read_command_line(arguments, config_dir=config_dir)
+            composer, typed, multirun = read_command_line(overrides, config_dir=config_dir)
             if multirun or {"-m", "--multirun"} & set(overrides):
                 raise UserError("mindgap.train makes one run. For a sweep, call it in a loop, or use the command.")
-            summary, run_folder = run_request(composer, request_run(composer, typed), configure_logging=False)
+            request, place = request_run(composer, typed), absolute(folder) if folder else None
+            summary, run_folder = run_request(composer, request, place, configure_logging=False)
     except Interrupted as stop:
         signal.raise_signal(stop.signal_number)  # the checkpoint is saved, so now the caller's own handler may act
         raise
@@ -69,8 +68,8 @@ def _leaving_the_process_as_it_was() -> Iterator[None]:
     try:
         with (
             leaving_random_state(),
-            patch.dict(os.environ),
-            patch.object(sys, "path", sys.path.copy()),
+            leaving_environment(),
+            replaced(sys, "path", sys.path.copy()),
             apart_from_the_callers_hydra(),
         ):
             yield

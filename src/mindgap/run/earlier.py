@@ -2,39 +2,31 @@
 
 import os
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 
-from mindgap.config.arguments import expand_model, spelled
-from mindgap.config.composer import Composer, Request, UnusedKey
+from mindgap.config.arguments import expand_model
+from mindgap.config.composer import Composer, Request, Wishes
 from mindgap.config.settings import Settings
 from mindgap.run.trust import require_harmless
 from mindgap.store.folder import RunFolder
+from mindgap.store.identity import Flat
 from mindgap.store.summary import Description
 from mindgap.support.errors import UserError
 
 
-def request_run(composer: Composer, typed: Sequence[str], optional: Sequence[str] = ()) -> Request:
-    """A run that starts from another has that one's model, unless the user chooses one.
-
-    The `optional` overrides are left out where none of the parts uses them."""
-    overrides = expand_model(typed)
-    init = composer.compose(overrides, lenient=True).get("init")
-    folder = _run_folder(init)
-    if not folder or not (earlier := folder.summary()):
-        return composer.request(overrides)
-    explicit = composer.explicit_keys(overrides)
-    if not explicit & {"model", "model._target_"}:
-        model, choice = earlier["config"]["model"], earlier["config"]["choices"]["model"]
-        require_harmless({"model": model}, folder.path, "If you trust it, name its model yourself with model=...")
-        own = [f"++model.{key}={spelled(value)}" for key, value in model.items()]
-        overrides = [f"model={choice if choice in composer.app.options('model') else 'custom'}", *own, *overrides]
-    while True:
-        try:
-            return composer.request([*optional, *overrides], {"init_head": earlier.get("head")})
-        except UnusedKey as error:
-            if (used := [line for line in optional if composer.app.parse(line).key != error.key]) == list(optional):
-                raise
-            optional = used
+def request_run(composer: Composer, typed: Sequence[str], inherited: Flat | None = None) -> Request:
+    """A run that starts from another has that one's model, unless the user chooses one."""
+    wishes = Wishes(expand_model(typed), inherited or {})
+    folder = _run_folder(composer.peek(wishes, "init"))
+    if folder and (earlier := folder.summary()):
+        wishes = replace(wishes, init_head=earlier.get("head"))
+        if not composer.explicit_keys(wishes) & {"model", "model._target_"}:
+            model, choice = earlier["config"]["model"], earlier["config"]["choices"]["model"]
+            require_harmless({"model": model}, folder.path, "If you trust it, name its model yourself with model=...")
+            own = {"model": choice if choice in composer.app.options("model") else "custom"}
+            wishes = replace(wishes, inherited=own | {f"model.{k}": v for k, v in model.items()} | wishes.inherited)
+    return composer.request(wishes)
 
 
 def init_description(init: str | None) -> Description | None:

@@ -16,7 +16,6 @@ from mindgap.run.hardware import describe_platform, make_trainer, true_fp32
 from mindgap.run.mirrors import make_mirror
 from mindgap.run.plan import Plan
 from mindgap.run.results import title, write_results
-from mindgap.run.sanity import require_trainable_batches
 from mindgap.run.trained import save_trained
 from mindgap.store.folder import RunFolder
 from mindgap.store.record import Record
@@ -36,7 +35,6 @@ def fit(plan: Plan, folder: RunFolder, *, started: float, stop_file: Path | None
     assert description is not None
     checkpoint = folder / "checkpoint.pt"
     strategy, data = assemble(replace(plan, checkpoint=checkpoint) if checkpoint.exists() else plan)
-    require_trainable_batches(strategy, data)
     description["head"] = strategy.loss.head
     own_data = settings.benchmark.source == "folder"
     looks = settings.eval.every, settings.eval.dense, settings.eval.exact

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from itertools import product
 
-from mindgap.config.composer import Composer, Request, UnusedKey
+from mindgap.config.composer import Composer, Request, UnusedKey, Wishes
 from mindgap.run.earlier import request_run
 from mindgap.store.identity import run_name
 from mindgap.support.errors import UserError
@@ -12,19 +12,21 @@ Choice = dict[str, str]  # a job's overrides, by key
 
 
 @dataclass(frozen=True)
-class Job:
+class GridPoint:
     name: str  # its folder within the sweep's
     request: Request
 
 
-def expand(composer: Composer, overrides: list[str]) -> list[Job]:
+def expand(composer: Composer, overrides: list[str]) -> list[GridPoint]:
     """The command line's grid within the named sweep's, if there is one. A job leaves out a setting that only other
     jobs use, so `strategy=joint,lpr omega=0.1,1` runs `joint` once."""
     typed = _axes(composer, overrides)
-    named = composer.compose([values[0] for key, values in typed.items() if key.startswith(("experiment", "hydra"))])
-    axes = _axes(composer, [f"{key}={value}" for key, value in (named.hydra.sweeper.params or {}).items()]) | typed
-    variants = [{k: v[0] for k, v in _axes(composer, text.split()).items()} for text in named.sweep.variants]
-    jobs: dict[str, Job] = {}
+    named = composer.composition(Wishes([v[0] for key, v in typed.items() if key.startswith(("experiment", "hydra"))]))
+    grid = named.hydra.hydra.sweeper.params or {}
+    axes = _axes(composer, [f"{key}={value}" for key, value in grid.items()]) | typed
+    cases = named.values["sweep"]["variants"]
+    variants = [{key: values[0] for key, values in _axes(composer, text.split()).items()} for text in cases]
+    jobs: dict[str, GridPoint] = {}
     unused: dict[str, UnusedKey] = {}
     used: set[str] = set()
     for values in product(*axes.values()):
@@ -35,7 +37,7 @@ def expand(composer: Composer, overrides: list[str]) -> list[Job]:
             used |= kept.keys()
             name = run_name(request.settings.config)
             if name not in jobs:
-                jobs[name] = Job(composer.job_folder(request, len(jobs)), request)
+                jobs[name] = GridPoint(composer.job_folder(request, len(jobs)), request)
             elif not request.settings.probes.keys() <= jobs[name].request.settings.probes.keys():
                 raise UserError("probes change no result, so they make no sweep. List them all, as probes=[cka,norms].")
     for key in (unused.keys() & typed.keys()) - used:

@@ -5,7 +5,7 @@ import time
 from pathlib import Path
 
 from mindgap.config.composer import Composer, Request
-from mindgap.config.hydra_app import quoted
+from mindgap.config.hydra_app import literal, resolving
 from mindgap.run.earlier import init_files
 from mindgap.run.plan import Plan, Planner
 from mindgap.store.folder import RESULTS, RunFolder
@@ -17,13 +17,18 @@ from mindgap.support.files import write_json
 from mindgap.support.process import offline
 
 
-def run_request(composer: Composer, request: Request, configure_logging: bool) -> tuple[Summary, RunFolder]:
-    """A single run, as a job of Hydra's."""
-    plan, folder = Planner().place(request, composer.run_folder(request))
-    return run_plan(composer, request, plan, folder, configure_logging), folder
+def run_request(
+    composer: Composer, request: Request, path: Path | None = None, *, configure_logging: bool = True
+) -> tuple[Summary, RunFolder]:
+    """A single run, as a job of Hydra's: in `path`, or else in `hydra.run.dir`."""
+    if path is None:
+        with resolving(cfg := composer.hydra_config(request)):
+            path = Path(cfg.hydra.run.dir).absolute()
+    plan, folder = Planner().place(composer, request, path)
+    return run_plan(composer, plan, folder, configure_logging), folder
 
 
-def run_plan(composer: Composer, request: Request, plan: Plan, folder: RunFolder, configure_logging: bool) -> Summary:
+def run_plan(composer: Composer, plan: Plan, folder: RunFolder, configure_logging: bool = True) -> Summary:
     for note in plan.notes:
         notice(note)
     with folder.locked(wait=False):
@@ -31,11 +36,10 @@ def run_plan(composer: Composer, request: Request, plan: Plan, folder: RunFolder
             other = " by another version of mindgap" if made_by_other_version(summary, plan) else ""
             notice(f"This run was already made{other}. To run it again, delete its folder.")
             return summary
-        overrides = [*request.overrides, f"hydra.run.dir={quoted(str(folder.path))}"]
-        composer.app.run(lambda: execute(plan, folder)["metrics"], overrides, configure_logging)
-        summary = folder.summary()
-        assert summary is not None
-        return summary
+        cfg = composer.hydra_config(plan.request)
+        cfg.hydra.run.dir = literal(str(folder.path))
+        composer.app.run(lambda: execute(plan, folder)["metrics"], cfg, configure_logging)
+        return folder.finished()
 
 
 def reconcile(plan: Plan, folder: RunFolder) -> Summary | None:

@@ -8,8 +8,7 @@ from mindgap.run.random_state import leaving_random_state
 from mindgap.run.trained import TrainedModel
 from mindgap.run.trust import require_harmless
 from mindgap.store.folder import RunFolder
-from mindgap.store.formats import check_format
-from mindgap.store.tensors import load_tensors
+from mindgap.store.tensors import read_model
 from mindgap.support.errors import UserError
 
 
@@ -29,12 +28,11 @@ def load_run(folder: Path, remedy: str | None) -> TrainedModel:
         raise UserError(
             f"{run.path} holds no model: " + ("the run left none." if summary else "no run finished there.")
         )
-    config, saved = summary["config"], load_tensors(run / "model.pt")
-    check_format(saved, run / "model.pt")
+    config, saved = summary["config"], read_model(run / "model.pt")
     model, readout = config["model"], config["readouts"][summary["readout"]]
     if remedy is not None:
         require_harmless({"model": model, "readout": readout}, run.path, remedy)
-    model = stored_model(model, saved.get("built_by", saved["format"]))
+    model = stored_model(model | ({"pretrained": False} if "pretrained" in model else {}), saved)
     with leaving_random_state():  # building a network draws its weights
         facts = saved["shape"], saved["classes"], summary["head"], config["freeze"], saved.get("built_for")
         network = build_network(model, *facts)

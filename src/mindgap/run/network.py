@@ -1,8 +1,9 @@
 """From a model's settings to a network, with the weights that it starts from."""
 
 import inspect
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import torch
@@ -14,13 +15,17 @@ from mindgap.data.examples import Examples
 from mindgap.methods.readouts import NearestClassMean, Readout
 from mindgap.models.adopted import Adopted, from_timm
 from mindgap.models.checkpoint_file import Checkpoint
-from mindgap.models.checkpoints import follow_layout, load_initial
+from mindgap.models.class_rows import load_rows, row_names
 from mindgap.models.classifier import Backbone, Classifier
-from mindgap.models.downloads import obeying_offline
+from mindgap.models.importer import import_weights
+from mindgap.models.libraries import obeying_offline
+from mindgap.models.preparation import as_settings, preprocessing
+from mindgap.models.weights import follow_layout, load_backbone, replacing_head
 from mindgap.run.earlier import init_description, init_files
 from mindgap.run.plan import Plan
 from mindgap.run.trained import input_range, linear_form
-from mindgap.store.tensors import read_checkpoint
+from mindgap.store.migrations import upgrade_model
+from mindgap.store.tensors import load_checkpoint, read_checkpoint
 from mindgap.support.console import notice
 from mindgap.support.errors import UserError
 from mindgap.support.randomness import generator
@@ -31,26 +36,37 @@ _HEAD, _MEANS = (f"{kind.__module__}.{kind.__name__}" for kind in (Readout, Near
 
 
 def initial_network(plan: Plan, head: str) -> Classifier:
-    settings, dataset, model = plan.settings, plan.sequence.dataset, plan.settings.model
-    if plan.checkpoint and (saved := read_checkpoint(plan.checkpoint))["format"] == 1:
-        return _as_the_first_release_built_it(plan, head, saved.get("strategy", {}))
-    checkpoint, names, built_for = None, None, None
-    if files := init_files(settings):
-        checkpoint = Checkpoint.read(files[0])
-        names = _init_classes(settings.init_classes, dataset.classes)
+    settings, dataset = plan.settings, plan.sequence.dataset
+    resumed = read_checkpoint(plan.checkpoint) if plan.checkpoint else {}
+    facts = resumed.get("facts", {}) | {"input_range": input_range(dataset.inputs)}
+
+    def build(model: Node, built_for: int | None = None) -> Classifier:
+        torch.manual_seed(settings.seed)  # the backbone is drawn first, so it is the same under either head
+        network = build_network(model, dataset.inputs.shape[1:], dataset.classes, head, settings.freeze, built_for)
+        network.facts = facts | network.facts
+        return network
+
+    if facts.get("data_classes_only"):  # so `init` has no say in its shape, and the checkpoint brings the weights
+        network = build(stored_model(settings.model, facts))
+        follow_layout(network, {key.removeprefix("model."): value for key, value in resumed["strategy"].items()})
+        return network
+    if not (files := init_files(settings)):
+        if plan.steps[0] == 0:
+            notice("The first task has 0 steps and there is no init, so it is scored with an untrained head.")
+        return build(settings.model)
+    path, content = files[0], load_checkpoint(files[0])
+    names = _init_classes(settings.init_classes, dataset.classes)
+    if isinstance(content, dict) and "live_state_dict" in content:
+        saved = upgrade_model(content, path)
+        names = saved["classes"] if names is None else names
+        facts |= {"native_size": True} if saved.get("native_size") else {}
+        network = build(stored_model(settings.model, facts), saved.get("built_for") or len(names))
+        _take_over(plan, network, saved, names, path)
+    else:
+        checkpoint = Checkpoint.of(path, content)
         names = checkpoint.class_names() if names is None else names
-        built_for = checkpoint.content.get("built_for") or len(names or ())
-        if model["_target_"].startswith(Adopted.__module__):  # the checkpoint replaces every pretrained weight
-            model = model | {"pretrained": False}
-    torch.manual_seed(settings.seed)  # the backbone is drawn first, so it is the same under either head
-    network = build_network(model, dataset.inputs.shape[1:], dataset.classes, head, settings.freeze, built_for)
-    network.facts["input_range"] = input_range(dataset.inputs)
-    if checkpoint is not None:
-        load_initial(network, checkpoint, names, weights=settings.init_weights, examples=_evidence(plan, network))
-        if names != []:
-            _go_on_from_what_was_served(plan, network, checkpoint)
-    elif plan.steps[0] == 0:
-        notice("The first task has 0 steps and there is no init, so it is scored with an untrained head.")
+        network = build(stored_model(settings.model, facts), len(names or ()))
+        import_weights(network, checkpoint, names, weights=settings.init_weights, examples=_evidence(plan, network))
     return network
 
 
@@ -70,20 +86,12 @@ def build_network(
     return network
 
 
-def stored_model(node: Node, format_number: int) -> Node:
-    """The settings that build a model for stored weights: with none of its own, and as it was built then."""
-    node = node | ({"pretrained": False} if "pretrained" in node else {})
-    is_timms = node["_target_"].endswith(from_timm.__name__)
-    return node | {"img_size": None} if format_number == 1 and is_timms else node  # it was never built for another size
-
-
-def _as_the_first_release_built_it(plan: Plan, head: str, state: dict[str, Tensor]) -> Classifier:
-    """For a run that it left half-way. The checkpoint brings the weights."""
-    dataset, model = plan.sequence.dataset, stored_model(plan.settings.model, 1)
-    network = build_network(model, dataset.inputs.shape[1:], dataset.classes, head, plan.settings.freeze)
-    network.facts |= {"input_range": input_range(dataset.inputs), "built_by": 1}
-    follow_layout(network, {key.removeprefix("model."): value for key, value in state.items()})
-    return network
+def stored_model(node: Node, facts: Mapping[str, Any]) -> Node:
+    """The settings that build a model for stored weights: a library's without its own, and at the size it had."""
+    if not node["_target_"].startswith(Adopted.__module__):
+        return node
+    native = facts.get("native_size") and node["_target_"].endswith(from_timm.__name__)
+    return node | {"pretrained": False} | ({"img_size": None} if native else {})
 
 
 def _parameters(node: Node) -> set[str]:
@@ -107,24 +115,35 @@ def _evidence(plan: Plan, network: Classifier) -> Iterator[tuple[Tensor, Tensor]
     yield from train.chunks(np.sort(generator(0, "evidence").permutation(train.rows(1))[:ROWS_AS_EVIDENCE]))
 
 
-@torch.no_grad()
-def _go_on_from_what_was_served(plan: Plan, network: Classifier, checkpoint: Checkpoint) -> None:
+def _take_over(plan: Plan, network: Classifier, saved: dict[str, Any], names: list[str], path: Path) -> None:
+    """From a run's `model.pt`."""
+    then, now = (as_settings(own) for own in (saved.get("preprocessing", {}), preprocessing(network)))
+    if "preprocessing" in saved and then != now:
+        had, has = (" ".join(own) or "no model.mean or model.std" for own in (then, now))
+        notice(f"{path} was trained with {had}, but this run has {has}. Give it the same model settings.")
+    with replacing_head(network) as fresh_head:
+        head = load_backbone(network, saved["state_dict"], path)
+        fresh_head()
+        if names:
+            load_rows(network, head, row_names(network, head, names, path, ()), path, keep_all=True)
+            _go_on_from_what_was_served(plan, network, saved)
+
+
+def _go_on_from_what_was_served(plan: Plan, network: Classifier, saved: dict[str, Any]) -> None:
     """A run that answered by class means hands them on as the head, if the new run answers by its head."""
     earlier = init_description(plan.settings.init)
-    if not earlier or not checkpoint.is_a_runs:
+    if not earlier:
         return
     readouts = earlier["config"]["readouts"]
     then, now = readouts[earlier["config"]["choices"]["readouts"][0]], next(iter(plan.settings.readouts.values()))
     if then["_target_"] == now["_target_"] == _HEAD:
         return
-    features, labels = checkpoint.content["memory"]
+    features, labels = saved["memory"]
     fits = network.head_kind == "linear" and not network.backbone.own_head() and len(labels)
     if not fits or (then["_target_"], now["_target_"]) != (_MEANS, _HEAD):
         notice(f"Step 0 has the weights of {plan.settings.init}, but this run's read-out and memory.")
         return
-    index = torch.tensor(
-        [network.classes.index(n) if n in network.classes else -1 for n in checkpoint.content["classes"]]
-    )
+    index = torch.tensor([network.classes.index(n) if n in network.classes else -1 for n in saved["classes"]])
     kept = index[labels] >= 0
     means = NearestClassMean(normalize=bool(then.get("normalize")))
     weight, bias, known = linear_form(network, means, features[kept], index[labels][kept])

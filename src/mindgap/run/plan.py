@@ -1,12 +1,15 @@
 """All that can be known of a run before torch is imported: its data, its tasks and its description."""
 
+import glob
 import uuid
+from contextlib import suppress
 from dataclasses import dataclass, replace
+from functools import cache
 from pathlib import Path
 
 import numpy as np
 
-from mindgap.config.composer import Request
+from mindgap.config.composer import Composer, Request
 from mindgap.config.settings import Settings
 from mindgap.data.dataset import Dataset
 from mindgap.data.sources import load_dataset
@@ -23,11 +26,15 @@ from mindgap.support.process import data_root
 
 @dataclass(frozen=True)
 class Plan:
-    settings: Settings
+    request: Request
     sequence: TaskSequence
     description: Description
     notes: list[str]  # what the user should know before it starts
     checkpoint: Path | None = None  # that it goes on from
+
+    @property
+    def settings(self) -> Settings:
+        return self.request.settings
 
     @property
     def steps(self) -> list[int]:
@@ -67,7 +74,19 @@ def plan_of(request: Request, sequence: TaskSequence, data_fingerprint: str, spl
             "init": fingerprints.files_digest(files) if (files := init_files(settings)) else None,
         },
     )
-    return Plan(settings, sequence, description, notes)
+    if request.wishes.defaults:
+        description["defaults"] = request.wishes.defaults
+    return Plan(request, sequence, description, notes)
+
+
+def as_it_began(composer: Composer, request: Request, earlier: Description | None) -> Request:
+    """The request under the defaults that `earlier` began with, if that makes it the same run."""
+    if earlier and (defaults := earlier.get("defaults")):
+        with suppress(UserError):
+            then = composer.request(replace(request.wishes, defaults=defaults))
+            if settings(then.settings.config) == settings(earlier["config"]):
+                return then
+    return request
 
 
 class Planner:
@@ -75,20 +94,24 @@ class Planner:
 
     def __init__(self) -> None:
         self._key: object = None
+        self._description = cache(RunFolder.description)  # every job of a sweep looks at its neighbours
 
-    def place(self, request: Request, folder: Path) -> tuple[Plan, RunFolder]:
+    def place(self, composer: Composer, request: Request, folder: Path) -> tuple[Plan, RunFolder]:
         """The plan, and its folder. Where that has its default name and is new, the run may lie beside it under
-        another name, from before its data moved."""
+        another name, from before its data moved or a default changed."""
         asked, config = RunFolder(folder), request.settings.config
-        plan = self.plan(request, earlier := asked.description())
+        earlier = asked.description()
         if not earlier and folder.as_posix().endswith(run_name(config)):
-            for beside in map(RunFolder, sorted(folder.parent.glob(f"{folder.name.rpartition('_')[0]}_*"))):
-                other = beside.description()
-                if other and settings(other["config"]) == settings(config):
-                    as_there = self.plan(request, other)
-                    if identity(as_there.description) == identity(other):
-                        return as_there, beside
-        return plan, asked
+            pattern = f"{glob.escape(config['choices']['strategy'])}_*seed{config['seed']}_*"
+            for beside in map(RunFolder, sorted(folder.parent.glob(pattern))):
+                with suppress(UserError):  # a damaged neighbour is no concern of this run
+                    other = self._description(beside)
+                    then = as_it_began(composer, request, other)
+                    if other and settings(other["config"]) == settings(then.settings.config):
+                        as_there = self.plan(then, other)
+                        if identity(as_there.description) == identity(other):
+                            return as_there, beside
+        return self.plan(as_it_began(composer, request, earlier), earlier), asked
 
     def plan(self, request: Request, earlier: Description | None = None) -> Plan:
         """Unless `data.split` says otherwise, data that `earlier` or the `init` run has used keep that run's split."""

@@ -6,13 +6,13 @@ from rich import box
 from rich.table import Table
 
 from mindgap.metrics.accuracy import Metrics
-from mindgap.metrics.dips import add_newer_metrics, recoveries, recovery_in_words
+from mindgap.metrics.dips import recoveries, recovery_in_words
 from mindgap.metrics.glossary import TERMS, in_words, role, terms
 from mindgap.metrics.history import LIVE, curves
 from mindgap.store.folder import RunFolder
 from mindgap.store.identity import IN_NAME
 from mindgap.store.record import Record
-from mindgap.store.summary import Description, Platform, Summary
+from mindgap.store.summary import OWN_LOOP, Description, Platform, Summary
 from mindgap.support.console import notice, out, say
 from mindgap.support.files import write_json
 
@@ -26,7 +26,7 @@ def title(description: Description) -> str:
     text = f"{description['strategy']} on {description['benchmark']}" + (f" ({shown})" if shown else "")
     if not any(description.get("steps", [1])):
         text = f"The adopted model on {description['benchmark']}, with no training"
-    if description["benchmark"] != "own_loop" and config["data"].get("validation"):  # a Watcher's config is free-form
+    if description["benchmark"] != OWN_LOOP and config["data"].get("validation"):  # a Watcher's config is free-form
         text += ", scored on validation rows"
     return text + (f"\n{SAMPLE_WARNING}" if description.get("sample") else "")
 
@@ -51,7 +51,7 @@ def show(summary: Summary, folder: Path) -> None:
     if summary["status"] == "diverged":
         say(f"DIVERGED at step {summary['diverged_at']}, so it has no metrics.")
     else:
-        _show_metrics(summary, RunFolder(folder))
+        _show_metrics(summary)
     if summary["status"] == "collapsed":
         say(f"COLLAPSED at step {summary['collapsed_at']}: one answer for nearly all rows, so the gap means nothing.")
     for note in summary.get("notes", ()):
@@ -59,12 +59,8 @@ def show(summary: Summary, folder: Path) -> None:
     say(f"Run folder: {folder}")
 
 
-def _show_metrics(summary: Summary, folder: RunFolder) -> None:
+def _show_metrics(summary: Summary) -> None:
     served, by_readout = summary["readout"], summary["by_readout"]
-    if summary["format"] == 1:
-        history = folder.history()
-        for readout, metrics in by_readout.items():
-            add_newer_metrics(metrics, curves(history, readout))
     switched = by_readout[served]["worst_drop"] is not None
     out.print(_task_table(summary["task_names"], by_readout[served], None if served == LIVE else by_readout[LIVE]))
     wanted = ["final_acc", "final_test_acc"]

@@ -5,13 +5,11 @@ import signal
 import uuid
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from dataclasses import replace
 from pathlib import Path
 
-from mindgap.config.composer import Composer
-from mindgap.config.hydra_app import quoted, resolving
-from mindgap.config.settings import read_settings
-from mindgap.run.grid import Job, expand
+from mindgap.config.composer import Composer, Request
+from mindgap.config.hydra_app import resolving
+from mindgap.run.grid import GridPoint, expand
 from mindgap.run.job import made_by_other_version, reconcile
 from mindgap.run.monitor import Monitor
 from mindgap.run.plan import Planner
@@ -25,29 +23,21 @@ SHARED_NAME = "sweep"  # sweeps without a name share this folder, so that each r
 
 def sweep(composer: Composer, overrides: list[str]) -> int:
     jobs = expand(composer, overrides)
-    master = composer.app.compose(jobs[0].request.overrides, multirun=True)
+    master = composer.hydra_config(jobs[0].request)
     if "BasicSweeper" not in master.hydra.sweeper._target_:
         raise UserError("hydra/sweeper: only grids are supported. For a search, call mindgap.train from Optuna.")
     with resolving(master):
         root = Path(master.hydra.sweep.dir).absolute()
-    places, missing = _find_missing([_in_group(job, root.name) for job in jobs], root)
+    places, missing = _find_missing(composer, jobs, root)
     folders = {name: RunFolder(root / name) for name in places}
     notice(f"{len(folders)} jobs in {root}, of which {len(missing)} to run.")
 
-    worker = Worker(
-        {job.name: job.request for job in missing}, composer.import_paths, root / f".stop-{uuid.uuid4().hex}"
-    )
-    launcher = composer.app.launcher(master, worker)
-
-    def launch(batch: list[Job]) -> None:
-        own = ([line for line in job.request.overrides if not line.lstrip("+~").startswith("hydra")] for job in batch)
-        launcher.launch(
-            [[*lines, f"hydra.sweep.subdir={quoted(job.name)}"] for lines, job in zip(own, batch, strict=True)]
-        )
-
+    requests = {job.name: _in_group(job.request, root.name) for job in missing}
+    worker = Worker(requests, composer.import_paths, root / f".stop-{uuid.uuid4().hex}")
+    launcher = composer.app.launcher(master, {name: request.job for name, request in requests.items()}, worker)
     launcher.announce_start()
     with _stopping_gently(worker.stop_file), Monitor(list(folders.values())).showing():
-        _launch_all(launch, missing, folders, worker.stop_file)
+        _launch_all(launcher.launch, list(requests), folders, worker.stop_file)
     if worker.stop_file.exists():
         worker.stop_file.unlink()
         raise KeyboardInterrupt
@@ -61,15 +51,13 @@ def sweep(composer: Composer, overrides: list[str]) -> int:
     return int(any(folder.state() != "done" for folder in folders.values()))
 
 
-def _in_group(job: Job, group: str) -> Job:
+def _in_group(request: Request, group: str) -> Request:
     """W&B groups a sweep's runs under its folder's name, unless the user has named a group."""
-    config = job.request.settings.config
-    group = config["wandb"].get("group") or os.environ.get("WANDB_RUN_GROUP") or group
-    settings = read_settings(config | {"wandb": config["wandb"] | {"group": group}})
-    return replace(job, request=replace(job.request, settings=settings))
+    wandb = request.settings.config["wandb"]
+    return request.changed(wandb=wandb | {"group": wandb.get("group") or os.environ.get("WANDB_RUN_GROUP") or group})
 
 
-def _find_missing(jobs: list[Job], root: Path) -> tuple[list[str], list[Job]]:
+def _find_missing(composer: Composer, jobs: list[GridPoint], root: Path) -> tuple[list[str], list[GridPoint]]:
     """The names of all jobs' folders, and the jobs that have yet to finish.
 
     Every job is planned here first, so that the data are fetched once and mistakes show before any time is spent."""
@@ -77,11 +65,11 @@ def _find_missing(jobs: list[Job], root: Path) -> tuple[list[str], list[Job]]:
     notices: dict[str, None] = {}  # each once, in order
     for job in sorted(jobs, key=lambda job: (job.request.settings.benchmark.source, str(job.request.settings.data))):
         try:
-            plan, folder = planner.place(job.request, root / job.name)
+            plan, folder = planner.place(composer, job.request, root / job.name)
         except UserError as error:
             placed[job.name], errors[RunFolder(root / job.name)] = job, error
             continue
-        placed[job.name] = replace(job, name=os.path.relpath(folder.path, root))
+        placed[job.name] = GridPoint(os.path.relpath(folder.path, root), plan.request)
         notices |= dict.fromkeys(plan.notes)
         try:
             with folder.locked(wait=False):
@@ -104,18 +92,19 @@ def _find_missing(jobs: list[Job], root: Path) -> tuple[list[str], list[Job]]:
 
 
 def _launch_all(
-    launch: Callable[[list[Job]], None], jobs: list[Job], folders: dict[str, RunFolder], stop_file: Path
+    launch: Callable[[list[str]], object], jobs: list[str], folders: dict[str, RunFolder], stop_file: Path
 ) -> None:
     """A worker that dies takes the launcher's other jobs with it. Those that were under way then resume one at a
     time, which shows the one at fault, and the rest are launched again."""
     while jobs and not stop_file.exists():
         try:
-            return launch(jobs)
+            launch(jobs)
+            return
         except Exception as error:
             if stop_file.exists():
                 return
-            unfinished = [job for job in jobs if folders[job.name].state() not in ("done", "failed")]
-            under_way = [job for job in unfinished if (folders[job.name] / "progress.json").exists()]
+            unfinished = [job for job in jobs if folders[job].state() not in ("done", "failed")]
+            under_way = [job for job in unfinished if (folders[job] / "progress.json").exists()]
             if not under_way and unfinished == jobs:
                 raise UserError(f"The launcher failed: {error}") from error
             notice(f"A worker died ({type(error).__name__}). The jobs that were running resume one at a time.")
@@ -124,7 +113,7 @@ def _launch_all(
                 launch([job])
             except Exception as error:
                 if not stop_file.exists():
-                    folders[job.name].record_failure(error)
+                    folders[job].record_failure(error)
         jobs = [job for job in unfinished if job not in under_way]
 
 

@@ -14,10 +14,10 @@ from torch import Tensor, nn
 from mindgap.data.decoding import as_array, read_image
 from mindgap.data.examples import chunk_rows
 from mindgap.methods.readouts import NearestClassMean, Readout
-from mindgap.models.checkpoints import follow_layout
 from mindgap.models.classifier import Classifier, CosineHead, observing, unit_length
 from mindgap.models.preparation import preprocessing
-from mindgap.store.formats import FORMAT
+from mindgap.models.weights import follow_layout
+from mindgap.store.migrations import FORMAT
 from mindgap.store.tensors import save_tensors
 from mindgap.support.errors import UserError
 
@@ -65,8 +65,7 @@ class TrainedModel(nn.Module):
         self.network, self.readout = network, readout
         self.classes: list[str] = saved["classes"]
         self.shape: tuple[int, ...] = tuple(saved["shape"])
-        # The first release did not store the range.
-        self.input_range: list[float] | None = saved.get("input_range", [0.0, 1.0] if len(self.shape) == 3 else None)
+        self.input_range: list[float] | None = saved["input_range"]
         self.register_buffer("features", saved["memory"][0])
         self.register_buffer("labels", saved["memory"][1])
         self.eval()

@@ -10,11 +10,10 @@ from mindgap.config.settings import Node
 from mindgap.run.fingerprints import module_files
 from mindgap.store.identity import flatten
 from mindgap.support.errors import UserError
-from mindgap.support.old_names import TODAY
 
-_BUILDERS = {TODAY[f"mindgap.parts.{name}"] for name in ("networks.default_backbone", "adopted.from_timm")}
-_BUILDERS |= {
-    TODAY[f"mindgap.parts.{name}"] for name in ("adopted.from_torchvision", "networks.MLP", "networks.ResNet18")
+_BUILDERS = {
+    *(f"mindgap.models.networks.{name}" for name in ("default_backbone", "MLP", "ResNet18")),
+    *(f"mindgap.models.adopted.{name}" for name in ("from_timm", "from_torchvision")),
 }
 _LIBRARIES = ("mindgap", "torch", "torchvision", "timm")
 

@@ -3,18 +3,20 @@
 import json
 import time
 import traceback
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from itertools import count
 from pathlib import Path
+from typing import Any
 
 from filelock import FileLock, Timeout
 
 from mindgap.metrics.history import Row
-from mindgap.store.history import check_whole, read_history
-from mindgap.store.summary import Description, Summary, read_checked
+from mindgap.store.predictions import Prediction
+from mindgap.store.summary import OWN_LOOP, Description, Summary, read_checked
 from mindgap.support.errors import UserError
+from mindgap.support.files import read_csv, write_csv
 
 SUPERSEDED = "superseded"
 HEARTBEAT_SECONDS = 300  # one look at a large test set can take minutes
@@ -24,6 +26,8 @@ CHECKS = ("check.json", "check.md", "check.html")
 RESULTS = (*OBSERVATIONS, *CHECKS, "model.pt", "probes", "kept")
 OUTPUTS = (*RESULTS, "checkpoint.pt", "progress.json", "error.txt", "wandb", "logs", ".hydra", "run.json")
 _ONLY_ADDED_TO = ("wandb", "logs")
+SCALARS = ("step", "name", "value")
+_HEADERS = {"history.csv": Row._fields, "scalars.csv": SCALARS, "predictions.csv": Prediction._fields}
 
 
 @dataclass(frozen=True)
@@ -38,10 +42,18 @@ class RunFolder:
 
     def summary(self) -> Summary | None:
         """It is written last, so it exists only if the run has ended."""
-        return read_checked(self / "summary.json", Summary)
+        return self._read("summary.json", Summary)
 
     def description(self) -> Description | None:
-        return self.summary() or read_checked(self / "run.json", Description)
+        return self.summary() or self._read("run.json", Description)
+
+    def _read(self, name: str, shape: type) -> Any:
+        def history() -> list[Row]:
+            with suppress(OSError, UserError):  # whoever needs the file itself says what is wrong with it
+                return read_history(self / "history.csv")
+            return []
+
+        return read_checked(self / name, shape, history)
 
     def finished(self) -> Summary:
         if summary := self.summary():
@@ -77,15 +89,32 @@ class RunFolder:
             headline = f"{type(error).__name__}: {error}".splitlines()[0]
             (self / "error.txt").write_text(f"{headline}\n\n{''.join(traceback.format_exception(error))}", "utf-8")
 
-    def refuse_if_foreign(self, names: Sequence[str] = OUTPUTS) -> None:
-        """Raise if a run would replace one of `names` here, although no run has described itself in this folder."""
-        if self.description():
-            return
-        for path in (self / name for name in names if name not in _ONLY_ADDED_TO):
-            # A job that could not even be planned leaves only its traceback, and one killed early only Hydra's files.
-            sign = {"error.txt": path, ".hydra": path / "hydra.yaml"}.get(path.name)
-            if not path.exists() or (sign and sign.is_file() and b"mindgap" in sign.read_bytes()):
-                continue
+    def foreign(self, names: Iterable[str], *, watcher: bool = False) -> list[Path]:
+        """Those of `names` that lie here and are someone else's. To a `watcher`, so are the files of a trained run."""
+        return [self / name for name in names if (self / name).exists() and not self._is_ours(name, watcher)]
+
+    def _is_ours(self, name: str, watcher: bool) -> bool:
+        with suppress(OSError, ValueError, TypeError):
+            if name in ("run.json", "summary.json"):
+                description = self._read(name, Description)
+                return description is not None and (description["benchmark"] == OWN_LOOP or not watcher)
+            if name in CHECKS:
+                return {"format", "passed", "limits"} <= set(json.loads((self / "check.json").read_text("utf-8")))
+            if name == "accuracy.png":  # drawn just before the summary is written
+                return self._is_ours("summary.json", watcher)
+            if not (self._is_ours("run.json", watcher) or self._is_ours("summary.json", watcher)):
+                # A job that could not even be planned leaves only its traceback, and one killed early Hydra's files.
+                sign = {"error.txt": "error.txt", ".hydra": ".hydra/hydra.yaml"}.get(name)
+                return sign is not None and b"mindgap" in (self / sign).read_bytes()
+            if name in _HEADERS:
+                with (self / name).open("rb") as file:
+                    return file.readline(200).strip() == ",".join(_HEADERS[name]).encode()
+            return True
+        return False
+
+    def refuse_if_foreign(self) -> None:
+        """Raise if a run would replace someone else's file here."""
+        for path in [] if self.description() else self.foreign(n for n in OUTPUTS if n not in _ONLY_ADDED_TO):
             if path.name == "checkpoint.pt":
                 raise UserError(
                     f"{path} has no run.json to say which run it is of. Restore that, or choose another folder."
@@ -116,3 +145,28 @@ class RunFolder:
             if (self / name).exists():
                 (self / name).rename(target / name)
         return target
+
+
+def write_history(path: Path, rows: Iterable[Row]) -> None:
+    write_csv(path, Row._fields, rows)
+
+
+def read_history(path: Path) -> list[Row]:
+    def row(cells: list[str]) -> Row:
+        step, task, eval_task, readout, correct, total = cells
+        return Row(int(step), int(task), int(eval_task), readout, int(correct), int(total))
+
+    return read_csv(path, Row._fields, row)
+
+
+def check_whole(path: Path, summary: Summary) -> None:
+    """Raise unless the file reaches the run's last look, which scores every task by every read-out."""
+    if summary["status"] == "diverged":
+        return
+    steps, content = summary["steps"], path.read_bytes() if path.exists() else b""
+    last_look = content.count(b"\n%d," % sum(steps))
+    if last_look != len(steps) * len(summary["by_readout"]) or not content.endswith(b"\n"):
+        raise UserError(
+            f"{path} is {'cut short' if content else 'missing'}: the run ended at step {sum(steps)}. "
+            "Copy it again, or delete the folder and repeat the run."
+        )

@@ -8,8 +8,7 @@ import re
 from collections.abc import Mapping
 from typing import Any
 
-from mindgap.store.summary import Config, Description
-from mindgap.support.old_names import AS_RELEASED
+from mindgap.store.summary import OWN_LOOP, Config, Description
 
 # These say where and how a run is executed or watched, not what it computes.
 INCIDENTAL = (
@@ -22,19 +21,13 @@ INCIDENTAL = (
     "device",
     "logger",
     "probes",
+    "recipe",  # what it chose is among the other settings
     "sweep",
     "threads",
     "wandb",
 )
 # These say where the inputs are and how they are read. The fingerprints say what was found there.
 WHEREABOUTS = ("data.path", "data.columns", "data.split", "init")
-# A setting newer than the first release counts only where it departs from what that did. Null never counts.
-AS_BEFORE = {
-    "choices.memory": "reservoir",
-    "memory._target_": "mindgap.methods.memory.Reservoir",
-    "eval.final_test": False,
-    "one_mean": False,
-}
 INPUTS = {"data": "the data", "init": "the initial weights", "user_code": "your code"}
 IN_NAME = ("lr", "omega", "omega0", "scale", "s_min", "s_max", "seed")
 
@@ -57,8 +50,6 @@ def digest(content: Any, length: int = 8) -> str:
 
 
 def _one_spelling(value: Any) -> Any:
-    if isinstance(value, str):
-        return AS_RELEASED.get(value, value)
     return int(value) if isinstance(value, float) and value.is_integer() else value
 
 
@@ -66,7 +57,7 @@ def _request(config: Config) -> Flat:
     return {
         key: _one_spelling(value)
         for key, value in flatten(config).items()
-        if value not in (None, AS_BEFORE.get(key)) and not under(key, INCIDENTAL)
+        if value is not None and not under(key, INCIDENTAL)
     }
 
 
@@ -83,7 +74,7 @@ def identity(description: Description) -> Flat:
     config = description["config"]
     # A Watcher's config is the user's own, and any of its keys may matter.
     as_given = {key: _one_spelling(value) for key, value in flatten(config).items() if value is not None}
-    own = as_given if description["benchmark"] == "own_loop" else settings(config)
+    own = as_given if description["benchmark"] == OWN_LOOP else settings(config)
     return own | {f"fingerprints.{key}": prints[key] for key in INPUTS if prints.get(key)}
 
 

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import numpy as np
 
-from mindgap.store.formats import FORMAT, check_format
+from mindgap.store.migrations import FORMAT, check_format
 from mindgap.support.errors import UserError
 from mindgap.support.files import write_array, write_json
 

@@ -1,20 +1,29 @@
 """What a run has observed so far. Callbacks write to it; the run folder and the loggers are written from it."""
 
 from collections import defaultdict
-from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from mindgap.metrics.accuracy import all_metrics, flip_rate, undefined_metrics
+from mindgap.metrics.accuracy import all_metrics, flip_rate, has_collapsed, undefined_metrics
 from mindgap.metrics.dips import unresolved_dip
 from mindgap.metrics.history import LIVE, Row, curves
-from mindgap.store.history import write_history
+from mindgap.store.folder import SCALARS, write_history
 from mindgap.store.predictions import Prediction, write_predictions
 from mindgap.store.summary import Description, Summary
 from mindgap.support.files import write_csv
+
+
+@dataclass(frozen=True)
+class Look:
+    """One evaluation after `step` updates, while `task` is in training. Each list has an array for each scored task."""
+
+    step: int
+    task: int
+    labels: list[np.ndarray]
+    answers: dict[str, list[np.ndarray]]  # by read-out
 
 
 @dataclass
@@ -31,10 +40,25 @@ class Record:
     predictions: list[Prediction] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)  # what the user should know about these figures
 
-    def end_task(self, task: int, is_right: Mapping[str, np.ndarray]) -> None:
-        """`is_right` has, for each read-out, a flag for every test row of tasks 1 to `task`, always in one order."""
-        self.flips[task] = {name: flip_rate(old, is_right[name][: len(old)]) for name, old in self.was_right.items()}
-        self.was_right = dict(is_right)
+    def add(self, look: Look) -> None:
+        """A second look at one step replaces the first, since the weights may have been changed between them."""
+        while self.history and self.history[-1].step == look.step:
+            self.history.pop()
+        self.history += [
+            Row(look.step, look.task, index + 1, name, int((answers[index] == labels).sum()), len(labels))
+            for index, labels in enumerate(look.labels)
+            for name, answers in look.answers.items()
+        ]
+
+    def end_task(self, look: Look) -> None:
+        """Count the flips and notice a collapse. The rows are in the order of the last such look."""
+        labels = np.concatenate(look.labels[: look.task])
+        answers = {name: np.concatenate(own[: look.task]) for name, own in look.answers.items()}
+        is_right = {name: own == labels for name, own in answers.items()}
+        self.flips[look.task] = {n: flip_rate(old, is_right[n][: len(old)]) for n, old in self.was_right.items()}
+        self.was_right = is_right
+        if look.step and self.collapsed_at is None and has_collapsed(answers[LIVE], labels):
+            self.collapsed_at = look.step
 
     def summary(self, description: Description) -> Summary:
         by_readout, notes = {name: undefined_metrics() for name in self.readouts}, list(self.notes)
@@ -59,7 +83,7 @@ class Record:
     def write(self, folder: Path) -> None:
         write_history(folder / "history.csv", self.history)
         rows = [(step, *item) for step, values in self.scalars.items() for item in values.items()]
-        write_csv(folder / "scalars.csv", ("step", "name", "value"), rows)
+        write_csv(folder / "scalars.csv", SCALARS, rows)
         if self.predictions:
             write_predictions(folder / "predictions.csv", self.predictions)
 
@@ -79,7 +103,5 @@ class Record:
         self.scalars.update(state["scalars"])
         self.seconds.update(state["seconds"])
         self.collapsed_at = state["collapsed_at"]
-        self.final_test_acc = state.get("final_test_acc", {})
-        # Format 1 has neither of these, so its resumed runs count flips from the next switch on.
-        self.was_right = {name: np.array(flags) for name, flags in state.get("was_right", {}).items()}
-        self.flips = state.get("flips", {})
+        self.final_test_acc, self.flips = state["final_test_acc"], state["flips"]
+        self.was_right = {name: np.array(flags) for name, flags in state["was_right"].items()}

@@ -1,6 +1,7 @@
 """What `run.json` and `summary.json` hold. docs/run-folder.md explains each key."""
 
 import json
+from collections.abc import Callable
 from functools import cache
 from pathlib import Path
 from typing import Any, Literal
@@ -10,10 +11,12 @@ from typing_extensions import NotRequired, TypedDict, Unpack
 
 from mindgap import __version__
 from mindgap.metrics.accuracy import Metrics
-from mindgap.store.formats import FORMAT, check_format, upgraded
+from mindgap.metrics.history import Row
+from mindgap.store.migrations import FORMAT, check_format, upgrade_description
 from mindgap.support.errors import UserError
 
 Config = dict[str, Any]  # a resolved config as plain data. Users' parts and Watchers can put anything there.
+OWN_LOOP = "own_loop"  # the benchmark of a Watcher's run
 
 
 class Fingerprints(TypedDict, total=False):
@@ -42,6 +45,7 @@ class Facts(TypedDict):
     head: NotRequired[str]
     lineage: NotRequired[list[str]]
     looks: NotRequired[list[int]]
+    defaults: NotRequired[dict[str, Any]]  # those that it began under, where they have changed since
 
 
 class Description(Facts):
@@ -77,7 +81,7 @@ def describe(**facts: Unpack[Facts]) -> Description:
     return {"format": FORMAT, "mindgap": __version__, **facts}
 
 
-def read_checked(path: Path, shape: type) -> Any:
+def read_checked(path: Path, shape: type, history: Callable[[], list[Row]]) -> Any:
     """The `Description` or `Summary` in `path`, in today's format, or None if there is no such file."""
     if not path.exists():
         return None
@@ -87,11 +91,14 @@ def read_checked(path: Path, shape: type) -> Any:
         raise UserError(f"{path} is damaged: {error}.") from error
     check_format(content, path)
     try:
+        content = upgrade_description(content, history)
         _checker(shape).validate_python(content)
+    except (KeyError, TypeError, AttributeError) as error:
+        raise UserError(f"{path} is damaged: {error!r}.") from error
     except ValidationError as error:
         first = error.errors()[0]
         raise UserError(f"{path} is damaged: {'.'.join(map(str, first['loc']))}: {first['msg']}.") from error
-    return upgraded(content)
+    return content
 
 
 @cache

@@ -13,7 +13,7 @@ from typing import Any
 import torch
 
 from mindgap.store import inert_pickle
-from mindgap.store.formats import check_format
+from mindgap.store.migrations import upgrade_checkpoint, upgrade_model
 from mindgap.support.errors import UserError
 from mindgap.support.files import replacing
 
@@ -89,5 +89,9 @@ def read_checkpoint(path: Path) -> dict[str, Any]:
         saved = load_tensors(path)
     except UserError as error:
         raise UserError(f"{error} {START_AGAIN}") from error
-    check_format(saved, path)
-    return saved
+    return upgrade_checkpoint(saved, path)
+
+
+def read_model(path: Path) -> dict[str, Any]:
+    """A finished run's `model.pt`."""
+    return upgrade_model(load_tensors(path), path)

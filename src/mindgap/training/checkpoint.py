@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from lightning.pytorch import Trainer
 
-from mindgap.store.formats import FORMAT
+from mindgap.store.migrations import FORMAT
 from mindgap.store.record import Record
 from mindgap.store.tensors import START_AGAIN, read_checkpoint, save_tensors
 from mindgap.support.console import notice
@@ -73,7 +73,8 @@ class Checkpoints(Observer):
         stop = self.signalled or (signal.SIGINT if self.stop_file and self.stop_file.exists() else None)
         if stop or step in self.timeline.ends or time.monotonic() - self._saved_at >= self.seconds:
             self.strategy.check_losses(step)
-            save_tensors(self.path, {"format": FORMAT} | {name: h.state_dict() for name, h in self.holders.items()})
+            states = {name: holder.state_dict() for name, holder in self.holders.items()}
+            save_tensors(self.path, {"format": FORMAT, "facts": self.strategy.model.facts, **states})
             self._saved_at = time.monotonic()
         if stop:
             raise Interrupted(step, int(stop))

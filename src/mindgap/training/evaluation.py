@@ -8,22 +8,15 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor
-from torchmetrics.functional.classification import multiclass_stat_scores
 
 from mindgap.data.examples import Examples
-from mindgap.metrics.accuracy import has_collapsed
-from mindgap.metrics.history import LIVE, Row
 from mindgap.store.predictions import Prediction
-from mindgap.store.record import Record
+from mindgap.store.record import Look, Record
 from mindgap.support.errors import UserError
 from mindgap.training.evaluators import Evaluator
 from mindgap.training.fast import choose_evaluator
 from mindgap.training.observer import Observer
 from mindgap.training.screening import ScreenedEvaluator
-
-
-def count_correct(predictions: Tensor, labels: Tensor, classes: int) -> int:
-    return int(multiclass_stat_scores(predictions, labels, classes, average="micro", validate_args=False)[0])
 
 
 class Evaluation(Observer):
@@ -50,6 +43,7 @@ class Evaluation(Observer):
 
     def prepare(self) -> None:
         self.looks = set(self.timeline.looks(self.every, self.dense))
+        self.labels = np.split(self.data.test.labels.cpu().numpy(), self.data.test.bounds[1:-1])
         self.record.readouts = list(self.strategy.readouts)
         self.evaluators: dict[bool, Evaluator] = {}  # by whether it reads the averaged weights
         for network, readouts in self.strategy.readouts_by_network().items():
@@ -78,43 +72,36 @@ class Evaluation(Observer):
 
     def observe(self, step: int) -> None:
         task, done, length = self.timeline.after(step)
-        tasks, test = len(self.timeline.steps), self.data.test
+        tasks = len(self.timeline.steps)
         keeps_all = self.own_data and step == self.timeline.starts[-1]
         if step not in self.looks and not keeps_all:
             return
-        answers = self._answers(step, tasks if keeps_all else task, task_end=done == length)
+        scored = tasks if keeps_all else task
+        answers, served = self._answers(step, scored, task_end=done == length), self.record.readouts[0]
         if keeps_all:
-            self.before = answers[self.record.readouts[0]].cpu()
+            self.before = torch.from_numpy(np.concatenate(answers[served]))
         if step not in self.looks:
             return
         if step:
             self._record_training(step)
-        classes = max(2, len(self.strategy.model.classes))
-        for seen in range(1, 1 + (tasks if keeps_all and self.looks_ahead else task)):
-            rows = slice(*test.bounds[seen - 1 : seen + 1])
-            for name, predictions in answers.items():
-                correct = count_correct(predictions[rows], test.labels[rows], classes)
-                self.record.history.append(Row(step, task, seen, name, correct, rows.stop - rows.start))
+        look = Look(step, task, self.labels[: scored if self.looks_ahead else task], answers)
+        self.record.add(look)
         if done == length:
-            self._end_task(step, task, {name: a[: test.bounds[task]].cpu().numpy() for name, a in answers.items()})
+            self.record.end_task(look)
+        if step == self.timeline.total and self.before is not None:
+            self._keep_predictions(self.before.numpy(), np.concatenate(answers[served]))
 
-    def _answers(self, step: int, tasks: int, task_end: bool) -> dict[str, Tensor]:
+    def _answers(self, step: int, tasks: int, task_end: bool) -> dict[str, list[np.ndarray]]:
         """Each read-out's class for every test row of the first `tasks` tasks."""
         memory_rows = self.data.context.memory.rows(step)
         by_network = [evaluator.predict(tasks, memory_rows, task_end) for evaluator in self.evaluators.values()]
-        return {name: torch.cat([task[name] for task in by_task]) for by_task in by_network for name in by_task[0]}
+        return {name: [task[name].cpu().numpy() for task in own] for own in by_network for name in own[0]}
 
-    def _end_task(self, step: int, task: int, answers: dict[str, np.ndarray]) -> None:
-        test = self.data.test
-        labels = test.labels[: test.bounds[task]].cpu().numpy()
-        self.record.end_task(task, {name: predicted == labels for name, predicted in answers.items()})
-        if step and self.record.collapsed_at is None and has_collapsed(answers[LIVE], labels):
-            self.record.collapsed_at = step
-        if step == self.timeline.total and self.before is not None:
-            classes = self.strategy.model.classes
-            tasks = np.repeat(np.arange(1, task + 1), np.diff(test.bounds)).tolist()
-            columns = [[classes[c] for c in own] for own in (labels, self.before, answers[self.record.readouts[0]])]
-            self.record.predictions = list(map(Prediction, tasks, test.names(), *columns))
+    def _keep_predictions(self, before: np.ndarray, after: np.ndarray) -> None:
+        classes, test = self.strategy.model.classes, self.data.test
+        tasks = np.repeat(np.arange(1, len(test.bounds)), np.diff(test.bounds)).tolist()
+        columns = [[classes[c] for c in own] for own in (np.concatenate(self.labels), before, after)]
+        self.record.predictions = list(map(Prediction, tasks, test.names(), *columns))
 
     def _record_training(self, step: int) -> None:
         previous = self.record.history[-1].step if self.record.history else 0
@@ -129,7 +116,7 @@ class Evaluation(Observer):
         return own | {"before": self.before}
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        self.before = state_dict.get("before")
+        self.before = state_dict["before"]
         for averaged, evaluator in self.evaluators.items():  # another device may take another path
             evaluator.load_state_dict(state_dict.get(f"{averaged} {evaluator.path}", {}))
 

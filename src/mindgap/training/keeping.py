@@ -10,8 +10,8 @@ from torch import Tensor
 
 from mindgap.data.examples import Examples
 from mindgap.methods.memory import evenly
-from mindgap.store.formats import FORMAT
 from mindgap.store.kept import KEPT, WEIGHTS, RowList, write_kept
+from mindgap.store.migrations import FORMAT
 from mindgap.store.record import Record
 from mindgap.store.tensors import save_tensors
 from mindgap.training.observer import Observer

@@ -1,16 +1,12 @@
 """The named strategies. Each takes its parts from its file in conf/strategy/, and any can be replaced by keyword."""
 
-from functools import partial
 from typing import Any, ClassVar
 
 from typing_extensions import Self
 
 from mindgap.config.parts import PARTS, settings_of, strategy_arguments
 from mindgap.models.classifier import Classifier
-from mindgap.support.old_names import find_moved
 from mindgap.training.strategy import Strategy
-
-__getattr__ = partial(find_moved, __name__)
 
 
 class _Named(Strategy):

@@ -12,8 +12,8 @@ from mindgap.deploy.check.findings import HEAD, STATISTICS, Explanation, Part
 from mindgap.methods.readouts import Readout, embed
 from mindgap.models.classifier import Classifier, observing
 from mindgap.run.load import load_run
-from mindgap.store.formats import check_format
 from mindgap.store.kept import KEPT, WEIGHTS, Kept, Rows
+from mindgap.store.migrations import check_format
 from mindgap.store.tensors import load_tensors
 from mindgap.support.randomness import generator
 

@@ -13,7 +13,7 @@ from mindgap.deploy.check.pictures import dip_picture, thumbnail
 from mindgap.deploy.check.verdict import Verdict
 from mindgap.report.formats import escape_markdown
 from mindgap.store.folder import CHECKS
-from mindgap.store.formats import FORMAT
+from mindgap.store.migrations import FORMAT
 from mindgap.store.predictions import Prediction
 from mindgap.support.errors import UserError
 from mindgap.support.files import replacing, write_json

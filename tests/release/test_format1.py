@@ -1,6 +1,5 @@
 """What the first release stored still opens whole, and its settings still give its results."""
 
-import io
 from importlib.metadata import version
 from pathlib import Path
 
@@ -9,37 +8,21 @@ import pandas as pd
 import pytest
 import torch
 from helpers import Finished
-from release_cases import CURVES, FINISHED, STOPPED, SWEEP, queries
+from release_cases import CURVES, FINISHED, OWN_STRATEGY, STOPPED, SWEEP, queries
+from stored import assert_outcome, contents, run, train
 
 import mindgap
 from mindgap.cli.main import run_command
+from mindgap.store.folder import RunFolder
 
+FORMAT = 1
 pytestmark = pytest.mark.usefixtures("released")
 
 
-def train(line, folder):
-    assert run_command(["train", *line.split(), f"hydra.run.dir={folder}"]) == 0
-
-
-def contents(folder):
-    return {path: path.read_bytes() for path in Path(folder).rglob("*") if path.is_file() and path.name != ".lock"}
-
-
-def assert_outcome(folder, outcome, resnet):
-    """Another CPU rounds otherwise, which can move a close call. It moves losses and weights far less than a fault.
-
-    The tiny ResNets amplify rounding step by step, and their scores nearly tie. So their counts are not compared, nor
-    is anything after step 30."""
-    room, last = (20, 30) if resnet else (1, np.inf)
-    history, then = pd.read_csv(f"{folder}/history.csv"), pd.read_csv(io.StringIO(outcome["history"]))
-    pd.testing.assert_frame_equal(history.drop(columns="correct"), then.drop(columns="correct"))
-    assert resnet or (history["correct"] - then["correct"]).abs().max() <= 2
-    scalars = (pd.read_csv(file) for file in (f"{folder}/scalars.csv", io.StringIO(outcome["scalars"])))
-    pd.testing.assert_frame_equal(*(frame[frame["step"] <= last] for frame in scalars), rtol=1e-3 * room, atol=1e-5)
-    if history["step"].max() <= last:
-        saved = torch.load(f"{folder}/model.pt")
-        for key in ("state_dict", "live_state_dict"):
-            np.testing.assert_allclose(saved[key]["head.weight"], outcome[key], atol=5e-4 * room)
+def follow_the_changelog():
+    file, text = Path("mine/strategy/old_paths.yaml"), OWN_STRATEGY.replace("strategies.LPR", "strategies.LPRStrategy")
+    text = text.replace("parts.networks", "models.networks").replace("parts.preconditioners", "methods.lpr.transforms")
+    file.write_text(text.replace("mindgap.parts.", "mindgap.methods.").replace("mindgap.core.", "mindgap.methods."))
 
 
 @pytest.mark.parametrize("name", CURVES)
@@ -59,6 +42,7 @@ def test_a_model_loads_and_predicts_the_same(name, expected):
 def test_a_finished_run_is_reused_untouched(name, capsys):
     if name == "adopted" and Finished("runs/adopted").summary["versions"]["torchvision"] != version("torchvision"):
         pytest.skip("its model's code is torchvision's, so another version counts as changed code")
+    follow_the_changelog()
     before = contents(f"runs/{name}")
     train(FINISHED[name], f"runs/{name}")
     assert "already made" in capsys.readouterr().err
@@ -96,7 +80,8 @@ def test_a_run_that_goes_on_keeps_the_releases_test_rows():
     assert mindgap.load("next").classes == mindgap.load("runs/images").classes
 
 
-def test_a_users_file_with_the_old_paths_trains_as_it_did():
+def test_a_users_file_trains_as_it_did():
+    follow_the_changelog()
     train(FINISHED["own_yaml"], "new")
     pd.testing.assert_frame_equal(*(pd.read_csv(f"{f}/scalars.csv") for f in ("new", "runs/own_yaml")), rtol=1e-3)
 
@@ -106,3 +91,19 @@ def test_reports_pool_old_runs_with_new_ones():
     assert mindgap.report_tables("sweep")["runs"]["setting"].value_counts().tolist() == [3, 3]
     assert run_command(["report", "runs", "sweep", "watched", "--out", "all"]) == 0
     assert pd.read_csv("all/runs.csv")["run"].nunique() == len(FINISHED) + 6 + 1
+
+
+def test_metrics_that_came_later_are_taken_from_the_history():
+    train(FINISHED["lpr"], "new")
+    old, new = (RunFolder(Path(folder)).summary()["metrics"] for folder in ("runs/lpr", "new"))
+    assert old["worst_drop_per_task"][:-1] == pytest.approx(new["worst_drop_per_task"][:-1], abs=0.7)
+    assert old["transient_drop"] == pytest.approx(new["transient_drop"], abs=0.7)
+
+
+def test_a_run_is_checked_and_updated():
+    assert run_command(["check", "runs/images", "--max-drop", "100"]) == 0
+    summary = Path("runs/images/summary.json")  # it kept no rows, so its data have to be where they were
+    summary.write_text(summary.read_text().replace("/moved", Path.cwd().as_posix()))
+    run("update runs/images week1 --out next steps=2 data.root=data")
+    before = Finished("next").metrics["task_end_acc"][:-1]
+    assert before == Finished("runs/images").metrics["final_acc_per_task"]

@@ -1,0 +1,9 @@
+# `steady` for a built-in ResNet that sees each row once.
+# Each case that holds applies, in this order, and what you set wins over all. config/recipes.py defines the cases.
+always:
+  - stream=replay
+  - optimizer=muon
+  - precondition=none
+  - schedule=constant
+  - average_decay=0.99
+cosine_head: [loss=balanced]

@@ -1,0 +1,183 @@
+"""Importing weights from elsewhere, so that step 0 answers as that model does."""
+
+from collections.abc import Iterable
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from mindgap.models import heads
+from mindgap.models.adopted import Adopted
+from mindgap.models.checkpoint_file import Checkpoint, Match, State, find_weights, not_of_this_model, some
+from mindgap.models.class_rows import StoredHead, load_rows, row_names
+from mindgap.models.classifier import Classifier, observing
+from mindgap.models.preparation import Prepare, as_settings
+from mindgap.models.weights import (
+    NEVER_PREDICTS,
+    has_key,
+    load_backbone,
+    load_fitting,
+    needed_state,
+    refuse_unused,
+    replacing_head,
+    require_finite,
+)
+from mindgap.support.console import notice
+from mindgap.support.errors import UserError
+
+
+def import_weights(
+    network: Classifier,
+    checkpoint: Checkpoint,
+    names: list[str] | None = None,
+    *,
+    weights: str | None = None,
+    examples: Iterable[tuple[Tensor, Tensor]] = (),
+) -> None:
+    """Classes that only the checkpoint knows join the network's, after them.
+
+    Args:
+        names: the classes of the stored head's rows. An empty list asks for a new head.
+        weights: which set of weights, if the checkpoint has several.
+        examples: labelled chunks of the data, which show the order of rows that are known only by number.
+    """
+    names = checkpoint.class_names() if names is None else names
+    with replacing_head(network) as fresh_head:
+        marks = dict.fromkeys(("allowed", "head.weight"), torch.empty(0))
+        head: StoredHead | None
+        if exported := find_weights(checkpoint, marks, marks, weights):  # it has the keys of a `Classifier`
+            head = load_backbone(network, exported.inside, checkpoint.path)
+        else:
+            head = _load_module(network, checkpoint, weights, names)
+        _announce_preprocessing(network, checkpoint)
+        if head is None or names == []:
+            fresh_head()
+            if names != []:
+                notice(f"{checkpoint.path} has no head, so the head starts untrained.")
+            return
+        names = row_names(network, head, names, checkpoint.path, examples)
+        fresh_head()
+        load_rows(network, head, names, checkpoint.path, keep_all=False)
+
+
+def _load_module(
+    network: Classifier, checkpoint: Checkpoint, choice: str | None, names: list[str] | None
+) -> StoredHead | None:
+    """Load the weights of a model from elsewhere, and return its head."""
+    backbone = network.backbone
+    if not isinstance(backbone, Adopted):
+        return _load_body(backbone, backbone.width, checkpoint, choice, [], names)
+    layers, idle = (
+        tuple(f"{name}.".partition(".")[2] for name in n) for n in (backbone.found.layers, backbone.anatomy.idle)
+    )
+    with backbone.whole() as module:
+        needed = {key: value for key, value in needed_state(module).items() if not key.startswith(idle)}
+        of_head = [key for key in needed if key.startswith(layers)]
+        match = find_weights(checkpoint, needed, of_head, choice) if of_head else None
+        if match is None or names == []:
+            width = 0 if backbone.found.stays else backbone.width
+            head = _load_body(module, width, checkpoint, choice, [*layers, *idle], names, match)
+            return head or _outputs_as_scores(backbone, network.classes, names)
+        refuse_unused(checkpoint.path, [key for key in match.inside if not has_key(module, key)])
+        _announce_unused(checkpoint, match.outside)
+        require_finite(checkpoint.path, match.inside, needed)
+        _load_resized(checkpoint, module, match.inside, of_head)
+    return _checked_head(network, backbone, checkpoint)
+
+
+def _load_body(
+    module: nn.Module,
+    width: int,
+    checkpoint: Checkpoint,
+    choice: str | None,
+    skipped: list[str],
+    names: list[str] | None,
+    match: Match | None = None,
+) -> StoredHead | None:
+    """Load all but the `skipped` layers. If one Linear layer is left over and fits, as fine-tuning adds it, that is
+    the head."""
+    needed = {key: value for key, value in needed_state(module).items() if not key.startswith(tuple(skipped))}
+    if (match := match or find_weights(checkpoint, needed, (), choice)) is None:
+        raise not_of_this_model(checkpoint, needed or needed_state(module))
+    require_finite(checkpoint.path, match.inside, needed)
+    load_fitting(module, {key: value for key, value in match.inside.items() if not key.startswith(tuple(skipped))})
+    spare = {key: value for key, value in match.inside.items() if not has_key(module, key)}
+    parts = tuple({f"{key.partition('.')[0]}." for key in needed})
+    refuse_unused(
+        checkpoint.path, [key for key in spare if key.startswith(parts) and not key.startswith(tuple(skipped))]
+    )
+    if names == []:
+        return None
+    left = {key: value for key, value in (match.outside | spare).items() if not NEVER_PREDICTS.search(key)}
+    layer = next(iter(left), "").rpartition(".")[0]
+    weight, bias = left.get(f"{layer}.weight"), left.get(f"{layer}.bias")
+    if weight is None or weight.shape[1:] != (width,) or len(left) != 1 + (bias is not None):
+        refuse_unused(checkpoint.path, spare, " If they are only its head, init_classes=[] starts a new one.")
+        _announce_unused(checkpoint, left)
+        return None
+    require_finite(checkpoint.path, left, {})
+    if layer != "head" or "exported_by" not in checkpoint.content:
+        notice(f"Assuming that {layer} in {checkpoint.path} is the head, and gets the model's features as they are.")
+    bias = torch.zeros(len(weight)) if bias is None else bias
+    return StoredHead({"head.weight": weight.float(), "head.bias": bias.float()})
+
+
+def _outputs_as_scores(backbone: Adopted, classes: list[str], names: list[str] | None) -> StoredHead | None:
+    """A module with no head that can be taken out is still a classifier if it has an output for each class."""
+    if backbone.found.layers or backbone.width != len(classes if names is None else names):
+        return None
+    return StoredHead({"head.weight": torch.eye(backbone.width), "head.bias": torch.zeros(backbone.width)})
+
+
+def _load_resized(checkpoint: Checkpoint, module: nn.Module, state: State, of_head: list[str]) -> None:
+    """Load a module whose head may have another number of rows than the stored one."""
+    own = module.state_dict(keep_vars=True)
+    for key in of_head:
+        if state[key].shape[1:] != own[key].shape[1:]:
+            found, wanted = tuple(state[key].shape), tuple(own[key].shape)
+            raise UserError(f"{checkpoint.path}: its head {key} is {found}, but {wanted} in the chosen model.")
+        own[key].data = own[key].new_empty(state[key].shape)
+    load_fitting(module, state)
+
+
+def _checked_head(network: Classifier, backbone: Adopted, checkpoint: Checkpoint) -> StoredHead:
+    """The loaded module's head, once mindgap's network has been seen to answer as the untouched module does."""
+    if backbone.found.stays:
+        return StoredHead({key: value.clone() for key, value in network.class_rows().items()})
+    weight, bias = backbone.taken_head()
+    with observing(backbone):
+        scores = F.linear(backbone(backbone.probe_rows()), weight, bias)
+    with backbone.whole(), observing(backbone):
+        same = heads.same_scores(backbone.probe(), scores)
+        if not same and not heads.keeps_answers(backbone, backbone.probe, backbone.found.layers[-1], scores.shape):
+            raise UserError(
+                f"With the weights of {checkpoint.path}, {type(backbone.module).__name__} answers otherwise than its "
+                f"head {backbone.head_name} alone does, so mindgap cannot reproduce it. Make that layer the last "
+                "step, or start a new head with init_classes=[]."
+            )
+    return StoredHead({"head.weight": weight.clone(), "head.bias": bias.clone()})
+
+
+def _announce_preprocessing(network: Classifier, checkpoint: Checkpoint) -> None:
+    """Weights do not show how their inputs were prepared."""
+    backbone, path = network.backbone, checkpoint.path
+    if not isinstance(backbone, Adopted) or not isinstance(backbone.prepare, Prepare) or backbone.origin is None:
+        if isinstance(backbone, Adopted) and len(backbone.shape) == 3:
+            notice(f"Assuming that {path} takes images in 0..1. If it needs them normalised, do that in your module.")
+        return
+    origin, used, stated = backbone.origin, as_settings(backbone.prepare.settings), checkpoint.preprocessing()
+    if others := [setting for setting in as_settings(stated) if setting not in used]:
+        notice(f"{path} was trained with other preprocessing than this run's. To match it, add {' '.join(others)}.")
+    if "preprocessing" not in checkpoint.content:
+        if "transform_input" in origin.arguments:
+            used.append(f"+model.transform_input={str(origin.arguments['transform_input']).lower()}")
+        crops = backbone.prepare.crop == 1 and origin.preprocessing["crop"] < 1
+        notice(
+            f"Assuming that {path} was deployed with {' '.join(used)}. Set these if it was not."
+            + f" {origin.library}'s own transform has model.crop={origin.preprocessing['crop']}." * crops
+        )
+
+
+def _announce_unused(checkpoint: Checkpoint, keys: Iterable[str]) -> None:
+    if unused := [key for key in keys if not NEVER_PREDICTS.search(key)]:
+        notice(f"Assuming that {some(unused)} in {checkpoint.path} play no part in its predictions.")

@@ -1,0 +1,39 @@
+"""Running commands on what a release stored, and comparing with what it got."""
+
+import io
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+import torch
+
+from mindgap.cli.main import run_command
+
+
+def run(line, code=0):
+    assert run_command(line.split()) == code
+
+
+def train(line, folder):
+    run(f"train {line} hydra.run.dir={folder}")
+
+
+def contents(folder):
+    return {path: path.read_bytes() for path in Path(folder).rglob("*") if path.is_file() and path.name != ".lock"}
+
+
+def assert_outcome(folder, outcome, resnet):
+    """Another CPU rounds otherwise, which can move a close call. It moves losses and weights far less than a fault.
+
+    The tiny ResNets amplify rounding step by step, and their scores nearly tie. So their counts are not compared, nor
+    is anything after step 30."""
+    room, last = (20, 30) if resnet else (1, np.inf)
+    history, then = pd.read_csv(f"{folder}/history.csv"), pd.read_csv(io.StringIO(outcome["history"]))
+    pd.testing.assert_frame_equal(history.drop(columns="correct"), then.drop(columns="correct"))
+    assert resnet or (history["correct"] - then["correct"]).abs().max() <= 2
+    scalars = (pd.read_csv(file) for file in (f"{folder}/scalars.csv", io.StringIO(outcome["scalars"])))
+    pd.testing.assert_frame_equal(*(frame[frame["step"] <= last] for frame in scalars), rtol=1e-3 * room, atol=1e-5)
+    if history["step"].max() <= last:
+        saved = torch.load(f"{folder}/model.pt")
+        for key in ("state_dict", "live_state_dict"):
+            np.testing.assert_allclose(saved[key]["head.weight"], outcome[key], atol=5e-4 * room)

@@ -1,0 +1,129 @@
+"""What the second release stored still opens whole."""
+
+import json
+from pathlib import Path
+
+import format2_cases as cases
+import numpy as np
+import pandas as pd
+import pytest
+import torch
+from helpers import Finished
+from release_cases import queries
+from stored import assert_outcome, contents, run, train
+
+import mindgap
+from mindgap.cli.main import run_command
+from mindgap.training.checkpoint import Checkpoints
+
+FORMAT = 2
+pytestmark = pytest.mark.usefixtures("released")
+
+
+def test_models_load_and_answer_the_same(expected):
+    for name, scores in expected["scores"].items():
+        model = mindgap.load(f"runs/{name}")
+        np.testing.assert_allclose(model(torch.from_numpy(queries(model.shape))).detach(), scores, rtol=1e-4, atol=1e-5)
+        if name in expected["answers"]:
+            assert model.predict(sorted(Path("oblong2").glob("*/*.png"))) == expected["answers"][name]
+
+
+def test_finished_runs_and_updates_are_reused_untouched(capsys):
+    before = contents("runs")
+    for name, line in cases.FINISHED.items():
+        train(line, f"runs/{name}")
+    for name, line in cases.UPDATES.items():
+        run(f"update {line} --out runs/{name}")
+    assert capsys.readouterr().err.count("already made") == len(cases.FINISHED | cases.UPDATES)
+    assert contents("runs") == before
+
+
+@pytest.mark.parametrize("name", [*cases.STOPPED, "stopped_update"])
+def test_a_stopped_run_goes_on_with_its_own_settings(name, expected, capsys):
+    if name in cases.STOPPED:
+        train(cases.STOPPED[name], f"runs/{name}")
+    else:
+        run(f"update {cases.STOPPED_UPDATE} --out runs/{name}")
+    assert "Resuming from step" in capsys.readouterr().err
+    assert_outcome(f"runs/{name}", expected["outcomes"][name], resnet=False)
+
+
+def test_it_keeps_them_when_it_is_stopped_again(expected, monkeypatch):
+    line, observe = (
+        f"train {cases.STOPPED['stopped_with_sgd']} hydra.run.dir=runs/stopped_with_sgd",
+        Checkpoints.observe,
+    )
+    with monkeypatch.context() as patch:
+        patch.setattr(Checkpoints, "observe", lambda self, step: (self._on_signal(15, None), observe(self, step)))
+        run(line, 128 + 15)
+    run(line)
+    assert_outcome("runs/stopped_with_sgd", expected["outcomes"]["stopped_with_sgd"], resnet=False)
+
+
+def test_runs_are_found_under_the_names_that_they_got(expected, capsys):
+    folders = sorted(Path("outputs").glob("*/*"))
+    for line in cases.UNNAMED.values():
+        run(f"train {line}")
+    said = capsys.readouterr().err
+    assert ("already made" in said, "Resuming from step" in said) == (True, True)
+    assert sorted(Path("outputs").glob("*/*")) == folders
+    assert_outcome(folders[1], expected["outcomes"]["unnamed"], resnet=False)
+
+
+def test_a_sweep_is_reused_and_pools_with_new_seeds(capsys):
+    run(f"train {cases.SWEEP.replace('seed=0,1', 'seed=0,1,2')}")
+    assert "of which 2 to run" in capsys.readouterr().err
+    assert set(mindgap.report_tables("sweep")["summary"]["n"]) == {3}
+
+
+def test_checks_give_the_figures_that_they_gave():
+    for name in cases.UPDATES:
+        then = json.loads(Path(f"runs/{name}/check.json").read_text())
+        assert run_command(["check", f"runs/{name}"]) == int(not then["passed"])
+        now = json.loads(Path(f"runs/{name}/check.json").read_text())
+        assert {k: v["value"] for k, v in then["limits"].items()} == {k: v["value"] for k, v in now["limits"].items()}
+        assert bool(now["explanation"]) == bool(then["explanation"])
+
+
+@pytest.mark.parametrize(("parent", "data"), [("w2", "week3"), ("vit1", "oblong2")])
+def test_a_chain_goes_on_from_what_it_served(parent, data):
+    run(f"update runs/{parent} {data} --out runs/next steps=2 data.root=data")
+    old, new = (pd.read_csv(f"runs/{name}/predictions.csv") for name in (parent, "next"))
+    assert new["before"][: len(old)].tolist() == old["after"].tolist()
+    assert Finished("runs/next").summary["lineage"][-1] == Finished(f"runs/{parent}").summary["id"]
+
+
+def test_everything_is_reported():
+    tables = mindgap.report_tables("runs", "sweep", "watched", "outputs")
+    frames = [frame for name, frame in tables.items() if name.endswith("timeline")]
+    assert sorted(len(frame) for frame in frames) == [2, 3]
+    assert tables["runs"]["run"].nunique() == len(list(Path().rglob("summary.json")))
+    assert set(tables["problems"]["status"]) <= {"unfinished", "collapsed"}
+
+
+def test_a_watchers_folder_is_checked_and_pools_with_a_new_one():
+    assert run_command(["check", "watched", "--max-drop", "100", "--max-flips", "100", "--max-class-drop", "100"]) == 0
+    cases.OwnLoop().watch("again", seed=1)
+    assert set(mindgap.report_tables("watched", "again")["summary"]["n"]) == {2}
+
+
+def test_a_stabilizer_goes_on_in_the_middle_of_its_task(expected):
+    loop, saved = cases.OwnLoop(), torch.load("stabilizer.pt")
+    loop.model.load_state_dict(saved["model"])
+    loop.stabilizer.load_state_dict(saved["stabilizer"])
+    loop.train(1, 20)
+    np.testing.assert_allclose(loop.served_scores(), expected["served"], rtol=1e-3, atol=1e-4)
+
+
+def test_an_export_is_adopted_with_the_runs_answers():
+    data = cases.RESNET.replace("photos", "week3")
+    train(f"{data} init=exports/w2.safetensors steps=0", "adopted")
+    rows = pd.read_csv("adopted/predictions.csv")
+    assert rows["after"].tolist() == mindgap.load("runs/w2").predict([f"week3/{row}" for row in rows["row"]])
+
+
+def test_a_run_is_exported_as_it_was():
+    from safetensors.torch import load_file
+
+    run("export runs/vit1 --out new.safetensors")
+    torch.testing.assert_close(load_file("new.safetensors"), load_file("exports/vit.safetensors"))
