@@ -9,7 +9,7 @@ import numpy as np
 
 from mindgap.data.dataset import Dataset, pooled
 from mindgap.data.download import Unavailable, download, require_network
-from mindgap.data.readers.pickles import read_pickle
+from mindgap.store.inert_pickle import read_pickle
 from mindgap.support.errors import UserError
 
 FOLDER, ARCHIVE, FILES = "cifar-100-python", "cifar-100-python.tar.gz", ("train", "test", "meta")

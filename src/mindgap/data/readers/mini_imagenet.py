@@ -9,9 +9,9 @@ from mindgap.data.dataset import Dataset
 from mindgap.data.readers.items import Item, to_dataset
 from mindgap.data.readers.label_files import list_folder
 from mindgap.data.readers.labels import natural
-from mindgap.data.readers.pickles import read_pickle
 from mindgap.data.readers.tables import read_list
 from mindgap.data.readers.tree import Finder
+from mindgap.store.inert_pickle import read_pickle
 from mindgap.support.console import notice
 from mindgap.support.errors import UserError
 
