@@ -110,7 +110,11 @@ def test_cifar_as_folder_and_archive(tmp_path):
 
 def test_code_and_escapes_are_refused(tmp_path):
     files = cifar_files()[1]
-    for extra, cause in (({"meta": pickle.dumps(RunsCode())}, "would run"), ({"../x": b""}, "points outside")):
+    for extra, cause in (
+        ({"meta": pickle.dumps(RunsCode())}, "would run"),
+        ({"meta": pickle.dumps({"fine_label_names": threading.Thread})}, r"would run .*threading\.Thread"),
+        ({"../x": b""}, "points outside"),
+    ):
         write_archive(tmp_path / "cifar-100-python.tar.gz", files | extra)
         with pytest.raises(UserError, match=cause):
             load_dataset("cifar100", tmp_path)
@@ -127,7 +131,7 @@ def test_mini_imagenet_layouts_agree(tmp_path):
         content = {"image_data": np.stack([Image.open(file) for file in files])}
         content["class_dict"] = {name: list(range(6 * i, 6 * i + 6)) for i, name in enumerate(group)}
         (tmp_path / "a" / f"mini-imagenet-cache-{split.replace('val', 'validation')}.pkl").write_bytes(
-            pickle.dumps(content)
+            pickle.dumps(content, protocol=5 if split == "test" else 4)
         )
         for file in files:
             (tmp_path / "b" / "images" / f"{file.parent.name}{file.name}").write_bytes(file.read_bytes())

@@ -9,7 +9,6 @@ from helpers import write_images
 from PIL import Image
 
 from mindgap import UserError
-from mindgap.data import cache
 from mindgap.data.decoding import as_array, read_image
 from mindgap.data.tasks import cut_into_tasks
 
@@ -61,7 +60,7 @@ def test_limits(tmp_path, load, monkeypatch):
     for limit, cause in (
         ("cache.MAX_BYTES", "needs a cache"),
         ("decoding.MAX_PIXELS", "pixels"),
-        ("readers.tree.MAX_IMAGES", "limit"),
+        ("listing.tree.MAX_IMAGES", "limit"),
     ):
         monkeypatch.setattr(f"mindgap.data.{limit}", 5)
         with pytest.raises(UserError, match=cause):
@@ -108,7 +107,7 @@ def test_cache_is_built_once_mapped_and_renewed(tmp_path, load, capsys):
 
 def test_training_from_the_mapped_cache_gives_the_same(tmp_path, train, monkeypatch):
     write_images(tmp_path / "data", "abcd", count=10)
-    monkeypatch.setattr(cache, "BLOCK", 7)
+    monkeypatch.setattr("mindgap.data.images.BLOCK", 7)
     options = "benchmark=folder", "data.path=data", "strategy=er", "augment=true", "benchmark.cut=permutation"
     resident = train(*options)
     monkeypatch.setattr("mindgap.data.examples.RESIDENT_BYTES", 0)

@@ -2,12 +2,32 @@
 
 import numpy as np
 import pytest
+import torch
 from PIL import Image
 
 from mindgap import UserError
 from mindgap.data.decoding import as_array, read_image
+from mindgap.data.pixels import to_bytes, to_fractions, whole_as_bytes
 
 RAMP = np.arange(1, 129).reshape(8, 16)
+
+
+@pytest.mark.parametrize("kind", [np.asarray, torch.from_numpy])
+def test_bytes_and_fractions(kind):
+    values = np.arange(256, dtype=np.uint8)
+    fractions = to_fractions(kind(values))
+    assert np.array_equal(fractions, values / np.float32(255))
+    assert to_fractions(fractions) is fractions
+    assert np.asarray(to_bytes(fractions)).tobytes() == values.tobytes()
+    assert to_bytes(kind(np.array([-0.1, np.nan, 1.1]))).tolist() == [0, 0, 255]
+
+
+def test_only_whole_numbers_become_bytes():
+    deep = np.arange(2**16).astype(np.uint16)
+    assert np.array_equal(whole_as_bytes(deep), (deep / 257).round())
+    assert whole_as_bytes(np.array([0.0, 255.0])).dtype == np.uint8
+    for values in ([0.0, 1.0], [0.5, 200.0], [-1.0, 200.0], [0.0, 256.0]):
+        assert whole_as_bytes(np.array(values)).dtype == np.float64
 
 
 def write(root, first, second, suffix="tif", **options):

@@ -1,4 +1,5 @@
 import tempfile
+import zipfile
 from pathlib import Path
 
 import pytest
@@ -7,7 +8,7 @@ from hypothesis import strategies as st
 
 from mindgap import UserError
 from mindgap.support.numbers import read_numbers
-from mindgap.support.spreadsheet import TextTable, read_text
+from mindgap.support.spreadsheet import matching, read_sheet, read_text
 
 WESTERN = ["café", "thé", "Größe", "œuf", "5 €", "São João", "å", "a\xa0b", "Ærø", "É", "20°", "ÄÖÜ", "“x” – y", "cat"]
 
@@ -28,23 +29,50 @@ def test_an_accent_far_into_a_file(tmp_path):
     assert read_text(tmp_path / "file").endswith("\nthé")
 
 
-@pytest.mark.parametrize(("content", "cause"), [(b"PK\x03\x04", "workbook"), (b"a\x81\x8d", "Save it as CSV in UTF-8")])
-def test_what_is_no_text(content, cause, tmp_path):
-    (tmp_path / "file").write_bytes(content)
-    with pytest.raises(UserError, match=cause):
-        read_text(tmp_path / "file")
+def test_what_is_no_text(tmp_path):
+    (tmp_path / "bytes").write_bytes(b"a\x81\x8d")
+    with zipfile.ZipFile(tmp_path / "workbook", "w", zipfile.ZIP_DEFLATED) as archive:
+        archive.writestr(zipfile.ZipInfo("xl/sheet1.xml"), str(list(range(999))), zipfile.ZIP_DEFLATED)
+    for name in ("bytes", "workbook"):
+        with pytest.raises(UserError, match=r"workbook .* Save it as CSV in UTF-8"):
+            read_text(tmp_path / name)
+
+
+def under(headings, path):
+    return read_sheet(path, lambda cells: cells == headings)
+
+
+def test_the_surest_heading_decides():
+    headings, patterns = ["Image ID", "File-Name", "id"], ["file_name", ".*id"]
+    assert (matching(headings, patterns), matching(headings, patterns, taken={"file_name"})) == ([1], [0, 2])
+    assert matching(headings, ["file"]) == []
+
+
+@pytest.mark.parametrize(
+    ("text", "headings"),
+    [
+        ("Title\nBild;Tier\n#1;cat\n", ["Bild", "Tier"]),
+        ("Title;\n#1;cat\n", ["1", "2"]),
+        ("Title\n#1   cat\n", ["1", "2"]),
+    ],
+)
+def test_without_a_known_header_the_first_key_starts_the_table(text, headings, tmp_path):
+    (tmp_path / "file").write_text(text)
+    sheet = read_sheet(tmp_path / "file", lambda _: False, lambda cell: cell == "#1")
+    assert (sheet.headings, sheet.cells.to_numpy().tolist()) == (headings, [["#1", "cat"]])
+    assert under(["a", "b"], tmp_path / "file") is None
 
 
 def test_rows_know_their_lines(tmp_path):
     (tmp_path / "file").write_text('Title\na,b\n\n1,"two\nlines"\n,\na,b\n2\n3,NA,,\n')
-    cells = TextTable(tmp_path / "file").sheet(",", 3, ["a", "b"]).cells
+    cells = under(["a", "b"], tmp_path / "file").cells
     assert cells.T.to_dict("list") == {4: ["1", "two\nlines"], 8: ["2", ""], 9: ["3", "NA"]}
 
 
 def numbers(text, delimiter):
     with tempfile.TemporaryDirectory() as scratch:
-        (path := Path(scratch) / "file").write_text(text, "utf-8")
-        sheet = TextTable(path).sheet(delimiter, 1, ["step", "score"])
+        (path := Path(scratch) / "file").write_text(f"step{delimiter}score\n{text}", "utf-8")
+        sheet = under(["step", "score"], path)
     return read_numbers(sheet, sheet.cells, [0], 100).to_numpy().tolist()
 
 
@@ -70,7 +98,7 @@ def test_steps_beside_whole_scores(text, delimiter, steps):
 @pytest.mark.parametrize(
     ("text", "cause"),
     [
-        ("1\t0.5\n2\t0,5\n3\t0.25\n", "line 2: .* does not fit"),
+        ("1\t0.5\n2\t0,5\n3\t0.25\n", "line 3: .* does not fit"),
         ("1.000\t90\n", "decimals or thousands"),
         ("1.5\t9\n", "whole"),
     ],
@@ -83,4 +111,4 @@ def test_numbers_that_fit_no_rule_or_two(text, cause):
 def test_an_open_quote_swallows_no_rows(tmp_path):
     (tmp_path / "list.csv").write_text('a,b\n1,x\n2,"y\n3,z\n')
     with pytest.raises(UserError, match="quote in line 3 is never closed"):
-        TextTable(tmp_path / "list.csv").sheet(",", 2, ["a", "b"])
+        under(["a", "b"], tmp_path / "list.csv")

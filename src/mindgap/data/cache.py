@@ -1,54 +1,34 @@
-"""Images decoded once into a file of bytes, which later runs map into memory."""
+"""Rows written once into a file of bytes, which later runs map into memory."""
 
 import hashlib
 import json
 import math
 import os
 import shutil
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 import numpy as np
 from filelock import FileLock
-from rich.progress import track
 
 from mindgap.data.dataset import array_digest
-from mindgap.data.decoding import as_array, check_brightness, full_scale, is_deep, opened, read_header
-from mindgap.data.keys import image_key
 from mindgap.store.identity import digest
-from mindgap.support.console import err, notice
 from mindgap.support.errors import UserError
 from mindgap.support.files import replacing, write_json
 
 VERSION = 2  # of the decoding: a change makes every cache stale
-MAX_IMAGES = 5_000_000
 MAX_BYTES = 2**40
-BLOCK = 256  # images in flight
-Built = tuple[
-    tuple[int, ...], Iterable[np.ndarray], dict[str, Any]
-]  # the shape, the rows, and facts to keep once they are read
-T = TypeVar("T")
-
-
-@dataclass(frozen=True)
-class Decoding:
-    """The size that images get. Without a `side` or `shape`, those that agree in size keep it, up to `largest` a side.
-    Others become squares."""
-
-    side: int | None
-    largest: int
-    shape: tuple[int, ...] | None = None  # (C, H, W) of an existing model
+# The shape, the rows, and facts to keep once they are read.
+Built = tuple[tuple[int, ...], Iterable[np.ndarray], dict[str, Any]]
 
 
 def cached(
     root: Path, source: Path, files: Sequence[str | Path], options: Any, build: Callable[[], Built]
 ) -> tuple[np.ndarray, dict[str, Any]]:
     """The mapped rows of `source` and their facts, with a `digest`. They are built again if any of `files` changed."""
-    stem = digest([1, str(source), options], 16)  # as in every version, so that stale caches are found
+    stem = digest([1, str(source), options], 16)  # without VERSION, so that stale caches are found
     stamps = (f"{file}\0{(s := os.stat(file)).st_size} {s.st_mtime_ns} {s.st_ctime_ns}" for file in files)
     state = hashlib.sha256(os.fsencode("\0".join([str(VERSION), *stamps]))).hexdigest()[:16]
     array, facts = (root / "cache" / f"{stem}-{state}.{suffix}" for suffix in ("npy", "json"))
@@ -82,64 +62,3 @@ def _write(path: Path, shape: tuple[int, ...], rows: Iterable[np.ndarray], sourc
         np.lib.format.write_array_header_1_0(file, {"descr": "|u1", "fortran_order": False, "shape": shape})
         for row in rows:
             file.write(row.tobytes())
-
-
-def cached_images(
-    root: Path, source: Path, files: Sequence[str], decoding: Decoding
-) -> tuple[np.ndarray, str, np.ndarray]:
-    """The images as (N, C, H, W) bytes, their digest and their keys. They are grey if all are."""
-    if len(files) > MAX_IMAGES:
-        raise UserError(f"{source} has more than {MAX_IMAGES:,} images, which is the limit.")
-
-    def build() -> Built:
-        notice(f"Decoding {len(files):,} images from {source}, once.")
-        paths, facts = [Path(file) for file in files], dict[str, Any]()
-        shape = decoding.shape or _common_shape(paths, decoding)
-        return (len(files), *shape), _decode(paths, shape, facts), facts
-
-    inputs, facts = cached(root, source, files, decoding.shape or decoding.side or -decoding.largest, build)
-    if facts["deep"]:
-        _check_scales(facts["deep"], source)
-    return inputs, facts["digest"], np.array(facts["keys"], np.uint64)
-
-
-def _common_shape(files: Sequence[Path], decoding: Decoding) -> tuple[int, ...]:
-    grey, heights, widths = np.array(list(_in_parallel(read_header, files, "Checking"))).T
-    sides = (int(heights[0]), int(widths[0]))
-    if decoding.side or np.ptp(heights) or np.ptp(widths) or max(sides) > decoding.largest:
-        sides = (decoding.side or min(decoding.largest, int(np.median(np.minimum(heights, widths)))),) * 2
-    return (1 if grey.all() else 3, *sides)
-
-
-def _decode(files: Sequence[Path], shape: tuple[int, ...], facts: dict[str, Any]) -> Iterator[np.ndarray]:
-    """Each image's pixels. `facts` gets their keys and, for each scale of deep images, the brightest and its file."""
-
-    def read(file: Path) -> tuple[np.ndarray, int, tuple[int, float]]:
-        with opened(file) as image:
-            image.load()
-            return as_array(image, shape), image_key(file, image), full_scale(image) if is_deep(image) else (0, 0)
-
-    facts.update(keys=[], deep={})
-    for file, (pixels, key, (white, brightest)) in zip(files, _in_parallel(read, files, "Decoding"), strict=True):
-        facts["keys"].append(key)
-        if brightest > facts["deep"].get(white, [0])[0]:
-            facts["deep"][white] = brightest, str(file)
-        yield pixels
-
-
-def _check_scales(deep: dict[str, tuple[float, str]], source: Path) -> None:
-    (white, (brightest, file)), *others = deep.items()
-    for _, (other_brightest, other_file) in others:
-        raise UserError(
-            f"{file} goes up to {brightest:g} and {other_file} to {other_brightest:g}, so it is unclear which value is "
-            "white. Save all the images with 8 or 16 bits."
-        )
-    check_brightness(brightest, int(white), source)
-
-
-def _in_parallel(work: Callable[[Path], T], files: Sequence[Path], words: str) -> Iterator[T]:
-    """On threads, since Pillow releases the interpreter while it decodes and resizes."""
-    blocks = [files[start : start + BLOCK] for start in range(0, len(files), BLOCK)]
-    with ThreadPoolExecutor(min(16, os.cpu_count() or 1)) as pool:
-        for block in track(blocks, words, console=err, transient=True, disable=not err.is_terminal):
-            yield from pool.map(work, block)

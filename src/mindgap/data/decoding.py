@@ -7,10 +7,10 @@ from pathlib import Path
 import numpy as np
 from PIL import Image, ImageOps, UnidentifiedImageError
 
-from mindgap.support.console import notice
+from mindgap.data.keys import content_key
+from mindgap.data.pixels import to_bytes
 from mindgap.support.errors import UserError
 
-EXTENSIONS = (".bmp", ".gif", ".jfif", ".jpeg", ".jpg", ".pgm", ".png", ".ppm", ".tif", ".tiff", ".webp", ".avif")
 MAX_PIXELS = 150_000_000
 GREY_MODES = ("1", "L", "LA", "I", "I;16", "I;16B", "I;16L", "F")
 _EXIF_ORIENTATION = 0x0112
@@ -67,27 +67,25 @@ def full_scale(image: Image.Image) -> tuple[int, float]:
     return white, high
 
 
-def check_brightness(brightest: float, white: int, source: object) -> None:
-    """Deep images become bytes, so those that use little of their range lose their content."""
-    levels = round(255 * brightest / white) + 1
-    problem = f"{source}: the brightest value is {brightest:g} of {white:,}, which leaves {levels} of 256 grey levels."
-    remedy = f"Scale the images to fill 0–{white:,}."
-    if levels <= 8:
-        raise UserError(f"{problem} {remedy}")
-    if levels <= 64:
-        notice(f"{problem} {remedy}")
-
-
 def as_array(image: Image.Image, shape: Sequence[int]) -> np.ndarray:
     """(C, H, W) bytes: upright, on white where transparent, scaled to cover H × W and cropped about the centre."""
     channels, height, width = shape
     image = ImageOps.exif_transpose(image)
     if is_deep(image):
-        values = np.asarray(image, dtype=np.float32) * (255 / full_scale(image)[0])
-        image = Image.fromarray(np.nan_to_num(values).round().clip(0, 255).astype(np.uint8))
+        image = Image.fromarray(to_bytes(np.asarray(image), white=full_scale(image)[0]))
     if image.has_transparency_data:
         image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
     image = image.convert("L" if channels == 1 else "RGB")
     if image.size != (width, height):
         image = ImageOps.fit(image, (width, height), Image.Resampling.BICUBIC)
     return np.asarray(image).reshape(height, width, channels).transpose(2, 0, 1)
+
+
+def image_key(path: Path, image: Image.Image) -> int:
+    """From the pixels at their own size, so that no name, tag, lossless format or setting has a say."""
+    if image.format in ("JPEG", "MPO"):  # decoders differ in the last bit, so the coded pixels count
+        content, start = path.read_bytes(), 2
+        while content[start] == 0xFF and (0xE0 <= content[start + 1] <= 0xEF or content[start + 1] == 0xFE):
+            start += 2 + int.from_bytes(content[start + 2 : start + 4], "big")  # past a segment of metadata
+        return content_key(content[start:])
+    return content_key(np.asarray(image, "<f4").tobytes() if is_deep(image) else image.convert("RGBA").tobytes())

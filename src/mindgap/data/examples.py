@@ -9,6 +9,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from mindgap.data.pixels import to_fractions
 from mindgap.data.tasks import Task, TaskSequence
 
 RESIDENT_BYTES = 2**30  # beyond this, rows stay in the mapped source and are fetched on demand
@@ -55,7 +56,7 @@ class Examples:
             inputs = crop_and_flip(inputs, _sent(draws.astype(np.float32), index.device))
         # One channel can be contiguous with channels-last strides, and convolutions would adopt that layout.
         inputs = inputs.flatten().view(inputs.shape)
-        return inputs.float().div_(255) if inputs.dtype == torch.uint8 else inputs.float(), self.labels[index]
+        return to_fractions(inputs).float(), self.labels[index]
 
     def chunks(self, rows: np.ndarray) -> Iterator[tuple[Tensor, Tensor]]:
         """`fetch` in pieces small enough that activations stay in the cache, and memory use is bounded."""

@@ -3,18 +3,17 @@
 from collections.abc import Mapping
 from pathlib import Path
 
-from mindgap.data.cache import Decoding
 from mindgap.data.dataset import Dataset
 from mindgap.data.download import Unavailable
+from mindgap.data.images import Decoding, to_dataset
+from mindgap.data.listing.folders import LAYOUTS
+from mindgap.data.listing.lists import TABLES
+from mindgap.data.listing.rows import list_rows
 from mindgap.data.readers.arrays import load_arrays
 from mindgap.data.readers.cifar import load_cifar100
 from mindgap.data.readers.clrs import load_clrs
-from mindgap.data.readers.folders import LAYOUTS
-from mindgap.data.readers.items import to_dataset
-from mindgap.data.readers.label_files import list_folder
 from mindgap.data.readers.mini_imagenet import load_mini_imagenet
 from mindgap.data.readers.mnist import load_mnist, load_sample
-from mindgap.data.readers.tables import TABLES, list_table
 from mindgap.support.console import notice
 from mindgap.support.errors import UserError
 
@@ -58,7 +57,7 @@ def _load_own(root: Path, path: Path | None, decoding: Decoding, columns: Mappin
     accepted = f"a folder ({LAYOUTS}), a list of paths and labels ({', '.join(TABLES)}), or an .npz file"
     if path is None:
         raise UserError(f"benchmark=folder needs data.path: {accepted}.")
-    as_spelled = split == "shuffled"  # runs of the first release know their classes by the very letters
+    as_spelled = split == "shuffled"  # this split orders the rows by their names, letter for letter
     if path.is_file() and path.suffix.lower() == ".npz":
         if decoding.side is not None:
             raise UserError("data.image_size: applies to image files. Arrays are used at their own size.")
@@ -69,5 +68,4 @@ def _load_own(root: Path, path: Path | None, decoding: Decoding, columns: Mappin
         raise UserError(f"data.path: {path} is not {accepted}.")
     if decoding.shape and len(decoding.shape) != 3:
         raise UserError(f"{path} gives images, but the model takes feature vectors. Give it an .npz file.")
-    items = list_folder(path, columns) if path.is_dir() else list_table(path, columns)
-    return to_dataset(items, path, root, decoding, as_spelled)
+    return to_dataset(list_rows(path, columns), path, root, decoding, as_spelled)

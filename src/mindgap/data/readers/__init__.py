@@ -1,1 +1,1 @@
-"""One reader for each kind of file."""
+"""Data sets with formats of their own: the built-in ones, and arrays."""

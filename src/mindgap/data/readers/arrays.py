@@ -8,9 +8,9 @@ from pathlib import Path
 import numpy as np
 
 from mindgap.data.dataset import Dataset
-from mindgap.data.decoding import check_brightness
 from mindgap.data.keys import array_keys
-from mindgap.data.readers.labels import SPLITS, encode_classes, encode_tasks, used_splits
+from mindgap.data.labels import SPLITS, encode_classes, encode_tasks, used_splits
+from mindgap.data.pixels import WHITE_16_BIT, check_brightness, is_16_bit, whole_as_bytes
 from mindgap.support.console import notice
 from mindgap.support.errors import UserError
 
@@ -127,8 +127,7 @@ def _scaled(inputs: np.ndarray, path: Path) -> np.ndarray:
     """Images of whole numbers as bytes, and all else as floats."""
     if inputs.ndim == 2:
         return inputs.astype(np.float32, copy=False)
-    if inputs.dtype == np.uint16 and (brightest := int(inputs.max())) > 255:
-        check_brightness(brightest, 65535, path)
-        inputs = (inputs / np.float32(257)).round().astype(np.uint8)
-    bytes_in_another_type = inputs.min() >= 0 and 1 < inputs.max() <= 255 and not (inputs % 1).any()
-    return np.ascontiguousarray(inputs, np.uint8 if inputs.dtype == np.uint8 or bytes_in_another_type else np.float32)
+    if is_16_bit(inputs):
+        check_brightness(int(inputs.max()), WHITE_16_BIT, path)
+    images = whole_as_bytes(inputs)
+    return np.ascontiguousarray(images, np.uint8 if images.dtype == np.uint8 else np.float32)

@@ -5,12 +5,10 @@ import re
 from collections import Counter
 from pathlib import Path
 
-from mindgap.data.cache import Decoding
 from mindgap.data.dataset import Dataset
-from mindgap.data.decoding import EXTENSIONS
-from mindgap.data.readers.items import Item, to_dataset
-from mindgap.data.readers.labels import natural
-from mindgap.data.readers.tree import walk
+from mindgap.data.images import Decoding, to_dataset
+from mindgap.data.labels import natural
+from mindgap.data.listing.tree import EXTENSIONS, Item, walk
 from mindgap.support.console import notice
 from mindgap.support.errors import UserError
 from mindgap.support.spreadsheet import read_text

@@ -4,13 +4,13 @@ from pathlib import Path
 
 import numpy as np
 
-from mindgap.data.cache import Built, Decoding, cached
+from mindgap.data.cache import Built, cached
 from mindgap.data.dataset import Dataset
-from mindgap.data.readers.items import Item, to_dataset
-from mindgap.data.readers.label_files import list_folder
-from mindgap.data.readers.labels import natural
-from mindgap.data.readers.tables import read_list
-from mindgap.data.readers.tree import Finder
+from mindgap.data.images import Decoding, to_dataset
+from mindgap.data.labels import natural
+from mindgap.data.listing.lists import read_list
+from mindgap.data.listing.rows import list_rows
+from mindgap.data.listing.tree import Finder, Item
 from mindgap.store.inert_pickle import read_pickle
 from mindgap.support.console import notice
 from mindgap.support.errors import UserError
@@ -39,7 +39,7 @@ def load_mini_imagenet(root: Path, path: Path | None, size: int | None) -> Datas
             for item in read_list(file, {}, finder, finder.root).items
         ]
     elif folder.is_dir() and folder != root:
-        items = list_folder(folder, {})
+        items = list_rows(folder, {})
     else:
         raise UserError(f"There is no mini-ImageNet in {base}. {_ADVICE}")
     if len(splits := sorted({item.split for item in items} - {""})) > 1:

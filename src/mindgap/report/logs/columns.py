@@ -2,12 +2,11 @@
 
 import re
 from dataclasses import dataclass
-from itertools import product
 from pathlib import Path
 
 from mindgap.support.console import notice
 from mindgap.support.errors import UserError
-from mindgap.support.spreadsheet import Sheet, TextTable, slug
+from mindgap.support.spreadsheet import Sheet, matching, read_sheet, slug
 
 # For each role, its names from the surest to the least sure.
 _NAMES = {
@@ -34,20 +33,16 @@ class Log:
 
 def open_log(path: Path, task: int | None = None) -> Log:
     """With `task`, the file is TensorBoard's export of that task's accuracy."""
-    table = TextTable(path)
-    for delimiter, line, headings in table.openings():
-        if len(headings) > 1 and _places(headings, "step"):
-            sheet = table.sheet(delimiter, line + 1, headings)
-            break
-    else:
+    sheet = read_sheet(path, lambda headings: len(headings) > 1 and bool(_places(headings, "step")))
+    if sheet is None:
         raise UserError(f"{path} has no header with a step column. It needs the columns {LAYOUTS}")
-    places = {role: found for role in _NAMES if (found := _places(headings, role))}
+    places = {role: found for role in _NAMES if (found := _places(sheet.headings, role))}
     roles = {role: sheet.only(found, role) for role, found in places.items()}
     long = "accuracy" in roles or {"correct", "total"} <= set(roles)
     if not (tasks := {} if "eval_task" in roles else _task_columns(sheet)):
         if "eval_task" not in roles and "task" in roles:
             roles["eval_task"] = roles.pop("task")
-        values = [place for place, heading in enumerate(headings) if slug(heading) == "value"]
+        values = matching(sheet.headings, ["value"])
         if task is not None and "eval_task" not in roles and (values or "accuracy" in roles):
             tasks = {task: values[0] if values else roles["accuracy"]}
         elif values and "eval_task" not in roles:
@@ -65,13 +60,11 @@ def task_in_name(name: str) -> int | None:
 
 
 def _places(headings: list[str], role: str) -> list[int]:
-    """W&B puts a run's name before each heading of a chart. Its _step counts calls, so that is the last resort."""
-    names = ["" if heading == "_step" else slug(heading) for heading in headings]
-    without_run = ["" if role == "step" else slug(heading.rpartition(" - ")[2]) for heading in headings]
-    for known, pattern in product((names, without_run), _NAMES[role]):
-        if places := [place for place, name in enumerate(known) if re.fullmatch(pattern, name)]:
-            return places
-    return [place for place, heading in enumerate(headings) if heading == "_step" and role == "step"]
+    if role == "step":  # W&B's _step counts calls, so it is the last resort
+        calls = [place for place, heading in enumerate(headings) if heading == "_step"]
+        return matching(["" if heading == "_step" else heading for heading in headings], _NAMES[role]) or calls
+    without_run = [heading.rpartition(" - ")[2] for heading in headings]  # W&B's charts put the run's name first
+    return matching(headings, _NAMES[role]) or matching(without_run, _NAMES[role])
 
 
 def _task_columns(sheet: Sheet) -> dict[int, int]:

@@ -5,9 +5,8 @@ from collections import Counter
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from mindgap.data.readers.items import Item
-from mindgap.data.readers.labels import NO_LABEL, SPLITS, split_in
-from mindgap.data.readers.tree import AUXILIARY, Folder
+from mindgap.data.labels import NO_LABEL, SPLITS, split_in
+from mindgap.data.listing.tree import AUXILIARY, Folder, Item
 from mindgap.support.errors import UserError
 
 LAYOUTS = "CLASS/image or TASK/CLASS/image, each with or without train/ and test/ (or val/) above the classes"

@@ -7,17 +7,27 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
+from typing import NamedTuple
 
-from mindgap.data.cache import MAX_IMAGES
-from mindgap.data.decoding import EXTENSIONS
-from mindgap.data.readers.labels import natural, split_in
+from mindgap.data.labels import natural, split_in
 from mindgap.support.errors import UserError
 
+EXTENSIONS = (".bmp", ".gif", ".jfif", ".jpeg", ".jpg", ".pgm", ".png", ".ppm", ".tif", ".tiff", ".webp", ".avif")
+MAX_IMAGES = 5_000_000
 MAX_DEPTH = 6
 # Folders beside the images, with pictures that are no examples.
 AUXILIARY = r"(\w+_)?(annotations?|masks|segmentations?|segmim|trimaps|labels|ground_?truth|gt|meta|thumbnails)"
 _CLUTTER = ("__macosx", "__pycache__", "@eadir", "$recycle.bin", "thumbs.db", "desktop.ini", "icon\r")
 _SEARCH_DEPTH, _SEARCH_FOLDERS = 3, 20_000  # a list may lie in a home folder
+
+
+class Item(NamedTuple):
+    """An image file with what is known of it."""
+
+    path: str
+    label: str
+    split: str = ""  # train, val or test, if the source says
+    task: str = ""
 
 
 @dataclass(frozen=True)

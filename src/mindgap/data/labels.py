@@ -43,7 +43,9 @@ def used_splits(present: set[str], source: Path) -> set[str]:
 
 
 def spellings(names: Iterable[str], as_spelled: bool) -> dict[str, str]:
-    """Each name as it is seen, in the order of first use. With `as_spelled`, only where that unites two."""
+    """Each name as it is seen, in the order of first use.
+
+    Under `data.split=shuffled` names are taken `as_spelled`, letter for letter, unless two of them look alike."""
     seen = {name: as_seen(name) for name in dict.fromkeys(names)}
     return {name: name for name in seen} if as_spelled and len(set(seen.values())) == len(seen) else seen
 

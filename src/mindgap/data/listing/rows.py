@@ -1,16 +1,14 @@
-"""A folder's images with their classes, which come from its folders' names or from the label files in it."""
+"""The rows of a list or of a folder. In a folder, either its folders' names or the lists in it give the classes."""
 
 import os
 import re
 from collections.abc import Mapping
 from pathlib import Path
 
-from mindgap.data.readers.columns import NoLabels, NoList
-from mindgap.data.readers.folders import LAYOUTS, EmptyClass, FolderNames, Layout, read_layout
-from mindgap.data.readers.items import Item
-from mindgap.data.readers.labels import as_seen, split_in
-from mindgap.data.readers.tables import TABLES, Listing, read_list
-from mindgap.data.readers.tree import Finder, Folder, walk
+from mindgap.data.labels import SPLITS, as_seen, split_in
+from mindgap.data.listing.folders import LAYOUTS, EmptyClass, FolderNames, Layout, read_layout
+from mindgap.data.listing.lists import TABLES, Listing, NoLabels, NoList, read_list
+from mindgap.data.listing.tree import Finder, Folder, Item, walk
 from mindgap.support.console import notice
 from mindgap.support.errors import UserError
 
@@ -20,7 +18,26 @@ _OF_SPLITS = r"(?<![a-z])(train|test|val|split|setid)"
 _DUMMIES = r"submission"  # Kaggle's sample has a made-up label for each test image
 
 
-def list_folder(root: Path, columns: Mapping[str, str]) -> list[Item]:
+def list_rows(path: Path, columns: Mapping[str, str]) -> list[Item]:
+    """`columns` gives the user's heading for any role in a list."""
+    return _list_folder(path, columns) if path.is_dir() else _list_table(path, columns)
+
+
+def _list_table(path: Path, columns: Mapping[str, str]) -> list[Item]:
+    listing = read_list(path, columns, Finder(path.parent), path.parent)
+    for note in listing.notes:
+        notice(note)
+    if not listing.items[0].split:
+        folders = {item.path.rpartition(os.sep)[0] for item in listing.items}
+        if {"train"} < {SPLITS.get(part.lower()) for f in folders for part in Path(f).parts} - {None}:
+            notice(f"{path} has no split column, so its images' train and test folders are pooled and split anew.")
+        elif split_in(path.stem)[0] == "train":
+            notice(f"Test rows are held out of {path}. To bring your own, list them there too, with a split column.")
+    return listing.items
+
+
+def _list_folder(root: Path, columns: Mapping[str, str]) -> list[Item]:
+    """The folders' names win, unless they say little, or the user names columns, or a metadata file differs."""
     folders = list(walk(root))
     candidates = _candidates(folders)
     listings, problems = _read_all(candidates, columns, root)

@@ -1,0 +1,3 @@
+"""Listing image files with their labels, without opening any image.
+
+`tree` finds the files. `folders` reads labels from folders' names and `lists` from tables. `rows` says which wins."""
