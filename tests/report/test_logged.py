@@ -1,4 +1,6 @@
+import re
 import tempfile
+from itertools import pairwise
 from pathlib import Path
 
 import numpy as np
@@ -10,6 +12,7 @@ from worked_history import WORKED, metrics, rows
 from mindgap import UserError, metrics_from_csv
 from mindgap.store.history import write_history
 
+SWITCHES = [step for step, following in pairwise(WORKED) if len(WORKED[following]) > len(WORKED[step])]
 LONG = "step,eval_task,accuracy\n" + "".join(f"{r.step},{r.eval_task},{r.correct}\n" for r in rows(WORKED))
 
 
@@ -21,7 +24,7 @@ WIDE = "Step;acc/task_0;acc/task_1;acc/task_2\r\n" + "".join(
 @pytest.mark.parametrize("text", [LONG, WIDE, "My log\n\n" + LONG.replace("\n", "%\n").replace("y%", "y (%)")])
 def test_metrics_from_a_csv(text, tmp_path):
     (tmp_path / "log.csv").write_text(text, "utf-8-sig")
-    found, expected = metrics_from_csv(tmp_path / "log.csv"), metrics(WORKED)
+    found, expected = metrics_from_csv(tmp_path / "log.csv", SWITCHES), metrics(WORKED)
     for key in ("final_acc", "stability_gap", "wc_acc", "anytime_acc"):
         assert found[key] == pytest.approx(expected[key])
 
@@ -83,10 +86,14 @@ AS_LOGGED = {
 
 @pytest.mark.parametrize("form", AS_LOGGED)
 def test_logs_as_loggers_write_them(form, tmp_path, capsys):
-    found = read(tmp_path, AS_LOGGED[form])
+    told = "train_task" in AS_LOGGED[form]
+    if not told:
+        with pytest.raises(UserError, match=r"switches=\[500\].*--switches"):
+            read(tmp_path, AS_LOGGED[form])
+    found = read(tmp_path, AS_LOGGED[form], switches=None if told else [500])
     assert (found["worst_drop"], found["final_acc"]) == pytest.approx((34.75, 93.5))
     assert found["recovery_steps"] == [[None]]
-    assert ("switches=[500]" in capsys.readouterr().err) == ("train_task" not in AS_LOGGED[form])
+    assert "switches" not in capsys.readouterr().err
 
 
 def test_a_file_for_each_task(tmp_path):
@@ -96,7 +103,7 @@ def test_a_file_for_each_task(tmp_path):
         for file in (folder / name, tmp_path / f"{'ba'[task]}.csv"):
             file.write_text("Wall time,Step,Value\n" + "".join(lines))
     for files in (folder, sorted(folder.iterdir(), reverse=True), [tmp_path / "b.csv", tmp_path / "a.csv"]):
-        assert metrics_from_csv(files)["worst_drop"] == pytest.approx(34.75)
+        assert metrics_from_csv(files, switches=[500])["worst_drop"] == pytest.approx(34.75)
     with pytest.raises(UserError, match="one for each task"):
         metrics_from_csv(tmp_path / "a.csv")
 
@@ -108,6 +115,15 @@ def test_small_percentages_stay_small(tmp_path):
             read(tmp_path, "step,task_1\n" + text)
 
 
+def with_a_gap_in_train_task(looks):
+    return wide("step,task_1,task_2,train_task\n0,,,1\n250,,,1\n750,,,2\n1000,,,2", looks=looks)
+
+
+def test_first_scores_fill_a_gap_in_train_task(tmp_path, capsys):
+    assert read(tmp_path, with_a_gap_in_train_task(LOOKS))["worst_drop"] == 34.75
+    assert "switches=[500]" in capsys.readouterr().err
+
+
 @pytest.mark.parametrize(
     "change",
     [
@@ -117,17 +133,19 @@ def test_small_percentages_stay_small(tmp_path):
     ],
 )
 def test_an_ambiguous_switch_is_refused(change, tmp_path):
-    text = wide("step,task_1,task_2", looks=LOOKS | change)
+    text = with_a_gap_in_train_task(LOOKS | change)
     with pytest.raises(UserError, match=r"dense after step 500\. .*switches="):
         read(tmp_path, text)
     assert read(tmp_path, text, switches=[500])["worst_drop"] == 34.75
 
 
 @given(st.lists(st.integers(12, 90), min_size=2, max_size=4), st.integers(1, 40), st.integers(0, 10), st.randoms())
-def test_a_guess_is_right_where_every_seen_task_is_scored(lengths, every, dense, random):
+def test_the_suggestion_is_right_where_every_seen_task_is_scored(lengths, every, dense, random):
     ends = np.cumsum(lengths).tolist()
     steps = {*range(every, ends[-1], every), *ends, *(end + 1 + n for end in ends[:-1] for n in range(dense))}
     looks = {t: [random.randint(88, 92) for _ in range(1 + np.searchsorted(ends, t))] for t in sorted(steps)}
     text = "step,task,acc\n" + "".join(f"{r.step},{r.eval_task},{r.correct}\n" for r in rows(looks))
     with tempfile.TemporaryDirectory() as scratch:
-        assert read(Path(scratch), text) == metrics(looks)
+        with pytest.raises(UserError, match=re.escape(f"switches={ends[:-1]}")):
+            read(Path(scratch), text)
+        assert read(Path(scratch), text, switches=ends[:-1]) == metrics(looks)

@@ -11,7 +11,7 @@ import numpy as np
 from mindgap.metrics.accuracy import Metrics, all_metrics
 from mindgap.metrics.history import LIVE, Curves
 from mindgap.report.logs.columns import Log, open_log, task_in_name
-from mindgap.report.logs.switches import REMEDY, announce_guess, newest_task
+from mindgap.report.logs.switches import check_filled_gaps, tasks_in_training
 from mindgap.support.console import notice
 from mindgap.support.errors import UserError
 from mindgap.support.numbers import MISSING, read_numbers
@@ -35,34 +35,19 @@ def read_curves(path: Path | list[Path], switches: Sequence[int] | None = None, 
     """One row per step and task (`step, eval_task, accuracy`), one per step (`step, task_1, task_2, ...`), or a list or
     folder of files with one task each.
 
-    The task in training follows from `switches`, the last step of each task but the last, or is in `train_task`, or
-    else is guessed to be the newest task that has been evaluated."""
+    With several tasks, the one in training follows from `switches`, the last step of each task but the last, or is
+    in the column `train_task`."""
     import pandas as pd  # slow to import
 
     source = path if isinstance(path, Path) else ", ".join(map(str, path))
     entries = pd.concat([_entries(log, readout) for log in _logs(path)]).sort_values(["step", "task"], kind="stable")
-    steps, tasks, training = (entries[name].to_numpy(float) for name in ("step", "task", "training"))
+    steps, tasks, told = (entries[name].to_numpy(float) for name in ("step", "task", "training"))
     tasks = tasks + 1 - (first := min(tasks.min(), 1))  # tasks may count from 0
-    if guessed := switches is None and np.isnan(training).any():
-        guess = newest_task(steps, tasks)
-        offsets = np.unique((guess - training)[~np.isnan(training)])
-        if guess[0] > 1 or len(offsets) > 1:
-            raise UserError(f"{source} does not show when the tasks switch. {REMEDY}")
-        training = guess
-    elif switches is not None:
-        training = np.searchsorted(sorted(switches), steps) + 1
-    elif training.min() == 1 - first and np.ptp(training) + 1 == tasks.max():
-        notice(f"{source}: the tasks in training are taken to count from {1 - first:g}, the evaluated from {first:g}.")
-        training = training + first
-    else:
-        training = training + 1 - first
-    if (np.diff(training) < 0).any() or (np.diff(np.unique(training), prepend=0) != 1).any():
-        problem = f"the tasks in training have to count up from {first:g}, as the evaluated ones do"
-        raise UserError(f"{source}: {problem}, with a look in each.")
+    training = tasks_in_training(steps, tasks, told, first, switches, source)
     numbers = (column.astype(np.int64) for column in (steps, training, tasks))
     curves = Curves.from_columns(*numbers, _percent(entries, source))  # type: ignore[call-arg]
-    if guessed:
-        announce_guess(curves, source)
+    if switches is None and np.isnan(told).any():
+        check_filled_gaps(curves, source)
     return curves
 
 
