@@ -1,5 +1,7 @@
 import csv
 import json
+import subprocess
+import sys
 from html.parser import HTMLParser
 from pathlib import Path
 
@@ -14,7 +16,7 @@ from mindgap.cli.main import run_command
 from mindgap.metrics.history import Row
 from mindgap.run.results import write_results
 from mindgap.store.folder import RunFolder
-from mindgap.store.predictions import Prediction, read_predictions
+from mindgap.store.predictions import Prediction, read_predictions, verified_predictions, write_predictions
 from mindgap.store.record import Record
 from mindgap.store.summary import describe
 
@@ -114,6 +116,31 @@ def test_bad_input_exits_with_2(refusal):
     lines = Path("run/predictions.csv").read_text().splitlines(keepends=True)
     Path("run/predictions.csv").write_text("".join(lines[:-1]))
     assert "cut short or edited" in refusal("check", "run")
+
+
+@pytest.mark.parametrize(
+    "edit",
+    [
+        lambda lines: [],
+        lambda lines: lines * 2,
+        lambda lines: [*lines, lines[0]._replace(task=3)],
+        lambda lines: [lines[0]._replace(before="dog"), *lines[1:]],
+        lambda lines: [lines[0]._replace(after="horse"), *lines[1:]],
+    ],
+)
+def test_predictions_have_to_give_the_runs_counts(edit):
+    stored()
+    folder = RunFolder(Path("run"))
+    write_predictions(folder / "predictions.csv", edit(verified_predictions(folder)))
+    with pytest.raises(mindgap.UserError, match="cut short or edited"):
+        verified_predictions(folder)
+
+
+def test_a_check_needs_neither_torch_nor_pandas():
+    stored()
+    script = "import sys, mindgap.cli.main as m; m.run_command(['check', 'run']); print(*sys.modules)"
+    output = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, check=True).stdout
+    assert not {"torch", "pandas"} & set(output.split())
 
 
 def test_a_diverged_update_fails():

@@ -112,14 +112,16 @@ def test_a_failure_leaves_every_file_as_it_was(train, refusal, monkeypatch):
     assert "holds no model" in refused(run="out")
     shutil.copytree(folder, "edited")
     lines = read_predictions(folder / "predictions.csv")
-    lines[-1] = lines[-1]._replace(after=next(name for name in CLASSES if name != lines[-1].after))
-    write_predictions(Path("edited/predictions.csv"), lines)
+    other = next(name for name in CLASSES if name != lines[-1].after)
+    write_predictions(Path("edited/predictions.csv"), [*lines[:-1], lines[-1]._replace(after=other)])
+    assert "cut short or edited" in refused(run="edited")
+    write_predictions(Path("edited/predictions.csv"), lines[::-1])  # the same counts, of other rows
     assert "does not give the answers in predictions.csv" in refused(run="edited", out="out/new/model.safetensors")
     linear_form = export_formats.linear_form
     monkeypatch.setattr(export_formats, "linear_form", lambda *given: [v.roll(1, 0) for v in linear_form(*given)])
     assert "scores differ from the run's" in refused()
     monkeypatch.setitem(sys.modules, "onnxscript", None)
-    assert "needs onnxscript: pip install 'mindgap[export]'" in refused(out="out/model.onnx")
+    assert "needs onnxscript: pip install onnxscript" in refused(out="out/model.onnx")
 
 
 def test_what_cannot_be_exported_is_named(train, refusal):

@@ -31,13 +31,13 @@ def store(record, folder=None, **facts):
     return folder
 
 
-def record_of(steps, accuracy, readouts=("head",), every=10**6, **state):
+def record_of(steps, accuracy, readouts=("head",), every=10**6, rows=10000, **state):
     """`accuracy(task in training, its steps so far, evaluated task, read-out)` gives percent."""
     timeline, record = Timeline(steps), Record(list(readouts), **state)
     for step in timeline.looks(every, 10):
         task, done, _ = timeline.after(step)
         record.history += [
-            Row(step, task, seen, readout, round(100 * accuracy(task, done, seen, readout)), 10000)
+            Row(step, task, seen, readout, round(rows / 100 * accuracy(task, done, seen, readout)), rows)
             for seen in range(1, task + 1)
             for readout in readouts
         ]
@@ -85,7 +85,7 @@ def write_update(folder, lineage, names, before, after, dip=0, **state):
     def accuracy(_, done, seen, readout):
         return after[seen - 1] if done == 5 else before[seen - 1] - (done == 2) * dip * (1 + (readout == "head"))
 
-    record, rows = record_of(steps, accuracy, ("ema", "head"), **state), np.arange(100)
+    record, rows = record_of(steps, accuracy, ("ema", "head"), rows=100, **state), np.arange(100)
     was_right, is_right = [rows < count for count in before], [rows >= 100 - count for count in after]
     if lineage:
         record.history[:0] = [Row(0, len(names) - 1, len(names), name, before[-1], 100) for name in record.readouts]

@@ -16,8 +16,8 @@ from mindgap.metrics.dips import deepest
 from mindgap.metrics.history import curves
 from mindgap.report.contents import Report
 from mindgap.report.plots import accuracy_figure, save
-from mindgap.report.plots.fonts import cover_letters
 from mindgap.report.plots.listing import figures
+from mindgap.report.plots.style import cover_letters
 
 
 def drawn():

@@ -17,7 +17,7 @@ from mindgap.report.contents import Report
 
 def shown(name):
     (table,) = (table for table in Report([Path("runs")]).tables if table.name == name)
-    return table.text.to_dict("records")
+    return table.text.rows
 
 
 @pytest.fixture
@@ -108,7 +108,13 @@ def test_one_ncm_run_gives_two_rows_of_the_aar_tables():
 
 @pytest.mark.parametrize(
     ("change", "follows"),
-    [("precision=bf16-mixed", True), ("protect=lpr", False), ("memory=balanced", False), ("one_mean=true", False)],
+    [
+        ("precision=bf16-mixed", True),
+        ("protect=lpr", False),
+        ("memory=balanced", False),
+        ("memory._target_=mine.Memory", False),
+        ("one_mean=true", False),
+    ],
 )
 def test_what_counts_as_the_aar_papers_protocol(change, follows):
     write_run(f"benchmark=cifar100 strategy=ncm {change}")
@@ -175,6 +181,18 @@ def test_csv_logged_elsewhere(no_figures):
     assert pd.read_csv("report/summary.csv")[["strategy", "worst_drop"]].values.tolist() == [["mine", 20]]
 
 
+def test_switches_place_the_tasks_of_a_csv_file(no_figures, refusal, capsys):
+    Path("mine.csv").write_text("step,task,acc\n5,1,90\n6,1,70\n9,1,80\n9,2,60\n")  # a guess would put it at step 6
+    assert run_command(["report", "mine.csv", "--switches", "5"]) == 0
+    assert pd.read_csv("report/summary.csv")["worst_drop"].tolist() == [20]
+    assert report_tables("mine.csv", switches=[6])["summary"]["worst_drop"].tolist() == [-10]
+    write_run("")
+    assert "for CSV files of accuracies, and none was given" in refusal("report", "runs", "--switches", "5,9")
+    with pytest.raises(SystemExit):
+        run_command(["report", "mine.csv", "--switches", "5;9"])
+    assert "is no list of steps" in capsys.readouterr().err
+
+
 @pytest.mark.parametrize(("change", "follows"), [("", True), ("batch_size=64", False)])
 def test_the_papers_tables_are_shown_only_for_their_protocols(change, follows, no_figures):
     write_run(f"strategy=joint lr=0.5 {change}")
@@ -186,10 +204,10 @@ def test_the_papers_tables_are_shown_only_for_their_protocols(change, follows, n
 
 
 def test_every_metric_is_defined_under_its_table(grid):
-    tables = {table.name: table for table in Report([Path("runs")]).tables}
+    tables = {table.name: table.text for table in Report([Path("runs")]).tables}
     for name, plain in (("summary", {"setting", "n", "final, all runs"}), ("per_task", {"setting", "task"})):
-        assert set(tables[name].text) - plain == {term.name for term in tables[name].terms}
-    assert set(tables["tests"].text["metric"]) == {term.name for term in tables["tests"].terms}
+        assert set(tables[name].header) - plain == {term.name for term in tables[name].terms}
+    assert {row["metric"] for row in tables["tests"].rows} == {term.name for term in tables["tests"].terms}
 
 
 def test_a_loss_shows_as_a_loss():

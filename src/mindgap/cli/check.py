@@ -3,7 +3,7 @@
 import argparse
 from typing import Any
 
-from mindgap.deploy.check.limits import KINDS, flag
+from mindgap.deploy.check.judgement import KINDS, check, flag
 from mindgap.support.console import say
 from mindgap.support.errors import UserError
 from mindgap.support.files import absolute
@@ -23,8 +23,7 @@ def parser(**options: Any) -> argparse.ArgumentParser:
 
 
 def run(flags: argparse.Namespace) -> int:
-    from mindgap.deploy.check.pages import refuse_foreign_pages, terminal_lines, write_pages
-    from mindgap.deploy.check.verdict import check
+    from mindgap.deploy.check.pages import refuse_foreign_pages, show, write_pages  # imports matplotlib
 
     limits = {name: limit for name in KINDS if (limit := getattr(flags, name)) is not None}
     for name, limit in limits.items():
@@ -33,11 +32,11 @@ def run(flags: argparse.Namespace) -> int:
     add_import_paths([*filter(None, [flags.config_dir]), absolute(".")])
     out = flags.out or flags.run
     refuse_foreign_pages(out)
-    verdict = check(flags.run, limits, explain=not flags.no_explain, trust=flags.trust)
-    say("\n".join(terminal_lines(verdict)))
+    judgement = check(flags.run, limits, explain=not flags.no_explain, trust=flags.trust)
+    show(judgement)
     try:
-        write_pages(verdict, out)
+        write_pages(judgement, out)
     except OSError as error:  # exit 1 would read as a failed update
         raise UserError(f"{out} cannot be written ({error.strerror}). Choose --out.") from error
     say(f"Details: {out / 'check.html'}")
-    return int(not verdict.passed)
+    return int(not judgement.passed)

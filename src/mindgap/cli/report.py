@@ -14,14 +14,24 @@ def parser(**options: Any) -> argparse.ArgumentParser:
     flags.add_argument("-o", "--out", type=absolute, metavar="DIR", help="default: report/ in the first DIR")
     flags.add_argument("--baseline", help="the strategy that the tests compare with; default: joint, else ncm, else er")
     flags.add_argument("--spread", choices=["sd", "sem"], default="sd", help="the spread over seeds")
+    flags.add_argument(
+        "--switches", type=_steps, metavar="500,1000", help="for CSV files: the last step of each task but the last"
+    )
     return flags
+
+
+def _steps(text: str) -> list[int]:
+    steps = [step.strip() for step in text.split(",")]
+    if not all(step.isdecimal() for step in steps):
+        raise argparse.ArgumentTypeError(f"'{text}' is no list of steps, such as 500,1000")
+    return list(map(int, steps))
 
 
 def run(flags: argparse.Namespace) -> int:
     from mindgap.report.contents import Report
     from mindgap.report.write import write_report
 
-    contents, first = Report(flags.paths, flags.baseline, flags.spread), flags.paths[0]
+    contents, first = Report(flags.paths, flags.baseline, flags.spread, flags.switches), flags.paths[0]
     if contents.lacks_baseline:
         raise UserError(f"--baseline: {contents.notes[-1]}")
     gc.freeze()  # drawing sets off many collections, and none need search the libraries and runs that are loaded

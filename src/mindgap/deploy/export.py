@@ -2,19 +2,31 @@
 
 import json
 import tempfile
+from collections.abc import Iterator
 from importlib.util import find_spec
+from itertools import chain, count, pairwise, takewhile
 from pathlib import Path
 
+import numpy as np
+import torch
+from torch import Tensor
+
 from mindgap import __version__
-from mindgap.deploy.export_check import verify
-from mindgap.deploy.export_formats import FORMATS
+from mindgap.deploy.export_formats import FORMATS, Written
 from mindgap.models.adopted import Adopted
+from mindgap.models.classifier import MASKED
 from mindgap.models.preparation import preprocessing
 from mindgap.run.load import load_run
 from mindgap.run.trained import TrainedModel
+from mindgap.store.folder import RunFolder
 from mindgap.store.formats import FORMAT
+from mindgap.store.kept import read_kept
+from mindgap.store.predictions import verified_predictions
 from mindgap.support.errors import UserError
 from mindgap.support.files import replacing
+
+RANDOM_ROWS = 32
+TOLERANCE = 5e-4  # of the largest score: runtimes add and fuse in another order
 
 
 def export(run: Path, out: Path, *, trust: bool = False) -> str:
@@ -24,7 +36,7 @@ def export(run: Path, out: Path, *, trust: bool = False) -> str:
     if out.is_dir():
         raise UserError(f"--out {out} is a folder. Name a file.")
     if missing := [package for package in kind.packages if not find_spec(package)]:
-        raise UserError(f"A {out.suffix} file needs {' and '.join(missing)}: pip install 'mindgap[export]'.")
+        raise UserError(f"A {out.suffix} file needs {' and '.join(missing)}: pip install {' '.join(missing)}")
     model = load_run(run, None if trust else "If you trust it, add --trust.").requires_grad_(False)
     # Until it is verified, the file lies in a folder of its own, on the same disk.
     nearest = next(folder for folder in out.parents if folder.is_dir())
@@ -32,7 +44,7 @@ def export(run: Path, out: Path, *, trust: bool = False) -> str:
         draft = Path(scratch, f"model{out.suffix.lower()}")
         try:
             written = kind.write(model, draft, json.dumps(_metadata(model), ensure_ascii=False))
-            evidence = verify(written, model, run)
+            evidence = _verify(written, model, run)
         except (UserError, OSError):
             raise
         except Exception as error:  # an exporter raises whatever tracing someone's code has raised
@@ -70,3 +82,78 @@ def _cause(error: BaseException) -> str:
         error = error.__cause__
     first_line = next(iter(str(error).strip().splitlines()), "")
     return f"{type(error).__name__}: {first_line[:300].rstrip('.')}."
+
+
+@torch.no_grad()
+def _verify(written: Written, model: TrainedModel, run: Path) -> str:
+    """Raise unless the file passes, and otherwise say what it was compared with."""
+    inputs, answers = _kept_rows(model, run) or (_random_rows(model), None)
+    largest, ties = 0.0, 0
+    for rows in _batches(len(inputs), model.chunk_rows):
+        batch = model.as_floats(torch.from_numpy(np.array(inputs[rows])))
+        expected, found = model(batch), written.scores(batch)
+        if found.shape != expected.shape:
+            raise _failed(f"it gives scores of shape {tuple(found.shape)}, not {tuple(expected.shape)}")
+        answerable = expected.isfinite() & (expected != MASKED)
+        tolerance = TOLERANCE * float(torch.where(answerable, expected, 0).abs().max())
+        if written.same_scores:
+            difference = float(torch.where(answerable, found - expected, 0).abs().max())
+            if not difference <= tolerance:
+                raise _failed(f"its scores differ from the run's by {difference:.3g}")
+            largest = max(largest, difference)
+        elif not _ranks_alike(found, expected, tolerance):
+            raise _failed("it ranks the classes otherwise than the run")
+        recorded, given = expected.argmax(dim=1) if answers is None else answers[rows], found.argmax(dim=1)
+        if not _are_best(recorded, expected, tolerance):
+            raise _other_answers(run)
+        if not _are_best(given, expected, tolerance):
+            raise _failed("it gives other answers than the run")
+        ties += int((given != recorded).sum())
+    source = f"the run's own answers on its {len(inputs):,} test rows"
+    if answers is None:
+        source = f"mindgap.load's answers on {len(inputs)} seeded random inputs (the run kept no test rows)"
+    but = f", but for {ties} where two classes tie" if ties else ""
+    return f"It gives {source}{but}." + (f" Scores differ by at most {largest:.1g}." if written.same_scores else "")
+
+
+def _kept_rows(model: TrainedModel, run: Path) -> tuple[np.ndarray, Tensor] | None:
+    if (kept := read_kept(run)) is None or not (names := [line.after for line in verified_predictions(RunFolder(run))]):
+        return None
+    number = {name: index for index, name in enumerate(model.classes)}
+    if len(names) != len(kept.test.inputs) or not number.keys() >= set(names):
+        raise _other_answers(run)
+    return kept.test.inputs, torch.tensor([number[name] for name in names])
+
+
+def _random_rows(model: TrainedModel) -> np.ndarray:
+    """Noise of varied brightness and contrast, since a model gives plain noise one answer."""
+    low, high = model.input_range or (-1.0, 1.0)
+    rng, per_channel = np.random.default_rng(0), (RANDOM_ROWS, model.shape[0], *[1] * (len(model.shape) - 1))
+    contrast = rng.random(per_channel)
+    values = contrast * rng.random((RANDOM_ROWS, *model.shape)) + (1 - contrast) * rng.random(per_channel)
+    return (low + (high - low) * values).astype(np.float32)
+
+
+def _batches(rows: int, size: int) -> Iterator[slice]:
+    """A single row first, since tracing can go wrong for that length alone."""
+    starts = takewhile(lambda start: start < rows, chain([0], count(1, max(3, size))))
+    return (slice(*bounds) for bounds in pairwise([*starts, rows]))
+
+
+def _are_best(classes: Tensor, scores: Tensor, tolerance: float) -> bool:
+    return bool((scores.gather(1, classes[:, None])[:, 0] >= scores.amax(dim=1) - 2 * tolerance).all())
+
+
+def _ranks_alike(found: Tensor, expected: Tensor, tolerance: float) -> bool:
+    """A softmax may round different scores to the same, so only a reversal counts."""
+    ordered, order = expected.sort(dim=1)
+    reversed_ = found.gather(1, order).diff(dim=1) < 0
+    return not (found.isnan().any() or (reversed_ & (ordered.diff(dim=1) > 2 * tolerance)).any())
+
+
+def _failed(how: str) -> UserError:
+    return UserError(f"The exported file was discarded, because {how}. Another format may work.")
+
+
+def _other_answers(run: Path) -> UserError:
+    return UserError(f"{run}: model.pt does not give the answers in predictions.csv, so nothing was written.")

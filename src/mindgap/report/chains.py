@@ -4,7 +4,7 @@ from collections import defaultdict
 from collections.abc import Iterable
 from dataclasses import dataclass
 
-from mindgap.report.runs import Run
+from mindgap.report.runs import FoundRun
 
 
 @dataclass(frozen=True, eq=False)
@@ -13,8 +13,8 @@ class Week:
 
     number: int  # of updates so far
     name: str
-    run: Run | None  # None if its folder was not found
-    parent: Run | None
+    run: FoundRun | None  # None if its folder was not found
+    parent: FoundRun | None
     in_line: bool  # whether the chain's newest model descends from it
     accuracy: list[float | None]  # of each task at its end; empty if unknown
 
@@ -28,7 +28,7 @@ class Chain:
         return [week for week in self.weeks if week.in_line]
 
     @property
-    def runs(self) -> list[Run]:
+    def runs(self) -> list[FoundRun]:
         return [week.run for week in self.weeks if week.run]
 
     @property
@@ -36,11 +36,11 @@ class Chain:
         return f"Updates from {self.line[0].name} to {self.line[-1].name}"
 
 
-def lineage(run: Run) -> list[str]:
+def lineage(run: FoundRun) -> list[str]:
     return run.summary.get("lineage", [])
 
 
-def find_chains(runs: Iterable[Run]) -> list[Chain]:
+def find_chains(runs: Iterable[FoundRun]) -> list[Chain]:
     """One for each run that updates started from, the longest first. Copies of a folder count once."""
     by_id = {run.summary["id"]: run for run in runs if "id" in run.summary}
     updates = defaultdict(list)
@@ -49,8 +49,8 @@ def find_chains(runs: Iterable[Run]) -> list[Chain]:
     return sorted((_chain(members, by_id) for members in updates.values()), key=lambda chain: -len(chain.line))
 
 
-def _chain(updates: list[Run], by_id: dict[str, Run]) -> Chain:
-    def recency(run: Run) -> tuple[bool, int, float]:
+def _chain(updates: list[FoundRun], by_id: dict[str, FoundRun]) -> Chain:
+    def recency(run: FoundRun) -> tuple[bool, int, float]:
         return run.status != "diverged", len(lineage(run)), (run.path / "summary.json").stat().st_mtime
 
     newest = max(updates, key=recency)
@@ -68,10 +68,10 @@ def _chain(updates: list[Run], by_id: dict[str, Run]) -> Chain:
     return Chain(sorted(weeks, key=lambda week: week.number))
 
 
-def _at_end(run: Run) -> list[float | None]:
+def _at_end(run: FoundRun) -> list[float | None]:
     return run.summary["metrics"]["final_acc_per_task"] or []
 
 
-def _at_start(update: Run | None) -> list[float | None]:
+def _at_start(update: FoundRun | None) -> list[float | None]:
     """An update begins by scoring the model that it was given."""
     return (update.summary["metrics"]["task_end_acc"] or [])[:-1] if update else []

@@ -10,29 +10,34 @@ from pathlib import Path
 import pandas as pd
 
 from mindgap.report.chains import find_chains, lineage
-from mindgap.report.confounds import confounds
-from mindgap.report.grouping import Block, group
+from mindgap.report.grouping import Block, confounds, group
 from mindgap.report.overview import per_task_table, problems_table, run_name, runs_frame, summary_table
-from mindgap.report.papers.sparse import sparse_table
-from mindgap.report.papers.tables import aar_tables, shown_if_published, thesis_tables
-from mindgap.report.runs import Run, find_runs
+from mindgap.report.page import Verdict
+from mindgap.report.papers.tables import aar_tables, shown_if_published, sparse_table, thesis_tables
+from mindgap.report.runs import FoundRun, find_runs
 from mindgap.report.significance import baselines, tests_table
-from mindgap.report.table import Table, counted, listed
-from mindgap.report.timeline import Timeline
-from mindgap.report.verdict import Verdict, verdict
+from mindgap.report.table import ReportTable, counted, listed
+from mindgap.report.timeline import ChainTimeline
+from mindgap.report.verdict import verdict
 from mindgap.support.errors import UserError
 
-Subject = Block | Timeline  # what has a verdict and figures of its own
+Subject = Block | ChainTimeline  # what has a verdict and figures of its own
 
 
 class Report:
-    def __init__(self, paths: Sequence[Path], baseline: str | None = None, spread: str = "sd") -> None:
+    def __init__(
+        self,
+        paths: Sequence[Path],
+        baseline: str | None = None,
+        spread: str = "sd",
+        switches: Sequence[int] | None = None,
+    ) -> None:
         if spread not in ("sd", "sem"):
             raise UserError(f"spread={spread}: must be sd or sem.")
-        runs, self.baseline = find_runs(paths), baseline
+        runs, self.baseline = find_runs(paths, switches), baseline
         root = Path(os.path.commonpath([run.path.parent for run in runs]))
         chains = find_chains(runs)
-        self.timelines = [Timeline(chain, root) for chain in chains]
+        self.timelines = [ChainTimeline(chain, root) for chain in chains]
         # A chain's first run stays among the others if it has a switch of its own to show.
         chained = {run: chain for chain in chains for run in chain.runs if lineage(run) or not _has_switch(run)}
         ids = {run.summary["id"] for run in chained}
@@ -49,7 +54,7 @@ class Report:
         self.runs = runs_frame([*self.blocks, *updates], root)
         self.tables = [table for table in self._tables(runs, root, spread) if len(table.frame)]
 
-    def _tables(self, runs: list[Run], root: Path, spread: str) -> Iterator[Table]:
+    def _tables(self, runs: list[FoundRun], root: Path, spread: str) -> Iterator[ReportTable]:
         for timeline in self.timelines:
             yield from self._named(timeline, timeline.tables())
         for block in self.blocks:
@@ -62,11 +67,11 @@ class Report:
             )
         yield from shown_if_published(list(aar_tables(self.blocks, spread)))
 
-    def _named(self, subject: Subject, tables: list[Table]) -> list[Table]:
+    def _named(self, subject: Subject, tables: list[ReportTable]) -> list[ReportTable]:
         return [replace(table, name=self.file_name(subject, table.name)) for table in tables]
 
     def file_name(self, subject: Subject, name: str) -> str:
-        if isinstance(subject, Timeline):
+        if isinstance(subject, ChainTimeline):
             return f"{self.timelines.index(subject) + 1}_{name}" if len(self.timelines) > 1 else name
         prefix = f"{self.blocks.index(subject) + 1}_{subject.protocol['benchmark']}_" if len(self.blocks) > 1 else ""
         return re.sub(r"[^\w-]", "_", prefix + name)
@@ -81,11 +86,11 @@ class Report:
         return {"runs": self.runs} | {table.name: table.frame for table in self.tables}
 
 
-def _has_switch(run: Run) -> bool:
+def _has_switch(run: FoundRun) -> bool:
     return any(run.summary["steps"][1:])
 
 
-def _notes_of(runs: list[Run], root: Path) -> Iterator[str]:
+def _notes_of(runs: list[FoundRun], root: Path) -> Iterator[str]:
     """Each of the runs' own notes once, with the runs that have it."""
     by_note = defaultdict(list)
     for run in runs:
@@ -97,8 +102,12 @@ def _notes_of(runs: list[Run], root: Path) -> Iterator[str]:
         yield f"{'Every run' if len(names) == len(runs) > 1 else listed(names)}: {note}"
 
 
-def report_tables(*paths: str | Path, baseline: str | None = None, spread: str = "sd") -> dict[str, pd.DataFrame]:
-    """The tables of `mindgap report`, by the names of their CSV files: `runs`, `summary`, `tests` and so on."""
+def report_tables(
+    *paths: str | Path, baseline: str | None = None, spread: str = "sd", switches: Sequence[int] | None = None
+) -> dict[str, pd.DataFrame]:
+    """The tables of `mindgap report`, by the names of their CSV files: `runs`, `summary`, `tests` and so on.
+
+    For CSV files among `paths`, `switches` has the last step of each task but the last."""
     if not paths:
         raise UserError("Name at least one folder of runs.")
-    return Report([Path(path).expanduser() for path in paths], baseline, spread).frames()
+    return Report([Path(path).expanduser() for path in paths], baseline, spread, switches).frames()

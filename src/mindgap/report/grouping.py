@@ -1,13 +1,15 @@
 """Working out what varies: runs that differ only in their seed form a setting, and comparable settings a block."""
 
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
+from itertools import pairwise
 from typing import Any
 
 from mindgap.metrics.history import LIVE, Curves
 from mindgap.metrics.statistics import Estimate, estimate
-from mindgap.report.runs import LOGGED, Run
+from mindgap.report.runs import LOGGED, FoundRun
+from mindgap.report.table import listed
 from mindgap.store.identity import IN_NAME, INCIDENTAL, Flat, digest, flatten, identity, under
 from mindgap.store.summary import Summary
 
@@ -28,6 +30,22 @@ _INPUT_NAMES = {"fingerprints.data": "data", "fingerprints.user_code": "your_cod
 _ALIASES = {("ncm", LIVE): "er", ("er", "ncm"): "ncm"}
 _OWN_LOOP = "own_loop"  # a Watcher's benchmark. Its name and its config are the user's, and mean nothing to mindgap.
 _TAKEN = ("benchmark", "data", "steps", "looks", "setting", "strategy", "readout", "status", "run", "n", "task")
+# No strategy sets these, so a reader takes them to be equal.
+_CONDITIONS = (
+    "model",
+    "init_weights",
+    "freeze",
+    "batch_size",
+    "replay_size",
+    "memory",
+    "memory_size",
+    "repeats",
+    "augment",
+    "mask_unseen",
+    "one_mean",
+    "reset_optimizer",
+    "precision",
+)
 
 
 @dataclass(eq=False)
@@ -36,7 +54,7 @@ class Setting:
     readout: str
     values: Flat
     main: bool  # whether the strategy predicts with this read-out
-    runs: list[Run] = field(default_factory=list)
+    runs: list[FoundRun] = field(default_factory=list)
     varied: Flat = field(default_factory=dict)  # the values that tell it from the block's other settings
     shown: Flat = field(default_factory=dict)  # those that its label needs
 
@@ -46,7 +64,7 @@ class Setting:
         return " ".join(words) + ("" if self.main else f" [{self.readout}]")
 
     @property
-    def complete(self) -> list[Run]:
+    def complete(self) -> list[FoundRun]:
         """A collapsed network has nothing to lose, so its gap would flatter the setting."""
         return [run for run in self.runs if run.status == "complete"]
 
@@ -62,7 +80,7 @@ class Setting:
         first, *others = (run.summary["task_names"] for run in self.runs)
         return first if all(names == first for names in others) else []
 
-    def metrics(self, run: Run) -> dict[str, Any]:
+    def metrics(self, run: FoundRun) -> dict[str, Any]:
         return {**run.summary["by_readout"][self.readout], "seconds": run.summary.get("seconds", {}).get("training")}
 
     def by_seed(self, metric: str) -> dict[int, float]:
@@ -100,11 +118,11 @@ class Block:
         return [setting for setting in self.settings if setting.main]
 
 
-def group(runs: Iterable[Run]) -> tuple[list[Block], list[str]]:
+def group(runs: Iterable[FoundRun]) -> tuple[list[Block], list[str]]:
     """The blocks, and notes on what was not pooled and why."""
     blocks: dict[str, Block] = {}
     known: dict[str, Setting] = {}
-    repeated: set[Run] = set()
+    repeated: set[FoundRun] = set()
     for run in sorted((run for run in runs if run.summary), key=lambda run: run.summary["seed"]):
         protocol, values = _describe(run.summary)
         block = blocks.setdefault(digest(protocol), Block(protocol, []))
@@ -190,10 +208,7 @@ def _name_blocks(blocks: list[Block]) -> list[str]:
     notes = {}
     for block in blocks:
         name = block.protocol["benchmark"]
-        siblings = [other.protocol for other in blocks if other.protocol["benchmark"] == name]
-        keys = sorted(
-            {k for other in siblings for k in other | block.protocol if other.get(k) != block.protocol.get(k)}
-        )
+        keys = _differing([other.protocol for other in blocks if other.protocol["benchmark"] == name])
         details = [f"{key}={block.protocol.get(key)}" for key in keys]
         details += ["validation rows"] if block.protocol.get("data.validation") else []
         block.title = name + (f" ({', '.join(details)})" if details else "")
@@ -204,3 +219,25 @@ def _name_blocks(blocks: list[Block]) -> list[str]:
     if len({block.protocol["benchmark"] for block in blocks}) > 1:
         notes["benchmarks"] = "Runs on different benchmarks are neither pooled nor compared."
     return list(notes.values())
+
+
+def confounds(block: Block) -> Iterator[str]:
+    """Notes on the conditions that differ between a block's settings, where no label says so."""
+    settings = block.main
+    for condition in _CONDITIONS:
+        parts = [_only(condition, setting.values) for setting in settings]
+        if _differing([part for part, s in zip(parts, settings, strict=True) if not _only(condition, s.shown)]):
+            keys, labels = _differing(parts), defaultdict(list)
+            for setting, part in zip(settings, parts, strict=True):
+                labels[" ".join(f"{key}={part.get(key, 'null')}" for key in keys)].append(setting.label)
+            who_has_what = " ".join(f"With {values}: {listed(names)}." for values, names in labels.items())
+            yield f"On {block.title}, the settings also differ in {condition}. {who_has_what}"
+
+
+def _only(root: str, values: Flat) -> Flat:
+    return {key: value for key, value in values.items() if under(key, (root,))}
+
+
+def _differing(flats: list[Flat]) -> list[str]:
+    """The keys whose value is not the same in all."""
+    return sorted({key for one, other in pairwise(flats) for key in one | other if one.get(key) != other.get(key)})

@@ -1,7 +1,7 @@
 """Finding the runs under some folders."""
 
 import os
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import cast
@@ -9,7 +9,6 @@ from typing import cast
 import numpy as np
 
 from mindgap.metrics.accuracy import all_metrics
-from mindgap.metrics.dips import add_newer_metrics
 from mindgap.metrics.history import LIVE, Curves, curves
 from mindgap.report.logs.curves import read_curves
 from mindgap.store.folder import SUPERSEDED, RunFolder
@@ -21,7 +20,7 @@ LOGGED = "logged elsewhere"  # the benchmark of a CSV file
 
 
 @dataclass(frozen=True, eq=False)
-class Run:
+class FoundRun:
     path: Path
     status: str  # complete, collapsed or diverged; or, without results, failed, running, unfinished or unreadable
     detail: str = ""
@@ -29,7 +28,8 @@ class Run:
     curves: dict[str, Curves] = field(default_factory=dict)  # by read-out; empty without history.csv
 
 
-def find_runs(paths: Iterable[Path]) -> list[Run]:
+def find_runs(paths: Iterable[Path], switches: Sequence[int] | None = None) -> list[FoundRun]:
+    """A file is one run, logged elsewhere. `switches` has the last step of each of its tasks but the last."""
     found: dict[Path, None] = {}
     for path in paths:
         if not path.exists():
@@ -37,7 +37,9 @@ def find_runs(paths: Iterable[Path]) -> list[Run]:
         if not (own := [path] if path.is_file() else list(_run_folders(path))):
             raise UserError(f"{path} holds no runs.")
         found |= dict.fromkeys(item.resolve() for item in own)
-    return [_read_csv(path) if path.is_file() else _read_folder(RunFolder(path)) for path in found]
+    if switches is not None and not any(path.is_file() for path in found):
+        raise UserError("The switches are for CSV files of accuracies, and none was given. A run's folder has its own.")
+    return [_read_csv(path, switches) if path.is_file() else _read_folder(RunFolder(path)) for path in found]
 
 
 def _run_folders(root: Path) -> Iterator[Path]:
@@ -47,30 +49,27 @@ def _run_folders(root: Path) -> Iterator[Path]:
             yield Path(folder)
 
 
-def _read_folder(folder: RunFolder) -> Run:
+def _read_folder(folder: RunFolder) -> FoundRun:
     state = folder.state()
     if state != "done":
         first_line = (
             (folder / "error.txt").read_text("utf-8", "replace").partition("\n")[0] if state == "failed" else ""
         )
-        return Run(folder.path, state, first_line)
+        return FoundRun(folder.path, state, first_line)
     try:
         summary = folder.summary()
         assert summary is not None
         # Someone may keep only the summaries, which hold all that the tables need.
         history = folder.history() if (folder / "history.csv").exists() else []
     except UserError as error:
-        return Run(folder.path, "unreadable", str(error))
+        return FoundRun(folder.path, "unreadable", str(error))
     by_readout = {readout: curves(history, readout) for readout in summary["by_readout"] if history}
-    summary["metrics"] = summary["by_readout"][summary["readout"]]
-    for readout, own in by_readout.items():
-        add_newer_metrics(summary["by_readout"][readout], own)
     step = summary["diverged_at"] or summary["collapsed_at"]
-    return Run(folder.path, summary["status"], f"at step {step}" if step else "", summary, by_readout)
+    return FoundRun(folder.path, summary["status"], f"at step {step}" if step else "", summary, by_readout)
 
 
-def _read_csv(path: Path) -> Run:
-    logged = read_curves(path)
+def _read_csv(path: Path, switches: Sequence[int] | None) -> FoundRun:
+    logged = read_curves(path, switches)
     description = describe(
         strategy=path.stem,
         benchmark=LOGGED,
@@ -83,4 +82,4 @@ def _read_csv(path: Path) -> Run:
     )
     summary = Record().summary(description)
     summary["metrics"] = summary["by_readout"][LIVE] = all_metrics(logged)
-    return Run(path, "complete", summary=summary, curves={LIVE: logged})
+    return FoundRun(path, "complete", summary=summary, curves={LIVE: logged})

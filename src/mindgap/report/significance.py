@@ -10,7 +10,8 @@ from mindgap.metrics.glossary import TERMS, terms
 from mindgap.metrics.statistics import Paired, holm, paired, welch
 from mindgap.report.grouping import Block, Setting
 from mindgap.report.overview import identity
-from mindgap.report.table import Table, joined, number, p_value
+from mindgap.report.page import Table
+from mindgap.report.table import ReportTable, number, p_value
 
 HIGHER_IS_BETTER = {"stability_gap": False, "worst_drop": False, "wc_acc": True, "final_acc": True}
 USUAL_BASELINES = ("joint", "ncm", "er", "finetune")
@@ -96,12 +97,11 @@ def compare(settings: list[Setting], candidates: list[Setting], metric: str) -> 
     return found
 
 
-def tests_table(block: Block, baseline_name: str | None) -> Table:
+def tests_table(block: Block, baseline_name: str | None) -> ReportTable:
     candidates = baselines(block, baseline_name)
     by_metric = {metric: compare(block.main, candidates, metric) for metric in HIGHER_IS_BETTER}
     tests = [test for own in by_metric.values() for test in own]
     rows = [identity(block, test.setting) | _numbers(test) for test in tests]
-    newer = [{"p_two_sided_holm": test.p_differs, "result": test.reading} for test in tests]
     order = ("worst_drop", "final_acc", "stability_gap", "wc_acc")
     text = [_words(test) for metric in order for test in by_metric[metric] if not math.isnan(test.difference)]
     note = (
@@ -109,21 +109,23 @@ def tests_table(block: Block, baseline_name: str | None) -> Table:
         "baseline. p is that of a two-sided paired t-test, with Holm's correction over the settings that share a "
         f"baseline; under {SIGNIFICANT} counts as significant. tests.csv also has the one-tailed tests."
     )
-    frames = joined(rows, newer), pd.DataFrame(text)
-    return Table("tests", f"Tests on {block.title}", note, *frames, terms(*order), shown=bool(text))
+    table = Table(f"Tests on {block.title}", text, note, terms(*order), words=["metric", "result", "baseline"])
+    return ReportTable("tests", pd.DataFrame(rows), table, shown=bool(text))
 
 
 def _numbers(test: Comparison) -> dict[str, object]:
     return {
         "baseline": test.baseline.label,
         "metric": test.metric,
-        "p_welch": welch_p(test.setting, test.baseline, test.metric),
+        "result": test.reading,
         "seeds": test.seeds,
         "difference": test.paired.difference,
         "ci_low": test.paired.low,
         "ci_high": test.paired.high,
         "p_paired": test.paired.p,
         "p_holm": test.p_holm,
+        "p_two_sided_holm": test.p_differs,
+        "p_welch": welch_p(test.setting, test.baseline, test.metric),
     }
 
 

@@ -1,4 +1,4 @@
-"""A table as numbers and as text, and the ways to write numbers."""
+"""A report's table as numbers and as text, and the ways to write numbers."""
 
 import math
 from collections.abc import Sequence
@@ -7,18 +7,15 @@ from typing import Any
 
 import pandas as pd
 
-from mindgap.metrics.glossary import Term
 from mindgap.metrics.statistics import Estimate
+from mindgap.report.page import Table
 
 
 @dataclass(frozen=True)
-class Table:
-    name: str  # of its files
-    title: str
-    note: str
-    frame: pd.DataFrame  # the numbers, for CSV and Python
-    text: pd.DataFrame  # for people
-    terms: Sequence[Term] = ()  # the metrics in `text`
+class ReportTable:
+    name: str  # of its CSV file
+    frame: pd.DataFrame  # the numbers, for that file and for Python
+    text: Table  # for people
     shown: bool = True  # in the pages. Its CSV file is written either way.
 
 
@@ -46,8 +43,3 @@ def cell(value: Estimate, usual_n: int | None = None) -> str:
 
 def columns(name: str, value: Estimate, spread: str) -> dict[str, Any]:
     return {name: value.mean, f"{name}_{spread}": value.spread, f"{name}_n": value.n}
-
-
-def joined(released: list[dict[str, Any]], newer: list[dict[str, Any]]) -> pd.DataFrame:
-    """Programs read these files, so the columns of the first release keep their places, and newer ones follow."""
-    return pd.concat([pd.DataFrame(released), pd.DataFrame(newer)], axis=1)

@@ -13,10 +13,11 @@ from mindgap.metrics.glossary import TERMS, Term
 from mindgap.metrics.history import LIVE
 from mindgap.report.chains import Chain, Week
 from mindgap.report.overview import run_name
-from mindgap.report.runs import Run
-from mindgap.report.table import Table, counted, listed, number
-from mindgap.report.verdict import Verdict
-from mindgap.store.predictions import Prediction, read_predictions
+from mindgap.report.page import Table, Verdict
+from mindgap.report.runs import FoundRun
+from mindgap.report.table import ReportTable, counted, listed, number
+from mindgap.store.folder import RunFolder
+from mindgap.store.predictions import Prediction, verified_predictions
 from mindgap.support.errors import UserError
 
 _COLUMNS = {
@@ -30,7 +31,7 @@ _COLUMNS = {
 }
 
 
-class Timeline:
+class ChainTimeline:
     """`updates` has a row for each of the chain's weeks, and `tasks` one for each task of each week."""
 
     def __init__(self, chain: Chain, root: Path) -> None:
@@ -63,7 +64,7 @@ class Timeline:
                 frame.loc[len(frame) - 1, "before"] = 100 * was_right[-1].mean()
         return frame
 
-    def tables(self) -> list[Table]:
+    def tables(self) -> list[ReportTable]:
         used = {key: term for key, term in _COLUMNS.items() if self.updates[key].notna().any()}
         text = pd.DataFrame({"update": list(map(_label, self.chain.weeks))})
         text = text.assign(**{term.name: self.updates[key].map(number) for key, term in used.items()})
@@ -71,10 +72,11 @@ class Timeline:
         note = "A row for each model, oldest first."
         if len(self.chain.runs) < len(self.chain.weeks):
             note += " Where a folder was not found, the accuracy is what the next update measured at its start."
-        by_update = Table("timeline", self.chain.title, note, self.updates, text, list(used.values()))
+        table = Table(self.chain.title, text.to_dict("records"), note, list(used.values()), words=["folder"])
+        by_update = ReportTable("timeline", self.updates, table)
         return [by_update, self._by_task()] if len(self.tasks) else [by_update]
 
-    def _by_task(self) -> Table:
+    def _by_task(self) -> ReportTable:
         rows = []
         for (task, name), own in self.tasks[self.tasks["in_line"]].groupby(["task", "task_name"]):
             first, now = own.iloc[0], own.iloc[-1]
@@ -84,7 +86,7 @@ class Timeline:
         note = "Accuracy in percent, and its change in points. The worst drop and the flips are those of the task's "
         note += "worst update. timeline_tasks.csv has every task after every update."
         used = [_COLUMNS["worst_drop"], _COLUMNS["negative_flips"]]
-        return Table("timeline_tasks", "Task by task, across all updates", note, self.tasks, pd.DataFrame(rows), used)
+        return ReportTable("timeline_tasks", self.tasks, Table("Task by task, across all updates", rows, note, used))
 
     def verdict(self) -> Verdict:
         line = self.updates[self.updates["in_line"]]
@@ -148,14 +150,10 @@ def _figures(week: Week, tasks: pd.DataFrame) -> dict[str, Any]:
     return figures
 
 
-def _right_answers(run: Run) -> tuple[list[np.ndarray], list[np.ndarray]]:
+def _right_answers(run: FoundRun) -> tuple[list[np.ndarray], list[np.ndarray]]:
     """For each task, which test rows were right before the update, and which after it."""
-    path, finals = run.path / "predictions.csv", run.summary["metrics"]["final_acc_per_task"] or []
-    if not path.exists():
-        raise UserError(f"{path} is missing.")
-    rows = pd.DataFrame(read_predictions(path), columns=Prediction._fields)
-    by_task = [own for _, own in rows.groupby("task")]
+    if not (predictions := verified_predictions(RunFolder(run.path))):
+        raise UserError(f"{run.path / 'predictions.csv'} is missing.")
+    by_task = [own for _, own in pd.DataFrame(predictions, columns=Prediction._fields).groupby("task")]
     was_right, is_right = ([(own[side] == own["label"]).to_numpy() for own in by_task] for side in ("before", "after"))
-    if len(by_task) != len(finals) or not np.allclose([100 * flags.mean() for flags in is_right], np.array(finals)):
-        raise UserError(f"{path} does not give the run's accuracies: it is cut short, or was edited.")
     return was_right, is_right

@@ -1,27 +1,18 @@
 """The answer in words. It claims no more than the seeds show."""
 
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterator
 
 from mindgap.metrics.dips import recoveries
-from mindgap.metrics.glossary import Term, terms
+from mindgap.metrics.glossary import terms
 from mindgap.metrics.history import LIVE
 from mindgap.metrics.statistics import estimate
 from mindgap.report.grouping import Block, Setting
+from mindgap.report.page import Verdict
 from mindgap.report.ranking import CLOSE, FEATURED, contenders, featured, idleness, measured, references
 from mindgap.report.significance import compare
 from mindgap.report.table import counted, listed, number
 
 FEW_SEEDS = 3
-
-
-@dataclass(frozen=True)
-class Verdict:
-    title: str
-    answer: str
-    points: Sequence[str] = ()
-    cautions: Sequence[str] = ()
-    terms: Sequence[Term] = ()
 
 
 def verdict(block: Block, baseline: str | None) -> Verdict:

@@ -1,91 +1,95 @@
 """Writing a report's files, and showing its verdicts and main tables."""
 
-import base64
 import json
 from collections.abc import Iterator
 from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple
 
-from jinja2 import Template
+import pandas as pd
 
-from mindgap.metrics.glossary import in_words
-from mindgap.report import formats
+from mindgap.report import render
 from mindgap.report.contents import Report, Subject
-from mindgap.report.formats import escape_markdown
+from mindgap.report.page import Bullets, Heading, Page, Picture, Title, Verdict
 from mindgap.report.plots.listing import figures
 from mindgap.report.plots.style import PAGE, save
-from mindgap.report.table import Table
-from mindgap.report.verdict import Verdict
+from mindgap.report.table import ReportTable
 from mindgap.support.console import notice, say
-from mindgap.support.files import replacing, write_json
+from mindgap.support.files import as_cell, replacing, write_json
 
 MANIFEST = ".files.json"  # so that the next report here removes what it outdates, and nothing else
+TITLE = "mindgap report"
+NOTES_UNFOLDED, ROWS_UNFOLDED = 10, 40
 _PLACES = {"drop": "answer", "timeline": "answer", "trade_off": "trade_off"}  # the others follow the tables
-_IN_TERMINAL = ["setting", "n", "worst drop", "final accuracy", "final, all runs", "WC-ACC"]
+# The tables that are never folded, by the end of their names, and their columns in a terminal.
+_MAIN_TABLES = {
+    "summary": ["setting", "n", "worst drop", "final accuracy", "final, all runs", "WC-ACC"],
+    "timeline": ["update", "worst drop", "lasting loss", "flips", "new after", "mean accuracy"],
+    "problems": None,
+}
 
 
-class Image(NamedTuple):
+class _Placed(NamedTuple):
     subject: Subject
     place: str
-    path: str  # of the PNG file, within the report's folder
-    caption: str
-    wide: bool
+    picture: Picture
 
 
 def write_report(report: Report, folder: Path) -> None:
     (folder / "figures").mkdir(parents=True, exist_ok=True)
-    verdicts, tables = report.verdicts(), [table for table in report.tables if table.shown]
-    images = sorted(_write_figures(report, folder, verdicts), key=lambda image: list(verdicts).index(image.subject))
-    template = Template((Path(__file__).parent / "page.html").read_text("utf-8"), autoescape=True)
-    data = {image.path: base64.b64encode((folder / image.path).read_bytes()).decode() for image in images}
-    documents = {
-        "report.html": template.render(report=report, verdicts=verdicts, tables=tables, images=images, data=data),
-        "report.md": "\n".join(_markdown(report, verdicts, tables, images)),
-        "report.tex": "\n".join(["% Needs \\usepackage{booktabs}.", *map(formats.latex, tables)]),
-    }
-    for name, text in documents.items():
-        with replacing(folder / name) as partial:
-            partial.write_text(text, "utf-8")
+    verdicts = report.verdicts()
+    placed = sorted(_write_figures(report, folder, verdicts), key=lambda own: list(verdicts).index(own.subject))
+    page = _page(report, verdicts, placed)
+    render.write(folder / "report.html", render.html(TITLE, page))
+    render.write(folder / "report.md", render.markdown(page))
+    render.write(folder / "report.tex", render.latex(page))
     frames = {f"{name}.csv": frame for name, frame in report.frames().items()}
     for name, frame in frames.items():
-        formats.write_csv(frame, folder / name)
-    _remove_outdated(folder, {*frames, *data, *(name.removesuffix("png") + "pdf" for name in data)})
+        _write_csv(frame, folder / name)
+    _remove_outdated(folder, {*frames, *(f"{own.picture.stem}.{kind}" for own in placed for kind in ("png", "pdf"))})
     _show(report, list(verdicts.values()))
     say(f"\nReport: {folder / 'report.html'}")
 
 
-def _write_figures(report: Report, folder: Path, verdicts: dict[Subject, Verdict]) -> Iterator[Image]:
+def _write_figures(report: Report, folder: Path, verdicts: dict[Subject, Verdict]) -> Iterator[_Placed]:
     for subject, name, caption, figure in figures(report):
         stem, place = f"figures/{report.file_name(subject, name)}", _PLACES.get(name, "details")
-        save(figure, folder / f"{stem}.png", folder / f"{stem}.pdf")
+        save(figure, png := folder / f"{stem}.png", folder / f"{stem}.pdf")
         caption = f"{verdicts[subject].title}. {caption}" if len(verdicts) > 1 and place != "answer" else caption
-        yield Image(subject, place, f"{stem}.png", caption, figure.get_figwidth() >= PAGE)
+        yield _Placed(subject, place, Picture(png.read_bytes(), caption, figure.get_figwidth() >= PAGE, stem))
 
 
-def _markdown(
-    report: Report, verdicts: dict[Subject, Verdict], tables: list[Table], images: list[Image]
-) -> Iterator[str]:
-    def pictures(place: str, subject: Subject | None = None) -> Iterator[str]:
-        for image in (image for image in images if image.place == place and subject in (None, image.subject)):
-            yield f"![{Path(image.path).stem}]({image.path})\n\n{escape_markdown(image.caption)}\n"
+def _page(report: Report, verdicts: dict[Subject, Verdict], placed: list[_Placed]) -> Page:
+    def pictures(heading: str, place: str) -> Page:
+        found = [own.picture for own in placed if own.place == place]
+        return [Heading(heading), *found] if found else []
 
-    def bullets(*lines: str) -> list[str]:
-        return ["".join(f"- {escape_markdown(line)}\n" for line in lines)] if lines else []
+    answers, notes = {own.subject: own.picture for own in placed if own.place == "answer"}, report.notes
+    return [
+        Title(TITLE, report.headline),
+        *(replace(verdict, picture=answers.get(subject)) for subject, verdict in verdicts.items()),
+        *([Bullets(notes, f"Notes ({len(notes)})", folded=len(notes) > NOTES_UNFOLDED)] if notes else []),
+        *pictures("Worst drop against final accuracy", "trade_off"),
+        *(
+            replace(table.text, folded=len(table.text.rows) > ROWS_UNFOLDED and _kind(table) not in _MAIN_TABLES)
+            for table in report.tables
+            if table.shown
+        ),
+        *pictures("More figures", "details"),
+    ]
 
-    yield f"# mindgap report\n\n{escape_markdown(report.headline)}\n"
-    for subject, verdict in verdicts.items():
-        yield f"## {escape_markdown(verdict.title)}\n\n**{escape_markdown(verdict.answer)}**\n"
-        yield from bullets(*verdict.points, *verdict.cautions)
-        yield f"{escape_markdown(in_words(verdict.terms))}\n"
-        yield from pictures("answer", subject)
-    if report.notes:
-        yield from ["## Notes\n", *bullets(*report.notes)]
-    if trade_offs := list(pictures("trade_off")):
-        yield from ["## Worst drop against final accuracy\n", *trade_offs]
-    yield from map(formats.markdown, tables)
-    if details := list(pictures("details")):
-        yield from ["## More figures\n", *details]
+
+def _kind(table: ReportTable) -> str:
+    return table.name.rpartition("_")[2]
+
+
+def _write_csv(frame: pd.DataFrame, path: Path) -> None:
+    def safe(value: object) -> object:
+        return as_cell(value) if isinstance(value, str) else value
+
+    with replacing(path) as partial:
+        frame.map(safe).rename(columns=safe).to_csv(partial, index=False, float_format="%.6g", lineterminator="\n")
 
 
 def _remove_outdated(folder: Path, current: set[str]) -> None:
@@ -99,15 +103,10 @@ def _remove_outdated(folder: Path, current: set[str]) -> None:
 
 def _show(report: Report, verdicts: list[Verdict]) -> None:
     """The verdicts come last, where a terminal leaves them in view."""
-    for table in report.tables:
-        if table.name.endswith("summary"):
-            formats.show(table, _IN_TERMINAL)
-        elif table.name.endswith("timeline"):
-            formats.show(table, ["update", "worst drop", "lasting loss", "flips", "new after", "mean accuracy"])
-        elif table.name == "problems":
-            formats.show(table)
+    for table in (table for table in report.tables if _kind(table) in _MAIN_TABLES):
+        headings = _MAIN_TABLES[_kind(table)]
+        render.show([table.text.only(headings) if headings else table.text])
     say(f"\n{report.headline}")
     for note in report.notes:
         notice(note)
-    for verdict in verdicts:
-        say("\n- ".join([f"\n{verdict.title}: {verdict.answer}", *verdict.points, *verdict.cautions]))
+    render.show(verdicts)

@@ -9,13 +9,13 @@ import numpy as np
 from mindgap.metrics.history import Curves, curves
 from mindgap.metrics.statistics import Interval, paired_loss, share, unpaired_loss
 from mindgap.store.folder import RunFolder
-from mindgap.store.predictions import Prediction, read_predictions
+from mindgap.store.predictions import verified_predictions
 from mindgap.store.summary import Summary
 from mindgap.support.errors import UserError
 
 
 @dataclass(frozen=True)
-class Figure:
+class Quantity:
     """A number about some test rows."""
 
     subject: str
@@ -27,7 +27,7 @@ class Figure:
 
 @dataclass(frozen=True)
 class ClassChange:
-    loss: Figure
+    loss: Quantity
     before: int  # rows that were right
     after: int
     mistaken_for: list[tuple[str, int]]  # the answers of the rows that flipped, the most common first
@@ -47,10 +47,7 @@ class Evidence:
         self.totals: dict[int, int] = {}
         for row in served:
             self.counts[row.eval_task][row.step], self.totals[row.eval_task] = row.correct, row.total
-        path = folder / "predictions.csv"
-        self.predictions: list[Prediction] = read_predictions(path) if path.exists() else []
-        if self.predictions:
-            self._require_agreement()
+        self.predictions = verified_predictions(folder, self.history)
 
     def curves(self, readout: str) -> Curves:
         return curves(self.history, readout)
@@ -63,18 +60,18 @@ class Evidence:
         return [place for place in members if (p := self.predictions[place]).before == p.label != p.after]
 
     @cached_property
-    def drops(self) -> list[Figure]:
+    def drops(self) -> list[Quantity]:
         """Each earlier task's final loss."""
         figures = []
         for task in self.earlier:
             before, after, rows = self.counts[task][self.start], self.counts[task][self.end], self.totals[task]
             members = self._rows_of(task)
             interval = self._loss(members, before - after) if members else unpaired_loss(before, after, rows)
-            figures.append(Figure(self.names[task], interval, rows, _from_to(before, after, rows), members))
+            figures.append(Quantity(self.names[task], interval, rows, _from_to(before, after, rows), members))
         return figures
 
     @cached_property
-    def dips(self) -> list[Figure]:
+    def dips(self) -> list[Quantity]:
         """Each earlier task's loss at its lowest look."""
         figures = []
         for task in self.earlier:
@@ -82,7 +79,7 @@ class Evidence:
             step = min((step for step in counts if step > self.start), key=counts.__getitem__)
             detail = f"{_from_to(counts[self.start], counts[step], rows)}, at step {step - self.start}"
             interval = unpaired_loss(counts[self.start], counts[step], rows)
-            figures.append(Figure(self.names[task], interval, rows, detail, self._rows_of(task)))
+            figures.append(Quantity(self.names[task], interval, rows, detail, self._rows_of(task)))
         return figures
 
     @cached_property
@@ -97,26 +94,28 @@ class Evidence:
             interval, detail = self._loss(tuple(members), before - after), _from_to(before, after, len(own))
             answers = Counter(self.predictions[place].after for place in self.flipped(members)).most_common()
             changes.append(
-                ClassChange(Figure(name, interval, len(own), detail, tuple(members)), before, after, answers)
+                ClassChange(Quantity(name, interval, len(own), detail, tuple(members)), before, after, answers)
             )
         return sorted(changes, key=lambda change: (-change.loss.interval.value, change.loss.subject))
 
     @property
-    def class_drops(self) -> list[Figure]:
+    def class_drops(self) -> list[Quantity]:
         return [change.loss for change in self.classes]
 
     @cached_property
-    def flips(self) -> list[Figure]:
+    def flips(self) -> list[Quantity]:
         if not self.earlier_rows:
             return []
         count, rows = len(self.flipped(self.earlier_rows)), len(self.earlier_rows)
-        return [Figure("earlier tasks", share(count, rows), rows, f"{count} of {rows} rows", tuple(self.earlier_rows))]
+        return [
+            Quantity("earlier tasks", share(count, rows), rows, f"{count} of {rows} rows", tuple(self.earlier_rows))
+        ]
 
     @cached_property
-    def new(self) -> list[Figure]:
+    def new(self) -> list[Quantity]:
         task = len(self.names)
         right, rows = self.counts[task][self.end], self.totals[task]
-        return [Figure(self.names[task], share(right, rows), rows, f"{right} of {rows} rows")]
+        return [Quantity(self.names[task], share(right, rows), rows, f"{right} of {rows} rows")]
 
     def _rows_of(self, task: int) -> tuple[int, ...]:
         return tuple(np.flatnonzero(self._tasks == task).tolist())
@@ -128,16 +127,6 @@ class Evidence:
     def _loss(self, members: tuple[int, ...], net: int) -> Interval:
         lost = len(self.flipped(members))
         return paired_loss(lost, lost - net, len(members))
-
-    def _require_agreement(self) -> None:
-        for task in self.names:
-            own = [self.predictions[place] for place in self._rows_of(task)]
-            right = {self.start: sum(p.before == p.label for p in own), self.end: sum(p.after == p.label for p in own)}
-            if len(own) != self.totals[task] or any(self.counts[task].get(at, n) != n for at, n in right.items()):
-                raise UserError(
-                    f"{self.folder / 'predictions.csv'} does not agree with history.csv on task {task}: "
-                    "it was cut short or edited. Copy the run's folder again."
-                )
 
 
 def _from_to(before: int, after: int, rows: int) -> str:

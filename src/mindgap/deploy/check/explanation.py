@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from mindgap.deploy.check.findings import HEAD, STATISTICS, Explanation, Part
+from mindgap.deploy.check.findings import HEAD, STATISTICS, Explanation, PutBack
 from mindgap.methods.readouts import Readout, embed
 from mindgap.models.classifier import Classifier, observing
 from mindgap.run.load import load_run
@@ -56,7 +56,7 @@ def explain(run: Path, kept: Kept, subject: str, members: tuple[int, ...], kind:
         return 100 * float(np.mean(was_right & ~now) if kind == "max_flips" else was_right.mean() - now.mean())
 
     parts = [
-        Part(name, loss(scorer.is_right(updated | {key: earlier[key] for key in keys})))
+        PutBack(name, loss(scorer.is_right(updated | {key: earlier[key] for key in keys})))
         for name, keys in _parts(model.network)
         if any(not torch.equal(earlier[key], updated[key]) for key in keys)
     ]

@@ -9,7 +9,7 @@ CLEAR_SHARE = 50  # percent of the loss that a part has to account for, to be na
 
 
 @dataclass(frozen=True)
-class Part:
+class PutBack:
     name: str
     loss: float  # what remains with this part put back
 
@@ -20,14 +20,14 @@ class Explanation:
     rows: int
     step: int | None  # where the dip was deepest, or None for the final model
     loss: float
-    parts: list[Part]  # the most telling first
+    parts: list[PutBack]  # the most telling first
 
-    def returns(self, part: Part) -> float:
+    def returns(self, part: PutBack) -> float:
         """The percentage of the loss that putting `part` back undoes."""
         return 100 * (1 - part.loss / self.loss) if self.loss > 0 else 0.0
 
     @property
-    def source(self) -> Part | None:
+    def source(self) -> PutBack | None:
         clear = [part for part in self.parts if self.returns(part) >= CLEAR_SHARE]
         # A stage holds statistics too, so they are the better explanation where both would do.
         return next((part for part in clear if part.name == STATISTICS), clear[0] if clear else None)

@@ -1,32 +1,33 @@
-"""A verdict as terminal lines, `check.json`, `check.md` and `check.html`."""
+"""A judgement as terminal lines, `check.json`, `check.md` and `check.html`."""
 
+import io
 import json
-from dataclasses import asdict, dataclass
+from dataclasses import asdict
 from itertools import chain, islice, zip_longest
 from pathlib import Path
+from typing import Any
 
-from jinja2 import Template
+import numpy as np
+from matplotlib.figure import Figure
+from PIL import Image
 
-from mindgap.deploy.check.evidence import ClassChange, Figure
-from mindgap.deploy.check.limits import KINDS, flag
-from mindgap.deploy.check.pictures import dip_picture, thumbnail
-from mindgap.deploy.check.verdict import Verdict
-from mindgap.report.formats import escape_markdown
+from mindgap.deploy.check.evidence import Evidence, Quantity
+from mindgap.deploy.check.findings import Explanation
+from mindgap.deploy.check.judgement import KINDS, Judgement, flag
+from mindgap.metrics.history import LIVE
+from mindgap.report import render
+from mindgap.report.page import Bullets, Card, Gallery, Page, Paragraph, Picture, Table, Title, Verdict
+from mindgap.report.plots import COLOURS, line_style, plain, tidy
+from mindgap.report.plots.style import cover_letters, shortened, whole_numbers
 from mindgap.store.folder import CHECKS
 from mindgap.store.formats import FORMAT
-from mindgap.store.predictions import Prediction
+from mindgap.store.kept import Kept
 from mindgap.support.errors import UserError
-from mindgap.support.files import replacing, write_json
+from mindgap.support.files import write_json
 
 COMMENT_ROWS, PAGE_ROWS, FLIPS_SHOWN = 5, 20, 48
-
-
-@dataclass(frozen=True)
-class Table:
-    title: str
-    header: list[str]
-    rows: list[list[str]]
-    note: str = ""
+THUMBNAIL_SIDE = 96
+TASKS_NAMED = 5
 
 
 def refuse_foreign_pages(folder: Path) -> None:
@@ -39,130 +40,189 @@ def refuse_foreign_pages(folder: Path) -> None:
         raise UserError(f"{folder / existing[0]} was not written by a check, and would be replaced. Choose --out.")
 
 
-def write_pages(verdict: Verdict, folder: Path) -> None:
+def write_pages(judgement: Judgement, folder: Path) -> None:
     folder.mkdir(parents=True, exist_ok=True)
-    write_json(folder / "check.json", _as_data(verdict))
-    for name, text in (("check.md", _markdown(verdict)), ("check.html", _html(verdict))):
-        with replacing(folder / name) as partial:
-            partial.write_text(text, "utf-8")
+    write_json(folder / "check.json", _as_data(judgement))
+    comment = render.markdown([_verdict(judgement), *_paragraphs(judgement), *_tables(judgement, COMMENT_ROWS)])
+    render.write(folder / "check.md", comment.replace("@", "@\u200b"))  # in a comment, @name would notify someone
+    render.write(folder / "check.html", render.html(f"mindgap check: {_verdict(judgement).status}", _page(judgement)))
 
 
-def terminal_lines(verdict: Verdict) -> list[str]:
-    limits = [f"  {limit}: {value} for {subject}: {state}" for limit, state, value, subject, _ in _limits(verdict).rows]
-    return [" ".join(line.split("\n")) for line in (verdict.headline, *limits, *_paragraphs(verdict))]
+def show(judgement: Judgement) -> None:
+    limits = [f"{limit}: {value} for {where}: {state}" for limit, state, value, where, _ in _limits(judgement).body]
+    render.show([_verdict(judgement), Bullets(limits), *_paragraphs(judgement)])
 
 
-def _paragraphs(verdict: Verdict) -> list[str]:
-    return [*([verdict.explanation.sentence] if verdict.explanation else []), *verdict.advice, *verdict.notes]
+def _page(judgement: Judgement) -> Page:
+    opening: Page = [Title("mindgap check"), _verdict(judgement), *_paragraphs(judgement)]
+    if (evidence := judgement.evidence) is None:
+        return opening
+    return [*opening, _dip_picture(evidence), *_tables(judgement, PAGE_ROWS), *_flips(evidence, judgement.kept)]
 
 
-def _with_interval(figure: Figure) -> str:
+def _verdict(judgement: Judgement) -> Verdict:
+    return Verdict("", judgement.headline, status="passed" if judgement.passed else "failed")
+
+
+def _paragraphs(judgement: Judgement) -> list[Paragraph]:
+    cause = [judgement.explanation.sentence] if judgement.explanation else []
+    return list(map(Paragraph, (*cause, *judgement.advice, *judgement.notes)))
+
+
+def _with_interval(figure: Quantity) -> str:
     value, low, high = (round(number, 2) + 0 for number in figure.interval)  # adding 0 turns -0.0 into 0.0
     return f"{value:.2f} ({low:.2f} to {high:.2f})"
 
 
-def _limits(verdict: Verdict) -> Table:
-    rows = [
-        [f"{flag(o.name)} {o.limit:g}", o.verdict, _with_interval(o.worst), o.worst.subject, KINDS[o.name].meaning]
-        for o in verdict.outcomes
-    ]
-    note = "Brackets hold 95% intervals over the test rows. A verdict is sure only if they do not straddle its limit."
-    return Table("Limits", ["Limit", "Verdict", "Worst value", "Where", "What it limits"], rows, note)
-
-
-def _mistakes(change: ClassChange) -> str:
-    return ", ".join(f"{name} ({count})" for name, count in change.mistaken_for[:3])
-
-
-def _tables(verdict: Verdict, most: int) -> list[Table]:
-    evidence, explanation = verdict.evidence, verdict.explanation
+def _tables(judgement: Judgement, most: int) -> list[Table]:
+    evidence, explanation = judgement.evidence, judgement.explanation
     if evidence is None:
         return []
-    losing = [change for change in evidence.classes if change.mistaken_for][:most]
-    pairs = sorted(zip(evidence.drops, evidence.dips, strict=True), key=lambda pair: -pair[0].interval.value)
-    tables = [
-        _limits(verdict),
-        Table(
-            "Worst classes",
-            ["Class", "Rows", "Right before", "Right after", "Loss in points", "Now mistaken for"],
-            [
-                [c.loss.subject, *map(str, (c.loss.rows, c.before, c.after)), _with_interval(c.loss), _mistakes(c)]
-                for c in losing
-            ],
-            "On the earlier tasks' rows. The last column counts the rows that went from right to wrong.",
-        ),
-        Table(
-            "Earlier tasks" + (f": the worst {most} of {len(pairs)}" if len(pairs) > most else ""),
-            ["Task", "Rows", "Final loss in points", "Worst drop during the update"],
-            [[drop.subject, str(drop.rows), _with_interval(drop), _with_interval(dip)] for drop, dip in pairs[:most]],
-            f"A negative loss is a gain. The new task, {evidence.new[0].subject}, ends at "
-            f"{_with_interval(evidence.new[0])} percent.",
-        ),
-    ]
-    if explanation:
-        model = "final model" if explanation.step is None else "model at the dip's lowest point"
-        rows = [
-            [
-                p.name,
-                f"{p.loss:.2f}",
-                f"{explanation.returns(p):.0f}%" if p.loss <= explanation.loss else "none: it is worse",
-            ]
-            for p in explanation.parts[:most]
-        ]
-        note = f"On {explanation.rows} rows of {explanation.subject}, where the {model} loses {explanation.loss:.2f}."
-        tables.insert(1, Table("Where the loss comes from", ["Put back", "Loss left", "Undone"], rows, note))
+    sources = [_sources(explanation, most)] if explanation else []
+    tables = [_limits(judgement), *sources, _classes(evidence, most), _tasks(evidence, most)]
     return [table for table in tables if table.rows]
 
 
-def _markdown(verdict: Verdict) -> str:
-    blocks = [f"**{escape_markdown(verdict.headline)}**", *map(escape_markdown, _paragraphs(verdict))]
-    for table in _tables(verdict, COMMENT_ROWS):
-        header, *body = ([escape_markdown(cell) for cell in row] for row in (table.header, *table.rows))
-        grid = "\n".join(f"| {' | '.join(row)} |" for row in (header, ["---"] * len(header), *body))
-        blocks += [f"### {table.title}", grid, escape_markdown(table.note)]
-    return "\n\n".join(blocks).replace("@", "@\u200b") + "\n"  # in a comment, @name would notify someone
+def _limits(judgement: Judgement) -> Table:
+    rows = [
+        {
+            "Limit": f"{flag(outcome.name)} {outcome.limit:g}",
+            "Verdict": outcome.verdict,
+            "Worst value": _with_interval(outcome.worst),
+            "Where": outcome.worst.subject,
+            "What it limits": KINDS[outcome.name].meaning,
+        }
+        for outcome in judgement.outcomes
+    ]
+    note = "Brackets hold 95% intervals over the test rows. A verdict is sure only if they do not straddle its limit."
+    return Table("Limits", rows, note, words=["Verdict", "Where", "What it limits"])
 
 
-def _flips(verdict: Verdict) -> list[tuple[Prediction, str | None]]:
+def _sources(explanation: Explanation, most: int) -> Table:
+    rows = [
+        {
+            "Put back": part.name,
+            "Loss left": f"{part.loss:.2f}",
+            "Undone": f"{explanation.returns(part):.0f}%" if part.loss <= explanation.loss else "none: it is worse",
+        }
+        for part in explanation.parts[:most]
+    ]
+    model = "final model" if explanation.step is None else "model at the dip's lowest point"
+    note = f"On {explanation.rows} rows of {explanation.subject}, where the {model} loses {explanation.loss:.2f}."
+    return Table("Where the loss comes from", rows, note)
+
+
+def _classes(evidence: Evidence, most: int) -> Table:
+    rows = [
+        {
+            "Class": change.loss.subject,
+            "Rows": str(change.loss.rows),
+            "Right before": str(change.before),
+            "Right after": str(change.after),
+            "Loss in points": _with_interval(change.loss),
+            "Now mistaken for": ", ".join(f"{name} ({count})" for name, count in change.mistaken_for[:3]),
+        }
+        for change in evidence.classes
+        if change.mistaken_for
+    ]
+    note = "On the earlier tasks' rows. The last column counts the rows that went from right to wrong."
+    return Table("Worst classes", rows[:most], note, words=["Now mistaken for"])
+
+
+def _tasks(evidence: Evidence, most: int) -> Table:
+    pairs = sorted(zip(evidence.drops, evidence.dips, strict=True), key=lambda pair: -pair[0].interval.value)
+    rows = [
+        {
+            "Task": drop.subject,
+            "Rows": str(drop.rows),
+            "Final loss in points": _with_interval(drop),
+            "Worst drop during the update": _with_interval(dip),
+        }
+        for drop, dip in pairs[:most]
+    ]
+    new = evidence.new[0]
+    note = f"A negative loss is a gain. The new task, {new.subject}, ends at {_with_interval(new)} percent."
+    return Table("Earlier tasks" + (f": the worst {most} of {len(pairs)}" if len(pairs) > most else ""), rows, note)
+
+
+def _flips(evidence: Evidence, kept: Kept | None) -> list[Gallery]:
     """The worst class's first, and some of each class."""
-    evidence, kept = verdict.evidence, verdict.kept
-    if evidence is None:
-        return []
     by_class = [evidence.flipped(change.loss.members) for change in evidence.classes]
     shown = set(islice((place for place in chain(*zip_longest(*by_class)) if place is not None), FLIPS_SHOWN))
-    places = [place for place in chain(*by_class) if place in shown]
-    return [(evidence.predictions[place], thumbnail(kept.test.inputs[place]) if kept else None) for place in places]
+    cards = []
+    for place in (place for place in chain(*by_class) if place in shown):
+        line, png = evidence.predictions[place], _thumbnail(kept.test.inputs[place]) if kept else None
+        cards.append(Card(png, line.label, f"→ {line.after}", line.row))
+    note = f"{len(cards)} of {sum(map(len, by_class))}, as label → new answer. predictions.csv has them all."
+    return [Gallery("Rows that went from right to wrong", note, cards)] if cards else []
 
 
-def _html(verdict: Verdict) -> str:
-    evidence = verdict.evidence
-    return Template((Path(__file__).parent / "page.html").read_text("utf-8"), autoescape=True).render(
-        verdict=verdict,
-        paragraphs=_paragraphs(verdict),
-        tables=_tables(verdict, PAGE_ROWS),
-        dip=evidence and dip_picture(evidence),
-        flips=_flips(verdict),
-        flip_count=evidence and len(evidence.flipped(evidence.earlier_rows)),
-    )
-
-
-def _as_data(verdict: Verdict) -> dict[str, object]:
-    def figure(own: Figure) -> dict[str, object]:
+def _as_data(judgement: Judgement) -> dict[str, object]:
+    def figure(own: Quantity) -> dict[str, object]:
         value, *interval = own.interval
         return {"value": value, "interval": interval, "subject": own.subject, "rows": own.rows}
 
     limits = {
         o.name: {"limit": o.limit, **figure(o.worst), "passed": o.passed, "conclusive": o.conclusive}
-        for o in verdict.outcomes
+        for o in judgement.outcomes
     }
-    evidence = verdict.evidence
+    evidence = judgement.evidence
     return {
         "format": FORMAT,
-        "passed": verdict.passed,
-        "headline": verdict.headline,
+        "passed": judgement.passed,
+        "headline": judgement.headline,
         "limits": limits,
         "figures": evidence and {k.figures: list(map(figure, getattr(evidence, k.figures))) for k in KINDS.values()},
-        "explanation": verdict.explanation and asdict(verdict.explanation),
-        "advice": verdict.advice,
-        "notes": verdict.notes,
+        "explanation": judgement.explanation and asdict(judgement.explanation),
+        "advice": judgement.advice,
+        "notes": judgement.notes,
     }
+
+
+def _dip_picture(evidence: Evidence) -> Picture:
+    """Beside each other: the earlier tasks' change since the update began, and the new task's accuracy."""
+    figure = Figure(figsize=(8, 2.9), layout="constrained")
+    old, new = figure.subplots(1, 2, width_ratios=[3, 2])
+    served = evidence.summary["readout"]
+    named = np.argsort([-dip.interval.value for dip in evidence.dips], kind="stable")[:TASKS_NAMED].tolist()
+    for readout in dict.fromkeys([served, LIVE]):
+        curves = evidence.curves(readout)
+        during = curves.steps >= evidence.start
+        steps, accuracy = curves.steps[during] - evidence.start, curves.accuracy[during]
+        weight: dict[str, Any] = (
+            {"marker": ".", "markersize": 4} if readout == served else {"alpha": 0.4, "linewidth": 0.8}
+        )
+        for task in range(len(evidence.earlier)):
+            if task in named:
+                label = plain(shortened(evidence.names[task + 1], 24)) if readout == served else None
+                style = line_style(sorted(named).index(task)) | {"label": label and f" {label}"} | weight
+                old.plot(steps, accuracy[:, task] - accuracy[0, task], **style)
+            elif readout == served:
+                old.plot(steps, accuracy[:, task] - accuracy[0, task], color="0.8", linewidth=0.7, zorder=1)
+        if readout == served and (first := evidence.counts[len(evidence.names)].get(evidence.start)) is not None:
+            accuracy[0, -1] = 100 * first / evidence.totals[len(evidence.names)]
+        new.plot(steps, accuracy[:, -1], color=COLOURS[-1], label="served" if readout == served else "live", **weight)
+    old.axhline(0, color="0.5", linewidth=0.7, zorder=0)
+    tidy(old, title="Earlier tasks", xlabel="steps of the update", ylabel="change in accuracy (points)")
+    tidy(new, title="New task", xlabel="steps of the update", ylabel="accuracy (%)")
+    for axes in (old, new):
+        axes.legend(fontsize=8, frameon=False)
+        axes.xaxis.set_major_locator(whole_numbers(5))
+    cover_letters(figure)
+    buffer = io.BytesIO()
+    figure.savefig(buffer, format="png", dpi=150)
+    caption = "Dots mark the steps at which the served model was scored. "
+    return Picture(buffer.getvalue(), caption + "Faint lines, if any, are the live network behind it.")
+
+
+def _thumbnail(inputs: np.ndarray) -> bytes | None:
+    """Of one (C, H, W) row. Feature vectors have none."""
+    if inputs.ndim != 3:
+        return None
+    if inputs.dtype != np.uint8:
+        low, high = min(0, inputs.min()), max(1, inputs.max())
+        inputs = (255 * (inputs - low) / (high - low)).astype(np.uint8)
+    image, buffer = Image.fromarray(inputs[:3].transpose(1, 2, 0) if len(inputs) >= 3 else inputs[0]), io.BytesIO()
+    image.thumbnail((THUMBNAIL_SIDE, THUMBNAIL_SIDE))
+    image.save(buffer, "png")
+    return buffer.getvalue()

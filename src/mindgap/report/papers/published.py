@@ -3,7 +3,7 @@
 from typing import Any
 
 from mindgap.report.grouping import Block, Setting
-from mindgap.store.identity import AS_BEFORE, under
+from mindgap.store.identity import under
 from mindgap.store.summary import Summary
 
 # Hage (2025), Tables 3 to 5. Each row is the baseline, then the author's LPR at each of these ω.
@@ -36,6 +36,9 @@ _MNIST_FINGERPRINT = "fd1bfdaf8d4bdf38"
 _COMMON: dict[str, Any] = {"repeats": 1, "mask_unseen": False, "freeze": False, "init": None, "data.validation": 0}
 _COMMON |= {"choices.optimizer": "sgd", "optimizer.momentum": 0, "optimizer.weight_decay": 0}
 _COMMON |= {"choices.schedule": "constant", "data.image_size": None}
+_DEFAULTS: dict[str, Any] = {"choices.memory": "reservoir", "memory._target_": "mindgap.methods.memory.Reservoir"}
+_DEFAULTS |= {"one_mean": False, "eval.final_test": False}
+_COMMON |= _DEFAULTS
 _THESIS_PROTOCOL = _COMMON | {
     "benchmark": "rotated_mnist",
     "precision": "32-true",
@@ -87,5 +90,5 @@ def _from_thesis(values: dict[str, Any], summary: Summary, strategy: str, metric
 
 
 def _follows(values: dict[str, Any], protocol: dict[str, Any]) -> bool:
-    beyond_the_papers = any(under(key, ("protect", *AS_BEFORE)) for key in values)
-    return not beyond_the_papers and all(values.get(key) == expected for key, expected in protocol.items())
+    protected = any(under(key, ("protect",)) for key in values)
+    return not protected and all(values.get(key, _DEFAULTS.get(key)) == wanted for key, wanted in protocol.items())

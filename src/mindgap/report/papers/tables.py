@@ -8,13 +8,17 @@ from typing import Any, NamedTuple
 
 import pandas as pd
 
+from mindgap.metrics.accuracy import gap_seen_at
 from mindgap.metrics.glossary import terms
 from mindgap.metrics.statistics import Estimate, estimate
 from mindgap.report.grouping import Block, Setting
 from mindgap.report.overview import identity
+from mindgap.report.page import Table
 from mindgap.report.papers.published import AAR_STRATEGIES, published
 from mindgap.report.significance import counterpart, welch_p
-from mindgap.report.table import Table, cell, number, p_value
+from mindgap.report.table import ReportTable, cell, columns, number, p_value
+
+THESIS_LOOKS = (1, 5, 10)  # the steps after a switch at which the thesis's code evaluates LPR
 
 
 class Entry(NamedTuple):
@@ -42,13 +46,13 @@ def _has_numbers(setting: Setting, *keys: str) -> bool:
     return all(isinstance(setting.values.get(key), int | float) for key in keys)
 
 
-def shown_if_published(tables: list[Table]) -> list[Table]:
+def shown_if_published(tables: list[ReportTable]) -> list[ReportTable]:
     """One paper's tables appear in the pages only if some setting follows its protocol."""
     follows = any(table.frame["published"].notna().any() for table in tables if len(table.frame))
     return [replace(table, shown=follows) for table in tables]
 
 
-def thesis_tables(block: Block, spread: str) -> Iterator[Table]:
+def thesis_tables(block: Block, spread: str) -> Iterator[ReportTable]:
     joint = [setting for setting in block.main if setting.strategy == "joint" and _has_numbers(setting, "lr")]
     grid = joint + [s for s in omega_grid(block) if s not in joint and s.strategy != "steady"]  # its ω is another
     if not joint or grid == joint:
@@ -71,7 +75,7 @@ def thesis_tables(block: Block, spread: str) -> Iterator[Table]:
     yield _pivot("thesis_5", "Thesis, Table 5: the gap", by_lr(grid, "stability_gap"), spread)
 
 
-def aar_tables(blocks: list[Block], spread: str) -> Iterator[Table]:
+def aar_tables(blocks: list[Block], spread: str) -> Iterator[ReportTable]:
     """A column for each block that has two or more of the paper's strategies."""
     members = [
         (block, setting)
@@ -101,7 +105,7 @@ def _beside(text: str, paper: float | None) -> str:
     return text if paper is None else f"{text} [{number(paper)}]"
 
 
-def _pivot(name: str, title: str, entries: list[Entry], spread: str) -> Table:
+def _pivot(name: str, title: str, entries: list[Entry], spread: str) -> ReportTable:
     values = [_measure(entry.setting, entry.metric, spread) for entry in entries]
     usual_n = max(value.n for value in values)
     rows = []
@@ -122,10 +126,10 @@ def _pivot(name: str, title: str, entries: list[Entry], spread: str) -> Table:
     note += " “All” also counts collapsed runs, and diverged ones at chance." if "n_all" in frame else ""
     note += " In brackets: published." if frame["published"].notna().any() else " No published value has this protocol."
     used = terms(entries[0].metric.rstrip("_0123456789"))
-    return Table(name, title, note, frame, pd.DataFrame(text.values()).fillna("–"), used)
+    return ReportTable(name, frame, Table(title, list(text.values()), note, used))
 
 
-def _best_omega(block: Block, joint: list[Setting], preconditioned: list[Setting], spread: str) -> Table:
+def _best_omega(block: Block, joint: list[Setting], preconditioned: list[Setting], spread: str) -> ReportTable:
     candidates = defaultdict(list)
     for setting in preconditioned:
         candidates[setting.strategy, counterpart(setting, joint), setting.values["lr"]].append(setting)
@@ -145,5 +149,27 @@ def _best_omega(block: Block, joint: list[Setting], preconditioned: list[Setting
         text.append(line | {"Welch p": "worse" if reduction < 0 else p_value(p)})
     note = f"{block.title}. Percent; mean ± {spread.upper()} over n gaps. In brackets: published, for the same ω."
     note += " The reduction is from joint's gap at the same η, and p is one-tailed."
-    frames = pd.DataFrame(rows), pd.DataFrame(text)
-    return Table("thesis_2", "Thesis, Table 2: the best ω", note, *frames, terms("stability_gap"))
+    table = Table("Thesis, Table 2: the best ω", text, note, terms("stability_gap"))
+    return ReportTable("thesis_2", pd.DataFrame(rows), table)
+
+
+def sparse_table(block: Block, spread: str) -> ReportTable:
+    """How much of the gap goes unseen at `THESIS_LOOKS`. Empty without `lpr_released`, which reproduces the thesis."""
+    rows, text = [], []
+    reproduces = any(setting.strategy == "lpr_released" for setting in block.main)
+    for setting in (setting for setting in block.main if reproduces and setting.by_seed("stability_gap")):
+        if len(setting.curves()) < len(setting.complete):  # the two gaps would be of different runs
+            continue
+        seen = [gap for curves in setting.curves() for gap in gap_seen_at(curves, THESIS_LOOKS)]
+        full, sparse = estimate(setting.pooled_gaps(), spread), estimate([g for g in seen if g is not None], spread)
+        hidden, paper = full.mean - sparse.mean, published(block, setting, "stability_gap")
+        numbers = columns("gap", full, spread) | columns("sparse_gap", sparse, spread)
+        rows.append(identity(block, setting) | numbers | {"hidden": hidden, "published": paper})
+        line = {"setting": setting.label, "all ten steps": cell(full), "steps 1, 5 and 10": cell(sparse)}
+        text.append(line | {"hidden": number(hidden), "published": number(paper)})
+    note = (
+        f"{block.title}. Percent; mean ± {spread.upper()} over n gaps, from the same histories. The published gaps of "
+        "LPR come from steps 1, 5 and 10 after a switch, and those of the baseline from all ten."
+    )
+    table = Table("The gap under sparse evaluation", text, note, terms("stability_gap"))
+    return ReportTable("thesis_sparse", pd.DataFrame(rows), table)

@@ -11,8 +11,7 @@ from mindgap.report.contents import Report, Subject
 from mindgap.report.grouping import Block, sortable
 from mindgap.report.papers.tables import omega_grid
 from mindgap.report.plots.details import curves_figure, grid_cell, heat_maps, recovery_figure
-from mindgap.report.plots.leading import drop_figure, trade_off_figure
-from mindgap.report.plots.timeline import timeline_figure
+from mindgap.report.plots.leading import drop_figure, timeline_figure, trade_off_figure
 from mindgap.report.ranking import featured, leaders
 from mindgap.report.significance import baselines
 
@@ -34,21 +33,21 @@ _CAPTIONS = {
 _CHOSEN = " For each strategy and η, the setting that drops least within a point of the best final accuracy."
 
 
-class Picture(NamedTuple):
+class Plot(NamedTuple):
     subject: Subject
     name: str
     caption: str
     figure: Figure
 
 
-def figures(report: Report) -> Iterator[Picture]:
+def figures(report: Report) -> Iterator[Plot]:
     for timeline in report.timelines:
-        yield Picture(timeline, "timeline", _CAPTIONS["timeline"], timeline_figure(timeline))
+        yield Plot(timeline, "timeline", _CAPTIONS["timeline"], timeline_figure(timeline))
     for block in report.blocks:
         for name, caption, figure in _of_block(block, report.baseline):
             if block.protocol["benchmark"].endswith("_sample"):
                 figure.suptitle("SAMPLE of 5,000 digits", fontsize=8)
-            yield Picture(block, name, caption, figure)
+            yield Plot(block, name, caption, figure)
 
 
 def _of_block(block: Block, baseline: str | None) -> Iterator[tuple[str, str, Figure]]:

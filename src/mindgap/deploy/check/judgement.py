@@ -1,9 +1,14 @@
-"""The limits, and whether an update keeps them."""
+"""Checking one run: the limits, whether its update keeps them, and everything that the pages show."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from pathlib import Path
 
-from mindgap.deploy.check.evidence import Evidence, Figure
+from mindgap.deploy.check.evidence import Evidence, Quantity
+from mindgap.deploy.check.findings import Explanation, advice
+from mindgap.store.folder import RunFolder
+from mindgap.store.kept import KEPT, WEIGHTS, Kept, read_kept
+from mindgap.store.summary import Summary
 from mindgap.support.errors import UserError
 
 TOLERANCE = 1e-9  # a figure that equals its limit keeps it, however 100·k/n rounds
@@ -39,10 +44,10 @@ def flag(name: str) -> str:
 class Outcome:
     name: str
     limit: float
-    figures: list[Figure]
+    figures: list[Quantity]
 
     @property
-    def worst(self) -> Figure:
+    def worst(self) -> Quantity:
         return max(self.figures, key=lambda figure: self.excess(figure.interval.value))
 
     @property
@@ -91,3 +96,55 @@ def headline(outcomes: list[Outcome]) -> str:
     if unsure := [flag(outcome.name) for outcome in outcomes if not outcome.conclusive]:
         return f"PASSED: {kept}, but the test rows are too few to be sure of {', '.join(unsure)}."
     return f"PASSED: {kept}."
+
+
+@dataclass
+class Judgement:
+    summary: Summary
+    headline: str
+    passed: bool
+    evidence: Evidence | None = None  # a run that diverged has none
+    kept: Kept | None = None
+    outcomes: list[Outcome] = field(default_factory=list)
+    explanation: Explanation | None = None
+    advice: list[str] = field(default_factory=list)
+    notes: list[str] = field(default_factory=list)
+
+
+def check(run: Path, limits: Mapping[str, float], explain: bool = True, trust: bool = False) -> Judgement:
+    folder = RunFolder(run)
+    summary = folder.finished()
+    if summary["status"] == "diverged":
+        return Judgement(summary, f"FAILED: the update diverged at step {summary['diverged_at']}.", passed=False)
+    evidence = Evidence(folder, summary)
+    outcomes = judge(evidence, limits)
+    failed = [outcome for outcome in outcomes if not outcome.passed]
+    judgement = Judgement(summary, headline(outcomes), not failed, evidence, read_kept(run), outcomes)
+    judgement.notes += summary.get("notes", ())
+    if not limits:
+        defaults = " ".join(f"{flag(outcome.name)} {outcome.limit:g}" for outcome in outcomes)
+        judgement.notes.append(f"No limit was given, so these apply: {defaults}.")
+    if summary["status"] == "collapsed":
+        judgement.notes.append(
+            f"At step {summary['collapsed_at']}, the live network gave one answer for nearly all rows."
+        )
+    if explain and (losses := [outcome for outcome in failed if outcome.name != "min_new"]):
+        _add_explanation(judgement, run, losses[0], trust)
+    if failed:
+        judgement.advice = advice(summary, [outcome.name for outcome in failed], judgement.explanation)
+    return judgement
+
+
+def _add_explanation(judgement: Judgement, run: Path, outcome: Outcome, trust: bool) -> None:
+    """The verdict stands without it."""
+    if judgement.kept is None or not (run / KEPT / WEIGHTS).exists():
+        judgement.notes.append("There is no explanation: this folder lacks the earlier weights and the test rows.")
+        return
+    from mindgap.deploy.check.explanation import explain  # imports torch
+
+    try:
+        judgement.explanation = explain(
+            run, judgement.kept, outcome.worst.subject, outcome.worst.members, outcome.name, trust
+        )
+    except UserError as error:
+        judgement.notes.append(f"There is no explanation: {error}")
