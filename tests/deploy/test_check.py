@@ -136,6 +136,15 @@ def test_predictions_have_to_give_the_runs_counts(edit):
         verified_predictions(folder)
 
 
+def test_the_last_task_may_have_no_earlier_answers():
+    stored()
+    folder = RunFolder(Path("run"))
+    lines = [line._replace(before="") if line.task == 2 else line for line in verified_predictions(folder)]
+    write_predictions(folder / "predictions.csv", lines)
+    assert verified_predictions(folder, [Row(0, 1, 2, "head", 3, 10), *folder.history()]) == lines
+    assert checked("--max-flips 10")["passed"]
+
+
 def test_a_check_needs_neither_torch_nor_pandas():
     stored()
     script = "import sys, mindgap.cli.main as m; m.run_command(['check', 'run']); print(*sys.modules)"
