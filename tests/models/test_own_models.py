@@ -12,6 +12,7 @@ import mindgap
 from mindgap.data.readers.mnist import load_mnist
 from mindgap.models.adopted import from_timm, from_torchvision
 from mindgap.models.preparation import Prepare
+from mindgap.store.tensors import read_model
 
 sys.path.append(str(ROOT / "tests" / "plugins"))
 from faults import Net
@@ -116,7 +117,9 @@ def test_a_model_that_the_release_cut_elsewhere_keeps_that_layout(name):
     saved = {"state_dict": state | {"allowed": torch.ones(3, dtype=torch.bool)}, "live_state_dict": {}, "format": 1}
     saved |= {"classes": CLASSES, "shape": [3, 32, 32], "memory": [torch.empty(0, 1000), torch.empty(0)]}
     expected = head(module(normalize(inputs, mean, std)))
-    torch.testing.assert_close(mindgap.TrainedModel(adopted(name, 32), mindgap.Readout(), saved)(inputs), expected)
     torch.save(saved, "model.pt")
-    load_initial(network := adopted(name, 32), Path("model.pt"))
+    trained = mindgap.TrainedModel(adopted(name, 32), mindgap.Readout(), read_model(Path("model.pt")))
+    torch.testing.assert_close(trained(inputs), expected)
+    torch.save({key: saved[key] for key in ("state_dict", "classes")}, "weights.pt")
+    load_initial(network := adopted(name, 32), Path("weights.pt"))
     torch.testing.assert_close(network.eval()(inputs), expected)

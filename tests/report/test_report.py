@@ -177,7 +177,7 @@ def test_refusals(grid, refusal):
 
 def test_csv_logged_elsewhere(no_figures):
     Path("mine.csv").write_text("step,task,acc\n5,1,90\n6,1,70\n6,2,50\n9,1,80\n9,2,60\n")
-    assert run_command(["report", "mine.csv"]) == 0
+    assert run_command(["report", "mine.csv", "--switches", "5"]) == 0
     assert pd.read_csv("report/summary.csv")[["strategy", "worst_drop"]].values.tolist() == [["mine", 20]]
 
 

@@ -1,6 +1,5 @@
 """One new batch of data, as the next task after those that a run has kept."""
 
-import hashlib
 from collections.abc import Iterator, Sequence
 from itertools import count
 from pathlib import Path
@@ -9,6 +8,8 @@ from typing import Any, cast
 import numpy as np
 
 from mindgap.data.dataset import Dataset
+from mindgap.data.keys import content_digest
+from mindgap.data.pixels import to_fractions
 from mindgap.data.sides import choose_sides, moved_note, side_notes
 from mindgap.data.tasks import Task, TaskSequence
 from mindgap.run.plan import task_name
@@ -36,7 +37,7 @@ class _Joined:
         return max(self._as_joined(part.max()) for part in self.parts if len(part))
 
     def _as_joined(self, values: Any) -> Any:
-        return values if values.dtype == self.dtype else values / np.float32(255)  # bytes among floats
+        return values if values.dtype == self.dtype else to_fractions(values)
 
     def __getitem__(self, rows: Any) -> np.ndarray:
         rows = np.asarray(rows)
@@ -93,7 +94,7 @@ def join(run: Summary, kept: Kept, new: Dataset, source: Path) -> tuple[TaskSequ
 def _row_digests(inputs: _Joined) -> Iterator[str]:
     for start in range(0, len(inputs), 256):
         for row in inputs[np.arange(start, min(start + 256, len(inputs)))]:
-            yield hashlib.sha256(row.data).hexdigest()
+            yield content_digest(row.data).hex()
 
 
 def _require_same_kind(old: np.ndarray, new: np.ndarray, source: Path) -> None:

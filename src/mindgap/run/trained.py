@@ -13,6 +13,7 @@ from torch import Tensor, nn
 
 from mindgap.data.decoding import as_array, read_image
 from mindgap.data.examples import chunk_rows
+from mindgap.data.pixels import to_fractions, whole_as_bytes
 from mindgap.methods.readouts import NearestClassMean, Readout
 from mindgap.models.classifier import Classifier, CosineHead, observing, unit_length
 from mindgap.models.preparation import preprocessing
@@ -76,7 +77,7 @@ class TrainedModel(nn.Module):
         return self.readout.fit(self.network, self.features, self.labels)(features)
 
     def as_floats(self, inputs: Tensor) -> Tensor:
-        return inputs / 255 if inputs.dtype == torch.uint8 and self._takes_fractions else inputs.float()
+        return (to_fractions(inputs) if self._takes_fractions else inputs).float()
 
     @property
     def chunk_rows(self) -> int:
@@ -124,12 +125,7 @@ class TrainedModel(nn.Module):
         images = images[:, None] if images.ndim == 3 and self.shape[0] == 1 else images
         if images.shape[1:] != self.shape and images.shape[1:] == (*self.shape[1:], self.shape[0]):
             images = images.transpose(0, 3, 1, 2)
-        if not self._takes_fractions or images.dtype == np.uint8:
-            return images
-        if images.dtype == np.uint16 and images.max() > 255:
-            return (images / np.float32(257)).round().astype(np.uint8)
-        is_bytes = images.min() >= 0 and 1 < images.max() <= 255 and not (images % 1).any()
-        return images.astype(np.uint8) if is_bytes else images
+        return whole_as_bytes(images) if self._takes_fractions else images
 
     def _require_shape(self, shape: Sequence[int]) -> None:
         if tuple(shape[1:]) != self.shape:
@@ -138,8 +134,9 @@ class TrainedModel(nn.Module):
     def _warn_of_another_scale(self, inputs: np.ndarray) -> None:
         if self.input_range is None:
             return
-        (low, high), scale = self.input_range, 255 if inputs.dtype == np.uint8 and self._takes_fractions else 1
-        least, most, span = inputs.min() / scale, inputs.max() / scale, high - low
+        (low, high), extremes = self.input_range, np.array([inputs.min(), inputs.max()])
+        least, most = map(float, to_fractions(extremes) if self._takes_fractions else extremes)
+        span = high - low
         slack = span / 4 if len(self.shape) == 3 else span  # bicubic resizing overshoots, and vectors have outliers
         too_faint = len(self.shape) == 3 and most - least < span / 100 and most > least
         if least < low - slack or most > high + slack or (too_faint and not self._takes_fractions):

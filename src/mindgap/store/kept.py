@@ -35,9 +35,6 @@ class Kept:
     test: Rows  # all test rows, in the order of predictions.csv
     memory: Rows  # at most `memory_size` training rows
 
-    def test_inputs(self) -> np.ndarray:
-        return self.test.inputs
-
 
 def write_kept(run: Path, shape: tuple[int, ...], sides: dict[str, tuple[RowList, Iterable[np.ndarray]]]) -> None:
     """`sides` has the `test` and the `memory` rows, each with their inputs in one or more chunks."""

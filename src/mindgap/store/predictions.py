@@ -4,12 +4,14 @@ from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from math import isclose
 from pathlib import Path
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 from mindgap.metrics.history import Row
-from mindgap.store.folder import RunFolder
 from mindgap.support.errors import UserError
 from mindgap.support.files import as_cell, from_cell, read_csv, write_csv
+
+if TYPE_CHECKING:
+    from mindgap.store.folder import RunFolder
 
 
 class Prediction(NamedTuple):
@@ -34,7 +36,7 @@ def read_predictions(path: Path) -> list[Prediction]:
     return read_csv(path, Prediction._fields, prediction)
 
 
-def verified_predictions(folder: RunFolder, history: Sequence[Row] | None = None) -> list[Prediction]:
+def verified_predictions(folder: "RunFolder", history: Sequence[Row] | None = None) -> list[Prediction]:
     """A finished run's predictions, or none if it has no such file. Raises unless they give the run's own figures.
 
     `history` saves reading that again. A folder without one is held to its summary alone."""

@@ -5,10 +5,10 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-import torch
 from torch import Tensor
 
 from mindgap.data.examples import Examples
+from mindgap.data.pixels import to_bytes
 from mindgap.methods.memory import evenly
 from mindgap.store.kept import KEPT, WEIGHTS, RowList, write_kept
 from mindgap.store.migrations import FORMAT
@@ -76,4 +76,4 @@ def _inputs(examples: Examples, rows: np.ndarray, dtype: np.dtype) -> Iterator[n
     yield np.empty(0, dtype)
     for start in range(0, len(rows), CHUNK_ROWS):
         inputs = examples.fetch(rows[start : start + CHUNK_ROWS])[0].cpu()
-        yield (inputs.mul(255).round().to(torch.uint8) if dtype == np.uint8 else inputs).numpy()
+        yield (to_bytes(inputs) if dtype == np.uint8 else inputs).numpy()

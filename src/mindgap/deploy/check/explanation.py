@@ -8,6 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from mindgap.data.pixels import to_fractions
 from mindgap.deploy.check.findings import HEAD, STATISTICS, Explanation, PutBack
 from mindgap.methods.readouts import Readout, embed
 from mindgap.models.classifier import Classifier, observing
@@ -78,4 +79,4 @@ def _chunks(side: Rows, rows: np.ndarray) -> Iterator[tuple[Tensor, Tensor]]:
     labels = torch.tensor(side.index.labels)
     for start in range(0, len(rows), CHUNK_ROWS):
         inputs = torch.from_numpy(side.inputs[chosen := rows[start : start + CHUNK_ROWS]])
-        yield inputs / 255 if inputs.dtype == torch.uint8 else inputs, labels[chosen]
+        yield to_fractions(inputs), labels[chosen]

@@ -1,7 +1,6 @@
 """A judgement as terminal lines, `check.json`, `check.md` and `check.html`."""
 
 import io
-import json
 from dataclasses import asdict
 from itertools import chain, islice, zip_longest
 from pathlib import Path
@@ -11,6 +10,7 @@ import numpy as np
 from matplotlib.figure import Figure
 from PIL import Image
 
+from mindgap.data.pixels import to_bytes
 from mindgap.deploy.check.evidence import Evidence, Quantity
 from mindgap.deploy.check.findings import Explanation
 from mindgap.deploy.check.judgement import KINDS, Judgement, flag
@@ -19,7 +19,7 @@ from mindgap.report import render
 from mindgap.report.page import Bullets, Card, Gallery, Page, Paragraph, Picture, Table, Title, Verdict
 from mindgap.report.plots import COLOURS, line_style, plain, tidy
 from mindgap.report.plots.style import cover_letters, shortened, whole_numbers
-from mindgap.store.folder import CHECKS
+from mindgap.store.folder import CHECKS, RunFolder
 from mindgap.store.kept import Kept
 from mindgap.store.migrations import FORMAT
 from mindgap.support.errors import UserError
@@ -31,13 +31,8 @@ TASKS_NAMED = 5
 
 
 def refuse_foreign_pages(folder: Path) -> None:
-    if existing := [name for name in CHECKS if (folder / name).exists()]:
-        try:
-            if {"format", "passed", "limits"} <= set(json.loads((folder / "check.json").read_text("utf-8"))):
-                return
-        except (OSError, ValueError, TypeError):
-            pass
-        raise UserError(f"{folder / existing[0]} was not written by a check, and would be replaced. Choose --out.")
+    for path in RunFolder(folder).foreign(CHECKS):
+        raise UserError(f"{path} was not written by a check, and would be replaced. Choose --out.")
 
 
 def write_pages(judgement: Judgement, folder: Path) -> None:
@@ -221,7 +216,7 @@ def _thumbnail(inputs: np.ndarray) -> bytes | None:
         return None
     if inputs.dtype != np.uint8:
         low, high = min(0, inputs.min()), max(1, inputs.max())
-        inputs = (255 * (inputs - low) / (high - low)).astype(np.uint8)
+        inputs = to_bytes((inputs - low) / (high - low))
     image, buffer = Image.fromarray(inputs[:3].transpose(1, 2, 0) if len(inputs) >= 3 else inputs[0]), io.BytesIO()
     image.thumbnail((THUMBNAIL_SIDE, THUMBNAIL_SIDE))
     image.save(buffer, "png")

@@ -36,9 +36,8 @@ _MNIST_FINGERPRINT = "fd1bfdaf8d4bdf38"
 _COMMON: dict[str, Any] = {"repeats": 1, "mask_unseen": False, "freeze": False, "init": None, "data.validation": 0}
 _COMMON |= {"choices.optimizer": "sgd", "optimizer.momentum": 0, "optimizer.weight_decay": 0}
 _COMMON |= {"choices.schedule": "constant", "data.image_size": None}
-_DEFAULTS: dict[str, Any] = {"choices.memory": "reservoir", "memory._target_": "mindgap.methods.memory.Reservoir"}
-_DEFAULTS |= {"one_mean": False, "eval.final_test": False}
-_COMMON |= _DEFAULTS
+_COMMON |= {"choices.memory": "reservoir", "memory._target_": "mindgap.methods.memory.Reservoir"}
+_COMMON |= {"one_mean": False, "eval.final_test": False}
 _THESIS_PROTOCOL = _COMMON | {
     "benchmark": "rotated_mnist",
     "precision": "32-true",
@@ -91,4 +90,4 @@ def _from_thesis(values: dict[str, Any], summary: Summary, strategy: str, metric
 
 def _follows(values: dict[str, Any], protocol: dict[str, Any]) -> bool:
     protected = any(under(key, ("protect",)) for key in values)
-    return not protected and all(values.get(key, _DEFAULTS.get(key)) == wanted for key, wanted in protocol.items())
+    return not protected and all(values.get(key) == wanted for key, wanted in protocol.items())
