@@ -55,7 +55,7 @@ data:
   root: null  # default: $MINDGAP_DATA, else the user's cache folder
   path: null
   columns: null  # a list's headings, where they are unusual: {path:id,label:breed}
-  split: null  # how test rows are held out: stable, or shuffled as in the first release
+  split: null  # how test rows are held out: stable, or shuffled
   validation: 0  # this share of the training rows is scored in place of the test rows
   test_share: 0.2  # for data that have no split of their own
   image_size: null  # the side that image files are decoded to

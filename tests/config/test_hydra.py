@@ -2,15 +2,18 @@
 
 import json
 import logging
+import shutil
 from pathlib import Path
 
 import pytest
 import yaml
-from helpers import PLUGINS, Finished
+from helpers import PLUGINS, ROOT, Finished
+from hydra import compose, initialize_config_dir
+from omegaconf import OmegaConf
 
 from mindgap.cli.main import run_command
 from mindgap.config.command_line import read_command_line
-from mindgap.config.composer import Composer
+from mindgap.config.composer import GROUPS, Composer
 from mindgap.run.grid import expand
 
 pytestmark = pytest.mark.usefixtures("no_figures")
@@ -132,3 +135,30 @@ def test_callbacks_see_each_jobs_status(monkeypatch, refusal):
     assert Path("statuses").read_text().splitlines() == ["0 COMPLETED", "1 FAILED", "2 FAILED"]
     (summary,) = Path("grid").glob("*/*/summary.json")
     assert json.loads(summary.read_text())["seed"] == 0
+
+
+@pytest.mark.parametrize("group", GROUPS)
+def test_files_are_merged_as_hydra_merges_them(group):
+    app = Composer(ROOT / "examples" / "plugins").app
+    options = app.options(group)
+    with initialize_config_dir(str(ROOT / "conf"), version_base="1.3"):
+        for line in (f"{group}={option}" for option in {*options[:1], *options[-2:]}):
+            theirs = compose("config", [line, f"hydra.searchpath=[file://{ROOT}/examples/plugins]"])
+            assert app.compose((line,)).values == OmegaConf.to_container(theirs), line
+
+
+def test_an_edited_built_in_file_counts_at_once(tmp_path, monkeypatch):
+    conf = shutil.copytree(ROOT / "conf", tmp_path / "conf")
+    monkeypatch.setattr("mindgap.config.composer.config_dir", lambda: conf)
+    assert request("strategy=lpr").settings.omega == 0.01
+    file = conf / "precondition" / "lpr.yaml"
+    file.write_text(file.read_text().replace("0.01", "0.02"))
+    assert request("strategy=lpr").settings.omega == 0.02
+
+
+def test_each_job_of_a_sweep_has_its_own_hydra_files():
+    assert run_command(["train", *LOCAL, *Finished.small("strategy=steady", "seed=0,1", "steps=2")]) == 0
+    for seed, folder in enumerate(sorted(Path("grid").glob("*/*/.hydra"))):
+        config = yaml.safe_load((folder / "config.yaml").read_text())
+        assert (config["seed"], config["lr"]) == (seed, 1)
+        assert f"seed={seed}" in yaml.safe_load((folder / "overrides.yaml").read_text())

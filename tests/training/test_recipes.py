@@ -31,7 +31,7 @@ def test_the_class_trains_as_the_command_does(name, train):
     assert all(torch.equal(value, weights[key]) for key, value in in_python.model.state_dict().items())
 
 
-def test_the_plain_constructor_keeps_the_releases_defaults():
+def test_the_plain_constructor_has_no_presets():
     steady = Steady(network())
     assert (steady.lr, steady.precondition.omega, steady.stream.func.__name__) == (0.1, 1, "replay")
     assert Steady.from_overrides(network()).lr == 1
@@ -46,3 +46,21 @@ def test_python_refuses_what_the_command_refuses():
     }.items():
         with pytest.raises(UserError, match=cause):
             build()
+
+
+PRETRAINED = ["benchmark=folder", "model=timm/resnet18", "strategy=steady"]
+
+
+@pytest.mark.parametrize("typed", ["omega=2", "lr=0.009", "lr=0.01", "lr=0.5", "precondition=lpr_online", "warmup=0"])
+def test_no_setting_of_a_method_changes_the_recipe(typed):
+    usual, settings = (Composer().request([*PRETRAINED, *more]).settings for more in ([], [typed]))
+    assert settings.protect == usual.protect | ({"omega": 2} if typed == "omega=2" else {})
+    assert (settings.choices["optimizer"], settings.protect["rank"], settings.average_decay) == ("adamw", 64, "auto")
+
+
+def test_a_recipe_can_be_named():
+    scratch = Composer().request([*PRETRAINED, "recipe=scratch"]).settings
+    assert (scratch.protect, scratch.choices["precondition"], scratch.lr) == ({}, "lpr_adaptive", 0.03)
+    for typed, cause in {"recipe=fast": "auto, scratch, single_pass, trained", "refresh=3": "lpr_adaptive"}.items():
+        with pytest.raises(UserError, match=cause):
+            Composer().request([*PRETRAINED, typed])

@@ -129,8 +129,8 @@ def test_a_lone_last_row_is_refused_before_training(images, refusal):
         ([], "muon", "none"),
         (["optimizer=muon"], "muon", "none"),
         (["optimizer.momentum=0.9", "optimizer.matrix_rate=0.1"], "muon", "none"),
-        (["optimizer=sgd"], "sgd", "lpr_adaptive"),
-        (["omega=3"], "sgd", "lpr_adaptive"),
+        (["optimizer=sgd"], "sgd", "none"),
+        (["recipe=scratch", "omega=3"], "sgd", "lpr_adaptive"),
         (["steps=200"], "sgd", "lpr_adaptive"),
     ],
 )

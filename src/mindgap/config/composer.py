@@ -7,18 +7,28 @@ import difflib
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
-from functools import cached_property, lru_cache
+from functools import cache, cached_property, lru_cache
 from pathlib import Path
 from typing import Any
 
 from omegaconf import DictConfig, OmegaConf
 
 from mindgap.config.arguments import expand_model
-from mindgap.config.hydra_app import Composition, HydraApp, Job, Override, job_config, literal, resolving, set_up_hydra
+from mindgap.config.hydra_app import (
+    Composition,
+    HydraApp,
+    Override,
+    literal,
+    one_line_errors,
+    resolving,
+    set_up_hydra,
+)
+from mindgap.config.hydra_jobs import Job, job_config
 from mindgap.config.plain import SLOTS, plain_config, register_resolvers
 from mindgap.config.recipes import pick_recipe, recipe_cases
 from mindgap.config.settings import PART_ARGUMENTS, Settings, read_settings
-from mindgap.store.identity import Flat, flatten
+from mindgap.store.identity import Flat, flatten, run_name
+from mindgap.store.summary import Config
 from mindgap.support.errors import UserError
 
 GROUPS = (*SLOTS, "protect", "readouts", "probes", "logger", "experiment")
@@ -58,6 +68,7 @@ class Request:
         return replace(self, settings=read_settings(self.settings.config | values), job=job)
 
 
+@cache
 def config_dir() -> Path:
     """The checkout's `conf` where there is one, because an editable install's copy goes stale."""
     package = Path(__file__).resolve().parents[1]
@@ -99,12 +110,10 @@ class Composer:
         wishes = wishes if isinstance(wishes, Wishes) else Wishes(wishes)
         wishes = replace(wishes, typed=expand_model(wishes.typed))
         presets = self.presets(wishes) if with_recipe else []
-        lines = [*presets, *wishes.typed]
         composition, cfg = self._apply(wishes, presets)
         inherited = {key for key in wishes.inherited if self.is_group(key) or _has(cfg, key)}
-        settings = read_settings(plain_config(cfg, composition.hydra))
-        values: Any = OmegaConf.to_container(cfg)
-        job = Job(values, dict(composition.hydra.hydra.runtime.choices), lines)
+        job = _job(cfg, composition, [*presets, *wishes.typed])
+        settings = read_settings(_resolved(cfg, composition))
         typed = {_meant(cfg, self.app.parse(line).key) for line in wishes.typed}
         explicit = self._set_by_files(composition) | inherited | typed
         return Request(settings, wishes, presets, sorted(explicit), job)
@@ -118,15 +127,14 @@ class Composer:
         if key not in self.explicit_keys(wishes):
             return None
         composition, cfg = self._apply(wishes, [], lenient=True)
-        with resolving(composition.hydra):
-            return OmegaConf.select(cfg, key)
+        return _resolved(cfg, composition).get(key)
 
     def presets(self, wishes: Wishes) -> list[str]:
         """What the strategy's recipe sets, short of what the user has set."""
         if "recipe" not in self.composition(wishes).values:
             return []
         composition, cfg = self._apply(wishes, [], lenient=True)
-        config, chosen = plain_config(cfg, composition.hydra), self.explicit_keys(wishes) | set(wishes.defaults)
+        config, chosen = _resolved(cfg, composition), self.explicit_keys(wishes) | set(wishes.defaults)
         name, names = config.get("recipe"), self.app.options("recipes")
         if name not in ("auto", *names):
             raise UserError(f"recipe={name}: must be one of auto, {', '.join(names)}.")
@@ -163,6 +171,7 @@ class Composer:
         for override in map(self.app.parse, request.wishes.typed):
             if override.key == "hydra.run.dir":
                 self.app.apply(override.line, cfg)
+        OmegaConf.get_cache(cfg)["run_name"] = run_name(request.settings.config)
         return cfg
 
     def job_folder(self, request: Request, number: int) -> str:
@@ -232,6 +241,17 @@ class Composer:
                 for key in set(re.findall(r"^(\w+):", text, re.MULTILINE)) - {"defaults", *GROUPS}:
                     keys.setdefault(key, []).append(f"{file.parent.name}={file.stem}")
         return keys
+
+
+def _job(cfg: DictConfig, composition: Composition, lines: list[str]) -> Job:
+    values: Any = OmegaConf.to_container(cfg)
+    return Job(values, composition.choices, lines)
+
+
+def _resolved(cfg: DictConfig, composition: Composition) -> Config:
+    job = _job(cfg, composition, [])
+    with resolving(job_config(composition.hydra, job)) if "${hydra" in repr(job.values) else one_line_errors():
+        return plain_config(cfg, composition.choices)
 
 
 def _has(cfg: DictConfig, key: str) -> bool:

@@ -1,33 +1,30 @@
-"""The adapter to Hydra. All use of its internals is here, and they are the reason for `hydra-core<1.4`."""
+"""Reading configs and overrides with Hydra. Its internals, here and in hydra_jobs.py, are why `hydra-core<1.4`."""
 
 import argparse
 import copy
-import os
 import re
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
 from functools import cache, cached_property, lru_cache
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from hydra._internal.callbacks import Callbacks
 from hydra._internal.config_loader_impl import ConfigLoaderImpl
 from hydra._internal.defaults_list import create_defaults_list
 from hydra._internal.hydra import Hydra
 from hydra._internal.utils import create_config_search_path, get_args_parser
-from hydra.core.config_search_path import ConfigSearchPath, SearchPathQuery
+from hydra.core.config_search_path import SearchPathQuery
 from hydra.core.hydra_config import HydraConfig
 from hydra.core.object_type import ObjectType
 from hydra.core.override_parser.overrides_parser import OverridesParser
 from hydra.core.override_parser.types import Quote, QuotedString
-from hydra.core.plugins import Plugins
 from hydra.core.singleton import Singleton
-from hydra.core.utils import JobRuntime, JobStatus, configure_log, run_job, setup_globals
+from hydra.core.utils import JobRuntime, setup_globals
 from hydra.errors import HydraException
-from hydra.types import HydraContext, RunMode
+from hydra.types import RunMode
 from hydra.version import VersionBase, setbase
-from omegaconf import DictConfig, OmegaConf
+from omegaconf import MISSING, DictConfig, OmegaConf
 from omegaconf.basecontainer import BaseContainer
 from omegaconf.errors import OmegaConfBaseException
 from yaml import YAMLError
@@ -52,28 +49,13 @@ class Override(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Launcher:
-    launch: Callable[[list[str]], object]  # takes the jobs' names
-    announce_start: Callable[[], None]  # to the user's Hydra callbacks
-    announce_end: Callable[[], None]
-
-
-@dataclass(frozen=True)
 class Composition:
     """What Hydra makes of some choices of options, before any value is overridden. It is shared, so never changed."""
 
     values: Config  # with their interpolations
+    choices: dict[str, Any]  # by group
     hydra: DictConfig  # holds only the node `hydra`
     files: dict[str, set[str]]  # such as `experiment/quick`, with the keys that each sets
-
-
-@dataclass(frozen=True)
-class Job:
-    """What Hydra shows of a run, in `.hydra/` and to the user's callbacks."""
-
-    values: Config
-    choices: dict[str, str | None]
-    overrides: list[str]
 
 
 class HydraApp:
@@ -88,7 +70,8 @@ class HydraApp:
         self._hydra = Hydra("mindgap", self._loader)
         parser = OverridesParser.create(self._loader)
         self._parse = cache(lambda line: parser.parse_overrides([line])[0])  # only the plural knows glob()
-        self.compose, self.options = lru_cache(256)(self._compose), cache(self._options)
+        self.compose, self._hydra_node = lru_cache(256)(self._compose), lru_cache(16)(self._compose_hydra_node)
+        self.options, self.file = cache(self._options), cache(self._file)
 
     @cached_property
     def _repository(self) -> Any:
@@ -123,58 +106,38 @@ class HydraApp:
     def value(self, line: str) -> Any:
         return self._parse(line).value()
 
-    def file(self, path: str) -> Any:
+    def _file(self, path: str) -> Any:
         return OmegaConf.to_container(self._repository.load_config(path).config)
 
     def _compose(self, lines: tuple[str, ...]) -> Composition:
+        """Hydra lists the files and their order. Merging them as plain data takes a twentieth of its own time."""
+        with one_line_errors():
+            overrides = [self._parse(line) for line in lines]
+            listed = create_defaults_list(
+                self._repository, self.config_name, overrides, prepend_hydra=True, skip_missing=False
+            )
+        values, files = dict[str, Any](), dict[str, set[str]]()
+        for entry in (entry for entry in listed.defaults if not str(entry.config_path).startswith("hydra/")):
+            own = self.file(entry.config_path)
+            for name in reversed(entry.package.split(".") if entry.package else ()):
+                own = {name: own}
+            defaults = self._repository.load_config(entry.config_path).defaults_list
+            groups = {default.group.lstrip("/") for default in defaults if default.is_override()}
+            values, files[str(entry.config_path)] = _merged(values, own), {*flatten(own), *groups}
+        values.pop("hydra", None)
+        sets_hydra = any(key.startswith("hydra") for name, keys in files.items() if name != "config" for key in keys)
+        hydra = self._hydra_node(tuple(line for line in lines if sets_hydra or is_hydras(line)))
+        return Composition(values, dict(listed.overrides.known_choices), hydra, files)
+
+    def _compose_hydra_node(self, lines: tuple[str, ...]) -> DictConfig:
         with one_line_errors():
             cfg = self._hydra.compose_config(self.config_name, [*self.search, *lines], RunMode.RUN)
-        values: Any = OmegaConf.to_container(cfg)
-        del values["hydra"]
-        return Composition(values, OmegaConf.masked_copy(cfg, "hydra"), self._files(lines))
+        return OmegaConf.masked_copy(cfg, "hydra")
 
     def apply(self, line: str, cfg: DictConfig) -> None:
         """Change a value in a composed config, which is far quicker than composing again."""
         with one_line_errors():
             ConfigLoaderImpl._apply_overrides_to_config([self._parse(line)], cfg)
-
-    def _files(self, lines: Sequence[str]) -> dict[str, set[str]]:
-        with one_line_errors():
-            overrides = [self._parse(line) for line in lines]
-            entries = create_defaults_list(
-                self._repository, self.config_name, overrides, prepend_hydra=True, skip_missing=False
-            ).defaults
-        found = {}
-        for entry in (entry for entry in entries if not str(entry.config_path).startswith("hydra/")):
-            loaded, prefix = self._repository.load_config(entry.config_path), entry.package and f"{entry.package}."
-            groups = {default.group.lstrip("/") for default in loaded.defaults_list if default.is_override()}
-            values: Any = OmegaConf.to_container(loaded.config)
-            found[str(entry.config_path)] = {*flatten(values, prefix or ""), *groups}
-        return found
-
-    def run(self, task: Callable[[], object], cfg: DictConfig, configure_logging: bool) -> None:
-        """As `Hydra.run`, which would print lines of its own before a failed task's error."""
-        if configure_logging:
-            configure_log(cfg.hydra.hydra_logging, cfg.hydra.verbose)
-        context = HydraContext(self._loader, Callbacks(cfg))
-        context.callbacks.on_run_start(config=cfg, config_name=self.config_name)
-        result = run_job(lambda _: task(), cfg, "hydra.run.dir", None, context, configure_logging)
-        context.callbacks.on_run_end(config=cfg, config_name=self.config_name, job_return=result)
-        if result.status is JobStatus.FAILED:
-            raise result._return_value
-
-    def launcher(self, master: DictConfig, jobs: Mapping[str, Job], task: Callable[[Any], object]) -> Launcher:
-        """`jobs` go by the names of their folders, and all have the `hydra` settings of `master`."""
-        master.hydra.mode = RunMode.MULTIRUN
-        configure_log(master.hydra.hydra_logging, master.hydra.verbose)
-        context = HydraContext(_PlannedJobs(self._loader.get_search_path(), jobs), Callbacks(master))
-        with one_line_errors():
-            launcher = Plugins.instance().instantiate_launcher(hydra_context=context, task_function=task, config=master)
-        return Launcher(
-            lambda names: launcher.launch([[name] for name in names], 0),
-            lambda: context.callbacks.on_multirun_start(config=master, config_name=self.config_name),
-            lambda: context.callbacks.on_multirun_end(config=master, config_name=self.config_name),
-        )
 
     def show(self, flags: argparse.Namespace, lines: Sequence[str]) -> None:
         """Answer `--cfg`, `--info`, `--hydra-help` or `--shell-completion`."""
@@ -190,35 +153,15 @@ class HydraApp:
                 self._hydra.show_info(flags.info, self.config_name, lines)
 
 
-class _PlannedJobs(ConfigLoaderImpl):
-    """A launcher would compose each job again from its overrides. This hands it the one that was planned."""
-
-    def __init__(self, search_path: ConfigSearchPath, jobs: Mapping[str, Job]) -> None:
-        super().__init__(search_path)
-        self.jobs = jobs
-
-    def load_sweep_config(self, master_config: DictConfig, sweep_overrides: list[str]) -> DictConfig:
-        (name,) = sweep_overrides
-        cfg = job_config(master_config, self.jobs[name])
-        cfg.hydra.sweep.subdir = literal(name)
-        OmegaConf.copy_cache(master_config, cfg)  # so that ${now:...} is the same for all jobs
-        return cfg
+def _merged(old: Any, new: Any) -> Any:
+    """As `OmegaConf.merge`."""
+    if isinstance(old, dict) and isinstance(new, dict):
+        return old | {key: _merged(old[key], value) if key in old else value for key, value in new.items()}
+    return old if new == MISSING else new
 
 
-def job_config(hydra: DictConfig, job: Job) -> DictConfig:
-    """A whole config: the job's, with a copy of the node `hydra`."""
-    cfg = OmegaConf.create(job.values)
-    cfg.hydra = hydra.hydra
-    OmegaConf.set_readonly(cfg.hydra, False)
-    own = [line for line in job.overrides if not line.lstrip("+~").startswith("hydra")]
-    rule = cfg.hydra.job.config.override_dirname
-    shown = (line for line in own if line.lstrip("+~").partition("=")[0] not in rule.exclude_keys)
-    cfg.hydra.job.override_dirname = rule.item_sep.join(sorted(shown)).replace("=", rule.kv_sep)
-    cfg.hydra.overrides.task, cfg.hydra.overrides.hydra = own, [line for line in job.overrides if line not in own]
-    cfg.hydra.mode, cfg.hydra.runtime.choices = cfg.hydra.mode or RunMode.RUN, job.choices
-    cfg.hydra.runtime.cwd = literal(os.getcwd())
-    OmegaConf.set_struct(cfg, True)
-    return cfg
+def is_hydras(line: str) -> bool:
+    return line.lstrip("+~").startswith(("hydra.", "hydra/"))
 
 
 def set_up_hydra() -> None:
@@ -229,8 +172,6 @@ def set_up_hydra() -> None:
 
 def hydra_setting(key: str) -> Any:
     """`${hydra:key}`. Hydra's own gives null for what is only known once a job runs, and settings are read before."""
-    if key == "runtime.cwd" and OmegaConf.is_missing(HydraConfig.get().runtime, "output_dir"):
-        return os.getcwd()  # a composition may be older than the last change of folder
     return OmegaConf.select(HydraConfig.get(), key, throw_on_missing=True)  # type: ignore[arg-type]
 
 
@@ -243,24 +184,13 @@ def quoted(text: str) -> str:
     return QuotedString(text, Quote.single).with_quotes()
 
 
-def current_job() -> tuple[Path, str]:
-    """In a job of a sweep: its folder, and that folder's name within the sweep's."""
-    hydra = HydraConfig.get()
-    return Path(hydra.runtime.output_dir), hydra.sweep.subdir
-
-
-def launch_folder() -> Path:
-    """Where the command was typed. With `hydra.job.chdir=true`, a job runs elsewhere."""
-    return Path(HydraConfig.get().runtime.cwd) if HydraConfig.initialized() else Path.cwd()
-
-
 @contextmanager
-def resolving(cfg: DictConfig) -> Iterator[None]:
+def resolving(cfg: DictConfig, one_line: bool = True) -> Iterator[None]:
     """Let `${hydra:...}` refer to `cfg`, as it would inside the job."""
     holder, previous = HydraConfig.instance(), HydraConfig.instance().cfg
     holder.cfg = cfg
     try:
-        with one_line_errors():
+        with one_line_errors() if one_line else nullcontext():
             yield
     finally:
         holder.cfg = previous

@@ -1,6 +1,7 @@
 """From a composed config to plain data."""
 
 import os
+from collections.abc import Mapping
 from contextlib import suppress
 from typing import Any
 
@@ -8,7 +9,7 @@ from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
 from mindgap.config.arguments import PATH_KEYS, TEXT_KEYS
-from mindgap.config.hydra_app import hydra_setting, resolving
+from mindgap.config.hydra_app import hydra_setting
 from mindgap.store.identity import flatten, run_name
 from mindgap.store.summary import Config
 
@@ -16,13 +17,11 @@ SLOTS = ("strategy", "benchmark", "stream", "memory", "loss", "precondition", "s
 MAX_DEFAULT_WORKERS = 4  # each holds its own copy of torch and the data
 
 
-def plain_config(cfg: DictConfig, hydra: DictConfig) -> Config:
+def plain_config(cfg: DictConfig, choices: Mapping[str, Any]) -> Config:
     """The resolved settings of `cfg`, with the names of the chosen parts and with absolute paths."""
-    with resolving(hydra):
-        _decode_environment(cfg)
-        config: Any = OmegaConf.to_container(cfg, resolve=True, throw_on_missing=True)
-    choices = {slot: hydra.hydra.runtime.choices.get(slot) for slot in SLOTS}
-    config["choices"] = choices | {"readouts": list(config.get("readouts") or ())}
+    _decode_environment(cfg)
+    config: Any = OmegaConf.to_container(cfg, resolve=True, throw_on_missing=True)
+    config["choices"] = {slot: choices.get(slot) for slot in SLOTS} | {"readouts": list(config.get("readouts") or ())}
     for key in PATH_KEYS:
         parent, _, name = key.rpartition(".")
         node = config.get(parent, {}) if parent else config
@@ -48,7 +47,10 @@ def _default_workers() -> int:
 
 
 def _run_name(*, _root_: DictConfig) -> str:
-    return run_name(plain_config(OmegaConf.masked_copy(_root_, [str(key) for key in _root_ if key != "hydra"]), _root_))
+    if planned := OmegaConf.get_cache(_root_).get("run_name"):
+        return planned
+    own = OmegaConf.masked_copy(_root_, [str(key) for key in _root_ if key != "hydra"])
+    return run_name(plain_config(own, _root_.hydra.runtime.choices))
 
 
 def register_resolvers() -> None:

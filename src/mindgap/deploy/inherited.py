@@ -49,7 +49,7 @@ def inherited_settings(composer: Composer, run: Summary, folder: Path, wishes: W
     config, given = run["config"], composer.explicit_keys(wishes)
     flat, explicit = flatten(config), set(run.get("explicit", ()))
     keys = {key for key in flat if under(key, _ALWAYS)} | {key for key in explicit if under(key, _IF_EXPLICIT)}
-    strategy = composer.composition(wishes).hydra.hydra.runtime.choices.strategy
+    strategy = composer.composition(wishes).choices["strategy"]
     if strategy == run["strategy"] or not any(run["steps"]):
         method = {key for key in explicit if not under(key, _FIXED + _NEVER)}
         # A rate means something only to its own optimizer.

@@ -3,9 +3,11 @@
 import os
 import time
 from pathlib import Path
+from typing import Any
 
 from mindgap.config.composer import Composer, Request
-from mindgap.config.hydra_app import literal, resolving
+from mindgap.config.hydra_app import resolving
+from mindgap.config.hydra_jobs import run_job
 from mindgap.run.earlier import init_files
 from mindgap.run.plan import Plan, Planner
 from mindgap.store.folder import RESULTS, RunFolder
@@ -21,14 +23,16 @@ def run_request(
     composer: Composer, request: Request, path: Path | None = None, *, configure_logging: bool = True
 ) -> tuple[Summary, RunFolder]:
     """A single run, as a job of Hydra's: in `path`, or else in `hydra.run.dir`."""
-    if path is None:
-        with resolving(cfg := composer.hydra_config(request)):
-            path = Path(cfg.hydra.run.dir).absolute()
+    with resolving(cfg := composer.hydra_config(request)):
+        path = path or Path(cfg.hydra.run.dir).absolute()
     plan, folder = Planner().place(composer, request, path)
-    return run_plan(composer, plan, folder, configure_logging), folder
+    return run_plan(composer, plan, folder, cfg if plan.request is request else None, configure_logging), folder
 
 
-def run_plan(composer: Composer, plan: Plan, folder: RunFolder, configure_logging: bool = True) -> Summary:
+def run_plan(
+    composer: Composer, plan: Plan, folder: RunFolder, cfg: Any = None, configure_logging: bool = True
+) -> Summary:
+    """`cfg` is the plan's `Composer.hydra_config`, if that is at hand."""
     for note in plan.notes:
         notice(note)
     with folder.locked(wait=False):
@@ -36,9 +40,8 @@ def run_plan(composer: Composer, plan: Plan, folder: RunFolder, configure_loggin
             other = " by another version of mindgap" if made_by_other_version(summary, plan) else ""
             notice(f"This run was already made{other}. To run it again, delete its folder.")
             return summary
-        cfg = composer.hydra_config(plan.request)
-        cfg.hydra.run.dir = literal(str(folder.path))
-        composer.app.run(lambda: execute(plan, folder)["metrics"], cfg, configure_logging)
+        cfg = cfg or composer.hydra_config(plan.request)
+        run_job(lambda: execute(plan, folder)["metrics"], cfg, folder.path, configure_logging)
         return folder.finished()
 
 

@@ -9,7 +9,7 @@ from typing import Any
 
 from lightning.fabric.loggers import Logger
 
-from mindgap.config.hydra_app import launch_folder
+from mindgap.config.hydra_jobs import launch_folder
 from mindgap.config.parts import make
 from mindgap.config.settings import Node, Settings
 from mindgap.store.folder import RunFolder

@@ -9,6 +9,7 @@ from pathlib import Path
 
 from mindgap.config.composer import Composer, Request
 from mindgap.config.hydra_app import resolving
+from mindgap.config.hydra_jobs import Launcher
 from mindgap.run.grid import GridPoint, expand
 from mindgap.run.job import made_by_other_version, reconcile
 from mindgap.run.monitor import Monitor
@@ -34,7 +35,7 @@ def sweep(composer: Composer, overrides: list[str]) -> int:
 
     requests = {job.name: _in_group(job.request, root.name) for job in missing}
     worker = Worker(requests, composer.import_paths, root / f".stop-{uuid.uuid4().hex}")
-    launcher = composer.app.launcher(master, {name: request.job for name, request in requests.items()}, worker)
+    launcher = Launcher(master, {name: request.job for name, request in requests.items()}, worker)
     launcher.announce_start()
     with _stopping_gently(worker.stop_file), Monitor(list(folders.values())).showing():
         _launch_all(launcher.launch, list(requests), folders, worker.stop_file)

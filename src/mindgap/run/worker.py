@@ -13,7 +13,7 @@ from pathlib import Path
 from filelock import FileLock, Timeout
 
 from mindgap.config.composer import Request
-from mindgap.config.hydra_app import current_job
+from mindgap.config.hydra_jobs import current_job
 from mindgap.metrics.accuracy import Metrics
 from mindgap.run.job import execute, reconcile
 from mindgap.run.plan import Planner
