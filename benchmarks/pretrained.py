@@ -22,8 +22,8 @@ import transformers
 from pretrained_loops import Banking, LanguageModel, VitWithLora
 from pretrained_pacs import Pacs, bf16
 
-from mindgap.methods.batches import read_batch
-from mindgap.methods.outputs import scores_and_labels
+from mindgap.loops.batches import read_batch
+from mindgap.loops.outputs import scores_and_labels
 from mindgap.models.classifier import observing
 from mindgap.support.process import keep_freed_memory
 

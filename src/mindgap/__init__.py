@@ -3,78 +3,62 @@
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
-from mindgap.support.old_names import keep_old_modules_importable
-
 if TYPE_CHECKING:
-    from mindgap.loops.huggingface import TrainerWatcher
-    from mindgap.loops.lightning import WatcherCallback
-    from mindgap.loops.stabilizer import Stabilizer
-    from mindgap.loops.watcher import Watcher
-    from mindgap.methods.context import Batch, Context, GradientTransform
-    from mindgap.methods.losses import AARLoss, Loss
-    from mindgap.methods.lpr.hook import LPR, LPRWarning
-    from mindgap.methods.readouts import Readout
-    from mindgap.models.classifier import CosineHead
-    from mindgap.report.contents import report_tables
-    from mindgap.report.logs.curves import metrics_from_csv
-    from mindgap.run.api import Run, train
-    from mindgap.run.load import load
-    from mindgap.run.trained import TrainedModel
-    from mindgap.support.errors import Diverged, UserError
+    from mindgap.loops.huggingface import TrainerWatcher as TrainerWatcher
+    from mindgap.loops.lightning import WatcherCallback as WatcherCallback
+    from mindgap.loops.lpr import LPR as LPR
+    from mindgap.loops.stabilizer import Stabilizer as Stabilizer
+    from mindgap.loops.watcher import Watcher as Watcher
+    from mindgap.methods.context import Batch as Batch
+    from mindgap.methods.context import Context as Context
+    from mindgap.methods.context import GradientTransform as GradientTransform
+    from mindgap.methods.losses import AARLoss as AARLoss
+    from mindgap.methods.losses import Loss as Loss
+    from mindgap.methods.lpr.dense import LPRWarning as LPRWarning
+    from mindgap.methods.readouts import Readout as Readout
+    from mindgap.models.classifier import CosineHead as CosineHead
+    from mindgap.report.contents import report_tables as report_tables
+    from mindgap.report.logs.curves import metrics_from_csv as metrics_from_csv
+    from mindgap.run.api import Run as Run
+    from mindgap.run.api import train as train
+    from mindgap.run.load import load as load
+    from mindgap.run.trained import TrainedModel as TrainedModel
+    from mindgap.support.errors import Diverged as Diverged
+    from mindgap.support.errors import UserError as UserError
 
 __version__ = "0.2.0"
-__all__ = [
-    "LPR",
-    "AARLoss",
-    "Batch",
-    "Context",
-    "CosineHead",
-    "Diverged",
-    "GradientTransform",
-    "LPRWarning",
-    "Loss",
-    "Readout",
-    "Run",
-    "Stabilizer",
-    "TrainedModel",
-    "TrainerWatcher",
-    "UserError",
-    "Watcher",
-    "WatcherCallback",
-    "load",
-    "metrics_from_csv",
-    "report_tables",
-    "train",
-]
 # Imported on first use, so that the command line and reports do not wait for torch.
-_MODULES = {
-    "run.load": ("load",),
-    "support.errors": ("Diverged", "UserError"),
-    "report.logs.curves": ("metrics_from_csv",),
-    "loops.watcher": ("Watcher",),
-    "loops.stabilizer": ("Stabilizer",),
-    "loops.huggingface": ("TrainerWatcher",),
-    "loops.lightning": ("WatcherCallback",),
-    "models.classifier": ("CosineHead",),
-    "methods.context": ("Batch", "Context", "GradientTransform"),
-    "methods.losses": ("AARLoss", "Loss"),
-    "methods.lpr.hook": ("LPR", "LPRWarning"),
-    "methods.readouts": ("Readout",),
-    "run.trained": ("TrainedModel",),
-    "run.api": ("Run", "train"),
-    "report.contents": ("report_tables",),
+_HOMES = {
+    "TrainerWatcher": "loops.huggingface",
+    "WatcherCallback": "loops.lightning",
+    "LPR": "loops.lpr",
+    "Stabilizer": "loops.stabilizer",
+    "Watcher": "loops.watcher",
+    "Batch": "methods.context",
+    "Context": "methods.context",
+    "GradientTransform": "methods.context",
+    "AARLoss": "methods.losses",
+    "Loss": "methods.losses",
+    "LPRWarning": "methods.lpr.dense",
+    "Readout": "methods.readouts",
+    "CosineHead": "models.classifier",
+    "report_tables": "report.contents",
+    "metrics_from_csv": "report.logs.curves",
+    "Run": "run.api",
+    "train": "run.api",
+    "load": "run.load",
+    "TrainedModel": "run.trained",
+    "Diverged": "support.errors",
+    "UserError": "support.errors",
 }
+__all__ = list(_HOMES)
 
 
 def __getattr__(name: str) -> Any:
-    for module, names in _MODULES.items():
-        if name in names:
-            return getattr(import_module(f"mindgap.{module}"), name)
-    raise AttributeError(f"module 'mindgap' has no attribute {name!r}")
+    if name not in _HOMES:
+        raise AttributeError(f"module 'mindgap' has no attribute {name!r}")
+    return getattr(import_module(f"mindgap.{_HOMES[name]}"), name)
 
 
 def __dir__() -> list[str]:
     return [*__all__, "__version__"]
-
-
-keep_old_modules_importable()

@@ -5,11 +5,11 @@ from pathlib import Path
 
 import lightning
 import torch
-from mindgap.watch import files
 from torch import nn
 from torch.utils.data import DataLoader, DistributedSampler, TensorDataset
 
 import mindgap
+from mindgap.loops import files
 
 os.environ["MASTER_ADDR"] = "127.0.0.1"
 INPUTS = torch.randn(64, 4, generator=torch.Generator().manual_seed(0))

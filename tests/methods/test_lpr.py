@@ -6,6 +6,7 @@ from torch import nn
 from torch.func import functional_call, jacrev
 
 from mindgap import LPR, CosineHead, Diverged, LPRWarning
+from mindgap.methods.calls import ModelBatch
 from mindgap.methods.lpr.adaptive import _LimitedLPR
 
 
@@ -117,7 +118,7 @@ def test_nan_inputs_are_divergence():
 def test_limited_step(limit):
     layer, memory = nn.Linear(5, 3).double(), torch.randn(40, 5).double()
     optimizer = torch.optim.SGD(layer.parameters(), lr=1)
-    _LimitedLPR(layer, optimizer, 7, limit).refresh(memory)
+    _LimitedLPR(layer, optimizer, 7, limit).fit([ModelBatch((memory,), {})])
     change, (weight, bias) = update(layer, optimizer, torch.randn(4, 5).double())
     z, gradient = torch.cat([memory, torch.ones(40, 1)], 1), torch.cat([weight, bias[:, None]], 1)
     step = gradient @ torch.linalg.inv(torch.eye(6) + 7 * z.T @ z / 40) * 8

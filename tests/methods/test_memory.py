@@ -3,8 +3,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from mindgap.data.timeline import Timeline
-from mindgap.methods.memory import Balanced, Carried, evenly
-from mindgap.methods.order import Order
+from mindgap.methods.memory import Balanced, Carried, Order, evenly
 
 
 def arriving(seed, counts, steps):

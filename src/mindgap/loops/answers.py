@@ -10,9 +10,10 @@ import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
+from mindgap.loops.batches import Source
+from mindgap.loops.outputs import scores_and_labels, scores_of
 from mindgap.loops.reading import leaving_randomness_alone, read, row_keys
-from mindgap.methods.batches import ModelBatch, Source
-from mindgap.methods.outputs import IGNORED, scores_and_labels, scores_of
+from mindgap.methods.calls import IGNORED, ModelBatch
 from mindgap.metrics.history import LIVE
 from mindgap.models.classifier import observing
 from mindgap.store.identity import digest
@@ -78,7 +79,8 @@ def answer(
     if identify:
         answers.row_numbers = np.repeat(np.arange(answers.rows), np.concatenate(counts))
         answers.keys = np.concatenate(keys)[answers.row_numbers]
-        plain = not answers.per_token and None not in ramps  # then as the first release had it, so that runs pool
+        # Both forms are part of the stored format: reports pool only runs whose fingerprints are equal.
+        plain = not answers.per_token and None not in ramps
         answers.fingerprint = (
             f"{np.bincount(answers.labels).tolist()} {sum(filter(None, ramps)):.6g}"
             if plain
@@ -90,7 +92,7 @@ def answer(
 def _predict(model: nn.Module, batch: ModelBatch, answers: Answers) -> tuple[Tensor, Tensor]:
     """The batch's answers and labels. What else the scores show goes into `answers`."""
     batch = batch.to(next(model.parameters(), torch.empty(0)).device)
-    output = scores_of(model(*batch.args, **batch.kwargs))
+    output = scores_of(batch.output_of(model))
     scores, labels = scores_and_labels(model, batch, output)
     assert batch.labels is not None
     answers.per_token |= batch.labels.numel() > len(batch)
@@ -117,7 +119,7 @@ class _LastSigmoid(TorchFunctionMode):
 def _ends_in_sigmoid(model: nn.Module, batch: ModelBatch) -> bool:
     """The values alone cannot tell a probability from a small logit."""
     with _LastSigmoid() as last:
-        output = scores_of(model(*batch.args, **batch.kwargs))
+        output = scores_of(batch.output_of(model))
     return torch.equal(last.result.to(output).flatten(), output.flatten())
 
 
@@ -128,7 +130,7 @@ def _scored_per_row(batch: ModelBatch, total: int) -> np.ndarray:
 
 
 def _ramp(batch: ModelBatch) -> float | None:
-    """A weighted sum of a lone input tensor."""
+    """A weighted sum of a lone input tensor. With the count of each label, it is the fingerprint of such rows."""
     if len(tensors := batch.tensors()) != 1:
         return None
     sums = tensors[0].detach().cpu().double().sum(dim=0).flatten()[:4096]

@@ -12,7 +12,7 @@ from pydantic import TypeAdapter, ValidationError
 from pydantic_core import PydanticSerializationError, to_json
 from torch.utils.data import DataLoader
 
-from mindgap.methods.batches import Source
+from mindgap.loops.batches import Source
 from mindgap.store.summary import Description, describe
 from mindgap.support.errors import UserError
 

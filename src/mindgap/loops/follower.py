@@ -7,8 +7,8 @@ from typing import Any
 from torch import nn
 
 from mindgap.loops.arguments import check_test_sets, describe_watched, whole
+from mindgap.loops.batches import Source
 from mindgap.loops.watcher import Watcher
-from mindgap.methods.batches import Source
 from mindgap.support.errors import UserError
 
 

@@ -13,10 +13,11 @@ from torch import nn
 from torch.optim import Optimizer
 from torch.utils.data import DataLoader, Dataset
 
+from mindgap.loops.batches import Source, batches_of
 from mindgap.loops.follower import Follower
+from mindgap.loops.outputs import scores_and_labels
 from mindgap.loops.stabilizer import REPLAY_ROWS, Stabilizer
-from mindgap.methods.batches import ModelBatch, Source, batches_of
-from mindgap.methods.outputs import scores_and_labels
+from mindgap.methods.calls import ModelBatch
 from mindgap.support.errors import UserError
 
 try:

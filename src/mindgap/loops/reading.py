@@ -10,8 +10,8 @@ import torch
 from torch import Tensor, nn
 from torch.utils.data import DataLoader, DistributedSampler, RandomSampler
 
-from mindgap.methods.batches import ModelBatch, Source, batches_of
-from mindgap.methods.outputs import IGNORED
+from mindgap.loops.batches import Source, batches_of
+from mindgap.methods.calls import IGNORED, ModelBatch
 
 CHUNK_ROWS = 512
 CHUNK_TOKENS = 2048  # a language model has a vocabulary of scores for each

@@ -11,14 +11,14 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 from typing_extensions import TypedDict
 
-from mindgap.methods.averaging import AveragedCopy, decay_for
-from mindgap.methods.batches import ModelBatch, Source, batches_of, unwrapped
-from mindgap.methods.hooks import device_of, innermost, overflowed
-from mindgap.methods.outputs import scores_and_labels
-from mindgap.methods.protect.protections import ALL
+from mindgap.loops.batches import Source, batches_of, unwrapped
+from mindgap.loops.outputs import scores_and_labels, scores_by_row
+from mindgap.loops.rehearsal import Rehearsal
+from mindgap.loops.served import ServedCopy
+from mindgap.methods.averaging import decay_for
+from mindgap.methods.calls import ModelBatch, device_of, innermost, overflowed
+from mindgap.methods.protect.protections import ALL, thaw_statistics
 from mindgap.methods.protect.protector import Protector, ProtectorState
-from mindgap.methods.protect.statistics import thaw_statistics
-from mindgap.methods.rehearsal import Rehearsal
 from mindgap.store.formats import FORMAT, check_format
 from mindgap.support.errors import UserError
 from mindgap.support.randomness import generator
@@ -69,9 +69,9 @@ class Stabilizer:
         if earlier := vars(self._optimizer).get(ATTACHED):  # two would each change every update
             earlier.remove()
         vars(self._optimizer)[ATTACHED] = self
-        self._protector = Protector(self._model, self._optimizer, chosen)
+        self._protector = Protector(self._model, self._optimizer, chosen, scores_by_row)
         self._unseen_changes: set[int] = set()
-        self._average = AveragedCopy(self._model)
+        self._average = ServedCopy(self._model)
         self._memory, self._replay_size, self._draws = Rehearsal(), 0, 0
         self._decay: float | None = None
         self._hook = self._optimizer.register_step_post_hook(self._after_step)

@@ -1,1 +1,1 @@
-"""What a strategy is made of, in plain torch: streams, memories, losses, LPR, schedules and read-outs."""
+"""What a strategy is made of, in plain torch: streams, memories, losses, LPR, protections, schedules and read-outs."""

@@ -9,8 +9,7 @@ from torch import Tensor, nn
 
 from mindgap.data.examples import Examples
 from mindgap.data.timeline import Position
-from mindgap.methods.memory import Memory
-from mindgap.methods.order import Order
+from mindgap.methods.memory import Memory, Order
 
 
 class Batch(NamedTuple):

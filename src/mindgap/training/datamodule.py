@@ -11,8 +11,7 @@ from mindgap.data.examples import Examples
 from mindgap.data.tasks import TaskSequence
 from mindgap.data.timeline import Timeline
 from mindgap.methods.context import Batch, Context
-from mindgap.methods.memory import Memory, Reservoir
-from mindgap.methods.order import Order
+from mindgap.methods.memory import Memory, Order, Reservoir
 from mindgap.methods.streams import Stream
 from mindgap.support.randomness import generator
 

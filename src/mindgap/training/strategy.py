@@ -1,6 +1,5 @@
 """The one LightningModule that holds the training step."""
 
-import copy
 from collections.abc import Callable
 from typing import Any, Literal
 
@@ -9,14 +8,14 @@ from lightning.pytorch import LightningModule
 from torch import Tensor
 
 from mindgap.config.settings import check_value
-from mindgap.methods.averaging import decay_for, update_average
+from mindgap.methods.averaging import debiased_share, decay_for, start_average, tensors_of, update_average
 from mindgap.methods.context import Batch, Context, GradientTransform
 from mindgap.methods.losses import Loss
 from mindgap.methods.protect.protections import Protections
 from mindgap.methods.protect.replayed import ReplayProtection
 from mindgap.methods.readouts import Readout
-from mindgap.methods.schedules import Constant, Schedule
-from mindgap.methods.streams import Stream, current
+from mindgap.methods.schedules import Schedule
+from mindgap.methods.streams import Stream
 from mindgap.metrics.history import LIVE
 from mindgap.models.classifier import Classifier, CosineHead
 from mindgap.support.console import notice
@@ -38,13 +37,13 @@ class Strategy(LightningModule):
         self,
         model: Classifier,
         *,
-        lr: float = 0.1,
-        stream: Stream = current,
-        loss: Loss | None = None,
-        precondition: GradientTransform | None = None,
+        stream: Stream,
+        loss: Loss,
+        precondition: GradientTransform,
+        schedule: Schedule,
+        readouts: dict[str, Readout],
         protect: Protections | None = None,
-        schedule: Schedule | None = None,
-        readouts: dict[str, Readout] | None = None,
+        lr: float = 0.1,
         optimizer: Callable[..., torch.optim.Optimizer] = torch.optim.SGD,
         reset_optimizer: bool = False,
         mask_unseen: bool = False,
@@ -56,18 +55,18 @@ class Strategy(LightningModule):
         check_value("lr", float(lr))
         check_value("average_decay", average_decay if isinstance(average_decay, str) else float(average_decay))
         self.automatic_optimization = False
-        self.model, self.lr, self.stream, self.schedule = model, lr, stream, schedule or Constant()
-        self.loss, self.precondition = loss or Loss(), precondition or GradientTransform()
+        self.model, self.lr, self.stream, self.schedule = model, lr, stream, schedule
+        self.loss, self.precondition = loss, precondition
         self.loss.one_mean = one_mean
         if self.loss.head == "cosine" and not isinstance(model.head, CosineHead):
             raise UserError(f"{type(self.loss).__name__} needs a model with a cosine head, and this one's is linear.")
         self.protection = ReplayProtection(protect) if protect else None
-        self.readouts = dict(readouts or {})
+        self.readouts = dict(readouts)
         self.readouts.setdefault(LIVE, Readout())
         self.make_optimizer, self.reset_optimizer = optimizer, reset_optimizer
         self.mask_unseen, self.average_decay, self.compiles = mask_unseen, average_decay, compile
         wants_average = any(readout.averaged for readout in self.readouts.values())
-        self.averaged = copy.deepcopy(model).requires_grad_(False) if wants_average else None
+        self.averaged = start_average(model) if wants_average else None
         self.step = 0  # finished updates
         self.skipped: list[int] = []  # the updates that the gradient scaler of 16-mixed left out
 
@@ -131,10 +130,14 @@ class Strategy(LightningModule):
 
         self.step = batch.step + 1
         if self.averaged is not None:
-            decay, knows_something = self.average_decay, self.context.order.timeline.known > 0
-            if isinstance(decay, str):
-                decay, knows_something = decay_for(batch.position.length), batch.position.task > 1
-            update_average(self.averaged, self.model, decay, self.step, from_start=knows_something)
+            update_average(tensors_of(self.averaged), self.model, self._share_in_average(batch))
+
+    def _share_in_average(self, batch: Batch) -> float:
+        """That of the update just made. The starting weights count only if they know something."""
+        decay, knows_something = self.average_decay, self.context.order.timeline.known > 0
+        if isinstance(decay, str):
+            decay, knows_something = decay_for(batch.position.length), batch.position.task > 1
+        return 1 - decay if knows_something else debiased_share(decay, self.step)
 
     def _step_with_scaler(self, scaler: torch.amp.GradScaler, batch: Batch) -> None:
         """Lightning's own step unscales too late for a transform, and for a fused optimizer not at all."""
@@ -177,7 +180,7 @@ class Strategy(LightningModule):
         return {"step": self.step, "skipped": self.skipped}
 
     def set_extra_state(self, state: dict[str, Any]) -> None:
-        self.step, self.skipped = state["step"], list(state.get("skipped", []))
+        self.step, self.skipped = state["step"], list(state["skipped"])
 
     def _mask_classes_after(self, task: int) -> None:
         if self.mask_unseen:

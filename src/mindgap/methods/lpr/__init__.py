@@ -1,1 +1,1 @@
-"""Layerwise Proximal Replay: the optimizer hook, its matrices, and the parts that use it."""
+"""Layerwise Proximal Replay, with two matrices: a dense one on the gradient, and a low-rank one on the update."""

@@ -1,14 +1,12 @@
 """LPR that follows the features and limits its own steps: the preconditioner of `steady`."""
 
-from itertools import chain
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from mindgap.methods.context import Batch
-from mindgap.methods.lpr.hook import LPR
-from mindgap.methods.lpr.proximal import Gram
+from mindgap.methods.lpr.dense import DenseLPR, Gram
 from mindgap.methods.lpr.transforms import Refreshed
 from mindgap.support.randomness import generator
 
@@ -22,7 +20,7 @@ class AdaptiveLPR(Refreshed):
     With `max_step`, the gradient is scaled down until lr·√⟨G, GP⟩ is at most that. This is the length of the step in
     the metric P⁻¹, which weighs each direction by how far it moves the layers' outputs on those rows."""
 
-    def __init__(self, omega: float = 1.0, refresh: int = 50, rows: int = 32, max_step: float | None = 1.0) -> None:
+    def __init__(self, omega: float, refresh: int, rows: int, max_step: float | None) -> None:
         super().__init__()
         self.omega, self.interval, self.rows, self.max_step = omega, refresh, rows, max_step
 
@@ -35,13 +33,13 @@ class AdaptiveLPR(Refreshed):
         if batch.step % self.interval == 0:
             stored = self.context.memory.rows(batch.step)
             drawn = generator(self.context.order.seed, "curvature", batch.step).permutation(stored)[: self.rows]
-            self.lpr.refresh(chain(self.context.train.chunks(drawn), [batch.inputs[: self.rows]]))
+            self.refresh(drawn, batch.inputs[: self.rows])
 
     def logged(self) -> dict[str, float]:
         return {"train/step_kept": float(self.lpr.kept)}
 
 
-class _LimitedLPR(LPR):
+class _LimitedLPR(DenseLPR):
     def __init__(self, model: nn.Module, optimizer: torch.optim.Optimizer, omega: float, limit: float | None) -> None:
         super().__init__(model, optimizer, omega, biases=True, beta=1)
         self.limit, self.kept = limit, torch.ones(())

@@ -2,28 +2,20 @@
 
 V holds the leading eigenvectors of ZᵀZ, and λ their eigenvalues as multiples of the mean one."""
 
-from collections import Counter
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from mindgap.methods.lpr.layer_inputs import CONVOLUTIONS, groups
+from mindgap.methods.lpr.layers import CONVOLUTIONS, find_layers, groups
 from mindgap.models.kernels import product
 from mindgap.support.errors import Diverged
 
 
 def dampable_layers(model: nn.Module) -> dict[str, nn.Module]:
     """The linear layers and convolutions that train a weight of their own."""
-    owners = Counter(id(p) for module in model.modules() for p in module.parameters(recurse=False))
-    return {
-        name: layer
-        for name, layer in model.named_modules()
-        if (isinstance(layer, (nn.Linear, *CONVOLUTIONS)) or _is_transposed(layer))
-        and (weight := dict(layer.named_parameters(recurse=False)).get("weight")) is not None
-        and weight.requires_grad
-        and owners[id(weight)] == 1
-    }
+    kinds = (nn.Linear, *CONVOLUTIONS)
+    return find_layers(model, lambda _, layer: isinstance(layer, kinds) or _is_transposed(layer), tied=False)
 
 
 def _is_transposed(layer: nn.Module) -> bool:

@@ -1,9 +1,21 @@
-"""Which protections are on, and how strong."""
+"""The protections' settings, and their means besides LPR: frozen statistics, distillation and the step limit."""
 
 import math
+from collections.abc import Callable, Sequence
 from dataclasses import asdict, dataclass
+from functools import partial
+from typing import NamedTuple
 
+import torch
+from torch import Tensor, nn
+from torch.nn.modules.batchnorm import _BatchNorm
+
+from mindgap.models.classifier import MASKED
 from mindgap.support.errors import UserError
+
+KEPT_CLASSES = 32  # so that a language model's logits fit in memory
+MEASURE_EVERY = 32  # and after 1, 2, 4, 8 and 16 updates, while the optimizer's moments settle
+MAX_TRIES = 8
 
 
 @dataclass(frozen=True)
@@ -27,3 +39,94 @@ class Protections:
 
 
 ALL = Protections(frozen_statistics=True, distillation=0.3, rank=64, gain=4.0, new_class_gain=8.0, max_move=0.05)
+
+
+def freeze_statistics(model: nn.Module) -> None:
+    """Keep BatchNorm layers in eval mode, whoever calls `train()`. One that has seen no data yet is left to learn.
+
+    A few batches of new data move their statistics far enough to cause most of a dip."""
+    for layer in model.modules():
+        if isinstance(layer, _BatchNorm) and layer.running_var is not None and (layer.running_var != 1).any():
+            layer.eval()
+            vars(layer)["train"] = partial(_stay_in_eval, layer)
+
+
+def thaw_statistics(model: nn.Module) -> None:
+    for parent in model.modules():
+        for layer in parent.children():
+            if getattr(vars(layer).get("train"), "func", None) is _stay_in_eval:
+                del vars(layer)["train"]
+                layer.train(parent.training)
+
+
+def _stay_in_eval(layer: nn.Module, mode: bool = True) -> nn.Module:
+    return nn.Module.train(layer, False)
+
+
+class Logits(NamedTuple):
+    """The highest logits of M rows or tokens, and their classes. Both are (M, k)."""
+
+    values: Tensor
+    classes: Tensor
+
+    @classmethod
+    def highest(cls, scores: Tensor) -> "Logits":
+        return cls(*scores.float().topk(min(KEPT_CLASSES, scores.shape[1]), dim=1))
+
+    @classmethod
+    def joined(cls, parts: Sequence[Sequence[Tensor]]) -> "Logits":
+        return cls(*(torch.cat(column) for column in zip(*parts, strict=True)))
+
+    def distance(self, scores: Tensor) -> Tensor:
+        """The mean squared difference from (M, classes) `scores`, short of a shift of all of a row's logits."""
+        values, classes = (own.to(scores.device) for own in self)
+        return _variance(scores.gather(1, classes).float() - values, values > MASKED / 2)
+
+    def spread(self) -> Tensor:
+        """The mean variance of a row's logits."""
+        return _variance(self.values, self.values > MASKED / 2)
+
+
+def _variance(values: Tensor, counted: Tensor) -> Tensor:
+    values = values.where(counted, 0)
+    centred = values - values.sum(dim=1, keepdim=True) / counted.sum(dim=1, keepdim=True).clamp(min=1)
+    return (centred * counted).square().sum() / counted.sum().clamp(min=1)
+
+
+@dataclass
+class StepLimit:
+    """A limit on how far one update moves the memory's logits, which makes too high a learning rate harmless.
+
+    Measuring costs forward passes. So it is done now and then, and gives the highest rate that keeps the limit."""
+
+    max_move: float
+    allowed_rate: float = math.inf
+    peak_rate: float = 0.0
+    updates: int = 0
+    moved: float = 0.0  # at the latest measurement
+
+    @property
+    def is_due(self) -> bool:
+        coming = self.updates + 1
+        return bool(self.max_move) and (coming % MEASURE_EVERY == 0 or coming.bit_count() == 1)
+
+    @property
+    def kept(self) -> float:
+        """The share of an update that is kept. By the peak rate, so that a cool-down shortens limited steps too."""
+        return self.allowed_rate / self.peak_rate if self.peak_rate > self.allowed_rate else 1.0
+
+    def apply(self, rate: float, shrink: Callable[[float], None], move: Callable[[], float] | None) -> None:
+        """`shrink` multiplies the update just made by a factor. `move` measures it as it then is, if that is due."""
+        self.updates, self.peak_rate, applied = self.updates + 1, max(self.peak_rate, rate), 1.0
+        for _ in range(MAX_TRIES if move else 0):
+            assert move is not None
+            moved = move()
+            moved = moved if math.isfinite(moved) else 100 * self.max_move
+            self.allowed_rate = rate * applied * self.max_move / moved if moved else math.inf
+            self.moved = moved
+            if moved <= 2 * self.max_move:  # from further away, the move is not in proportion to the step
+                break
+            shrink(share := max(0.1, self.max_move / moved))
+            applied *= share
+        if self.kept != applied:
+            shrink(self.kept / applied)

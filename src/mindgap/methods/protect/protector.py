@@ -11,29 +11,26 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 from typing_extensions import TypedDict
 
-from mindgap.methods.batches import ModelBatch
-from mindgap.methods.hooks import device_of, inspecting, overflowed
+from mindgap.methods.calls import IGNORED, ModelBatch, Scoring, device_of, inspecting, overflowed
 from mindgap.methods.lpr.low_rank import damp, dampable_layers
-from mindgap.methods.outputs import scores_and_labels
-from mindgap.methods.protect.distillation import Logits
-from mindgap.methods.protect.limit import StepLimit
-from mindgap.methods.protect.protections import Protections
-from mindgap.methods.protect.statistics import freeze_statistics, thaw_statistics
-from mindgap.methods.protect.survey import Survey, survey_memory
+from mindgap.methods.protect.protections import Logits, Protections, StepLimit, freeze_statistics, thaw_statistics
+from mindgap.methods.protect.survey import MemorySurvey, survey_memory
 
 WITH_NEW_CLASSES = 5  # times the distillation, because new classes compete for the old rows
 
 
 class ProtectorState(TypedDict):
-    survey: Survey
+    survey: MemorySurvey
     limit: dict[str, float]
 
 
 class Protector:
     """Does nothing until `start_task` gives it a memory. `scale` turns the model's outputs into logits."""
 
-    def __init__(self, model: nn.Module, optimizer: Optimizer, protections: Protections, scale: float = 1.0) -> None:
-        self.model, self.protections, self.scale = model, protections, scale
+    def __init__(
+        self, model: nn.Module, optimizer: Optimizer, protections: Protections, scoring: Scoring, scale: float = 1.0
+    ) -> None:
+        self.model, self.protections, self.scoring, self.scale = model, protections, scoring, scale
         self._before: dict[Tensor, Tensor] = {}
         self._hooks = [
             optimizer.register_step_pre_hook(self._before_step),
@@ -43,8 +40,9 @@ class Protector:
 
     def start_task(self, memory: Iterable[ModelBatch], rows: int, deployed: nn.Module) -> None:
         """`memory` gives its `rows` rows in a random order. `deployed` is the model, or its averaged copy."""
-        layers = list(dampable_layers(self.model)) if self.protections.rank else []
-        survey = survey_memory(deployed, memory, rows, layers, self.protections)
+        names = dampable_layers(self.model) if self.protections.rank else {}
+        layers = {name: deployed.get_submodule(name) for name in names}
+        survey = survey_memory(deployed, memory, rows, layers, self.scoring, self.protections)
         self.load_state_dict({"survey": survey, "limit": {}})
 
     def distillation(self, scores: Tensor, rows: Iterable[int]) -> Tensor:
@@ -105,4 +103,5 @@ class Protector:
     def _probe_logits(self) -> Tensor:
         assert self._probe
         with inspecting(self.model):
-            return self.scale * scores_and_labels(self.model, self._probe.to(device_of(self.model)))[0].float()
+            scores, labels = self.scoring(self.model, self._probe.to(device_of(self.model)))
+        return self.scale * scores[labels != IGNORED].float()

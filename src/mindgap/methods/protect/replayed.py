@@ -5,7 +5,7 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from mindgap.methods.batches import ModelBatch
+from mindgap.methods.calls import ModelBatch
 from mindgap.methods.context import Batch, Context, Part
 from mindgap.methods.losses import AARLoss, Loss
 from mindgap.methods.protect.protections import Protections
@@ -25,7 +25,8 @@ class ReplayProtection(Part):
 
     def attach(self, context: Context, model: nn.Module, optimizer: Optimizer, loss: Loss) -> None:
         self.context = context
-        self.protector = Protector(model, optimizer, self.protections, loss.s_min if isinstance(loss, AARLoss) else 1.0)
+        scale = loss.s_min if isinstance(loss, AARLoss) else 1.0
+        self.protector = Protector(model, optimizer, self.protections, _one_label_a_row, scale)
 
     def start_task(self, step: int, deployed: nn.Module) -> None:
         rows = generator(self.context.order.seed, "protected", step).permutation(self.context.memory.rows(step))
@@ -51,3 +52,8 @@ class ReplayProtection(Part):
     def set_extra_state(self, state: tuple[list[int], ProtectorState]) -> None:
         self._places = {row: place for place, row in enumerate(state[0])}
         self.protector.load_state_dict(state[1])
+
+
+def _one_label_a_row(model: nn.Module, batch: ModelBatch) -> tuple[Tensor, Tensor]:
+    assert batch.labels is not None
+    return batch.output_of(model)[:, None], batch.labels[:, None]

@@ -2,22 +2,18 @@
 
 import math
 from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping
 from contextlib import nullcontext
-from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from typing_extensions import TypedDict
 
-from mindgap.methods.batches import ModelBatch
-from mindgap.methods.hooks import device_of, inspecting, on_input
-from mindgap.methods.lpr.layer_inputs import sampled_rows
+from mindgap.methods.calls import IGNORED, ModelBatch, Scoring, device_of, read_memory
+from mindgap.methods.lpr.layers import sampled_rows
 from mindgap.methods.lpr.low_rank import Sketch
-from mindgap.methods.outputs import IGNORED, scores_by_row
-from mindgap.methods.protect.distillation import Logits
-from mindgap.methods.protect.protections import Protections
+from mindgap.methods.protect.protections import Logits, Protections
 from mindgap.support.errors import Diverged, UserError
 
 SKETCHED_ROWS = 1024  # of each layer's Z
@@ -25,7 +21,7 @@ PROBE_ROWS = 8
 MAX_LONE_SHARE = 0.05
 
 
-class Survey(TypedDict):
+class MemorySurvey(TypedDict):
     factors: dict[str, Tensor]  # by layer: F, with P = I − FᵀF
     logits: list[Tensor]  # the fields of one `Logits`
     counts: list[int]  # for each row of the memory, how many rows of `logits` it has
@@ -35,47 +31,52 @@ class Survey(TypedDict):
 
 
 def survey_memory(
-    deployed: nn.Module, memory: Iterable[ModelBatch], rows: int, layers: Sequence[str], protections: Protections
-) -> Survey:
-    survey = Survey(factors={}, logits=[], counts=[], new_classes=None, head=None, probe=None)
+    deployed: nn.Module,
+    memory: Iterable[ModelBatch],
+    rows: int,
+    layers: Mapping[str, nn.Module],
+    scoring: Scoring,
+    protections: Protections,
+) -> MemorySurvey:
+    survey = MemorySurvey(factors={}, logits=[], counts=[], new_classes=None, head=None, probe=None)
     sketches, generator = {name: Sketch(protections.rank) for name in layers}, torch.Generator().manual_seed(0)
-    device, logits, seen = device_of(deployed), [], Counter[int]()
+    device, logits, seen = device_of(deployed), list[Logits](), Counter[int]()
+    positions = classes = 0
+    mixed = torch.amp.is_autocast_available(device.type) and torch.is_autocast_enabled(device.type)
 
-    def collect(name: str, inputs: Tensor) -> None:
+    def run(batch: ModelBatch) -> None:
+        nonlocal positions, classes
+        # In the caller's precision, but without leaving casts that have no gradient in its cache.
+        with torch.autocast(device.type, cache_enabled=False) if mixed else nullcontext():
+            scores, labels = scoring(deployed, batch.to(device))
+        kept, (_, positions, classes) = labels != IGNORED, scores.shape
+        logits.append(Logits.highest(scores[kept]))
+        survey["counts"] += kept.sum(dim=1).tolist()
+        seen.update(labels[kept].tolist())
+        if not survey["probe"] and kept.any():
+            probe = batch[kept.any(dim=1).nonzero()[:PROBE_ROWS, 0].cpu()]
+            survey["probe"] = probe.args, dict(probe.kwargs), probe.labels
+
+    def collect(name: str, inputs: Tensor, batch: ModelBatch) -> None:
         mask = batch.kwargs.get("attention_mask")
         if mask is not None and mask.shape == inputs.shape[:-1]:  # padding is no input
-            inputs = inputs[mask.bool()]
+            inputs = inputs[mask.to(inputs.device).bool()]
         if inputs.numel():
             count = math.ceil(SKETCHED_ROWS * len(batch) / rows)
-            sketches[name].add(sampled_rows(deployed.get_submodule(name), inputs, count, generator))
+            sketches[name].add(sampled_rows(layers[name], inputs, count, generator))
 
-    # In the caller's precision, but without leaving casts that have no gradient in its cache.
-    mixed = torch.amp.is_autocast_available(device.type) and torch.is_autocast_enabled(device.type)
-    hooks = [on_input(deployed.get_submodule(name), partial(collect, name)) for name in layers]
-    with inspecting(deployed, hooks):
-        for stored in memory:
-            batch = stored.to(device)
-            with torch.autocast(device.type, cache_enabled=False) if mixed else nullcontext():
-                scores, labels = scores_by_row(deployed, batch)
-            kept = labels != IGNORED
-            logits.append(Logits.highest(scores[kept]))
-            survey["counts"] += kept.sum(dim=1).tolist()
-            seen.update(labels[kept].tolist())
-            if not survey["probe"] and kept.any():
-                probe = stored[kept.any(dim=1).nonzero()[:PROBE_ROWS, 0].cpu()]
-                survey["probe"] = probe.args, dict(probe.kwargs), probe.labels
-        survey["factors"] = {name: own.factor(protections.omega) for name, own in sketches.items() if own.blocks}
-    if not logits:
+    if not read_memory(deployed, memory, layers, run=run, collect=collect):
         return survey
-
-    survey["logits"], classes = list(Logits.joined(logits)), scores.shape[2]
+    with torch.autocast(device.type, enabled=False):
+        survey["factors"] = {name: own.factor(protections.omega) for name, own in sketches.items() if own.blocks}
+    survey["logits"] = list(Logits.joined(logits))
     if outside := [label for label in seen if not 0 <= label < classes]:
         raise UserError(f"The memory has the label {outside[0]}, but the model scores {classes} classes.")
     if not survey["logits"][0][:, 0].isfinite().all():
         raise Diverged("the model's output on the memory")
     weights = {name: deployed.get_parameter(f"{name}.weight".lstrip(".")) for name in survey["factors"]}
     survey["head"] = next((name for name in reversed(weights) if weights[name].shape[:-1] == (classes,)), None)
-    if labels.shape[1] == 1 and len(seen) < classes and _has_every_old_class(seen):
+    if positions == 1 and len(seen) < classes and _has_every_old_class(seen):
         survey["new_classes"] = torch.tensor([label not in seen for label in range(classes)], device=device)
     return survey
 

@@ -5,8 +5,8 @@ from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
 
 from mindgap import UserError
-from mindgap.methods.batches import batches_of, read_batch
-from mindgap.methods.outputs import scores_and_labels
+from mindgap.loops.batches import batches_of, read_batch
+from mindgap.loops.outputs import scores_and_labels
 
 X, Y = torch.arange(20.0).view(5, 4), torch.tensor([0, 1, 2, 1, 0])
 IDS = torch.tensor([[3, 4, 5, 6], [0, 0, 7, 8]])

@@ -6,10 +6,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from mindgap.methods.batches import ModelBatch
+from mindgap.methods.calls import IGNORED, ModelBatch
 from mindgap.support.errors import UserError
 
-IGNORED = -100  # the label of a token that is not scored, in torch and in transformers
 CAUSAL_CLASSES = ("ForCausalLM", "LMHeadModel")
 
 
@@ -34,7 +33,7 @@ def scores_and_labels(model: nn.Module, batch: ModelBatch, output: Any = None) -
 def scores_by_row(model: nn.Module, batch: ModelBatch, output: Any = None) -> tuple[Tensor, Tensor]:
     """The same as (N, positions, classes) and (N, positions), with the ignored labels still among them."""
     assert batch.labels is not None
-    scores = scores_of(model(*batch.args, **batch.kwargs) if output is None else output)
+    scores = scores_of(batch.output_of(model) if output is None else output)
     labels = batch.labels.to(scores.device)
     if labels.is_floating_point() and (labels != labels.round()).any():
         raise UserError("The labels have fractions. They have to be class numbers.")

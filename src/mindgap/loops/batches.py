@@ -3,45 +3,19 @@
 import inspect
 import warnings
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.utils._pytree import tree_leaves, tree_map
+from torch.utils._pytree import tree_leaves
 
+from mindgap.methods.calls import ModelBatch
 from mindgap.support.errors import UserError
 
 CHUNK_ROWS = 64
 LABEL_KEYS = ("labels", "label")
 FORMS = "(inputs, labels), (*inputs, labels) or a mapping with `labels`"
 Source = Tensor | Sequence[Any] | Mapping[str, Any] | Iterable[Any]
-
-
-@dataclass(frozen=True)
-class ModelBatch:
-    """`model(*args, **kwargs)` gives the outputs that `labels` belong to."""
-
-    args: tuple[Any, ...]
-    kwargs: Mapping[str, Any]
-    labels: Tensor | None = None
-
-    def tensors(self) -> list[Tensor]:
-        """Those among the inputs."""
-        return [leaf for leaf in tree_leaves((self.args, self.kwargs)) if isinstance(leaf, Tensor)]
-
-    def __len__(self) -> int:
-        return len((self.tensors() or self.args)[0])
-
-    def __getitem__(self, rows: slice | Tensor) -> "ModelBatch":
-        count = len(self)
-        return self._map(lambda v: v[rows] if isinstance(v, Tensor) and v.ndim and len(v) == count else v)
-
-    def to(self, device: torch.device) -> "ModelBatch":
-        return self._map(lambda value: value.to(device) if hasattr(value, "to") else value)
-
-    def _map(self, change: Any) -> "ModelBatch":
-        return ModelBatch(*tree_map(change, (self.args, self.kwargs, self.labels)))
 
 
 def batches_of(

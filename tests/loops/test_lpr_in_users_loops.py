@@ -8,7 +8,7 @@ import transformers
 from torch import nn
 
 from mindgap import LPR, LPRWarning
-from mindgap.methods.lpr.proximal import Preconditioner
+from mindgap.methods.lpr.dense import Preconditioner
 
 
 @pytest.fixture(autouse=True)

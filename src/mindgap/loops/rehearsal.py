@@ -10,8 +10,7 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.utils._pytree import tree_flatten, tree_unflatten
 
-from mindgap.methods.batches import ModelBatch
-from mindgap.methods.outputs import IGNORED
+from mindgap.methods.calls import IGNORED, ModelBatch
 
 
 class Rehearsal:
