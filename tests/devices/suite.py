@@ -2,6 +2,7 @@
 
 import copy
 import os
+import shutil
 
 import numpy as np
 import pytest
@@ -46,7 +47,7 @@ def test_devices_do_not_mix():
 
 @pytest.mark.parametrize(
     "options",
-    [[f"strategy={name}"] for name in STRATEGIES]
+    [pytest.param([f"strategy={name}"], marks=pytest.mark.slow) for name in STRATEGIES]
     + [[*RESNET, "strategy=lpr_online", "refresh=2"], RESNET + EVERYTHING],
     ids=" ".join,
 )
@@ -57,14 +58,16 @@ def test_a_run_equals_the_cpus(options, train):
     np.testing.assert_allclose([row.correct for row in there.history], [row.correct for row in here.history], atol=2)
 
 
-@pytest.mark.parametrize("resumed_on", [THERE, "accelerator=cpu"])
-def test_resuming(resumed_on, train, monkeypatch):
+def test_resuming_there_and_on_the_cpu(train, monkeypatch):
     options = [*PLUGINS, *BRIEF, *EVERYTHING, "loss=faulty", "optimizer=momentum", "probes=[cka,norms]"]
     options.remove("probes=all")
     monkeypatch.setenv("FAULT", "raise 4 0")
     with pytest.raises(RuntimeError, match="user's loss"):
         train(*options, THERE, "checkpoint_seconds=0", folder="run")
-    assert_close(train(*options, resumed_on, folder="run").weights, train(*options).weights)
+    shutil.copytree("run", "copy")
+    unbroken = train(*options).weights
+    assert_close(train(*options, THERE, folder="run").weights, unbroken)
+    assert_close(train(*options, "accelerator=cpu", folder="copy").weights, unbroken)
 
 
 def test_update_check_and_export():

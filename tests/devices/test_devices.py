@@ -15,9 +15,10 @@ AVAILABLE = {
 
 
 @pytest.mark.parametrize("device", AVAILABLE, ids=lambda name: name or "stand-in")
-def test_the_suite_passes(device):
+@pytest.mark.parametrize("part", ["not slow", pytest.param("slow", marks=pytest.mark.slow)])
+def test_the_suite_passes(device, part):
     if not AVAILABLE[device]:
         pytest.skip(f"needs {device or 'a torch with Python backends'}")
-    suite = [sys.executable, "-m", "pytest", "--quiet", "--tb=short", str(Path(__file__).with_name("suite.py"))]
+    suite = [sys.executable, "-m", "pytest", "-q", "--tb=short", "-m", part, str(Path(__file__).with_name("suite.py"))]
     result = subprocess.run(suite, capture_output=True, text=True, env=os.environ | {"MINDGAP_TEST_DEVICE": device})
     assert result.returncode == 0, result.stdout + result.stderr

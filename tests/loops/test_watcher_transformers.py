@@ -53,9 +53,9 @@ def collate(rows):
 
 def is_right(model, kind):
     """One unpadded text at a time."""
-    flags = []
+    model, flags = copy.deepcopy(model).eval(), []
     for tokens, labels in texts(kind):
-        answers = copy.deepcopy(model).eval()(input_ids=tokens[None]).logits[0].argmax(-1)
+        answers = model(input_ids=tokens[None]).logits[0].argmax(-1)
         if "classifier" in kind:
             flags.append(bool(answers == labels))
         else:
@@ -75,7 +75,14 @@ class Reshuffled:
             yield tuple(batch.values()) if self.as_tuples else batch
 
 
-@pytest.mark.parametrize("kind", ["classifier", "lora classifier", "tagger", "causal", "lora causal"])
+@pytest.mark.parametrize(
+    "kind",
+    [
+        "classifier",
+        "lora causal",
+        *(pytest.param(kind, marks=pytest.mark.slow) for kind in ("lora classifier", "tagger", "causal")),
+    ],
+)
 def test_accuracy_and_flips_in_every_form(kind):
     rows, before, after = list(texts(kind)), build(kind, 1), build(kind, 2)
     was, now = is_right(before, kind), is_right(after, kind)

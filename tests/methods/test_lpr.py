@@ -8,6 +8,7 @@ from torch.func import functional_call, jacrev
 from mindgap import LPR, CosineHead, Diverged, LPRWarning
 from mindgap.methods.calls import ModelBatch
 from mindgap.methods.lpr.adaptive import _LimitedLPR
+from mindgap.methods.lpr.low_rank import dampable_layers
 
 
 @pytest.fixture(autouse=True)
@@ -106,6 +107,16 @@ def test_unhandled_layers_are_named():
     with pytest.warns(LPRWarning, match="never calls: self_attn.out_proj"):
         lpr.refresh(torch.randn(5, 3, 4))
     assert set(lpr.state_dict()) == {"linear1", "linear2"}
+
+
+def test_each_matrix_has_its_own_layers():
+    linear = [nn.Linear(2, 2) for _ in range(4)]
+    linear[1].weight = linear[0].weight
+    model = nn.Sequential(*linear, nn.Conv1d(1, 1, 1), nn.Conv2d(1, 1, 1), nn.BatchNorm2d(1), nn.Linear(8193, 1))
+    linear[2].requires_grad_(False)
+    with pytest.warns(LPRWarning):
+        assert list(LPR(model, torch.optim.SGD(model.parameters(), lr=1), 1).layers) == ["0", "3", "5", "6"]
+    assert list(dampable_layers(model)) == ["3", "4", "5", "7"]
 
 
 def test_nan_inputs_are_divergence():

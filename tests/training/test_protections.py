@@ -1,5 +1,6 @@
 """`steady` on a model that is already trained, and the parts that it picks."""
 
+import copy
 from functools import partial
 
 import numpy as np
@@ -26,6 +27,10 @@ def settings(*overrides):
     return COMPOSER.request(list(overrides)).settings
 
 
+def test_the_files_of_the_protections_have_the_stabilizers_defaults():
+    assert Protections(**settings("strategy=er", "protect=all").protect) == ALL
+
+
 def test_steady_and_the_stabilizer_have_one_recipe():
     own = settings("strategy=steady", *PRETRAINED)
     assert strategy_arguments(own)["protect"] == ALL
@@ -47,7 +52,9 @@ def test_the_rate_and_the_optimizer_always_suit_each_other(typed, optimizer, lr)
     assert (own.choices["optimizer"], own.lr) == (optimizer, lr)
 
 
-@pytest.mark.parametrize("typed", [[], ["benchmark=split_mnist"], [*PRETRAINED, "omega=3"]])
+@pytest.mark.parametrize(
+    "typed", [[], pytest.param(["benchmark=split_mnist"], marks=pytest.mark.slow), [*PRETRAINED, "omega=3"]]
+)
 def test_runs_from_scratch_and_tuned_ones_keep_the_classic_recipe(typed):
     steady, classic = (settings(f"strategy={name}", *typed).config for name in ("steady", "steady_classic"))
     assert steady | {"choices": None} == classic | {"choices": None}
@@ -69,7 +76,7 @@ def test_a_loaded_model_learns_new_classes_with_a_smaller_drop_than_replay(train
     assert steady.metrics["final_acc"] > er.metrics["final_acc"] - 1
 
 
-@pytest.mark.parametrize("freeze", [False, True])
+@pytest.mark.parametrize("freeze", [True, pytest.param(False, marks=pytest.mark.slow)])
 def test_feature_vectors_of_a_new_class_are_learned_by_default(freeze, train):
     rng, labels = np.random.default_rng(0), np.arange(400) % 4
     features = rng.normal(size=(4, 16))[labels] + 0.5 * rng.normal(size=(400, 16))
@@ -83,9 +90,11 @@ def test_feature_vectors_of_a_new_class_are_learned_by_default(freeze, train):
 def test_a_protected_run_resumes_exactly_with_its_statistics_frozen(train, tmp_path, monkeypatch):
     run = ["benchmark=split_mnist", "model=resnet18", "model.width=2", "strategy=er", "protect=all", "optimizer=adamw"]
     run += ["lr=0.01", "readouts=[ema]", "average_decay=auto", "steps=[3,14]", "eval.dense=0"]
-    whole, observe = train(*run), Checkpoints.observe
+    whole, observe, first = train(*run), Checkpoints.observe, {}
 
     def stop_once(self, step):
+        if step == 3:
+            first.update(copy.deepcopy(self.strategy.model.state_dict()))
         self.signalled = 2 if step == 8 else None
         observe(self, step)
 
@@ -94,7 +103,7 @@ def test_a_protected_run_resumes_exactly_with_its_statistics_frozen(train, tmp_p
         with pytest.raises((AssertionError, Interrupted)):
             train(*run, folder=tmp_path / "broken")
     assert (tmp_path / "broken" / "checkpoint.pt").exists()
-    resumed, first = train(*run, folder=tmp_path / "broken"), train(*run, "tasks=1").weights
+    resumed = train(*run, folder=tmp_path / "broken")
     assert resumed.same_weights(whole)
     assert resumed.history == whole.history
     unchanged = {key.rpartition(".")[2] for key, value in whole.weights.items() if torch.equal(value, first[key])}
