@@ -47,8 +47,12 @@ def test_devices_do_not_mix():
 
 @pytest.mark.parametrize(
     "options",
-    [pytest.param([f"strategy={name}"], marks=pytest.mark.slow) for name in STRATEGIES]
-    + [[*RESNET, "strategy=lpr_online", "refresh=2"], RESNET + EVERYTHING],
+    [
+        [*RESNET, "strategy=lpr_online", "refresh=2"],
+        EVERYTHING,
+        pytest.param(RESNET + EVERYTHING, marks=pytest.mark.slow),
+        *(pytest.param([f"strategy={name}"], marks=pytest.mark.slow) for name in STRATEGIES),
+    ],
     ids=" ".join,
 )
 def test_a_run_equals_the_cpus(options, train):
