@@ -6,7 +6,9 @@ from torch import nn
 from torch.func import functional_call, jacrev
 
 from mindgap import LPR, CosineHead, Diverged, LPRWarning
+from mindgap.methods.calls import ModelBatch
 from mindgap.methods.lpr.adaptive import _LimitedLPR
+from mindgap.methods.lpr.low_rank import dampable_layers
 
 
 @pytest.fixture(autouse=True)
@@ -107,6 +109,16 @@ def test_unhandled_layers_are_named():
     assert set(lpr.state_dict()) == {"linear1", "linear2"}
 
 
+def test_each_matrix_has_its_own_layers():
+    linear = [nn.Linear(2, 2) for _ in range(4)]
+    linear[1].weight = linear[0].weight
+    model = nn.Sequential(*linear, nn.Conv1d(1, 1, 1), nn.Conv2d(1, 1, 1), nn.BatchNorm2d(1), nn.Linear(8193, 1))
+    linear[2].requires_grad_(False)
+    with pytest.warns(LPRWarning):
+        assert list(LPR(model, torch.optim.SGD(model.parameters(), lr=1), 1).layers) == ["0", "3", "5", "6"]
+    assert list(dampable_layers(model)) == ["3", "4", "5", "7"]
+
+
 def test_nan_inputs_are_divergence():
     layer = nn.Linear(3, 2)
     with pytest.raises(Diverged):
@@ -117,7 +129,7 @@ def test_nan_inputs_are_divergence():
 def test_limited_step(limit):
     layer, memory = nn.Linear(5, 3).double(), torch.randn(40, 5).double()
     optimizer = torch.optim.SGD(layer.parameters(), lr=1)
-    _LimitedLPR(layer, optimizer, 7, limit).refresh(memory)
+    _LimitedLPR(layer, optimizer, 7, limit).fit([ModelBatch((memory,), {})])
     change, (weight, bias) = update(layer, optimizer, torch.randn(4, 5).double())
     z, gradient = torch.cat([memory, torch.ones(40, 1)], 1), torch.cat([weight, bias[:, None]], 1)
     step = gradient @ torch.linalg.inv(torch.eye(6) + 7 * z.T @ z / 40) * 8

@@ -14,8 +14,7 @@ from hypothesis import strategies as st
 import mindgap
 from mindgap.config.composer import Composer
 from mindgap.data.timeline import Position, Timeline
-from mindgap.methods.memory import Balanced
-from mindgap.methods.order import Order
+from mindgap.methods.memory import Balanced, Order
 from mindgap.run.assemble import assemble
 from mindgap.run.plan import Planner
 

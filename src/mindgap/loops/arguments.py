@@ -12,11 +12,10 @@ from pydantic import TypeAdapter, ValidationError
 from pydantic_core import PydanticSerializationError, to_json
 from torch.utils.data import DataLoader
 
-from mindgap.methods.batches import Source
-from mindgap.store.summary import Description, describe
+from mindgap.loops.batches import Source
+from mindgap.store.summary import OWN_LOOP, Description, describe
 from mindgap.support.errors import UserError
 
-BENCHMARK = "own_loop"
 _WHOLE = TypeAdapter(int)
 
 
@@ -43,7 +42,7 @@ def describe_watched(
         warnings.warn(f"The run is recorded with seed={seed}, not with its config's. Pass seed= too.", stacklevel=1)
     own = {"seed": seed, "eval": {"every": every, "dense": dense}}
     return describe(
-        strategy=plain_name, benchmark=BENCHMARK, seed=seed, task_names=[], config=given | own, fingerprints={}
+        strategy=plain_name, benchmark=OWN_LOOP, seed=seed, task_names=[], config=given | own, fingerprints={}
     )
 
 

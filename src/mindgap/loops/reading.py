@@ -1,6 +1,5 @@
 """Reading a user's test set again and again, and knowing each row again in whatever order it comes."""
 
-import hashlib
 import random
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -10,8 +9,9 @@ import torch
 from torch import Tensor, nn
 from torch.utils.data import DataLoader, DistributedSampler, RandomSampler
 
-from mindgap.methods.batches import ModelBatch, Source, batches_of
-from mindgap.methods.outputs import IGNORED
+from mindgap.data.keys import content_key
+from mindgap.loops.batches import Source, batches_of
+from mindgap.methods.calls import IGNORED, ModelBatch
 
 CHUNK_ROWS = 512
 CHUNK_TOKENS = 2048  # a language model has a vocabulary of scores for each
@@ -64,14 +64,14 @@ def row_keys(batch: ModelBatch) -> np.ndarray:
     for tensor in (tensor for tensor in tensors if tensor.ndim and len(tensor) == rows):
         padded = mask is not None and tensor.shape[: mask.ndim] == mask.shape
         parts.append((tensor, mask.bool() if padded else None))
-    digests = [hashlib.sha256(b"" if tensors else repr(batch.args[0][row]).encode()) for row in range(rows)]
+    contents: list[list[bytes]] = [[] if tensors else [repr(batch.args[0][row]).encode()] for row in range(rows)]
     for tensor, kept in parts:
-        content = tensor.detach().cpu().to_dense()
-        values = (content.float() if content.dtype == torch.bfloat16 else content).numpy()
+        dense = tensor.detach().cpu().to_dense()
+        values = (dense.float() if dense.dtype == torch.bfloat16 else dense).numpy()
         flags = None if kept is None else kept.cpu().numpy()
-        for row, digest in enumerate(digests):
-            digest.update((values[row] if flags is None else values[row][flags[row]]).tobytes())
-    return np.frombuffer(b"".join(digest.digest()[:8] for digest in digests), dtype=np.uint64)
+        for row, content in enumerate(contents):
+            content.append((values[row] if flags is None else values[row][flags[row]]).tobytes())
+    return np.array([content_key(*content) for content in contents], np.uint64)
 
 
 def _mask_among(args: tuple[object, ...]) -> Tensor | None:

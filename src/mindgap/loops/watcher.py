@@ -11,9 +11,9 @@ from torch.utils.data import DataLoader
 
 from mindgap.loops.answers import Answers, answer
 from mindgap.loops.arguments import check_test_sets, describe_watched
+from mindgap.loops.batches import Source, unwrapped
 from mindgap.loops.files import WatcherFiles
 from mindgap.loops.reading import leaving_randomness_alone, read
-from mindgap.methods.batches import Source, unwrapped
 from mindgap.metrics.history import LIVE
 from mindgap.store.identity import digest
 from mindgap.store.predictions import Prediction
