@@ -11,7 +11,7 @@ from mindgap.metrics.statistics import Estimate, estimate
 from mindgap.report.runs import LOGGED, FoundRun
 from mindgap.report.table import listed
 from mindgap.store.identity import IN_NAME, INCIDENTAL, Flat, digest, flatten, identity, under
-from mindgap.store.summary import Summary
+from mindgap.store.summary import OWN_LOOP, Summary
 
 _PROTOCOL = ("benchmark", "data", "eval", "steps", "looks")
 # What the runs of a setting may differ in, although their identities do: a report gives each of these its own place.
@@ -28,7 +28,6 @@ _SHOWN_APART += ("choices.benchmark", "tasks")
 _INPUT_NAMES = {"fingerprints.data": "data", "fingerprints.user_code": "your_code", "fingerprints.init": "init_weights"}
 # A run of one of these also is a run of the other, since they train alike.
 _ALIASES = {("ncm", LIVE): "er", ("er", "ncm"): "ncm"}
-_OWN_LOOP = "own_loop"  # a Watcher's benchmark. Its name and its config are the user's, and mean nothing to mindgap.
 _TAKEN = ("benchmark", "data", "steps", "looks", "setting", "strategy", "readout", "status", "run", "n", "task")
 # No strategy sets these, so a reader takes them to be equal.
 _CONDITIONS = (
@@ -145,7 +144,7 @@ def group(runs: Iterable[FoundRun]) -> tuple[list[Block], list[str]]:
 
 def _describe(summary: Summary) -> tuple[Flat, Flat]:
     own = {key: value for key, value in identity(summary).items() if not under(key, _SHOWN_APART)}
-    if summary["benchmark"] == _OWN_LOOP:
+    if summary["benchmark"] == OWN_LOOP:
         config = flatten(summary["config"])
         own |= {
             k: v for k, v in config.items() if k not in own and v is not None and not under(k, ("seed", *INCIDENTAL))
@@ -159,7 +158,7 @@ def _describe(summary: Summary) -> tuple[Flat, Flat]:
 
 
 def _setting(summary: Summary, readout: str, values: Flat) -> Setting:
-    if summary["benchmark"] in (_OWN_LOOP, LOGGED):
+    if summary["benchmark"] in (OWN_LOOP, LOGGED):
         return Setting(summary["strategy"], readout, values, readout == summary["readout"])
     node = summary["config"].get("readouts", {}).get(readout, {})
     own = {f"readouts.{readout}.{key}": value for key, value in node.items() if key != "_target_"}

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from mindgap.store.summary import Summary
+from mindgap.store.summary import OWN_LOOP, Summary
 
 STATISTICS, HEAD = "BatchNorm statistics", "head"
 CLEAR_SHARE = 50  # percent of the loss that a part has to account for, to be named as its source
@@ -48,7 +48,7 @@ class Explanation:
 def advice(summary: Summary, failed: list[str], explanation: Explanation | None) -> list[str]:
     """Settings to try in the next attempt."""
     config, lines = summary["config"], []
-    if summary["benchmark"] == "own_loop":
+    if summary["benchmark"] == OWN_LOOP:
         return ["mindgap.Stabilizer protects earlier tasks in your own loop."] if failed != ["min_new"] else []
     source = explanation.source.name if explanation and explanation.source else ""
     if failed != ["min_new"]:

@@ -20,7 +20,7 @@ class AdaptiveLPR(Refreshed):
     With `max_step`, the gradient is scaled down until lr·√⟨G, GP⟩ is at most that. This is the length of the step in
     the metric P⁻¹, which weighs each direction by how far it moves the layers' outputs on those rows."""
 
-    def __init__(self, omega: float, refresh: int, rows: int, max_step: float | None) -> None:
+    def __init__(self, omega: float = 1.0, refresh: int = 50, rows: int = 32, max_step: float | None = 1.0) -> None:
         super().__init__()
         self.omega, self.interval, self.rows, self.max_step = omega, refresh, rows, max_step
 

@@ -41,7 +41,7 @@ class TaskwiseLPR(Refreshed):
     `released` follows the author's code instead, which made the published tables: the memory also has rows of the
     task about to start, and a hidden layer's Z is the previous layer's output before its ReLU."""
 
-    def __init__(self, omega: float, rows: int, released: bool = False) -> None:
+    def __init__(self, omega: float = 0.01, rows: int = 500, released: bool = False) -> None:
         super().__init__()
         self.omega, self.rows, self.released = omega, rows, released
 
@@ -71,7 +71,7 @@ class _PreActivationLPR(DenseLPR):
 class OnlineLPR(Refreshed):
     """Yoo et al. (2024): every layer with its bias, refreshed from the replay memory every `refresh` updates."""
 
-    def __init__(self, omega0: float, beta: float, refresh: int) -> None:
+    def __init__(self, omega0: float = 4.0, beta: float = 2.0, refresh: int = 30) -> None:
         super().__init__()
         self.omega0, self.beta, self.interval = omega0, beta, refresh
 
