@@ -1,7 +1,7 @@
 """Running planned jobs as Hydra would: with `.hydra/`, its logging and the user's callbacks, alone or by a launcher."""
 
+import copy
 import os
-import pickle
 from collections.abc import Callable, Mapping
 from contextlib import ExitStack
 from dataclasses import dataclass
@@ -33,7 +33,7 @@ class Job:
 
 def job_config(hydra: DictConfig, job: Job) -> DictConfig:
     """A whole config: the job's, with a copy of the node `hydra`."""
-    cfg = pickle.loads(pickle.dumps(hydra))  # several times faster than deepcopy
+    cfg = copy.deepcopy(hydra)
     OmegaConf.set_struct(cfg, False)
     cfg.update(job.values)
     OmegaConf.set_readonly(cfg.hydra, False)
