@@ -48,7 +48,8 @@ benchmark:
 eval:
   every: 50
   dense: 20  # also at each of this many steps after a switch
-  exact: false  # true takes the plain path
+  follow: null  # and for as long as an earlier task is falling; default: true, unless you set dense
+  exact: true  # false lets the built-in MLP forecast the test rows whose answer is clear
   final_test: false  # with data.validation: also score the test rows, once, at the end
 
 data:
@@ -58,6 +59,7 @@ data:
   split: null  # how test rows are held out: stable, or shuffled
   validation: 0  # this share of the training rows is scored in place of the test rows
   test_share: 0.2  # for data that have no split of their own
+  unseen: false  # true says that the loaded model was trained on none of these rows
   image_size: null  # the side that image files are decoded to
   allow_sample: true
 

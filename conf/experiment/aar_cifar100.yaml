@@ -11,6 +11,8 @@ sweep:
     - strategy=steady
     - strategy=ace
 precision: bf16-mixed  # on a CPU without native bf16, add precision=32-true
+eval:
+  follow: false  # every run is looked at on the same steps
 hydra:
   sweeper:
     params:

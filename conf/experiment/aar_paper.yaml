@@ -6,6 +6,8 @@ sweep:
   baseline: ncm
 data:
   allow_sample: false
+eval:
+  follow: false  # every run is looked at on the same steps
 hydra:
   sweeper:
     params:

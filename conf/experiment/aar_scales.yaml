@@ -15,6 +15,8 @@ sweep:
 data:
   allow_sample: false
   validation: 0.1
+eval:
+  follow: false  # every run is looked at on the same steps
 hydra:
   sweeper:
     params:

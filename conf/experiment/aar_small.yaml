@@ -12,6 +12,8 @@ sweep:
     - strategy=lpr_online
 data:
   allow_sample: false
+eval:
+  follow: false  # every run is looked at on the same steps
 hydra:
   sweeper:
     params:

@@ -11,6 +11,8 @@ data:
   allow_sample: false
 eval:
   every: 10
+  follow: false  # every run is looked at on the same steps
+  exact: false
 hydra:
   sweeper:
     params:

@@ -13,6 +13,9 @@ sweep:
     - max_step=null lr=3
 data:
   allow_sample: false
+eval:
+  follow: false  # every run is looked at on the same steps
+  exact: false
 hydra:
   sweeper:
     params:

@@ -8,6 +8,8 @@ data:
 eval:
   every: 250
   dense: 10
+  follow: false  # every run is looked at on the same steps
+  exact: false
 hydra:
   sweeper:
     params:

@@ -29,7 +29,7 @@ from mindgap.config.recipes import pick_recipe, recipe_cases
 from mindgap.config.settings import PART_ARGUMENTS, Settings, read_settings
 from mindgap.store.identity import Flat, flatten, run_name
 from mindgap.store.summary import Config
-from mindgap.support.errors import UserError
+from mindgap.support.errors import OTHER_DATA, UserError
 
 GROUPS = (*SLOTS, "protect", "readouts", "probes", "logger", "experiment")
 
@@ -112,11 +112,11 @@ class Composer:
         presets = self.presets(wishes) if with_recipe else []
         composition, cfg = self._apply(wishes, presets)
         inherited = {key for key in wishes.inherited if self.is_group(key) or _has(cfg, key)}
+        chosen = self._set_by_files(composition) | {_meant(cfg, self.app.parse(line).key) for line in wishes.typed}
+        if _has(cfg, "eval.follow") and cfg.eval.follow is None:
+            cfg.eval.follow = "eval.dense" not in chosen
         job = _job(cfg, composition, [*presets, *wishes.typed])
-        settings = read_settings(_resolved(cfg, composition))
-        typed = {_meant(cfg, self.app.parse(line).key) for line in wishes.typed}
-        explicit = self._set_by_files(composition) | inherited | typed
-        return Request(settings, wishes, presets, sorted(explicit), job)
+        return Request(read_settings(_resolved(cfg, composition)), wishes, presets, sorted(chosen | inherited), job)
 
     def unchecked(self, wishes: Wishes, presets: list[str]) -> DictConfig:
         """For showing values, some of which may be missing."""
@@ -192,7 +192,8 @@ class Composer:
                 self.app.apply(line, cfg)
         from_files = self._set_by_files(composition)
         for key, value in (wishes.defaults | wishes.inherited).items():
-            applies = key.startswith(("model.", "protect.", "data.columns.")) or _has(cfg, key)
+            free = ("model.", "protect.", "data.columns.", *["precondition."] * (key in wishes.defaults))
+            applies = key.startswith(free) or _has(cfg, key)
             if applies and not self.is_group(key) and key not in from_files:
                 OmegaConf.update(cfg, key, literal(value), merge=False, force_add=True)
         OmegaConf.set_struct(cfg, True)
@@ -213,6 +214,10 @@ class Composer:
         value, options = self.app.value(choice.line), self.app.options(choice.key)
         for option in value if isinstance(value, list) else [value]:
             optional = option is None and (choice.key == "experiment" or choice.line.startswith("~"))
+            if choice.key == "model" and option not in options and not self.app.has_file(f"model/{option}"):
+                raise UserError(
+                    f"model={option}: must be one of {', '.join(options)}, timm/NAME or torchvision/NAME. {OTHER_DATA}"
+                )
             if not optional and option not in options and "/" not in str(option):
                 raise UserError(f"{choice.key}={option}: must be one of {', '.join(options)}.")
 

@@ -106,6 +106,9 @@ class HydraApp:
     def value(self, line: str) -> Any:
         return self._parse(line).value()
 
+    def has_file(self, path: str) -> bool:
+        return bool(self._repository.config_exists(path))
+
     def _file(self, path: str) -> Any:
         return OmegaConf.to_container(self._repository.load_config(path).config)
 

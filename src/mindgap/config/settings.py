@@ -74,6 +74,7 @@ class Benchmark(_Section):
 class Eval(_Section):
     every: Count
     dense: Whole
+    follow: Flag
     exact: Flag
     final_test: Flag = False
 
@@ -86,6 +87,7 @@ class Data(_Section):
     validation: Share
     test_share: Annotated[float, must_be("a number between 0 and 1", lambda v: 0 < v < 1)]
     image_size: Side | None = None
+    unseen: Flag = False
     allow_sample: Flag
 
 
@@ -159,6 +161,12 @@ class Settings(_Section):
     def config(self) -> Config:
         """The same as plain data, as a run stores it."""
         return self._config
+
+    @property
+    def loads_a_model(self) -> bool:
+        """From a checkpoint or a run; or by the user's own code, which a first task of 0 steps shows."""
+        first_steps = self.steps[0] if isinstance(self.steps, list) else self.steps
+        return self.init is not None or (self.choices["model"] == "custom" and first_steps == 0)
 
     def steps_per_task(self, rows: Sequence[int]) -> list[int]:
         """For tasks with these numbers of training rows."""

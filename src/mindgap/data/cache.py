@@ -1,4 +1,4 @@
-"""Rows written once into a file of bytes, which later runs map into memory."""
+"""Rows written once into a file of bytes, which later runs map into memory. Each user has their own, private to them."""
 
 import hashlib
 import json
@@ -18,7 +18,7 @@ from mindgap.store.identity import digest
 from mindgap.support.errors import UserError
 from mindgap.support.files import replacing, write_json
 
-VERSION = 2  # of the decoding: a change makes every cache stale
+VERSION = 3  # of the decoding: a change makes every cache stale
 MAX_BYTES = 2**40
 # The shape, the rows, and facts to keep once they are read.
 Built = tuple[tuple[int, ...], Iterable[np.ndarray], dict[str, Any]]
@@ -30,7 +30,7 @@ def cached(
     """The mapped rows of `source` and their facts, with a `digest`. They are built again if any of `files` changed."""
     stem = digest([1, str(source), options], 16)  # without VERSION, so that stale caches are found
     stamps = (f"{file}\0{(s := os.stat(file)).st_size} {s.st_mtime_ns} {s.st_ctime_ns}" for file in files)
-    state = hashlib.sha256(os.fsencode("\0".join([str(VERSION), *stamps]))).hexdigest()[:16]
+    state = hashlib.sha256(os.fsencode("\0".join([str(VERSION), str(Path.home()), *stamps]))).hexdigest()[:16]
     array, facts = (root / "cache" / f"{stem}-{state}.{suffix}" for suffix in ("npy", "json"))
 
     def read() -> tuple[np.ndarray, dict[str, Any]]:
@@ -44,9 +44,10 @@ def cached(
             return read()
         shape, rows, known = build()
         for stale in array.parent.glob(f"*{stem}-*"):
-            stale.unlink()
+            if os.access(stale, os.R_OK):  # else it is another user's
+                stale.unlink()
         _write(array, shape, rows, source)
-        write_json(facts, known | {"digest": array_digest(np.load(array, mmap_mode="r"))})
+        write_json(facts, known | {"digest": array_digest(np.load(array, mmap_mode="r"))}, private=True)
         return read()
 
 
@@ -58,7 +59,7 @@ def _write(path: Path, shape: tuple[int, ...], rows: Iterable[np.ndarray], sourc
             "Use a smaller data.image_size, or another data.root."
         )
     # Plain writes, because a full disk under a writable mapping kills the process.
-    with replacing(path) as partial, partial.open("wb") as file:
+    with replacing(path, private=True) as partial, partial.open("wb") as file:
         np.lib.format.write_array_header_1_0(file, {"descr": "|u1", "fortran_order": False, "shape": shape})
         for row in rows:
             file.write(row.tobytes())

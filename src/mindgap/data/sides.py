@@ -70,10 +70,6 @@ def side_notes(dataset: Dataset, sides: Sequence[tuple[np.ndarray, np.ndarray]],
         notes.append(f"These classes are scored without any training row so far: {_named(dataset, untrained)}. {hint}")
     if (untested := trained & ~tested).any():
         notes.append(f"These classes have no {side} row, so no score covers them: {_named(dataset, untested)}.")
-    if dataset.keys is not None:
-        train, test = (np.unique(np.concatenate(rows)) for rows in zip(*sides, strict=True))
-        if copies := int(np.isin(dataset.keys[test], dataset.keys[train]).sum()):
-            notes.append(f"{copies} of the {len(test)} {side} rows are also training rows, which flatters the scores.")
     return notes
 
 

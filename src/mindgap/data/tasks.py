@@ -1,12 +1,13 @@
 """Cutting any data set into a sequence of tasks."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 
 from mindgap.data.dataset import Dataset
 from mindgap.data.sides import choose_sides, moved_note, side_notes
+from mindgap.store.identity import digest
 from mindgap.support.errors import UserError
 from mindgap.support.randomness import generator
 
@@ -31,6 +32,11 @@ class TaskSequence:
     tasks: list[Task]
     class_incremental: bool
     notes: list[str] = field(default_factory=list)  # what the user should know about the rows
+    trained: np.ndarray | None = None  # the keys of the rows that these tasks, or a model before them, train on
+    left_out: np.ndarray = field(default_factory=lambda: np.empty(0, np.int64))  # test rows with such a key
+
+    def fingerprint(self, of_dataset: str) -> str:
+        return digest([of_dataset, self.left_out.tolist()], 16) if len(self.left_out) else of_dataset
 
 
 def cut_into_tasks(
@@ -45,8 +51,12 @@ def cut_into_tasks(
     first: int | None = None,
     validation: float = 0.0,
     split: str = "shuffled",
+    trained: np.ndarray | None = None,
 ) -> TaskSequence:
-    """The `first` tasks of the cut. With `validation`, that share of the training rows stands in for the test rows."""
+    """The `first` tasks of the cut. With `validation`, that share of the training rows stands in for the test rows.
+
+    Given the keys of the rows that the model has `trained` on, if any, neither those nor a copy of a training row
+    is scored."""
     if cut == "auto":
         cut = "class" if dataset.domains is None else "given"
     count, side = task_count or DEFAULT_TASK_COUNT, "validation" if validation else "test"
@@ -72,16 +82,37 @@ def cut_into_tasks(
         tasks = [by_name[str(name)] for name in order]
     if first is not None and first > len(tasks):
         raise UserError(f"tasks={first}: this benchmark has {len(tasks)} tasks, so 1 to {len(tasks)} are allowed.")
-    for task in tasks[:first]:
+    classes = np.concatenate([np.unique(dataset.labels[task.train]) for task in tasks])
+    tasks, left_out = tasks[:first], test[:0]
+    if trained is not None:
+        tasks, trained, left_out = _scoring_only_new_rows(tasks, dataset.row_keys(), trained, side)
+    for task in tasks:
         if not len(task.train) or not len(task.test):
             raise UserError(
                 f"Task '{task.name}' has {len(task.train)} training rows and {len(task.test)} {side} rows. "
                 "It needs both: add rows, check the spelling of its classes, or use fewer tasks."
             )
-    notes = side_notes(dataset, [(task.train, task.test) for task in tasks[:first]], side)
+    notes = side_notes(dataset, [(task.train, task.test) for task in tasks], side)
     notes += [moved_note(dataset, moved, side)] if len(moved) else []
-    classes = np.concatenate([np.unique(dataset.labels[task.train]) for task in tasks])
-    return TaskSequence(dataset, tasks[:first], len(set(classes)) == len(classes), notes)
+    if len(left_out):
+        notes.append(f"{len(left_out)} {side} rows are not scored, because the model is trained on them.")
+    return TaskSequence(dataset, tasks, len(set(classes)) == len(classes), notes, trained, left_out)
+
+
+def _scoring_only_new_rows(
+    tasks: list[Task], keys: np.ndarray, trained: np.ndarray, side: str
+) -> tuple[list[Task], np.ndarray, np.ndarray]:
+    """Also all keys that are trained on, and the rows that were left out."""
+    trained = np.union1d(trained, keys[np.concatenate([task.train for task in tasks])])
+    known = np.isin(keys, trained)
+    for task in (task for task in tasks if len(task.test) and known[task.test].all()):
+        raise UserError(
+            f"The model trains on all {len(task.test)} {side} rows of task '{task.name}', or on copies of them, so "
+            "their score would mean nothing. Add rows that are new to it."
+        )
+    left_out = np.unique(np.concatenate([task.test[known[task.test]] for task in tasks]))
+    kept = [replace(t, test=t.test[~known[t.test]], unscored=t.unscored[~known[t.unscored]]) for t in tasks]
+    return kept, trained, left_out
 
 
 def _membership(

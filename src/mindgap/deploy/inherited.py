@@ -54,6 +54,7 @@ def inherited_settings(composer: Composer, run: Summary, folder: Path, wishes: W
         method = {key for key in explicit if not under(key, _FIXED + _NEVER)}
         # A rate means something only to its own optimizer.
         keys |= method - {"lr"} if "optimizer" in given else method | ({"optimizer"} if "lr" in method else set())
+    keys -= {key for key in run.get("defaults", ()) if under(key, ("eval",))}  # a new run has today's
     if "protect" in keys:  # its options merge into one node, so the config does not name them
         keys |= {key for key in flat if under(key, ("protect",))}
     values = flat | config["choices"]

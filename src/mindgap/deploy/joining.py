@@ -48,8 +48,12 @@ class _Joined:
         return found
 
 
-def join(run: Summary, kept: Kept, new: Dataset, source: Path) -> tuple[TaskSequence, str]:
-    """The tasks and their fingerprint. Earlier classes keep their places."""
+def join(
+    run: Summary, kept: Kept, new: Dataset, source: Path, trained: np.ndarray | None, distinct: bool = True
+) -> tuple[TaskSequence, str]:
+    """The tasks and their fingerprint. Earlier classes keep their places.
+
+    `trained` has the keys of the rows that the chain has trained on, if known. If `distinct`, none is scored."""
     _require_same_kind(kept.test.inputs, new.inputs, source)
     classes, notes = _all_classes(run["classes"], new.classes, source)
     memory, test = kept.memory.index, kept.test.index
@@ -66,11 +70,15 @@ def join(run: Summary, kept: Kept, new: Dataset, source: Path) -> tuple[TaskSequ
     new_is_test = np.isin(np.arange(len(own)), test_rows)
     scored = np.array([row in scored_in for row in own])
     repeated = scored | (new_is_test & np.array([row in remembered for row in own]))
+    keys = new.row_keys()
+    learned = np.union1d(keys[~new_is_test & ~repeated], keys[:0] if trained is None else trained)
+    copies = new_is_test & ~repeated & np.isin(keys, learned) & distinct
+    repeated |= copies
     if repeated[new_is_test].all() and scored.any():
         task = scored_in[own[scored.argmax()]]
         raise UserError(f"{source} was already learned, as the task '{run['task_names'][task - 1]}'. Give new data.")
     if repeated.any():
-        notes.append(f"Leaving out {repeated.sum()} rows of {source} that an earlier task scores or has trained on.")
+        notes.append(f"Leaving out {repeated.sum()} rows of {source} that are already scored or trained on.")
 
     tasks = [
         Task(name, np.flatnonzero(np.equal(memory.tasks, k)), tested_from + np.flatnonzero(np.equal(test.tasks, k)))
@@ -88,7 +96,8 @@ def join(run: Summary, kept: Kept, new: Dataset, source: Path) -> tuple[TaskSequ
     joined = Dataset(
         cast(np.ndarray, inputs), labels, classes, is_test, inputs_digest=digest(contents, 64), names=names
     )
-    return TaskSequence(joined, tasks, class_incremental=False, notes=notes), joined.fingerprint()
+    sequence = TaskSequence(joined, tasks, False, notes, None if trained is None else learned, np.flatnonzero(copies))
+    return sequence, sequence.fingerprint(joined.fingerprint())
 
 
 def _row_digests(inputs: _Joined) -> Iterator[str]:

@@ -14,6 +14,7 @@ from mindgap.run.job import run_plan
 from mindgap.run.plan import Plan, plan_of
 from mindgap.store.folder import RunFolder
 from mindgap.store.identity import INPUTS, changed_inputs
+from mindgap.store.kept import read_trained_rows
 from mindgap.store.summary import Description, Summary
 from mindgap.support.errors import UserError
 from mindgap.support.process import data_root
@@ -24,20 +25,20 @@ def update(composer: Composer, run: Path, data: Path, out: Path, typed: Sequence
     _require_own_place(out, run, data)
     request = _request(composer, earlier, run, data, typed, RunFolder(out).description())
     settings = request.settings.data
-    with kept_rows(RunFolder(run), earlier) as kept:
-        shape = kept.test.inputs.shape[1:]
-        new = load_dataset(
-            "folder",
-            data_root(settings.root),
-            data,
-            test_share=settings.test_share,
-            columns={role: str(heading) for role, heading in (settings.columns or {}).items()},
-            shape=shape,
-        )
-        plan = plan_of(request, *join(earlier, kept, new, data), "stable")
-        plan.description["lineage"] = [*earlier.get("lineage", ()), earlier["id"]]
-        _require_same_update(RunFolder(out), plan)
-        return run_plan(composer, plan, RunFolder(out))
+    kept = kept_rows(RunFolder(run), earlier)
+    new = load_dataset(
+        "folder",
+        data_root(settings.root),
+        data,
+        test_share=settings.test_share,
+        columns={role: str(heading) for role, heading in (settings.columns or {}).items()},
+        shape=kept.test.inputs.shape[1:],
+    )
+    distinct = not request.wishes.defaults.get("scores_trained_rows")
+    plan = plan_of(request, *join(earlier, kept, new, data, read_trained_rows(run), distinct), "stable")
+    plan.description["lineage"] = [*earlier.get("lineage", ()), earlier["id"]]
+    _require_same_update(RunFolder(out), plan)
+    return run_plan(composer, plan, RunFolder(out))
 
 
 def _with_a_model(run: RunFolder) -> Summary:

@@ -16,6 +16,7 @@ from mindgap.loops.batches import Source
 from mindgap.store.summary import OWN_LOOP, Description, describe
 from mindgap.support.errors import UserError
 
+DENSE_LOOKS = 20
 _WHOLE = TypeAdapter(int)
 
 
@@ -28,19 +29,20 @@ def check_test_sets(test_sets: Sequence[Source]) -> None:
 
 
 def describe_watched(
-    name: str = "custom", seed: int = 0, config: object = None, every: int = 50, dense: int = 20
+    name: str = "custom", seed: int = 0, config: object = None, every: int = 50, dense: int | None = None
 ) -> Description:
     if not isinstance(plain_name := _plain("name", name), str) or not plain_name:
         raise UserError(f"name={name!r}: must be a text.")
     given = {} if config is None else _plain("config", config)
     if not isinstance(given, dict):
         raise UserError(f"config={config!r}: must map the names of settings to their values.")
-    seed, every, dense = whole("seed", seed), whole("every", every), whole("dense", dense)
+    follow = dense is None
+    seed, every, dense = whole("seed", seed), whole("every", every), DENSE_LOOKS if follow else whole("dense", dense)
     if every < 1 or dense < 0:
         raise UserError("A Watcher needs every ≥ 1 and dense ≥ 0.")
     if given.get("seed", seed) != seed:
         warnings.warn(f"The run is recorded with seed={seed}, not with its config's. Pass seed= too.", stacklevel=1)
-    own = {"seed": seed, "eval": {"every": every, "dense": dense}}
+    own = {"seed": seed, "eval": {"every": every, "dense": dense, "follow": follow}}
     return describe(
         strategy=plain_name, benchmark=OWN_LOOP, seed=seed, task_names=[], config=given | own, fingerprints={}
     )

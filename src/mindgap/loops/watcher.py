@@ -38,7 +38,8 @@ class Watcher:
             `(*inputs, labels)` or a mapping with `labels`. Labels of −100 are not scored.
         folder: where to write. An earlier Watcher's run there is moved to `superseded/`.
         name, seed, config: how reports tell runs apart. Runs that differ only in `seed` are pooled.
-        every, dense: look every so many steps, and at each of the first `dense` steps after a switch.
+        every, dense: look every so many steps, and at each of the first `dense` steps after a switch. By default
+            those are 20, and the looks go on at every step for as long as an earlier task is falling.
         served: the module that you predict with, if it is not `model`. Its metrics lead, and `model` is `head`.
     """
 
@@ -52,7 +53,7 @@ class Watcher:
         seed: int = 0,
         config: Mapping[str, Any] | None = None,
         every: int = 50,
-        dense: int = 20,
+        dense: int | None = None,
         served: nn.Module | None = None,
     ) -> None:
         check_test_sets(test_sets)
@@ -61,7 +62,7 @@ class Watcher:
         self.model, self.served = model, served
         self.summary: Summary | None = None  # the contents of summary.json, once the run has ended
         self._description = describe_watched(name, seed, config, every, dense)
-        self._every, self._dense = self._description["config"]["eval"].values()
+        self._schedule = self._description["config"]["eval"]
         self._test_sets, self._record = test_sets, Record(readouts=[SERVED] * (served is not None) + [LIVE])
         self._steps, self._started = [0], time.perf_counter()
         self._at_switch: list[Answers] = []  # by task, at the end of the one before this
@@ -72,7 +73,9 @@ class Watcher:
     def step(self) -> None:
         self._check_running()
         self._steps[-1] += 1
-        if sum(self._steps) % self._every == 0 or (len(self._steps) > 1 and self._steps[-1] <= self._dense):
+        step, schedule = sum(self._steps), self._schedule
+        falling = schedule["follow"] and step <= self._record.falls.until
+        if step % schedule["every"] == 0 or falling or (len(self._steps) > 1 and self._steps[-1] <= schedule["dense"]):
             self._look(task_end=False)
         elif self._steps == [1]:  # so that outputs which cannot be scored show now, and not after a whole task
             self._answer(1, first_batch_only=True)

@@ -31,6 +31,7 @@ class Metrics(TypedDict):
     gap_per_task: list[list[float | None]] | None
     worst_drop_per_switch: list[float | None] | None
     recovery_steps: list[list[int | None]] | None
+    not_recovered: list[list[bool]] | None
     safe_after: list[int | None] | None
     transient_drop: float | None
     negative_flips: float | None
@@ -87,7 +88,7 @@ def worst_drop_per_task(curves: Curves) -> list[float | None]:
 
 def transient_drop(curves: Curves) -> float | None:
     """The largest part of a drop that is recovered by e_(k+1), over all switches and earlier tasks."""
-    trained = (drops.clip(min=0) for _, drops in drops_after_switches(curves) if len(drops))
+    trained = (drops.clip(min=0) for since, drops in drops_after_switches(curves) if len(since) > 1 or 1 in since)
     return _largest([_number(np.fmax.reduce(lost - lost[-1], axis=None, initial=np.nan)) for lost in trained])
 
 
@@ -96,32 +97,35 @@ def flip_rate(was_right: np.ndarray, is_right: np.ndarray) -> float:
     return 100 * float(np.mean(was_right & ~is_right))
 
 
+def _saw_the_start(since: np.ndarray) -> bool:
+    """Whether these looks could have seen a dip: one is within ten steps of the switch, and not the only one."""
+    return len(since) > 0 and since[0] <= GAP_WINDOW and (len(since) > 1 or since[0] == 1)
+
+
 def _recovery(since: np.ndarray, drop: np.ndarray) -> int | None:
     since, drop = since[~np.isnan(drop)], drop[~np.isnan(drop)]
-    if not len(drop):
-        return None
-    lowest = int(drop.argmax())
-    if drop[lowest] <= RECOVERED_WITHIN:
-        return 0
-    back = np.flatnonzero(drop[lowest:] <= RECOVERED_WITHIN)
-    return int(since[lowest + back[0]]) if len(back) else None
+    if not len(down := np.flatnonzero(drop > RECOVERED_WITHIN)):
+        return 0 if _saw_the_start(since) else None
+    return int(since[down[-1] + 1]) if down[-1] + 1 < len(since) else None
 
 
 def recovery_steps(curves: Curves) -> list[list[int | None]]:
-    """[switch][earlier task]: updates until accuracy, after its lowest point, is within a point of A(i, e_k)."""
+    """[switch][earlier task]: updates until accuracy is within a point of A(i, e_k), and stays there to e_(k+1)."""
     return [[_recovery(since, drop) for drop in drops.T] for since, drops in drops_after_switches(curves)]
 
 
+def not_recovered(curves: Curves) -> list[list[bool]]:
+    """[switch][earlier task]: whether it is still more than a point down at its last look in the new task."""
+    return [
+        [bool((drop[~np.isnan(drop)][-1:] > RECOVERED_WITHIN).any()) for drop in drops.T]
+        for _, drops in drops_after_switches(curves)
+    ]
+
+
 def safe_after(curves: Curves) -> list[int | None]:
-    """Per switch: updates until every earlier task is within a point of A(i, e_k) and stays there to the task's end."""
-    result: list[int | None] = []
-    for since, drops in drops_after_switches(curves):
-        unsafe = np.flatnonzero((drops > RECOVERED_WITHIN).any(axis=1))
-        if np.isnan(drops).all() or len(since) - 1 in unsafe:
-            result.append(None)
-        else:
-            result.append(int(since[unsafe[-1] + 1]) if len(unsafe) else 0)
-    return result
+    """Per switch: updates until every earlier task has recovered."""
+    deepest = ((since, np.fmax.reduce(drops, axis=1, initial=np.nan)) for since, drops in drops_after_switches(curves))
+    return [_recovery(*dip) for dip in deepest]
 
 
 def min_acc(curves: Curves) -> float | None:
@@ -173,6 +177,7 @@ def all_metrics(
         "worst_drop_per_task": worst_drop_per_task(curves),
         "flips_per_switch": list(flips_per_switch) or [None] * len(drops),
         "recovery_steps": recovery_steps(curves),
+        "not_recovered": not_recovered(curves),
         "safe_after": safe_after(curves),
     }
 

@@ -11,7 +11,7 @@ from mindgap.metrics.accuracy import (
     Metrics,
     drops_after_switches,
 )
-from mindgap.metrics.history import Curves
+from mindgap.metrics.history import Curves, Row
 
 
 class Dip(NamedTuple):
@@ -54,11 +54,21 @@ def gain_on_new_tasks(curves: Curves) -> float | None:
     return float(np.mean(gains)) if gains and np.isfinite(gains).all() else None
 
 
-def recoveries(metrics: Metrics, task: int | None = None) -> list[int | None]:
-    """After each switch that led to any training: of one task, which counts from 0, or else of every earlier one."""
-    switches = zip(metrics["recovery_steps"] or [], metrics["worst_drop_per_switch"] or [], strict=True)
-    which = slice(None) if task is None else slice(task, task + 1)
-    return [count for steps, drop in switches if drop is not None for count in steps[which]]
+def recoveries(metrics: Metrics, task: int | None = None, switch: int | None = None) -> list[int | None]:
+    """The steps until an earlier task was back, or None if it never was: of one `task` or `switch`, which count from 0,
+    or else of all. A recovery that the looks do not show is left out."""
+    return [
+        steps
+        for k, counts in enumerate(metrics["recovery_steps"] or [])
+        for i, steps in enumerate(counts)
+        if switch in (None, k) and task in (None, i) and (steps is not None or _never(metrics, k, i))
+    ]
+
+
+def _never(metrics: Metrics, switch: int, task: int) -> bool:
+    if lasting := metrics["not_recovered"]:
+        return lasting[switch][task]
+    return ((metrics["worst_drop_per_switch"] or [])[switch] or 0) > RECOVERED_WITHIN  # its history is gone
 
 
 def recovery_in_words(cases: Sequence[int | None]) -> str:
@@ -67,6 +77,24 @@ def recovery_in_words(cases: Sequence[int | None]) -> str:
     if never := len(cases) - len(back):
         return f"{never} of {len(cases)} never" if len(cases) > 1 else "never"
     return "-" if not back else f"within {max(back)} step{'s' * (max(back) > 1)}" if max(back) else "no dip"
+
+
+class Falls:
+    """Follows a history row by row. A fall has ended once no earlier task has sunk by another point for a while."""
+
+    PATIENCE = 10  # steps
+
+    def __init__(self) -> None:
+        self.until = 0  # the step up to which a fall may still be under way
+        self._task, self._latest, self._lowest = 0, dict[tuple[str, int], float](), dict[tuple[str, int], float]()
+
+    def see(self, row: Row) -> None:
+        if row.train_task != self._task:
+            self._task, self._lowest = row.train_task, dict(self._latest)
+        key, accuracy = (row.readout, row.eval_task), 100 * row.correct / row.total
+        self._latest[key] = accuracy
+        if row.eval_task < row.train_task and accuracy < self._lowest.get(key, 0) - RECOVERED_WITHIN:
+            self._lowest[key], self.until = accuracy, row.step + self.PATIENCE
 
 
 def unresolved_dip(curves: Curves) -> str | None:

@@ -39,7 +39,7 @@ TERMS = {
     "seconds": Term("training (s)", "the seconds spent on updates, without evaluation"),
     "task_end_acc": Term("at its end", "the task's accuracy when its own training ended, in percent"),
     "recovery_steps": Term(
-        "recovery", "the steps after a switch until an earlier task, past its lowest, is first back within a point"
+        "recovery", "the steps after a switch until an earlier task is back within a point, and stays there"
     ),
     "live": Term(
         "live", "the network as it is being trained, where another read-out is served (makes the predictions)"

@@ -36,6 +36,12 @@ class Curves:
         table[look[seen], eval_task[seen] - 1] = accuracy[seen]
         return cls(steps, train_task[first], table)
 
+    def at(self, steps: np.ndarray) -> np.ndarray:
+        """The accuracies at other steps, straight between the looks."""
+        if np.array_equal(steps, self.steps):
+            return self.accuracy
+        return np.stack([np.interp(steps, self.steps, task, left=np.nan) for task in self.accuracy.T], axis=1)
+
     @property
     def ends(self) -> np.ndarray:
         """For each task, the index of its last look. Leading tasks of 0 steps share the first one."""

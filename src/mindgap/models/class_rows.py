@@ -4,6 +4,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
 
+import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor
@@ -13,6 +14,7 @@ from mindgap.models.classifier import Classifier, CosineHead, observing, unit_le
 from mindgap.support.console import notice
 from mindgap.support.errors import UserError
 
+CLEAR = 0.001  # the chance of mistaking luck for evidence
 TIE_BREAK = 1e-30  # too small to change any score but 0
 
 
@@ -59,14 +61,29 @@ def _numbered(
     if len(network.classes) == len(head):
         orders += [sorted(network.classes, key=int), sorted(network.classes)]
     orders = [list(order) for order in dict.fromkeys(map(tuple, orders))]
-    best, evidence = orders[0], ""
-    if len(orders) > 1 and (pairs := _answers(network, head, examples)):
-        right = [sum(order[row] == label for row, label in pairs) for order in orders]
-        best, (most, second, *_) = orders[right.index(max(right))], sorted(right, reverse=True)
-        evidence = f" That gets {most} of {len(pairs)} training rows right, and the next best order {second}."
+    if len(orders) == 1:
+        return orders[0]
+    pairs = _answers(network, head, examples)
+    right = {tuple(order): np.array([order[row] == label for row, label in pairs], bool) for order in orders}
+    best, *others = sorted(right, key=lambda order: -right[order].sum())
     shown = ",".join(best[:12]) + ",..." * (len(best) > 12)
-    notice(f"{path} does not name its classes. Assuming init_classes=[{shown}].{evidence}")
-    return best
+    figures = f"{right[best].sum()} of {len(pairs)} training rows right, and the next best {right[others[0]].sum()}"
+    if not all(_clearly_better(right[best], right[other], len(head)) for other in others):
+        raise UserError(
+            f"{path} does not name its classes, and the data do not show the order of its head's rows: [{shown}] gets "
+            f"{figures}. Add init_classes=[a,b,...] or a file of names, or init_classes=sorted for ImageFolder's order."
+        )
+    notice(f"{path} does not name its classes. They are [{shown}]: that order gets {figures}.")
+    return list(best)
+
+
+def _clearly_better(right: np.ndarray, other: np.ndarray, classes: int) -> bool:
+    """By a sign test on the rows where the two orders differ. Both may be wrong, so it also has to beat guessing."""
+    from scipy.stats import binom
+
+    wins, losses = (right & ~other).sum(), (other & ~right).sum()
+    by_luck = binom.sf(wins - 1, wins + losses, 0.5), binom.sf(right.sum() - 1, len(right), 1 / classes)
+    return bool(max(by_luck) < CLEAR and wins >= 3 * losses)
 
 
 def _answers(network: Classifier, head: StoredHead, examples: Iterable[tuple[Tensor, Tensor]]) -> list[tuple[int, str]]:

@@ -23,9 +23,11 @@ _SHOWN_APART: tuple[str, ...] = (
     "choices.readouts",
     "average_decay",
     "eval.exact",
+    "eval.follow",
 )
 _SHOWN_APART += ("choices.benchmark", "tasks")
 _INPUT_NAMES = {"fingerprints.data": "data", "fingerprints.user_code": "your_code", "fingerprints.init": "init_weights"}
+_INPUT_NAMES["fingerprints.fault"] = "fault"
 # A run of one of these also is a run of the other, since they train alike.
 _ALIASES = {("ncm", LIVE): "er", ("er", "ncm"): "ncm"}
 _TAKEN = ("benchmark", "data", "steps", "looks", "setting", "strategy", "readout", "status", "run", "n", "task")

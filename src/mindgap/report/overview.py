@@ -77,9 +77,9 @@ def per_task_table(block: Block, spread: str) -> ReportTable:
     rows, text = [], []
     for setting in block.settings:
         metrics: list[Any] = [setting.metrics(run) for run in setting.complete]
-        names, steps = setting.task_names(), block.protocol["steps"]
+        names = setting.task_names()
         for task in range(len(metrics[0]["task_end_acc"]) if metrics else 0):
-            caused = [count for m in metrics if task and steps[task] for count in m["recovery_steps"][task - 1]]
+            caused = [count for m in metrics for count in recoveries(m, switch=task - 1)]
             own = [count for m in metrics for count in recoveries(m, task)]
             samples = {
                 "task_end_acc": [m["task_end_acc"][task] for m in metrics],

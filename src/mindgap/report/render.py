@@ -19,8 +19,8 @@ _LATEX |= {"\\": r"\textbackslash{}", "~": r"\textasciitilde{}", "^": r"\textasc
 _LATEX |= {"±": r"$\pm$", "η": r"$\eta$", "ω": r"$\omega$", "–": "--", "“": "``", "”": "''", "*": "{*}"}
 
 
-def write(path: Path, text: str) -> None:
-    with replacing(path) as partial:
+def write(path: Path, text: str, private: bool = False) -> None:
+    with replacing(path, private) as partial:
         partial.write_text(text, "utf-8")
 
 

@@ -18,7 +18,7 @@ from mindgap.support.errors import UserError
 def request_run(composer: Composer, typed: Sequence[str], inherited: Flat | None = None) -> Request:
     """A run that starts from another has that one's model, unless the user chooses one."""
     wishes = Wishes(expand_model(typed), inherited or {})
-    folder = _run_folder(composer.peek(wishes, "init"))
+    folder = init_run(composer.peek(wishes, "init"))
     if folder and (earlier := folder.summary()):
         wishes = replace(wishes, init_head=earlier.get("head"))
         if not composer.explicit_keys(wishes) & {"model", "model._target_"}:
@@ -30,10 +30,10 @@ def request_run(composer: Composer, typed: Sequence[str], inherited: Flat | None
 
 
 def init_description(init: str | None) -> Description | None:
-    return folder.summary() if (folder := _run_folder(init)) else None
+    return folder.summary() if (folder := init_run(init)) else None
 
 
-def _run_folder(init: object) -> RunFolder | None:
+def init_run(init: object) -> RunFolder | None:
     if init is None:
         return None
     path = Path(os.path.abspath(os.path.expanduser(str(init))))

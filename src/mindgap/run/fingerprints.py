@@ -2,13 +2,19 @@
 
 import ast
 import hashlib
+import importlib
+import os
 import sys
 import sysconfig
 from collections.abc import Iterable, Iterator
+from contextlib import suppress
 from functools import cache
 from importlib.machinery import PathFinder
-from importlib.util import find_spec
+from importlib.util import cache_from_source, find_spec
 from pathlib import Path
+from types import ModuleType
+
+import psutil
 
 from mindgap.store.identity import settings
 from mindgap.store.summary import Config
@@ -16,6 +22,7 @@ from mindgap.support.errors import UserError
 
 _LIBRARIES = tuple(Path(sysconfig.get_path(name)).resolve() for name in ("stdlib", "purelib", "platlib"))
 _PACKAGE = Path(__file__).resolve().parents[1]
+_stamps: dict[Path, tuple[int, str]] = {}  # of the user's files, as they were when their code was last current
 
 
 def files_digest(paths: Iterable[Path]) -> str:
@@ -33,7 +40,9 @@ def own_code() -> str:
 
 
 def user_code(config: Config) -> str | None:
-    """The modules that the config's `_target_`s name, and the user's own modules that those import."""
+    """Of the modules that the config's `_target_`s name, and the user's own modules that those import.
+
+    Afterwards, importing any of them gives the code that this describes."""
     files: set[Path] = set()
     for key, target in settings(config).items():
         if key.endswith("_target_") and not str(target).startswith(("mindgap.", "torch.")):
@@ -41,13 +50,55 @@ def user_code(config: Config) -> str | None:
             if not found:
                 raise UserError(f"{key}={target}: no such module in the current folder, --config-dir or sys.path.")
             files.update(found)
-    waiting = list(files)
-    while waiting:
-        for file in _imported_files(waiting.pop()):
-            if file not in files and not _is_library(file):
-                files.add(file)
-                waiting.append(file)
-    return files_digest(sorted(files, key=lambda file: (file.name, file))) if files else None
+    ordered: dict[Path, None] = {}  # each after those that it imports
+
+    def visit(file: Path, above: tuple[Path, ...]) -> None:
+        if file not in ordered and file not in above:
+            for imported in (imported for imported in _imported_files(file) if not _is_library(imported)):
+                visit(imported, (*above, file))
+            ordered[file] = None
+
+    for file in sorted(files):
+        visit(file, ())
+    _refresh([file for file in ordered if not _is_library(file)])
+    return files_digest(sorted(ordered, key=lambda file: (file.name, file))) if ordered else None
+
+
+def _refresh(files: list[Path]) -> None:
+    """Python runs a file once, so if any was edited since, all are run again: the others may hold its old classes."""
+    stamps = {file: (file.stat().st_mtime_ns, files_digest([file])) for file in files}
+    edited = [file for file in files if _stamps.get(file, _unedited(stamps[file])) != stamps[file]]
+    for file in edited:  # bytecode knows its source only by size and whole seconds
+        with suppress(OSError):
+            Path(cache_from_source(str(file))).unlink()
+    loaded = _loaded_modules(files) if edited else {}
+    if not loaded.keys().isdisjoint(edited):
+        for file, module in loaded.items():
+            try:
+                _run_again(module)
+            except Exception as error:
+                raise UserError(f"{file} cannot be imported again: {type(error).__name__}: {error}") from error
+    _stamps.update(stamps)
+
+
+def _unedited(stamp: tuple[int, str]) -> tuple[int, str] | None:
+    """A file that is older than this process is as it was whenever the user imported it."""
+    return stamp if stamp[0] / 1e9 < psutil.Process().create_time() else None
+
+
+def _loaded_modules(files: list[Path]) -> dict[Path, ModuleType]:
+    names, found = {file.name for file in files}, {}
+    for name, module in list(sys.modules.items()):
+        file = vars(module).get("__file__") if isinstance(module, ModuleType) and name != "__main__" else None
+        if isinstance(file, str) and os.path.basename(file) in names:
+            found[Path(file).resolve()] = module
+    return {file: found[file] for file in files if file in found}
+
+
+def _run_again(module: ModuleType) -> None:
+    for name in [name for name, value in vars(module).items() if callable(value)]:
+        delattr(module, name)  # a reload alone would keep a class that the file no longer has
+    importlib.reload(module)
 
 
 def _is_library(file: Path) -> bool:

@@ -18,13 +18,14 @@ from mindgap.run.plan import Plan
 from mindgap.run.results import title, write_results
 from mindgap.run.trained import save_trained
 from mindgap.store.folder import RunFolder
+from mindgap.store.kept import write_kept, write_trained_rows
 from mindgap.store.record import Record
 from mindgap.store.summary import Summary
 from mindgap.support.console import notice
 from mindgap.support.errors import Diverged
 from mindgap.training.checkpoint import Checkpoints
 from mindgap.training.evaluation import Evaluation, FinalTest
-from mindgap.training.keeping import Keeper
+from mindgap.training.keeping import Keeper, rows_to_keep
 from mindgap.training.progress import ProgressDisplay
 from mindgap.training.strategy import Strategy
 
@@ -37,10 +38,9 @@ def fit(plan: Plan, folder: RunFolder, *, started: float, stop_file: Path | None
     strategy, data = assemble(replace(plan, checkpoint=checkpoint) if checkpoint.exists() else plan)
     description["head"] = strategy.loss.head
     own_data = settings.benchmark.source == "folder"
-    looks = settings.eval.every, settings.eval.dense, settings.eval.exact
-    evaluation = Evaluation(record, *looks, own_data=own_data, looks_ahead="lineage" in description)
+    evaluation = Evaluation(record, settings.eval, own_data=own_data, looks_ahead="lineage" in description)
     final_test = FinalTest(record) if settings.eval.final_test and settings.data.validation else None
-    keeper = Keeper(record) if own_data and not quiet else None  # every job of a sweep would copy the same rows
+    keeper = Keeper(record) if own_data and not quiet else None  # a sweep's jobs would fill a disk
     probes = [make(node)(record, evaluation) for node in settings.probes.values()]
     mirror = make_mirror(settings, description, record, folder)
     callbacks: list[Callback] = [evaluation, *probes, *filter(None, [final_test, keeper, mirror])]
@@ -62,7 +62,11 @@ def fit(plan: Plan, folder: RunFolder, *, started: float, stop_file: Path | None
                 final = evaluation.evaluators[strategy.readouts[record.readouts[0]].averaged]
                 save_trained(folder / "model.pt", strategy.model, final.network, final.memory, data.train.shape)
                 if keeper:
-                    keeper.write(folder.path, settings.memory_size)
+                    keeper.write_weights(folder / "switch.pt")
+                if keeper and ("lineage" in description or not any(plan.steps)):  # an update, or an adoption
+                    write_kept(folder.path, data.train.shape, rows_to_keep(plan.sequence, settings))
+                if plan.sequence.trained is not None:
+                    write_trained_rows(folder.path, plan.sequence.trained)
             figures = [figure for probe in probes for figure in probe.write(folder / "probes", title(description))]
             platform = describe_platform(trainer) | {"eval_path": evaluation.evaluators[False].path}
             summary = write_results(folder, record, description, platform)

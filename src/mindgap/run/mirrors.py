@@ -9,6 +9,7 @@ from typing import Any
 
 from lightning.fabric.loggers import Logger
 
+from mindgap.config.arguments import PATH_KEYS
 from mindgap.config.hydra_jobs import launch_folder
 from mindgap.config.parts import make
 from mindgap.config.settings import Node, Settings
@@ -34,7 +35,9 @@ def make_mirror(settings: Settings, description: Description, record: Record, fo
     chosen = {key: str(value) for key, value in settings.wandb if value is not None}
     name = f"{fields['setting']} seed={description['seed']}"
     defaults = {"project": DEFAULT_PROJECT, "name": name, "job_type": description["strategy"]}
-    return WandbMirror(record, folder.path, description["id"], fields, chosen, defaults, launch_folder())
+    # The names of a user's tasks and classes are theirs to give away.
+    private = settings.benchmark.source == "folder" and "logger" not in description.get("explicit", ())
+    return WandbMirror(record, folder.path, description["id"], fields, chosen, defaults, launch_folder(), private)
 
 
 def _logger_factory(node: Node, folder: Path) -> Callable[[], Any]:
@@ -58,6 +61,7 @@ def _fields(description: Description) -> Flat:
     config = description["config"]
     own = {key: value for key, value in config.items() if key not in ("choices", "logger", "wandb", "sweep")}
     fields = {key: value for key, value in flatten(own).items() if not key.endswith(("_target_", "_partial_"))}
+    fields |= {key: Path(path).name for key in PATH_KEYS if isinstance(path := fields.get(key), str)}
     fields = {key.replace(".", "_"): value for key, value in fields.items()} | config["choices"]
     setting = " ".join([description["strategy"], *(f"{k}={config[k]}" for k in ("lr", "omega") if k in config)])
     return fields | {"benchmark": description["benchmark"], "setting": setting}

@@ -10,18 +10,19 @@ from pathlib import Path
 import numpy as np
 
 from mindgap.config.composer import Composer, Request
-from mindgap.config.settings import Settings
-from mindgap.data.dataset import Dataset
-from mindgap.data.sources import load_dataset
+from mindgap.config.settings import Settings, read_settings
 from mindgap.data.tasks import TaskSequence, cut_into_tasks
 from mindgap.run import fingerprints
-from mindgap.run.earlier import init_description, init_files
+from mindgap.run.earlier import init_files, init_run
+from mindgap.run.inputs import DataReader
 from mindgap.run.results import SAMPLE_WARNING
 from mindgap.store.folder import RunFolder
 from mindgap.store.identity import digest, identity, run_name, settings
-from mindgap.store.summary import Description, describe
+from mindgap.store.kept import read_trained_rows
+from mindgap.store.summary import Description, Summary, describe
 from mindgap.support.errors import UserError
-from mindgap.support.process import data_root
+
+_NO_KEYS = np.empty(0, np.uint64)
 
 
 @dataclass(frozen=True)
@@ -90,10 +91,8 @@ def as_it_began(composer: Composer, request: Request, earlier: Description | Non
 
 
 class Planner:
-    """Keeps the latest data sets, so that a sweep's jobs are planned from one reading."""
-
     def __init__(self) -> None:
-        self._key: object = None
+        self._reader = DataReader()
         self._description = cache(RunFolder.description)  # every job of a sweep looks at its neighbours
 
     def place(self, composer: Composer, request: Request, folder: Path) -> tuple[Plan, RunFolder]:
@@ -111,43 +110,86 @@ class Planner:
                         as_there = self.plan(then, other)
                         if identity(as_there.description) == identity(other):
                             return as_there, beside
-        return self.plan(as_it_began(composer, request, earlier), earlier), asked
+        if earlier and (then := as_it_began(composer, request, earlier)) is not request:
+            plan = self.plan(then, earlier)
+            if identity(plan.description) == identity(earlier):
+                return plan, asked
+        return self.plan(request, earlier), asked
 
     def plan(self, request: Request, earlier: Description | None = None) -> Plan:
         """Unless `data.split` says otherwise, data that `earlier` or the `init` run has used keep that run's split."""
-        data, init = request.settings.data, init_description(request.settings.init)
-        plan = self._plan(request, data.split or "stable")
-        if request.settings.benchmark.source != "folder":
-            return plan
-        for run in (earlier, init):
-            if run and not data.split and run.get("split") == "shuffled":
-                as_then = self._plan(request, "shuffled")
-                if as_then.description["fingerprints"]["data"] == run["fingerprints"]["data"]:
-                    plan = as_then
-                    break
-        if init and self._may_score_trained_rows(plan, init):
-            plan.notes.append(
-                f"{request.settings.init} held out its test rows by another rule, so rows that it trained on may be "
-                "scored here, and an old task's drop may be overstated. Give the data a test split of their own."
+        settings, init = request.settings, init_run(request.settings.init)
+        own_data = settings.benchmark.source == "folder"
+        split = (settings.data.split or "stable") if own_data else "shuffled"  # the papers' sets do not grow
+        for run in (earlier, init and init.summary()) if own_data and not settings.data.split else ():
+            if run and run.get("split") == "shuffled" and self._has_data_of(run, settings, "shuffled"):
+                split = "shuffled"
+        before = self._trained_before(settings, split, init)
+        if before is None and not settings.data.unseen:
+            self._require_own_test_rows(settings, split)
+        distinct = own_data and not request.wishes.defaults.get("scores_trained_rows")
+        sequence, fingerprint = self._tasks(
+            settings, split, (_NO_KEYS if before is None else before) if distinct else None
+        )
+        return plan_of(request, sequence, fingerprint, split)
+
+    def tasks_of(self, run: RunFolder, summary: Summary) -> TaskSequence:
+        """Those of a finished run, from its data."""
+        settings, trained = read_settings(summary["config"]), read_trained_rows(run.path)
+        try:
+            sequence, fingerprint = self._tasks(settings, summary["split"], trained)
+        except UserError as error:
+            raise UserError(f"its data cannot be read: {error}") from error
+        if fingerprint != summary["fingerprints"]["data"]:
+            raise UserError("its data have changed.")
+        return sequence
+
+    def _has_data_of(self, run: Description, settings: Settings, split: str) -> bool:
+        """Whether these are its very rows, on the same sides."""
+        fingerprint = self._fingerprint(settings, split)
+        same_sides = run["config"].get("data", {}).get("validation") == settings.data.validation
+        return same_sides and fingerprint == run["fingerprints"].get("data")
+
+    def _trained_before(self, settings: Settings, split: str, init: RunFolder | None) -> np.ndarray | None:
+        """The keys of the rows that the model has been trained on before this run. None if they are unknown."""
+        if not settings.loads_a_model:
+            return _NO_KEYS
+        if not init or not (summary := init.summary()):
+            return None
+        own_data = settings.benchmark.source == "folder"
+        if own_data and (keys := read_trained_rows(init.path)) is not None:
+            return keys
+        if self._has_data_of(summary, settings, split):
+            return _NO_KEYS  # this run's training rows are that one's
+        if own_data and not summary["config"].get("init"):
+            with suppress(UserError):
+                sequence = Planner().tasks_of(init, summary)
+                return sequence.dataset.row_keys()[np.concatenate([task.train for task in sequence.tasks])]
+        return None
+
+    def _require_own_test_rows(self, settings: Settings, split: str) -> None:
+        model = settings.init or "The model"
+        if settings.data.validation:
+            raise UserError(
+                f"data.validation would score training rows, which {model} may have been trained on. "
+                "Leave it out, or add data.unseen=true if the model has seen none of them."
             )
-        return plan
+        if self._reader.read(settings, split)[0].held_out:
+            raise UserError(
+                f"These data have no test rows of their own, and {model} may have been trained on any that are held "
+                "out now. Give them train/ and test/ folders or a split column, or add data.unseen=true if the model "
+                "has seen none of them."
+            )
 
-    def _may_score_trained_rows(self, plan: Plan, init: Description) -> bool:
-        then, now = init["config"], plan.description
-        if then.get("benchmark", {}).get("source") != "folder":
-            return False
-        same_rule = (init.get("split"), then["data"]["test_share"]) == ("stable", plan.settings.data.test_share)
-        same_data = init["fingerprints"]["data"] == now["fingerprints"]["data"]
-        return plan.sequence.dataset.held_out and not same_data and not (same_rule and now["split"] == "stable")
+    def _fingerprint(self, settings: Settings, split: str) -> str:
+        fingerprint = self._reader.read(settings, split)[1]
+        # The data's own fingerprint does not tell the validation rows.
+        return digest([fingerprint, split], 16) if settings.data.validation and split == "stable" else fingerprint
 
-    def _plan(self, request: Request, split: str) -> Plan:
-        split = split if request.settings.benchmark.source == "folder" else "shuffled"  # the papers' sets do not grow
-        return plan_of(request, *self.tasks(request.settings, split), split)
-
-    def tasks(self, settings: Settings, split: str) -> tuple[TaskSequence, str]:
+    def _tasks(self, settings: Settings, split: str, trained: np.ndarray | None) -> tuple[TaskSequence, str]:
         """With the fingerprint of their data."""
         benchmark, data = settings.benchmark, settings.data
-        dataset, data_fingerprint = self._dataset(settings, split)
+        dataset = self._reader.read(settings, split)[0]
         if settings.steps == 0 and benchmark.cut == "auto" and not benchmark.task_count and dataset.domains is None:
             # An adopted model learned these data at once, so they are one task, not several groups of classes.
             dataset = replace(
@@ -164,29 +206,6 @@ class Planner:
             first=settings.tasks,
             validation=data.validation,
             split=split,
+            trained=trained,
         )
-        if data.validation and split == "stable":  # the data's own fingerprint does not tell the validation rows
-            data_fingerprint = digest([data_fingerprint, split], 16)
-        return sequence, data_fingerprint
-
-    def _dataset(self, settings: Settings, split: str) -> tuple[Dataset, str]:
-        data, source = settings.data, settings.benchmark.source
-        # Pretrained models want large images. The built-in networks would be very slow on them.
-        built_in = settings.model["_target_"].startswith("mindgap.models.networks.")
-        largest = 64 if built_in else settings.model.get("input_size") or 224
-        if self._key != (key := (source, data, largest)):
-            self._key, self._by_split = key, dict[str, tuple[Dataset, str]]()
-        if split not in self._by_split:
-            dataset = load_dataset(
-                source,
-                data_root(data.root),
-                Path(data.path) if data.path else None,
-                image_size=data.image_size,
-                largest_image=largest,
-                test_share=data.test_share,
-                allow_sample=data.allow_sample,
-                split=split,
-                columns={role: str(heading) for role, heading in (data.columns or {}).items()},
-            )
-            self._by_split[split] = dataset, dataset.fingerprint()
-        return self._by_split[split]
+        return sequence, sequence.fingerprint(self._fingerprint(settings, split))

@@ -23,7 +23,7 @@ def preview(plan: Plan, picture: Path) -> None:
     say(f"{plan.description['benchmark']}: {len(dataset.labels):,} rows of {shape}, {len(dataset.classes)} classes")
     out.print(_task_table(plan))
     picture.parent.mkdir(parents=True, exist_ok=True)
-    save(_examples_figure(plan), picture)
+    save(_examples_figure(plan), picture, private=True)
     say(f"Examples: {picture}")
 
 

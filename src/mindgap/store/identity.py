@@ -18,6 +18,7 @@ INCIDENTAL = (
     "compile",
     "data.allow_sample",
     "data.root",
+    "data.unseen",
     "device",
     "logger",
     "probes",
@@ -28,7 +29,12 @@ INCIDENTAL = (
 )
 # These say where the inputs are and how they are read. The fingerprints say what was found there.
 WHEREABOUTS = ("data.path", "data.columns", "data.split", "init")
-INPUTS = {"data": "the data", "init": "the initial weights", "user_code": "your code"}
+INPUTS = {
+    "data": "the data",
+    "init": "the initial weights",
+    "user_code": "your code",
+    "fault": "the part of mindgap that it used",
+}
 IN_NAME = ("lr", "omega", "omega0", "scale", "s_min", "s_max", "seed")
 
 Flat = dict[str, Any]  # by dotted key
@@ -94,5 +100,7 @@ def differences(old: Description, new: Description) -> list[str]:
     """Why `new` asks for another run than `old`. A path counts only if what lies there differs too."""
     view = _request if {"data", "init"} & set(changed_inputs(old, new)) else settings
     before, after = (view(description["config"]) for description in (old, new))
-    keys = sorted((k for k in before | after if before.get(k) != after.get(k)), key=lambda k: (k.count("."), k))
+    outdated = old.get("defaults", ()) if changed_inputs(old, new) else ()  # it is made again, under today's
+    differing = (key for key in before | after if before.get(key) != after.get(key) and key not in outdated)
+    keys = sorted(differing, key=lambda key: (key.count("."), key))
     return [f"{key} was {before.get(key)}, and is now {after.get(key)}" for key in keys]

@@ -1,4 +1,5 @@
-"""`kept/`: the rows that let a run be updated and checked after its data are gone."""
+"""What a run keeps of its rows: copies in `kept/`, so that it can be updated and checked after its data are gone, and
+the keys of those that it trained on."""
 
 import json
 from collections.abc import Iterable
@@ -12,7 +13,7 @@ from mindgap.support.errors import UserError
 from mindgap.support.files import write_array, write_json
 
 KEPT = "kept"
-WEIGHTS = "weights.pt"  # the served network just `before` the last task, and at the `lowest` point of its dip
+TRAINED_ROWS = "trained_rows.npy"
 
 
 @dataclass(frozen=True)
@@ -38,10 +39,11 @@ class Kept:
 
 def write_kept(run: Path, shape: tuple[int, ...], sides: dict[str, tuple[RowList, Iterable[np.ndarray]]]) -> None:
     """`sides` has the `test` and the `memory` rows, each with their inputs in one or more chunks."""
-    (run / KEPT).mkdir(exist_ok=True)
+    (run / KEPT).mkdir(0o700, exist_ok=True)
     for side, (index, chunks) in sides.items():
         write_array(run / KEPT / f"{side}.npy", (len(index.labels), *shape), chunks)
-    write_json(run / KEPT / "rows.json", {"format": FORMAT} | {side: asdict(own[0]) for side, own in sides.items()})
+    indices = {side: asdict(index) for side, (index, _) in sides.items()}
+    write_json(run / KEPT / "rows.json", {"format": FORMAT, **indices}, private=True)
 
 
 def read_kept(run: Path) -> Kept | None:
@@ -60,3 +62,15 @@ def read_kept(run: Path) -> Kept | None:
     except (OSError, ValueError, EOFError, KeyError, TypeError) as error:
         raise UserError(f"{folder} is damaged or cut short ({error}). Copy the run's folder again.") from error
     return Kept(*sides)
+
+
+def write_trained_rows(run: Path, keys: np.ndarray) -> None:
+    write_array(run / TRAINED_ROWS, keys.shape, [keys])
+
+
+def read_trained_rows(run: Path) -> np.ndarray | None:
+    """The keys of all rows that the run and those before it have trained on, if it has them."""
+    try:
+        return np.load(run / TRAINED_ROWS) if (run / TRAINED_ROWS).exists() else None
+    except (ValueError, EOFError) as error:
+        raise UserError(f"{run / TRAINED_ROWS} is damaged ({error}). Copy the run's folder again.") from error

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from mindgap.metrics.accuracy import transient_drop, undefined_metrics, worst_drop_per_task
+from mindgap.metrics.accuracy import all_metrics, undefined_metrics
 from mindgap.metrics.history import Row, curves
 from mindgap.support.errors import UserError
 
@@ -32,8 +32,9 @@ _IMPLIED: Stored = {
     "protect": {},
     "one_mean": False,
     "compile": False,
-    "eval": {"final_test": False},
+    "eval": {"final_test": False, "follow": False},
 }
+_FROM_ROWS = ("negative_flips", "flips_per_switch", "final_test_acc")  # the metrics that a history does not give
 
 
 def check_format(content: Any, path: Path | str) -> None:
@@ -44,7 +45,7 @@ def check_format(content: Any, path: Path | str) -> None:
         raise UserError(f"{path} has format {found}, and this mindgap reads up to {FORMAT}. Upgrade mindgap.")
 
 
-def upgrade_description(run: Stored, history: Callable[[], list[Row]]) -> Stored:
+def upgrade_description(run: Stored, history: Callable[[Stored], list[Row]]) -> Stored:
     """`run.json` or `summary.json`."""
     if run["format"] == FORMAT:
         return run
@@ -53,8 +54,12 @@ def upgrade_description(run: Stored, history: Callable[[], list[Row]]) -> Stored
         if run["format"] == 1:
             cosine = config["choices"]["loss"] in ("aar", "angular", "balanced")
             run |= {"split": "shuffled", "head": "cosine" if cosine else "linear"}
-        if "status" not in run:
-            run["defaults"] = _recipe_then(run)
+        if _damped_a_rescaled_gradient(config):
+            config["precondition"]["on_gradient"] = True
+        run["defaults"] = _harmless_defaults(run) | ({} if "status" in run else _defaults_to_go_on(run))
+        if "status" in run and run["format"] == 1 and _is_narrow_resnet_on_cpu(run):
+            run["fingerprints"]["fault"] = "gradients"
+            run["notes"] = [*run.get("notes", ()), "Version 0.1 could get this narrow ResNet's gradients wrong."]
     if "by_readout" in run:
         _add_metrics(run, history)
     return run
@@ -82,6 +87,11 @@ def upgrade_checkpoint(saved: Stored, path: Path) -> Stored:
     return saved
 
 
+def switch_file(run: Path) -> Path:
+    """`switch.pt`."""
+    return earlier if (earlier := run / "kept" / "weights.pt").exists() else run / "switch.pt"
+
+
 def _moved(node: Any) -> Any:
     if not isinstance(node, dict):
         return node
@@ -97,6 +107,29 @@ def _filled(node: Stored, implied: Stored) -> Stored:
     return implied | node | nested
 
 
+def _harmless_defaults(run: Stored) -> Stored:
+    """A finished run is reused under these, since today's would have shown the same."""
+    missed_the_bottom = any("may be deeper" in note for note in run.get("notes", ()))
+    defaults = {} if missed_the_bottom or "eval.dense" in run.get("explicit", ()) else {"eval.follow": False}
+    screened = run.get("eval_path") == "screened"
+    return defaults | ({} if screened or run["config"]["eval"]["exact"] else {"eval.exact": False})
+
+
+def _defaults_to_go_on(run: Stored) -> Stored:
+    defaults = {"data.unseen": True, "scores_trained_rows": True} | _recipe_then(run)
+    return defaults | ({"precondition.on_gradient": True} if run["config"]["precondition"].get("on_gradient") else {})
+
+
+def _damped_a_rescaled_gradient(config: Stored) -> bool:
+    """Up to format 2, LPR acted on the gradient whatever the optimizer."""
+    return ".lpr." in config["precondition"]["_target_"] and config["optimizer"]["_target_"] != "torch.optim.SGD"
+
+
+def _is_narrow_resnet_on_cpu(run: Stored) -> bool:
+    model = run["config"]["model"]
+    return model["_target_"].endswith("networks.ResNet18") and model.get("width", 20) < 8 and run.get("device") == "cpu"
+
+
 def _recipe_then(run: Stored) -> Stored:
     """Up to format 2, a user's `omega`, `lr` or optimizer could change `steady`'s recipe. Format 1 had only one."""
     if run["strategy"] != "steady":
@@ -108,11 +141,13 @@ def _recipe_then(run: Stored) -> Stored:
     return {"recipe": recipe, "optimizer": choices["optimizer"], "loss": choices["loss"]}
 
 
-def _add_metrics(run: Stored, history: Callable[[], list[Row]]) -> None:
-    rows = history() if run["format"] == 1 and run["status"] != "diverged" else []
+def _add_metrics(run: Stored, history: Callable[[Stored], list[Row]]) -> None:
+    """Some were added, and recovery has come to mean that a task stays back."""
+    rows = history(run) if run["status"] != "diverged" else []
     for readout, metrics in run["by_readout"].items():
         metrics |= undefined_metrics() | metrics
         if rows:
-            own = curves(rows, readout)
-            metrics |= {"worst_drop_per_task": worst_drop_per_task(own), "transient_drop": transient_drop(own)}
+            metrics |= {
+                key: value for key, value in all_metrics(curves(rows, readout)).items() if key not in _FROM_ROWS
+            }
     run["metrics"] = run["by_readout"][run["readout"]]

@@ -1,6 +1,7 @@
 """What a run has observed so far. Callbacks write to it; the run folder and the loggers are written from it."""
 
 from collections import defaultdict
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -8,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from mindgap.metrics.accuracy import all_metrics, flip_rate, has_collapsed, undefined_metrics
-from mindgap.metrics.dips import unresolved_dip
+from mindgap.metrics.dips import Falls, unresolved_dip
 from mindgap.metrics.history import LIVE, Row, curves
 from mindgap.store.folder import SCALARS, write_history
 from mindgap.store.predictions import Prediction, write_predictions
@@ -38,17 +39,23 @@ class Record:
     flips: dict[int, dict[str, float]] = field(default_factory=dict)  # by the task that caused them, then read-out
     final_test_acc: dict[str, float] = field(default_factory=dict)  # by read-out
     predictions: list[Prediction] = field(default_factory=list)
+    falls: Falls = field(default_factory=Falls)
     notes: list[str] = field(default_factory=list)  # what the user should know about these figures
 
     def add(self, look: Look) -> None:
         """A second look at one step replaces the first, since the weights may have been changed between them."""
         while self.history and self.history[-1].step == look.step:
             self.history.pop()
-        self.history += [
+        self._extend(
             Row(look.step, look.task, index + 1, name, int((answers[index] == labels).sum()), len(labels))
             for index, labels in enumerate(look.labels)
             for name, answers in look.answers.items()
-        ]
+        )
+
+    def _extend(self, rows: Iterable[Row]) -> None:
+        for row in rows:
+            self.history.append(row)
+            self.falls.see(row)
 
     def end_task(self, look: Look) -> None:
         """Count the flips and notice a collapse. The rows are in the order of the last such look."""
@@ -99,7 +106,7 @@ class Record:
         }
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        self.history = [Row(*row) for row in state["history"]]
+        self._extend(Row(*row) for row in state["history"])
         self.scalars.update(state["scalars"])
         self.seconds.update(state["seconds"])
         self.collapsed_at = state["collapsed_at"]

@@ -24,6 +24,7 @@ class Fingerprints(TypedDict, total=False):
     code: str
     user_code: str | None
     init: str | None
+    fault: str  # of the release that made the run, where that may have changed its result
 
 
 class Facts(TypedDict):
@@ -81,7 +82,7 @@ def describe(**facts: Unpack[Facts]) -> Description:
     return {"format": FORMAT, "mindgap": __version__, **facts}
 
 
-def read_checked(path: Path, shape: type, history: Callable[[], list[Row]]) -> Any:
+def read_checked(path: Path, shape: type, history: Callable[[Any], list[Row]]) -> Any:
     """The `Description` or `Summary` in `path`, in today's format, or None if there is no such file."""
     if not path.exists():
         return None

@@ -1,5 +1,10 @@
 """The ways in which a run stops early."""
 
+OTHER_DATA = (
+    "mindgap's trainer takes images and arrays. For text, or a model of Hugging Face's transformers, keep your own "
+    "training loop and add a Watcher, a Stabilizer or a TrainerWatcher: see docs/loops.md."
+)
+
 
 class UserError(ValueError):
     """Bad input. The message names the cause, and the command line shows it without a traceback."""

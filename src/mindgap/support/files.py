@@ -7,6 +7,7 @@ import re
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
+from types import SimpleNamespace
 from typing import TYPE_CHECKING, Any, TypeVar
 
 from mindgap.support.errors import UserError
@@ -21,10 +22,15 @@ _FORMULA = re.compile(r"'*(?!-?\d+(\.\d+)?\Z)[-+=@\t\r]")
 
 
 @contextmanager
-def replacing(path: Path) -> Iterator[Path]:
-    """Yield a sibling of `path` to write to, which takes its place once it is whole and on disk."""
+def replacing(path: Path, private: bool = False) -> Iterator[Path]:
+    """Yield a sibling of `path` to write to, which takes its place once it is whole and on disk.
+
+    Whatever holds a copy of the user's rows is `private`: only they can read it."""
     partial = path.with_name(f".partial-{path.name}")
     try:
+        if private:
+            partial.unlink(missing_ok=True)
+            partial.touch(0o600)
         yield partial
         with partial.open("rb+") as file:
             os.fsync(file.fileno())
@@ -34,14 +40,16 @@ def replacing(path: Path) -> Iterator[Path]:
             partial.unlink()
 
 
-def write_json(path: Path, content: Any) -> None:
-    with replacing(path) as partial:
-        partial.write_text(json.dumps(content, indent=1, ensure_ascii=False, allow_nan=False) + "\n", "utf-8")
+def write_json(path: Path, content: Any, private: bool = False) -> None:
+    text = json.dumps(content, indent=1, ensure_ascii=False, allow_nan=False) + "\n"
+    with replacing(path, private) as partial:
+        partial.write_text(text, "utf-8", "backslashreplace")  # JSON's own escape, for a path that is not UTF-8
 
 
 def write_csv(path: Path, header: Sequence[str], rows: Iterable[Sequence[Any]]) -> None:
     with replacing(path) as partial, partial.open("w", newline="", encoding="utf-8") as file:
-        writer = csv.writer(file, lineterminator="\n")
+        # The writer quotes only the line ends that it uses itself, and a reader takes either.
+        writer = csv.writer(SimpleNamespace(write=lambda line: file.write(f"{line[:-2]}\n")), lineterminator="\r\n")
         writer.writerow(header)
         writer.writerows(rows)
 
@@ -59,10 +67,10 @@ def read_csv(path: Path, header: Sequence[str], record: Callable[[list[str]], Re
 
 
 def write_array(path: Path, shape: tuple[int, ...], chunks: Iterable["np.ndarray"]) -> None:
-    """An `.npy` file, piece by piece. The first piece gives its type."""
+    """A private `.npy` file, piece by piece. The first piece gives its type."""
     from numpy.lib.format import write_array_header_1_0
 
-    with replacing(path) as partial, partial.open("wb") as file:
+    with replacing(path, private=True) as partial, partial.open("wb") as file:
         for chunk in chunks:
             if not file.tell():
                 write_array_header_1_0(file, {"descr": chunk.dtype.str, "fortran_order": False, "shape": shape})

@@ -9,6 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from mindgap.config.settings import Eval
 from mindgap.data.examples import Examples
 from mindgap.store.predictions import Prediction
 from mindgap.store.record import Look, Record
@@ -16,39 +17,28 @@ from mindgap.support.errors import UserError
 from mindgap.training.evaluators import Evaluator
 from mindgap.training.fast import choose_evaluator
 from mindgap.training.observer import Observer
-from mindgap.training.screening import ScreenedEvaluator
 
 
 class Evaluation(Observer):
-    """Looks every `every` steps, at the first `dense` steps after a switch, and at each task's end."""
+    """Looks every `every` steps, at the first `dense` steps after a switch, and at each task's end. With `follow`,
+    also at every step for as long as an earlier task is falling."""
 
     clock = "evaluation"
 
-    def __init__(
-        self,
-        record: Record,
-        every: int = 50,
-        dense: int = 20,
-        exact: bool = False,
-        *,
-        own_data: bool = False,
-        looks_ahead: bool = False,
-    ) -> None:
+    def __init__(self, record: Record, schedule: Eval, *, own_data: bool = False, looks_ahead: bool = False) -> None:
         """A user's `own_data` are never screened, and each row's answer before and after the last task is kept.
         With `looks_ahead`, the history also has the last task's accuracy just before it begins."""
         super().__init__(record)
-        self.every, self.dense, self.exact, self.own_data = every, dense, exact, own_data
-        self.looks_ahead = looks_ahead
+        self.schedule, self.own_data, self.looks_ahead = schedule, own_data, looks_ahead
         self.before: Tensor | None = None
 
     def prepare(self) -> None:
-        self.looks = set(self.timeline.looks(self.every, self.dense))
+        self.looks = set(self.timeline.looks(self.schedule.every, self.schedule.dense))
         self.labels = np.split(self.data.test.labels.cpu().numpy(), self.data.test.bounds[1:-1])
         self.record.readouts = list(self.strategy.readouts)
         self.evaluators: dict[bool, Evaluator] = {}  # by whether it reads the averaged weights
         for network, readouts in self.strategy.readouts_by_network().items():
-            kind = Evaluator if self.exact else choose_evaluator(network, readouts, self.data.test)
-            kind = Evaluator if self.own_data and kind is ScreenedEvaluator else kind
+            kind = choose_evaluator(network, readouts, self.data.test, self.schedule.exact or self.own_data)
             self.evaluators[network is self.strategy.averaged] = kind(
                 network, readouts, self.data.train, self.data.test
             )
@@ -62,6 +52,8 @@ class Evaluation(Observer):
 
     def on_train_batch_end(self, *args: Any, **kwargs: Any) -> None:
         if step := self.strategy.step:
+            if self.schedule.follow and step <= self.record.falls.until:
+                self.looks.add(step)
             if step in self.looks:
                 self.strategy.check_losses(step)  # also waits for the device, so queued work counts as training
             self.record.seconds["training"] += time.perf_counter() - self._update_started

@@ -20,11 +20,11 @@ SCREENED_FROM_ROWS = 5000  # a smaller test set has too few rows to show how far
 SCREENED_TO_CLASSES = 100  # screening keeps every row's scores
 
 
-def choose_evaluator(network: Classifier, readouts: dict[str, Readout], test: Examples) -> type[Evaluator]:
+def choose_evaluator(network: Classifier, readouts: dict[str, Readout], test: Examples, exact: bool) -> type[Evaluator]:
     device, backbone = test.labels.device.type, type(network.backbone)
     only_heads = all(type(readout) is Readout for readout in readouts.values())
     sizes_suit = min(np.diff(test.bounds)) >= SCREENED_FROM_ROWS and len(network.classes) <= SCREENED_TO_CLASSES
-    if backbone is MLP and device == "cpu" and only_heads and sizes_suit:
+    if not exact and backbone is MLP and device == "cpu" and only_heads and sizes_suit:
         return ScreenedEvaluator
     return FoldedEvaluator if backbone is ResNet18 and device in ("cpu", "cuda") else Evaluator
 

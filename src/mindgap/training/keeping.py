@@ -1,16 +1,18 @@
 """Keeping what `update` and `check` will need of a run."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 from torch import Tensor
 
+from mindgap.config.settings import Settings
 from mindgap.data.examples import Examples
 from mindgap.data.pixels import to_bytes
+from mindgap.data.tasks import TaskSequence
 from mindgap.methods.memory import evenly
-from mindgap.store.kept import KEPT, WEIGHTS, RowList, write_kept
+from mindgap.store.kept import RowList
 from mindgap.store.migrations import FORMAT
 from mindgap.store.record import Record
 from mindgap.store.tensors import save_tensors
@@ -43,11 +45,9 @@ class Keeper(Observer):
         network: Any = self.strategy.averaged if averaged else self.strategy.model
         return {name: value.to("cpu", copy=True) for name, value in network.settled_state().items()}
 
-    def write(self, run: Path, memory_size: int) -> None:
-        data = self.data
-        keep_rows(run, data.train, data.test, data.sequence.dataset.inputs.dtype, memory_size, data.context.order.seed)
+    def write_weights(self, path: Path) -> None:
         if weights := {key: value for key, value in self.state.items() if key not in ("levels", "deepest")}:
-            save_tensors(run / KEPT / WEIGHTS, {"format": FORMAT, **weights})
+            save_tensors(path, {"format": FORMAT, **weights})
 
     def state_dict(self) -> dict[str, Any]:
         return self.state
@@ -56,11 +56,12 @@ class Keeper(Observer):
         self.state = state_dict
 
 
-def keep_rows(run: Path, train: Examples, test: Examples, dtype: np.dtype, memory_size: int, seed: int) -> None:
+def rows_to_keep(sequence: TaskSequence, settings: Settings) -> dict[str, tuple[RowList, Iterable[np.ndarray]]]:
     """All test rows, and a memory with equal room for each class of each task."""
-    memory = evenly(_tasks(train), train.labels.cpu().numpy(), memory_size, seed)
+    train, test, dtype = Examples(sequence, "train"), Examples(sequence, "test"), sequence.dataset.inputs.dtype
+    memory = evenly(_tasks(train), train.labels.numpy(), settings.memory_size, settings.seed)
     chosen = {"test": (test, np.arange(test.bounds[-1])), "memory": (train, memory)}
-    write_kept(run, train.shape, {side: (_index(*own), _inputs(*own, dtype)) for side, own in chosen.items()})
+    return {side: (_index(*own), _inputs(*own, dtype)) for side, own in chosen.items()}
 
 
 def _tasks(examples: Examples) -> np.ndarray:
@@ -73,7 +74,7 @@ def _index(examples: Examples, rows: np.ndarray) -> RowList:
 
 
 def _inputs(examples: Examples, rows: np.ndarray, dtype: np.dtype) -> Iterator[np.ndarray]:
-    yield np.empty(0, dtype)
+    yield np.empty((0, *examples.shape), dtype)
     for start in range(0, len(rows), CHUNK_ROWS):
         inputs = examples.fetch(rows[start : start + CHUNK_ROWS])[0].cpu()
         yield (to_bytes(inputs) if dtype == np.uint8 else inputs).numpy()

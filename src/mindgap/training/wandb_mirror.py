@@ -21,7 +21,9 @@ _SETTING_OF = {"group": "run_group", "name": "run_name", "job_type": "run_job_ty
 
 
 class WandbMirror(Mirror):
-    """`chosen` and `defaults` hold arguments of `wandb.init`. W&B's own settings rank between the two."""
+    """`chosen` and `defaults` hold arguments of `wandb.init`. W&B's own settings rank between the two.
+
+    A `private` run logs offline, whoever is logged in."""
 
     def __init__(
         self,
@@ -32,10 +34,11 @@ class WandbMirror(Mirror):
         chosen: Mapping[str, str],
         defaults: Mapping[str, str],
         launched_in: Path,
+        private: bool = False,
     ) -> None:
         super().__init__(record, "W&B")
         self.folder, self.run_id, self.settings, self.chosen, self.defaults = folder, run_id, settings, chosen, defaults
-        self.launched_in, self._next_step = launched_in, 0
+        self.launched_in, self.private, self._next_step = launched_in, private, 0
         self.run: Any = None
 
     def open(self) -> None:
@@ -45,7 +48,7 @@ class WandbMirror(Mirror):
         users = {key: getattr(own, _SETTING_OF.get(key, key)) for key in ("project", "entity", *_SETTING_OF)}
         self._options = {**self.defaults, **{key: value for key, value in users.items() if value}, **self.chosen}
         try:
-            if why_no_uploads(own) is None:
+            if not self.private and why_no_uploads(own) is None:
                 self._start(mode="online", resume="allow")
                 self._next_step = self.run.step  # a resumed run already has the steps before this one
         except Exception as error:

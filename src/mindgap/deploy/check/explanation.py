@@ -13,8 +13,8 @@ from mindgap.deploy.check.findings import HEAD, STATISTICS, Explanation, PutBack
 from mindgap.methods.readouts import Readout, embed
 from mindgap.models.classifier import Classifier, observing
 from mindgap.run.load import load_run
-from mindgap.store.kept import KEPT, WEIGHTS, Kept, Rows
-from mindgap.store.migrations import check_format
+from mindgap.store.kept import Kept, Rows
+from mindgap.store.migrations import check_format, switch_file
 from mindgap.store.tensors import load_tensors
 from mindgap.support.randomness import generator
 
@@ -43,8 +43,8 @@ class _Scorer:
 
 def explain(run: Path, kept: Kept, subject: str, members: tuple[int, ...], kind: str, trust: bool) -> Explanation:
     """`members` are the test rows of the figure that failed the limit `kind`."""
-    model, saved = load_run(run, None if trust else "If you trust it, add --trust."), load_tensors(run / KEPT / WEIGHTS)
-    check_format(saved, run / KEPT / WEIGHTS)
+    model, saved = load_run(run, None if trust else "If you trust it, add --trust."), load_tensors(switch_file(run))
+    check_format(saved, switch_file(run))
     rows = np.sort(generator(0, "explanation").permutation(members)[:MAX_ROWS])
     scorer, earlier = _Scorer(model.network, model.readout, kept, rows), saved["before"]
     at_lowest = kind == "max_dip" and "lowest" in saved

@@ -7,7 +7,8 @@ from pathlib import Path
 from mindgap.deploy.check.evidence import Evidence, Quantity
 from mindgap.deploy.check.findings import Explanation, advice
 from mindgap.store.folder import RunFolder
-from mindgap.store.kept import KEPT, WEIGHTS, Kept, read_kept
+from mindgap.store.kept import Kept, read_kept
+from mindgap.store.migrations import switch_file
 from mindgap.store.summary import Summary
 from mindgap.support.errors import UserError
 
@@ -137,12 +138,14 @@ def check(run: Path, limits: Mapping[str, float], explain: bool = True, trust: b
 
 def _add_explanation(judgement: Judgement, run: Path, outcome: Outcome, trust: bool) -> None:
     """The verdict stands without it."""
-    if judgement.kept is None or not (run / KEPT / WEIGHTS).exists():
-        judgement.notes.append("There is no explanation: this folder lacks the earlier weights and the test rows.")
+    if not switch_file(run).exists():
+        judgement.notes.append("There is no explanation: this folder lacks the earlier weights.")
         return
     from mindgap.deploy.check.explanation import explain  # imports torch
+    from mindgap.deploy.rows import kept_rows
 
     try:
+        judgement.kept = judgement.kept or kept_rows(RunFolder(run), judgement.summary)
         judgement.explanation = explain(
             run, judgement.kept, outcome.worst.subject, outcome.worst.members, outcome.name, trust
         )

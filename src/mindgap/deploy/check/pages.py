@@ -40,7 +40,8 @@ def write_pages(judgement: Judgement, folder: Path) -> None:
     write_json(folder / "check.json", _as_data(judgement))
     comment = render.markdown([_verdict(judgement), *_paragraphs(judgement), *_tables(judgement, COMMENT_ROWS)])
     render.write(folder / "check.md", comment.replace("@", "@\u200b"))  # in a comment, @name would notify someone
-    render.write(folder / "check.html", render.html(f"mindgap check: {_verdict(judgement).status}", _page(judgement)))
+    page = render.html(f"mindgap check: {_verdict(judgement).status}", _page(judgement))
+    render.write(folder / "check.html", page, private=judgement.kept is not None)  # it shows some of those rows
 
 
 def show(judgement: Judgement) -> None:

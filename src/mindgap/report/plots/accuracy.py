@@ -33,7 +33,8 @@ LIVE_LINE: dict[str, Any] = {"linestyle": (0, (1, 1.2)), "linewidth": 1.1}
 
 def draw_accuracy(axes: Axes, runs: Sequence[Curves]) -> None:
     """Accuracy per task. Several runs give their mean, in a band of ±1 SD."""
-    steps, stack = runs[0].steps, np.stack([run.accuracy for run in runs])
+    steps = np.unique(np.concatenate([run.steps for run in runs]))
+    stack = np.stack([run.at(steps) for run in runs])
     for task in range(tasks := stack.shape[2]):
         known = np.isfinite(stack[:, :, task]).all(axis=0)
         x, values, style = steps[known], stack[:, known, task], line_style(task, tasks)
@@ -41,7 +42,7 @@ def draw_accuracy(axes: Axes, runs: Sequence[Curves]) -> None:
         if len(runs) > 1 and tasks <= len(COLOURS):
             band = np.clip(mean + np.outer([-1, 1], values.std(axis=0, ddof=1)), 0, 100)
             axes.fill_between(x, *band, color=style["color"], alpha=0.18, linewidth=0)
-    mark_switches(axes, steps[runs[0].ends[:-1]])
+    mark_switches(axes, runs[0].steps[runs[0].ends[:-1]])
     axes.xaxis.set_major_locator(whole_numbers(5))
     axes.yaxis.set_major_locator(MaxNLocator(5, steps=[1, 2, 5, 10]))
     axes.ticklabel_format(useOffset=False)

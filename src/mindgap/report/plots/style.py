@@ -98,7 +98,7 @@ def task_key(figure: Figure, panels: Sequence[Axes], count: int, names: Sequence
     return []
 
 
-def save(figure: Figure, *paths: Path) -> None:
+def save(figure: Figure, *paths: Path, private: bool = False) -> None:
     cover_letters(figure)
     dpi = np.clip(1400 / figure.get_figwidth(), 130, 300)
     with warnings.catch_warnings(), rc_context(_SAVING):
@@ -107,7 +107,7 @@ def save(figure: Figure, *paths: Path) -> None:
             layout.execute(figure)
             figure.set_layout_engine(None)
         for path in paths:
-            with replacing(path) as partial:
+            with replacing(path, private) as partial:
                 figure.savefig(partial, dpi=dpi, metadata={"CreationDate": None} if path.suffix == ".pdf" else None)
 
 
