@@ -30,15 +30,18 @@ def load_dataset(
     test_share: float = 0.2,
     allow_sample: bool = True,
     split: str = "stable",
+    resplit: bool = False,
     columns: Mapping[str, str] | None = None,
     shape: tuple[int, ...] | None = None,
 ) -> Dataset:
-    """`shape` is that of an existing model's inputs: users' image files are decoded to it, and one class is enough."""
+    """`shape` is that of an existing model's inputs: users' image files are decoded to it, and one class is enough.
+
+    With `resplit`, the user has asked for a new split, in place of one that lies beside their data."""
     if path is not None and not path.exists():
         raise UserError(f"data.path: {path} does not exist.")
     if source == "folder":
         decoding = Decoding(image_size, largest_image, tuple(shape) if shape else None)
-        return _load_own(root, path, decoding, columns or {}, split).with_split(test_share, split)
+        return _load_own(root, path, decoding, columns or {}, split, resplit).with_split(test_share, split)
     if source in ("mini_imagenet", "clrs"):
         return (load_clrs if source == "clrs" else load_mini_imagenet)(root, path, image_size)
     if image_size is not None:
@@ -53,7 +56,9 @@ def load_dataset(
         return load_sample(str(error))
 
 
-def _load_own(root: Path, path: Path | None, decoding: Decoding, columns: Mapping[str, str], split: str) -> Dataset:
+def _load_own(
+    root: Path, path: Path | None, decoding: Decoding, columns: Mapping[str, str], split: str, resplit: bool
+) -> Dataset:
     accepted = f"a folder ({LAYOUTS}), a list of paths and labels ({', '.join(TABLES)}), or an .npz file"
     if path is None:
         raise UserError(f"benchmark=folder needs data.path: {accepted}.")
@@ -68,4 +73,4 @@ def _load_own(root: Path, path: Path | None, decoding: Decoding, columns: Mappin
         raise UserError(f"data.path: {path} is not {accepted}.")
     if decoding.shape and len(decoding.shape) != 3:
         raise UserError(f"{path} gives images, but the model takes feature vectors. Give it an .npz file.")
-    return to_dataset(list_rows(path, columns), path, root, decoding, as_spelled)
+    return to_dataset(list_rows(path, columns, resplit), path, root, decoding, as_spelled)

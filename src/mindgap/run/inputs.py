@@ -32,6 +32,7 @@ class DataReader:
                 test_share=data.test_share,
                 allow_sample=data.allow_sample,
                 split=split,
+                resplit=data.split is not None,
                 columns={role: str(heading) for role, heading in (data.columns or {}).items()},
             )
             self._by_split[split] = dataset, dataset.fingerprint()

@@ -116,7 +116,7 @@ def _harmless_defaults(run: Stored) -> Stored:
 
 
 def _defaults_to_go_on(run: Stored) -> Stored:
-    defaults = {"data.unseen": True, "scores_trained_rows": True} | _recipe_then(run)
+    defaults = {"data.unseen": True, "data.split": run["split"], "scores_trained_rows": True} | _recipe_then(run)
     return defaults | ({"precondition.on_gradient": True} if run["config"]["precondition"].get("on_gradient") else {})
 
 

@@ -18,7 +18,7 @@ _OF_SPLITS = r"(?<![a-z])(train|test|val|split|setid)"
 _DUMMIES = r"submission"  # Kaggle's sample has a made-up label for each test image
 
 
-def list_rows(path: Path, columns: Mapping[str, str]) -> list[Item]:
+def list_rows(path: Path, columns: Mapping[str, str], resplit: bool = False) -> list[Item]:
     """`columns` gives the user's heading for any role in a list."""
     return _list_folder(path, columns) if path.is_dir() else _list_table(path, columns)
 
