@@ -2,12 +2,13 @@ import os
 import random
 import shutil
 import signal
-import subprocess
-import sys
+from functools import partial
+from itertools import count
 from pathlib import Path
 
 import numpy as np
 import pytest
+from forked import Forked
 from helpers import Finished
 from weeks import COLOURS, QUIET, adopted, contents, update, write_week
 
@@ -151,19 +152,9 @@ def test_a_sweeps_job_can_be_updated_while_its_data_last(refusal):
     assert "kept no rows" in refusal("update", job, "second", "--out", "w2")
 
 
-# Forked, so that many kills share one import of torch. Each comes at the given rename of a finished file.
-KILLED = """
-import os, signal, sys
-import mindgap.run.fit, mindgap.report.plots
-from mindgap.cli.main import run_command
-
-for fatal in map(int, sys.argv[1].split()):
-    if os.fork() == 0:
-        replace, calls = os.replace, iter(range(10**6))
-        os.replace = lambda *paths: signal.raise_signal(signal.SIGKILL) if next(calls) == fatal else replace(*paths)
-        os._exit(run_command(sys.argv[2:]))
-    print("exit", os.waitstatus_to_exitcode(os.wait()[1]), flush=True)
-"""
+def kill_at_rename(fatal):
+    replace, calls = os.replace, count()
+    os.replace = lambda *paths: signal.raise_signal(signal.SIGKILL) if next(calls) == fatal else replace(*paths)
 
 
 @pytest.mark.skipif(not hasattr(os, "fork"), reason="needs fork")
@@ -172,10 +163,10 @@ def test_an_update_killed_at_random_moments_ends_as_an_unbroken_one():
     write_week("new", ("cat", "eel"))
     options, before = ["steps=14", "checkpoint_seconds=0"], contents("w0")
     unbroken, draw = update("w0", "new", "whole", *options), random.Random(0)
-    moments = " ".join(map(str, [0, *(draw.randrange(2, 6) for _ in range(3)), *draw.sample(range(7, 12), 3)]))
-    arguments = [sys.executable, "-c", KILLED, moments, "update", "w0", "new", "--out", "w1", *options]
-    result = subprocess.run(arguments, capture_output=True, text=True)
-    assert result.stdout.count(f"exit {-signal.SIGKILL}") >= 5, result.stderr
+    moments = [0, *(draw.randrange(2, 6) for _ in range(3)), *draw.sample(range(7, 12), 3)]
+    line = "update", "w0", "new", "--out", "w1", *options
+    codes = [Forked(*line, prepare=partial(kill_at_rename, fatal)).wait().returncode for fatal in moments]
+    assert codes.count(-signal.SIGKILL) >= 5
     resumed = update("w0", "new", "w1", *options)
     for name in ("history.csv", "predictions.csv", "kept/test.npy", "kept/memory.npy"):
         assert (resumed.folder / name).read_bytes() == (unbroken.folder / name).read_bytes()

@@ -4,8 +4,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 from worked_history import WORKED, metrics, rows
 
-from mindgap.metrics.accuracy import gap_seen_at, has_collapsed
-from mindgap.metrics.history import curves
+from mindgap.metrics.accuracy import all_metrics, gap_seen_at, has_collapsed
+from mindgap.metrics.dips import recoveries, recovery_in_words
+from mindgap.metrics.history import Row, curves
 
 
 def test_history_worked_by_hand():
@@ -31,6 +32,7 @@ def test_history_worked_by_hand():
         "gap_per_task": [[40], [-1, 1]],
         "worst_drop_per_switch": [40, 30],  # the postponed dip counts
         "recovery_steps": [[15], [None, None]],
+        "not_recovered": [[False], [True, True]],
         "safe_after": [15, None],
     }
 
@@ -66,3 +68,23 @@ def test_collapse_needs_varied_labels():
     assert has_collapsed(np.full(100, 3), np.arange(100) % 10)
     assert not has_collapsed(np.full(100, 3), np.full(100, 3))
     assert not has_collapsed(np.arange(100) % 2, np.arange(100) % 10)
+
+
+@pytest.mark.parametrize(
+    ("later", "steps", "words"),
+    [
+        ({1: 60, 2: 89.5, 3: 70, 4: 65}, None, "never"),
+        ({1: 60, 2: 89.5, 3: 70, 4: 89, 5: 91}, 4, "within 4 steps"),
+        ({1: 90, 40: 90}, 0, "no dip"),
+        ({40: 90}, None, "-"),
+        ({20: 90, 40: 90}, None, "-"),
+        ({40: 70}, None, "never"),
+    ],
+)
+def test_recovered_means_seen_to_stay_back(later, steps, words):
+    rows = [Row(0, 1, 1, "head", 900, 1000)]
+    rows += [Row(step, 2, task, "head", int(10 * own), 1000) for step, own in later.items() for task in (1, 2)]
+    metrics = all_metrics(curves(rows, "head"))
+    assert (metrics["recovery_steps"], metrics["safe_after"]) == ([[steps]], [steps])
+    assert recovery_in_words(recoveries(metrics)) == words
+    assert (metrics["transient_drop"] is None) == (len(later) == 1)

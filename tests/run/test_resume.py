@@ -1,9 +1,9 @@
 """Real processes and real signals: no interruption loses or changes a result."""
 
-import os
 import signal
 
 import pytest
+from forked import Forked
 from helpers import PLUGINS, Finished, call
 
 from mindgap.store.folder import RunFolder
@@ -14,7 +14,7 @@ STATEFUL += ["model._target_=faults.Net", "tasks=3", "eval.every=4", "probes=cka
 
 
 def broken(fault, *overrides):
-    return call("train", *Finished.small(*STATEFUL, *overrides), "hydra.run.dir=run", env=os.environ | {"FAULT": fault})
+    return Forked("train", *Finished.small(*STATEFUL, *overrides), "hydra.run.dir=run", env={"FAULT": fault}).wait()
 
 
 @pytest.mark.parametrize(
@@ -29,8 +29,8 @@ def broken(fault, *overrides):
 )
 def test_resumed_run_equals_an_unbroken_one(fault, code, resumes_from, train, tmp_path, capsys):
     result = broken(fault)
-    assert result.returncode == code, result.stderr
-    assert "Traceback" not in result.stderr
+    assert result.returncode == code, result.said
+    assert "Traceback" not in result.said
     assert not (tmp_path / "run" / "summary.json").exists()
     resumed = train(*STATEFUL, folder=tmp_path / "run")
     assert f"Resuming from step {resumes_from}." in capsys.readouterr().err

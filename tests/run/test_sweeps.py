@@ -8,7 +8,8 @@ from pathlib import Path
 
 import pandas as pd
 import pytest
-from helpers import PLUGINS, Finished, call, command
+from forked import Forked
+from helpers import PLUGINS, Finished, call
 
 from mindgap.cli.main import run_command
 
@@ -34,13 +35,10 @@ def failures():
 
 def started(fault, *overrides):
     """A sweep in a process group of its own, once its job has reached the fault."""
-    env = os.environ | {"FAULT": fault}
-    process = subprocess.Popen(
-        command(*arguments(*overrides)), env=env, start_new_session=True, stderr=subprocess.PIPE, text=True
-    )
+    process = Forked(*arguments(*overrides), env={"FAULT": fault})
     deadline = time.monotonic() + 200
     while not list(Path().glob("fault-*")):
-        assert process.poll() is None, process.stderr.read()
+        assert process.poll() is None, process.said
         assert time.monotonic() < deadline
         time.sleep(0.05)
     return process
@@ -97,9 +95,16 @@ def test_another_version_is_reused_with_a_notice(no_figures, monkeypatch, capsys
     assert "another version of mindgap" in capsys.readouterr().err
 
 
-def test_a_worker_that_always_dies_fails_alone():
-    result = call(*arguments(*FAULTY, "seed=0,1,2"), env=os.environ | {"FAULT": "die 15 1"})
-    assert result.returncode == 1, result.stderr
+def test_workers_that_are_new_interpreters_find_the_users_code():
+    result = call(*arguments(*FAULTY, "seed=0,1", "tasks=1"))
+    assert (result.returncode, set(finished())) == (0, {0, 1}), result.stderr
+
+
+@pytest.mark.parametrize("forks", [True, pytest.param(False, marks=pytest.mark.slow)])
+def test_a_worker_that_always_dies_fails_alone(forks, no_figures, monkeypatch):
+    monkeypatch.setenv("FAULT", "die 15 1")
+    line = arguments(*FAULTY, "seed=0,1,2")
+    assert (Forked(*line).wait() if forks else call(*line)).returncode == 1
     assert set(finished()) == {0, 2}
     assert ["seed1" in name for name in failures()["run"]] == [True]
 
@@ -108,8 +113,7 @@ def test_a_worker_that_always_dies_fails_alone():
 def test_a_stopped_sweep_goes_on(number, train, capsys):
     process = started("wait 15 2", *FAULTY, "seed=0,1,2")
     os.killpg(process.pid, number)
-    messages = process.communicate(timeout=100)[1]
-    assert process.returncode == (130 if number == signal.SIGINT else -number), messages
+    assert process.wait().returncode == (130 if number == signal.SIGINT else -number), process.said
     before = finished()
     assert before
     assert 2 not in before
@@ -131,7 +135,7 @@ def test_preempted_slurm_job_is_requeued_and_resumes(preempt, train):
     while process.poll() is None:  # Slurm holds a requeued job back for two minutes
         subprocess.run(["scontrol", "update", f"JobId={job}", "StartTime=now"], capture_output=True)
         time.sleep(2)
-    assert process.returncode == 0, process.stderr.read()
+    assert process.returncode == 0, process.said
     assert "Resuming from step 16." in "".join(log.read_text() for log in Path("grid").rglob("*_log.err"))
     (resumed,) = Path("grid").glob("*/*seed0*")
     assert Finished(resumed).history == train().history

@@ -9,7 +9,7 @@ from unittest.mock import patch
 import pytest
 import wandb
 from click.testing import CliRunner
-from helpers import PLUGINS, Finished, call
+from helpers import PLUGINS, Finished, call, write_images
 from wandb.cli.cli import cli
 from wandb_server import KEY, WandbServer
 
@@ -215,3 +215,16 @@ def test_dashboard_is_saved(logged_in, capsys):
     places = [(view["entityName"], view["projectName"]) for view in logged_in.views]
     assert places == [("me", "mindgap"), ("team", "theirs"), ("team", "typed")]
     assert "acc/task_7" in json.dumps(json.loads(logged_in.views[-1]["spec"]))
+
+
+def test_own_data_are_uploaded_only_on_request(logged_in, no_figures):
+    write_images(Path("photos"), ["secret", "other"], count=20)
+    write_images(Path("week"), ["secret", "other"], count=21, size=9)
+    own = [line for line in Finished.small("benchmark=folder", "data.path=photos", "tasks=1") if "logger" not in line]
+    assert run_command(["train", *own, "hydra.run.dir=w0"]) == 0
+    assert run_command(["update", "w0", "week", "--out", "w1", "steps=2"]) == 0
+    assert (logged_in.runs, len(list(Path().glob("w?/wandb/offline-run-*")))) == ({}, 2)
+    assert run_command(["train", *own, "logger=wandb", "hydra.run.dir=asked"]) == 0
+    (stored,) = logged_in.runs.values()
+    assert "photos" in str(stored.fields)
+    assert str(Path.cwd()) not in str(stored.fields)

@@ -5,8 +5,9 @@ import os
 from collections.abc import Callable, Mapping
 from contextlib import ExitStack
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import yaml
 from hydra._internal.callbacks import Callbacks
@@ -64,8 +65,7 @@ def run_job(task: Callable[[], object], cfg: DictConfig, folder: Path, configure
             os.chdir(folder)
         if configure_logging:
             configure_log(hydra.job_logging, hydra.verbose)
-        if hydra.output_subdir is not None:
-            _save(cfg, folder / hydra.output_subdir)
+        _save(cfg, hydra, folder, hydra.output_subdir)
         result.working_dir = os.getcwd()
         callbacks.on_job_start(config=cfg, task_function=task)
         try:
@@ -78,18 +78,21 @@ def run_job(task: Callable[[], object], cfg: DictConfig, folder: Path, configure
             callbacks.on_run_end(config=cfg, config_name=hydra.job.config_name, job_return=result)
 
 
-def _save(cfg: DictConfig, folder: Path) -> None:
-    values: Any = OmegaConf.to_container(cfg, enum_to_str=True)
-    hydra = values.pop("hydra")
+def _save(cfg: DictConfig, hydra_node: Any, run: Path, subdir: str | None) -> None:
+    if subdir is None:
+        return
+    values, hydra = (cast(Config, OmegaConf.to_container(own, enum_to_str=True)) for own in (cfg, hydra_node))
+    values.pop("hydra", None)
+    hydra["output_subdir"], folder = subdir, run / subdir
     folder.mkdir(parents=True, exist_ok=True)
     for name, content in {"config": values, "hydra": {"hydra": hydra}, "overrides": hydra["overrides"]["task"]}.items():
         (folder / f"{name}.yaml").write_text(yaml.safe_dump(content, sort_keys=False), "utf-8")
 
 
 class Launcher:
-    """`jobs` go by the names of their folders, and all have the `hydra` settings of `master`."""
+    """`jobs` go by the names of their folders, and all have the `hydra` settings of `master`. `task` gets a name."""
 
-    def __init__(self, master: DictConfig, jobs: Mapping[str, Job], task: Callable[[Any], object]) -> None:
+    def __init__(self, master: DictConfig, root: Path, jobs: Mapping[str, Job], task: Callable[[str], object]) -> None:
         master.hydra.mode = RunMode.MULTIRUN
         configure_log(master.hydra.hydra_logging, master.hydra.verbose)
         self._callbacks = Callbacks(master)
@@ -97,7 +100,9 @@ class Launcher:
         context = HydraContext(_PlannedJobs(jobs), self._callbacks)
         with one_line_errors():
             self._plugin = Plugins.instance().instantiate_launcher(
-                hydra_context=context, task_function=task, config=master
+                hydra_context=context,
+                task_function=partial(_in_job, task, root, master.hydra.output_subdir),
+                config=master,
             )
 
     def announce_start(self) -> None:
@@ -120,15 +125,16 @@ class _PlannedJobs(ConfigLoaderImpl):
     def load_sweep_config(self, master_config: DictConfig, sweep_overrides: list[str]) -> DictConfig:
         (name,) = sweep_overrides
         cfg = job_config(OmegaConf.masked_copy(master_config, "hydra"), self.jobs[name])
-        cfg.hydra.sweep.subdir = literal(name)
+        # Hydra would take a ${x} in the folder's path for an interpolation when it writes there, so `_in_job` does.
+        cfg.hydra.sweep.subdir, cfg.hydra.output_subdir = literal(name), None
         OmegaConf.get_cache(cfg)["now"] = OmegaConf.get_cache(master_config)["now"]  # the same for all jobs
         return cfg
 
 
-def current_job() -> tuple[Path, str]:
-    """In a job of a sweep: its folder, and that folder's name within the sweep's."""
+def _in_job(task: Callable[[str], object], root: Path, subdir: str | None, cfg: DictConfig) -> object:
     hydra = HydraConfig.get()
-    return Path(hydra.runtime.output_dir), hydra.sweep.subdir
+    _save(cfg, hydra, root / hydra.sweep.subdir, subdir)
+    return task(hydra.sweep.subdir)
 
 
 def launch_folder() -> Path:

@@ -1,4 +1,4 @@
-"""Rows written once into a file of bytes, which later runs map into memory. Each user has their own, private to them."""
+"""Rows written once into a file of bytes, which later runs map into memory. They are private to each user."""
 
 import hashlib
 import json

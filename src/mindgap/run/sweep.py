@@ -35,7 +35,7 @@ def sweep(composer: Composer, overrides: list[str]) -> int:
 
     requests = {job.name: _in_group(job.request, root.name) for job in missing}
     worker = Worker(requests, composer.import_paths, root / f".stop-{uuid.uuid4().hex}")
-    launcher = Launcher(master, {name: request.job for name, request in requests.items()}, worker)
+    launcher = Launcher(master, root, {name: request.job for name, request in requests.items()}, worker)
     launcher.announce_start()
     with _stopping_gently(worker.stop_file), Monitor(list(folders.values())).showing():
         _launch_all(launcher.launch, list(requests), folders, worker.stop_file)

@@ -13,7 +13,6 @@ from pathlib import Path
 from filelock import FileLock, Timeout
 
 from mindgap.config.composer import Request
-from mindgap.config.hydra_jobs import current_job
 from mindgap.metrics.accuracy import Metrics
 from mindgap.run.job import execute, reconcile
 from mindgap.run.plan import Planner
@@ -30,17 +29,16 @@ class Worker:
 
     requests: dict[str, Request]  # by job name
     import_paths: list[Path]
-    stop_file: Path
+    stop_file: Path  # in the sweep's folder
 
-    def __call__(self, _: object) -> Metrics:
+    def __call__(self, name: str) -> Metrics:
         if multiprocessing.parent_process():
             # Ctrl-C would end this worker between jobs, and joblib would then kill the others before they have saved.
             signal.signal(signal.SIGINT, signal.SIG_IGN)
             keep_freed_memory()
         if self.stop_file.exists():
             raise RuntimeError("The sweep was stopped.")
-        path, name = current_job()
-        folder = RunFolder(path)
+        folder = RunFolder(self.stop_file.parent / name)
         add_import_paths(self.import_paths)
         try:
             # A worker of a sweep that was killed may still hold the folder.
