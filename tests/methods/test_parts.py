@@ -73,6 +73,17 @@ def test_average_forgets_the_initial_weights():
     assert averaged.weight.item() == pytest.approx((0.5 * 2 + 8) / 1.5)
 
 
+def test_only_weights_and_running_statistics_are_averaged():
+    averaged, live = nn.BatchNorm1d(1), nn.BatchNorm1d(1)
+    for model, value in (averaged, 1.0), (live, 5.0):
+        model.register_buffer("mask", torch.tensor([-torch.inf, value]))
+        for tensor in model.weight.data, model.running_mean, model.running_var:
+            tensor.fill_(value)
+    update_average(tensors_of(averaged), live, 0.25)
+    assert (averaged.weight.item(), averaged.running_mean.item(), averaged.running_var.item()) == (2, 2, 2)
+    assert averaged.mask.tolist() == [-torch.inf, 5]
+
+
 def order(seed, steps=(9, 9), batch=4, repeats=1):
     return Order(seed, Timeline(steps), [0, 12, 24], batch, repeats)
 

@@ -1,4 +1,4 @@
-"""An exponential average of a model's weights and BatchNorm statistics."""
+"""An exponential average of a model's weights and running statistics."""
 
 import copy
 from collections.abc import Mapping
@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 
 WINDOWS_PER_TASK = 12
+STATISTICS = ("running_mean", "running_var")
 
 
 def decay_for(steps: int) -> float:
@@ -34,15 +35,17 @@ def start_average(live: nn.Module) -> nn.Module:
 
 @torch.no_grad()
 def update_average(averaged: Mapping[str, Tensor], live: nn.Module, share: float) -> None:
-    """Move each of the `averaged` tensors that `share` of the way to the live one of its name."""
+    """Move each of the `averaged` tensors that `share` of the way to the live one of its name.
+
+    Buffers other than running statistics are copied: between two masks or two counts there may be no valid value."""
     for name, new in tensors_of(live).items():
         old = averaged.get(name)
         if old is None or old.shape != new.shape or old.data_ptr() == new.data_ptr() != 0:
             continue  # a cache that the model has grown, or a shared weight
-        if not old.is_floating_point():
-            old.copy_(new)
-        else:
+        if old.is_floating_point() and (isinstance(new, nn.Parameter) or name.endswith(STATISTICS)):
             old.lerp_(new if new.dtype == old.dtype else new.to(old.dtype), share)
+        else:
+            old.copy_(new)
 
 
 def tensors_of(model: nn.Module) -> dict[str, Tensor]:
