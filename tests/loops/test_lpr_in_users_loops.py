@@ -8,7 +8,7 @@ import transformers
 from torch import nn
 
 from mindgap import LPR, LPRWarning
-from mindgap.methods.lpr.dense import Preconditioner
+from mindgap.methods.lpr.matrix import Preconditioner
 
 
 @pytest.fixture(autouse=True)
@@ -68,8 +68,9 @@ def test_an_unfrozen_layer_waits_for_the_next_refresh_and_says_so():
     lpr = LPR(model, optimizer, 1)
     lpr.refresh(x)
     model.requires_grad_(True)
-    with pytest.warns(LPRWarning, match="until the next refresh: 0$"):
+    with pytest.warns(LPRWarning, match="until the next refresh: 0$") as said:
         assert not is_preconditioned(model[0], x, model(x).square().sum(), optimizer)
+    assert said[0].filename == __file__
     lpr.refresh(x)
     assert is_preconditioned(model[0], x, model(x).square().sum(), optimizer)
 

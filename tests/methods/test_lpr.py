@@ -102,11 +102,18 @@ def test_gradient_accumulation_with_a_scaler():
 
 def test_unhandled_layers_are_named():
     model = nn.TransformerEncoderLayer(4, 2, 8)
-    with pytest.warns(LPRWarning, match=r"self_attn \(MultiheadAttention\), norm1"):
+    with pytest.warns(LPRWarning, match=r"self_attn \(MultiheadAttention\), norm1") as built:
         lpr = LPR(model, torch.optim.SGD(model.parameters(), lr=1), 1)
-    with pytest.warns(LPRWarning, match="never calls: self_attn.out_proj"):
+    with pytest.warns(LPRWarning, match="never calls: self_attn.out_proj") as refreshed:
         lpr.refresh(torch.randn(5, 3, 4))
     assert set(lpr.state_dict()) == {"linear1", "linear2"}
+    assert {warning.filename for warning in (*built, *refreshed)} == {__file__}
+
+
+@pytest.mark.filterwarnings("error::mindgap.LPRWarning")
+def test_the_plain_optimizer_gets_no_warning():
+    model = nn.LayerNorm(4)
+    LPR(model, torch.optim.SGD(model.parameters(), lr=1), 0).refresh(torch.randn(5, 4))
 
 
 def test_each_matrix_has_its_own_layers():

@@ -1,1 +1,1 @@
-"""Layerwise Proximal Replay, with two matrices: a dense one on the gradient, and a low-rank one on the update."""
+"""Layerwise Proximal Replay, with two matrices: the papers' dense one, and the protections' low-rank one."""

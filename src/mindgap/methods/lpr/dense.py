@@ -1,103 +1,40 @@
-"""LPR's whole matrix P = (I + ω ZᵀZ)⁻¹ for each layer, and the optimizer hook that multiplies gradients by it."""
+"""LPR with a whole matrix P for each layer, as hooks that turn an optimizer's update Δ into ΔP."""
 
+import inspect
 import math
 import warnings
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping
+from operator import attrgetter
+from traceback import walk_stack
 from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.linalg import vector_norm
 from torch.utils.hooks import RemovableHandle
 
 from mindgap.methods.calls import ModelBatch, device_of, innermost, on_input, read_memory
 from mindgap.methods.lpr.layers import find_layers, groups, input_rows, trained_by
-from mindgap.models.kernels import product
-from mindgap.support.errors import Diverged, UserError
+from mindgap.methods.lpr.matrix import Gram, Preconditioner
+from mindgap.methods.steps import StepHooks
+from mindgap.support.errors import UserError
 
 SUPPORTED = (nn.Linear, nn.Conv2d, nn.BatchNorm2d)
 MAX_INPUTS = 8192  # of one output. P grows with its square, and takes 0.8 GB at this size.
-PLAIN = "leaves the plain gradient to"
+PLAIN = "leaves the plain step to"
 TIED = "preconditions a tied weight by one layer's inputs alone"
-# Rounding in ZᵀZ is amplified by the largest eigenvalue of ω·ZᵀZ. Up to this trace, a chunk's product in fp32 leaves P
-# within about 1e-3 of the exact one, and is several times faster. Sums and the factorisation are always in float64.
-FP32_TRACE = 1e4
-FP32_TOLERANCE = 1e-4
 
-
-def _with_float64(tensor: Tensor) -> Tensor:
-    return tensor.cpu() if tensor.device.type == "mps" else tensor  # MPS has no float64
-
-
-def _uses_tf32(tensor: Tensor) -> bool:
-    matmul = torch.backends.cuda.matmul  # `fp32_precision` came with torch 2.9
-    return tensor.is_cuda and (getattr(matmul, "fp32_precision", None) or matmul.allow_tf32) in ("tf32", True)
-
-
-class Gram:
-    """ZᵀZ, summed chunk by chunk so that memory does not grow with the buffer."""
-
-    def __init__(self) -> None:
-        self.total, self.rows = torch.zeros((), dtype=torch.float64), 0
-
-    def add(self, rows: Tensor, strength: float) -> None:
-        """`rows` is (groups, n, d). `strength` is the ω that gives this chunk the trace that the whole will have."""
-        rows = _with_float64(rows)
-        mild = strength * float(vector_norm(rows, dim=(1, 2)).max()) ** 2 <= FP32_TRACE
-        rows = rows if mild and not _uses_tf32(rows) else rows.double()
-        part = product(rows.mT, rows)
-        self.total = self.total.add_(part) if self.rows else part.double()
-        self.rows += rows.shape[1]
-
-    def inverse(self, strength: float | Tensor, name: str) -> Tensor:
-        matrix = strength * self.total
-        matrix.diagonal(dim1=1, dim2=2).add_(1)
-        factor, failed = torch.linalg.cholesky_ex(matrix)
-        # Finite inputs can still be so large that the identity is lost in rounding. That is divergence too.
-        if failed.any() or not matrix.diagonal(dim1=1, dim2=2).isfinite().all():
-            raise Diverged(f"LPR's matrix for layer {name}")
-        return torch.cholesky_inverse(factor).contiguous()
-
-
-class Preconditioner:
-    """Multiplies by a (groups, d, d) P in fp32, unless so much cancels that rounding would show."""
-
-    def __init__(self, exact: Tensor, device: torch.device) -> None:
-        self.exact = exact
-        self._move(device)
-
-    def _move(self, device: torch.device) -> None:
-        self.exact = self.exact.to("cpu" if device.type == "mps" else device)
-        rounded = self.exact.float()
-        self.rounding = torch.finfo(torch.float32).eps * vector_norm(rounded, dim=2)[:, None]
-        self.rounded = rounded.to(device)
-        # Checking each result would make the host wait for an accelerator. There, fp32 has to do for any gradient.
-        self.always_safe = device.type != "cpu" and self.is_safe_for_any_gradient()
-
-    def is_safe_for_any_gradient(self) -> bool:
-        """‖GP‖ is at least ‖G‖ times P's smallest eigenvalue, and a Cholesky factor shows that to be large enough."""
-        shifted = self.exact.clone()
-        shifted.diagonal(dim1=1, dim2=2).sub_(self.rounding.max() / FP32_TOLERANCE)
-        return not torch.linalg.cholesky_ex(shifted).info.any()
-
-    def __call__(self, gradient: Tensor) -> Tensor:
-        if gradient.device != self.rounded.device:
-            self._move(gradient.device)
-        if gradient.dtype == torch.float32 and (gradient.is_cpu or (self.always_safe and not _uses_tf32(gradient))):
-            result = product(gradient, self.rounded.mT)  # P is symmetric, and this layout is the quicker one
-            if self.always_safe or vector_norm(gradient * self.rounding) <= FP32_TOLERANCE * vector_norm(result):
-                return result
-        return _with_float64(gradient).double() @ self.exact
+# Gives a parameter's gradient, or its update, to be changed in place. None if it has none.
+DirectionOf = Callable[[Tensor], Tensor | None]
 
 
 class LPRWarning(UserWarning):
-    """Some trainable parameters get their plain gradient, or one that is preconditioned for another layer."""
+    """Some trainable parameters take the optimizer's own step, or one that is preconditioned for another layer."""
 
 
 class DenseLPR:
-    """Before each `optimizer.step()`, multiplies each layer's gradient from the right by P, where the rows of Z are
-    that layer's inputs on the memory. `mindgap.LPR` describes the arguments."""
+    """Multiplies each layer's update from the right by P, where the rows of Z are that layer's inputs on the memory.
+    `mindgap.LPR` describes the arguments."""
 
     def __init__(
         self,
@@ -108,17 +45,34 @@ class DenseLPR:
         exclude: Iterable[nn.Module] = (),
         biases: bool = False,
         beta: float | None = None,
+        on_gradient: bool = False,
     ) -> None:
         if not (math.isfinite(omega) and omega >= 0):
             raise UserError(f"omega={omega}: a finite number ≥ 0 is required.")
         self.model, self.omega, self.biases, self.beta = model, omega, biases, beta
+        self.optimizer = innermost(optimizer)
+        trained = {id(parameter) for group in self.optimizer.param_groups for parameter in group["params"]}
+        if trained.isdisjoint(map(id, model.parameters())):
+            raise UserError("The optimizer trains none of this model's parameters. Give the one that does.")
         left_out = {module for root in exclude for module in root.modules()}
         # By name, so that a head that replaces an excluded one is excluded too.
         self._excluded = {name for name, module in model.named_modules() if module in left_out}
         self.inverses: dict[str, Preconditioner] = {}
         self._reported: set[tuple[str, str]] = set()
         self._find_layers()
-        self._hook = innermost(optimizer).register_step_pre_hook(self._before_step)
+        self._before: dict[Tensor, Tensor] = {}
+        # Only SGD's step is linear in the gradient. Any other, even a subclass's, may rescale GP and undo the damping.
+        self.on_gradient = on_gradient or type(self.optimizer) is torch.optim.SGD
+        if self.on_gradient:
+            self._hooks = StepHooks(self.optimizer, on_gradients=self._damp_gradients)
+        else:  # first, so that a Stabilizer limits and averages the damped update
+            self._hooks = StepHooks(
+                self.optimizer,
+                before=self._start_step,
+                on_gradients=self._note_weights,
+                after=self._damp_update,
+                first=True,
+            )
 
     def fit(self, memory: Iterable[ModelBatch]) -> None:
         """Compute P for the layers that are trainable now."""
@@ -136,13 +90,18 @@ class DenseLPR:
 
         examples = read_memory(self.model, memory, self.layers, run=run, collect=collect, watch=self._watch)
         called = {name: gram for name, gram in grams.items() if gram.rows}
+        if examples and not called:
+            raise UserError(
+                "LPR would change nothing, since the model calls no trainable Linear, Conv2d or BatchNorm2d layer that "
+                f"has at most {MAX_INPUTS} inputs and is not excluded. For the plain optimizer, set ω to 0."
+            )
         self.load_state_dict({name: self._inverse(name, gram, examples) for name, gram in called.items()})
         if examples:
             self._warn(f"{PLAIN} layers that the model never calls", sorted(set(grams) - set(called)))
 
     def remove(self) -> None:
         """Detach from the optimizer."""
-        self._hook.remove()
+        self._hooks.remove()
 
     def state_dict(self) -> dict[str, Tensor]:
         return {name: inverse.exact for name, inverse in self.inverses.items()}
@@ -179,6 +138,8 @@ class DenseLPR:
 
     def _follow_changes(self) -> None:
         """P depends on a layer's inputs alone, so a new layer in an old one's place can go on with it."""
+        if not self.inverses or self._trainable == self._trainable_now():
+            return
         known = self.layers
         self._find_layers()
         self.inverses = {name: own for name, own in self.inverses.items() if name in self.layers}
@@ -192,9 +153,9 @@ class DenseLPR:
         self._warn(f"{PLAIN} layers that are new or unfrozen, until the next refresh", new)
 
     def _warn(self, problem: str, names: list[str]) -> None:
-        if names := [name for name in names if (problem, name) not in self._reported]:
+        if self.omega and (names := [name for name in names if (problem, name) not in self._reported]):
             self._reported |= {(problem, name) for name in names}
-            warnings.warn(f"LPR {problem}: {', '.join(names)}", LPRWarning, stacklevel=4)
+            warnings.warn(f"LPR {problem}: {', '.join(names)}", LPRWarning, stacklevel=_users_level())
 
     def _watch(self, layer: nn.Module, collect: Callable[[Tensor], None]) -> RemovableHandle:
         return on_input(layer, collect)
@@ -214,32 +175,53 @@ class DenseLPR:
         with_bias = self.biases and layer.bias is not None and layer.bias.requires_grad
         return [layer.weight, layer.bias] if with_bias else [layer.weight]
 
-    def _before_step(self, optimizer: object, args: tuple, kwargs: dict) -> tuple[tuple, dict] | None:
-        closure = args[1] if len(args) > 1 else kwargs.get("closure")
-        if closure is None:
-            self._precondition()
-            return None
-
-        # A closure may compute the gradients inside `step`, as Lightning's does. Until it has run, they are stale.
-        def then_precondition() -> Any:
-            loss = closure()
-            self._precondition()
-            return loss
-
-        return (args[:1], {**kwargs, "closure": then_precondition})
+    def _damped(self) -> Iterable[Tensor]:
+        """The parameters whose step `_precondition` changes."""
+        return (parameter for name in self.inverses for parameter in self._parameters(name))
 
     @torch.no_grad()
-    def _precondition(self) -> None:
-        if self.inverses and self._trainable != self._trainable_now():
-            self._follow_changes()
+    def _damp_gradients(self) -> None:
+        self._follow_changes()
+        self._precondition(attrgetter("grad"))
+
+    def _start_step(self) -> None:
+        self._before = {}
+        self._note_weights()
+
+    @torch.no_grad()
+    def _note_weights(self) -> None:
+        """Also after a closure, which may have refreshed P. Copies have at least 32 bits, and so then has Δ."""
+        self._follow_changes()
+        for parameter in self._damped():
+            if parameter not in self._before:
+                self._before[parameter] = parameter.to(torch.promote_types(parameter.dtype, torch.float32), copy=True)
+
+    @torch.no_grad()
+    def _damp_update(self) -> None:
+        before, self._before = self._before, {}  # freed while the activations need the room
+        updates = {parameter: parameter - old for parameter, old in before.items()}
+        self._precondition(updates.get)
+        for parameter, update in updates.items():  # as a correction, so that an unchanged update is not rounded again
+            parameter.add_(update.sub_(parameter - before[parameter]))
+
+    def _precondition(self, direction_of: DirectionOf) -> None:
         for name, inverse in self.inverses.items():
-            gradients = [p.grad for p in self._parameters(name) if p.grad is not None]
-            if len(gradients) < len(self._parameters(name)):  # the layer took no part in this batch
+            parameters = self._parameters(name)
+            directions = [own for own in map(direction_of, parameters) if own is not None]
+            if len(directions) < len(parameters):  # the layer took no part in this batch
                 continue
             count = groups(self.layers[name])
-            blocks = [gradient.reshape(count, len(gradient) // count, -1) for gradient in gradients]
+            blocks = [direction.reshape(count, len(direction) // count, -1) for direction in directions]
             joined = torch.cat(blocks, dim=2) if len(blocks) > 1 else blocks[0]
             with torch.autocast(joined.device.type, enabled=False):
                 result = inverse(joined)
-            for gradient, block in zip(gradients, result.split([b.shape[2] for b in blocks], dim=2), strict=True):
-                gradient.copy_(block.reshape(gradient.shape).to(gradient.dtype))
+            for direction, block in zip(directions, result.split([b.shape[2] for b in blocks], dim=2), strict=True):
+                direction.copy_(block.reshape(direction.shape).to(direction.dtype))
+
+
+def _users_level() -> int:
+    """The `stacklevel`, for the caller's warning, of the nearest line outside mindgap and the training libraries."""
+    for level, (frame, _) in enumerate(walk_stack(inspect.currentframe())):
+        if frame.f_globals.get("__name__", "").partition(".")[0] not in ("mindgap", "torch", "accelerate", "lightning"):
+            return level
+    return 1

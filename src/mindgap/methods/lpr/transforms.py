@@ -17,9 +17,15 @@ from mindgap.support.errors import UserError
 
 
 class Refreshed(GradientTransform):
-    """An LPR hook that is refreshed from training rows, and checkpointed with the run."""
+    """An LPR hook that is refreshed from training rows, and checkpointed with the run.
+
+    With `on_gradient`, P multiplies the gradient whatever the optimizer."""
 
     lpr: DenseLPR
+
+    def __init__(self, on_gradient: bool = False) -> None:
+        super().__init__()
+        self.on_gradient = on_gradient
 
     def setup(self, context: Context) -> None:
         self.context = context
@@ -41,15 +47,17 @@ class TaskwiseLPR(Refreshed):
     `released` follows the author's code instead, which made the published tables: the memory also has rows of the
     task about to start, and a hidden layer's Z is the previous layer's output before its ReLU."""
 
-    def __init__(self, omega: float = 0.01, rows: int = 500, released: bool = False) -> None:
-        super().__init__()
+    def __init__(
+        self, omega: float = 0.01, rows: int = 500, released: bool = False, *, on_gradient: bool = False
+    ) -> None:
+        super().__init__(on_gradient)
         self.omega, self.rows, self.released = omega, rows, released
 
     def attach(self, model: Any, optimizer: torch.optim.Optimizer) -> None:
         if self.released and not isinstance(model.backbone, MLP):
             raise UserError("precondition=lpr_released is defined for model=mlp only. Use lpr or lpr_online.")
         self.lpr = (_PreActivationLPR if self.released else DenseLPR)(
-            model, optimizer, self.omega, exclude=[model.head]
+            model, optimizer, self.omega, exclude=[model.head], on_gradient=self.on_gradient
         )
         if not self.lpr.layers:
             raise UserError("precondition=lpr skips the head, and no other layer is trainable. Use lpr_online.")
@@ -71,12 +79,12 @@ class _PreActivationLPR(DenseLPR):
 class OnlineLPR(Refreshed):
     """Yoo et al. (2024): every layer with its bias, refreshed from the replay memory every `refresh` updates."""
 
-    def __init__(self, omega0: float = 4.0, beta: float = 2.0, refresh: int = 30) -> None:
-        super().__init__()
+    def __init__(self, omega0: float = 4.0, beta: float = 2.0, refresh: int = 30, *, on_gradient: bool = False) -> None:
+        super().__init__(on_gradient)
         self.omega0, self.beta, self.interval = omega0, beta, refresh
 
     def attach(self, model: nn.Module, optimizer: torch.optim.Optimizer) -> None:
-        self.lpr = DenseLPR(model, optimizer, self.omega0, biases=True, beta=self.beta)
+        self.lpr = DenseLPR(model, optimizer, self.omega0, biases=True, beta=self.beta, on_gradient=self.on_gradient)
 
     def forward(self, model: nn.Module, batch: Batch) -> None:
         if batch.step % self.interval == 0:

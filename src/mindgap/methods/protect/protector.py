@@ -15,6 +15,7 @@ from mindgap.methods.calls import IGNORED, ModelBatch, Scoring, device_of, inspe
 from mindgap.methods.lpr.low_rank import damp, dampable_layers
 from mindgap.methods.protect.protections import Logits, Protections, StepLimit, freeze_statistics, thaw_statistics
 from mindgap.methods.protect.survey import MemorySurvey, survey_memory
+from mindgap.methods.steps import StepHooks
 
 WITH_NEW_CLASSES = 5  # times the distillation, because new classes compete for the old rows
 
@@ -32,10 +33,8 @@ class Protector:
     ) -> None:
         self.model, self.protections, self.scoring, self.scale = model, protections, scoring, scale
         self._before: dict[Tensor, Tensor] = {}
-        self._hooks = [
-            optimizer.register_step_pre_hook(self._before_step),
-            optimizer.register_step_post_hook(self._after_step),
-        ]
+        before, after = partial(self._before_step, optimizer), partial(self._after_step, optimizer)
+        self._hooks = StepHooks(optimizer, before=before, after=after)
         self.start_task([], 0, model)
 
     def start_task(self, memory: Iterable[ModelBatch], rows: int, deployed: nn.Module) -> None:
@@ -64,18 +63,17 @@ class Protector:
 
     def remove(self) -> None:
         thaw_statistics(self.model)
-        for hook in self._hooks:
-            hook.remove()
+        self._hooks.remove()
 
     @torch.no_grad()
-    def _before_step(self, optimizer: Optimizer, *_: Any) -> None:
+    def _before_step(self, optimizer: Optimizer) -> None:
         if self._probe and (self._factors or self.limit.max_move) and not overflowed(optimizer):
             trained = (p for group in optimizer.param_groups for p in group["params"] if p.requires_grad)
             self._reference = Logits.highest(self._probe_logits()) if self.limit.is_due else None
             self._before = {parameter: parameter.clone() for parameter in trained}
 
     @torch.no_grad()
-    def _after_step(self, optimizer: Optimizer, *_: Any) -> None:
+    def _after_step(self, optimizer: Optimizer) -> None:
         before, self._before = self._before, {}  # freed while the activations need the room
         if not before:
             return
