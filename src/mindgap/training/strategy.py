@@ -18,12 +18,12 @@ from mindgap.methods.schedules import Schedule
 from mindgap.methods.streams import Stream
 from mindgap.metrics.history import LIVE
 from mindgap.models.classifier import Classifier, CosineHead
-from mindgap.support.console import notice
 from mindgap.support.errors import Diverged, UserError
 from mindgap.training.compiled import CompiledPass
 from mindgap.training.fast import use_fast_layout
 
 CHECK_EVERY_ON_ACCELERATOR = 50  # reading the loss makes the host wait for the device
+LOWEST_SCALE = 2.0**-16  # of the loss under 16-mixed. Gradients that overflow even then have diverged.
 
 
 class Strategy(LightningModule):
@@ -68,7 +68,7 @@ class Strategy(LightningModule):
         wants_average = any(readout.averaged for readout in self.readouts.values())
         self.averaged = start_average(model) if wants_average else None
         self.step = 0  # finished updates
-        self.skipped: list[int] = []  # the updates that the gradient scaler of 16-mixed left out
+        self.overflows: list[int] = []  # the update of each backward pass that 16-mixed had to discard
 
     def setup(self, stage: str) -> None:
         self.context: Context = self.trainer.datamodule.context  # type: ignore[attr-defined]
@@ -120,13 +120,13 @@ class Strategy(LightningModule):
         self.losses[batch.step] = loss.detach()
         if self.device.type == "cpu" or batch.step % CHECK_EVERY_ON_ACCELERATOR == 0:
             self.check_losses(batch.step + 1)
-        self.optimizer.zero_grad()
-        self.manual_backward(loss)
         if scaler := getattr(self.trainer.precision_plugin, "scaler", None):
-            self._step_with_scaler(scaler, batch)
+            self._backward_with_scaler(scaler, loss, batch.step + 1)
         else:
-            self.precondition(self.model, batch)
-            self.optimizers().step()  # type: ignore[union-attr]
+            self.optimizer.zero_grad()
+            self.manual_backward(loss)
+        self.precondition(self.model, batch)
+        (self.optimizer if scaler else self.optimizers()).step()  # type: ignore[union-attr]
 
         self.step = batch.step + 1
         if self.averaged is not None:
@@ -139,32 +139,29 @@ class Strategy(LightningModule):
             decay, knows_something = decay_for(batch.position.length), batch.position.task > 1
         return 1 - decay if knows_something else debiased_share(decay, self.step)
 
-    def _step_with_scaler(self, scaler: torch.amp.GradScaler, batch: Batch) -> None:
-        """Lightning's own step unscales too late for a transform, and for a fused optimizer not at all."""
-        scale = scaler.get_scale()
-        scaler.unscale_(self.optimizer)
-        for parameter in self.parameters():
-            if parameter.grad is not None:  # the scaler has noted an overflow, which a transform must not store
-                parameter.grad.nan_to_num_(0, 0, 0)
-        self.precondition(self.model, batch)
-        scaler.step(self.optimizer)
-        scaler.update()
-        if scaler.get_scale() < scale:
-            self.skipped.append(batch.step + 1)
+    def _backward_with_scaler(self, scaler: torch.amp.GradScaler, loss: Tensor, step: int) -> None:
+        """Leaves finite, unscaled gradients, so the step must bypass Lightning, which would unscale them again.
+
+        A scaler skips an update that overflows. That is likeliest just after a switch, where it would hide the dip.
+        So the backward pass is repeated at a lower scale."""
+        while (scale := scaler.get_scale()) >= LOWEST_SCALE:
+            self.optimizer.zero_grad()
+            self.manual_backward(loss, retain_graph=True)
+            scaler.unscale_(self.optimizer)
+            scaler.update()
+            if scaler.get_scale() >= scale:
+                return
+            self.check_losses(step)
+            self.overflows.append(step)
+        raise Diverged("the gradient", step=step)
 
     def on_train_end(self) -> None:
         if self.protection:
             self.protection.protector.remove()
-        if self.skipped:
-            first = ", ".join(map(str, self.skipped[:10])) + ", ..." * (len(self.skipped) > 10)
-            notice(
-                f"16-mixed skipped {len(self.skipped)} of {self.step} updates because their gradients overflowed "
-                f"(steps {first}). Just after a switch, that can hide a dip. bf16-mixed skips none."
-            )
 
     def logged(self) -> dict[str, float]:
         """Values of the latest update, to record at each evaluation."""
-        own = {"train/skipped_steps": float(len(self.skipped))} if self.skipped else {}
+        own = {"train/overflows": float(len(self.overflows))} if self.overflows else {}
         for part in filter(None, (self.loss, self.precondition, self.protection)):
             own |= part.logged()
         return own
@@ -177,10 +174,10 @@ class Strategy(LightningModule):
             raise Diverged("the loss", step=first + int(finite.int().argmin()) + 1)
 
     def get_extra_state(self) -> dict[str, Any]:
-        return {"step": self.step, "skipped": self.skipped}
+        return {"step": self.step, "skipped": self.overflows}
 
     def set_extra_state(self, state: dict[str, Any]) -> None:
-        self.step, self.skipped = state["step"], list(state["skipped"])
+        self.step, self.overflows = state["step"], list(state["skipped"])
 
     def _mask_classes_after(self, task: int) -> None:
         if self.mask_unseen:

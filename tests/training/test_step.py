@@ -1,0 +1,91 @@
+"""The training step with LPR on the update, and under a gradient scaler."""
+
+import copy
+from functools import partial
+
+import pytest
+import torch
+from helpers import Finished
+from lightning.pytorch import Callback, Trainer
+from lightning.pytorch.plugins import MixedPrecision
+
+from mindgap import Diverged, GradientTransform
+from mindgap.config.composer import Composer
+from mindgap.run.assemble import assemble
+from mindgap.run.plan import Planner
+
+COMPOSER = Composer()
+
+
+def assembled(*overrides):
+    return assemble(Planner().plan(COMPOSER.request(Finished.small(*overrides))))
+
+
+def fit(strategy, data, *callbacks, scale=None):
+    plugins = [MixedPrecision("16-mixed", "cpu", torch.amp.GradScaler("cpu", init_scale=scale))] if scale else []
+    quiet = {"logger": False, "enable_checkpointing": False, "enable_progress_bar": False}
+    trainer = Trainer(accelerator="cpu", max_epochs=1, plugins=plugins, callbacks=list(callbacks), **quiet)
+    trainer.fit(strategy, datamodule=data)
+    return strategy
+
+
+class LastUpdate(Callback):
+    """The first layer's last change, and the one that a plain Adam makes from the same state and gradients."""
+
+    def on_before_optimizer_step(self, trainer, strategy, optimizer):
+        name, self.layer = next(iter(strategy.precondition.lpr.layers.items()))
+        parameters = strategy.precondition.lpr._parameters(name)
+        twins = [parameter.detach().clone() for parameter in parameters]
+        plain = torch.optim.Adam(twins, lr=optimizer.param_groups[0]["lr"])
+        for twin, parameter in zip(twins, parameters, strict=True):
+            twin.grad, plain.state[twin] = parameter.grad.clone(), copy.deepcopy(optimizer.state[parameter])
+        self.before = torch.column_stack(twins)
+        plain.step()
+        self.name, self.parameters, self.plain = name, parameters, torch.column_stack(twins) - self.before
+
+
+@pytest.mark.parametrize(
+    "part", ["lpr", "lpr_released", "lpr_online", "lpr_adaptive", "lpr protect=all protect.max_move=0"]
+)
+def test_each_lpr_damps_adams_update(part):
+    last = LastUpdate()
+    run = ["tasks=2", "steps=2", "strategy=er", "optimizer=adam", "lr=0.001", *f"precondition={part}".split()]
+    strategy = fit(*assembled(*run, *["refresh=2"] * (part in ("lpr_online", "lpr_adaptive"))), last)
+    expected = last.plain.double() @ strategy.precondition.lpr.state_dict()[last.name][0]
+    assert (expected - last.plain).norm() > 0.1 * last.plain.norm()
+    if strategy.protection:
+        factor = strategy.protection.protector.state_dict()["survey"]["factors"][last.name][0].double()
+        expected = 4 * (expected - expected @ factor.T @ factor)
+    change = torch.column_stack(last.parameters).detach() - last.before
+    assert (change - expected).norm() < 1e-3 * expected.norm()
+
+
+@pytest.mark.parametrize("option", ["+optimizer.fused=false", "+optimizer.fused=true", "compile=true"])
+def test_under_a_gradient_scaler_transforms_see_true_gradients_and_no_update_is_skipped(option, monkeypatch):
+    class Norms(GradientTransform):
+        def forward(self, model, batch):
+            norms.append(float(model.head.weight.grad.norm()))
+
+    def fitted(scale=None):
+        strategy, data = assembled("tasks=1", "steps=4", option if scale else "compile=false")
+        strategy.precondition = Norms()
+        return fit(strategy, data, scale=scale)
+
+    monkeypatch.setattr(torch, "compile", partial(torch.compile, backend="aot_eager"))
+    norms = []
+    plain, mixed = fitted(), fitted(2.0**26)  # at this scale, fp16 overflows
+    assert norms[4:] == pytest.approx(norms[:4], rel=0.02)
+    torch.testing.assert_close(mixed.model.head.weight, plain.model.head.weight, rtol=0, atol=2e-4)
+    assert (plain.logged(), mixed.overflows[0]) == ({}, 1)
+    assert mixed.logged() == {"train/overflows": len(mixed.overflows)}
+
+
+def test_gradients_that_overflow_at_any_scale_have_diverged():
+    class OverflowAtThree(Callback):
+        def on_after_backward(self, trainer, strategy):
+            if strategy.step == 2:
+                strategy.model.head.weight.grad[0, 0] = torch.inf
+
+    with pytest.raises(Diverged, match="the gradient") as raised:
+        fit(*assembled("tasks=1", "steps=4"), OverflowAtThree(), scale=1024)
+    assert raised.value.step == 3
