@@ -19,6 +19,7 @@ from mindgap.methods.averaging import decay_for
 from mindgap.methods.calls import ModelBatch, device_of, innermost, overflowed
 from mindgap.methods.protect.protections import ALL, thaw_statistics
 from mindgap.methods.protect.protector import Protector, ProtectorState
+from mindgap.methods.steps import StepHooks
 from mindgap.store.migrations import FORMAT, check_format
 from mindgap.support.errors import UserError
 from mindgap.support.randomness import generator
@@ -74,7 +75,7 @@ class Stabilizer:
         self._average = ServedCopy(self._model)
         self._memory, self._replay_size, self._draws = Rehearsal(), 0, 0
         self._decay: float | None = None
-        self._hook = self._optimizer.register_step_post_hook(self._after_step)
+        self._hook = StepHooks(self._optimizer, after=self._after_step)
 
     @property
     def served(self) -> nn.Module:
@@ -161,9 +162,9 @@ class Stabilizer:
                 stacklevel=3,
             )
 
-    def _after_step(self, optimizer: Optimizer, *_: Any) -> None:
+    def _after_step(self) -> None:
         self._unseen_changes.clear()
-        if not overflowed(optimizer):
+        if not overflowed(self._optimizer):
             self._average.update(self._decay or 0.0)
 
 
