@@ -25,6 +25,7 @@ from mindgap.support.process import data_root
 
 HERE = Path(__file__).parent
 TRAIN = [sys.executable, "-m", "mindgap", "train"]
+NAMES = [*WORKLOADS, "d", "readme"]
 
 
 def output(*command: object) -> str:
@@ -34,10 +35,10 @@ def output(*command: object) -> str:
     return result.stdout
 
 
-def ours(work: Workload, *extra: str, clock: str = "loop") -> float:
+def ours(*overrides: str, clock: str = "loop") -> float:
     """By default, all the time from the first update to the last evaluation, callbacks and W&B included."""
     with tempfile.TemporaryDirectory() as folder:
-        output(*TRAIN, *work.overrides(), *extra, "accelerator=cpu", f"hydra.run.dir={folder}")
+        output(*TRAIN, *overrides, "accelerator=cpu", f"hydra.run.dir={folder}")
         return json.loads(Path(folder, "summary.json").read_text())["seconds"][clock]
 
 
@@ -97,6 +98,9 @@ def compare(name: str, sides: dict[str, Callable[[], float]], rounds: int) -> No
 def sides_of(name: str, avalanche_python: str | None) -> dict[str, Callable[[], float]]:
     if name == "d":
         return {"mindgap": partial(small_sweep, True), "separate commands": partial(small_sweep, False)}
+    if name == "readme":  # what exact evaluation, and following each fall, cost the README's command
+        command = partial(ours, "strategy=lpr", "lr=0.5", "omega=0.01", "data.allow_sample=false")
+        return {"mindgap": command, "screened, 20 dense looks": partial(command, "eval.exact=false", "eval.dense=20")}
     work = WORKLOADS[name]
     if name == "step":  # one ResNet step; the plain loop's first has half the rows
         sides = {"mindgap": step, "plain loop": lambda: plain(name) / (sum(work.steps) - 0.5)}
@@ -104,20 +108,22 @@ def sides_of(name: str, avalanche_python: str | None) -> dict[str, Callable[[], 
             sides |= {options: partial(step, *options.split())} if has_bf16() or "bf16" not in options else {}
         return sides
     if name.startswith("steady"):  # training time alone
-        baseline = partial(ours, work, clock="training")
+        baseline = partial(ours, *work.overrides(), clock="training")
         return {"mindgap": baseline, "strategy=steady": partial(baseline, "strategy=steady")}
-    sides = {"mindgap": partial(ours, work)}
+    sides = {"mindgap": partial(ours, *work.overrides())}
     if name.endswith("_tiny"):
         return sides | {"Avalanche": partial(avalanche, avalanche_python, work)} if avalanche_python else {}
     sides |= {"plain loop": partial(plain, name), "floor": lambda: flops(work) / matrix_rate()}
+    if name == "b":
+        sides["eval.exact=false"] = partial(ours, *work.overrides(), "eval.exact=false")
     if name in ("a", "c") and has_bf16():
-        sides["precision=bf16-mixed"] = partial(ours, work, "precision=bf16-mixed")
+        sides["precision=bf16-mixed"] = partial(ours, *work.overrides(), "precision=bf16-mixed")
     return sides
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("work", nargs="*", default=[*WORKLOADS, "d"], help=f"some of {', '.join(WORKLOADS)}, d")
+    parser.add_argument("work", nargs="*", default=NAMES, help=f"some of {', '.join(NAMES)}")
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--avalanche", metavar="PYTHON", help="the interpreter of an environment with avalanche-lib")
     options = parser.parse_args()

@@ -159,9 +159,9 @@ def all_metrics(
     gaps, drops = gap_per_task(curves), worst_drop_per_switch(curves)
     gap_per_switch = [per_task[0] for per_task in gaps]
     return {
+        "worst_drop": _largest(drops),
         "final_acc": _number(curves.accuracy[-1].mean()),
         "stability_gap": _mean([gap for gap, looks in zip(gap_per_switch, np.diff(curves.ends), strict=True) if looks]),
-        "worst_drop": _largest(drops),
         "transient_drop": transient_drop(curves),
         "negative_flips": _largest(flips_per_switch),
         "final_test_acc": final_test_acc,
