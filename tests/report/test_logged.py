@@ -104,6 +104,8 @@ def test_a_file_for_each_task(tmp_path):
             file.write_text("Wall time,Step,Value\n" + "".join(lines))
     for files in (folder, sorted(folder.iterdir(), reverse=True), [tmp_path / "b.csv", tmp_path / "a.csv"]):
         assert metrics_from_csv(files, switches=[500])["worst_drop"] == pytest.approx(34.75)
+    with pytest.raises(UserError, match="each file's task"):
+        metrics_from_csv([tmp_path / "a.csv", tmp_path / "b.csv"], switches=[500])
     with pytest.raises(UserError, match="one for each task"):
         metrics_from_csv(tmp_path / "a.csv")
 
@@ -119,9 +121,28 @@ def with_a_gap_in_train_task(looks):
     return wide("step,task_1,task_2,train_task\n0,,,1\n250,,,1\n750,,,2\n1000,,,2", looks=looks)
 
 
-def test_first_scores_fill_a_gap_in_train_task(tmp_path, capsys):
-    assert read(tmp_path, with_a_gap_in_train_task(LOOKS))["worst_drop"] == 34.75
-    assert "switches=[500]" in capsys.readouterr().err
+@pytest.mark.parametrize("marks", ["0,,,1\n250,,,1\n750,,,2\n1000,,,2", "500,,,1\n1000,,,2", "0,,,1", "0,,,1\n250,,,1"])
+def test_a_gap_that_leaves_the_switch_open_is_refused(marks, tmp_path):
+    with pytest.raises(UserError, match=r"switches=\[500\]"):
+        read(tmp_path, wide(f"step,task_1,task_2,train_task\n{marks}"))
+
+
+@pytest.mark.parametrize("marks", ["500,,,1\n501,,,2", "300,,,1\n500,,,1\n501,,,2\n700,,,2"])
+def test_other_gaps_have_one_reading(marks, tmp_path):
+    assert read(tmp_path, wide(f"step,task_1,task_2,train_task\n{marks}"))["worst_drop"] == 34.75
+
+
+@pytest.mark.parametrize(
+    ("text", "cause"),
+    [
+        (wide("step,acc_task_1,val_acc_task_1,val_acc_task_2", "{step},99,{a},{b}"), "could both be"),
+        ("step,task,accuracy,val_accuracy\n500,1,99,95\n501,2,99,20\n", "could both be"),
+        ("step,task_1,task_2\n500,95,\n501,80,0.9\n", "task 2 never scores above 1"),
+    ],
+)
+def test_accuracies_with_two_readings_are_refused(text, cause, tmp_path):
+    with pytest.raises(UserError, match=cause):
+        read(tmp_path, text, switches=[500])
 
 
 @pytest.mark.parametrize(
@@ -134,7 +155,7 @@ def test_first_scores_fill_a_gap_in_train_task(tmp_path, capsys):
 )
 def test_an_ambiguous_switch_is_refused(change, tmp_path):
     text = with_a_gap_in_train_task(LOOKS | change)
-    with pytest.raises(UserError, match=r"dense after step 500\. .*switches="):
+    with pytest.raises(UserError, match=r"does not show when the tasks switch.*switches="):
         read(tmp_path, text)
     assert read(tmp_path, text, switches=[500])["worst_drop"] == 34.75
 

@@ -89,7 +89,7 @@ def test_one_rule_reads_the_whole_file(rows, marks, form):
 
 @pytest.mark.parametrize(
     ("text", "delimiter", "steps"),
-    [("500.000,90\n", ",", [500]), ("500;90\n1.000;80\n", ";", [500, 1000]), ("1.250\t90\n", "\t", [1250])],
+    [("500.000,90.5\n", ",", [500]), ("500;90\n1.000;80\n", ";", [500, 1000]), ("1.250\t90\n", "\t", [1250])],
 )
 def test_steps_beside_whole_scores(text, delimiter, steps):
     assert [row[0] for row in numbers(text, delimiter)] == steps
@@ -106,6 +106,17 @@ def test_steps_beside_whole_scores(text, delimiter, steps):
 def test_numbers_that_fit_no_rule_or_two(text, cause):
     with pytest.raises(UserError, match=cause):
         numbers(text, "\t")
+
+
+@pytest.mark.parametrize("text", ["500.000,90\n", "1.000;90\n", "1,000;90\n"])
+def test_the_delimiter_does_not_settle_the_decimal_mark(text):
+    with pytest.raises(UserError, match=r"line 2: .* decimals or thousands"):
+        numbers(text, text[-4])
+
+
+def test_a_row_of_1_and_2_is_no_header(tmp_path):
+    (tmp_path / "file").write_text("0,1\n1,2\n2,0\n")
+    assert read_sheet(tmp_path / "file", lambda _: False, str.isdigit).cells[0].tolist() == ["0", "1", "2"]
 
 
 def test_an_open_quote_swallows_no_rows(tmp_path):

@@ -4,8 +4,6 @@ import re
 from collections.abc import Collection
 from typing import TYPE_CHECKING
 
-from mindgap.support.console import notice
-from mindgap.support.errors import UserError
 from mindgap.support.spreadsheet import Sheet
 
 if TYPE_CHECKING:
@@ -39,7 +37,7 @@ def read_numbers(sheet: Sheet, cells: "pd.DataFrame", whole: Collection[int], ce
             problem = "is not a whole number" if place in whole else f"is not between 0 and {ceiling:.0f}"
         raise sheet.error(line, f"the {sheet.headings[place]} {text!r} {problem}")
     if not faults[other].any() and (differ := given & (readings[best] != readings[other])).any():
-        best = _settle(sheet, texts, given, differ, best)
+        best = _settle(sheet, texts, given, differ)
     return pd.DataFrame(readings[best].to_numpy().reshape(cells.shape[::-1]).T, cells.index, cells.columns)
 
 
@@ -54,13 +52,10 @@ def _parse(texts: "pd.Series", mark: str) -> "pd.Series":
     return pd.to_numeric(swapped, errors="coerce").astype(float)
 
 
-def _settle(sheet: Sheet, texts: "pd.DataFrame", given: "pd.Series", differ: "pd.Series", usual: str) -> str:
+def _settle(sheet: Sheet, texts: "pd.DataFrame", given: "pd.Series", differ: "pd.Series") -> str:
     """The mark where numbers such as 1.000 fit both."""
-    _, place, text = texts[differ].iloc[0]
+    line, place, text = texts[differ].iloc[0]
     used = "." if "." in text else ","
     if (given & ~differ & (texts.place == place)).any():  # beside a plain 500, it is no fixed count of decimals
         return "," if used == "." else "."
-    if sheet.delimiter not in ",;":
-        raise UserError(f"{sheet.path}: {text!r} may have decimals or thousands. Write whole numbers without either.")
-    notice(f"{sheet.path}: numbers such as {text!r} are read with {_MARKS[usual]}.")
-    return usual
+    raise sheet.error(line, f"{text!r} may have decimals or thousands. Write whole numbers without either")

@@ -83,7 +83,7 @@ def read_sheet(
     text = read_text(path)
     for line in _first_lines(text, DELIMITERS):
         if is_header(line.cells):
-            return _delimited(path, text, line.delimiter, line.number + 1, line.cells)
+            return _delimited(path, text, line.delimiter, line.number + 1, line.cells, headed=True)
     return _from_first_key(path, text, is_key) if is_key else None
 
 
@@ -126,15 +126,17 @@ def _first_lines(text: str, delimiters: str) -> Iterator[_Line]:
 
 
 def _from_first_key(path: Path, text: str, is_key: Callable[[str], bool]) -> Sheet | None:
-    """Tries delimiters, then a key and one word after it, then spaces as the delimiter."""
+    """Tries delimiters, then a key alone or with one word after it, then spaces as the delimiter."""
     above = None
     for line in _first_lines(text, DELIMITERS):
         if len(line.cells) > 1 and any(map(is_key, line.cells)):
-            headings = above.cells if above and above.can_head(line) else line.numbered_headings()
-            return _delimited(path, text, line.delimiter, line.number, headings)
+            header = above.cells if above and above.can_head(line) else None
+            return _delimited(path, text, line.delimiter, line.number, header or line.numbered_headings(), bool(header))
         above = line
     for line in _first_lines(text, "\t"):
-        if len(words := "\t".join(line.cells).strip().rsplit(maxsplit=1)) == 2 and is_key(words[0]):
+        if is_key(whole := "\t".join(line.cells).strip()):
+            return _delimited(path, text, "\t", line.number, ["1"])
+        if len(words := whole.rsplit(maxsplit=1)) == 2 and is_key(words[0]):
             return _pairs(path, text, line.number)
     for line in _first_lines(text, " "):
         if is_key(line.cells[0]):
@@ -142,12 +144,12 @@ def _from_first_key(path: Path, text: str, is_key: Callable[[str], bool]) -> She
     return None
 
 
-def _delimited(path: Path, text: str, delimiter: str, start: int, headings: list[str]) -> Sheet:
+def _delimited(path: Path, text: str, delimiter: str, start: int, headings: list[str], headed: bool = False) -> Sheet:
     width, numbers, cells = len(headings), list[int](), list[str]()
     for number, row in _rows(path, text, delimiter, start):
         beyond = row[width:]
         row = row[:width] + [""] * (width - len(row))
-        if row == headings:  # files that were joined repeat their header
+        if headed and row == headings:  # files that were joined repeat their header
             continue
         if any(beyond):
             count = width + max(place for place, cell in enumerate(beyond, start=1) if cell)

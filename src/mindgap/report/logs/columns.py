@@ -20,6 +20,7 @@ _NAMES = {
 _TASK = r"(?:task|dataloader_idx|experience|exp|t)_?"
 _PLAIN = r"(?:(?:test_)?acc(?:uracy)?_?)?task_?(\d+)(?:_acc(?:uracy)?)?|acc(?:uracy)?_(\d+)"
 _SIDES = ("test", "eval", "val", "valid", "validation")
+_BARE_NUMBERS = len(_SIDES) + 2  # the last in the order of preference
 _FILLERS = {"acc", "accuracy", "top1", "epoch", "metrics", "on", "percent", "pct", "phase", "stream", "exp", "task000"}
 LAYOUTS = "step, eval_task and accuracy, or step, task_1, task_2, ..."
 
@@ -38,6 +39,8 @@ def open_log(path: Path, task: int | None = None) -> Log:
         raise UserError(f"{path} has no header with a step column. It needs the columns {LAYOUTS}")
     places = {role: found for role in _NAMES if (found := _places(sheet.headings, role))}
     roles = {role: sheet.only(found, role) for role, found in places.items()}
+    if "accuracy" in roles and (rivals := matching(sheet.headings, _NAMES["accuracy"][1:])):
+        _require_side(sheet, roles["accuracy"], rivals[0])
     long = "accuracy" in roles or {"correct", "total"} <= set(roles)
     if not (tasks := {} if "eval_task" in roles else _task_columns(sheet)):
         if "eval_task" not in roles and "task" in roles:
@@ -77,10 +80,22 @@ def _task_columns(sheet: Sheet) -> dict[int, int]:
     remedy = "Keep one, and give each run its own file"
     chosen = families[min(families)]
     tasks = {task: sheet.only(places, f"accuracy of task {task}", remedy) for task, places in chosen.items()}
-    if len(families) > 1:
+    if rivals := [
+        places
+        for rank, family in families.items()
+        if family is not chosen and rank != _BARE_NUMBERS
+        for places in family.values()
+    ]:
+        _require_side(sheet, min(tasks.values()), rivals[0][0])
         used = ", ".join(sheet.headings[place] for place in tasks.values())
         notice(f"{sheet.path} has several kinds of accuracy. These are used: {used}.")
     return tasks
+
+
+def _require_side(sheet: Sheet, chosen: int, rival: int) -> None:
+    """Beside val_acc, a plain acc is often that of the training rows."""
+    if not set(slug(sheet.headings[chosen]).split("_")) & set(_SIDES):
+        sheet.only([chosen, rival], "accuracy on held-out rows", "Keep one kind, or start its heading with test_")
 
 
 def _task_column(heading: str) -> tuple[int, int] | None:
@@ -90,7 +105,7 @@ def _task_column(heading: str) -> tuple[int, int] | None:
         if plain := re.fullmatch(_PLAIN, spelling):
             return 0, int(plain[1] or plain[2])
     if re.fullmatch(r"\d+", heading):
-        return len(_SIDES) + 2, int(heading)
+        return _BARE_NUMBERS, int(heading)
     match = re.fullmatch(rf"(.*_|){_TASK}(\d+)(_.*|)", name) or re.fullmatch(r"(.*acc(?:uracy)?_)(\d+)()", name)
     words = set(f"{match[1]}{match[3]}".split("_")) - {""} if match else set()
     if not match or not words <= {*_FILLERS, *_SIDES} or not (words & {"acc", "accuracy"} or "task" in name):

@@ -11,7 +11,7 @@ import numpy as np
 from mindgap.metrics.accuracy import Metrics, all_metrics
 from mindgap.metrics.history import LIVE, Curves
 from mindgap.report.logs.columns import Log, open_log, task_in_name
-from mindgap.report.logs.switches import check_filled_gaps, tasks_in_training
+from mindgap.report.logs.switches import tasks_in_training
 from mindgap.support.console import notice
 from mindgap.support.errors import UserError
 from mindgap.support.numbers import MISSING, read_numbers
@@ -40,22 +40,28 @@ def read_curves(path: Path | list[Path], switches: Sequence[int] | None = None, 
     import pandas as pd  # slow to import
 
     source = path if isinstance(path, Path) else ", ".join(map(str, path))
-    entries = pd.concat([_entries(log, readout) for log in _logs(path)]).sort_values(["step", "task"], kind="stable")
+    logs, by_order = _logs(path)
+    parts = [_entries(log, readout) for log in logs]
+    if by_order and (np.diff([part.step.min() for part in parts]) <= 0).any():
+        raise UserError(
+            f"{source}: neither names nor first steps show each file's task. Name them like acc_task_1.csv."
+        )
+    entries = pd.concat(parts).sort_values(["step", "task"], kind="stable")
+    if entries.training.nunique() < entries.task.nunique():  # a task that train_task never names may lie in any gap
+        entries["training"] = entries.training.mask(entries.filled)
     steps, tasks, told = (entries[name].to_numpy(float) for name in ("step", "task", "training"))
     tasks = tasks + 1 - (first := min(tasks.min(), 1))  # tasks may count from 0
     training = tasks_in_training(steps, tasks, told, first, switches, source)
     numbers = (column.astype(np.int64) for column in (steps, training, tasks))
-    curves = Curves.from_columns(*numbers, _percent(entries, source))  # type: ignore[call-arg]
-    if switches is None and np.isnan(told).any():
-        check_filled_gaps(curves, source)
-    return curves
+    return Curves.from_columns(*numbers, _percent(entries, source))  # type: ignore[call-arg]
 
 
-def _logs(path: Path | list[Path]) -> list[Log]:
+def _logs(path: Path | list[Path]) -> tuple[list[Log], bool]:
+    """Also whether only the order of the files tells their tasks."""
     if isinstance(path, Path) and not path.is_dir():
         if not path.exists():
             raise UserError(f"{path} does not exist.")
-        return [open_log(path)]
+        return [open_log(path)], False
     files = path if isinstance(path, list) else sorted(file for file in path.glob("[!.]*.csv"))
     if isinstance(path, Path) and (others := [f for f in files if re.search("loss|train_(acc|task)", slug(f.stem))]):
         notice(f"Skipping {len(others)} files whose names are not those of test accuracies, such as {others[0]}.")
@@ -63,16 +69,17 @@ def _logs(path: Path | list[Path]) -> list[Log]:
     if missing := [file for file in files if not file.is_file()]:
         raise UserError(f"{missing[0]} is not a file.")
     tasks = [task_in_name(file.stem) for file in files]
-    if isinstance(path, list) and files and (None in tasks or len(set(tasks)) < len(tasks)):
-        notice(f"The files are taken as tasks 1 to {len(files)}, in the order given.")
+    by_order = isinstance(path, list) and None in tasks and all(k in (None, n + 1) for n, k in enumerate(tasks))
+    if by_order:
         tasks = list(range(1, len(files) + 1))
     if not files or None in tasks or len(set(tasks)) < len(tasks):
-        raise UserError(f"{path} needs one CSV file for each task, named like acc_task_1.csv. Or pass a list of files.")
-    return [open_log(file, task) for file, task in zip(files, tasks, strict=True)]
+        raise UserError(f"{path} needs one CSV file for each task, named like acc_task_1.csv.")
+    return [open_log(file, task) for file, task in zip(files, tasks, strict=True)], by_order
 
 
 def _entries(log: Log, readout: str) -> "pd.DataFrame":
-    """A row for each score: its step, task, task in training or NaN, value, and whether that is marked as percent."""
+    """A row for each score: its step, task, task in training or NaN, whether that was filled in from other rows, its
+    value, and whether that is marked as percent."""
     import pandas as pd
 
     sheet, roles, cells = log.sheet, log.roles, log.sheet.cells
@@ -100,12 +107,11 @@ def _entries(log: Log, readout: str) -> "pd.DataFrame":
             raise sheet.error(over.idxmax(), "more are correct than the total")
         numbers[scores[0]] = 100 * numbers[scores[0]] / numbers[roles["total"]].clip(lower=1)
     steps = numbers[roles["step"]]
-    training = _training(steps, numbers[roles["train_task"]]) if "train_task" in roles else np.nan
+    told = numbers[roles["train_task"]] if "train_task" in roles else steps * np.nan
+    when = {"step": steps, "training": _training(steps, told), "filled": told.isna()}
     columns = list(log.tasks.items()) or [(numbers[roles["eval_task"]], scores[0])]
     entries = pd.concat(
-        pd.DataFrame(
-            {"step": steps, "task": task, "training": training, "value": numbers[place], "marked": marked[place]}
-        )
+        pd.DataFrame({**when, "task": task, "value": numbers[place], "marked": marked[place]})
         for task, place in columns
     )
     entries = entries.dropna(subset="value").sort_index(kind="stable").drop_duplicates(["step", "task", "value"])
@@ -122,12 +128,12 @@ def _entries(log: Log, readout: str) -> "pd.DataFrame":
 def _training(steps: "pd.Series", told: "pd.Series") -> "pd.Series":
     """Each row's task in training, where that may be logged on other rows. NaN where the log leaves it open."""
     marks = told.dropna()
-    if marks.is_unique:  # logged as each task begins
+    if marks.is_unique and steps[marks.index].min() <= 1:  # logged as each task begins
         order = steps.sort_values(kind="stable").index
-        return told[order].ffill()[told.index]
+        return told[order].ffill().bfill()[told.index]
     at_step = marks.groupby(steps[marks.index]).first().reindex(np.unique(steps.dropna()))
-    before, after = at_step.ffill(), at_step.bfill()
-    known = before.where((before == after) | (after.isna() & (before == marks.max())))
+    before, after = at_step.ffill().bfill(), at_step.bfill().ffill()
+    known = before.where(before == after)
     return told.fillna(steps.map(known))
 
 
@@ -141,6 +147,9 @@ def _percent(entries: "pd.DataFrame", source: object) -> np.ndarray:
         raise UserError(f"{source}: the highest accuracy, {highest:g}, is no fraction. If it is in percent, add a %.")
     if highest <= _ROUNDING and not marked.any():
         values = values * 100
-    elif low := [task for task, top in entries.groupby("task").value.max().items() if 0 < top <= 1]:
-        notice(f"{source}: task {low[0]:.0f} never scores above 1. That is read as 1%, not as a fraction.")
+    elif low := [task for task, top in entries[~marked].groupby("task").value.max().items() if 0 < top <= 1]:
+        raise UserError(
+            f"{source}: task {low[0]:.0f} never scores above 1, unlike others. If that is in percent, add a % to its "
+            "heading or cells. If it is a fraction, write all tasks one way."
+        )
     return values.clip(max=100)
