@@ -84,6 +84,13 @@ def test_mnist_layouts_agree_and_damage_is_named(tmp_path):
         load_dataset("mnist", tmp_path / "c")
 
 
+def test_idx_labels_that_start_at_one(tmp_path):
+    write_idx(tmp_path / "letters", *((images, labels + 1) for images, labels in IDX))
+    letters = load_dataset("mnist", tmp_path, tmp_path / "letters")
+    assert letters.classes == [str(number) for number in range(1, 11)]
+    assert [int(letters.classes[label]) for label in letters.labels] == [1 + n % 10 for n in range(40)]
+
+
 def cifar_files():
     split = {b"data": RNG.integers(0, 256, (6, 3072), dtype=np.uint8), b"fine_labels": [0, 1, 2] * 2}
     contents = {"train": split, "test": split, "meta": {b"fine_label_names": [b"ant", b"bee", b"cow"]}}

@@ -62,21 +62,9 @@ READ = {
         says="Skipping 6 images",
     ),
     "ImageNet": case("train/n0{k}/{n}.JPEG val/v{n}.JPEG test/t{n}.JPEG", classes="n00 n01", says="Skipping 12 images"),
-    "Food-101": case(
-        "food/images/{c}/{n}.jpg", {"food/meta/test.txt": table("", "{c}/{n}")}, says="test.txt may hold a split"
-    ),
-    "CUB": case(
-        "images/00{k}.{c}/{c}{n}.jpg segmentations/00{k}.{c}/{c}{n}.png",
-        {
-            "images.txt": table("", "{n} 00{k}.{c}/{c}{n}.jpg"),
-            "train_test_split.txt": table("", "{n} {k}"),
-            "parts/parts.txt": "1 back",
-        },
-        classes="000.cat 001.dog",
-        says="may hold a split",
-    ),
-    "Stanford Dogs": case(
-        "Images/{c}/{n}.jpg", {"Annotation/cat/1": "<xml/>", "test_list.mat": ""}, says="test_list.mat"
+    "CUB's masks": case("images/00{k}.{c}/{n}.jpg segmentations/00{k}.{c}/{n}.png", classes="000.cat 001.dog"),
+    "Stanford Dogs, split anew": case(
+        "Images/{c}/{n}.jpg", {"Annotation/cat/1": "<xml/>", "test_list.mat": ""}, resplit=True
     ),
     "Caltech": case("101_Objects/{c}/{n}.jpg", {"Annotations/Airplanes_Side_2/a.mat": ""}),
     "Flowers on Kaggle": case("train/{k}/{n}.jpg valid/{k}/{n}.jpg test/{n}.jpg", classes="0 1", rows=12, test=6),
@@ -106,8 +94,9 @@ READ = {
         " ".join(f"{d}/{{c}}/{s}{{n}}.jpg" for d, s in product(("real", "sketch"), ("train", "test"))),
         DOMAINNET,
         rows=24,
+        test=12,
         tasks="real sketch",
-        says="may hold a split",
+        says="The split comes from",
     ),
     "a list of PACS": case(
         "photo/{c}/{n}.jpg", {"photo.txt": table("", "photo/{c}/{n}.jpg {k}")}, at="photo.txt", classes="0 1"
@@ -125,6 +114,18 @@ READ = {
     "splits in classes": case("{c}/train/{n}.png {c}/test/{n}.png", rows=12, test=6),
     "Keras's unknown": case("train/{c}/{n}.png test/unknown/{n}.png", says="Skipping 6 images"),
     "unlabelled beside classes": case("{c}/{n}.png unlabeled/{n}.png", says="Skipping"),
+    **{
+        name: case("{c}/{n}.png " + name + "/{n}.png", says=f"Skipping .*{name}")
+        for name in ("no_label", "_unlabeled", "NotLabelled", "untagged", "to-label", "uncategorized_images")
+    },
+    "a map of the classes": case("{c}/{n}.png", {"labels.json": '{"0": "cat", "1": "dog"}'}),
+    "classes above subjects": case("{c}/p{n}/1.png", {"classes.txt": "cat\ndog\n"}),
+    "classes above one folder": case("{c}/raw/{n}.png", {"classes.txt": "cat\ndog\n"}),
+    "tasks with their own classes": case("task{k}/{c}/{n}.png", tasks="task0 task1"),
+    "Kaggle's test list with another column": case(
+        "train/{n}.jpg test/t{n}.jpg",
+        {"train.csv": table("id,label,sex", "{n},{c},{k}"), "test.csv": table("id,sex", "t{n},{k}")},
+    ),
     "Kaggle": case("train/{n}.jpg test/{n}.jpg", KAGGLE, says="column breed"),
     "Kaggle's list": case("train/{n}.jpg test/{n}.jpg", KAGGLE, at="train.csv", says="images are taken from"),
     "HAM10000": case(
@@ -189,6 +190,30 @@ REFUSED = {
     ),
     "COCO": case("train2017/{n}.jpg val2017/{n}.jpg", {"annotations/_annotations.coco.json": "{}"}, says=r"coco\.json"),
     "shards and Parquet": case("part0/{n}.png part1/{n}.png", {"metadata.parquet": ""}, says=r"metadata\.parquet"),
+    "shards": case("part{k}/{n}.png", says=r"parts of the data.*classes\.txt"),
+    "subjects": case("{c}/p{n}/1.png", says=r"may be cat, dog, or the folders in them.*classes\.txt"),
+    "one folder in each": case("{c}/raw/{n}.png", says=r"may be cat, dog, or only raw.*classes\.txt"),
+    "labels in Parquet": case("a/{n}.png b/{n}.png", {"metadata.parquet": ""}, says=r"parquet may hold the labels"),
+    "a broken list of labels": case(
+        "a/{n}.png b/{n}.png", {"labels.csv": table("path,label", "a/{n}.png,{c}") + "a/7.png,cat"}, says="line 8"
+    ),
+    "metadata of another kind": case(
+        "{c}/{n}.png", {"metadata.csv": table("file_name,camera", "{c}/{n}.png,c{k}")}, says="gives other classes"
+    ),
+    "a batch of one class": case(
+        "{n}.png", {"l.csv": table("id,breed,sex", "{n},pug,{k}")}, at="l.csv", says="is the label"
+    ),
+    **{
+        f"texts in {name}, {columns}": case("", files, at=at, columns=columns, says="takes images and arrays.*loops")
+        for name, files, at in (
+            ("CSV", {"l.csv": table("text,label", "I need help {n},{c}")}, "l.csv"),
+            ("JSON lines", {"l.jsonl": table("", '{{"text": "I need help {n}", "label": {k}}}')}, "l.jsonl"),
+            ("a folder's CSV", {"train.csv": table("text,label", "I need help {n},{c}")}, "."),
+            ("class folders", {"train/pos/1.txt": "Good.", "train/neg/2.txt": "Bad."}, "."),
+            ("listed files", {"1.txt": "Good.", "l.csv": "text,label\n1.txt,pos"}, "l.csv"),
+        )
+        for columns in ({}, {"path": "text"})
+    },
     "two opinions": case(
         "a/{n}.png b/{n}.png",
         {"labels.csv": table("path,label", "a/{n}.png,{c}")},
@@ -252,17 +277,27 @@ def test_is_refused(name, shape, tmp_path, load):
     assert not (tmp_path / "root").exists()
 
 
-@pytest.mark.parametrize("name", ["BACKGROUND_Google", "257.clutter", "test", "unknown"])
-def test_a_doubtful_class_is_announced(name, tmp_path, load, capsys):
+@pytest.mark.parametrize("name", ["BACKGROUND_Google", "test", "unknown", "None", "ca_t", "cat dog"])
+def test_a_doubtful_class_has_to_be_stated(name, tmp_path, load):
     build(tmp_path / "data", ["{c}/{n}.png", name + "/{n}.png"], {})
-    assert name in load("data").classes
-    assert re.search(f"{name}'? is read as a class", capsys.readouterr().err)
+    with pytest.raises(UserError, match=rf"{name}.*data/classes\.txt"):
+        load("data")
+    (tmp_path / "data/classes.txt").write_text(f"cat\ndog\n{name}\n")
+    assert set(load("data").classes) == {"cat", "dog", name}
 
 
-def test_classes_that_differ_only_in_punctuation_are_announced(tmp_path, load, capsys):
-    build(tmp_path / "data", ["{c}/{n}.png", "ca_t/{n}.png"], {})
-    load("data")
-    assert "'ca_t' and 'cat' are read as two classes" in capsys.readouterr().err
+@pytest.mark.parametrize("names", [("257.clutter", "cat"), ("A", "A+", "A-"), ("1.5mm", "15mm"), ("C", "C++")])
+def test_odd_names_are_classes(names, tmp_path, load):
+    build(tmp_path / "data", [name + "/{n}.png" for name in names], {})
+    assert set(load("data").classes) == set(names)
+
+
+def test_no_label_beside_a_torn_label_may_be_a_class(tmp_path, load):
+    build(tmp_path / "data", [name + "/{n}.png" for name in ("fine", "torn_label", "no_label")], {})
+    with pytest.raises(UserError, match=r"'no_label' .*classes\.txt"):
+        load("data")
+    (tmp_path / "data/classes.txt").write_text("no_label")
+    assert load("data").classes == ["fine", "no_label", "torn_label"]
 
 
 @given(

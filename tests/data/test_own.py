@@ -1,6 +1,10 @@
 """Users' folders, lists and arrays."""
 
+import csv
+import json
+import os
 import shutil
+import sys
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -10,6 +14,7 @@ from PIL import Image
 
 from mindgap import UserError
 from mindgap.data.decoding import as_array, read_image
+from mindgap.data.labels import readable
 from mindgap.data.tasks import cut_into_tasks
 
 
@@ -158,6 +163,27 @@ def test_ambiguous_list(line, cause, tmp_path, load):
     (tmp_path / "list.csv").write_text(CLEAN + line, "utf-8")
     with pytest.raises(UserError, match=cause):
         load("list.csv")
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="other systems allow no such names")
+@pytest.mark.parametrize("split", ["stable", "shuffled"])
+@pytest.mark.parametrize("at", [".", "l.csv", "l.jsonl"])
+def test_names_in_latin_1_or_with_a_carriage_return(at, split, tmp_path, load):
+    places = [(task, name) for task in ("1 été", "2\rb") for name in ("café", "a\rb")]
+    root = write_images(tmp_path / "data", [f"{task}/{name}" for task, name in places], count=2)
+    for file in sorted(root.rglob("*"), reverse=True):
+        file.rename(file.with_name(os.fsdecode(file.name.replace("0.", "é\r.").encode("latin-1"))))
+    rows = [(f"{task}/{name}/{file}", name, task) for task, name in places for file in ("é\r.png", "1.png")]
+    if at == "l.csv":
+        with (root / at).open("w", encoding="latin-1", newline="") as file:
+            csv.writer(file).writerows([("path", "label", "task"), *rows])
+    elif at == "l.jsonl":  # as json.dumps writes what os.listdir gives
+        raw = [[os.fsdecode(cell.encode("latin-1")) for cell in row] for row in rows]
+        (root / at).write_text("\n".join(json.dumps({"path": p, "label": c, "task": t}) for p, c, t in raw))
+    dataset = load(f"data/{at}", split=split)
+    assert [name.split() for name in dataset.classes] == [["a", "b"], ["café"]]
+    assert [name.split() for name in dataset.domain_names] == [["1", "été"], ["2", "b"]]
+    assert sorted(map(readable, dataset.names)) == sorted(path for path, _, _ in rows)
 
 
 def test_arrays(tmp_path, load):

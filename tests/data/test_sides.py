@@ -92,23 +92,29 @@ def test_tags_do_not_move_a_jpeg(tmp_path, load):
     assert (keys[:3], len(set(keys))) == (keys[3:], 3)
 
 
-def test_classes_of_copies_train_with_a_notice():
-    labels = np.arange(40) % 4
-    dataset = Dataset(np.eye(4, dtype=np.float32)[labels], labels, list("abcd")).with_split(0.2, "stable")
-    sequence = cut_into_tasks(dataset, "class")
-    assert [(len(task.train), len(task.test)) for task in sequence.tasks] == [(16, 4)] * 2
-    assert "8 of the 8 test rows are also training rows" in " ".join(sequence.notes)
+NOTHING = np.empty(0, np.uint64)
 
 
-def test_test_rows_that_are_training_rows_are_counted(tmp_path, load):
+def test_a_class_of_copies_trains_and_is_not_scored():
+    labels = np.arange(200) % 2
+    inputs = np.random.default_rng(0).normal(size=(200, 2)).astype(np.float32) * labels[:, None]
+    dataset = Dataset(inputs, labels, ["copies", "other"]).with_split(0.2, "stable")
+    (task,) = cut_into_tasks(dataset, "class", trained=NOTHING).tasks
+    assert ((labels[task.train] == 0).sum(), set(labels[task.test])) == (80, {1})
+    only_copies = Dataset(np.eye(2, dtype=np.float32)[labels], labels, ["a", "b"]).with_split(0.2, "stable")
+    with pytest.raises(UserError, match="trains on all 40 test rows"):
+        cut_into_tasks(only_copies, "class", trained=NOTHING)
+
+
+def test_test_rows_that_are_training_rows_are_not_scored(tmp_path, load):
     write_images(tmp_path / "data", ["train/a", "train/b"])
     write_images(tmp_path / "data", ["test/a"], count=3)
     write_images(tmp_path / "data", ["test/b"], count=1)
     dataset = load("data")
+    sequence = cut_into_tasks(dataset, "class", trained=NOTHING)
     assert not dataset.held_out
-    assert cut_into_tasks(dataset, "class").notes == [
-        "3 of the 4 test rows are also training rows, which flatters the scores."
-    ]
+    assert [dataset.names[row] for row in sequence.tasks[0].test] == ["test/b/0.png"]
+    assert "3 test rows are not scored, because the model is trained on them." in sequence.notes
 
 
 def test_a_class_on_one_side_is_named(tmp_path, load):

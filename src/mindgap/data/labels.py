@@ -2,18 +2,27 @@
 
 import re
 import unicodedata
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from pathlib import Path
 
 import numpy as np
 
 from mindgap.support.console import notice
 from mindgap.support.errors import UserError
+from mindgap.support.spreadsheet import read_text
 
 SPLITS = dict.fromkeys(("train", "training"), "train") | dict.fromkeys(("test", "testing"), "test")
 SPLITS |= dict.fromkeys(("val", "valid", "validation", "dev"), "val")
 NO_LABEL = ("unlabeled", "unlabelled", "unsorted", "unclassified", "nan", "n/a", "#n/a", "<na>", "null", "?")
-_DOUBTFUL = r"unknown|na|none|-|background_google|(\d+\.)?clutter"
+_NO_LABEL = (
+    r"(un(label+ed|sorted|classified|tagged|annotated|categori[sz]ed|assigned|sup(ervised)?)|"
+    r"(no[nt]?|without|to(be)?)(label(s|l?ed)?|tag(s|ged)?|class(ified)?|annotat(ed?|ions?)|sort(ed)?))"
+    r"(images?|imgs?|photos?|data)?"
+)
+_DOUBTFUL = r"unknown|undefined|unspecified|missing[ _-]labels?|n\.?a\.?|none|-+|tbd|todo|background_google"
+# Between words, but not within a number, and not the sign of A-.
+_SEPARATORS = r"(?<!\d)[\s_.,'’-]+(?=\w)|[\s_.,'’-]+(?=[^\W\d])|[_.,]+$"
+_STRAY_BYTES = {0xDC00 + byte: bytes([byte]).decode("cp1252", "backslashreplace") for byte in range(128, 256)}
 
 
 def natural(name: str) -> tuple[list[int | str], str]:
@@ -21,9 +30,29 @@ def natural(name: str) -> tuple[list[int | str], str]:
     return [int(part) if index % 2 else part.casefold() for index, part in enumerate(re.split(r"(\d+)", name))], name
 
 
+def readable(name: str) -> str:
+    """A file's name in a form that can be stored and shown. Its bytes that are no UTF-8 count as Windows-1252."""
+    return name if name.isascii() else name.translate(_STRAY_BYTES).encode(errors="backslashreplace").decode()
+
+
 def as_seen(name: str) -> str:
     """One spelling for names that look alike: plain single spaces, nothing invisible, and composed accents."""
-    return " ".join(re.sub("[\0\xad\u200b\u200e\u200f\u2060\ufeff]", "", unicodedata.normalize("NFC", name)).split())
+    composed = unicodedata.normalize("NFC", readable(name))
+    return " ".join(re.sub("[\0\xad\u200b\u200e\u200f\u2060\ufeff]", "", composed).split())
+
+
+def means_no_label(name: str) -> bool:
+    return name.casefold() in NO_LABEL or bool(re.fullmatch(_NO_LABEL, re.sub(r"[\W_]+", "", name.casefold())))
+
+
+def classes_file(source: Path) -> Path:
+    """Where the user settles a doubt: each name on a line of this file is a class."""
+    return (source if source.is_dir() else source.parent) / "classes.txt"
+
+
+def stated_classes(source: Path) -> set[str]:
+    file = classes_file(source)
+    return set(map(as_seen, read_text(file).split("\n"))) - {""} if file.is_file() else set()
 
 
 def split_in(name: str) -> tuple[str, list[str]]:
@@ -47,17 +76,28 @@ def spellings(names: Iterable[str], as_spelled: bool) -> dict[str, str]:
 
     Under `data.split=shuffled` names are taken `as_spelled`, letter for letter, unless two of them look alike."""
     seen = {name: as_seen(name) for name in dict.fromkeys(names)}
-    return {name: name for name in seen} if as_spelled and len(set(seen.values())) == len(seen) else seen
+    return {name: readable(name) for name in seen} if as_spelled and len(set(seen.values())) == len(seen) else seen
 
 
-def encode_classes(labels: Sequence[str], source: Path, fewest: int, as_spelled: bool) -> tuple[np.ndarray, list[str]]:
-    """Each label's number, and the classes."""
+def encode_classes(
+    labels: Sequence[str], source: Path, fewest: int, as_spelled: bool, stated: Collection[str] = ()
+) -> tuple[np.ndarray, list[str]]:
+    """Each label's number, and the classes. Names that the source has `stated` as classes are not doubted."""
     spelled = spellings(labels, as_spelled)
     classes = sorted(set(spelled.values()), key=natural)
     if len(classes) < fewest:
         raise UserError(f"{source} has only the class {classes[0]!r}. A classifier needs two or more.")
-    _check_classes(classes, len(labels), source)
-    return _encode(labels, spelled, classes, "class", source), classes
+    if len(labels) >= 10 and len(classes) > 0.9 * len(labels):
+        raise UserError(
+            f"{source} has {len(classes)} labels for {len(labels)} rows, such as {classes[0]!r}. Those are no classes."
+        )
+    numbers = _encode(labels, spelled, classes, "class", source)
+    if doubts := list(_doubts(classes)):
+        certain = {*map(as_seen, stated), *stated_classes(source)}
+        for name, doubt in (pair for pair in doubts if as_seen(pair[0]) not in certain):
+            settle = f" If {name!r} is a class of its own, put its name on a line of {classes_file(source)}."
+            raise UserError(f"{source}: {doubt}.{settle if name else ''}")
+    return numbers, classes
 
 
 def task_order(names: Iterable[str]) -> list[str]:
@@ -81,26 +121,19 @@ def _encode(names: Sequence[str], spelled: dict[str, str], order: list[str], wha
     return np.array([places[spelled[name]] for name in names], dtype=np.int64)
 
 
-def _check_classes(classes: list[str], rows: int, source: Path) -> None:
-    numbers = {re.sub(r"\.0+$", "", name) for name in classes}
+def _doubts(classes: list[str]) -> Iterator[tuple[str, str]]:
+    """The names that may be no class, each with the reason and the remedy."""
     negative = [name for name in classes if re.fullmatch(r"-\d+(\.0+)?", name)]
     # -1 and -100 mark rows without a label, but -1 and 1 are two classes.
-    marks = negative if len(negative) == 1 and numbers not in ({"-1", "1"}, {"-1", "0", "1"}, {"-1"}) else []
-    for name in marks + [name for name in classes if name.casefold() in NO_LABEL or not name]:
-        raise UserError(f"{source}: {name!r} marks rows without a label. Remove them, or give the class a name.")
-    if rows >= 10 and len(classes) > 0.9 * rows:
-        raise UserError(
-            f"{source} has {len(classes)} labels for {rows} rows, such as {classes[0]!r}. Those are no classes."
-        )
+    is_mark = len(negative) == 1 and not {re.sub(r"\.0+$", "", name) for name in classes} <= {"-1", "1"}
     known, bare = set(classes), dict[str, str]()
     for name in classes:
-        letters = re.sub(r"[\W_]+", "", unicodedata.normalize("NFKC", name).casefold())
-        if re.search(r"\D", letters) and (other := bare.setdefault(letters, name)) != name:
-            notice(f"{source}: {other!r} and {name!r} are read as two classes. If they are one, spell them alike.")
-    for name in classes:
-        parts = re.split(r"\s*[\s,;|]\s*", name)
-        if re.fullmatch(_DOUBTFUL, name.casefold()) or (name in negative and "0" in numbers and len(negative) == 1):
-            notice(f"{source}: {name!r} is read as a class. If it only holds what has no class, remove it.")
-        elif len(parts) > 1 and set(parts) <= known:
-            notice(f"{source}: {name!r} and its like are read as classes of their own. A row has only one label.")
-            break
+        if not name or means_no_label(name) or (is_mark and name in negative):
+            yield name, f"{name!r} marks rows without a label. Remove them"
+        elif re.fullmatch(_DOUBTFUL, name.casefold()):
+            yield name, f"{name!r} may mark rows without a label. If so, remove them"
+        if (parts := re.split(r"\s*[\s,;|]\s*", name))[1:] and set(parts) <= known:
+            yield name, f"{name!r} looks like several labels, and a row can have only one"
+        letters = re.sub(_SEPARATORS, "", unicodedata.normalize("NFKC", name).casefold())
+        if re.search(r"[^\W\d]", letters) and (other := bare.setdefault(letters, name)) != name:
+            yield name, f"{other!r} and {name!r} may be one class. If so, spell them alike"

@@ -25,7 +25,7 @@ def choose_sides(
     own = draws(keys, purpose) < share if validation else dataset.is_test
     scored = own.copy()
     for rows in groups(dataset.strata()[pool]):
-        if len(rows) > 1 and (keys[rows] == keys[rows[0]]).all():  # copies of one row: no rule can tell them apart
+        if len(rows) > 1 and (keys[rows] == keys[rows[0]]).all():  # copies of one row, whose class still has to train
             scored[rows] = stratified(np.zeros(len(rows)), share, purpose)
     for rows in groups(member[pool]):
         if scored[rows].all() or not scored[rows].any():

@@ -2,16 +2,19 @@
 
 import re
 from collections import Counter
+from collections.abc import Collection
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from mindgap.data.labels import NO_LABEL, SPLITS, split_in
+from mindgap.data.labels import NO_LABEL, SPLITS, as_seen, classes_file, means_no_label, split_in, stated_classes
 from mindgap.data.listing.tree import AUXILIARY, Folder, Item
 from mindgap.support.errors import UserError
 
 LAYOUTS = "CLASS/image or TASK/CLASS/image, each with or without train/ and test/ (or val/) above the classes"
 _CONTAINER = r"(jpeg|all_?)?images?|imgs?|jpe?g|png"  # says only that images are inside
 _SERIAL = r"(part|shard|chunk|batch|fold|folder|dir|split|set|images|week|day|month|session|task|video|clip)[\W_]*\d+"
+_SUBJECT = r"(patient|subject|participant|case|scan|study|series|slide|seq(uence)?)[\W_]*\d+"
+_TASK = r".*\d.*|(\w+_)?(old|new|base|novel|before|after|first|second|third|tasks?)(_\w+)?"
 _FILLERS = {"set", "data", "dataset", "images", "image", "imgs", "split"}
 _TO_PREDICT = {"pred", "predict", "prediction", "predictions", "submission", *NO_LABEL}
 Parts = tuple[str, ...]
@@ -25,10 +28,12 @@ class Layout:
     unlabelled: list[Item] = field(default_factory=list)  # in a split's folder, or at the top, but in no class's
     notes: list[str] = field(default_factory=list)
     doubt: str = ""  # why the classes may be none
+    says_little: bool = False  # whether a list's labels are the likelier ones
 
 
 def read_layout(root: Path, folders: list[Folder]) -> Layout:
-    layout, names = Layout(), FolderNames(folders)
+    stated = stated_classes(root)
+    layout, names = Layout(), FolderNames(folders, stated)
     places: dict[Parts, tuple[str, list[str]]] = {}
     filled = []
     for folder in (folder for folder in folders if folder.images):
@@ -48,7 +53,7 @@ def read_layout(root: Path, folders: list[Folder]) -> Layout:
         split, levels = places[folder.parts]
         if (bool(split), len(levels)) != usual:
             raise UserError(f"{folder.files(folder.images)[0]} is not at the level of a class folder.")
-    task, label = _levels(root, [levels for _, levels in places.values()], usual[0], layout)
+    task, label = _levels(root, [levels for _, levels in places.values()], usual[0], stated, layout)
     for folder in filled:
         split, levels = places[folder.parts]
         name, part = levels[label], "" if task is None else levels[task]
@@ -71,41 +76,64 @@ def _is(pattern: str, name: str) -> bool:
     return bool(re.fullmatch(pattern, name.lower()))
 
 
-def _levels(root: Path, paths: list[list[str]], has_split: bool, layout: Layout) -> tuple[int | None, int]:
+def _levels(
+    root: Path, paths: list[list[str]], has_split: bool, stated: set[str], layout: Layout
+) -> tuple[int | None, int]:
     """Which level names the task, if any, and which the class."""
     names = [sorted({path[level] for path in paths}) for level in range(len(paths[0]))]
     serial = [all(_is(_SERIAL, name) for name in level) for level in names]
     # A level that is the same everywhere, such as the archive's own folder, says nothing.
     levels, last = [level for level, seen in enumerate(names) if len(seen) > 1], len(names) - 1
-    if not levels or (levels[-1] != last and serial[levels[-1]]):
+    if named := [level for level, seen in enumerate(names) if set(map(as_seen, seen)) <= stated]:
+        levels = [level for level in levels if level < named[-1]] + named[-1:]
+    elif not levels or (levels[-1] != last and serial[levels[-1]]):
         levels.append(last)
     if len(levels) > 2:
         raise UserError(f"{root.joinpath(*paths[0])} lies too deep.")
     *task, label = levels
-    classes = ", ".join(names[label][:3]) + (", …" if names[label][3:] else "")
     told = {} if has_split else {SPLITS[name.lower()]: name for name in names[label] if name.lower() in SPLITS}
     if len(told) > 1 or any(_is(_CONTAINER, name) for name in names[label]):
-        raise UserError(f"The folders in {root} ({classes}) are not all classes.")
+        raise UserError(f"The folders in {root} ({_some(names[label])}) are not all classes.")
+    if not named:
+        _doubt_classes(root, paths, task[0] if task else None, label, layout)
     for name in told.values():
-        layout.notes.append(f"The folder {name} is read as a class. If its images have no labels, move it elsewhere.")
-    tasks = names[task[0]] if task else []
-    # CLASS/SUBJECT/image looks just like tasks that each bring their own classes.
-    nested = tasks and len({(path[task[0]], path[label]) for path in paths}) == len(names[label])
-    if serial[label]:
-        layout.doubt = f"The folders {classes} look like parts of the data, not like classes."
-    elif label != last:
-        layout.notes.append(f"The classes are taken to be {classes}, each with a folder {names[last][0]} in it.")
-    elif any(split_in(name)[0] for name in tasks):
-        layout.notes.append(f"{', '.join(tasks[:3])} are read as tasks. For a split, name them train and test.")
-    elif nested and not serial[task[0]]:
-        layout.notes.append(f"{', '.join(tasks[:3])} are read as tasks, and {classes} as their classes.")
+        # A train is a vehicle, and valid has its opposite.
+        is_word = name.lower() == "train" or sum("valid" in other.lower() for other in names[label]) > 1
+        if not is_word and as_seen(name) not in stated:
+            layout.doubt = (
+                f"The folder {name} may be no class. If its images have no labels, move it elsewhere. "
+                f"If it is a class, put its name on a line of {classes_file(root)}."
+            )
     return (task[0] if task else None), label
+
+
+def _doubt_classes(root: Path, paths: list[list[str]], task: int | None, label: int, layout: Layout) -> None:
+    """Tells `layout` if the level `label` may not be that of the classes."""
+    classes, tasks = sorted({path[label] for path in paths}), sorted({path[task] for path in paths if task is not None})
+    # CLASS/SUBJECT/image looks just like tasks that each bring their own classes.
+    nested = task is not None and len({(path[task], path[label]) for path in paths}) == len(classes)
+    nested = nested and not all(_is(_TASK, name) for name in tasks)
+    settle = f"Put the name of each class on a line of {classes_file(root)}."
+    layout.says_little = all(_is(_SERIAL, name) for name in classes)
+    if layout.says_little or all(_is(_SUBJECT, name) for name in classes):
+        layout.doubt = f"The folders {_some(classes)} look like parts of the data, not like classes. {settle}"
+    elif label != len(paths[0]) - 1:
+        layout.doubt = f"The classes may be {_some(classes)}, or only {paths[0][-1]}. {settle}"
+    elif nested and all(re.search(r"\d", name) for name in classes):
+        layout.doubt = f"The classes may be {_some(tasks)}, or the folders in them ({_some(classes)}). {settle}"
+    elif nested:
+        layout.notes.append(f"{_some(tasks)} are the tasks, and {_some(classes)} their classes.")
+
+
+def _some(names: list[str]) -> str:
+    return ", ".join(names[:3]) + (", …" if names[3:] else "")
 
 
 class FolderNames:
     """What each folder's name means, which depends on its neighbours: beside bus/ and car/, train/ is a class."""
 
-    def __init__(self, folders: list[Folder]) -> None:
+    def __init__(self, folders: list[Folder], stated: Collection[str] = ()) -> None:
+        self._stated = stated  # the names that the user calls classes
         self._children: dict[Parts, set[str]] = {}  # those with images at or below them
         for parts in (folder.parts for folder in folders if folder.images):
             self._children.setdefault(parts, set())
@@ -142,9 +170,12 @@ class FolderNames:
             _is(_CONTAINER, n) or (split_in(n)[0] and (n in nested or n.lower() not in SPLITS)) for n in names
         )
         beside_data |= len({SPLITS.get(name.lower()) for name in names} - {None}) > 1
-        skipped = {name for name in names if name.lower() in NO_LABEL}
+        skipped = set(filter(means_no_label, names))
+        if any(re.search(r"label(?!l?ed)", name.lower()) for name in names - skipped - nested) and not beside_data:
+            skipped = {name for name in skipped if name.lower() in NO_LABEL}  # torn_label/ makes no_label/ a doubt
         if beside_data:
             skipped |= {name for name in names if _is(AUXILIARY, name) or _TO_PREDICT & set(split_in(name)[1])}
+        skipped = {name for name in skipped if as_seen(name) not in self._stated}
         meanings: dict[str, tuple[str, str] | None] = dict.fromkeys(skipped)
         names = names - skipped
         if splits := _splits(names):

@@ -3,44 +3,48 @@
 import os
 import re
 from collections.abc import Mapping
+from contextlib import suppress
 from pathlib import Path
 
-from mindgap.data.labels import SPLITS, as_seen, split_in
+from mindgap.data.labels import as_seen, classes_file, split_in, stated_classes
 from mindgap.data.listing.folders import LAYOUTS, EmptyClass, FolderNames, Layout, read_layout
 from mindgap.data.listing.lists import TABLES, Listing, NoLabels, NoList, read_list
+from mindgap.data.listing.splits import OF_SPLITS, OTHER_FORMATS, split_folder, split_list
 from mindgap.data.listing.tree import Finder, Folder, Item, walk
 from mindgap.support.console import notice
-from mindgap.support.errors import UserError
+from mindgap.support.errors import OTHER_DATA, UserError
 
-_OTHER_FORMATS = (".json", ".mat", ".parquet", ".xlsx", ".xls", ".npy", ".pkl", ".yaml")
 _OF_LABELS = r"label|annot|metadata|class|truth|solution|list"
-_OF_SPLITS = r"(?<![a-z])(train|test|val|split|setid)"
+_NAMED_FOR_SPLITS = r"(?<![a-z])(train|test|val|split|setid)"
 _DUMMIES = r"submission"  # Kaggle's sample has a made-up label for each test image
 
 
 def list_rows(path: Path, columns: Mapping[str, str], resplit: bool = False) -> list[Item]:
-    """`columns` gives the user's heading for any role in a list."""
-    return _list_folder(path, columns) if path.is_dir() else _list_table(path, columns)
+    """`columns` gives the user's heading for any role in a list.
 
-
-def _list_table(path: Path, columns: Mapping[str, str]) -> list[Item]:
-    listing = read_list(path, columns, Finder(path.parent), path.parent)
+    With `resplit`, only a split column or the folders above the classes give a split, and no other file is asked."""
+    if path.is_dir():
+        folders, finder = list(walk(path)), Finder(path)
+        items, used = _list_folder(path, folders, columns, finder, resplit)
+        if resplit:
+            return items
+        return split_folder(items, [file for file in _candidates(folders, OF_SPLITS) if file not in used], finder)
+    finder = Finder(path.parent)
+    listing = read_list(path, columns, finder, path.parent, resplit=resplit)
     for note in listing.notes:
         notice(note)
-    if not listing.items[0].split:
-        folders = {item.path.rpartition(os.sep)[0] for item in listing.items}
-        if {"train"} < {SPLITS.get(part.lower()) for f in folders for part in Path(f).parts} - {None}:
-            notice(f"{path} has no split column, so its images' train and test folders are pooled and split anew.")
-        elif split_in(path.stem)[0] == "train":
-            notice(f"Test rows are held out of {path}. To bring your own, list them there too, with a split column.")
-    return listing.items
+    return listing.items if resplit else split_list(listing, columns, finder)
 
 
-def _list_folder(root: Path, columns: Mapping[str, str]) -> list[Item]:
-    """The folders' names win, unless they say little, or the user names columns, or a metadata file differs."""
-    folders = list(walk(root))
-    candidates = _candidates(folders)
-    listings, problems = _read_all(candidates, columns, root)
+def _list_folder(
+    root: Path, folders: list[Folder], columns: Mapping[str, str], finder: Finder, resplit: bool
+) -> tuple[list[Item], list[Path]]:
+    """The rows, and the lists that they come from, if any.
+
+    The folders' names win, unless they say little, or the user names columns, or a metadata file differs."""
+    candidates = _candidates(folders, f"{_OF_LABELS}|{_NAMED_FOR_SPLITS}")
+    listings, problems = _read_all(candidates, columns, finder, resplit)
+    used = [listing.path for listing in listings]
     unread = [
         file for file in candidates if file.suffix.lower() not in TABLES and re.search(_OF_LABELS, file.stem.lower())
     ]
@@ -48,63 +52,99 @@ def _list_folder(root: Path, columns: Mapping[str, str]) -> list[Item]:
         layout = read_layout(root, folders)
     except UserError as error:
         if listings:
-            return _from_lists(listings, problems, folders)
+            return _from_lists(listings, problems, folders, finder), used
         if isinstance(error, EmptyClass):
             raise
+        if not problems and not any(folder.images for folder in folders):
+            raise UserError(f"{_refusal(str(error), problems, unread)} {OTHER_DATA}") from error
         raise _refusal(str(error), problems, unread) from error
     names, rival = _match(layout, listings)
     for file, problem in problems.items():
         if file.stem == "metadata" and not isinstance(problem, NoLabels):
             raise problem
-    if listings and (columns or (rival and rival.path.stem == "metadata") or _says_little(layout)):
-        return _from_lists(listings, problems, folders)
+    overrules = rival and rival.path.stem == "metadata" and not rival.inferred
+    if listings and (columns or overrules or _says_little(layout)):
+        return _from_lists(listings, problems, folders, finder), used
     if rival:
         raise UserError(
             f"{rival.path} gives other classes than the folders do. For its labels, pass it as data.path. "
             "For the folders' names, move it elsewhere."
         )
-    if (layout.doubt and (problems or unread)) or (columns and problems):
+    if layout.doubt or (columns and problems):
         raise _refusal(layout.doubt, problems, unread)
+    _require_no_other_labels(root, layout, problems, unread)
     items = layout.items + _label_the_rest(layout, listings, names)
-    for note in layout.notes + ([f"{layout.doubt} They are read as classes."] if layout.doubt else []):
+    for note in layout.notes:
         notice(note)
-    ignored = [*problems, *(file for file in unread if re.fullmatch("metadata|labels", file.stem))]
-    if ignored:
-        notice(
-            f"The classes come from the folders' names, not from {ignored[0]}. {problems.get(ignored[0], '')}".strip()
+    if ignored := [file for file in problems if not re.search(OF_SPLITS, file.stem.lower())]:
+        notice(f"The classes come from the folders' names, not from {ignored[0]}. {problems[ignored[0]]}")
+    known = {str(file) for file in [*candidates, classes_file(root)]}
+    if skipped := [file for f in folders if f.images for file in f.files(f.others) if file not in known]:
+        notice(f"Skipping {len(skipped)} files that are not images of a known type, such as {skipped[0]}.")
+    if (
+        resplit
+        and not items[0].task
+        and (with_tasks := [listing.path for listing in listings if listing.items[0].task])
+    ):
+        notice(f"With data.split, the tasks in {with_tasks[0]} are not used. For those, pass it as data.path.")
+    return items, []
+
+
+def _is_of_labels(file: Path) -> bool:
+    return bool(re.fullmatch("metadata|labels?|annotations?", file.stem.lower()))
+
+
+def _require_no_other_labels(root: Path, layout: Layout, problems: dict[Path, UserError], unread: list[Path]) -> None:
+    """A file of labels that cannot be read may differ from the folders' names."""
+    classes = set(map(as_seen, {item.label for item in layout.items}))
+    causes = {file: str(error) for file, error in problems.items() if not isinstance(error, NoLabels)}
+    for file in filter(_is_of_labels, unread):
+        text = file.read_text("utf-8", "replace") if file.suffix.lower() == ".json" else ""
+        if not all(f'"{name}"' in text for name in classes):  # else it only numbers the folders
+            causes[file] = f"{file} may hold the labels, in a format that is not read."
+    if (file := next(filter(_is_of_labels, causes), None)) and not classes <= stated_classes(root):
+        raise UserError(
+            f"{causes[file]} If the folders' names are the classes, move that file elsewhere, or put each on a line of "
+            f"{classes_file(root)}."
         )
-    _announce_leftovers(items, folders, candidates, listings)
-    return items
 
 
 def _says_little(layout: Layout) -> bool:
     one_class = len({item.label for item in layout.items}) == 1
-    return one_class or bool(layout.doubt) or sum(not item.split for item in layout.unlabelled) > len(layout.items)
+    return one_class or layout.says_little or sum(not item.split for item in layout.unlabelled) > len(layout.items)
 
 
-def _candidates(folders: list[Folder]) -> list[Path]:
-    """Files that may hold labels or a split, and not one for each image."""
+def _candidates(folders: list[Folder], hints: str) -> list[Path]:
+    """Tables, and other files with `hints` in their names, but not one for each image."""
     found = []
     for folder in folders:
         for name in folder.others:
             stem, suffix = os.path.splitext(name.lower())
-            hinted = suffix in (".txt", *_OTHER_FORMATS) and re.search(f"{_OF_LABELS}|{_OF_SPLITS}", stem)
+            hinted = suffix in (".txt", *OTHER_FORMATS) and re.search(hints, stem)
             if (hinted or (suffix in TABLES and suffix != ".txt")) and not re.search(_DUMMIES, stem):
                 found.append(Path(folder.path, name))
     stems = {name.rpartition(".")[0] for folder in folders for name in folder.images} if found else set()
     return [file for file in found if file.stem not in stems]
 
 
-def _read_all(files: list[Path], columns: Mapping[str, str], root: Path) -> tuple[list[Listing], dict[Path, UserError]]:
-    listings, problems, finder = [], {}, Finder(root)
+def _read_all(
+    files: list[Path], columns: Mapping[str, str], finder: Finder, resplit: bool
+) -> tuple[list[Listing], dict[Path, UserError]]:
+    listings, problems = [], {}
     for file in (file for file in files if file.suffix.lower() in TABLES):
         try:
-            listings.append(read_list(file, columns, finder, file.parent))
+            listings.append(read_list(file, columns, finder, file.parent, resplit=resplit))
         except NoList:
             continue
         except UserError as error:
             problems[file] = error
-    return listings, problems
+
+    def has_labels(listing: Listing) -> bool:
+        """The only other column of split.txt, or of Kaggle's test.csv, is no label."""
+        of_split = re.search("split|partition", listing.path.stem.lower())
+        return not (listing.inferred and (of_split or any(map(listing.lacks_labels_of, listings))))
+
+    return list(filter(has_labels, listings)), problems
 
 
 def _refusal(cause: str, problems: dict[Path, UserError], unread: list[Path]) -> UserError:
@@ -163,10 +203,19 @@ def _label_the_rest(layout: Layout, listings: list[Listing], names: dict[str, st
     return items
 
 
-def _from_lists(listings: list[Listing], problems: dict[Path, UserError], folders: list[Folder]) -> list[Item]:
+def _headings(file: Path, finder: Finder) -> list[str]:
+    """Of a list whose labels are unclear. If another list has the same, it was meant to have labels too."""
+    with suppress(UserError):
+        return read_list(file, {}, finder, file.parent, labelled=False).headings
+    return []
+
+
+def _from_lists(
+    listings: list[Listing], problems: dict[Path, UserError], folders: list[Folder], finder: Finder
+) -> list[Item]:
     """A row's split is in its list, or else in its list's name, or else in its folder's."""
-    for error in problems.values():
-        if not isinstance(error, NoLabels):
+    for file, error in problems.items():
+        if not isinstance(error, NoLabels) or _headings(file, finder) in [one.headings for one in listings]:
             raise error
     names = FolderNames(folders)
     split_of = {folder.path: place[0] for folder in folders if (place := names.place(folder.parts))}
@@ -189,20 +238,3 @@ def _from_lists(listings: list[Listing], problems: dict[Path, UserError], folder
     if skipped := [file for folder in folders for file in folder.files(folder.images) if file not in listed]:
         notice(f"Skipping {len(skipped)} images that have no label there, such as {skipped[0]}.")
     return [item for item, _ in items.values()]
-
-
-def _announce_leftovers(
-    items: list[Item], folders: list[Folder], candidates: list[Path], listings: list[Listing]
-) -> None:
-    known = {str(file) for file in candidates}
-    if skipped := [file for f in folders if f.images for file in f.files(f.others) if file not in known]:
-        notice(f"Skipping {len(skipped)} files that are not images of a known type, such as {skipped[0]}.")
-    if len({item.split for item in items}) == 1 and not items[0].split:
-        with_split = [listing.path for listing in listings if listing.items[0].split]
-        for file in (with_split + [file for file in candidates if re.search(_OF_SPLITS, file.stem.lower())])[:1]:
-            notice(
-                f"{file} may hold a split, which is not used: mindgap holds out its own test rows. "
-                "To keep that split, pass as data.path a list with the columns path, label and split."
-            )
-    if not items[0].task and (with_tasks := [listing.path for listing in listings if listing.items[0].task]):
-        notice(f"The tasks in {with_tasks[0]} are not used. For those, pass it as data.path.")

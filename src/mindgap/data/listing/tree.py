@@ -9,7 +9,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import NamedTuple
 
-from mindgap.data.labels import natural, split_in
+from mindgap.data.labels import natural, readable, split_in
 from mindgap.support.errors import UserError
 
 EXTENSIONS = (".bmp", ".gif", ".jfif", ".jpeg", ".jpg", ".pgm", ".png", ".ppm", ".tif", ".tiff", ".webp", ".avif")
@@ -33,7 +33,7 @@ class Item(NamedTuple):
 @dataclass(frozen=True)
 class Folder:
     path: str
-    parts: tuple[str, ...]  # below the root. macOS stores accents decomposed, and these are composed.
+    parts: tuple[str, ...]  # below the root. These are `readable`, and their accents are composed.
     images: list[str]  # names
     others: list[str]
     is_leaf: bool
@@ -51,7 +51,7 @@ def walk(root: Path, search: bool = False) -> Iterator[Folder]:
 
     count = 0
     for path, children, files in os.walk(root, onerror=None if search else fail, followlinks=True):
-        parts = tuple(unicodedata.normalize("NFC", part) for part in Path(path).relative_to(root).parts)
+        parts = tuple(unicodedata.normalize("NFC", readable(part)) for part in Path(path).relative_to(root).parts)
         if len(parts) > MAX_DEPTH:
             raise UserError(f"{path} lies too deep: more than {MAX_DEPTH} folders below {root}.")
         children[:] = [] if search and len(parts) == _SEARCH_DEPTH else sorted(_visible(children), key=natural)
@@ -68,7 +68,8 @@ def _visible(names: list[str]) -> list[str]:
 
 
 def _folded(name: str) -> str:
-    return unicodedata.normalize("NFC", name).casefold()
+    """As `read_text` would give the name, in lower case."""
+    return unicodedata.normalize("NFC", readable(name)).casefold().replace("\r\n", "\n").replace("\r", "\n")
 
 
 def _ids(name: str) -> tuple[str, ...]:
@@ -129,7 +130,7 @@ class Finder:
         return bool(text and (self.find(base, text) or self._bases(text)))
 
     def locate(self, base: str, texts: Sequence[str], split: str, source: Path) -> tuple[list[str | None], str]:
-        """Each text's file, and what was guessed. If `base` has none of them, one other folder may have them all."""
+        """Each text's file, and a note on where. If `base` has none of them, one other folder may have them all."""
         files = [self.find(base, text) for text in texts]
         if any(files):
             return files, ""

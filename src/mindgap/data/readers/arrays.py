@@ -55,8 +55,11 @@ def load_arrays(path: Path, fewest_classes: int = 2, as_spelled: bool = False) -
         pool = pool if used.all() else {key: values[used] for key, values in pool.items()}
         is_test = splits[used] != "train" if len(set(splits)) > 1 else None
     named = arrays.get("classes")
-    labels, classes = encode_classes(_label_names(pool["labels"], named, path), path, fewest_classes, as_spelled)
-    if named is not None and len(classes) < named.size and (unused := set(_texts(named)) - set(classes)):
+    stated = [] if named is None else _texts(named)
+    labels, classes = encode_classes(
+        _label_names(pool["labels"], named, path), path, fewest_classes, as_spelled, stated
+    )
+    if len(classes) < len(stated) and (unused := set(stated) - set(classes)):
         notice(f"{path} has no rows of these classes, so they are left out: {', '.join(sorted(unused))}.")
     domains, tasks = encode_tasks(_texts(pool["tasks"]), path, as_spelled) if "tasks" in pool else (None, [])
     values, names = _channels_first(pool["inputs"], path), _Numbers(pool["numbers"], pool["parts"], affixes)
@@ -97,7 +100,7 @@ def _part(arrays: dict[str, np.ndarray], affix: str, path: Path) -> dict[str, np
 def _texts(values: np.ndarray) -> list[str]:
     items = values.reshape(-1).tolist()
     whole = [int(item) if isinstance(item, float) and item.is_integer() else item for item in items]
-    return [(item.decode(errors="replace") if isinstance(item, bytes) else str(item)).strip() for item in whole]
+    return [(item.decode(errors="surrogateescape") if isinstance(item, bytes) else str(item)).strip() for item in whole]
 
 
 def _label_names(labels: np.ndarray, classes: np.ndarray | None, path: Path) -> list[str]:

@@ -39,7 +39,7 @@ def load_mini_imagenet(root: Path, path: Path | None, size: int | None) -> Datas
             for item in read_list(file, {}, finder, finder.root).items
         ]
     elif folder.is_dir() and folder != root:
-        items = list_rows(folder, {})
+        items = list_rows(folder, {}, resplit=True)
     else:
         raise UserError(f"There is no mini-ImageNet in {base}. {_ADVICE}")
     if len(splits := sorted({item.split for item in items} - {""})) > 1:

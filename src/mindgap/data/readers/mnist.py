@@ -29,7 +29,8 @@ def load_mnist(root: Path, path: Path | None) -> Dataset:
         _download(folder, missing)
     files = [file for name in FILES if (file := _find(folder, name))]
     parts = [_read_pair(*files[:2]), _read_pair(*files[2:])]
-    return pooled(parts, [str(digit) for digit in range(1 + int(max(y.max() for _, y in parts)))], folder)
+    used = np.unique(np.concatenate([labels for _, labels in parts]))  # EMNIST's letters count from 1
+    return pooled([(images, np.searchsorted(used, labels)) for images, labels in parts], list(map(str, used)), folder)
 
 
 def load_sample(reason: str) -> Dataset:
