@@ -70,6 +70,7 @@ REFUSED = {
     "a new class": (CLASSES, both("{}.txt", CLASSES) | {"owl/7.jpg": ""}, ".", r"neither .*owl"),
     "placeholders": (FLAT, TRAIN_CSV | {"test.csv": lines("{n},cat", TEST, "id,label")}, "train.csv", "placeholder"),
     "another name": (FLAT, TRAIN_CSV | {"test_a.csv": lines("{n},{c}", TEST, "id,label")}, "train.csv", "test_a"),
+    "a holdout": (FLAT, {"l.csv": lines("{n},{c},train", TRAIN, "id,label,part") + "5,dog,holdout"}, "l.csv", "line 6"),
     "two columns": (FLAT, {"l.csv": lines("{n},{c},{s},{s}", header="id,label,a,b")}, "l.csv", "a or b"),
     "a third folder": (
         "{s}/{n}.jpg",

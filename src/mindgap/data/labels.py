@@ -47,7 +47,8 @@ def means_no_label(name: str) -> bool:
 
 def classes_file(source: Path) -> Path:
     """Where the user settles a doubt: each name on a line of this file is a class."""
-    return (source if source.is_dir() else source.parent) / "classes.txt"
+    folder = source if source.is_dir() else source.parent
+    return min(folder.glob("[cC]lasses.[tT][xX][tT]"), default=folder / "classes.txt")
 
 
 def stated_classes(source: Path) -> set[str]:

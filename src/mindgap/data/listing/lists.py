@@ -159,7 +159,14 @@ def _as_split(sheet: Sheet, place: int) -> list[str]:
     if heading.startswith("is_") and (side := split_in(heading)[0]) and values <= set(_FLAGS):
         return [side if _FLAGS[cell.lower()] else "test" if side == "train" else "train" for cell in cells]
     sides = {SPLITS.get(value) for value in values}
-    return cells if None not in sides or len(sides) > 2 or re.search("split|partition", heading) else []
+    # With values that are no side, it is refused. But a column of vehicles may have a train in it.
+    hinted = re.fullmatch(r"(\w+_)?(phase|usage|stage|mode|purpose|(data)?set|fold)", heading) or values & {
+        "eval",
+        "holdout",
+        "heldout",
+    }
+    is_split = None not in sides or len(sides) > 2 or (len(sides) > 1 and hinted)
+    return cells if is_split or re.search("split|partition", heading) else []
 
 
 def _headings(sheet: Sheet) -> str:

@@ -99,7 +99,7 @@ def _read_all(files: list[Path], finder: Finder) -> tuple[list[Listing], dict[Pa
     listings, problems = [], dict[Path, UserError]()
     for file in files:
         try:
-            if file.name == _FLAGGED and file.with_name("images.txt").is_file():
+            if file.name.lower() == _FLAGGED and file.with_name("images.txt").is_file():
                 listings.append(_read_flags(file, finder))
             elif file.suffix.lower() in TABLES:
                 listings.append(read_list(file, {}, finder, file.parent, labelled=False))
