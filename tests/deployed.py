@@ -42,7 +42,8 @@ def library_model(name, size=None, **arguments):
 def adopted(name, size, classes=CLASSES, head="linear"):
     library, _, name = name.partition("/")
     build = from_timm if library == "timm" else from_torchvision
-    return Classifier(build((3, size, size), name, pretrained=False, input_size=size), list(classes), head).eval()
+    backbone = build((3, size, size), name, pretrained=False, framed=True, input_size=size)
+    return Classifier(backbone, list(classes), head).eval()
 
 
 def images(count, size, seed=0):

@@ -2,7 +2,10 @@
 _target_: mindgap.models.adopted.from_timm
 name: ???
 pretrained: true
-input_size: null  # default: what the model expects
-mean: null  # for each channel of 0..1 images; default: the library's
+# Each of these is by default what `init` states, or else what the library's own transform has.
+input_size: null  # a side, or [height,width]
+crop: null  # the image is scaled to input_size / crop, and its centre is kept
+crop_mode: null  # center, squash or border. crop_mode=squash with crop=1 keeps the whole image.
+interpolation: null  # such as bilinear or bicubic
+mean: null  # for each channel of 0..1 images
 std: null
-crop: null  # the share of each side to keep, about the centre; default: all

@@ -2,6 +2,7 @@ import json
 import shutil
 import subprocess
 import sys
+import zipfile
 from pathlib import Path
 
 import numpy as np
@@ -43,6 +44,15 @@ def export(capsys):
     return run
 
 
+def assert_no_paths(file):
+    content = Path(file).read_bytes()
+    if zipfile.is_zipfile(file):
+        with zipfile.ZipFile(file) as archive:
+            content += b"".join(map(archive.read, archive.namelist()))
+    for folder in (Path.cwd(), Path(mindgap.__file__).parent, Path(torch.__file__).parents[1]):
+        assert str(folder).encode() not in content
+
+
 def trained(train, *options, shape=(6,)):
     """A run, its test rows as floats, and its scores for them."""
     data, rows = write_rows("data", CLASSES, shape)
@@ -57,8 +67,10 @@ def test_onnx_needs_only_onnxruntime(train, export):
     np.save("rows.npy", rows)
     said = json.loads(subprocess.run([sys.executable, "-c", SERVER], capture_output=True, check=True).stdout)
     np.testing.assert_allclose(np.load("scores.npy"), expected, atol=1e-4, rtol=1e-4)
-    assert (said["format"], said["classes"], said["shape"]) == (2, mindgap.load(folder).classes, [3, 23, 37])
-    assert said["preprocessing"] == {"size": [16, 16], "crop": 1, "mean": [0.5] * 3, "std": [0.5] * 3}
+    assert (said["format"], said["classes"], said["shape"]) == (3, mindgap.load(folder).classes, [3, 23, 37])
+    geometry = {"size": [16, 16], "crop": 0.95, "crop_mode": "center", "interpolation": "bilinear"}
+    assert said["preprocessing"] == geometry | {"mean": [0.5] * 3, "std": [0.5] * 3}
+    assert_no_paths("out/model.onnx")
     assert [path.name for path in Path("out").iterdir()] == ["model.onnx"]
 
 
@@ -70,6 +82,7 @@ def test_pt2_has_the_served_read_out(options, train, export):
     module = torch.export.load("model.pt2", extra_files=extra).module()
     torch.testing.assert_close(torch.cat([module(rows[:1]), module(rows[1:])]), expected)
     assert sorted(json.loads(extra["mindgap.json"])["classes"]) == sorted(CLASSES)
+    assert_no_paths("model.pt2")
 
 
 @pytest.mark.parametrize("options", [["readouts=[ema]", *MASKS], ["strategy=ncm"], ["strategy=aar"]])
@@ -96,6 +109,13 @@ def test_safetensors_serve_as_init(model, train, export):
 
 def test_a_run_without_test_rows_is_verified_on_random_ones(train, export):
     assert "32 seeded random inputs" in export(train().folder, "model.pt2")
+
+
+def test_a_run_whose_data_are_gone_is_verified_on_random_rows(train, export):
+    folder = trained(train)[0]
+    assert "its 32 test rows" in export(folder, "model.safetensors")
+    Path("data.npz").unlink()
+    assert "32 seeded random inputs" in export(folder, "model.safetensors")
 
 
 def test_a_failure_leaves_every_file_as_it_was(train, refusal, monkeypatch):

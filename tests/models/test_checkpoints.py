@@ -84,7 +84,21 @@ def test_the_data_show_the_order_of_numbered_rows(order, capsys):
     labels = torch.tensor([classes.index(name) for name in answers(module, stored)])
     network = loaded(module.state_dict(), None, classes, examples=[(INPUTS, labels)])
     assert answers(network, network.classes) == answers(module, stored)
-    assert f"Assuming init_classes=[{','.join(stored)}]. That gets 200 of 200" in capsys.readouterr().err
+    assert f"They are [{','.join(stored)}]: that order gets 200 of 200" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("evidence", ["both orders agree", "three rows differ", "the labels are noise", "none"])
+def test_numbered_rows_in_no_clear_order_are_refused(evidence):
+    module, classes = net(12), list(map(str, range(12)))
+    module[2].bias.data[:2] += 0.5
+    labels = module(INPUTS).argmax(dim=1)
+    alike, differing = (labels < 2).nonzero()[:, 0], (labels >= 2).nonzero()[:, 0]  # 0 and 1 lead in either order
+    assert min(len(alike), len(differing)) > 20
+    rows = {"both orders agree": alike, "three rows differ": torch.cat([alike, differing[:3]])}.get(evidence)
+    examples = [(INPUTS, torch.randint(12, (200,))) if rows is None else (INPUTS[rows], labels[rows])]
+    with pytest.raises(UserError, match=r"do not show the order.*init_classes="):
+        loaded(module.state_dict(), None, classes, examples=examples * (evidence != "none"))
+    assert answers(loaded(None, classes, classes), classes) == answers(module, classes)
 
 
 @pytest.mark.parametrize("options", [{}, {"_use_new_zipfile_serialization": False}, {"pickle_protocol": 4}])
@@ -124,6 +138,20 @@ def test_several_sets_of_weights():
     assert torch.equal(loaded(averaged, weights="state_dict")(INPUTS), old(INPUTS))
     with pytest.raises(UserError, match="init_weights=best does not name"):
         loaded(averaged, weights="best")
+
+
+@pytest.mark.parametrize("other", ["ema_state_dict", "ema", "model_ema", "swa", "teacher"])
+def test_a_name_does_not_show_which_weights_were_deployed(other):
+    live = other_weights(deployed := net())
+    with pytest.raises(UserError, match=f"init_weights=state_dict or init_weights={other}"):
+        loaded({"state_dict": deployed.state_dict(), other: prefixed(live, "module.")})
+    assert torch.equal(loaded(None, weights="state_dict")(INPUTS), deployed(INPUTS))
+
+
+def test_lightning_keeps_its_average_in_the_state_dict():
+    live = other_weights(averaged := net())
+    content = {"current_model_state": live.state_dict(), "state_dict": averaged.state_dict()}
+    assert torch.equal(loaded(content)(INPUTS), averaged(INPUTS))
 
 
 def with_nan():
@@ -175,13 +203,11 @@ def test_a_deeper_model_of_the_family_is_refused():
         load_initial(adopted("timm/test_resnet", 16), FILE, CLASSES)
 
 
-def test_preprocessing_is_announced_and_compared_with_the_scripts(capsys):
-    state = library_model("timm/test_resnet", num_classes=3)[0].state_dict()
-    torch.save({"state_dict": state, "args": argparse.Namespace(img_size=24, mean=[0.1, 0.2, 0.3], std=None)}, FILE)
+def test_preprocessing_is_announced(capsys):
+    save_plain(library_model("timm/test_resnet", num_classes=3)[0], FILE)
     load_initial(adopted("timm/test_resnet", 16), FILE, CLASSES)
-    said = capsys.readouterr().err
-    assert "add model.input_size=24 model.mean=[0.1,0.2,0.3]." in said
-    assert "Assuming that deployed.pt was deployed with model.input_size=16 model.crop=1.0 model.mean=[0.5," in said
+    said = " ".join(capsys.readouterr().err.split())
+    assert "model.input_size=16 model.crop=0.95 model.crop_mode=center model.interpolation=bilinear model.mean=" in said
 
 
 @pytest.mark.parametrize(("body", "head"), [("", "2.1."), ("backbone.", "classifier.")])

@@ -57,7 +57,8 @@ def test_scores_are_the_librarys(case, tmp_path):
 
 
 def test_a_crop_is_torchvisions():
-    inputs, backbone = images(2, 50), from_timm((3, 50, 50), "test_resnet", False, 28, [0, 0.5, 1], [1, 2, 3], 0.875)
+    settings = {"input_size": 28, "mean": [0, 0.5, 1], "std": [1, 2, 3], "crop": 0.875, "interpolation": "bilinear"}
+    inputs, backbone = images(2, 50), from_timm((3, 50, 50), "test_resnet", False, **settings)
     expected = functional.center_crop(functional.resize(inputs, [32]), [28])
     torch.testing.assert_close(backbone.prepare(inputs), functional.normalize(expected, [0, 0.5, 1], [1, 2, 3]))
 
@@ -67,6 +68,8 @@ def test_a_crop_is_torchvisions():
     [
         ("resnet18.a1_in1kk", {}, "no weights tagged a1_in1kk. Its tags: .*a1_in1k"),
         ("resnet19", {}, "no such model"),
+        ("google/vit-base-patch16-224", {}, "Hugging Face's transformers, keep your own training loop"),
+        ("bert-base-uncased", {}, "Hugging Face's transformers, keep your own training loop"),
         ("test_resnet", {"mean": [0.5]}, "model.mean"),
         ("test_resnet", {"crop": 1.5}, "model.crop"),
     ],
@@ -74,3 +77,9 @@ def test_a_crop_is_torchvisions():
 def test_a_mistake_is_named(name, options, words):
     with pytest.raises(UserError, match=words):
         from_timm((3, 8, 8), name, pretrained=False, **options)
+
+
+def test_a_folder_of_a_transformers_model_is_named(tmp_path):
+    (tmp_path / "config.json").write_text('{"architectures": ["ViTForImageClassification"], "model_type": "vit"}')
+    with pytest.raises(UserError, match="Hugging Face's transformers"):
+        from_timm((3, 8, 8), f"local-dir:{tmp_path}")

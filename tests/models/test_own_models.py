@@ -52,6 +52,7 @@ def test_head_rows_are_matched_by_name(wrap, tmp_path, train, refusal):
     net = Net(2, inputs=192)
     torch.save(wrap(net.state_dict()), "deployed.pt")
     options = [*OWN, "+model.inputs=192", "benchmark=folder", "data.path=data", "init=deployed.pt", "lr=1e-30"]
+    options.append("data.unseen=true")
     assert "init_classes=" in refusal("train", *Finished.small(*options))
     run = train(*options, "init_classes=[dog,bee]")
     assert torch.equal(run.weights["head.weight"][[3, 1]], net.out.weight)

@@ -8,6 +8,7 @@ from typing import Annotated, Any, Literal, get_args
 from pydantic import BaseModel, ConfigDict, Field, TypeAdapter, ValidationError, WrapValidator
 from pydantic_core import PydanticCustomError
 
+from mindgap.data.framing import CROP_MODES, INTERPOLATIONS
 from mindgap.data.sources import SOURCES
 from mindgap.data.tasks import CUTS
 from mindgap.store.identity import flatten
@@ -186,7 +187,12 @@ PART_ARGUMENTS: dict[str, Any] = {
     "optimizer.momentum": Share,
     "optimizer.matrix_rate": Positive,
     "model.hidden": Annotated[list[Count], must_be("a list of widths, such as [400,400]", bool)],
-    "model.input_size": Side | None,
+    "model.input_size": Annotated[
+        Side | Annotated[list[Side], Field(min_length=2, max_length=2)] | None,
+        must_be(f"a whole number from 1 to {MAX_IMAGE_SIZE}, or [height,width]"),
+    ],
+    "model.crop_mode": Annotated[str, one_of(*CROP_MODES, "stretch")] | None,
+    "model.interpolation": Annotated[str, one_of(*INTERPOLATIONS)] | None,
     "model.pretrained": Flag,
     **{f"protect.{name}": NotNegative for name in ("distillation", "omega", "max_move")},
     "protect.frozen_statistics": Flag,

@@ -1,4 +1,4 @@
-"""Rows written once into a file of bytes, which later runs map into memory. Each user has their own, private to them."""
+"""Rows written once into a file of bytes, which later runs map into memory. Each user's are private to them."""
 
 import hashlib
 import json
@@ -18,7 +18,7 @@ from mindgap.store.identity import digest
 from mindgap.support.errors import UserError
 from mindgap.support.files import replacing, write_json
 
-VERSION = 3  # of the decoding: a change makes every cache stale
+VERSION = 4  # of the decoding: a change makes every cache stale
 MAX_BYTES = 2**40
 # The shape, the rows, and facts to keep once they are read.
 Built = tuple[tuple[int, ...], Iterable[np.ndarray], dict[str, Any]]

@@ -1,5 +1,6 @@
 """Reading one image as a viewer shows it."""
 
+import math
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
@@ -7,6 +8,7 @@ from pathlib import Path
 import numpy as np
 from PIL import Image, ImageOps, UnidentifiedImageError
 
+from mindgap.data.framing import Framing
 from mindgap.data.keys import content_key
 from mindgap.data.pixels import to_bytes
 from mindgap.support.errors import UserError
@@ -67,16 +69,26 @@ def full_scale(image: Image.Image) -> tuple[int, float]:
     return white, high
 
 
-def as_array(image: Image.Image, shape: Sequence[int]) -> np.ndarray:
-    """(C, H, W) bytes: upright, on white where transparent, scaled to cover H × W and cropped about the centre."""
+def as_array(image: Image.Image, shape: Sequence[int], framing: Framing | None = None) -> np.ndarray:
+    """(C, H, W) bytes: upright, and on white where transparent. Without a `framing`, the image is scaled to cover
+    H × W and cropped about the centre."""
     channels, height, width = shape
     image = ImageOps.exif_transpose(image)
     if is_deep(image):
         image = Image.fromarray(to_bytes(np.asarray(image), white=full_scale(image)[0]))
     if image.has_transparency_data:
         image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
+    if channels == 1 and image.mode not in GREY_MODES and np.ptp(np.asarray(image.convert("RGB")), axis=2).any():
+        raise UserError(
+            "The image has colour, and the model takes grey images. Convert your images to grey if their colour does "
+            "not matter, or else train a model on colour images."
+        )
     image = image.convert("L" if channels == 1 else "RGB")
-    if image.size != (width, height):
+    if framing:
+        if math.prod(framing.scaled(image.height, image.width)) > MAX_PIXELS:
+            raise UserError(f"The image is too narrow to scale: {image.width} × {image.height} pixels.")
+        image = framing.apply(image)
+    elif image.size != (width, height):
         image = ImageOps.fit(image, (width, height), Image.Resampling.BICUBIC)
     return np.asarray(image).reshape(height, width, channels).transpose(2, 0, 1)
 

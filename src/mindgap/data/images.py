@@ -1,21 +1,25 @@
 """From listed image files to a data set: their order, their common size, and decoding them all once."""
 
+import math
 import os
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
+from dataclasses import astuple, dataclass
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
 import numpy as np
+from PIL import Image
 from rich.progress import track
 
 from mindgap.data.cache import Built, cached
 from mindgap.data.dataset import Dataset
 from mindgap.data.decoding import as_array, full_scale, image_key, is_deep, opened, read_header
+from mindgap.data.framing import Framing
 from mindgap.data.labels import encode_classes, encode_tasks, spellings, used_splits
 from mindgap.data.listing.tree import MAX_IMAGES, Item
 from mindgap.data.pixels import check_brightness
+from mindgap.store.identity import digest
 from mindgap.support.console import err, notice
 from mindgap.support.errors import UserError
 
@@ -25,12 +29,43 @@ T = TypeVar("T")
 
 @dataclass(frozen=True)
 class Decoding:
-    """The size that images get. Without a `side` or `shape`, those that agree in size keep it, up to `largest` a side.
-    Others become squares."""
+    """The size that images get. Without a `side`, `shape` or `framing`, those that agree in size keep it, up to
+    `largest` a side. Others become squares."""
 
     side: int | None
     largest: int
     shape: tuple[int, ...] | None = None  # (C, H, W) of an existing model
+    framing: Framing | None = None
+
+    @property
+    def fixed_shape(self) -> tuple[int, ...] | None:
+        return self.shape or (self.framing and (len(self.framing.fill), *self.framing.size))
+
+
+class _FramedOnDemand:
+    """Small images as an array of large ones. Scaling them up takes far less time than a model of that size does."""
+
+    ndim, dtype = 4, np.dtype(np.uint8)
+
+    def __init__(self, small: np.ndarray, shape: tuple[int, ...], framing: Framing | None) -> None:
+        self.small, self.shape, self.framing = small, (len(small), *shape), framing
+
+    def __len__(self) -> int:
+        return len(self.small)
+
+    def min(self) -> np.uint8:
+        return np.uint8(0)
+
+    def max(self) -> np.uint8:
+        return np.uint8(255)
+
+    def __getitem__(self, rows: Any) -> np.ndarray:
+        small = self.small[rows]
+        found = np.empty((*small.shape[:-3], *self.shape[1:]), self.dtype)
+        for row in np.ndindex(small.shape[:-3]):
+            image = Image.fromarray(small[row][0] if small.shape[-3] == 1 else small[row].transpose(1, 2, 0))
+            found[row] = as_array(image, self.shape[1:], self.framing)
+        return found
 
 
 def to_dataset(items: list[Item], source: Path, root: Path, decoding: Decoding, as_spelled: bool = True) -> Dataset:
@@ -44,10 +79,10 @@ def to_dataset(items: list[Item], source: Path, root: Path, decoding: Decoding, 
     order = sorted(range(len(items)), key=ranks.__getitem__)
     files = [items[row].path for row in order]
     is_test = np.array([item.split != "train" for item in items])[order] if len(splits) > 1 else None
-    inputs, digest, keys = _cached_images(root, source, files, decoding)
+    inputs, contents, keys = _cached_images(root, source, files, decoding)
     task_of, tasks = (domains[order], tasks) if any(tasks) else (None, [])
     names = _names(files, source if source.is_dir() else source.parent)
-    return Dataset(inputs, labels[order], classes, is_test, task_of, tasks, digest, names, keys=keys)
+    return Dataset(inputs, labels[order], classes, is_test, task_of, tasks, contents, names, keys=keys)
 
 
 def _names(files: list[str], folder: Path) -> list[str]:
@@ -59,37 +94,51 @@ def _names(files: list[str], folder: Path) -> list[str]:
 def _cached_images(
     root: Path, source: Path, files: Sequence[str], decoding: Decoding
 ) -> tuple[np.ndarray, str, np.ndarray]:
-    """The images as (N, C, H, W) bytes, their digest and their keys. They are grey if all are."""
+    """The images as (N, C, H, W) bytes, their digest and their keys. Without a model, they are grey if all are."""
     if len(files) > MAX_IMAGES:
         raise UserError(f"{source} has more than {MAX_IMAGES:,} images, which is the limit.")
+    fixed, framing = decoding.fixed_shape, decoding.framing
 
     def build() -> Built:
         notice(f"Decoding {len(files):,} images from {source}, once.")
         paths, facts = [Path(file) for file in files], dict[str, Any]()
-        shape = decoding.shape or _common_shape(paths, decoding)
-        return (len(files), *shape), _decode(paths, shape, facts), facts
+        shape = _cached_shape(paths, decoding)
+        return (len(files), *shape), _decode(paths, shape, framing if shape == fixed else None, facts), facts
 
-    inputs, facts = cached(root, source, files, decoding.shape or decoding.side or -decoding.largest, build)
+    options = [fixed, astuple(framing)] if framing else fixed or decoding.side or -decoding.largest
+    inputs, facts = cached(root, source, files, options, build)
     if facts["deep"]:
         _check_scales(facts["deep"], source)
-    return inputs, facts["digest"], np.array(facts["keys"], np.uint64)
+    keys = np.array(facts["keys"], np.uint64)
+    if fixed and inputs.shape[1:] != fixed:
+        return cast(np.ndarray, _FramedOnDemand(inputs, fixed, framing)), digest([facts["digest"], options], 64), keys
+    return inputs, facts["digest"], keys
 
 
-def _common_shape(files: Sequence[Path], decoding: Decoding) -> tuple[int, ...]:
+def _cached_shape(files: Sequence[Path], decoding: Decoding) -> tuple[int, ...]:
+    if decoding.shape and not decoding.framing:
+        return decoding.shape
     grey, heights, widths = np.array(list(_in_parallel(read_header, files, "Checking"))).T
-    sides = (int(heights[0]), int(widths[0]))
-    if decoding.side or np.ptp(heights) or np.ptp(widths) or max(sides) > decoding.largest:
+    channels, sides = 1 if grey.all() else 3, (int(heights[0]), int(widths[0]))
+    alike = not np.ptp(heights) and not np.ptp(widths)
+    if fixed := decoding.fixed_shape:  # images of one small size are cached as they are
+        small = alike and 2 * math.prod(sides) <= math.prod(fixed[1:])
+        return (min(channels, fixed[0]), *sides) if small else fixed
+    if decoding.side or not alike or max(sides) > decoding.largest:
         sides = (decoding.side or min(decoding.largest, int(np.median(np.minimum(heights, widths)))),) * 2
-    return (1 if grey.all() else 3, *sides)
+    return (channels, *sides)
 
 
-def _decode(files: Sequence[Path], shape: tuple[int, ...], facts: dict[str, Any]) -> Iterator[np.ndarray]:
+def _decode(
+    files: Sequence[Path], shape: tuple[int, ...], framing: Framing | None, facts: dict[str, Any]
+) -> Iterator[np.ndarray]:
     """Each image's pixels. `facts` gets their keys and, for each scale of deep images, the brightest and its file."""
 
     def read(file: Path) -> tuple[np.ndarray, int, tuple[int, float]]:
         with opened(file) as image:
             image.load()
-            return as_array(image, shape), image_key(file, image), full_scale(image) if is_deep(image) else (0, 0)
+            scale = full_scale(image) if is_deep(image) else (0, 0)
+            return as_array(image, shape, framing), image_key(file, image), scale
 
     facts.update(keys=[], deep={})
     for file, (pixels, key, (white, brightest)) in zip(files, _in_parallel(read, files, "Decoding"), strict=True):

@@ -5,6 +5,7 @@ from pathlib import Path
 
 from mindgap.data.dataset import Dataset
 from mindgap.data.download import Unavailable
+from mindgap.data.framing import Framing
 from mindgap.data.images import Decoding, to_dataset
 from mindgap.data.listing.folders import LAYOUTS
 from mindgap.data.listing.lists import TABLES
@@ -33,14 +34,16 @@ def load_dataset(
     resplit: bool = False,
     columns: Mapping[str, str] | None = None,
     shape: tuple[int, ...] | None = None,
+    framing: Framing | None = None,
 ) -> Dataset:
     """`shape` is that of an existing model's inputs: users' image files are decoded to it, and one class is enough.
+    `framing` is how a model wants such files scaled and cropped.
 
     With `resplit`, the user has asked for a new split, in place of one that lies beside their data."""
     if path is not None and not path.exists():
         raise UserError(f"data.path: {path} does not exist.")
     if source == "folder":
-        decoding = Decoding(image_size, largest_image, tuple(shape) if shape else None)
+        decoding = Decoding(image_size, largest_image, tuple(shape) if shape else None, framing)
         return _load_own(root, path, decoding, columns or {}, split, resplit).with_split(test_share, split)
     if source in ("mini_imagenet", "clrs"):
         return (load_clrs if source == "clrs" else load_mini_imagenet)(root, path, image_size)
@@ -56,6 +59,10 @@ def load_dataset(
         return load_sample(str(error))
 
 
+def holds_arrays(path: Path) -> bool:
+    return path.is_file() and path.suffix.lower() == ".npz"
+
+
 def _load_own(
     root: Path, path: Path | None, decoding: Decoding, columns: Mapping[str, str], split: str, resplit: bool
 ) -> Dataset:
@@ -63,7 +70,7 @@ def _load_own(
     if path is None:
         raise UserError(f"benchmark=folder needs data.path: {accepted}.")
     as_spelled = split == "shuffled"  # this split orders the rows by their names, letter for letter
-    if path.is_file() and path.suffix.lower() == ".npz":
+    if holds_arrays(path):
         if decoding.side is not None:
             raise UserError("data.image_size: applies to image files. Arrays are used at their own size.")
         if columns:

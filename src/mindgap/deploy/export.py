@@ -3,6 +3,8 @@
 import json
 import tempfile
 from collections.abc import Iterator
+from contextlib import suppress
+from dataclasses import asdict
 from importlib.util import find_spec
 from itertools import chain, count, pairwise, takewhile
 from pathlib import Path
@@ -13,6 +15,7 @@ from torch import Tensor
 
 from mindgap import __version__
 from mindgap.deploy.export_formats import FORMATS, Written
+from mindgap.deploy.rows import kept_rows
 from mindgap.models.adopted import Adopted
 from mindgap.models.classifier import MASKED
 from mindgap.models.preparation import preprocessing
@@ -71,6 +74,7 @@ def _metadata(model: TrainedModel) -> dict[str, object]:
         "classes": model.classes,
         "shape": list(model.shape),
         "input_range": model.input_range,
+        "framing": model.framing and asdict(model.framing),
         "preprocessing": preprocessing(model.network),
         "model": built_by,
     }
@@ -111,13 +115,18 @@ def _verify(written: Written, model: TrainedModel, run: Path) -> str:
         ties += int((given != recorded).sum())
     source = f"the run's own answers on its {len(inputs):,} test rows"
     if answers is None:
-        source = f"mindgap.load's answers on {len(inputs)} seeded random inputs (the run kept no test rows)"
+        source = f"mindgap.load's answers on {len(inputs)} seeded random inputs (the run's test rows are not at hand)"
     but = f", but for {ties} where two classes tie" if ties else ""
     return f"It gives {source}{but}." + (f" Scores differ by at most {largest:.1g}." if written.same_scores else "")
 
 
 def _kept_rows(model: TrainedModel, run: Path) -> tuple[np.ndarray, Tensor] | None:
-    if (kept := read_kept(run)) is None or not (names := [line.after for line in verified_predictions(RunFolder(run))]):
+    folder, kept = RunFolder(run), read_kept(run)
+    summary = folder.finished()
+    if kept is None and summary["config"]["benchmark"]["source"] == "folder":
+        with suppress(UserError):  # its data have moved or changed
+            kept = kept_rows(folder, summary)
+    if kept is None or not (names := [line.after for line in verified_predictions(folder)]):
         return None
     number = {name: index for index, name in enumerate(model.classes)}
     if len(names) != len(kept.test.inputs) or not number.keys() >= set(names):

@@ -46,7 +46,11 @@ class _Served(nn.Module):
 def _program(model: TrainedModel) -> torch.export.ExportedProgram:
     # The tracer would take a length of 1 for fixed.
     example, any_length = torch.zeros(2, *model.shape), {0: torch.export.Dim("batch")}
-    return torch.export.export(_Served(model), (example,), dynamic_shapes=(any_length,), strict=False)
+    program = torch.export.export(_Served(model), (example,), dynamic_shapes=(any_length,), strict=False)
+    for graph in (part.graph for part in program.graph_module.modules() if isinstance(part, torch.fx.GraphModule)):
+        for node in graph.nodes:
+            node.meta.pop("stack_trace", None)  # it has this machine's paths
+    return program
 
 
 def write_pt2(model: TrainedModel, path: Path, metadata: str) -> Written:
@@ -70,7 +74,7 @@ def write_onnx(model: TrainedModel, path: Path, metadata: str) -> Written:
             verbose=False,
         )
     assert program is not None
-    for node in program.model.graph:
+    for node in program.model.graph.all_nodes():
         node.metadata_props.clear()  # stack traces, with this machine's paths
     program.model.metadata_props[METADATA_KEY] = metadata
     program.save(path, external_data=False)

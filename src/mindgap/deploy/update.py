@@ -4,7 +4,11 @@ from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 
+import numpy as np
+
 from mindgap.config.composer import Composer, Request, Wishes
+from mindgap.config.settings import Data
+from mindgap.data.dataset import Dataset
 from mindgap.data.sources import load_dataset
 from mindgap.deploy.inherited import inherited_settings, refuse_fixed_settings
 from mindgap.deploy.joining import join
@@ -14,7 +18,7 @@ from mindgap.run.job import run_plan
 from mindgap.run.plan import Plan, plan_of
 from mindgap.store.folder import RunFolder
 from mindgap.store.identity import INPUTS, changed_inputs
-from mindgap.store.kept import read_trained_rows
+from mindgap.store.kept import Kept, Rows, read_trained_rows
 from mindgap.store.summary import Description, Summary
 from mindgap.support.errors import UserError
 from mindgap.support.process import data_root
@@ -24,21 +28,37 @@ def update(composer: Composer, run: Path, data: Path, out: Path, typed: Sequence
     earlier = _with_a_model(RunFolder(run))
     _require_own_place(out, run, data)
     request = _request(composer, earlier, run, data, typed, RunFolder(out).description())
-    settings = request.settings.data
-    kept = kept_rows(RunFolder(run), earlier)
+    kept, new = _rows(RunFolder(run), earlier, data, request.settings.data)
+    distinct = not request.wishes.defaults.get("scores_trained_rows")
+    plan = plan_of(request, *join(earlier, kept, new, data, read_trained_rows(run), distinct), "stable")
+    plan.description["lineage"] = [*earlier.get("lineage", ()), earlier["id"]]
+    _require_same_update(RunFolder(out), plan)
+    return run_plan(composer, plan, RunFolder(out))
+
+
+def _rows(run: RunFolder, earlier: Summary, data: Path, settings: Data) -> tuple[Kept, Dataset]:
+    """The run's kept rows and the new data, both in the form that its model takes."""
+    from mindgap.run.trained import file_framing  # imports torch
+    from mindgap.store.tensors import read_model
+
+    kept, saved = kept_rows(run, earlier), read_model(run / "model.pt")
+    shape = tuple(saved["shape"])
     new = load_dataset(
         "folder",
         data_root(settings.root),
         data,
         test_share=settings.test_share,
         columns={role: str(heading) for role, heading in (settings.columns or {}).items()},
-        shape=kept.test.inputs.shape[1:],
+        shape=shape,
+        framing=file_framing(saved),
     )
-    distinct = not request.wishes.defaults.get("scores_trained_rows")
-    plan = plan_of(request, *join(earlier, kept, new, data, read_trained_rows(run), distinct), "stable")
-    plan.description["lineage"] = [*earlier.get("lineage", ()), earlier["id"]]
-    _require_same_update(RunFolder(out), plan)
-    return run_plan(composer, plan, RunFolder(out))
+
+    def in_colour(rows: np.ndarray) -> np.ndarray:
+        is_grey = len(shape) == 3 and shape[0] == 3 and rows.shape[1:] == (1, *shape[1:])
+        return np.broadcast_to(rows, (len(rows), *shape)) if is_grey else rows
+
+    kept = Kept(*(Rows(side.index, in_colour(side.inputs)) for side in (kept.test, kept.memory)))
+    return kept, replace(new, inputs=in_colour(new.inputs), keys=new.row_keys())
 
 
 def _with_a_model(run: RunFolder) -> Summary:

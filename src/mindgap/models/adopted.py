@@ -160,43 +160,20 @@ class _Tap(nn.Module):
 
 
 def from_timm(
-    shape: Sequence[int],
-    name: str,
-    pretrained: bool = True,
-    input_size: int | None = None,
-    mean: Sequence[float] | None = None,
-    std: Sequence[float] | None = None,
-    crop: float | None = None,
-    **arguments: Any,
+    shape: Sequence[int], name: str, pretrained: bool = True, framed: bool = False, **settings: Any
 ) -> Adopted:
-    """Further `arguments` go to `timm.create_model`."""
-    return _adopt(*timm_model(name, pretrained, input_size, arguments), shape, mean, std, crop)
+    """`settings` that are not of the preprocessing go to `timm.create_model`."""
+    return _adopt(*timm_model(name, pretrained, settings), shape, framed)
 
 
 def from_torchvision(
-    shape: Sequence[int],
-    name: str,
-    pretrained: bool = True,
-    input_size: int | None = None,
-    mean: Sequence[float] | None = None,
-    std: Sequence[float] | None = None,
-    crop: float | None = None,
-    **arguments: Any,
+    shape: Sequence[int], name: str, pretrained: bool = True, framed: bool = False, **settings: Any
 ) -> Adopted:
-    """Further `arguments` go to `torchvision.models.get_model`."""
-    return _adopt(*torchvision_model(name, pretrained, input_size, arguments), shape, mean, std, crop)
+    """`settings` that are not of the preprocessing go to `torchvision.models.get_model`."""
+    return _adopt(*torchvision_model(name, pretrained, settings), shape, framed)
 
 
-def _adopt(
-    module: nn.Module,
-    origin: Origin,
-    shape: Sequence[int],
-    mean: Sequence[float] | None,
-    std: Sequence[float] | None,
-    crop: float | None,
-) -> Adopted:
-    usual = origin.preprocessing
-    mean, std = usual["mean"] if mean is None else mean, usual["std"] if std is None else std
-    adopted = Adopted(module, shape, Prepare(shape, usual["size"], mean, std, 1.0 if crop is None else crop))
+def _adopt(module: nn.Module, origin: Origin, shape: Sequence[int], framed: bool) -> Adopted:
+    adopted = Adopted(module, shape, Prepare(shape, origin.preprocessing, framed))
     adopted.origin = origin
     return adopted

@@ -1,6 +1,5 @@
 """What a checkpoint from elsewhere holds, however its script laid it out, and where one model's weights are in it."""
 
-import re
 from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass
 from numbers import Integral, Real
@@ -11,15 +10,16 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from mindgap.models.preparation import Preprocessing
+from mindgap.data.framing import CROP_MODES, INTERPOLATIONS
+from mindgap.models.preparation import Preprocessing, crop_for
 from mindgap.store.inert_pickle import Inert
-from mindgap.store.migrations import check_format
+from mindgap.store.migrations import upgrade_export, upgrade_model
 from mindgap.support.console import notice
 from mindgap.support.errors import UserError
 
 State = dict[str, Tensor]
 
-_SETTINGS_KEYS = ("hyper_parameters", "args", "config", "meta")
+_SETTINGS_KEYS = ("hyper_parameters", "args", "config", "meta", "pretrained_cfg", "data_config", "preprocessing")
 _ROW_BY_NAME = ("class_to_idx", "label2id")
 _NAMES_KEYS = ("classes", "class_names", *_ROW_BY_NAME, "idx_to_class", "id2label", "label_names")
 _WRAPPERS = ("_orig_mod", "_checkpoint_wrapped_module", "_fsdp_wrapped_module")  # these occur at any depth
@@ -36,13 +36,25 @@ class Checkpoint:
         if not isinstance(content, Mapping):
             raise UserError(f"{path} holds no state_dict.")
         if "exported_by" in content:
-            check_format(content, path)
+            content = upgrade_export(dict(content), path)
+        elif "live_state_dict" in content:
+            content = upgrade_model(dict(content), path)
         sets = dict(_sets(content, "", depth=3))
         if not sets and any(isinstance(value, Inert) for value in (content, *content.values())):
             raise UserError(f"{path} is refused: loading its objects would run code. Save a state_dict instead.")
         if not sets:
             raise UserError(f"{path} holds no tensors.")
         return cls(path, content, sets)
+
+    @property
+    def is_ours(self) -> bool:
+        """Whether it is a run's `model.pt` or an export."""
+        return "exported_by" in self.content or "live_state_dict" in self.content
+
+    def model_name(self) -> str | None:
+        """As timm's script was given it."""
+        arguments = self.content.get("args")
+        return name if isinstance(arguments, Mapping) and isinstance(name := arguments.get("model"), str) else None
 
     def class_names(self) -> list[str] | None:
         """In the order of the head's rows."""
@@ -66,21 +78,45 @@ class Checkpoint:
 
     def preprocessing(self) -> Preprocessing:
         """As far as the file says: in mindgap's words, or in the arguments of timm's or torchvision's script."""
-        if isinstance(own := self.content.get("preprocessing"), dict):
-            return own  # type: ignore[return-value]
-        stated: Any = {}
+        if self.is_ours:
+            return self.content.get("preprocessing", {})
+        stated = Preprocessing()
         for place in self._places():
-            for key in ("mean", "std"):
-                if isinstance(values := place.get(key), list | tuple) and all(isinstance(v, Real) for v in values):
-                    stated[key] = [float(value) for value in values]
-            for key in ("input_size", "img_size", "val_crop_size"):
-                side = value[-1] if isinstance(value := place.get(key), list | tuple) and value else value
-                if isinstance(side, Integral):
-                    stated["size"] = [int(side)] * 2
+            stated |= _stated_in(place)
         return stated
 
     def _places(self) -> list[Mapping[Any, Any]]:
         return [self.content, *(v for key in _SETTINGS_KEYS if isinstance(v := self.content.get(key), Mapping))]
+
+
+def _stated_in(place: Mapping[Any, Any]) -> Preprocessing:
+    def numbers(*keys: str) -> list[float]:
+        for value in map(place.get, keys):
+            value = value.flatten().tolist() if isinstance(value, Tensor | np.ndarray) else value
+            values = value if isinstance(value, list | tuple) else [value]
+            if values and all(isinstance(number, Real) and not isinstance(number, bool) for number in values):
+                return [float(number) for number in values]
+        return []
+
+    stated: Any = {}
+    if "val_resize_size" in place:  # torchvision's script has no arguments for these
+        stated = {"crop_mode": "center", "mean": [0.485, 0.456, 0.406], "std": [0.229, 0.224, 0.225]}
+    sides = numbers("val_crop_size", "crop_size", "input_size", "img_size", "image_size")
+    if sides:
+        stated["size"] = [int(side) for side in (sides * 2)[-2:]]
+    if sides and (resize := numbers("val_resize_size", "resize_size")):
+        stated["crop"] = crop_for(stated["size"][0], int(resize[0]))
+    elif crop := numbers("crop_pct", "eval_crop_ratio"):
+        stated["crop"] = crop[0]
+    for key, known in (("crop_mode", CROP_MODES), ("interpolation", INTERPOLATIONS)):
+        if isinstance(value := place.get(key), str) and value.lower() in known:
+            stated[key] = value.lower()
+    channels = int((numbers("in_chans") or (sides if len(sides) == 3 else [3]))[0])
+    white = 255 if max(numbers("mean"), default=0) > 1 else 1
+    for key in ("mean", "std"):
+        if not isinstance(place.get(key), Real) and (values := numbers(key)):  # a lone number may be any statistic
+            stated[key] = [value / white for value in values] * (channels if len(values) == 1 else 1)
+    return stated
 
 
 def _sets(content: Mapping[Any, Any], name: str, depth: int) -> Iterator[tuple[str, State]]:
@@ -97,8 +133,14 @@ def _unwrapped(key: str) -> str:
     return ".".join(part for part in key.split(".") if part not in _WRAPPERS)
 
 
-_USUAL_SETS = ("state_dict", "model_state_dict", "model", "net")
-_AVERAGED = re.compile(r"(?<![a-z])ema(?![a-z])", re.IGNORECASE)
+# Where these scripts keep the averaged weights and the live ones. A name alone proves nothing: MMEngine, for one,
+# keeps the live weights under ema_state_dict.
+_AVERAGED_AND_LIVE = (
+    ("state_dict_ema", "state_dict"),  # timm
+    ("model_ema", "model"),  # torchvision
+    ("state_dict", "current_model_state"),  # Lightning's WeightAveraging
+)
+ANY_WEIGHTS = "*"  # a choice for when they are about to be replaced
 
 
 @dataclass(frozen=True)
@@ -161,6 +203,8 @@ def _misfits(state: State, needed: State) -> list[str]:
 
 def _choose(checkpoint: Checkpoint, matches: list[Match], needed: State, choice: str | None) -> Match:
     path, options = checkpoint.path, " or ".join(f"init_weights={match.name or '.'}" for match in matches)
+    if choice == ANY_WEIGHTS:
+        return matches[0]
     if choice is not None:
         choice = choice.strip(".")
         named = [m for m in matches if m.name == choice] or [m for m in matches if f".{choice}." in f".{m.name}."]
@@ -169,10 +213,9 @@ def _choose(checkpoint: Checkpoint, matches: list[Match], needed: State, choice:
         return named[0]
     if all(torch.equal(matches[0].inside[key], other.inside[key]) for other in matches[1:] for key in needed):
         return matches[0]
-    averaged = [match for match in matches if _AVERAGED.search(match.name)]
-    preferred = averaged or [match for match in matches if match.holder in _USUAL_SETS]
-    if len(preferred) != 1:
-        raise UserError(f"{path} holds several sets of weights for this model. Choose with {options}.")
-    which = "the averaged (EMA) weights" if averaged else "the weights"
-    notice(f"{path} holds several sets of weights. Using {which} in {preferred[0].name}. Choose with {options}.")
-    return preferred[0]
+    by_holder = {match.holder: match for match in matches}
+    for averaged, live in _AVERAGED_AND_LIVE:
+        if len(matches) == 2 and by_holder.keys() == {averaged, live}:
+            notice(f"Using the averaged (EMA) weights in {by_holder[averaged].name} of {path}. Choose with {options}.")
+            return by_holder[averaged]
+    raise UserError(f"{path} holds several sets of weights for this model. Choose the deployed one with {options}.")

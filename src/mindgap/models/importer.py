@@ -11,7 +11,7 @@ from mindgap.models.adopted import Adopted
 from mindgap.models.checkpoint_file import Checkpoint, Match, State, find_weights, not_of_this_model, some
 from mindgap.models.class_rows import StoredHead, load_rows, row_names
 from mindgap.models.classifier import Classifier, observing
-from mindgap.models.preparation import Prepare, as_settings
+from mindgap.models.preparation import as_overrides
 from mindgap.models.weights import (
     NEVER_PREDICTS,
     has_key,
@@ -161,21 +161,21 @@ def _checked_head(network: Classifier, backbone: Adopted, checkpoint: Checkpoint
 def _announce_preprocessing(network: Classifier, checkpoint: Checkpoint) -> None:
     """Weights do not show how their inputs were prepared."""
     backbone, path = network.backbone, checkpoint.path
-    if not isinstance(backbone, Adopted) or not isinstance(backbone.prepare, Prepare) or backbone.origin is None:
-        if isinstance(backbone, Adopted) and len(backbone.shape) == 3:
-            notice(f"Assuming that {path} takes images in 0..1. If it needs them normalised, do that in your module.")
+    if not isinstance(backbone, Adopted) or len(backbone.shape) != 3 or checkpoint.is_ours:
         return
-    origin, used, stated = backbone.origin, as_settings(backbone.prepare.settings), checkpoint.preprocessing()
-    if others := [setting for setting in as_settings(stated) if setting not in used]:
-        notice(f"{path} was trained with other preprocessing than this run's. To match it, add {' '.join(others)}.")
-    if "preprocessing" not in checkpoint.content:
-        if "transform_input" in origin.arguments:
-            used.append(f"+model.transform_input={str(origin.arguments['transform_input']).lower()}")
-        crops = backbone.prepare.crop == 1 and origin.preprocessing["crop"] < 1
+    if (origin := backbone.origin) is None:
         notice(
-            f"Assuming that {path} was deployed with {' '.join(used)}. Set these if it was not."
-            + f" {origin.library}'s own transform has model.crop={origin.preprocessing['crop']}." * crops
+            f"The model of {path} gets images in 0..1. If it needs them scaled or normalised, do that in its module."
         )
+        return
+    used = as_overrides(origin.preprocessing)
+    if "transform_input" in origin.arguments:
+        used.append(f"+model.transform_input={str(origin.arguments['transform_input']).lower()}")
+    cropped = origin.preprocessing["crop_mode"] == "center"
+    notice(
+        f"{path} gets its images with {' '.join(used)}."
+        + " They are cropped about the centre; model.crop_mode=squash model.crop=1 keeps them whole." * cropped
+    )
 
 
 def _announce_unused(checkpoint: Checkpoint, keys: Iterable[str]) -> None:

@@ -12,12 +12,13 @@ import torch
 from filelock import FileLock
 from torch import nn
 
-from mindgap.models.preparation import Preprocessing
+from mindgap.models.preparation import Preprocessing, checked, crop_for, from_settings
 from mindgap.store.identity import digest
-from mindgap.support.errors import UserError
+from mindgap.support.errors import OTHER_DATA, UserError
 from mindgap.support.process import leaving_environment, offline, replaced
 
 Arguments = dict[str, Any]
+_OF_PREPROCESSING = ("input_size", "crop", "crop_mode", "interpolation", "mean", "std")
 
 
 @dataclass(frozen=True)
@@ -25,59 +26,109 @@ class Origin:
     library: str
     name: str
     arguments: Arguments  # with these and `num_classes`, the library builds the same network
-    preprocessing: Preprocessing  # the library's own, at the chosen size
+    preprocessing: Preprocessing  # the library's own, but for what the settings say
 
 
-def timm_model(name: str, pretrained: bool, size: int | None, arguments: Arguments) -> tuple[nn.Module, Origin]:
+def library_preprocessing(library: str, name: str, settings: Arguments) -> Preprocessing:
+    """The library's own transform for its model `name`, but for what the model's `settings` say."""
+    usual = _timm_preprocessing(_timm_config(name, settings)) if library == "timm" else _torchvision_preprocessing(name)
+    return checked(usual | from_settings(settings))
+
+
+def _arguments(settings: Arguments) -> Arguments:
+    return {key: value for key, value in settings.items() if key not in _OF_PREPROCESSING}
+
+
+def timm_model(name: str, pretrained: bool, settings: Arguments) -> tuple[nn.Module, Origin]:
+    config, arguments = _timm_config(name, settings), _arguments(settings)
+    preprocessing = _timm_preprocessing(config) | from_settings(settings)
+    height, width = preprocessing["size"]
+    if config.get("fixed_input_size") and (height, width) != tuple(config["input_size"][1:]):
+        arguments = {"img_size": height if height == width else [height, width]} | arguments
+    module = _create_in_timm(name, pretrained, arguments)
+    if module.num_classes == 0 and "num_classes" not in arguments:  # weights such as DINO's come without a head
+        with torch.random.fork_rng([]):
+            module.reset_classifier(1000)
+    return module, Origin("timm", name, arguments, preprocessing)
+
+
+def _create_in_timm(name: str, pretrained: bool, arguments: Arguments) -> Any:
+    import timm
+
+    with fetching(name) if pretrained or ":" in name else nullcontext():
+        return timm.create_model(name, pretrained=pretrained, **arguments)
+
+
+def _timm_config(name: str, settings: Arguments) -> Arguments:
+    """The model's `pretrained_cfg`."""
     try:
         import timm
     except ImportError:
         raise UserError("model=timm needs timm: pip install timm.") from None
 
-    def create() -> Any:
-        with fetching(name) if pretrained or ":" in name else nullcontext():
-            return timm.create_model(name, pretrained=pretrained, **arguments)
-
-    # A name such as hf-hub:owner/model tells nothing until the model is built.
-    module = create() if ":" in name else None
-    usual = _timm_config(name) if module is None else module.pretrained_cfg
-    if size and usual.get("fixed_input_size") and (size, size) != tuple(usual["input_size"][1:]):
-        module, arguments = None, {"img_size": size} | arguments
-    module = create() if module is None else module
-    if module.num_classes == 0 and "num_classes" not in arguments:  # weights such as DINO's come without a head
-        with torch.random.fork_rng([]):
-            module.reset_classifier(1000)
-    expects = timm.data.resolve_model_data_config(module)
-    sides = [size, size] if size else list(expects["input_size"][1:])
-    usual = Preprocessing(size=sides, crop=expects["crop_pct"], mean=list(expects["mean"]), std=list(expects["std"]))
-    return module, Origin("timm", name, arguments, usual)
-
-
-def _timm_config(name: str) -> Arguments:
-    import timm
-
-    if not timm.is_model(name):
-        raise UserError(f"model.name={name}: timm has no such model. timm.list_models() names them.")
+    if ":" not in name and not timm.is_model(name):
+        raise UserError(f"model.name={name}: timm has no such model. timm.list_models() names them.{_if_foreign(name)}")
     architecture, _, tag = name.partition(".")
     try:
-        config = timm.models.get_pretrained_cfg(name)
+        config = None if ":" in name or "pretrained_cfg" in settings else timm.models.get_pretrained_cfg(name)
     except RuntimeError:
         tags = ", ".join(known.partition(".")[2] for known in timm.list_pretrained(f"{architecture}.*")) or "none"
         raise UserError(f"model.name={name}: {architecture} has no weights tagged {tag}. Its tags: {tags}.") from None
-    return config.to_dict() if config else {}
+    if config:
+        return config.to_dict() | (settings.get("pretrained_cfg_overlay") or {})
+    try:  # a name such as hf-hub:owner/model tells nothing until the model is built
+        with torch.random.fork_rng([]):
+            return _create_in_timm(name, False, _arguments(settings)).pretrained_cfg
+    except KeyError as error:  # its config.json names no architecture of timm's
+        raise UserError(f"model.name={name} is not a model of timm's. {OTHER_DATA}") from error
 
 
-def torchvision_model(name: str, pretrained: bool, size: int | None, arguments: Arguments) -> tuple[nn.Module, Origin]:
+def _timm_preprocessing(config: Arguments) -> Preprocessing:
+    import timm
+
+    own = timm.data.resolve_data_config(pretrained_cfg=config)
+    return Preprocessing(
+        size=list(own["input_size"][1:]),
+        crop=own["crop_pct"],
+        crop_mode=own["crop_mode"] if own["crop_mode"] in ("squash", "border") else "center",
+        interpolation=own["interpolation"],
+        mean=list(own["mean"]),
+        std=list(own["std"]),
+    )
+
+
+def _torchvision_preprocessing(name: str) -> Preprocessing:
     from torchvision import models
 
     if name not in models.list_models(models):
-        raise UserError(f"model.name={name}: torchvision has no such classifier. Its list_models() names them.")
-    weights = models.get_model_weights(name).DEFAULT
-    expects = weights.transforms()
-    size, is_vit = size or expects.crop_size[0], name.startswith("vit_")
-    arguments = ({"image_size": size} if is_vit else {}) | arguments
+        raise UserError(
+            f"model.name={name}: torchvision has no such classifier. Its list_models() names them.{_if_foreign(name)}"
+        )
+    own = models.get_model_weights(name).DEFAULT.transforms()
+    return Preprocessing(
+        size=[own.crop_size[0]] * 2,
+        crop=crop_for(own.crop_size[0], own.resize_size[0]),
+        crop_mode="center",
+        interpolation=own.interpolation.value,
+        mean=list(own.mean),
+        std=list(own.std),
+    )
+
+
+def _if_foreign(name: str) -> str:
+    """Neither library has a slash or a hyphen in a name, and nearly every name on Hugging Face has."""
+    return f" {OTHER_DATA}" if "/" in name or "-" in name else ""
+
+
+def torchvision_model(name: str, pretrained: bool, settings: Arguments) -> tuple[nn.Module, Origin]:
+    from torchvision import models
+
+    usual = _torchvision_preprocessing(name)
+    preprocessing, weights = usual | from_settings(settings), models.get_model_weights(name).DEFAULT
+    size, is_vit = preprocessing["size"][0], name.startswith("vit_")
+    arguments = ({"image_size": size} if is_vit else {}) | _arguments(settings)
     with fetching(name) if pretrained else nullcontext():
-        if pretrained and is_vit and size != expects.crop_size[0]:
+        if pretrained and is_vit and size != usual["size"][0]:
             module = models.get_model(name, **arguments)
             state = models.vision_transformer.interpolate_embeddings(size, module.patch_size, weights.get_state_dict())
             module.load_state_dict(state)
@@ -88,9 +139,7 @@ def torchvision_model(name: str, pretrained: bool, size: int | None, arguments: 
         arguments = {"transform_input": True} | arguments | {"aux_logits": False}
         module.aux_logits, module.transform_input = False, arguments["transform_input"]
         module.aux1 = module.aux2 = module.AuxLogits = None
-    crop = round(expects.crop_size[0] / expects.resize_size[0], 3)
-    usual = Preprocessing(size=[size, size], crop=min(crop, 1.0), mean=list(expects.mean), std=list(expects.std))
-    return module, Origin("torchvision", name, arguments, usual)
+    return module, Origin("torchvision", name, arguments, preprocessing)
 
 
 @contextmanager

@@ -53,9 +53,10 @@ class ResNet18(Backbone):
         super().__init__()
         if len(shape) != 3:
             raise UserError("model=resnet18 needs images, but the data are feature vectors. Use model=mlp.")
-        self.prepare = Prepare(shape, shape[1:], mean, std) if mean or std else None
+        self.prepare = Prepare(shape, {"mean": list(mean), "std": list(std)}) if mean or std else None
+        self.channels = len(mean) or shape[0]
         layers: OrderedDict[str, nn.Module] = OrderedDict()
-        layers["stem"] = nn.Sequential(_conv_norm(len(mean) or shape[0], width, 3), nn.ReLU(inplace=True))
+        layers["stem"] = nn.Sequential(_conv_norm(self.channels, width, 3), nn.ReLU(inplace=True))
         self.width = width
         for stage in range(4):
             inputs, self.width = self.width, width * 2**stage
@@ -67,7 +68,10 @@ class ResNet18(Backbone):
         return dict(self.layers.named_children())
 
     def forward(self, images: Tensor) -> Tensor:
-        return self.layers(self.prepare(images) if self.prepare else images).mean(dim=(2, 3))
+        images = self.prepare(images) if self.prepare else images
+        if images.shape[1] != self.channels:  # grey rows
+            images = images.expand(-1, self.channels, -1, -1)
+        return self.layers(images).mean(dim=(2, 3))
 
 
 def default_backbone(shape: Sequence[int]) -> Backbone:

@@ -3,11 +3,13 @@
 import os
 from collections.abc import Sequence
 from dataclasses import replace
+from functools import lru_cache
 from pathlib import Path
 
 from mindgap.config.arguments import expand_model
 from mindgap.config.composer import Composer, Request, Wishes
 from mindgap.config.settings import Settings
+from mindgap.run.inputs import library_of
 from mindgap.run.trust import require_harmless
 from mindgap.store.folder import RunFolder
 from mindgap.store.identity import Flat
@@ -16,7 +18,8 @@ from mindgap.support.errors import UserError
 
 
 def request_run(composer: Composer, typed: Sequence[str], inherited: Flat | None = None) -> Request:
-    """A run that starts from another has that one's model, unless the user chooses one."""
+    """A run that starts from another has that one's model, unless the user chooses one. A chosen model gets its
+    images as `init` states, but for what the user sets."""
     wishes = Wishes(expand_model(typed), inherited or {})
     folder = init_run(composer.peek(wishes, "init"))
     if folder and (earlier := folder.summary()):
@@ -26,7 +29,35 @@ def request_run(composer: Composer, typed: Sequence[str], inherited: Flat | None
             require_harmless({"model": model}, folder.path, "If you trust it, name its model yourself with model=...")
             own = {"model": choice if choice in composer.app.options("model") else "custom"}
             wishes = replace(wishes, inherited=own | {f"model.{k}": v for k, v in model.items()} | wishes.inherited)
-    return composer.request(wishes)
+            return composer.request(wishes)
+    request = composer.request(wishes)
+    stated = _stated_settings(request.settings)
+    return composer.request(replace(wishes, defaults=stated)) if stated else request
+
+
+def _stated_settings(settings: Settings) -> Flat:
+    """What the file that `init` names says of the preprocessing, as far as the model has settings for it."""
+    library, is_resnet = library_of(settings.model), settings.model["_target_"] == "mindgap.models.networks.ResNet18"
+    if settings.init is None or not (library or is_resnet):
+        return {}
+    path = init_files(settings)[0]
+    timm_name = settings.model["name"] if library == "timm" else None
+    stated = _stated_in(path, (path.stat().st_mtime_ns, path.stat().st_ctime_ns), timm_name)
+    return {f"model.{key}": value for key, value in stated.items() if library or key in ("mean", "std")}
+
+
+@lru_cache(maxsize=4)  # a sweep asks for each of its jobs
+def _stated_in(path: Path, _stamp: object, timm_name: str | None) -> Flat:
+    from mindgap.models.checkpoint_file import Checkpoint  # imports torch
+    from mindgap.models.libraries import library_preprocessing
+    from mindgap.models.preparation import as_settings
+    from mindgap.store.tensors import load_checkpoint
+
+    checkpoint = Checkpoint.of(path, load_checkpoint(path))
+    stated, trained_as = checkpoint.preprocessing(), checkpoint.model_name() or ""
+    if timm_name and trained_as.startswith(f"{timm_name}."):  # each tag has a transform of its own
+        stated = library_preprocessing("timm", trained_as, {}) | stated
+    return as_settings(stated)
 
 
 def init_description(init: str | None) -> Description | None:

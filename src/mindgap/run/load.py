@@ -35,7 +35,7 @@ def load_run(folder: Path, remedy: str | None) -> TrainedModel:
     model = stored_model(model | ({"pretrained": False} if "pretrained" in model else {}), saved)
     with leaving_random_state():  # building a network draws its weights
         facts = saved["shape"], saved["classes"], summary["head"], config["freeze"], saved.get("built_for")
-        network = build_network(model, *facts)
+        network = build_network(model, *facts, saved.get("framed", False))
         try:
             return TrainedModel(network, make(readout), saved)
         except RuntimeError as error:

@@ -10,21 +10,21 @@ import torch
 from torch import Tensor, nn
 
 from mindgap.config.parts import make
-from mindgap.config.settings import Node
+from mindgap.config.settings import Node, Settings
 from mindgap.data.examples import Examples
 from mindgap.methods.readouts import NearestClassMean, Readout
-from mindgap.models.adopted import Adopted, from_timm
-from mindgap.models.checkpoint_file import Checkpoint
+from mindgap.models.adopted import Adopted
+from mindgap.models.checkpoint_file import ANY_WEIGHTS, Checkpoint
 from mindgap.models.class_rows import load_rows, row_names
 from mindgap.models.classifier import Backbone, Classifier
 from mindgap.models.importer import import_weights
 from mindgap.models.libraries import obeying_offline
-from mindgap.models.preparation import as_settings, preprocessing
+from mindgap.models.preparation import Preprocessing, as_overrides, as_settings, from_settings, preprocessing
 from mindgap.models.weights import follow_layout, load_backbone, replacing_head
 from mindgap.run.earlier import init_description, init_files
+from mindgap.run.inputs import frames_files, library_of, reads_image_files
 from mindgap.run.plan import Plan
 from mindgap.run.trained import input_range, linear_form
-from mindgap.store.migrations import upgrade_model
 from mindgap.store.tensors import load_checkpoint, read_checkpoint
 from mindgap.support.console import notice
 from mindgap.support.errors import UserError
@@ -32,17 +32,22 @@ from mindgap.support.randomness import generator
 from mindgap.support.spreadsheet import read_text
 
 ROWS_AS_EVIDENCE = 128  # of the order of a head's rows
+_RESNETS = ("mindgap.models.networks.ResNet18", "mindgap.models.networks.default_backbone")
 _HEAD, _MEANS = (f"{kind.__module__}.{kind.__name__}" for kind in (Readout, NearestClassMean))
 
 
 def initial_network(plan: Plan, head: str) -> Classifier:
     settings, dataset = plan.settings, plan.sequence.dataset
     resumed = read_checkpoint(plan.checkpoint) if plan.checkpoint else {}
-    facts = resumed.get("facts", {}) | {"input_range": input_range(dataset.inputs)}
+    facts = {"framed": frames_files(settings)} | resumed.get("facts", {}) | {"input_range": input_range(dataset.inputs)}
+    # A ResNet takes grey rows in colour's place, so that it can learn from colour later on.
+    may_widen = settings.model["_target_"] in _RESNETS and dataset.inputs.ndim == 4 and dataset.inputs.shape[1] == 1
+    may_widen &= len(settings.model.get("mean") or ()) != 1
 
     def build(model: Node, built_for: int | None = None) -> Classifier:
         torch.manual_seed(settings.seed)  # the backbone is drawn first, so it is the same under either head
-        network = build_network(model, dataset.inputs.shape[1:], dataset.classes, head, settings.freeze, built_for)
+        shape = (facts.get("channels", dataset.inputs.shape[1]), *dataset.inputs.shape[2:])
+        network = build_network(model, shape, dataset.classes, head, settings.freeze, built_for, facts["framed"])
         network.facts = facts | network.facts
         return network
 
@@ -53,29 +58,42 @@ def initial_network(plan: Plan, head: str) -> Classifier:
     if not (files := init_files(settings)):
         if plan.steps[0] == 0:
             notice("The first task has 0 steps and there is no init, so it is scored with an untrained head.")
+        if may_widen and reads_image_files(settings) and not resumed:
+            facts["channels"] = 3
         return build(settings.model)
-    path, content = files[0], load_checkpoint(files[0])
-    names = _init_classes(settings.init_classes, dataset.classes)
-    if isinstance(content, dict) and "live_state_dict" in content:
-        saved = upgrade_model(content, path)
+    checkpoint = Checkpoint.of(files[0], load_checkpoint(files[0]))
+    saved, names = checkpoint.content, _init_classes(settings.init_classes, dataset.classes)
+    if may_widen and checkpoint.is_ours and saved["shape"][0] == 3:
+        facts["channels"] = 3
+    if "live_state_dict" in saved:
         names = saved["classes"] if names is None else names
         facts |= {"native_size": True} if saved.get("native_size") else {}
+        if "lineage" in plan.description:  # an update's rows join those of the run before it
+            facts |= {"framed": saved.get("framed", False), "preprocessing": saved.get("preprocessing", {})}
         network = build(stored_model(settings.model, facts), saved.get("built_for") or len(names))
-        _take_over(plan, network, saved, names, path)
+        _take_over(plan, network, saved, names, checkpoint.path)
     else:
-        checkpoint = Checkpoint.of(path, content)
         names = checkpoint.class_names() if names is None else names
         network = build(stored_model(settings.model, facts), len(names or ()))
-        import_weights(network, checkpoint, names, weights=settings.init_weights, examples=_evidence(plan, network))
+        weights = settings.init_weights or (ANY_WEIGHTS if resumed else None)
+        import_weights(network, checkpoint, names, weights=weights, examples=_evidence(plan, network))
+    if checkpoint.is_ours and not resumed:
+        _require_same_preprocessing(settings, network, checkpoint)
     return network
 
 
 def build_network(
-    node: Node, shape: Sequence[int], classes: list[str], head: str, freeze: bool = False, built_for: int | None = None
+    node: Node,
+    shape: Sequence[int],
+    classes: list[str],
+    head: str,
+    freeze: bool = False,
+    built_for: int | None = None,
+    framed: bool = False,
 ) -> Classifier:
     """A user's module that takes `num_classes` gets `built_for`, if its stored weights are for another number."""
     built_for = built_for or len(classes)
-    offered = {"shape": shape, "num_classes": built_for}
+    offered = {"shape": shape, "num_classes": built_for} | ({"framed": framed} if library_of(node) else {})
     with obeying_offline():
         module = make(node, **{key: offered[key] for key in _parameters(node) & offered.keys() - node.keys()})
     if not isinstance(module, nn.Module):
@@ -87,11 +105,27 @@ def build_network(
 
 
 def stored_model(node: Node, facts: Mapping[str, Any]) -> Node:
-    """The settings that build a model for stored weights: a library's without its own, and at the size it had."""
-    if not node["_target_"].startswith(Adopted.__module__):
+    """The settings that build a model for stored weights: a library's without its own, and fed as it was."""
+    if not (library := library_of(node)):
         return node
-    native = facts.get("native_size") and node["_target_"].endswith(from_timm.__name__)
-    return node | {"pretrained": False} | ({"img_size": None} if native else {})
+    given = {key: value for key, value in node.items() if value is not None}
+    native = facts.get("native_size") and library == "timm"
+    recorded = as_settings(facts.get("preprocessing", {}))
+    return node | recorded | given | {"pretrained": False} | ({"img_size": None} if native else {})
+
+
+def _require_same_preprocessing(settings: Settings, network: Classifier, checkpoint: Checkpoint) -> None:
+    """As the run or the export had, but for what the user has set."""
+    now, given = preprocessing(network), from_settings(settings.model)
+    keys = Preprocessing.__annotations__ if library_of(settings.model) else ("mean", "std")
+    lost: Any = {
+        k: v for k, v in checkpoint.preprocessing().items() if k in keys and k not in given and now.get(k) != v
+    }
+    if lost:
+        raise UserError(
+            f"{checkpoint.path} was trained with {' '.join(as_overrides(lost))}, and this run's model is not fed so. "
+            "Give it the same model and these settings."
+        )
 
 
 def _parameters(node: Node) -> set[str]:
@@ -115,12 +149,8 @@ def _evidence(plan: Plan, network: Classifier) -> Iterator[tuple[Tensor, Tensor]
     yield from train.chunks(np.sort(generator(0, "evidence").permutation(train.rows(1))[:ROWS_AS_EVIDENCE]))
 
 
-def _take_over(plan: Plan, network: Classifier, saved: dict[str, Any], names: list[str], path: Path) -> None:
+def _take_over(plan: Plan, network: Classifier, saved: Mapping[str, Any], names: list[str], path: Path) -> None:
     """From a run's `model.pt`."""
-    then, now = (as_settings(own) for own in (saved.get("preprocessing", {}), preprocessing(network)))
-    if "preprocessing" in saved and then != now:
-        had, has = (" ".join(own) or "no model.mean or model.std" for own in (then, now))
-        notice(f"{path} was trained with {had}, but this run has {has}. Give it the same model settings.")
     with replacing_head(network) as fresh_head:
         head = load_backbone(network, saved["state_dict"], path)
         fresh_head()
@@ -129,7 +159,7 @@ def _take_over(plan: Plan, network: Classifier, saved: dict[str, Any], names: li
             _go_on_from_what_was_served(plan, network, saved)
 
 
-def _go_on_from_what_was_served(plan: Plan, network: Classifier, saved: dict[str, Any]) -> None:
+def _go_on_from_what_was_served(plan: Plan, network: Classifier, saved: Mapping[str, Any]) -> None:
     """A run that answered by class means hands them on as the head, if the new run answers by its head."""
     earlier = init_description(plan.settings.init)
     if not earlier:

@@ -2,7 +2,7 @@
 
 import math
 import warnings
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -13,10 +13,11 @@ from torch import Tensor, nn
 
 from mindgap.data.decoding import as_array, read_image
 from mindgap.data.examples import chunk_rows
+from mindgap.data.framing import Framing
 from mindgap.data.pixels import to_fractions, whole_as_bytes
 from mindgap.methods.readouts import NearestClassMean, Readout
 from mindgap.models.classifier import Classifier, CosineHead, observing, unit_length
-from mindgap.models.preparation import preprocessing
+from mindgap.models.preparation import framing_of, preprocessing
 from mindgap.models.weights import follow_layout
 from mindgap.store.migrations import FORMAT
 from mindgap.store.tensors import save_tensors
@@ -29,9 +30,15 @@ def save_trained(
     path: Path, live: Classifier, read_out: Classifier, memory: tuple[Tensor, Tensor], shape: Sequence[int]
 ) -> None:
     """`read_out` is the network that the run predicts with: `live` itself, or its average."""
-    content = {"format": FORMAT, "classes": live.classes, "shape": list(shape), "memory": [m.cpu() for m in memory]}
+    shape = [live.facts.get("channels", shape[0]), *shape[1:]]
+    content = {"format": FORMAT, "classes": live.classes, "shape": shape, "memory": [m.cpu() for m in memory]}
     content |= live.facts | {"preprocessing": preprocessing(live)}
     save_tensors(path, content | {"state_dict": read_out.settled_state(), "live_state_dict": live.settled_state()})
+
+
+def file_framing(saved: Mapping[str, Any]) -> Framing | None:
+    """How an image file becomes a row for the model in this `model.pt`."""
+    return framing_of(saved.get("preprocessing", {}), None if saved.get("framed") else saved["shape"][1:])
 
 
 def input_range(inputs: np.ndarray) -> list[float]:
@@ -67,6 +74,7 @@ class TrainedModel(nn.Module):
         self.classes: list[str] = saved["classes"]
         self.shape: tuple[int, ...] = tuple(saved["shape"])
         self.input_range: list[float] | None = saved["input_range"]
+        self.framing = file_framing(saved)
         self.register_buffer("features", saved["memory"][0])
         self.register_buffer("labels", saved["memory"][1])
         self.eval()
@@ -77,7 +85,8 @@ class TrainedModel(nn.Module):
         return self.readout.fit(self.network, self.features, self.labels)(features)
 
     def as_floats(self, inputs: Tensor) -> Tensor:
-        return (to_fractions(inputs) if self._takes_fractions else inputs).float()
+        floats = (to_fractions(inputs) if self._takes_fractions else inputs).float()
+        return floats.repeat(1, 3, 1, 1) if self._are_grey_for_colour(floats.shape) else floats
 
     @property
     def chunk_rows(self) -> int:
@@ -119,7 +128,13 @@ class TrainedModel(nn.Module):
             return np.asarray(item)
         if len(self.shape) != 3:
             raise UserError(f"The model takes vectors of {self.shape[0]} numbers, not images.")
-        return as_array(item if isinstance(item, Image.Image) else read_image(Path(item)), self.shape)
+        if isinstance(item, Image.Image):
+            return as_array(item, self.shape, self.framing)
+        image = read_image(Path(item))
+        try:
+            return as_array(image, self.shape, self.framing)
+        except UserError as error:
+            raise UserError(f"{item}: {error}") from error
 
     def _as_images(self, images: np.ndarray) -> np.ndarray:
         images = images[:, None] if images.ndim == 3 and self.shape[0] == 1 else images
@@ -127,8 +142,11 @@ class TrainedModel(nn.Module):
             images = images.transpose(0, 3, 1, 2)
         return whole_as_bytes(images) if self._takes_fractions else images
 
+    def _are_grey_for_colour(self, shape: Sequence[int]) -> bool:
+        return len(self.shape) == 3 and self.shape[0] == 3 and tuple(shape[1:]) == (1, *self.shape[1:])
+
     def _require_shape(self, shape: Sequence[int]) -> None:
-        if tuple(shape[1:]) != self.shape:
+        if tuple(shape[1:]) != self.shape and not self._are_grey_for_colour(shape):
             raise UserError(f"The model takes a batch of shape (N, {str(self.shape)[1:]}, not {tuple(shape)}.")
 
     def _warn_of_another_scale(self, inputs: np.ndarray) -> None:

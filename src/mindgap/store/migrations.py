@@ -34,6 +34,8 @@ _IMPLIED: Stored = {
     "compile": False,
     "eval": {"final_test": False, "follow": False},
 }
+# Up to format 2, timm's and torchvision's models got their images so, whatever their library does.
+_STRETCHED: Stored = {"crop": 1.0, "crop_mode": "stretch", "interpolation": "bilinear"}
 _FROM_ROWS = ("negative_flips", "flips_per_switch", "final_test_acc")  # the metrics that a history does not give
 
 
@@ -56,6 +58,8 @@ def upgrade_description(run: Stored, history: Callable[[Stored], list[Row]]) -> 
             run |= {"split": "shuffled", "head": "cosine" if cosine else "linear"}
         if _damped_a_rescaled_gradient(config):
             config["precondition"]["on_gradient"] = True
+        if config["model"]["_target_"].endswith(("adopted.from_timm", "adopted.from_torchvision")):
+            config["model"] |= {key: value for key, value in _STRETCHED.items() if config["model"].get(key) is None}
         run["defaults"] = _harmless_defaults(run) | ({} if "status" in run else _defaults_to_go_on(run))
         if "status" in run and run["format"] == 1 and _is_narrow_resnet_on_cpu(run):
             run["fingerprints"]["fault"] = "gradients"
@@ -71,6 +75,18 @@ def upgrade_model(saved: Stored, path: Path) -> Stored:
     if saved.pop("built_by", saved["format"]) == 1:
         saved["native_size"] = True
     saved.setdefault("input_range", [0.0, 1.0] if len(saved["shape"]) == 3 else None)
+    return _with_preprocessing(saved)
+
+
+def upgrade_export(facts: Stored, path: Path) -> Stored:
+    """The metadata of an exported file."""
+    check_format(facts, path)
+    return _with_preprocessing(facts)
+
+
+def _with_preprocessing(saved: Stored) -> Stored:
+    if saved["format"] < 3 and (saved["format"] == 1 or saved.get("preprocessing")):
+        saved["preprocessing"] = _STRETCHED | saved.get("preprocessing", {})
     return saved
 
 
@@ -117,6 +133,8 @@ def _harmless_defaults(run: Stored) -> Stored:
 
 def _defaults_to_go_on(run: Stored) -> Stored:
     defaults = {"data.unseen": True, "data.split": run["split"], "scores_trained_rows": True} | _recipe_then(run)
+    if (model := run["config"]["model"]).get("crop_mode") == "stretch":
+        defaults |= {f"model.{key}": model[key] for key in _STRETCHED}
     return defaults | ({"precondition.on_gradient": True} if run["config"]["precondition"].get("on_gradient") else {})
 
 
