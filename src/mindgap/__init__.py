@@ -26,7 +26,7 @@ if TYPE_CHECKING:
     from mindgap.support.errors import Diverged as Diverged
     from mindgap.support.errors import UserError as UserError
 
-__version__ = "0.2.0"
+__version__ = "0.3.0"
 # Imported on first use, so that the command line and reports do not wait for torch.
 _HOMES = {
     "TrainerWatcher": "loops.huggingface",

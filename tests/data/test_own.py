@@ -229,9 +229,9 @@ def test_bad_arrays(arrays, cause, tmp_path, load):
 
 def test_a_batch_for_an_existing_model(tmp_path, load):
     write_images(tmp_path / "data", ["cat"])
-    batch = load("data", shape=(1, 6, 4))
+    batch = load("data", shape=(3, 6, 4))
     assert batch.classes == ["cat"]
-    assert np.array_equal(batch.inputs[2], as_array(read_image(tmp_path / "data/cat/2.png"), (1, 6, 4)))
+    assert np.array_equal(batch.inputs[2], as_array(read_image(tmp_path / "data/cat/2.png"), (3, 6, 4)))
 
 
 def test_names_that_look_alike_are_one_class(tmp_path, load):

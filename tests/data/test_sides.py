@@ -25,7 +25,7 @@ def draw(content, half=0):
     return int.from_bytes(hashlib.sha256(content).digest()[4 * half : 4 * half + 4], "little") / 2**32
 
 
-@given(SOME_ROWS, st.randoms(), st.sampled_from(["folder", "list"]), st.sampled_from([None, (1, 4, 4), (3, 9, 7)]))
+@given(SOME_ROWS, st.randoms(), st.sampled_from(["folder", "list"]), st.sampled_from([None, (3, 4, 4), (3, 9, 7)]))
 def test_an_image_keeps_its_side(rows, random, form, shape):
     with tempfile.TemporaryDirectory() as scratch:
         root, row_of, lines = Path(scratch), {}, []

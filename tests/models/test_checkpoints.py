@@ -211,10 +211,18 @@ def test_preprocessing_is_announced(capsys):
 
 
 @pytest.mark.parametrize(("body", "head"), [("", "2.1."), ("backbone.", "classifier.")])
-def test_a_head_that_fine_tuning_added(body, head, capsys):
+def test_a_head_that_fine_tuning_added(body, head):
+    module, name = net(), body.strip(".") or "."
+    with pytest.raises(UserError, match=f"has {head}weight, {head}bias beside .* its head, .* init_weights={name}"):
+        loaded(prefixed(module[:2], body) | prefixed(module[2], head))
+    assert torch.equal(loaded(None, weights=name)(INPUTS), module(INPUTS))
+
+
+def test_weights_beside_the_model_are_left_out_only_on_request():
     module = net()
-    assert torch.equal(loaded(prefixed(module[:2], body) | prefixed(module[2], head))(INPUTS), module(INPUTS))
-    assert f"Assuming that {head[:-1]} in" in capsys.readouterr().err
+    with pytest.raises(UserError, match=r"has scale\.mean beside .* no part .* init_weights=net\."):
+        loaded(prefixed(module, "net.") | {"scale.mean": torch.ones(6), "criterion.weight": torch.ones(3)})
+    assert torch.equal(loaded(None, weights="net")(INPUTS), module(INPUTS))
 
 
 def test_a_single_logit(capsys):

@@ -117,7 +117,7 @@ def test_a_stabilizer_goes_on_in_the_middle_of_its_task(expected):
 
 def test_an_export_is_adopted_with_the_runs_answers():
     data = cases.RESNET.replace("photos", "week3")
-    train(f"{data} init=exports/w2.safetensors steps=0", "adopted")
+    train(f"{data} init=exports/w2.safetensors steps=0 data.unseen=true", "adopted")
     rows = pd.read_csv("adopted/predictions.csv")
     assert rows["after"].tolist() == mindgap.load("runs/w2").predict([f"week3/{row}" for row in rows["row"]])
 

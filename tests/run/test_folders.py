@@ -86,13 +86,13 @@ def test_a_history_cut_anywhere_is_noticed(train, refusal):
 
 def test_users_data_are_scored_exactly(train):
     labels = np.arange(10_000) % 2
-    np.savez("rows", x_train=np.eye(2)[labels[:40]], y_train=labels[:40], x_test=np.eye(2)[labels], y_test=labels)
+    np.savez("rows", x_train=np.eye(2)[labels[:40]], y_train=labels[:40], x_test=np.eye(2)[labels] / 2, y_test=labels)
     assert train("benchmark=folder", "data.path=rows.npz", "tasks=1").summary["eval_path"] == "plain"
 
 
 def test_a_lone_row_under_batchnorm_is_refused_before_training(refusal):
     labels = np.array([0] * 9 + [1])
-    np.savez("rows", x_train=np.eye(2)[labels], y_train=labels, x_test=np.eye(2), y_test=[0, 1])
+    np.savez("rows", x_train=np.eye(2)[labels], y_train=labels, x_test=np.eye(2) / 2, y_test=[0, 1])
     model = [*PLUGINS, "model._target_=faults.Net", "+model.inputs=2", "strategy=finetune", "benchmark.task_count=2"]
     assert "one training row" in refusal("train", *Finished.small(*model, "benchmark=folder", "data.path=rows.npz"))
 

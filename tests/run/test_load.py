@@ -50,10 +50,10 @@ def test_predict_reads_arrays_as_the_run_did(shape, scale, train):
     whatever_else_is_in_the_batch()
 
 
-def test_predict_warns_of_inputs_on_another_scale(train):
+def test_predict_refuses_inputs_on_another_scale(train):
     data, rows = write_rows("data", list("abc"), (3, 5, 5), lambda x: (x * 255).astype(np.uint8))
     model = mindgap.load(train(*data).folder)
-    with pytest.warns(UserWarning, match="normalised already"):
+    with pytest.raises(mindgap.UserError, match="normalised already"):
         model.predict(torch.from_numpy((rows / 255 - 0.45) / 0.225))
     with pytest.raises(mindgap.UserError, match="not finite"):
         model.predict(rows * np.nan)

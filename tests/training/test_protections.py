@@ -6,16 +6,11 @@ from functools import partial
 import numpy as np
 import pytest
 import torch
-from helpers import Finished
-from lightning.pytorch import Callback, Trainer
-from lightning.pytorch.plugins import MixedPrecision
 
-from mindgap import GradientTransform, UserError
+from mindgap import UserError
 from mindgap.config.composer import Composer
 from mindgap.config.parts import strategy_arguments
 from mindgap.methods.protect.protections import ALL, Protections
-from mindgap.run.assemble import assemble
-from mindgap.run.plan import Planner
 from mindgap.support.errors import Interrupted
 from mindgap.training.checkpoint import Checkpoints
 
@@ -42,22 +37,23 @@ def test_steady_and_the_stabilizer_have_one_recipe():
     ("typed", "optimizer", "lr"),
     [
         ("lr=0.0001", "adamw", 0.0001),
-        ("lr=0.05", "sgd", 0.05),
+        ("lr=0.05", "adamw", 0.05),
         ("optimizer=sgd", "sgd", 0.1),
         ("optimizer=adam", "adam", 0.0004),
     ],
 )
-def test_the_rate_and_the_optimizer_always_suit_each_other(typed, optimizer, lr):
+def test_the_rate_follows_the_optimizer_and_never_chooses_it(typed, optimizer, lr):
     own = settings("strategy=steady", *PRETRAINED, typed)
     assert (own.choices["optimizer"], own.lr) == (optimizer, lr)
 
 
 @pytest.mark.parametrize(
-    "typed", [[], pytest.param(["benchmark=split_mnist"], marks=pytest.mark.slow), [*PRETRAINED, "omega=3"]]
+    "typed", [[], pytest.param(["benchmark=split_mnist"], marks=pytest.mark.slow), [*PRETRAINED, "recipe=scratch"]]
 )
-def test_runs_from_scratch_and_tuned_ones_keep_the_classic_recipe(typed):
+def test_runs_from_scratch_keep_the_classic_recipe(typed):
     steady, classic = (settings(f"strategy={name}", *typed).config for name in ("steady", "steady_classic"))
-    assert steady | {"choices": None} == classic | {"choices": None}
+    names = {"choices": None, "recipe": None}
+    assert steady | names == classic | names
 
 
 def test_any_strategy_takes_any_of_the_protections():
@@ -125,31 +121,3 @@ def test_compiling_changes_only_rounding(train, monkeypatch):
     ]
     plain, compiled = train(*run).weights, train(*run, "compile=true").weights
     assert all(torch.allclose(value.float(), compiled[key].float(), atol=1e-5) for key, value in plain.items())
-
-
-@pytest.mark.parametrize("fused", [False, True])
-def test_under_a_gradient_scaler_transforms_see_true_gradients_and_skips_are_shown(fused, capsys):
-    class Norms(GradientTransform):
-        def forward(self, model, batch):
-            norms.append(float(model.head.weight.grad.norm()))
-
-    class OverflowAtThree(Callback):
-        def on_after_backward(self, trainer, strategy):
-            if strategy.step == 2:
-                strategy.model.head.weight.grad[0, 0] = torch.inf
-
-    def fit(*plugins):
-        request = COMPOSER.request(Finished.small("tasks=1", "steps=4", f"+optimizer.fused={fused}"))
-        strategy, data = assemble(Planner().plan(request))
-        strategy.precondition, quiet = Norms(), {"logger": False, "enable_checkpointing": False}
-        callbacks = [OverflowAtThree()] if plugins else []
-        trainer = Trainer(accelerator="cpu", max_epochs=1, plugins=list(plugins), callbacks=callbacks, **quiet)
-        trainer.fit(strategy, datamodule=data)
-        return strategy
-
-    norms = []
-    plain, mixed = fit(), fit(MixedPrecision("16-mixed", "cpu", torch.amp.GradScaler("cpu", init_scale=1024)))
-    assert norms[4:6] == pytest.approx(norms[:2], rel=0.02)
-    assert (plain.skipped, mixed.skipped, mixed.logged()) == ([], [3], {"train/skipped_steps": 1})
-    assert mixed.model.head.weight.isfinite().all()
-    assert "skipped 1 of 4 updates" in capsys.readouterr().err

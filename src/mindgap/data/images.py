@@ -16,7 +16,7 @@ from mindgap.data.cache import Built, cached
 from mindgap.data.dataset import Dataset
 from mindgap.data.decoding import as_array, full_scale, image_key, is_deep, opened, read_header
 from mindgap.data.framing import Framing
-from mindgap.data.labels import encode_classes, encode_tasks, spellings, used_splits
+from mindgap.data.labels import encode_classes, encode_tasks, readable, spellings, used_splits
 from mindgap.data.listing.tree import MAX_IMAGES, Item
 from mindgap.data.pixels import check_brightness
 from mindgap.store.identity import digest
@@ -88,7 +88,7 @@ def to_dataset(items: list[Item], source: Path, root: Path, decoding: Decoding, 
 def _names(files: list[str], folder: Path) -> list[str]:
     """Paths from `folder` on, with forward slashes. A file elsewhere keeps its whole path."""
     prefix = os.path.join(os.path.normpath(folder), "")
-    return [file.removeprefix(prefix).replace(os.sep, "/") for file in files]
+    return [readable(file.removeprefix(prefix)).replace(os.sep, "/") for file in files]
 
 
 def _cached_images(

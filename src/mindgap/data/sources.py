@@ -16,7 +16,7 @@ from mindgap.data.readers.clrs import load_clrs
 from mindgap.data.readers.mini_imagenet import load_mini_imagenet
 from mindgap.data.readers.mnist import load_mnist, load_sample
 from mindgap.support.console import notice
-from mindgap.support.errors import UserError
+from mindgap.support.errors import OTHER_DATA, UserError
 
 SOURCES = ("mnist", "cifar100", "mini_imagenet", "clrs", "folder")
 
@@ -77,7 +77,7 @@ def _load_own(
             notice(f"data.columns applies to lists, so it is not used for {path}.")
         return load_arrays(path, 1 if decoding.shape else 2, as_spelled)
     if not path.is_dir() and path.suffix.lower() not in TABLES:
-        raise UserError(f"data.path: {path} is not {accepted}.")
+        raise UserError(f"data.path: {path} is not {accepted}. {OTHER_DATA}")
     if decoding.shape and len(decoding.shape) != 3:
         raise UserError(f"{path} gives images, but the model takes feature vectors. Give it an .npz file.")
     return to_dataset(list_rows(path, columns, resplit), path, root, decoding, as_spelled)

@@ -20,7 +20,7 @@ _FIXED = (
     "hydra.run.dir",
     "hydra.mode",
 )
-_FIXED_DATA = ("data.path", "data.image_size", "data.validation", "data.split")
+_FIXED_DATA = ("data.path", "data.image_size", "data.validation")
 _ALWAYS = (
     "batch_size",
     "replay_size",

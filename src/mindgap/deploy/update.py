@@ -48,6 +48,7 @@ def _rows(run: RunFolder, earlier: Summary, data: Path, settings: Data) -> tuple
         data_root(settings.root),
         data,
         test_share=settings.test_share,
+        resplit=settings.split is not None,
         columns={role: str(heading) for role, heading in (settings.columns or {}).items()},
         shape=shape,
         framing=file_framing(saved),
@@ -98,4 +99,6 @@ def _request(
         request = composer.request(replace(request.wishes, defaults=defaults))
     if not isinstance(steps := request.settings.steps, int) or not steps:
         raise UserError(f"steps={steps}: an update learns one task, so give one whole number ≥ 1.")
+    if request.settings.data.split == "shuffled" and "data.split" in given:
+        raise UserError("data.split=shuffled: an update keeps each row on its side, so only stable is allowed.")
     return request.changed(steps=[*[0] * len(earlier["steps"]), steps])

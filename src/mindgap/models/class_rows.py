@@ -39,7 +39,7 @@ def row_names(
     """The class of each row. A head with a single logit becomes one with two rows."""
     if len(head) == 1 and len(names or network.classes) == 2 and "head.weight" in head.rows:
         head.rows = {key: torch.cat([-values, values]) / 2 for key, values in head.rows.items()}
-        notice(f"{path} has a single logit. Assuming that it is positive for the second class.")
+        notice(f"{path} has a single logit, which is positive for the second class.")
     if names is None and not all(name.isdecimal() for name in network.classes):
         raise UserError(
             f"{path} does not say which class each of its {len(head)} head rows is. Add init_classes=[a,b,...] or a "

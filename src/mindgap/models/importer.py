@@ -25,6 +25,8 @@ from mindgap.models.weights import (
 from mindgap.support.console import notice
 from mindgap.support.errors import UserError
 
+_UNUSED = "they play no part in its predictions"
+
 
 def import_weights(
     network: Classifier,
@@ -79,7 +81,7 @@ def _load_module(
             head = _load_body(module, width, checkpoint, choice, [*layers, *idle], names, match)
             return head or _outputs_as_scores(backbone, network.classes, names)
         refuse_unused(checkpoint.path, [key for key in match.inside if not has_key(module, key)])
-        _announce_unused(checkpoint, match.outside)
+        _require_chosen(checkpoint, match, choice, match.outside, _UNUSED)
         require_finite(checkpoint.path, match.inside, needed)
         _load_resized(checkpoint, module, match.inside, of_head)
     return _checked_head(network, backbone, checkpoint)
@@ -113,11 +115,11 @@ def _load_body(
     weight, bias = left.get(f"{layer}.weight"), left.get(f"{layer}.bias")
     if weight is None or weight.shape[1:] != (width,) or len(left) != 1 + (bias is not None):
         refuse_unused(checkpoint.path, spare, " If they are only its head, init_classes=[] starts a new one.")
-        _announce_unused(checkpoint, left)
+        _require_chosen(checkpoint, match, choice, left, _UNUSED)
         return None
     require_finite(checkpoint.path, left, {})
     if layer != "head" or "exported_by" not in checkpoint.content:
-        notice(f"Assuming that {layer} in {checkpoint.path} is the head, and gets the model's features as they are.")
+        _require_chosen(checkpoint, match, choice, left, "they are its head, and get the model's features as they are")
     bias = torch.zeros(len(weight)) if bias is None else bias
     return StoredHead({"head.weight": weight.float(), "head.bias": bias.float()})
 
@@ -178,6 +180,10 @@ def _announce_preprocessing(network: Classifier, checkpoint: Checkpoint) -> None
     )
 
 
-def _announce_unused(checkpoint: Checkpoint, keys: Iterable[str]) -> None:
-    if unused := [key for key in keys if not NEVER_PREDICTS.search(key)]:
-        notice(f"Assuming that {some(unused)} in {checkpoint.path} play no part in its predictions.")
+def _require_chosen(checkpoint: Checkpoint, match: Match, choice: str | None, keys: Iterable[str], case: str) -> None:
+    """What weights beside the model's did is in code that the file does not hold, so only the user can say."""
+    if choice is None and (beside := [key for key in keys if not NEVER_PREDICTS.search(key)]):
+        raise UserError(
+            f"{checkpoint.path} has {some(beside)} beside the model's weights. If {case}, add "
+            f"init_weights={match.name or '.'}. Otherwise name the whole deployed module with model._target_."
+        )

@@ -11,6 +11,7 @@ import numpy as np
 
 from mindgap.config.composer import Composer, Request
 from mindgap.config.settings import Settings, read_settings
+from mindgap.data.labels import readable
 from mindgap.data.tasks import TaskSequence, cut_into_tasks
 from mindgap.run import fingerprints
 from mindgap.run.earlier import init_files, init_run
@@ -43,7 +44,7 @@ class Plan:
 
 
 def task_name(data: Path) -> str:
-    return data.name if data.is_dir() else data.stem
+    return readable(data.name if data.is_dir() else data.stem)
 
 
 def plan_of(request: Request, sequence: TaskSequence, data_fingerprint: str, split: str) -> Plan:

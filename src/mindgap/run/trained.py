@@ -1,7 +1,6 @@
 """A finished run's model: `model.pt`, and the module that it loads as."""
 
 import math
-import warnings
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -120,7 +119,7 @@ class TrainedModel(nn.Module):
         self._require_shape(inputs.shape)
         if not np.isfinite(inputs).all():
             raise UserError("The inputs have a value that is not finite.")
-        self._warn_of_another_scale(inputs)
+        self._check_scale(inputs)
         return torch.from_numpy(np.array(inputs, np.uint8 if inputs.dtype == np.uint8 else np.float32))
 
     def _as_row(self, item: Any) -> np.ndarray:
@@ -149,17 +148,16 @@ class TrainedModel(nn.Module):
         if tuple(shape[1:]) != self.shape and not self._are_grey_for_colour(shape):
             raise UserError(f"The model takes a batch of shape (N, {str(self.shape)[1:]}, not {tuple(shape)}.")
 
-    def _warn_of_another_scale(self, inputs: np.ndarray) -> None:
+    def _check_scale(self, inputs: np.ndarray) -> None:
         if self.input_range is None:
             return
         (low, high), extremes = self.input_range, np.array([inputs.min(), inputs.max()])
         least, most = map(float, to_fractions(extremes) if self._takes_fractions else extremes)
-        span = high - low
-        slack = span / 4 if len(self.shape) == 3 else span  # bicubic resizing overshoots, and vectors have outliers
-        too_faint = len(self.shape) == 3 and most - least < span / 100 and most > least
-        if least < low - slack or most > high + slack or (too_faint and not self._takes_fractions):
-            warnings.warn(
+        span, are_images = high - low, len(self.shape) == 3
+        slack = span / 4 if are_images else span  # bicubic resizing overshoots, and vectors have outliers
+        too_faint = are_images and not self._takes_fractions and 0 < most - least < span / 100
+        if least < low - slack or most > high + slack or too_faint:
+            raise UserError(
                 f"These inputs lie in {least:.3g}..{most:.3g}, but the run's lay in {low:.3g}..{high:.3g}. Pass them "
-                "as the run's data were: if they are normalised already, the answers will be wrong.",
-                stacklevel=4,
+                "as the run's data were, not normalised already. To score them as they are, call the model itself."
             )

@@ -61,9 +61,8 @@ def upgrade_description(run: Stored, history: Callable[[Stored], list[Row]]) -> 
         if config["model"]["_target_"].endswith(("adopted.from_timm", "adopted.from_torchvision")):
             config["model"] |= {key: value for key, value in _STRETCHED.items() if config["model"].get(key) is None}
         run["defaults"] = _harmless_defaults(run) | ({} if "status" in run else _defaults_to_go_on(run))
-        if "status" in run and run["format"] == 1 and _is_narrow_resnet_on_cpu(run):
-            run["fingerprints"]["fault"] = "gradients"
-            run["notes"] = [*run.get("notes", ()), "Version 0.1 could get this narrow ResNet's gradients wrong."]
+        if "status" in run and (fault := _fault(run)):
+            run["fingerprints"]["fault"], run["notes"] = fault, [*run.get("notes", ()), fault]
     if "by_readout" in run:
         _add_metrics(run, history)
     return run
@@ -143,9 +142,15 @@ def _damped_a_rescaled_gradient(config: Stored) -> bool:
     return ".lpr." in config["precondition"]["_target_"] and config["optimizer"]["_target_"] != "torch.optim.SGD"
 
 
-def _is_narrow_resnet_on_cpu(run: Stored) -> bool:
-    model = run["config"]["model"]
-    return model["_target_"].endswith("networks.ResNet18") and model.get("width", 20) < 8 and run.get("device") == "cpu"
+def _fault(run: Stored) -> str | None:
+    """What a later fix would change of this finished run's results. Such a run opens, but is not reused."""
+    config, model = run["config"], run["config"]["model"]
+    is_narrow = model["_target_"].endswith("networks.ResNet18") and model.get("width", 20) < 8
+    if run["format"] == 1 and is_narrow and run.get("device") == "cpu":
+        return "Version 0.1 could get this narrow ResNet's gradients wrong."
+    if config.get("precision") == "16-mixed":
+        return "Before version 0.3, a step whose gradient overflowed in 16-mixed was skipped."
+    return None
 
 
 def _recipe_then(run: Stored) -> Stored:
