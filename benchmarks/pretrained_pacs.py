@@ -75,16 +75,17 @@ def fit_pacs(tasks, steps, overrides, look=None, weights=None):
 
     common = ["benchmark=folder", "benchmark.cut=given", "model=timm/resnet18.a1_in1k", "model.input_size=64"]
     common += [f"batch_size={BATCH}", f"replay_size={BATCH}", "memory_size=300", "precision=bf16-mixed"]
-    settings = Composer().request([*common, "accelerator=cpu", "+optimizer.fused=true", *overrides]).settings
+    common += ["model.crop_mode=squash", "model.crop=1"]  # the images are whole, and have that size already
+    request = Composer().request([*common, "accelerator=cpu", "+optimizer.fused=true", *overrides])
     dataset = Dataset(*pacs()[:2], classes=list("1234567"))
     sequence = TaskSequence(dataset, [Task(str(own), pacs_rows(own, 0), pacs_rows(own, 1)) for own in tasks], False)
-    strategy, data = assemble(Plan(settings, sequence, {"steps": steps}, []))
+    strategy, data = assemble(Plan(request, sequence, {"steps": steps}, []))
     for network in filter(None, (strategy.model, strategy.averaged)):
         network.load_state_dict(weights or network.state_dict())
         network.to(memory_format=torch.channels_last)
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")
-        make_trainer(settings, [Looks()] if look else []).fit(strategy, datamodule=data)
+        make_trainer(request.settings, [Looks()] if look else []).fit(strategy, datamodule=data)
     return strategy.model
 
 

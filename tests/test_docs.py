@@ -100,7 +100,7 @@ def stand_ins(digits, monkeypatch, no_figures):
     shutil.copy(photos[0], "cat.jpg")
     np.savez("vectors.npz", x=rng.random((200, 784), np.float32), y=np.arange(200) % 10)
 
-    for week in ("weeks", *(f"arrivals/w{number}" for number in range(1, 5))):
+    for week in ("weeks/train", "weeks/test", *(f"arrivals/w{number}" for number in range(1, 5))):
         write_week(week, count=10)
     torch.save(timm.create_model(TINY_TIMM, num_classes=3).state_dict(), "deployed.pt")
 

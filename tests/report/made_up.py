@@ -10,7 +10,7 @@ from mindgap.config.composer import Composer
 from mindgap.data.timeline import Timeline
 from mindgap.metrics.history import Row
 from mindgap.store.predictions import Prediction
-from mindgap.store.record import Record
+from mindgap.store.record import Look, Record
 from mindgap.store.summary import describe
 from mindgap.support.files import write_json
 
@@ -89,8 +89,9 @@ def write_update(folder, lineage, names, before, after, dip=0, **state):
     was_right, is_right = [rows < count for count in before], [rows >= 100 - count for count in after]
     if lineage:
         record.history[:0] = [Row(0, len(names) - 1, len(names), name, before[-1], 100) for name in record.readouts]
-        record.end_task(len(names) - 1, dict.fromkeys(record.readouts, np.concatenate(was_right[:-1])))
-        record.end_task(len(names), dict.fromkeys(record.readouts, np.concatenate(is_right)))
+        for task, flags in ((len(names) - 1, was_right), (len(names), is_right)):
+            answers = dict.fromkeys(record.readouts, [own.astype(int) for own in flags])
+            record.end_task(Look(0, task, [np.ones(100, int)] * len(names), answers))
     record.predictions = [
         Prediction(task, str(row), "cat", *("cat" if flags[row] else "dog" for flags in both))
         for task, both in enumerate(zip(was_right, is_right, strict=True), start=1)

@@ -147,10 +147,8 @@ def group(runs: Iterable[FoundRun]) -> tuple[list[Block], list[str]]:
 def _describe(summary: Summary) -> tuple[Flat, Flat]:
     own = {key: value for key, value in identity(summary).items() if not under(key, _SHOWN_APART)}
     if summary["benchmark"] == OWN_LOOP:
-        config = flatten(summary["config"])
-        own |= {
-            k: v for k, v in config.items() if k not in own and v is not None and not under(k, ("seed", *INCIDENTAL))
-        }
+        config, apart = flatten(summary["config"]), ("seed", "eval.follow", *INCIDENTAL)
+        own |= {k: v for k, v in config.items() if k not in own and v is not None and not under(k, apart)}
         own = {f"config.{key}" if key in _TAKEN else key: value for key, value in own.items()}
     values = {_INPUT_NAMES.get(key, key): value for key, value in own.items()}
     values |= {"benchmark": summary["benchmark"], "steps": summary["steps"]}
