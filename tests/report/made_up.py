@@ -90,7 +90,7 @@ def write_update(folder, lineage, names, before, after, dip=0, **state):
     if lineage:
         record.history[:0] = [Row(0, len(names) - 1, len(names), name, before[-1], 100) for name in record.readouts]
         for task, flags in ((len(names) - 1, was_right), (len(names), is_right)):
-            answers = dict.fromkeys(record.readouts, [own.astype(int) for own in flags])
+            answers = {key: [own.astype(int) for own in flags] for key in record.readouts}
             record.end_task(Look(0, task, [np.ones(100, int)] * len(names), answers))
     record.predictions = [
         Prediction(task, str(row), "cat", *("cat" if flags[row] else "dog" for flags in both))
