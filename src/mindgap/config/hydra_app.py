@@ -191,7 +191,7 @@ def quoted(text: str) -> str:
 def resolving(cfg: DictConfig, one_line: bool = True) -> Iterator[None]:
     """Let `${hydra:...}` refer to `cfg`, as it would inside the job."""
     holder, previous = HydraConfig.instance(), HydraConfig.instance().cfg
-    holder.cfg = cfg
+    holder.cfg = cfg  # type: ignore[assignment]
     try:
         with one_line_errors() if one_line else nullcontext():
             yield

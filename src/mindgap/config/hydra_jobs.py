@@ -67,7 +67,7 @@ def run_job(task: Callable[[], object], cfg: DictConfig, folder: Path, configure
             configure_log(hydra.job_logging, hydra.verbose)
         _save(cfg, hydra, folder, hydra.output_subdir)
         result.working_dir = os.getcwd()
-        callbacks.on_job_start(config=cfg, task_function=task)
+        callbacks.on_job_start(config=cfg, task_function=lambda _: task())
         try:
             result.return_value, result.status = task(), JobStatus.COMPLETED
         except Exception as error:

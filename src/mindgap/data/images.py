@@ -39,7 +39,7 @@ class Decoding:
 
     @property
     def fixed_shape(self) -> tuple[int, ...] | None:
-        return self.shape or (self.framing and (len(self.framing.fill), *self.framing.size))
+        return self.shape or ((len(self.framing.fill), *self.framing.size) if self.framing else None)
 
 
 class _FramedOnDemand:

@@ -3,12 +3,14 @@
 import copy
 from collections.abc import Mapping
 from itertools import chain
+from typing import TypeVar
 
 import torch
 from torch import Tensor, nn
 
 WINDOWS_PER_TASK = 12
 STATISTICS = ("running_mean", "running_var")
+Model = TypeVar("Model", bound=nn.Module)
 
 
 def decay_for(steps: int) -> float:
@@ -21,7 +23,7 @@ def debiased_share(decay: float, updates: int) -> float:
     return (1 - decay) / (1 - decay**updates)
 
 
-def start_average(live: nn.Module) -> nn.Module:
+def start_average(live: Model) -> Model:
     """A copy that takes no gradients. It shares the frozen weights, so under LoRA it costs next to nothing."""
     own = {
         id(p): nn.Parameter(p.detach().clone(), requires_grad=False) if p.requires_grad else p

@@ -1,10 +1,11 @@
 """Hooks around an optimizer's step."""
 
 import sys
+from collections import OrderedDict
 from collections.abc import Callable
 from traceback import walk_stack
 from types import FrameType
-from typing import Any
+from typing import Any, cast
 
 from torch.optim import Optimizer
 
@@ -33,7 +34,7 @@ class StepHooks:
         self._step: FrameType | None = None
         self._handles = optimizer.register_step_pre_hook(self._enter), optimizer.register_step_post_hook(self._leave)
         if first:  # torch has no `prepend` for these hooks
-            optimizer._optimizer_step_post_hooks.move_to_end(self._handles[1].id, last=False)
+            cast(OrderedDict, optimizer._optimizer_step_post_hooks).move_to_end(self._handles[1].id, last=False)
 
     def remove(self) -> None:
         for handle in self._handles:

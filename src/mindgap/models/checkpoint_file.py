@@ -93,7 +93,7 @@ def _stated_in(place: Mapping[Any, Any]) -> Preprocessing:
     def numbers(*keys: str) -> list[float]:
         for value in map(place.get, keys):
             value = value.flatten().tolist() if isinstance(value, Tensor | np.ndarray) else value
-            values = value if isinstance(value, list | tuple) else [value]
+            values: Any = value if isinstance(value, list | tuple) else [value]
             if values and all(isinstance(number, Real) and not isinstance(number, bool) for number in values):
                 return [float(number) for number in values]
         return []

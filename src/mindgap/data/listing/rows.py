@@ -102,9 +102,9 @@ def _require_no_other_labels(root: Path, layout: Layout, problems: dict[Path, Us
         text = file.read_text("utf-8", "replace") if file.suffix.lower() == ".json" else ""
         if not all(f'"{name}"' in text for name in classes):  # else it only numbers the folders
             causes[file] = f"{file} may hold the labels, in a format that is not read."
-    if (file := next(filter(_is_of_labels, causes), None)) and not classes <= stated_classes(root):
+    if (labels := next(filter(_is_of_labels, causes), None)) and not classes <= stated_classes(root):
         raise UserError(
-            f"{causes[file]} If the folders' names are the classes, move that file elsewhere, or put each on a line of "
+            f"{causes[labels]} If the folders' names are the classes, move that file elsewhere, or put each on a line of "
             f"{classes_file(root)}."
         )
 

@@ -116,7 +116,7 @@ def _read_flags(file: Path, finder: Finder) -> Listing:
     sheet = read_sheet(file, lambda _: False, paths.__contains__)
     if sheet is None or len(sheet.headings) != 2:
         raise BrokenSplit(f"{file} needs an id of {index} and a 1 or 0 on each line.")
-    names, sides = {"1": "train", "0": "test"} | SPLITS, {}
+    names, sides = {"1": "train", "0": "test"} | SPLITS, dict[str, str]()
     for line, key, flag in sheet.cells.itertuples():
         if key not in paths or (side := names.get(flag.lower())) is None or sides.setdefault(key, side) != side:
             raise BrokenSplit(str(sheet.error(line, f"this is not a new id of {index} with a 1 or 0")))
@@ -199,7 +199,7 @@ def _scored_beside(own: Listing, beside: list[Path], columns: Mapping[str, str],
     if _side(own.path) == "trainval":
         files = [file for file in files if _side(file) == "test"]
     paired = [_subject(file) for file in beside if _side(file).startswith("train")]
-    rows, used = list[Item](), []
+    rows, used = list[Item](), list[Path]()
     for file in (file for file in files if _subject(file) == _subject(own.path)):
         if more := _scored_rows(own, file, columns, finder):
             rows, used = rows + more, [*used, file]
