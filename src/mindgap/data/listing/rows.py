@@ -104,8 +104,8 @@ def _require_no_other_labels(root: Path, layout: Layout, problems: dict[Path, Us
             causes[file] = f"{file} may hold the labels, in a format that is not read."
     if (labels := next(filter(_is_of_labels, causes), None)) and not classes <= stated_classes(root):
         raise UserError(
-            f"{causes[labels]} If the folders' names are the classes, move that file elsewhere, or put each on a line of "
-            f"{classes_file(root)}."
+            f"{causes[labels]} If the folders' names are the classes, move that file elsewhere, or put each on a line "
+            f"of {classes_file(root)}."
         )
 
 

@@ -206,9 +206,8 @@ def _scored_beside(own: Listing, beside: list[Path], columns: Mapping[str, str],
     if rows:
         notice(f"The split comes from {own.path} and {' and '.join(map(str, used))}.")
         return list(dict.fromkeys(rows))
-    for listing in _read_all([file for file in files if _subject(file) not in [*paired, _subject(own.path)]], finder)[
-        0
-    ]:
+    unpaired = [file for file in files if _subject(file) not in [*paired, _subject(own.path)]]
+    for listing in _read_all(unpaired, finder)[0]:
         if not listing.lacks_labels_of(own):
             raise _refusal(f"{listing.path} may hold the test rows of {own.path}. If so, name the two alike.")
     return []
