@@ -68,10 +68,11 @@ def test_later_settings_win():
 @pytest.mark.parametrize(
     ("overrides", "count"),
     [
-        ("experiment=thesis", 120),
+        pytest.param("experiment=thesis", 120, marks=pytest.mark.slow),
+        ("experiment=thesis seed=0", 24),
         ("experiment=thesis strategy=joint seed=7", 4),
         ("experiment=aar_paper benchmark=cifar100", 12),
-        ("experiment=aar_small", 15),
+        pytest.param("experiment=aar_small", 15, marks=pytest.mark.slow),
         ("experiment=aar_small strategy=angular,finetune", 6),
         ("strategy=joint,lpr omega=0.1,1 seed=range(2)", 6),
     ],

@@ -32,6 +32,14 @@ CLASSES, FLAT = "{c}/{n}.jpg", "x/{n}.jpg"
 TRAIN_CSV = {"train.csv": lines("{n},{c},{t}", TRAIN, "id,label,sex")}
 USED = {
     "Food-101": ("images/" + CLASSES, both("meta/{}.txt", "{c}/{n}") | {"meta/train.json": "{}"}, "."),
+    "Food-101's images": ("images/" + CLASSES, both("meta/{}.txt", "{c}/{n}"), "images"),
+    "a folder of lists beside the classes": (CLASSES, both("splits/{}.txt", CLASSES), "."),
+    "lst": (CLASSES, both("{}.lst", CLASSES), "."),
+    "CUB's images": (
+        "images/" + CLASSES,
+        {"images.txt": lines("1{n} " + CLASSES), "train_test_split.txt": lines("1{n} {t}")},
+        "images",
+    ),
     "CUB": (
         "images/" + CLASSES,
         {"images.txt": lines("1{n} " + CLASSES), "train_test_split.txt": lines("1{n} {t}")},
@@ -60,6 +68,8 @@ NONE = {
 }
 REFUSED = {
     "Stanford Dogs": (CLASSES, {"test_list.mat": ""}, ".", r"test_list\.mat"),
+    "a holdout list": (CLASSES, {"holdout.txt": lines(CLASSES, TEST)}, ".", r"holdout\.txt"),
+    "a column of folds": (CLASSES, {"folds.csv": lines(CLASSES + ",{n}", header="path,fold")}, ".", r"folds\.csv"),
     "JSON": (CLASSES, {"splits.json": "{}"}, ".", r"splits\.json"),
     "folds": (CLASSES, both("{}1.txt", CLASSES) | {"test2.txt": lines(CLASSES, [1])}, ".", r"test2\.txt has"),
     "numbered sides": (CLASSES, {"split.txt": lines(CLASSES + " {t}")}, ".", r"split\.txt .* which side"),

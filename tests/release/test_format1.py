@@ -19,13 +19,19 @@ FORMAT = 1
 pytestmark = pytest.mark.usefixtures("released")
 
 
+def skip_unless_same_torchvision():
+    if Finished("runs/adopted").summary["versions"]["torchvision"] != version("torchvision"):
+        pytest.skip("its model's code is torchvision's, so another version counts as changed code")
+
+
 def follow_the_changelog():
     file, text = Path("mine/strategy/old_paths.yaml"), OWN_STRATEGY.replace("strategies.LPR", "strategies.LPRStrategy")
     text = text.replace("parts.networks", "models.networks").replace("parts.preconditioners", "methods.lpr.transforms")
     file.write_text(text.replace("mindgap.parts.", "mindgap.methods.").replace("mindgap.core.", "mindgap.methods."))
 
 
-@pytest.mark.parametrize("name", CURVES)
+# Each strategy has a curve in the quick suite.
+@pytest.mark.parametrize("name", [pytest.param(n, marks=[pytest.mark.slow] * ("rotated" in n)) for n in CURVES])
 def test_curves(name, expected):
     train(CURVES[name], "new")
     assert_outcome("new", expected["outcomes"][name], "resnet" in CURVES[name])
@@ -38,10 +44,16 @@ def test_a_model_loads_and_predicts_the_same(name, expected):
     np.testing.assert_allclose(scores, expected["scores"][name], rtol=1e-4, atol=1e-5)
 
 
-@pytest.mark.parametrize("name", FINISHED)
+def test_a_run_whose_gradients_were_wrong_is_made_again(capsys):
+    train(FINISHED["images"], "runs/images")
+    assert "Running again" in capsys.readouterr().err
+    assert mindgap.load("runs/images/superseded/1").classes == mindgap.load("runs/images").classes
+
+
+@pytest.mark.parametrize("name", [name for name in FINISHED if name != "images"])
 def test_a_finished_run_is_reused_untouched(name, capsys):
-    if name == "adopted" and Finished("runs/adopted").summary["versions"]["torchvision"] != version("torchvision"):
-        pytest.skip("its model's code is torchvision's, so another version counts as changed code")
+    if name == "adopted":
+        skip_unless_same_torchvision()
     follow_the_changelog()
     before = contents(f"runs/{name}")
     train(FINISHED[name], f"runs/{name}")
@@ -64,10 +76,11 @@ def test_a_sweep_is_reused(capsys):
 
 
 def test_a_run_is_found_under_its_old_name_after_its_data_moved(capsys):
+    skip_unless_same_torchvision()
     Path("outputs/folder").mkdir(parents=True)
-    Path("runs/images").rename("outputs/folder/ncm_lr0.03_seed0_00000000")
-    Path("photos").rename("pictures")
-    assert run_command(["train", *FINISHED["images"].replace("photos", "pictures").split()]) == 0
+    Path("runs/adopted").rename("outputs/folder/er_lr0.1_seed0_00000000")
+    Path("vectors.npz").rename("moved.npz")
+    assert run_command(["train", *FINISHED["adopted"].replace("vectors.npz", "moved.npz").split()]) == 0
     assert "already made" in capsys.readouterr().err
     assert len(list(Path("outputs/folder").iterdir())) == 1
 

@@ -31,7 +31,8 @@ def test_models_load_and_answer_the_same(expected):
 def test_finished_runs_and_updates_are_reused_untouched(capsys):
     before = contents("runs")
     for name, line in cases.FINISHED.items():
-        train(line, f"runs/{name}")
+        pixels_then = " model.crop_mode=stretch model.interpolation=bilinear" * (name == "vit")  # the upgrade step
+        train(line + pixels_then, f"runs/{name}")
     for name, line in cases.UPDATES.items():
         run(f"update {line} --out runs/{name}")
     assert capsys.readouterr().err.count("already made") == len(cases.FINISHED | cases.UPDATES)

@@ -170,3 +170,11 @@ def test_the_suggestion_is_right_where_every_seen_task_is_scored(lengths, every,
         with pytest.raises(UserError, match=re.escape(f"switches={ends[:-1]}")):
             read(Path(scratch), text)
         assert read(Path(scratch), text, switches=ends[:-1]) == metrics(looks)
+
+
+@pytest.mark.parametrize(("switch", "cause"), [(12, "disagrees with its train_task"), (30, "leaves a task without")])
+def test_switches_have_to_fit_the_log(switch, cause, tmp_path):
+    text = "step,train_task,task_1,task_2\n5,1,80,\n10,1,90,\n11,2,40,20\n12,2,60,40\n20,2,88,90"
+    assert read(tmp_path, text, switches=[10])["worst_drop"] == 50
+    with pytest.raises(UserError, match=cause):
+        read(tmp_path, text, switches=[switch])

@@ -21,8 +21,8 @@ def broken(fault, *overrides):
     ("fault", "code", "resumes_from"),
     [
         ("SIGTERM 16 0", 128 + signal.SIGTERM, 17),
-        ("SIGINT 11 0", 128 + signal.SIGINT, 12),
-        ("SIGKILL 18 0", -signal.SIGKILL, 12),
+        pytest.param("SIGINT 11 0", 128 + signal.SIGINT, 12, marks=pytest.mark.slow),
+        pytest.param("SIGKILL 18 0", -signal.SIGKILL, 12, marks=pytest.mark.slow),
         ("saving 18 0", -signal.SIGKILL, 12),
         ("full 18 0", 1, 12),
     ],

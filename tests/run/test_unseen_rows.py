@@ -7,7 +7,8 @@ import numpy as np
 import pandas as pd
 import pytest
 import torch
-from helpers import Finished
+from helpers import Finished, write_images
+from PIL import Image
 
 from mindgap.cli.main import run_command
 
@@ -105,3 +106,29 @@ def test_only_adoptions_and_updates_keep_rows(train):
     write("new.npz", range(200, 400))
     assert run_command(["update", str(adopted.folder), "new.npz", "--out", "next", "steps=2"]) == 0
     assert np.load("next/kept/test.npy").shape[1:] == (6,)
+
+
+def test_the_users_word_holds_only_for_the_data_that_it_was_given_for(train, refusal):
+    write("trained.npz", range(200))
+    saved = torch.load(train(*OWN, "data.path=trained.npz").folder / "model.pt")
+    torch.save({key: saved[key] for key in ("state_dict", "classes")}, "deployed.pt")
+    write("fresh.npz", range(200, 400))
+    adopted = train(*OWN, "init=deployed.pt", "steps=0", "data.path=fresh.npz", "data.unseen=true")
+    assert "data.unseen" in refusal("train", *Finished.small(*OWN, "data.path=trained.npz", f"init={adopted.folder}"))
+
+
+def test_images_that_come_again_as_arrays_are_not_taken_for_new(train, refusal):
+    files = sorted(write_images(Path("photos"), ["0", "1"], count=30).glob("*/*.png"))
+    first = train(*OWN, "data.path=photos")
+    np.savez("same.npz", x=[np.asarray(Image.open(f)) for f in files], y=[int(f.parent.name) for f in files])
+    assert "data.unseen" in refusal("train", *Finished.small(*OWN, "data.path=same.npz", f"init={first.folder}"))
+
+
+def test_an_update_refuses_trained_rows_of_which_its_chain_knows_only_some(train, refusal):
+    write("first.npz", range(150), range(150, 200))
+    first = train(*OWN, "data.path=first.npz", "memory_size=40")
+    (first.folder / "trained_rows.npy").unlink()
+    write("grown.npz", range(400))
+    assert "do not tell all of those" in refusal("update", first.folder, "grown.npz", "--out", "next", "steps=2")
+    write("fixed.npz", range(200, 400), range(150, 200))
+    assert "needs some of its own" in refusal("update", first.folder, "fixed.npz", "--out", "next", "steps=2")

@@ -26,8 +26,13 @@ def largest_difference(fast, exact):
 
 @pytest.mark.parametrize(
     "case",
-    [["lr=0.5"], ["strategy=lpr", "lr=0.1"], ["strategy=steady"], ["lr=5"], [*PLUGINS, "loss=faulty"]],
-    ids=["dip", "calm", "averaged", "collapsing", "diverging"],
+    [
+        pytest.param(["lr=0.5"], id="dip"),
+        pytest.param(["lr=5"], id="collapsing"),
+        pytest.param(["strategy=lpr", "lr=0.1"], id="calm", marks=pytest.mark.slow),
+        pytest.param(["strategy=steady"], id="averaged", marks=pytest.mark.slow),
+        pytest.param([*PLUGINS, "loss=faulty"], id="diverging", marks=pytest.mark.slow),
+    ],
 )
 def test_screening_keeps_the_counts(case, large_test_set, train, monkeypatch, tmp_path):
     monkeypatch.setenv("FAULT", "nan 70 0")

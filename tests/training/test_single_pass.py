@@ -110,11 +110,10 @@ def test_the_served_model_is_scored_on_the_test_rows_only_on_request(images, tra
     assert hidden.history == shown.history
 
 
-def test_weights_that_had_standardised_inputs_are_not_loaded_in_silence(images, train, capsys):
+def test_weights_that_had_standardised_inputs_keep_them(images, train):
     first = train(*ONLINE, "tasks=1")
-    for model, warned in (("resnet18_cifar", False), ("resnet18", True)):
-        train(*ONLINE, "tasks=1", f"model={model}", f"init={first.folder}")
-        assert ("model.mean=[0.5071" in " ".join(capsys.readouterr().err.split())) == warned
+    second = train(*ONLINE, "tasks=1", "model=resnet18", f"init={first.folder}")
+    assert second.summary["config"]["model"]["mean"] == [0.5071, 0.4865, 0.4409]
 
 
 def test_a_lone_last_row_is_refused_before_training(images, refusal):

@@ -228,7 +228,7 @@ class Composer:
         if _has(cfg, f"{parent}._target_") and not name.startswith("_"):
             if adds:
                 return  # one more argument for that class, which checks it
-            raise UnusedKey(key, f"not in the chosen {parent}'s config. To pass it anyway, write +{key}=...")
+            raise UnusedKey(key, f"not in the chosen {parent}'s config. Choose another {parent}, or write +{key}=...")
         if owners := self._part_keys.get(key):
             raise UnusedKey(key, f"none of the chosen parts uses it. It belongs to {' and '.join(owners)}.")
         known = [*flatten(OmegaConf.to_container(cfg)), *GROUPS, *self._part_keys]  # type: ignore[arg-type]

@@ -53,7 +53,7 @@ def join(
 ) -> tuple[TaskSequence, str]:
     """The tasks and their fingerprint. Earlier classes keep their places.
 
-    `trained` has the keys of the rows that the chain has trained on, if known. If `distinct`, none is scored."""
+    `trained` has the keys of rows that the chain has trained on, if it kept any. If `distinct`, none is scored."""
     _require_same_kind(kept.test.inputs, new.inputs, source)
     classes, notes = _all_classes(run["classes"], new.classes, source)
     memory, test = kept.memory.index, kept.test.index
@@ -69,14 +69,26 @@ def join(
     )
     new_is_test = np.isin(np.arange(len(own)), test_rows)
     scored = np.array([row in scored_in for row in own])
-    repeated = scored | (new_is_test & np.array([row in remembered for row in own]))
-    keys = new.row_keys()
-    learned = np.union1d(keys[~new_is_test & ~repeated], keys[:0] if trained is None else trained)
+    in_memory = np.array([row in remembered for row in own])
+    repeated = scored | (new_is_test & in_memory)
+    keys, new_names = new.row_keys(), [*map(str, range(len(own)))] if new.names is None else new.names
+    trained = keys[:0] if trained is None else trained
+    learned = np.union1d(keys[~new_is_test & ~repeated], trained)
     copies = new_is_test & ~repeated & np.isin(keys, learned) & distinct
+    if distinct and (unlisted := repeated & ~scored & ~np.isin(keys, trained)).any():
+        raise UserError(
+            f"{source} would score rows that the model was trained on, such as {new_names[unlisted.argmax()]}, and the "
+            "earlier runs do not tell all of those. Give only rows that are new."
+        )
     repeated |= copies
     if repeated[new_is_test].all() and scored.any():
-        task = scored_in[own[scored.argmax()]]
-        raise UserError(f"{source} was already learned, as the task '{run['task_names'][task - 1]}'. Give new data.")
+        task = run["task_names"][scored_in[own[scored.argmax()]] - 1]
+        if np.isin(keys[~new_is_test], trained).all() or in_memory.any():
+            raise UserError(f"{source} was already learned, as the task '{task}'. Give new data.")
+        raise UserError(
+            f"The test rows of {source} already score the task '{task}', and a new task needs some of its own. Add "
+            "some, or give only the new rows, of which a share is then held out."
+        )
     if repeated.any():
         notes.append(f"Leaving out {repeated.sum()} rows of {source} that are already scored or trained on.")
 
@@ -92,11 +104,11 @@ def join(
     places = np.array([classes.index(name) for name in new.classes])
     labels = np.concatenate([memory.labels, test.labels, places[new.labels]]).astype(np.int64)
     is_test = np.concatenate([np.arange(new_from) >= tested_from, new_is_test])
-    names = [*memory.names, *test.names, *(map(str, range(len(own))) if new.names is None else new.names)]
+    names = [*memory.names, *test.names, *new_names]
     joined = Dataset(
         cast(np.ndarray, inputs), labels, classes, is_test, inputs_digest=digest(contents, 64), names=names
     )
-    sequence = TaskSequence(joined, tasks, False, notes, None if trained is None else learned, np.flatnonzero(copies))
+    sequence = TaskSequence(joined, tasks, False, notes, learned, np.flatnonzero(copies))
     return sequence, sequence.fingerprint(joined.fingerprint())
 
 

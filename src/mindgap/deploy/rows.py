@@ -20,7 +20,8 @@ def kept_rows(run: RunFolder, summary: Summary) -> Kept:
         sequence = Planner().tasks_of(run, summary)
     except UserError as error:
         raise UserError(
-            f"{run.path} kept no rows, and {error} To keep some, adopt it with: mindgap train init=RUN steps=0 ..."
+            f"{run.path} kept no rows, and {error} Put them back, or adopt the run with other data: "
+            f"mindgap train benchmark=folder data.path=DATA init={run.path} steps=0"
         ) from error
     from mindgap.training.keeping import rows_to_keep  # imports torch
 

@@ -15,7 +15,7 @@ from mindgap.deploy.joining import join
 from mindgap.deploy.rows import kept_rows
 from mindgap.run.earlier import request_run
 from mindgap.run.job import run_plan
-from mindgap.run.plan import Plan, plan_of
+from mindgap.run.plan import Plan, data_form, plan_of
 from mindgap.store.folder import RunFolder
 from mindgap.store.identity import INPUTS, changed_inputs
 from mindgap.store.kept import Kept, Rows, read_trained_rows
@@ -32,6 +32,8 @@ def update(composer: Composer, run: Path, data: Path, out: Path, typed: Sequence
     distinct = not request.wishes.defaults.get("scores_trained_rows")
     plan = plan_of(request, *join(earlier, kept, new, data, read_trained_rows(run), distinct), "stable")
     plan.description["lineage"] = [*earlier.get("lineage", ()), earlier["id"]]
+    if earlier.get("trained_on") == data_form(request.settings):
+        plan.description["trained_on"] = earlier["trained_on"]
     _require_same_update(RunFolder(out), plan)
     return run_plan(composer, plan, RunFolder(out))
 

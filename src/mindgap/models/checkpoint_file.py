@@ -1,7 +1,7 @@
 """What a checkpoint from elsewhere holds, however its script laid it out, and where one model's weights are in it."""
 
 from collections.abc import Collection, Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from numbers import Integral, Real
 from pathlib import Path
 from typing import Any
@@ -212,7 +212,8 @@ def _choose(checkpoint: Checkpoint, matches: list[Match], needed: State, choice:
             raise UserError(f"init_weights={choice} does not name one set of weights in {path}. Use {options}.")
         return named[0]
     if all(torch.equal(matches[0].inside[key], other.inside[key]) for other in matches[1:] for key in needed):
-        return matches[0]
+        copies = tuple(match.prefix for match in matches[1:] if match.prefix)
+        return replace(matches[0], outside={k: v for k, v in matches[0].outside.items() if not k.startswith(copies)})
     by_holder = {match.holder: match for match in matches}
     for averaged, live in _AVERAGED_AND_LIVE:
         if len(matches) == 2 and by_holder.keys() == {averaged, live}:

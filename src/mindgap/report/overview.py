@@ -6,6 +6,7 @@ from typing import Any
 
 import pandas as pd
 
+from mindgap.data.labels import readable
 from mindgap.metrics.dips import recoveries, recovery_in_words
 from mindgap.metrics.glossary import TERMS, Term, terms
 from mindgap.metrics.statistics import Estimate, estimate
@@ -118,4 +119,4 @@ def _columns(values: dict[str, Estimate], spread: str) -> dict[str, Any]:
 
 
 def run_name(run: FoundRun, root: Path) -> str:
-    return Path(os.path.relpath(run.path, root)).as_posix()
+    return readable(Path(os.path.relpath(run.path, root)).as_posix())

@@ -21,7 +21,7 @@ _LATEX |= {"±": r"$\pm$", "η": r"$\eta$", "ω": r"$\omega$", "–": "--", "“
 
 def write(path: Path, text: str, private: bool = False) -> None:
     with replacing(path, private) as partial:
-        partial.write_text(text, "utf-8")
+        partial.write_text(text, "utf-8", "backslashreplace")  # a path need not be UTF-8
 
 
 def html(title: str, page: Page) -> str:

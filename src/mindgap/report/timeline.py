@@ -26,7 +26,7 @@ _COLUMNS = {
     "lasting_loss": Term("lasting loss", "the most points that any earlier task is still down when the update ends"),
     "negative_flips": Term("flips", "the percentage of earlier test rows that the update turned from right to wrong"),
     "new_before": Term("new before", "the accuracy on the update's own test rows before it, in percent"),
-    "new_after": Term("new after", "the same after it"),
+    "new_after": Term("new after", "the accuracy on the update's own test rows after it, in percent"),
     "mean_acc": Term("mean accuracy", "the mean over all tasks so far after the update, in percent"),
 }
 

@@ -15,7 +15,7 @@ from mindgap.data.labels import readable
 from mindgap.data.tasks import TaskSequence, cut_into_tasks
 from mindgap.run import fingerprints
 from mindgap.run.earlier import init_files, init_run
-from mindgap.run.inputs import DataReader
+from mindgap.run.inputs import DataReader, reads_image_files
 from mindgap.run.results import SAMPLE_WARNING
 from mindgap.store.folder import RunFolder
 from mindgap.store.identity import digest, identity, run_name, settings
@@ -45,6 +45,11 @@ class Plan:
 
 def task_name(data: Path) -> str:
     return readable(data.name if data.is_dir() else data.stem)
+
+
+def data_form(settings: Settings) -> str:
+    """An image has one key as a file, and another as an array."""
+    return "files" if reads_image_files(settings) else "arrays"
 
 
 def plan_of(request: Request, sequence: TaskSequence, data_fingerprint: str, split: str) -> Plan:
@@ -120,19 +125,22 @@ class Planner:
     def plan(self, request: Request, earlier: Description | None = None) -> Plan:
         """Unless `data.split` says otherwise, data that `earlier` or the `init` run has used keep that run's split."""
         settings, init = request.settings, init_run(request.settings.init)
+        init_files(settings)  # a misspelt name is the first thing to say
         own_data = settings.benchmark.source == "folder"
         split = (settings.data.split or "stable") if own_data else "shuffled"  # the papers' sets do not grow
         for run in (earlier, init and init.summary()) if own_data and not settings.data.split else ():
             if run and run.get("split") == "shuffled" and self._has_data_of(run, settings, "shuffled"):
                 split = "shuffled"
-        before = self._trained_before(settings, split, init)
-        if before is None and not settings.data.unseen:
+        before, whole = self._trained_before(settings, split, init)
+        same_rows = init and (summary := init.summary()) and not whole and self._has_data_of(summary, settings, split)
+        if not (whole or same_rows or settings.data.unseen):
             self._require_own_test_rows(settings, split)
         distinct = own_data and not request.wishes.defaults.get("scores_trained_rows")
-        sequence, fingerprint = self._tasks(
-            settings, split, (_NO_KEYS if before is None else before) if distinct else None
-        )
-        return plan_of(request, sequence, fingerprint, split)
+        plan = plan_of(request, *self._tasks(settings, split, before if distinct else None), split)
+        # A checkpoint is taken to have learned its data's training rows, unless the user says that it saw none.
+        if distinct and (whole or not (init or settings.data.unseen)):
+            plan.description["trained_on"] = data_form(settings)
+        return plan
 
     def tasks_of(self, run: RunFolder, summary: Summary) -> TaskSequence:
         """Those of a finished run, from its data."""
@@ -151,22 +159,23 @@ class Planner:
         same_sides = run["config"].get("data", {}).get("validation") == settings.data.validation
         return same_sides and fingerprint == run["fingerprints"].get("data")
 
-    def _trained_before(self, settings: Settings, split: str, init: RunFolder | None) -> np.ndarray | None:
-        """The keys of the rows that the model has been trained on before this run. None if they are unknown."""
+    def _trained_before(self, settings: Settings, split: str, init: RunFolder | None) -> tuple[np.ndarray, bool]:
+        """The keys of rows that the model was trained on before this run, and whether those are all."""
         if not settings.loads_a_model:
-            return _NO_KEYS
+            return _NO_KEYS, True
         if not init or not (summary := init.summary()):
-            return None
+            return _NO_KEYS, False
         own_data = settings.benchmark.source == "folder"
         if own_data and (keys := read_trained_rows(init.path)) is not None:
-            return keys
+            return keys, summary.get("trained_on") == data_form(settings)
         if self._has_data_of(summary, settings, split):
-            return _NO_KEYS  # this run's training rows are that one's
+            return _NO_KEYS, not summary["config"].get("init")  # this run's training rows are that one's
         if own_data and not summary["config"].get("init"):
             with suppress(UserError):
                 sequence = Planner().tasks_of(init, summary)
-                return sequence.dataset.row_keys()[np.concatenate([task.train for task in sequence.tasks])]
-        return None
+                keys = sequence.dataset.row_keys()[np.concatenate([task.train for task in sequence.tasks])]
+                return keys, data_form(read_settings(summary["config"])) == data_form(settings)
+        return _NO_KEYS, False
 
     def _require_own_test_rows(self, settings: Settings, split: str) -> None:
         model = settings.init or "The model"

@@ -44,6 +44,7 @@ class Facts(TypedDict):
     presets: NotRequired[list[str]]
     explicit: NotRequired[list[str]]
     head: NotRequired[str]
+    trained_on: NotRequired[str]  # files or arrays, if trained_rows.npy has all the rows that its model learned
     lineage: NotRequired[list[str]]
     looks: NotRequired[list[int]]
     defaults: NotRequired[dict[str, Any]]  # those that it began under, where they have changed since

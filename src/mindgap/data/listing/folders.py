@@ -11,7 +11,7 @@ from mindgap.data.listing.tree import AUXILIARY, Folder, Item
 from mindgap.support.errors import UserError
 
 LAYOUTS = "CLASS/image or TASK/CLASS/image, each with or without train/ and test/ (or val/) above the classes"
-_CONTAINER = r"(jpeg|all_?)?images?|imgs?|jpe?g|png"  # says only that images are inside
+CONTAINER = r"(jpeg|all_?)?images?|imgs?|jpe?g|png"  # says only that images are inside
 _SERIAL = r"(part|shard|chunk|batch|fold|folder|dir|split|set|images|week|day|month|session|task|video|clip)[\W_]*\d+"
 _SUBJECT = r"(patient|subject|participant|case|scan|study|series|slide|seq(uence)?)[\W_]*\d+"
 _TASK = r".*\d.*|(\w+_)?(old|new|base|novel|before|after|first|second|third|tasks?)(_\w+)?"
@@ -61,7 +61,7 @@ def read_layout(root: Path, folders: list[Folder]) -> Layout:
     trained = {levels[label] for split, levels in places.values() if split in ("", "train")}
     depths = {len(parts) for parts in places}
     for folder in (folder for folder in folders if len(folder.parts) in depths):
-        if folder.is_leaf and not folder.images and trained and (place := names.place(folder.parts)):
+        if _is_empty(folder) and trained and (place := names.place(folder.parts)):
             beside_classes = (bool(place[0]), len(place[1])) == usual and names.has_images(folder.parts[:-1])
             if beside_classes and place[1][label] not in trained and not _is(AUXILIARY, place[1][label]):
                 raise EmptyClass(f"{folder.path} is an empty class: it has no images. Fill it or remove it.")
@@ -70,6 +70,11 @@ def read_layout(root: Path, folders: list[Folder]) -> Layout:
 
 class EmptyClass(UserError):
     """The layout is understood, but a class's folder has no images."""
+
+
+def _is_empty(folder: Folder) -> bool:
+    """Unlike one that holds the lists of a split."""
+    return folder.is_leaf and not folder.images and not any(split_in(Path(name).stem)[0] for name in folder.others)
 
 
 def _is(pattern: str, name: str) -> bool:
@@ -92,7 +97,7 @@ def _levels(
         raise UserError(f"{root.joinpath(*paths[0])} lies too deep.")
     *task, label = levels
     told = {} if has_split else {SPLITS[name.lower()]: name for name in names[label] if name.lower() in SPLITS}
-    if len(told) > 1 or any(_is(_CONTAINER, name) for name in names[label]):
+    if len(told) > 1 or any(_is(CONTAINER, name) for name in names[label]):
         raise UserError(f"The folders in {root} ({_some(names[label])}) are not all classes.")
     if not named:
         _doubt_classes(root, paths, task[0] if task else None, label, layout)
@@ -167,7 +172,7 @@ class FolderNames:
         names = self._children.get(parent, set())
         nested = {name for name in names if self._children[(*parent, name)]}
         beside_data = any(
-            _is(_CONTAINER, n) or (split_in(n)[0] and (n in nested or n.lower() not in SPLITS)) for n in names
+            _is(CONTAINER, n) or (split_in(n)[0] and (n in nested or n.lower() not in SPLITS)) for n in names
         )
         beside_data |= len({SPLITS.get(name.lower()) for name in names} - {None}) > 1
         skipped = set(filter(means_no_label, names))
@@ -185,7 +190,7 @@ class FolderNames:
             is_top = not parent and len(names) == 1
             if name.lower() in SPLITS and (name in nested or nested & names or is_top):
                 meanings[name] = SPLITS[name.lower()], ""
-            elif repeats or (len(names) == 1 and _is(_CONTAINER, name)):  # seg_train/seg_train, n01443537/images
+            elif repeats or (len(names) == 1 and _is(CONTAINER, name)):  # seg_train/seg_train, n01443537/images
                 meanings[name] = "", ""
         return meanings
 

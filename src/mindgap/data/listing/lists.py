@@ -11,7 +11,7 @@ from mindgap.data.listing.tree import EXTENSIONS, Finder, Item
 from mindgap.support.errors import OTHER_DATA, UserError
 from mindgap.support.spreadsheet import Sheet, matching, read_json_lines, read_sheet, slug
 
-TABLES = (".csv", ".tsv", ".txt", ".jsonl")
+TABLES = (".csv", ".tsv", ".txt", ".lst", ".jsonl")
 # For each role, its headings from the surest to the least sure.
 _HEADINGS = {
     "path": (

@@ -2,12 +2,13 @@
 
 import os
 import re
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
 
 from mindgap.data.labels import as_seen, classes_file, split_in, stated_classes
-from mindgap.data.listing.folders import LAYOUTS, EmptyClass, FolderNames, Layout, read_layout
+from mindgap.data.listing.folders import CONTAINER, LAYOUTS, EmptyClass, FolderNames, Layout, read_layout
 from mindgap.data.listing.lists import TABLES, Listing, NoLabels, NoList, read_list
 from mindgap.data.listing.splits import OF_SPLITS, OTHER_FORMATS, split_folder, split_list
 from mindgap.data.listing.tree import Finder, Folder, Item, walk
@@ -28,12 +29,21 @@ def list_rows(path: Path, columns: Mapping[str, str], resplit: bool = False) -> 
         items, used = _list_folder(path, folders, columns, finder, resplit)
         if resplit:
             return items
+        if re.fullmatch(CONTAINER, path.name.lower()):  # Food-101 and CUB keep their split beside images/
+            folders, finder = folders + list(_beside(path)), Finder(path.parent)
         return split_folder(items, [file for file in _candidates(folders, OF_SPLITS) if file not in used], finder)
     finder = Finder(path.parent)
     listing = read_list(path, columns, finder, path.parent, resplit=resplit)
     for note in listing.notes:
         notice(note)
     return listing.items if resplit else split_list(listing, columns, finder)
+
+
+def _beside(images: Path) -> Iterator[Folder]:
+    """The folder above, and those in it that hold no images, each with only the files that are named for a split."""
+    for place in (images.parent, *sorted(images.parent.glob("[!.]*/"))):
+        if place.is_dir() and not (folder := next(walk(place))).images and place != images:
+            yield replace(folder, others=[name for name in folder.others if re.search(OF_SPLITS, name.lower())])
 
 
 def _list_folder(

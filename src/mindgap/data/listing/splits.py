@@ -16,10 +16,10 @@ from mindgap.support.errors import UserError
 from mindgap.support.spreadsheet import read_sheet, read_text
 
 OTHER_FORMATS = (".json", ".mat", ".parquet", ".xlsx", ".xls", ".npy", ".pkl", ".yaml")
-OF_SPLITS = r"(?<![a-z])(train|test|val|dev|eval|hold_?out|held_?out|setid)|split|partition"
+OF_SPLITS = r"(?<![a-z])(train|test|val|dev|eval|hold_?out|held_?out|setid|folds?(?![a-z]))|split|partition"
 # Words that say nothing of what a file holds, besides its side.
 _PLAIN = r"lists?|sets?|ids?|idx|index|indices|images?|imgs?|files?|(file)?names|paths|data|labels?|annos|annotations?"
-_SIDES = r"(train(ing|val)?|test(ing)?|val(id|idation)?|dev|eval|hold|held|out|setid|fold)(list|ids)?|\d+"
+_SIDES = r"(train(ing|val)?|test(ing)?|val(id|idation)?|dev|eval|(hold|held)(out)?|out|setid|folds?)(list|ids)?|\d+"
 _FLAGGED = "train_test_split.txt"  # of CUB and NABirds: an id of images.txt, and 1 for training
 _REMEDY = "Give the split in a list with the columns path, label and split, or set data.split=stable for a new one."
 

@@ -15,7 +15,13 @@ def tasks_in_training(
     """For scores sorted by step, counting from 1 as `tasks` does. `told` is the log's own train_task, with NaN where
     it leaves that open, and `first` is the log's number for its first evaluated task."""
     if switches is not None:
-        training = np.searchsorted(sorted(switches), steps) + 1
+        training, given = np.searchsorted(sorted(switches), steps) + 1, f"switches={list(switches)}"
+        if len(np.unique(training)) <= len(switches):
+            span = f"from step {steps[0]:.0f} to {steps[-1]:.0f}"
+            raise UserError(f"{source} has looks {span}, and {given} leaves a task without one.")
+        within = ~np.isnan(told) & ~np.isin(steps, [0, *switches])  # a log may give a switch's own step to either task
+        if len(np.unique((told - training)[within])) > 1:
+            raise UserError(f"{source}: {given} disagrees with its train_task. Leave one of them out.")
     elif np.isnan(told).all() and tasks.max() == 1:
         training = tasks
     elif np.isnan(told).any():
