@@ -31,7 +31,7 @@ bench: $(INSTALLED)
 	$(PYTHON) benchmarks/compare.py $(ARGS)
 
 bench-scale: $(INSTALLED)
-	for name in configuring reading reporting updating; do $(PYTHON) benchmarks/$$name.py || exit; done
+	for name in comparing configuring reading reporting updating; do $(PYTHON) benchmarks/$$name.py || exit; done
 
 $(SWEEPS): $(INSTALLED)
 	$(PYTHON) -m src.train -m experiment=$@ $(ARGS)

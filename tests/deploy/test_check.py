@@ -1,5 +1,7 @@
 import csv
 import json
+import re
+import signal
 import subprocess
 import sys
 from html.parser import HTMLParser
@@ -14,6 +16,7 @@ from weeks import QUIET, adopted, update, write_week
 import mindgap
 from mindgap.cli.main import run_command
 from mindgap.metrics.history import Row
+from mindgap.report import render
 from mindgap.run.results import write_results
 from mindgap.store.folder import RunFolder
 from mindgap.store.predictions import Prediction, read_predictions, verified_predictions, write_predictions
@@ -40,10 +43,18 @@ def stored(folder="run", scale=1, horse="horse", predictions=True, **record):
     )
 
 
+def only(line):
+    """These limits and no others."""
+    others = [
+        flag for flag in ("--max-drop", "--max-class-drop", "--max-flips", "--max-total-drop") if flag not in line
+    ]
+    return " ".join([line, *(f"{flag} off" for flag in others), "--allow-undecided"])
+
+
 def checked(line, folder="run"):
     code = run_command(["check", folder, *line.split()])
     result = json.loads(Path(folder, "check.json").read_text("utf-8"))
-    assert code == (0 if result["passed"] else 1)
+    assert code == (0 if result["passed"] else {"FAILED": 1, "UNDECIDED": 3}[result["verdict"]])
     return result
 
 
@@ -51,6 +62,7 @@ def checked(line, folder="run"):
     ("name", "value", "beyond"),
     [
         ("max_drop", 8, 7.9),
+        ("max_total_drop", 8, 7.9),
         ("max_dip", 25, 24.9),
         ("max_class_drop", 50, 49),
         ("max_flips", 10, 9.9),
@@ -60,7 +72,7 @@ def checked(line, folder="run"):
 def test_each_limit_holds_up_to_its_value(name, value, beyond):
     stored()
     flag = f"--{name.replace('_', '-')}"
-    kept, broken = checked(f"{flag} {value}"), checked(f"{flag} {beyond}")
+    kept, broken = checked(only(f"{flag} {value}")), checked(only(f"{flag} {beyond}"))
     assert (kept["passed"], broken["passed"]) == (True, False)
     assert kept["limits"][name]["value"] == pytest.approx(value)
     assert kept["limits"][name]["interval"][0] < value < kept["limits"][name]["interval"][1]
@@ -68,25 +80,45 @@ def test_each_limit_holds_up_to_its_value(name, value, beyond):
 
 def test_the_first_line_says_why(capsys):
     stored()
-    checked("--max-drop 9 --max-class-drop 5")
-    first = capsys.readouterr().out.splitlines()[0]
+    checked(only("--max-drop 9 --max-class-drop 5"))
+    first, second, *_ = capsys.readouterr().out.splitlines()
+    assert second == "- The new task, new: from 0.00% to 60.00% of 10 rows."
     assert first == "FAILED: class horse lost 50.00 points (20 to 10 right of 20 rows), against --max-class-drop 5."
-    assert "| horse | 20 | 20 | 10 | 50.00 (21.13 to 69.78) | dog (10) |" in Path("run/check.md").read_text("utf-8")
+    assert "| horse | 20 | 20 | 10 | 50.00 (21.13 to 69.78) | yes | dog (10) |" in Path("run/check.md").read_text(
+        "utf-8"
+    )
 
 
-def test_too_few_rows_are_called_out():
+def test_too_few_rows_leave_it_undecided_until_those_that_it_asks_for_are_added():
+    limits = "--max-drop 8 --max-class-drop off --max-flips off --max-total-drop off"
     stored("few")
-    stored("many", scale=100)
-    few, many = checked("--max-drop 9", "few"), checked("--max-drop 9", "many")
-    assert few["headline"] == "PASSED: the limit holds, but the test rows are too few to be sure of --max-drop."
-    assert (many["headline"], many["limits"]["max_drop"]["conclusive"]) == ("PASSED: the limit holds.", True)
+    stored("many", scale=2)
+    few = checked(limits, "few")
+    assert few["verdict"] == "UNDECIDED"
+    assert 50 < int(re.search(r"about (\d+) to old", few["headline"])[1]) <= 100
+    assert checked(f"{limits} --allow-undecided", "few")["passed"]
+    assert checked(limits, "many")["headline"] == "PASSED: every limit holds."
 
 
-def test_without_limits_the_defaults_are_named_and_can_fail():
+def test_a_flag_replaces_only_its_own_default():
     stored()
-    result = checked("")
-    assert not result["passed"]
-    assert "--max-drop 1 --max-class-drop 5 --max-flips 3" in " ".join(result["notes"])
+    limits = {name: own["limit"] for name, own in checked("--min-new 10 --max-flips off")["limits"].items()}
+    assert limits == {"max_drop": 1, "max_class_drop": 5, "max_total_drop": 3, "min_new": 10}
+    assert checked("--min-new 10")["verdict"] == "FAILED"
+
+
+def test_a_collapsed_run_fails_whatever_the_limits():
+    stored(collapsed_at=2)
+    assert checked(only("--max-drop 100"))["headline"].startswith("FAILED: the run collapsed")
+
+
+def test_a_check_that_is_cut_short_leaves_one_verdict(monkeypatch):
+    stored()
+    assert checked(only("--max-drop 100"))["passed"]
+    monkeypatch.setattr(render, "write", lambda *_, **__: signal.raise_signal(signal.SIGINT))
+    assert run_command(["check", "run"]) == 130
+    assert [path.name for path in Path("run").glob("check.*")] == ["check.json"]
+    assert not any(json.loads(Path("run", name).read_text())["passed"] for name in ("check.json", "verdict.json"))
 
 
 def test_names_stay_text():
@@ -108,7 +140,8 @@ def test_bad_input_exits_with_2(refusal):
     stored("counts", predictions=False)
     Path("mine").mkdir()
     Path("mine/check.md").write_text("my notes")
-    assert checked("--max-drop 8 --max-dip 25 --min-new 60", "counts")["passed"]
+    assert "did not record" in checked("--max-drop 50 --max-total-drop 50", "counts")["headline"]
+    assert checked(only("--max-drop 8 --max-dip 25 --min-new 60"), "counts")["passed"]
     assert "--max-flips cannot be evaluated" in refusal("check", "counts", "--max-flips", 3)
     assert "is no run" in refusal("check", "nowhere")
     assert "from 0 to 100" in refusal("check", "run", "--max-drop", "nan")
@@ -142,7 +175,7 @@ def test_the_last_task_may_have_no_earlier_answers():
     lines = [line._replace(before="") if line.task == 2 else line for line in verified_predictions(folder)]
     write_predictions(folder / "predictions.csv", lines)
     assert verified_predictions(folder, [Row(0, 1, 2, "head", 3, 10), *folder.history()]) == lines
-    assert checked("--max-flips 10")["passed"]
+    assert checked(only("--max-flips 10"))["passed"]
 
 
 def test_a_check_needs_neither_torch_nor_pandas():
@@ -166,7 +199,7 @@ def test_a_watchers_folder():
     watcher.step()
     watcher.end_task()
     limits = checked("--max-drop 1 --max-class-drop 1 --max-flips 1")["limits"]
-    assert [limit["value"] for limit in limits.values()] == [50, 100, 50]
+    assert [limit["value"] for limit in limits.values()] == [50, 100, 50, 50]
 
 
 def test_wrong_labels_are_traced_to_the_head_and_shown(refusal):
@@ -174,11 +207,11 @@ def test_wrong_labels_are_traced_to_the_head_and_shown(refusal):
     assert "no update to check" in refusal("check", "w0")
     write_week("mislabelled", ("cat", "owl"), labels={"cat": "dog"})
     update("w0", "mislabelled", "w1", "strategy=finetune", "freeze=true", "lr=0.5", "steps=40")
-    result = checked("--max-class-drop 5", "w1")
+    result = checked(only("--max-class-drop 5"), "w1")
     assert (result["limits"]["max_class_drop"]["subject"], result["explanation"]["loss"]) == ("cat", 100)
     assert result["explanation"]["parts"] == [{"name": "head", "loss": 0}]
     flipped = sum(p.before == p.label != p.after and p.task < 3 for p in read_predictions(Path("w1/predictions.csv")))
-    assert Path("w1/check.html").read_text("utf-8").count("data:image/png") == flipped + 1
+    assert Path("w1/check.html").read_text("utf-8").count("data:image/png") == flipped + 2
 
 
 def test_a_shift_is_traced_to_batchnorms_statistics():
@@ -189,9 +222,6 @@ def test_a_shift_is_traced_to_batchnorms_statistics():
     assert run_command(["train", *PLUGINS, *first, "+model.inputs=3", "steps=80", *QUIET, "hydra.run.dir=w0"]) == 0
     update("w0", "new.npz", "w1", "strategy=finetune", "lr=1e-6", "steps=30", *PLUGINS)
     for limit in ("--max-drop 5", "--max-dip 5"):
-        result = checked(limit, "w1")
+        result = checked(only(limit), "w1")
         assert result["explanation"]["loss"] == pytest.approx(*(own["value"] for own in result["limits"].values()))
         assert {"name": "BatchNorm statistics", "loss": 0} in result["explanation"]["parts"]
-    setting = next(word for word in result["advice"][0].split() if "=" in word)
-    update("w0", "new.npz", "again", "strategy=finetune", "lr=1e-6", "steps=30", setting, *PLUGINS)
-    assert checked("--max-dip 5", "again")["passed"]

@@ -172,3 +172,18 @@ def test_an_update_killed_at_random_moments_ends_as_an_unbroken_one():
         assert (resumed.folder / name).read_bytes() == (unbroken.folder / name).read_bytes()
     assert resumed.same_weights(unbroken)
     assert contents("w0") == before
+
+
+def test_columns_and_the_cache_are_inherited():
+    for week in ("a", "b"):
+        write_week(week)
+        lines = [
+            f"{file.relative_to(week)},{file.parent.name},{'xy'[n % 2]}"
+            for n, file in enumerate(Path(week).glob("*/*"))
+        ]
+        Path(week, "list.csv").write_text("\n".join(["path,animal,label", *lines]))
+    mine = ["data.path=a/list.csv", "data.columns={label:animal}", "data.root=mine"]
+    mindgap.train([*QUIET, "benchmark=folder", *mine, "steps=1"], folder="w0")
+    cached = len(list(Path("mine/cache").iterdir()))
+    assert update("w0", "b/list.csv", "w1").summary["classes"] == ["cat", "dog", "owl"]
+    assert len(list(Path("mine/cache").iterdir())) > cached

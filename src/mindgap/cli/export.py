@@ -15,6 +15,7 @@ def parser(**options: Any) -> argparse.ArgumentParser:
     flags.add_argument("-o", "--out", type=absolute, metavar="FILE", required=True, help=".onnx, .pt2 or .safetensors")
     flags.add_argument("-cd", "--config-dir", type=absolute, metavar="DIR", help="the folder of your model's module")
     flags.add_argument("--trust", action="store_true", help="run whatever code the run's config names")
+    flags.add_argument("--force", action="store_true", help="even if the run collapsed, or did not pass its last check")
     return flags
 
 
@@ -22,5 +23,5 @@ def run(flags: argparse.Namespace) -> int:
     from mindgap.deploy.export import export
 
     add_import_paths([*filter(None, [flags.config_dir]), Path.cwd()])
-    say(export(flags.run, flags.out, trust=flags.trust))
+    say(export(flags.run, flags.out, trust=flags.trust, force=flags.force))
     return 0

@@ -3,6 +3,7 @@
 import argparse
 import errno
 import os
+import signal
 import sys
 from collections.abc import Sequence
 from importlib import import_module
@@ -18,7 +19,9 @@ COMMANDS = {
     "inspect": "Show the tasks, classes, counts and examples that `train` would use with the same options.",
     "report": "Write tables, tests and figures from run and sweep folders, or from CSV files of accuracies.",
     "update": "Teach a finished run's model one new batch of data, in a new folder that stands on its own.",
-    "check": "Pass or fail an update against limits on what it lost. Exit 0 if they hold, and 1 if not.",
+    "check": "Say whether an update is fit to serve. Exit 0 if it passed, 1 if it failed, and 3 if that is undecided.",
+    "compare": "Give the same verdict for any two models, or for two tables of their answers.",
+    "repair": "Keep the largest part of an update that holds the limits, without training.",
     "export": "Write a run's model as ONNX, torch.export or safetensors, verified against the run's own answers.",
     "dashboard": "Create a saved W&B workspace for mindgap's runs.",
 }
@@ -66,6 +69,8 @@ def main(arguments: Sequence[str] | None = None) -> NoReturn:
     arguments = sys.argv[1:] if arguments is None else arguments
     if {"train", "update"} & set(arguments[:1]):
         keep_freed_memory()
+    else:  # unwinding removes half-written files
+        signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
     for stream in (sys.stdout, sys.stderr):  # a Windows console may lack ω, or the letters of a class's name
         stream.reconfigure(errors="replace")  # type: ignore[union-attr]
     sys.exit(run_command(arguments))

@@ -50,6 +50,7 @@ class Wishes:
     inherited: Flat = field(default_factory=dict)  # the user's choices for an earlier run, as far as they still apply
     defaults: Flat = field(default_factory=dict)  # in place of the files'
     init_head: str | None = None  # of the run that `init` names
+    init_is_linear: bool = False  # whether the model in `init` is nothing but a head
 
 
 @dataclass(frozen=True)
@@ -139,7 +140,10 @@ class Composer:
         if name not in ("auto", *names):
             raise UserError(f"recipe={name}: must be one of auto, {', '.join(names)}.")
         name = pick_recipe(config) if name == "auto" else name
-        recipe, holds = self.app.file(f"recipes/{name}"), recipe_cases(config, chosen, wishes.init_head)
+        recipe, holds = (
+            self.app.file(f"recipes/{name}"),
+            recipe_cases(config, chosen, wishes.init_head, wishes.init_is_linear),
+        )
         if unknown := recipe.keys() - holds.keys():
             raise UserError(f"recipe={name}: its case {min(unknown)} is none of {', '.join(holds)}.")
         lines = {self.app.parse(line).key: line for case, own in recipe.items() if holds[case] for line in own}

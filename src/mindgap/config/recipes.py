@@ -17,7 +17,7 @@ def pick_recipe(config: Config) -> str:
     return "single_pass" if steps == "one_pass" and model in _RESNETS else "scratch"
 
 
-def recipe_cases(config: Config, chosen: Collection[str], init_head: str | None) -> dict[str, bool]:
+def recipe_cases(config: Config, chosen: Collection[str], init_head: str | None, is_linear: bool) -> dict[str, bool]:
     """`chosen` has the keys that are not the recipe's to set, and `init_head` the head of the run in `init`."""
     cut, model, optimizer = config["benchmark"].get("cut"), config["choices"]["model"], config["choices"]["optimizer"]
     same_classes = cut in ("rotation", "permutation", "random")
@@ -31,5 +31,5 @@ def recipe_cases(config: Config, chosen: Collection[str], init_head: str | None)
         "mlp_same_classes_sgd": model == "mlp" and same_classes and optimizer == "sgd",
         "adam": adam,
         "adam_small_network": adam and model in _SMALL,
-        "adam_head_only": adam and config.get("freeze") is True,
+        "adam_head_only": adam and (is_linear or config.get("freeze") is True),
     }

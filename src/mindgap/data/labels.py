@@ -41,6 +41,12 @@ def as_seen(name: str) -> str:
     return " ".join(re.sub("[\0\xad\u200b\u200e\u200f\u2060\ufeff]", "", composed).split())
 
 
+def bare(name: str) -> str:
+    """The same for names that may mean one class, such as One and one_, or 1 and 1.0, in any width."""
+    plain = re.sub(r"^(-?\d+)[.,]0+$", r"\1", unicodedata.normalize("NFKC", name).casefold())
+    return re.sub(_SEPARATORS, "", plain)
+
+
 def means_no_label(name: str) -> bool:
     return name.casefold() in NO_LABEL or bool(re.fullmatch(_NO_LABEL, re.sub(r"[\W_]+", "", name.casefold())))
 
@@ -127,7 +133,7 @@ def _doubts(classes: list[str]) -> Iterator[tuple[str, str]]:
     negative = [name for name in classes if re.fullmatch(r"-\d+(\.0+)?", name)]
     # -1 and -100 mark rows without a label, but -1 and 1 are two classes.
     is_mark = len(negative) == 1 and not {re.sub(r"\.0+$", "", name) for name in classes} <= {"-1", "1"}
-    known, bare = set(classes), dict[str, str]()
+    known, alike = set(classes), dict[str, str]()
     for name in classes:
         if not name or means_no_label(name) or (is_mark and name in negative):
             yield name, f"{name!r} marks rows without a label. Remove them"
@@ -135,6 +141,5 @@ def _doubts(classes: list[str]) -> Iterator[tuple[str, str]]:
             yield name, f"{name!r} may mark rows without a label. If so, remove them"
         if (parts := re.split(r"\s*[\s,;|]\s*", name))[1:] and set(parts) <= known:
             yield name, f"{name!r} looks like several labels, and a row can have only one"
-        letters = re.sub(_SEPARATORS, "", unicodedata.normalize("NFKC", name).casefold())
-        if re.search(r"[^\W\d]", letters) and (other := bare.setdefault(letters, name)) != name:
+        if re.search(r"[^\W\d]", letters := bare(name)) and (other := alike.setdefault(letters, name)) != name:
             yield name, f"{other!r} and {name!r} may be one class. If so, spell them alike"

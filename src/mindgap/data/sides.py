@@ -55,10 +55,14 @@ def moved_note(dataset: Dataset, moved: np.ndarray, side: str) -> str:
     )
 
 
-def side_notes(dataset: Dataset, sides: Sequence[tuple[np.ndarray, np.ndarray]], side: str) -> list[str]:
-    """What would make the scores mislead, given each task's training rows and scored rows."""
+def side_notes(
+    dataset: Dataset, sides: Sequence[tuple[np.ndarray, np.ndarray]], side: str, known: int = 0
+) -> list[str]:
+    """What would make the scores mislead, given each task's training rows and scored rows. The model has learned
+    the first `known` classes before."""
     notes, count = [], len(dataset.classes)
     trained, tested, untrained = (np.zeros(count, bool) for _ in range(3))
+    trained[:known] = True
     for train, test in sides:
         trained[dataset.labels[train]] = tested[dataset.labels[test]] = True
         untrained |= tested & ~trained

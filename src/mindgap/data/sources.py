@@ -39,12 +39,14 @@ def load_dataset(
     """`shape` is that of an existing model's inputs: users' image files are decoded to it, and one class is enough.
     `framing` is how a model wants such files scaled and cropped.
 
-    With `resplit`, the user has asked for a new split, in place of one that lies beside their data."""
+    With `split="none"`, own data get no sides. With `resplit`, the user has asked for a new split, in place of
+    one that lies beside their data."""
     if path is not None and not path.exists():
         raise UserError(f"data.path: {path} does not exist.")
     if source == "folder":
         decoding = Decoding(image_size, largest_image, tuple(shape) if shape else None, framing)
-        return _load_own(root, path, decoding, columns or {}, split, resplit).with_split(test_share, split)
+        dataset = _load_own(root, path, decoding, columns or {}, split, resplit)
+        return dataset if split == "none" else dataset.with_split(test_share, split)
     if source in ("mini_imagenet", "clrs"):
         return (load_clrs if source == "clrs" else load_mini_imagenet)(root, path, image_size)
     if image_size is not None:
@@ -80,4 +82,7 @@ def _load_own(
         raise UserError(f"data.path: {path} is not {accepted}. {OTHER_DATA}")
     if decoding.shape and len(decoding.shape) != 3:
         raise UserError(f"{path} gives images, but the model takes feature vectors. Give it an .npz file.")
-    return to_dataset(list_rows(path, columns, resplit), path, root, decoding, as_spelled)
+    items = list_rows(path, columns, resplit or split == "none")
+    return to_dataset(
+        [item._replace(split="") for item in items] if split == "none" else items, path, root, decoding, as_spelled
+    )

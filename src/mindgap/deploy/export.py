@@ -1,6 +1,7 @@
 """A run's served model as one file, which takes its place only once it has been seen to answer as the run did."""
 
 import json
+import shutil
 import tempfile
 from collections.abc import Iterator
 from contextlib import suppress
@@ -25,6 +26,7 @@ from mindgap.store.folder import RunFolder
 from mindgap.store.kept import read_kept
 from mindgap.store.migrations import FORMAT
 from mindgap.store.predictions import verified_predictions
+from mindgap.store.verdict import objection_to
 from mindgap.support.errors import UserError
 from mindgap.support.files import replacing
 
@@ -32,7 +34,7 @@ RANDOM_ROWS = 32
 TOLERANCE = 5e-4  # of the largest score: runtimes add and fuse in another order
 
 
-def export(run: Path, out: Path, *, trust: bool = False) -> str:
+def export(run: Path, out: Path, *, trust: bool = False, force: bool = False) -> str:
     """Write `out` in the format that its suffix names, and return what to tell the user."""
     if (kind := FORMATS.get(out.suffix.lower())) is None:
         raise UserError(f"--out {out}: the name has to end in {', '.join(FORMATS)}.")
@@ -41,9 +43,9 @@ def export(run: Path, out: Path, *, trust: bool = False) -> str:
     if missing := [package for package in kind.packages if not find_spec(package)]:
         raise UserError(f"A {out.suffix} file needs {' and '.join(missing)}: pip install {' '.join(missing)}")
     model = load_run(run, None if trust else "If you trust it, add --trust.").requires_grad_(False)
-    # Until it is verified, the file lies in a folder of its own, on the same disk.
-    nearest = next(folder for folder in out.parents if folder.is_dir())
-    with tempfile.TemporaryDirectory(prefix=".partial-", dir=nearest) as scratch:
+    if not force and (objection := objection_to(RunFolder(run))):
+        raise UserError(f"{objection} Repair it, or add --force to export it as it is.")
+    with tempfile.TemporaryDirectory() as scratch:  # nothing lies beside `out` until it is verified
         draft = Path(scratch, f"model{out.suffix.lower()}")
         try:
             written = kind.write(model, draft, json.dumps(_metadata(model), ensure_ascii=False))
@@ -56,7 +58,7 @@ def export(run: Path, out: Path, *, trust: bool = False) -> str:
             ) from error
         out.parent.mkdir(parents=True, exist_ok=True)
         with replacing(out) as partial:
-            draft.replace(partial)
+            shutil.copyfile(draft, partial)
     return f"Wrote {out}, with {len(model.classes)} classes. {evidence} {written.remark}".strip()
 
 

@@ -6,7 +6,7 @@ import warnings
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, redirect_stderr
 from dataclasses import dataclass
-from io import StringIO
+from io import BytesIO, StringIO
 from pathlib import Path
 
 import torch
@@ -55,7 +55,9 @@ def _program(model: TrainedModel) -> torch.export.ExportedProgram:
 
 def write_pt2(model: TrainedModel, path: Path, metadata: str) -> Written:
     with _quietly():
-        torch.export.save(_program(model), path, extra_files={f"{METADATA_KEY}.json": metadata})
+        buffer = BytesIO()  # on a full disk, torch's own writer aborts the process
+        torch.export.save(_program(model), buffer, extra_files={f"{METADATA_KEY}.json": metadata})
+        path.write_bytes(buffer.getbuffer())
         return Written(torch.export.load(path).module())
 
 

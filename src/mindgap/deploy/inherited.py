@@ -31,6 +31,7 @@ _ALWAYS = (
     "seed",
     "eval",
     "data.test_share",
+    "data.columns",
 )
 _IF_EXPLICIT = ("precision", "compile", "accelerator", "threads", "checkpoint_seconds", "logger", "wandb")
 _NEVER = ("strategy", "steps", "memory", "data", "device", "probes", "sweep", "hydra")
@@ -49,6 +50,8 @@ def inherited_settings(composer: Composer, run: Summary, folder: Path, wishes: W
     config, given = run["config"], composer.explicit_keys(wishes)
     flat, explicit = flatten(config), set(run.get("explicit", ()))
     keys = {key for key in flat if under(key, _ALWAYS)} | {key for key in explicit if under(key, _IF_EXPLICIT)}
+    if (root := flat.get("data.root")) and Path(root).expanduser().parent.is_dir():  # or else it is another machine's
+        keys.add("data.root")
     strategy = composer.composition(wishes).choices["strategy"]
     if strategy == run["strategy"] or not any(run["steps"]):
         method = {key for key in explicit if not under(key, _FIXED + _NEVER)}

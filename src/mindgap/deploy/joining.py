@@ -1,5 +1,6 @@
 """One new batch of data, as the next task after those that a run has kept."""
 
+from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from itertools import count
 from pathlib import Path
@@ -9,6 +10,7 @@ import numpy as np
 
 from mindgap.data.dataset import Dataset
 from mindgap.data.keys import content_digest
+from mindgap.data.labels import bare, classes_file, stated_classes
 from mindgap.data.pixels import to_fractions
 from mindgap.data.sides import choose_sides, moved_note, side_notes
 from mindgap.data.tasks import Task, TaskSequence
@@ -63,10 +65,8 @@ def join(
     scored_in = dict(zip(contents[tested_from:new_from], test.tasks, strict=True))
     remembered, own = set(contents[:tested_from]), contents[new_from:]
 
-    train_rows, test_rows, moved = choose_sides(new, np.zeros_like(new.labels), 0, "stable")
-    notes += side_notes(new, [(train_rows, test_rows)], "test") + (
-        [moved_note(new, moved, "test")] if len(moved) else []
-    )
+    _, test_rows, moved = choose_sides(new, np.zeros_like(new.labels), 0, "stable")
+    notes += [moved_note(new, moved, "test")] if len(moved) else []
     new_is_test = np.isin(np.arange(len(own)), test_rows)
     scored = np.array([row in scored_in for row in own])
     in_memory = np.array([row in remembered for row in own])
@@ -84,7 +84,9 @@ def join(
     if repeated[new_is_test].all() and scored.any():
         task = run["task_names"][scored_in[own[scored.argmax()]] - 1]
         if np.isin(keys[~new_is_test], trained).all() or in_memory.any():
-            raise UserError(f"{source} was already learned, as the task '{task}'. Give new data.")
+            raise UserError(
+                f"{source} was already learned, as the task '{task}'. Give new data, with any corrections among them."
+            )
         raise UserError(
             f"The test rows of {source} already score the task '{task}', and a new task needs some of its own. Add "
             "some, or give only the new rows, of which a share is then held out."
@@ -103,13 +105,32 @@ def join(
 
     places = np.array([classes.index(name) for name in new.classes])
     labels = np.concatenate([memory.labels, test.labels, places[new.labels]]).astype(np.int64)
+    if distinct and (corrected := _correct(labels, contents, new_from)).any():
+        counts = corrected[tested_from:].sum(), corrected[:tested_from].sum()
+        notes.append(
+            "{} corrects the labels of {} earlier test rows and {} rows of the memory.".format(source, *counts)
+        )
     is_test = np.concatenate([np.arange(new_from) >= tested_from, new_is_test])
     names = [*memory.names, *test.names, *new_names]
     joined = Dataset(
         cast(np.ndarray, inputs), labels, classes, is_test, inputs_digest=digest(contents, 64), names=names
     )
+    everything = [np.concatenate([getattr(task, side) for task in tasks]) for side in ("train", "test")]
+    notes += side_notes(joined, [(everything[0], everything[1])], "test", known=len(run["classes"]))
     sequence = TaskSequence(joined, tasks, False, notes, learned, np.flatnonzero(copies))
     return sequence, sequence.fingerprint(joined.fingerprint())
+
+
+def _correct(labels: np.ndarray, contents: list[str], new_from: int) -> np.ndarray:
+    """Gives each earlier row the label that it has in the new data, if it has just one there. Returns which changed."""
+    given: dict[str, set[int]] = defaultdict(set)
+    for content, label in zip(contents[new_from:], labels[new_from:].tolist(), strict=True):
+        given[content].add(label)
+    earlier = labels[:new_from].copy()
+    for row, content in enumerate(contents[:new_from]):
+        if len(given.get(content, ())) == 1:
+            (labels[row],) = given[content]
+    return labels[:new_from] != earlier
 
 
 def _row_digests(inputs: _Joined) -> Iterator[str]:
@@ -130,10 +151,13 @@ def _require_same_kind(old: np.ndarray, new: np.ndarray, source: Path) -> None:
 
 
 def _all_classes(old: list[str], new: list[str], source: Path) -> tuple[list[str], list[str]]:
-    added, spellings = [name for name in new if name not in old], {name.casefold(): name for name in old}
-    for name in added:
-        if other := spellings.get(name.casefold()):
-            raise UserError(f"{source}: {name!r} may be the model's class {other!r}. Spell them alike, or apart.")
+    added, spellings = [name for name in new if name not in old], {bare(name): name for name in old}
+    for name in (name for name in added if name not in stated_classes(source)):
+        if other := spellings.get(bare(name)):
+            raise UserError(
+                f"{source}: {name!r} may be the model's class {other!r}. Spell them alike, or if it is a class of its "
+                f"own, put its name on a line of {classes_file(source)}."
+            )
     return old + added, [f"New classes: {', '.join(added)}."] if added else []
 
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -10,6 +11,8 @@ from mindgap.config.composer import Composer, Request, Wishes
 from mindgap.config.settings import Data
 from mindgap.data.dataset import Dataset
 from mindgap.data.sources import load_dataset
+from mindgap.data.tasks import TaskSequence
+from mindgap.deploy.check.answers import Course
 from mindgap.deploy.inherited import inherited_settings, refuse_fixed_settings
 from mindgap.deploy.joining import join
 from mindgap.deploy.rows import kept_rows
@@ -19,7 +22,10 @@ from mindgap.run.plan import Plan, data_form, plan_of
 from mindgap.store.folder import RunFolder
 from mindgap.store.identity import INPUTS, changed_inputs
 from mindgap.store.kept import Kept, Rows, read_trained_rows
+from mindgap.store.predictions import verified_predictions
 from mindgap.store.summary import Description, Summary
+from mindgap.store.verdict import objection_to
+from mindgap.support.console import notice
 from mindgap.support.errors import UserError
 from mindgap.support.process import data_root
 
@@ -27,11 +33,16 @@ from mindgap.support.process import data_root
 def update(composer: Composer, run: Path, data: Path, out: Path, typed: Sequence[str]) -> Summary:
     earlier = _with_a_model(RunFolder(run))
     _require_own_place(out, run, data)
+    if objection := objection_to(RunFolder(run)):
+        notice(f"{objection} This update goes on from it all the same.")
     request = _request(composer, earlier, run, data, typed, RunFolder(out).description())
     kept, new = _rows(RunFolder(run), earlier, data, request.settings.data)
     distinct = not request.wishes.defaults.get("scores_trained_rows")
     plan = plan_of(request, *join(earlier, kept, new, data, read_trained_rows(run), distinct), "stable")
     plan.description["lineage"] = [*earlier.get("lineage", ()), earlier["id"]]
+    course, end = Course(earlier, RunFolder(run).history()), sum(earlier["steps"])
+    plan.description["below_best"] = [course.below_best(task, end) for task in sorted(course.rows)]
+    plan = replace(plan, served_before=partial(_served_by, RunFolder(run), plan.sequence))
     if earlier.get("trained_on") == data_form(request.settings):
         plan.description["trained_on"] = earlier["trained_on"]
     _require_same_update(RunFolder(out), plan)
@@ -62,6 +73,17 @@ def _rows(run: RunFolder, earlier: Summary, data: Path, settings: Data) -> tuple
 
     kept = Kept(*(Rows(side.index, in_colour(side.inputs)) for side in (kept.test, kept.memory)))
     return kept, replace(new, inputs=in_colour(new.inputs), keys=new.row_keys())
+
+
+def _served_by(run: RunFolder, sequence: TaskSequence) -> np.ndarray:
+    """The run's answer for each test row: as it recorded them, and by its model for the rest."""
+    from mindgap.run.load import load_run  # imports torch
+
+    places = {name: place for place, name in enumerate(sequence.dataset.classes)}
+    recorded = np.array([places[line.after] for line in verified_predictions(run)], np.int64)
+    rest = np.concatenate([task.test for task in sequence.tasks])[len(recorded) :]
+    model = load_run(run.path, "An update builds only modules and read-outs that you already have.")
+    return np.concatenate([recorded, model.answers(sequence.dataset.inputs, rest)])
 
 
 def _with_a_model(run: RunFolder) -> Summary:

@@ -87,13 +87,20 @@ class Carried(Memory):
 
     def __init__(self, order: Order, size: int, labels: np.ndarray) -> None:
         self.known = order.bounds[order.timeline.known]
-        self.room = min(self.known, size)
-        super().__init__(order, self.room + size // 10 if self.known else size, labels)
+        old, new = labels[: self.known], labels[self.known :]
+        self.room = min(self.known, room_for(old, size))
+        beside = max(size // 10, len(np.setdiff1d(new, old))) if size else 0
+        super().__init__(order, self.room + beside if self.known else size, labels)
 
     def slots(self, labels: np.ndarray, draws: np.ndarray) -> np.ndarray:
         old = _balanced_slots(labels[: self.known], draws[: self.known], self.room)
         new = _balanced_slots(labels[self.known :], draws[self.known :], self.size - self.room)
         return np.concatenate([np.where(old < self.room, old, self.size), self.room + new])
+
+
+def room_for(labels: np.ndarray, size: int) -> int:
+    """`size`, or more if a class would otherwise have no row. 0 asks for none."""
+    return size and max(size, len(np.unique(labels)))
 
 
 def _balanced_slots(labels: np.ndarray, draws: np.ndarray, size: int) -> np.ndarray:

@@ -82,7 +82,7 @@ def share(count: int, rows: int) -> Interval:
     return Interval(100 * count / rows, 100 * float(low), 100 * float(high))
 
 
-def paired_loss(lost: int, gained: int, rows: int) -> Interval:
+def paired_loss(lost: float, gained: float, rows: int) -> Interval:
     """The fall in accuracy when `lost` rows turn wrong and `gained` turn right (Bonett and Price 2012)."""
     down, up = (lost + 1) / (rows + 2), (gained + 1) / (rows + 2)
     margin = Z * math.sqrt((down + up - (down - up) ** 2) / (rows + 2))
@@ -95,3 +95,15 @@ def unpaired_loss(before: int, after: int, rows: int) -> Interval:
     loss = 100 * (before - after) / rows
     below, above = (then.value - then.low, now.high - now.value), (then.high - then.value, now.value - now.low)
     return Interval(loss, loss - math.hypot(*below), loss + math.hypot(*above))
+
+
+def beyond_chance(lost: np.ndarray, gained: np.ndarray, level: float = 0.05) -> np.ndarray:
+    """Which groups lost more rows than they gained, by sign tests that err for any of them at `level` at most.
+
+    A group with few changed rows cannot reach the level, so it does not count among the tests (Tarone 1990)."""
+    from scipy.stats import binom
+
+    lowest = np.sort(0.5 ** (lost + gained))
+    tests = np.arange(1, len(lowest) + 1)
+    counted = tests[np.searchsorted(lowest, level / tests, side="right") <= tests][0]
+    return binom.sf(lost - 1, lost + gained, 0.5) <= level / counted

@@ -114,6 +114,7 @@ def load_rows(network: Classifier, head: StoredHead, names: list[str], path: Pat
             notice(f"{shared} ({some(others)}), so the head starts untrained.")
             return
         notice(f"{shared}, which it can still answer ({some(others)})." if others else f"{shared}.")
+    network.has_loaded_head = len(new) < len(in_data)
     if others:
         network.set_classes([*network.classes, *others])
     known = [index for index, name in enumerate(network.classes) if name in row_of]

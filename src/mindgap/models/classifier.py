@@ -50,6 +50,7 @@ class Backbone(nn.Module):
 
 class Classifier(nn.Module):
     allowed: Tensor
+    has_loaded_head = False
     untaught: Tensor | None  # classes that are new to a loaded model, and so are never its answer until it trains
 
     def __init__(self, backbone: Backbone, classes: list[str], head: str = "linear", freeze: bool = False) -> None:

@@ -16,9 +16,10 @@ from mindgap.report.page import Verdict
 from mindgap.report.papers.tables import aar_tables, shown_if_published, sparse_table, thesis_tables
 from mindgap.report.runs import FoundRun, find_runs
 from mindgap.report.significance import baselines, tests_table
-from mindgap.report.table import ReportTable, counted, listed
+from mindgap.report.table import ReportTable, counted
 from mindgap.report.timeline import ChainTimeline
 from mindgap.report.verdict import verdict
+from mindgap.support.console import listed
 from mindgap.support.errors import UserError
 
 Subject = Block | ChainTimeline  # what has a verdict and figures of its own

@@ -9,9 +9,9 @@ from typing import Any
 from mindgap.metrics.history import LIVE, Curves
 from mindgap.metrics.statistics import Estimate, estimate
 from mindgap.report.runs import LOGGED, FoundRun
-from mindgap.report.table import listed
 from mindgap.store.identity import IN_NAME, INCIDENTAL, Flat, digest, flatten, identity, under
 from mindgap.store.summary import OWN_LOOP, Summary
+from mindgap.support.console import listed
 
 _PROTOCOL = ("benchmark", "data", "eval", "steps", "looks")
 # What the runs of a setting may differ in, although their identities do: a report gives each of these its own place.

@@ -90,7 +90,7 @@ class Verdict:
     cautions: Sequence[str] = ()
     terms: Sequence[Term] = ()
     picture: Picture | None = None
-    status: Literal["", "passed", "failed"] = ""
+    status: Literal["", "passed", "failed", "undecided"] = ""
 
 
 Page = Sequence[Title | Heading | Paragraph | Bullets | Table | Picture | Gallery | Verdict]

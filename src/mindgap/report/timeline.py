@@ -15,11 +15,15 @@ from mindgap.report.chains import Chain, Week
 from mindgap.report.overview import run_name
 from mindgap.report.page import Table, Verdict
 from mindgap.report.runs import FoundRun
-from mindgap.report.table import ReportTable, counted, listed, number
+from mindgap.report.table import ReportTable, counted, number
 from mindgap.store.folder import RunFolder
+from mindgap.store.identity import settings, under
 from mindgap.store.predictions import Prediction, verified_predictions
+from mindgap.store.verdict import read_verdict
+from mindgap.support.console import listed
 from mindgap.support.errors import UserError
 
+MOST_SETTINGS = 6
 _COLUMNS = {
     "worst_drop": Term("worst drop", "the most points of accuracy that any earlier task lost at a step of the update"),
     "live_worst_drop": Term("live drop", f"the same for {TERMS['live'].meaning}"),
@@ -43,9 +47,19 @@ class ChainTimeline:
             names["run"] = run_name(week.run, root) if week.run else None
             tasks += [names | row for row in own.to_dict("records")]
             names["parent"] = run_name(week.parent, root) if week.parent else None
-            updates.append(names | {"status": week.run.status if week.run else "not found"} | _figures(week, own))
+            names["status"] = week.run.status if week.run else "not found"
+            names |= {"settings": _settings(week), "check": self._verdict_of(week.run)}
+            updates.append(names | _figures(week, own))
         self.updates = pd.DataFrame(updates).astype(dict.fromkeys(_COLUMNS, float))
         self.tasks = pd.DataFrame(tasks)
+
+    def _verdict_of(self, run: FoundRun | None) -> str | None:
+        try:
+            last = run and read_verdict(run.path)
+        except UserError as error:
+            self.notes.append(str(error))
+            return None
+        return last.headline.partition(":")[0] if last else None
 
     def _tasks(self, week: Week) -> pd.DataFrame:
         names = (week.run or self.chain.line[-1].run).summary["task_names"]  # type: ignore[union-attr]
@@ -69,10 +83,13 @@ class ChainTimeline:
         text = pd.DataFrame({"update": list(map(_label, self.chain.weeks))})
         text = text.assign(**{term.name: self.updates[key].map(number) for key, term in used.items()})
         text["folder"] = self.updates["run"].fillna("not found")
+        text = text.assign(settings=self.updates["settings"].fillna("–"), check=self.updates["check"].fillna("not run"))
         note = "A row for each model, oldest first."
         if len(self.chain.runs) < len(self.chain.weeks):
             note += " Where a folder was not found, the accuracy is what the next update measured at its start."
-        table = Table(self.chain.title, text.to_dict("records"), note, list(used.values()), words=["folder"])
+        table = Table(
+            self.chain.title, text.to_dict("records"), note, list(used.values()), words=["folder", "settings", "check"]
+        )
         by_update = ReportTable("timeline", self.updates, table)
         return [by_update, self._by_task()] if len(self.tasks) else [by_update]
 
@@ -134,8 +151,26 @@ class ChainTimeline:
 
 def _label(week: Week) -> str:
     status = week.run.status if week.run and week.run.status != "complete" else ""
-    remarks = [words for words in ("start" * (not week.number), "other attempt" * (not week.in_line), status) if words]
+    attempt = f"other attempt: {week.run.path.name}" if week.run and not week.in_line else ""
+    remarks = [words for words in ("start" * (not week.number), attempt, status) if words]
     return week.name + (f" ({', '.join(remarks)})" if remarks else "")
+
+
+def _settings(week: Week) -> str | None:
+    """The strategy, and what was chosen otherwise than for the model before."""
+    if not (week.number and week.run):
+        return None
+    summary = week.run.summary
+    now, then = (settings(run.summary["config"]) if run else {} for run in (week.run, week.parent))
+    chosen = [
+        key
+        for key in summary.get("explicit", ())
+        if not under(key, ("strategy", "benchmark", "model", "memory", "steps"))
+    ]
+    values = {key: now.get(f"choices.{key}", now.get(key)) for key in chosen}
+    changed = [f"{k}={v}" for k, v in values.items() if v is not None and v != then.get(f"choices.{k}", then.get(k))]
+    repaired = [f"repaired to {summary['repair']['share']:.0%}"] if "repair" in summary else []
+    return " ".join([summary["strategy"], f"steps={summary['steps'][-1]}", *changed[:MOST_SETTINGS], *repaired])
 
 
 def _figures(week: Week, tasks: pd.DataFrame) -> dict[str, Any]:

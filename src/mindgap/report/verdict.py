@@ -10,7 +10,8 @@ from mindgap.report.grouping import Block, Setting
 from mindgap.report.page import Verdict
 from mindgap.report.ranking import CLOSE, FEATURED, contenders, featured, idleness, measured, references
 from mindgap.report.significance import compare
-from mindgap.report.table import counted, listed, number
+from mindgap.report.table import counted, number
+from mindgap.support.console import listed
 
 FEW_SEEDS = 3
 

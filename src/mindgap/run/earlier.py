@@ -15,13 +15,16 @@ from mindgap.store.folder import RunFolder
 from mindgap.store.identity import Flat
 from mindgap.store.summary import Description
 from mindgap.support.errors import UserError
+from mindgap.support.files import absolute
 
 
 def request_run(composer: Composer, typed: Sequence[str], inherited: Flat | None = None) -> Request:
     """A run that starts from another has that one's model, unless the user chooses one. A chosen model gets its
     images as `init` states, but for what the user sets."""
     wishes = Wishes(expand_model(typed), inherited or {})
-    folder = init_run(composer.peek(wishes, "init"))
+    folder = init_run(init := composer.peek(wishes, "init"))
+    if init is not None and (file := folder / "model.pt" if folder else absolute(str(init))).is_file():
+        wishes = replace(wishes, init_is_linear=_is_linear(file, _stamp(file)))
     if folder and (earlier := folder.summary()):
         wishes = replace(wishes, init_head=earlier.get("head"))
         if not composer.explicit_keys(wishes) & {"model", "model._target_"}:
@@ -42,11 +45,24 @@ def _stated_settings(settings: Settings) -> Flat:
         return {}
     path = init_files(settings)[0]
     timm_name = settings.model["name"] if library == "timm" else None
-    stated = _stated_in(path, (path.stat().st_mtime_ns, path.stat().st_ctime_ns), timm_name)
+    stated = _stated_in(path, _stamp(path), timm_name)
     return {f"model.{key}": value for key, value in stated.items() if library or key in ("mean", "std")}
 
 
+def _stamp(path: Path) -> object:
+    return path.stat().st_mtime_ns, path.stat().st_ctime_ns
+
+
 @lru_cache(maxsize=4)  # a sweep asks for each of its jobs
+def _is_linear(path: Path, _stamp: object) -> bool:
+    from mindgap.models.checkpoint_file import Checkpoint  # imports torch
+    from mindgap.store.tensors import load_checkpoint
+
+    sets = Checkpoint.of(path, load_checkpoint(path)).sets.values()
+    return max(sum(weights.ndim > 1 for weights in own.values()) for own in sets) == 1
+
+
+@lru_cache(maxsize=4)
 def _stated_in(path: Path, _stamp: object, timm_name: str | None) -> Flat:
     from mindgap.models.checkpoint_file import Checkpoint  # imports torch
     from mindgap.models.libraries import library_preprocessing

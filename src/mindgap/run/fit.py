@@ -38,7 +38,7 @@ def fit(plan: Plan, folder: RunFolder, *, started: float, stop_file: Path | None
     strategy, data = assemble(replace(plan, checkpoint=checkpoint) if checkpoint.exists() else plan)
     description["head"] = strategy.loss.head
     own_data = settings.benchmark.source == "folder"
-    evaluation = Evaluation(record, settings.eval, own_data=own_data, looks_ahead="lineage" in description)
+    evaluation = Evaluation(record, settings.eval, own_data=own_data, served_before=plan.served_before)
     final_test = FinalTest(record) if settings.eval.final_test and settings.data.validation else None
     keeper = Keeper(record) if own_data and not quiet else None  # a sweep's jobs would fill a disk
     probes = [make(node)(record, evaluation) for node in settings.probes.values()]

@@ -93,12 +93,17 @@ class TrainedModel(nn.Module):
 
     def predict(self, inputs: Inputs) -> list[str]:
         """Class names for a batch, or for image files or PIL images. Each is read as in training."""
-        batch, device = self._as_batch(inputs), self.features.device
-        if not len(batch):
-            return []
+        batch = self._as_batch(inputs).numpy()
+        return [self.classes[place] for place in self.answers(batch, np.arange(len(batch)))]
+
+    def answers(self, inputs: np.ndarray, rows: np.ndarray) -> np.ndarray:
+        """The places in `classes` for some rows of an array in the run's own form, which may lie on disk."""
+        places = [np.empty(0, np.int64)]
         with observing(self):
-            scores = torch.cat([self(chunk.to(device)) for chunk in batch.split(self.chunk_rows)])
-        return [self.classes[index] for index in scores.argmax(dim=1).tolist()]
+            for start in range(0, len(rows), self.chunk_rows):
+                chunk = torch.from_numpy(inputs[rows[start : start + self.chunk_rows]]).to(self.features.device)
+                places.append(self(chunk).argmax(dim=1).cpu().numpy())
+        return np.concatenate(places)
 
     @property
     def _takes_fractions(self) -> bool:

@@ -23,7 +23,7 @@ HEARTBEAT_SECONDS = 300  # one look at a large test set can take minutes
 # What any finished run leaves, a Watcher's too; what training adds to that; and what is there while it runs.
 OBSERVATIONS = ("summary.json", "history.csv", "scalars.csv", "accuracy.png", "predictions.csv")
 CHECKS = ("check.json", "check.md", "check.html")
-RESULTS = (*OBSERVATIONS, *CHECKS, "model.pt", "switch.pt", "trained_rows.npy", "probes", "kept")
+RESULTS = (*OBSERVATIONS, *CHECKS, "verdict.json", "model.pt", "switch.pt", "trained_rows.npy", "probes", "kept")
 OUTPUTS = (*RESULTS, "checkpoint.pt", "progress.json", "error.txt", "wandb", "logs", ".hydra", "run.json")
 _ONLY_ADDED_TO = ("wandb", "logs")
 SCALARS = ("step", "name", "value")

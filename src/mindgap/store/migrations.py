@@ -2,7 +2,7 @@
 
 When you change what a file holds, move a class that a config can name, or change a default, add the step here."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -107,6 +107,18 @@ def switch_file(run: Path) -> Path:
     return earlier if (earlier := run / "kept" / "weights.pt").exists() else run / "switch.pt"
 
 
+def verdict_file(run: Path) -> Path:
+    """`verdict.json`."""
+    return own if (own := run / "verdict.json").exists() else run / "check.json"
+
+
+def wrote_predictions(run: Mapping[str, Any]) -> bool:
+    """Whether the run left a `predictions.csv`. A Watcher does only if its rows stay the same."""
+    if run["benchmark"] == "own_loop":
+        return False
+    return run["format"] > 1 and run["config"]["benchmark"]["source"] == "folder"
+
+
 def _moved(node: Any) -> Any:
     if not isinstance(node, dict):
         return node
@@ -161,7 +173,7 @@ def _recipe_then(run: Stored) -> Stored:
     if "precondition=none" not in presets:
         return {"recipe": "scratch"}
     recipe = "trained" if presets & {"protect=all", "average_decay=auto", "loss=ce"} else "single_pass"
-    return {"recipe": recipe, "optimizer": choices["optimizer"], "loss": choices["loss"]}
+    return {"recipe": recipe, "optimizer": choices["optimizer"], "loss": choices["loss"], "lr": run["config"]["lr"]}
 
 
 def _add_metrics(run: Stored, history: Callable[[Stored], list[Row]]) -> None:

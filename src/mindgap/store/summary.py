@@ -46,6 +46,8 @@ class Facts(TypedDict):
     head: NotRequired[str]
     trained_on: NotRequired[str]  # files or arrays, if trained_rows.npy has all the rows that its model learned
     lineage: NotRequired[list[str]]
+    below_best: NotRequired[list[float]]  # of an update: each earlier task's, in points, as it began
+    repair: NotRequired[dict[str, Any]]
     looks: NotRequired[list[int]]
     defaults: NotRequired[dict[str, Any]]  # those that it began under, where they have changed since
 

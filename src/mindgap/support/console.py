@@ -1,5 +1,7 @@
 """What mindgap says to the user. Results go to standard output, everything else to standard error."""
 
+from collections.abc import Sequence
+
 from rich.console import Console
 
 # No markup: paths and class names are the user's text, and may hold brackets.
@@ -19,3 +21,7 @@ def duration(seconds: float) -> str:
     if seconds < 90:
         return f"{seconds:.0f} s"
     return f"{seconds / 60:.0f} min" if seconds < 5400 else f"{seconds / 3600:.1f} h"
+
+
+def listed(items: Sequence[str], most: int = 3) -> str:
+    return ", ".join(items[:most]) + (f" and {len(items) - most:,} more" if len(items) > most else "")

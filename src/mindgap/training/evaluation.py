@@ -1,6 +1,7 @@
 """The callbacks that evaluate all seen tasks."""
 
 import time
+from collections.abc import Callable
 from itertools import pairwise
 from statistics import fmean
 from typing import Any
@@ -25,11 +26,19 @@ class Evaluation(Observer):
 
     clock = "evaluation"
 
-    def __init__(self, record: Record, schedule: Eval, *, own_data: bool = False, looks_ahead: bool = False) -> None:
+    def __init__(
+        self,
+        record: Record,
+        schedule: Eval,
+        *,
+        own_data: bool = False,
+        served_before: Callable[[], np.ndarray] | None = None,
+    ) -> None:
         """A user's `own_data` are never screened, and each row's answer before and after the last task is kept.
-        With `looks_ahead`, the history also has the last task's accuracy just before it begins."""
+
+        An update starts from the answers that were `served_before` it, on all tasks, whatever its own read-out is."""
         super().__init__(record)
-        self.schedule, self.own_data, self.looks_ahead = schedule, own_data, looks_ahead
+        self.schedule, self.own_data, self.served_before = schedule, own_data, served_before
         self.before: Tensor | None = None
 
     def prepare(self) -> None:
@@ -70,13 +79,15 @@ class Evaluation(Observer):
             return
         scored = tasks if keeps_all else task
         answers, served = self._answers(step, scored, task_end=done == length), self.record.readouts[0]
+        if keeps_all and self.served_before:
+            answers[served] = np.split(self.served_before(), self.data.test.bounds[1:-1])
         if keeps_all:
             self.before = torch.from_numpy(np.concatenate(answers[served]))
         if step not in self.looks:
             return
         if step:
             self._record_training(step)
-        look = Look(step, task, self.labels[: scored if self.looks_ahead else task], answers)
+        look = Look(step, task, self.labels[: scored if self.served_before else task], answers)
         self.record.add(look)
         if done == length:
             self.record.end_task(look)

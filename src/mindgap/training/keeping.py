@@ -11,7 +11,7 @@ from mindgap.config.settings import Settings
 from mindgap.data.examples import Examples
 from mindgap.data.pixels import to_bytes
 from mindgap.data.tasks import TaskSequence
-from mindgap.methods.memory import evenly
+from mindgap.methods.memory import evenly, room_for
 from mindgap.store.kept import RowList
 from mindgap.store.migrations import FORMAT
 from mindgap.store.record import Record
@@ -59,7 +59,9 @@ class Keeper(Observer):
 def rows_to_keep(sequence: TaskSequence, settings: Settings) -> dict[str, tuple[RowList, Iterable[np.ndarray]]]:
     """All test rows, and a memory with equal room for each class of each task."""
     train, test, dtype = Examples(sequence, "train"), Examples(sequence, "test"), sequence.dataset.inputs.dtype
-    memory = evenly(_tasks(train), train.labels.numpy(), settings.memory_size, settings.seed)
+    memory = evenly(
+        _tasks(train), labels := train.labels.numpy(), room_for(labels, settings.memory_size), settings.seed
+    )
     chosen = {"test": (test, np.arange(test.bounds[-1])), "memory": (train, memory)}
     return {side: (_index(*own), _inputs(*own, dtype)) for side, own in chosen.items()}
 

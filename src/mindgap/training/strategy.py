@@ -114,7 +114,7 @@ class Strategy(LightningModule):
             group["lr"] = self.lr * self.schedule(batch.position)
 
         outputs = (self._compiled or self.model)(batch.inputs)
-        loss = self.loss.on_batch(outputs, batch)
+        loss = self.loss.on_batch(self.protection.shielded(outputs) if self.protection else outputs, batch)
         if self.protection:
             loss = loss + self.protection.distillation(outputs, batch)
         self.losses[batch.step] = loss.detach()

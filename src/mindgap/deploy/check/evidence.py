@@ -1,133 +1,179 @@
-"""What a run's folder shows of its last task: the update."""
+"""The figures that a verdict rests on."""
 
-from collections import Counter, defaultdict
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 
 import numpy as np
 
-from mindgap.metrics.history import Curves, curves
-from mindgap.metrics.statistics import Interval, paired_loss, share, unpaired_loss
+from mindgap.data.dataset import groups
+from mindgap.deploy.check.answers import UNKNOWN, Answers, Course
+from mindgap.metrics.statistics import Interval, beyond_chance, paired_loss, share, unpaired_loss
 from mindgap.store.folder import RunFolder
+from mindgap.store.migrations import wrote_predictions
 from mindgap.store.predictions import verified_predictions
 from mindgap.store.summary import Summary
 from mindgap.support.errors import UserError
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Quantity:
     """A number about some test rows."""
 
     subject: str
     interval: Interval
     rows: int
-    detail: str
-    members: tuple[int, ...] = ()  # places in predictions.csv
+    before: int | None  # how many of them were right
+    after: int
+    members: np.ndarray = field(default_factory=lambda: np.empty(0, int))  # places in the answers, if there are any
+    lost: int = 0  # rows that went from right to wrong
+    by_chance: bool = False  # whether it cannot fail a limit, since chance explains it
+    detail: str = ""
+
+    @property
+    def counts(self) -> str:
+        before = "" if self.before is None else f"{self.before:,} to "
+        return self.detail or f"{before}{self.after:,} right of {self.rows:,} rows"
 
 
 @dataclass(frozen=True)
-class ClassChange:
-    loss: Quantity
-    before: int  # rows that were right
-    after: int
-    mistaken_for: list[tuple[str, int]]  # the answers of the rows that flipped, the most common first
-
-
 class Evidence:
-    def __init__(self, folder: RunFolder, summary: Summary) -> None:
-        self.folder, self.summary = folder, summary
-        steps, names = summary["steps"], summary["task_names"]
+    """Of an update, whose last task is new, or of two models on the same tasks. Those have no `course`."""
+
+    names: list[str]  # of the tasks
+    answers: Answers | None
+    course: Course | None = None
+
+    @classmethod
+    def of_run(cls, folder: RunFolder, summary: Summary) -> "Evidence":
+        steps = summary["steps"]
         if len(steps) < 2 or not steps[-1]:
             raise UserError(f"{folder.path} learned no task after another, so there is no update to check.")
-        self.start, self.end, self.earlier = sum(steps[:-1]), sum(steps), range(1, len(steps))
-        self.names = dict(enumerate(names or [f"#{k + 1}" for k in range(len(steps))], start=1))
-        self.history = folder.history()
-        served = (row for row in self.history if row.readout == summary["readout"] and row.step >= self.start)
-        self.counts: dict[int, dict[int, int]] = defaultdict(dict)  # by task, then step
-        self.totals: dict[int, int] = {}
-        for row in served:
-            self.counts[row.eval_task][row.step], self.totals[row.eval_task] = row.correct, row.total
-        self.predictions = verified_predictions(folder, self.history)
+        history = folder.history()
+        if not (predictions := verified_predictions(folder, history)) and wrote_predictions(summary):
+            raise UserError(f"{folder / 'predictions.csv'} is missing. Copy the whole folder again.")
+        answers = Answers.of(predictions, summary.get("classes", ())) if predictions else None
+        return cls(summary["task_names"] or [f"#{k + 1}" for k in range(len(steps))], answers, Course(summary, history))
 
-    def curves(self, readout: str) -> Curves:
-        return curves(self.history, readout)
+    def with_answers(self, after: np.ndarray) -> "Evidence":
+        assert self.answers
+        return replace(self, answers=replace(self.answers, after=after))
 
-    @cached_property
-    def earlier_rows(self) -> list[int]:
-        return [place for place, prediction in enumerate(self.predictions) if prediction.task in self.earlier]
-
-    def flipped(self, members: list[int] | tuple[int, ...]) -> list[int]:
-        return [place for place in members if (p := self.predictions[place]).before == p.label != p.after]
+    @property
+    def earlier(self) -> range:
+        return range(1, len(self.names) + (self.course is None))
 
     @cached_property
     def drops(self) -> list[Quantity]:
         """Each earlier task's final loss."""
+        return [self._task(task) for task in self.earlier]
+
+    @cached_property
+    def total_drops(self) -> list[Quantity]:
+        """The same from each task's best."""
+        if not (course := self.course):
+            return []
         figures = []
-        for task in self.earlier:
-            before, after, rows = self.counts[task][self.start], self.counts[task][self.end], self.totals[task]
-            members = self._rows_of(task)
-            interval = self._loss(members, before - after) if members else unpaired_loss(before, after, rows)
-            figures.append(Quantity(self.names[task], interval, rows, _from_to(before, after, rows), members))
+        for task, drop in zip(self.earlier, self.drops, strict=True):
+            sunk = course.below_best(task, course.start)
+            best, now = sunk + 100 * (drop.before or 0) / drop.rows, 100 * drop.after / drop.rows
+            interval = Interval(*(points + sunk for points in drop.interval))
+            figures.append(replace(drop, interval=interval, detail=f"from {best:.2f}% to {now:.2f}%"))
         return figures
 
     @cached_property
     def dips(self) -> list[Quantity]:
         """Each earlier task's loss at its lowest look."""
+        if not (course := self.course):
+            return []
         figures = []
-        for task in self.earlier:
-            counts, rows = self.counts[task], self.totals[task]
-            step = min((step for step in counts if step > self.start), key=counts.__getitem__)
-            detail = f"{_from_to(counts[self.start], counts[step], rows)}, at step {step - self.start}"
-            interval = unpaired_loss(counts[self.start], counts[step], rows)
-            figures.append(Quantity(self.names[task], interval, rows, detail, self._rows_of(task)))
+        for task, drop in zip(self.earlier, self.drops, strict=True):
+            right = course.right[task]
+            step = min((step for step in right if step > course.start), key=right.__getitem__)
+            dip = replace(drop, interval=unpaired_loss(right[course.start], right[step], drop.rows), after=right[step])
+            figures.append(replace(dip, detail=f"{dip.counts}, at step {step - course.start}"))
         return figures
 
     @cached_property
-    def classes(self) -> list[ClassChange]:
-        """Each class over all earlier tasks' rows, the worst first."""
-        by_class, changes = defaultdict(list), []
-        for place in self.earlier_rows:
-            by_class[self.predictions[place].label].append(place)
-        for name, members in by_class.items():
-            own = [self.predictions[place] for place in members]
-            before, after = sum(p.before == name for p in own), sum(p.after == name for p in own)
-            interval, detail = self._loss(tuple(members), before - after), _from_to(before, after, len(own))
-            answers = Counter(self.predictions[place].after for place in self.flipped(members)).most_common()
-            changes.append(
-                ClassChange(Quantity(name, interval, len(own), detail, tuple(members)), before, after, answers)
-            )
-        return sorted(changes, key=lambda change: (-change.loss.interval.value, change.loss.subject))
-
-    @property
     def class_drops(self) -> list[Quantity]:
-        return [change.loss for change in self.classes]
+        """Each class over all earlier tasks' rows, the worst first. One that has none there takes the new task's."""
+        if not (answers := self.answers):
+            return []
+        only_new = ~np.isin(answers.labels, answers.labels[self._is_earlier]) & (answers.before != UNKNOWN)
+        figures = self._classes(self._is_earlier | (only_new & ~np.isin(answers.labels, self._new_labels)))
+        lost, net = np.array([(own.lost, (own.before or 0) - own.after) for own in figures]).T
+        real = beyond_chance(lost, lost - net)
+        figures = [replace(own, by_chance=not flag) for own, flag in zip(figures, real, strict=True)]
+        return sorted(figures, key=lambda own: (own.by_chance, -own.interval.value, own.subject))
 
     @cached_property
     def flips(self) -> list[Quantity]:
-        if not self.earlier_rows:
+        if not self.answers:
             return []
-        count, rows = len(self.flipped(self.earlier_rows)), len(self.earlier_rows)
-        return [
-            Quantity("earlier tasks", share(count, rows), rows, f"{count} of {rows} rows", tuple(self.earlier_rows))
-        ]
+        own = self._loss("earlier tasks" if self.course else "all tasks", np.flatnonzero(self._is_earlier))
+        return [replace(own, interval=share(own.lost, own.rows), detail=f"{own.lost:,} of {own.rows:,} rows")]
 
     @cached_property
     def new(self) -> list[Quantity]:
-        task = len(self.names)
-        right, rows = self.counts[task][self.end], self.totals[task]
-        return [Quantity(self.names[task], share(right, rows), rows, f"{right} of {rows} rows")]
-
-    def _rows_of(self, task: int) -> tuple[int, ...]:
-        return tuple(np.flatnonzero(self._tasks == task).tolist())
+        """The new task's accuracy."""
+        return [_as_accuracy(self._task(len(self.names)))] if self.course else []
 
     @cached_property
-    def _tasks(self) -> np.ndarray:
-        return np.array([prediction.task for prediction in self.predictions])
+    def new_classes(self) -> list[Quantity]:
+        """The accuracy of each class that the new task brought."""
+        brought = self._classes(np.isin(self.answers.labels, self._new_labels)) if self.answers else []
+        return list(map(_as_accuracy, brought))
 
-    def _loss(self, members: tuple[int, ...], net: int) -> Interval:
-        lost = len(self.flipped(members))
-        return paired_loss(lost, lost - net, len(members))
+    @property
+    def uncovered(self) -> list[str]:
+        """The classes that a model answers, and that no row has."""
+        if not (answers := self.answers):
+            return []
+        rows = np.bincount(answers.labels, minlength=len(answers.classes))
+        return [answers.classes[label] for label in np.flatnonzero(rows == 0)]
+
+    def flipped(self, members: np.ndarray) -> np.ndarray:
+        assert self.answers
+        labels = self.answers.labels[members]
+        return members[(self.answers.before[members] == labels) & (self.answers.after[members] != labels)]
+
+    @cached_property
+    def _is_earlier(self) -> np.ndarray:
+        assert self.answers
+        return self.answers.tasks < self.earlier.stop
+
+    @cached_property
+    def _new_labels(self) -> np.ndarray:
+        """Those that no earlier row has, and that the earlier model never gave."""
+        assert self.answers
+        known = np.concatenate([self.answers.labels[self._is_earlier], self.answers.before])
+        return np.setdiff1d(self.answers.labels, known)
+
+    @cached_property
+    def _rows_by_task(self) -> list[np.ndarray]:
+        assert self.answers
+        return groups(self.answers.tasks)
+
+    def _task(self, task: int) -> Quantity:
+        if self.answers:
+            return self._loss(self.names[task - 1], self._rows_by_task[task - 1])
+        assert self.course
+        right, rows = self.course.right[task], self.course.rows[task]
+        before, after = right.get(self.course.start), right[self.course.end]
+        return Quantity(self.names[task - 1], unpaired_loss(before or 0, after, rows), rows, before, after)
+
+    def _classes(self, chosen: np.ndarray) -> list[Quantity]:
+        assert self.answers
+        rows, labels = np.flatnonzero(chosen), self.answers.labels
+        return [self._loss(self.answers.classes[labels[rows[own[0]]]], rows[own]) for own in groups(labels[rows])]
+
+    def _loss(self, subject: str, members: np.ndarray) -> Quantity:
+        assert self.answers
+        labels, then = self.answers.labels[members], self.answers.before[members]
+        before, after = int((then == labels).sum()), int((self.answers.after[members] == labels).sum())
+        lost, rows = len(self.flipped(members)), len(members)
+        interval = paired_loss(lost, lost - before + after, rows)
+        return Quantity(subject, interval, rows, None if (then == UNKNOWN).all() else before, after, members, lost)
 
 
-def _from_to(before: int, after: int, rows: int) -> str:
-    return f"{before} to {after} right of {rows} rows"
+def _as_accuracy(figure: Quantity) -> Quantity:
+    return replace(figure, interval=share(figure.after, figure.rows))

@@ -2,67 +2,79 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass
-from pathlib import Path
 
 import numpy as np
 import torch
-from torch import Tensor, nn
+from torch import nn
 
-from mindgap.data.pixels import to_fractions
-from mindgap.deploy.check.findings import HEAD, STATISTICS, Explanation, PutBack
-from mindgap.methods.readouts import Readout, embed
-from mindgap.models.classifier import Classifier, observing
-from mindgap.run.load import load_run
-from mindgap.store.kept import Kept, Rows
-from mindgap.store.migrations import check_format, switch_file
-from mindgap.store.tensors import load_tensors
+from mindgap.deploy.check.limits import Outcome
+from mindgap.deploy.check.scoring import Scorer, Weights
+from mindgap.models.classifier import Classifier
 from mindgap.support.randomness import generator
 
 MAX_ROWS = 1000  # each part costs a pass over them
-CHUNK_ROWS = 32
+STATISTICS, HEAD = "BatchNorm statistics", "head"
+CLEAR_SHARE = 50  # percent of the loss that a part has to account for, to be named as its source
 
 
 @dataclass(frozen=True)
-class _Scorer:
-    network: Classifier
-    readout: Readout
-    kept: Kept
-    rows: np.ndarray
+class PutBack:
+    name: str
+    loss: float  # what remains with this part put back
 
-    def is_right(self, weights: dict[str, Tensor]) -> np.ndarray:
-        network, memory = self.network, self.kept.memory
-        network.load_state_dict(weights)
-        with observing(network):
-            remembered = np.arange(len(memory.inputs) if self.readout.uses_memory else 0)
-            scores = self.readout.fit(
-                network, *embed(network.backbone, network.backbone.width, _chunks(memory, remembered))
+
+@dataclass(frozen=True)
+class Explanation:
+    subject: str
+    rows: int
+    step: int | None  # where the dip was deepest, or None for the final model
+    loss: float
+    parts: list[PutBack]  # the most telling first
+
+    def returns(self, part: PutBack) -> float:
+        """The percentage of the loss that putting `part` back undoes."""
+        return 100 * (1 - part.loss / self.loss) if self.loss > 0 else 0.0
+
+    @property
+    def source(self) -> PutBack | None:
+        clear = [part for part in self.parts if self.returns(part) >= CLEAR_SHARE]
+        # A stage holds statistics too, so they are the better explanation where both would do.
+        return next((part for part in clear if part.name == STATISTICS), clear[0] if clear else None)
+
+    @property
+    def sentence(self) -> str:
+        if self.loss <= 0:
+            return f"The rows of {self.subject} that were sampled show no loss to explain."
+        if part := self.source:
+            return (
+                f"Putting the earlier {part.name} back undoes {self.returns(part):.0f}% of the loss on {self.subject}."
             )
-            chunks = _chunks(self.kept.test, self.rows)
-            return torch.cat([scores(network.backbone(x)).argmax(dim=1) == y for x, y in chunks]).numpy()
+        return (
+            f"The loss on {self.subject} is spread over the network: putting back any one part undoes less than half."
+        )
 
 
-def explain(run: Path, kept: Kept, subject: str, members: tuple[int, ...], kind: str, trust: bool) -> Explanation:
-    """`members` are the test rows of the figure that failed the limit `kind`."""
-    model, saved = load_run(run, None if trust else "If you trust it, add --trust."), load_tensors(switch_file(run))
-    check_format(saved, switch_file(run))
-    rows = np.sort(generator(0, "explanation").permutation(members)[:MAX_ROWS])
-    scorer, earlier = _Scorer(model.network, model.readout, kept, rows), saved["before"]
-    at_lowest = kind == "max_dip" and "lowest" in saved
-    updated = (
-        saved["lowest"] if at_lowest else {key: value.clone() for key, value in model.network.state_dict().items()}
-    )
-    was_right, is_right = scorer.is_right(earlier), scorer.is_right(updated)
+def explain(scorer: Scorer, failed: Outcome) -> Explanation:
+    rows = np.sort(generator(0, "explanation").permutation(failed.worst.members)[:MAX_ROWS])
+    at_lowest = failed.name == "max_dip" and "lowest" in scorer.switch
+    earlier, updated = scorer.before, scorer.switch["lowest"] if at_lowest else scorer.after
 
-    def loss(now: np.ndarray) -> float:
-        return 100 * float(np.mean(was_right & ~now) if kind == "max_flips" else was_right.mean() - now.mean())
+    def is_right(weights: Weights) -> np.ndarray:
+        return scorer.answers(weights, scorer.features(weights, rows)) == np.array(scorer.kept.test.index.labels)[rows]
 
+    def loss(weights: Weights) -> float:
+        now = is_right(weights)
+        return 100 * float(np.mean(was_right & ~now) if failed.name == "max_flips" else was_right.mean() - now.mean())
+
+    was_right = is_right(earlier)
     parts = [
-        PutBack(name, loss(scorer.is_right(updated | {key: earlier[key] for key in keys})))
-        for name, keys in _parts(model.network)
+        PutBack(name, loss(updated | {key: earlier[key] for key in keys}))
+        for name, keys in _parts(scorer.network)
         if any(not torch.equal(earlier[key], updated[key]) for key in keys)
     ]
     parts.sort(key=lambda part: part.loss)
-    return Explanation(subject, len(rows), saved["lowest_step"] if at_lowest else None, loss(is_right), parts)
+    step = scorer.switch["lowest_step"] if at_lowest else None
+    return Explanation(failed.worst.subject, len(rows), step, loss(updated), parts)
 
 
 def _parts(network: Classifier) -> Iterator[tuple[str, list[str]]]:
@@ -73,10 +85,3 @@ def _parts(network: Classifier) -> Iterator[tuple[str, list[str]]]:
     yield HEAD, [*network.class_rows(), "allowed"]  # the mask hides the classes that were new
     for name, stage in network.backbone.stages().items():
         yield f"stage {name}", [key for key in keys if key.startswith(f"{paths[stage]}.")]
-
-
-def _chunks(side: Rows, rows: np.ndarray) -> Iterator[tuple[Tensor, Tensor]]:
-    labels = torch.tensor(side.index.labels)
-    for start in range(0, len(rows), CHUNK_ROWS):
-        inputs = torch.from_numpy(side.inputs[chosen := rows[start : start + CHUNK_ROWS]])
-        yield to_fractions(inputs), labels[chosen]

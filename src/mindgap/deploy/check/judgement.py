@@ -1,153 +1,117 @@
-"""Checking one run: the limits, whether its update keeps them, and everything that the pages show."""
+"""From evidence to a verdict."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
-from pathlib import Path
+from itertools import count
+from typing import TYPE_CHECKING
+
+import numpy as np
 
 from mindgap.deploy.check.evidence import Evidence, Quantity
-from mindgap.deploy.check.findings import Explanation, advice
-from mindgap.store.folder import RunFolder
-from mindgap.store.kept import Kept, read_kept
-from mindgap.store.migrations import switch_file
-from mindgap.store.summary import Summary
-from mindgap.support.errors import UserError
+from mindgap.deploy.check.limits import KINDS, Limits, Outcome, flag, in_force, outcomes_of
+from mindgap.metrics.statistics import paired_loss, unpaired_loss
+from mindgap.support.console import listed
 
-TOLERANCE = 1e-9  # a figure that equals its limit keeps it, however 100·k/n rounds
+if TYPE_CHECKING:
+    from mindgap.deploy.check.blends import Blend
+    from mindgap.deploy.check.explanation import Explanation
 
-
-@dataclass(frozen=True)
-class Kind:
-    figures: str  # the attribute of `Evidence` that has them
-    meaning: str
-    sentence: str
-    default: float | None = None
-
-
-KINDS = {
-    "max_drop": Kind("drops", "each earlier task's final loss, in points", "task {} lost {} points", 1),
-    "max_dip": Kind("dips", "each earlier task's worst drop during the update", "task {} dipped by {} points"),
-    "max_class_drop": Kind("class_drops", "each class's final loss, in points", "class {} lost {} points", 5),
-    "max_flips": Kind(
-        "flips",
-        "the percentage of earlier rows that went from right to wrong",
-        "in the {}, {}% of rows turned wrong",
-        3,
-    ),
-    "min_new": Kind("new", "the new task's accuracy, in percent", "the new task {} is at {}%"),
-}
-
-
-def flag(name: str) -> str:
-    return f"--{name.replace('_', '-')}"
-
-
-@dataclass(frozen=True)
-class Outcome:
-    name: str
-    limit: float
-    figures: list[Quantity]
-
-    @property
-    def worst(self) -> Quantity:
-        return max(self.figures, key=lambda figure: self.excess(figure.interval.value))
-
-    @property
-    def passed(self) -> bool:
-        return self.excess(self.worst.interval.value) <= TOLERANCE
-
-    @property
-    def conclusive(self) -> bool:
-        """Whether the intervals say the same: all are within the limit, or one is wholly beyond it."""
-        ends = [sorted(map(self.excess, (figure.interval.low, figure.interval.high))) for figure in self.figures]
-        return all(worse <= TOLERANCE for _, worse in ends) or any(better > TOLERANCE for better, _ in ends)
-
-    @property
-    def verdict(self) -> str:
-        return ("holds" if self.passed else "fails") + ("" if self.conclusive else "; too few rows to be sure")
-
-    @property
-    def reason(self) -> str:
-        figure = self.worst
-        finding = KINDS[self.name].sentence.format(figure.subject, f"{figure.interval.value:.2f}")
-        return f"{finding} ({figure.detail}), against {flag(self.name)} {self.limit:g}"
-
-    def excess(self, value: float) -> float:
-        return self.limit - value if self.name.startswith("min") else value - self.limit
-
-
-def judge(evidence: Evidence, limits: Mapping[str, float]) -> list[Outcome]:
-    """Without any limit, the defaults apply as far as the folder has their data."""
-    if not limits:
-        usable = {name: kind for name, kind in KINDS.items() if getattr(evidence, kind.figures)}
-        limits = {name: kind.default for name, kind in usable.items() if kind.default is not None}
-    outcomes = [Outcome(name, limit, getattr(evidence, KINDS[name].figures)) for name, limit in limits.items()]
-    for outcome in outcomes:
-        if not outcome.figures:
-            raise UserError(
-                f"{flag(outcome.name)} cannot be evaluated: {evidence.folder.path} has no predictions.csv with each "
-                "row's answers. --max-drop, --max-dip and --min-new need none."
-            )
-    return outcomes
-
-
-def headline(outcomes: list[Outcome]) -> str:
-    if failed := [outcome for outcome in outcomes if not outcome.passed]:
-        return f"FAILED: {'; '.join(outcome.reason for outcome in failed)}."
-    kept = "the limit holds" if len(outcomes) == 1 else "every limit holds"
-    if unsure := [flag(outcome.name) for outcome in outcomes if not outcome.conclusive]:
-        return f"PASSED: {kept}, but the test rows are too few to be sure of {', '.join(unsure)}."
-    return f"PASSED: {kept}."
+LARGE = 5  # points: of a loss that must not hide, and of a shortfall that an update has to work on
+LEARNED_SHARE = 0.1  # of that shortfall
+FEWEST_ROWS = 5  # of a new class, for none being right to mean that it was not learned
 
 
 @dataclass
 class Judgement:
-    summary: Summary
-    headline: str
-    passed: bool
+    failures: list[str]
+    doubts: list[str] = field(default_factory=list)  # where a large loss could hide, and which rows to add
     evidence: Evidence | None = None  # a run that diverged has none
-    kept: Kept | None = None
     outcomes: list[Outcome] = field(default_factory=list)
-    explanation: Explanation | None = None
-    advice: list[str] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
+    allows_undecided: bool = False
+    inputs: Callable[[int], np.ndarray] | None = None  # a row's, by its place in the answers
+    explanation: "Explanation | None" = None
+    blends: "list[Blend]" = field(default_factory=list)
+    remedy: str = ""
+
+    @property
+    def verdict(self) -> str:
+        return "FAILED" if self.failures else "UNDECIDED" if self.doubts else "PASSED"
+
+    @property
+    def exit_code(self) -> int:
+        return 1 if self.failures else 3 if self.doubts and not self.allows_undecided else 0
+
+    @property
+    def headline(self) -> str:
+        if self.failures:
+            return f"FAILED: {'; '.join(self.failures)}."
+        if self.doubts:
+            return f"UNDECIDED: no limit fails, but a large loss could hide. {' '.join(self.doubts)}"
+        return "PASSED: every limit holds."
 
 
-def check(run: Path, limits: Mapping[str, float], explain: bool = True, trust: bool = False) -> Judgement:
-    folder = RunFolder(run)
-    summary = folder.finished()
-    if summary["status"] == "diverged":
-        return Judgement(summary, f"FAILED: the update diverged at step {summary['diverged_at']}.", passed=False)
-    evidence = Evidence(folder, summary)
-    outcomes = judge(evidence, limits)
-    failed = [outcome for outcome in outcomes if not outcome.passed]
-    judgement = Judgement(summary, headline(outcomes), not failed, evidence, read_kept(run), outcomes)
-    judgement.notes += summary.get("notes", ())
-    if not limits:
-        defaults = " ".join(f"{flag(outcome.name)} {outcome.limit:g}" for outcome in outcomes)
-        judgement.notes.append(f"No limit was given, so these apply: {defaults}.")
-    if summary["status"] == "collapsed":
-        judgement.notes.append(
-            f"At step {summary['collapsed_at']}, the live network gave one answer for nearly all rows."
+def judge(evidence: Evidence, limits: Limits) -> Judgement:
+    outcomes = outcomes_of(evidence, limits)
+    failures = [outcome.reason for outcome in outcomes if not outcome.passed]
+    if evidence.new and "min_new" not in limits:
+        failures += _unlearned(evidence)
+    return Judgement(failures, list(_doubts(evidence, in_force(limits))), evidence, outcomes)
+
+
+def _unlearned(evidence: Evidence) -> Iterator[str]:
+    """A new task that is about as good as the weakest earlier one has left nothing to learn."""
+    (new,) = evidence.new
+    weakest = min(100 * (drop.before or 0) / drop.rows for drop in evidence.drops)
+    if new.interval.high < weakest - LARGE:
+        before = None if new.before is None else 100 * new.before / new.rows
+        if before is not None and new.interval.value - before <= LEARNED_SHARE * (weakest - before):
+            yield f"the update did not learn {new.subject} ({new.counts}, against {weakest:.0f}% on earlier tasks)"
+            return
+        if _may_be_guessing(evidence, new):
+            yield f"the update did not learn {new.subject} ({new.counts}, which is no better than guessing)"
+            return
+    if never := [own.subject for own in evidence.new_classes if not own.after and own.rows >= FEWEST_ROWS]:
+        yield f"the update gets no row right of the new classes {listed(never)}"
+
+
+def _may_be_guessing(evidence: Evidence, new: Quantity) -> bool:
+    """Whether the same answers would do about as well in any other order."""
+    if not (answers := evidence.answers):
+        return False
+    labels, given = (
+        np.bincount(c[new.members], minlength=len(answers.classes)) for c in (answers.labels, answers.after)
+    )
+    return np.count_nonzero(labels) > 1 and new.interval.low <= 100 * (labels @ given) / new.rows**2
+
+
+def _doubts(evidence: Evidence, limits: dict[str, float]) -> Iterator[str]:
+    if uncovered := evidence.uncovered:
+        yield f"No test row covers {listed(uncovered, 10)}, which the model answers. Add test rows of each."
+    if "max_drop" in limits:
+        large = limits["max_drop"] + LARGE
+        if few := [
+            drop for drop in evidence.drops if drop.interval.value <= limits["max_drop"] and drop.interval.high > large
+        ]:
+            wanted = [f"{_rows_needed(drop, large) - drop.rows:,} to {drop.subject}" for drop in few]
+            yield f"The rows are too few to rule out a loss of {large:g} points. Add test rows: about {listed(wanted)}."
+    if not evidence.answers and (
+        unknown := [flag(name) for name in limits if not getattr(evidence, KINDS[name].figures)]
+    ):
+        switches = " ".join(f"{name} off" for name in unknown)
+        yield f"This run did not record each row's answers. To judge it by its tasks alone, add {switches}."
+
+
+def _rows_needed(drop: Quantity, large: float) -> int:
+    """If further rows fare as these did."""
+    before = drop.before or 0
+    for rows in (int(drop.rows * 1.1**step) + step for step in count(1)):
+        lost, gained, then, now = (
+            rows * n / drop.rows for n in (drop.lost, drop.lost - before + drop.after, before, drop.after)
         )
-    if explain and (losses := [outcome for outcome in failed if outcome.name != "min_new"]):
-        _add_explanation(judgement, run, losses[0], trust)
-    if failed:
-        judgement.advice = advice(summary, [outcome.name for outcome in failed], judgement.explanation)
-    return judgement
-
-
-def _add_explanation(judgement: Judgement, run: Path, outcome: Outcome, trust: bool) -> None:
-    """The verdict stands without it."""
-    if not switch_file(run).exists():
-        judgement.notes.append("There is no explanation: this folder lacks the earlier weights.")
-        return
-    from mindgap.deploy.check.explanation import explain  # imports torch
-    from mindgap.deploy.rows import kept_rows
-
-    try:
-        judgement.kept = judgement.kept or kept_rows(RunFolder(run), judgement.summary)
-        judgement.explanation = explain(
-            run, judgement.kept, outcome.worst.subject, outcome.worst.members, outcome.name, trust
+        interval = (
+            paired_loss(lost, gained, rows) if len(drop.members) else unpaired_loss(round(then), round(now), rows)
         )
-    except UserError as error:
-        judgement.notes.append(f"There is no explanation: {error}")
+        if interval.high <= large:
+            break
+    return rows

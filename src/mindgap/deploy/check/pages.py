@@ -1,33 +1,22 @@
 """A judgement as terminal lines, `check.json`, `check.md` and `check.html`."""
 
-import io
+from collections import Counter
 from dataclasses import asdict
 from itertools import chain, islice, zip_longest
 from pathlib import Path
-from typing import Any
 
-import numpy as np
-from matplotlib.figure import Figure
-from PIL import Image
-
-from mindgap.data.pixels import to_bytes
 from mindgap.deploy.check.evidence import Evidence, Quantity
-from mindgap.deploy.check.findings import Explanation
-from mindgap.deploy.check.judgement import KINDS, Judgement, flag
-from mindgap.metrics.history import LIVE
+from mindgap.deploy.check.figures import cost_picture, dip_picture, thumbnail
+from mindgap.deploy.check.judgement import Judgement
+from mindgap.deploy.check.limits import KINDS, flag
 from mindgap.report import render
-from mindgap.report.page import Bullets, Card, Gallery, Page, Paragraph, Picture, Table, Title, Verdict
-from mindgap.report.plots import COLOURS, line_style, plain, tidy
-from mindgap.report.plots.style import cover_letters, shortened, whole_numbers
+from mindgap.report.page import Bullets, Card, Gallery, Page, Paragraph, Table, Title, Verdict
 from mindgap.store.folder import CHECKS, RunFolder
-from mindgap.store.kept import Kept
 from mindgap.store.migrations import FORMAT
 from mindgap.support.errors import UserError
 from mindgap.support.files import write_json
 
 COMMENT_ROWS, PAGE_ROWS, FLIPS_SHOWN = 5, 20, 48
-THUMBNAIL_SIDE = 96
-TASKS_NAMED = 5
 
 
 def refuse_foreign_pages(folder: Path) -> None:
@@ -35,48 +24,70 @@ def refuse_foreign_pages(folder: Path) -> None:
         raise UserError(f"{path} was not written by a check, and would be replaced. Choose --out.")
 
 
+def remove_pages(folder: Path) -> None:
+    """Before new ones are written, so that those in a folder never disagree. check.json shows whose the others are."""
+    for name in reversed(CHECKS):
+        (folder / name).unlink(missing_ok=True)
+
+
 def write_pages(judgement: Judgement, folder: Path) -> None:
+    comment = render.markdown([_verdict(judgement), *_paragraphs(judgement), *_tables(judgement, COMMENT_ROWS)])
+    page = render.html(f"mindgap: {judgement.verdict}", _page(judgement))
     folder.mkdir(parents=True, exist_ok=True)
     write_json(folder / "check.json", _as_data(judgement))
-    comment = render.markdown([_verdict(judgement), *_paragraphs(judgement), *_tables(judgement, COMMENT_ROWS)])
     render.write(folder / "check.md", comment.replace("@", "@\u200b"))  # in a comment, @name would notify someone
-    page = render.html(f"mindgap check: {_verdict(judgement).status}", _page(judgement))
-    render.write(folder / "check.html", page, private=judgement.kept is not None)  # it shows some of those rows
+    render.write(folder / "check.html", page, private=judgement.inputs is not None)  # it shows some of those rows
 
 
 def show(judgement: Judgement) -> None:
     limits = [f"{limit}: {value} for {where}: {state}" for limit, state, value, where, _ in _limits(judgement).body]
-    render.show([_verdict(judgement), Bullets(limits), *_paragraphs(judgement)])
+    render.show([_verdict(judgement), Bullets(limits), *_paragraphs(judgement), *costs(judgement)])
 
 
 def _page(judgement: Judgement) -> Page:
     opening: Page = [Title("mindgap check"), _verdict(judgement), *_paragraphs(judgement)]
     if (evidence := judgement.evidence) is None:
         return opening
-    return [*opening, _dip_picture(evidence), *_tables(judgement, PAGE_ROWS), *_flips(evidence, judgement.kept)]
+    best = next((blend for blend in judgement.blends if blend.is_good), None)
+    pictures = [cost_picture(judgement.blends, best)] if judgement.blends else []
+    pictures += [dip_picture(evidence, evidence.course)] if evidence.course else []
+    return [*opening, *pictures, *_tables(judgement, PAGE_ROWS), *_flips(judgement, evidence)]
 
 
 def _verdict(judgement: Judgement) -> Verdict:
-    return Verdict("", judgement.headline, status="passed" if judgement.passed else "failed")
+    points = []
+    if evidence := judgement.evidence:
+        points += [f"The new task, {new.subject}: {_change(new)}." for new in evidence.new]
+        if classes := [f"{own.subject} {own.interval.value:.2f}% of {own.rows:,} rows" for own in evidence.new_classes]:
+            points.append(f"New classes: {'; '.join(classes)}.")
+        points += [f"{own.subject.capitalize()}: {_change(own)}." for own in evidence.flips]
+    status = {"PASSED": "passed", "FAILED": "failed", "UNDECIDED": "undecided"}[judgement.verdict]
+    return Verdict("", judgement.headline, points, judgement.doubts * bool(judgement.failures), status=status)  # type: ignore[arg-type]
+
+
+def _change(figure: Quantity) -> str:
+    before = "" if figure.before is None else f"from {100 * figure.before / figure.rows:.2f}% to "
+    return f"{before}{100 * figure.after / figure.rows:.2f}% of {figure.rows:,} rows"
 
 
 def _paragraphs(judgement: Judgement) -> list[Paragraph]:
-    cause = [judgement.explanation.sentence] if judgement.explanation else []
-    return list(map(Paragraph, (*cause, *judgement.advice, *judgement.notes)))
+    cause = judgement.explanation.sentence if judgement.explanation else ""
+    return [Paragraph(text) for text in (cause, judgement.remedy, *judgement.notes) if text]
+
+
+def _number(value: float) -> str:
+    return f"{round(value, 2) + 0:.2f}"  # adding 0 turns -0.0 into 0.0
 
 
 def _with_interval(figure: Quantity) -> str:
-    value, low, high = (round(number, 2) + 0 for number in figure.interval)  # adding 0 turns -0.0 into 0.0
-    return f"{value:.2f} ({low:.2f} to {high:.2f})"
+    return "{} ({} to {})".format(*map(_number, figure.interval))
 
 
 def _tables(judgement: Judgement, most: int) -> list[Table]:
-    evidence, explanation = judgement.evidence, judgement.explanation
-    if evidence is None:
+    if (evidence := judgement.evidence) is None:
         return []
-    sources = [_sources(explanation, most)] if explanation else []
-    tables = [_limits(judgement), *sources, _classes(evidence, most), _tasks(evidence, most)]
-    return [table for table in tables if table.rows]
+    tables = [_limits(judgement), *costs(judgement), *_sources(judgement, most), _classes(evidence, most)]
+    return [table for table in (*tables, _tasks(evidence, most)) if table.rows]
 
 
 def _limits(judgement: Judgement) -> Table:
@@ -90,11 +101,33 @@ def _limits(judgement: Judgement) -> Table:
         }
         for outcome in judgement.outcomes
     ]
-    note = "Brackets hold 95% intervals over the test rows. A verdict is sure only if they do not straddle its limit."
+    note = "Brackets hold 95% intervals over the test rows. A class fails only if chance does not explain its loss."
     return Table("Limits", rows, note, words=["Verdict", "Where", "What it limits"])
 
 
-def _sources(explanation: Explanation, most: int) -> Table:
+def costs(judgement: Judgement) -> list[Table]:
+    rows = [
+        {
+            "Kept": f"{blend.share:.0%}",
+            **{flag(o.name): _number(o.worst.interval.value) for o in blend.judgement.outcomes if o.name != "min_new"},
+            "New task": _number(blend.evidence.new[0].interval.value),
+            "Verdict": "passes"
+            if blend.is_good
+            else "unlearned"
+            if blend.is_safe
+            else "fails"
+            if blend.judgement.failures
+            else "no margin",
+        }
+        for blend in judgement.blends
+    ]
+    note = "Each row is a blend of the weights before and after. One that passes keeps its limits by a standard error."
+    return [Table("What taking back a part of the update costs", rows, note, words=["Verdict"])] if rows else []
+
+
+def _sources(judgement: Judgement, most: int) -> list[Table]:
+    if not (explanation := judgement.explanation):
+        return []
     rows = [
         {
             "Put back": part.name,
@@ -105,120 +138,85 @@ def _sources(explanation: Explanation, most: int) -> Table:
     ]
     model = "final model" if explanation.step is None else "model at the dip's lowest point"
     note = f"On {explanation.rows} rows of {explanation.subject}, where the {model} loses {explanation.loss:.2f}."
-    return Table("Where the loss comes from", rows, note)
+    return [Table("Where the loss comes from", rows, note)]
 
 
 def _classes(evidence: Evidence, most: int) -> Table:
-    rows = [
-        {
-            "Class": change.loss.subject,
-            "Rows": str(change.loss.rows),
-            "Right before": str(change.before),
-            "Right after": str(change.after),
-            "Loss in points": _with_interval(change.loss),
-            "Now mistaken for": ", ".join(f"{name} ({count})" for name, count in change.mistaken_for[:3]),
-        }
-        for change in evidence.classes
-        if change.mistaken_for
-    ]
-    note = "On the earlier tasks' rows. The last column counts the rows that went from right to wrong."
-    return Table("Worst classes", rows[:most], note, words=["Now mistaken for"])
+    rows = []
+    for loss in islice((loss for loss in evidence.class_drops if loss.lost), most):
+        assert evidence.answers
+        given = Counter(evidence.answers.after[evidence.flipped(loss.members)].tolist()).most_common(3)
+        rows.append(
+            {
+                "Class": loss.subject,
+                "Rows": str(loss.rows),
+                "Right before": str(loss.before),
+                "Right after": str(loss.after),
+                "Loss in points": _with_interval(loss),
+                "Beyond chance": "no" if loss.by_chance else "yes",
+                "Now mistaken for": ", ".join(f"{evidence.answers.classes[c]} ({count})" for c, count in given),
+            }
+        )
+    note = "The last column counts the rows that went from right to wrong."
+    return Table("Worst classes", rows, note, words=["Beyond chance", "Now mistaken for"])
 
 
 def _tasks(evidence: Evidence, most: int) -> Table:
-    pairs = sorted(zip(evidence.drops, evidence.dips, strict=True), key=lambda pair: -pair[0].interval.value)
+    columns = {"Final loss in points": evidence.drops, "Below its best": evidence.total_drops}
+    columns["Worst drop during the update"] = evidence.dips
+    order = sorted(range(len(evidence.drops)), key=lambda task: -evidence.drops[task].interval.value)
     rows = [
-        {
-            "Task": drop.subject,
-            "Rows": str(drop.rows),
-            "Final loss in points": _with_interval(drop),
-            "Worst drop during the update": _with_interval(dip),
-        }
-        for drop, dip in pairs[:most]
+        {"Task": evidence.names[task], "Rows": str(evidence.drops[task].rows)}
+        | {heading: _with_interval(figures[task]) for heading, figures in columns.items() if figures}
+        for task in order[:most]
     ]
-    new = evidence.new[0]
-    note = f"A negative loss is a gain. The new task, {new.subject}, ends at {_with_interval(new)} percent."
-    return Table("Earlier tasks" + (f": the worst {most} of {len(pairs)}" if len(pairs) > most else ""), rows, note)
+    title = "Earlier tasks" if evidence.course else "Tasks"
+    return Table(
+        title + f": the worst {most} of {len(order)}" * (len(order) > most), rows, "A negative loss is a gain."
+    )
 
 
-def _flips(evidence: Evidence, kept: Kept | None) -> list[Gallery]:
+def _flips(judgement: Judgement, evidence: Evidence) -> list[Gallery]:
     """The worst class's first, and some of each class."""
-    by_class = [evidence.flipped(change.loss.members) for change in evidence.classes]
+    if not (answers := evidence.answers):
+        return []
+    by_class = [evidence.flipped(loss.members)[:FLIPS_SHOWN].tolist() for loss in evidence.class_drops]
     shown = set(islice((place for place in chain(*zip_longest(*by_class)) if place is not None), FLIPS_SHOWN))
     cards = []
     for place in (place for place in chain(*by_class) if place in shown):
-        line, png = evidence.predictions[place], _thumbnail(kept.test.inputs[place]) if kept else None
-        cards.append(Card(png, line.label, f"→ {line.after}", line.row))
-    note = f"{len(cards)} of {sum(map(len, by_class))}, as label → new answer. predictions.csv has them all."
+        label, answer = (answers.classes[column[place]] for column in (answers.labels, answers.after))
+        cards.append(
+            Card(judgement.inputs and thumbnail(judgement.inputs(place)), label, f"→ {answer}", answers.rows[place])
+        )
+    note = f"{len(cards)} of {sum(loss.lost for loss in evidence.class_drops):,}, as label → new answer."
     return [Gallery("Rows that went from right to wrong", note, cards)] if cards else []
 
 
 def _as_data(judgement: Judgement) -> dict[str, object]:
     def figure(own: Quantity) -> dict[str, object]:
         value, *interval = own.interval
-        return {"value": value, "interval": interval, "subject": own.subject, "rows": own.rows}
+        counts = {"rows": own.rows, "right_before": own.before, "right_after": own.after}
+        return {"value": value, "interval": interval, "subject": own.subject, **counts}
 
-    limits = {
-        o.name: {"limit": o.limit, **figure(o.worst), "passed": o.passed, "conclusive": o.conclusive}
-        for o in judgement.outcomes
-    }
-    evidence = judgement.evidence
+    def limits(own: Judgement) -> dict[str, object]:
+        return {
+            o.name: {"limit": o.limit, **figure(o.worst), "passed": o.passed, "conclusive": o.conclusive}
+            for o in own.outcomes
+        }
+
+    evidence, kinds = judgement.evidence, [*(kind.figures for kind in KINDS.values()), "new_classes"]
     return {
         "format": FORMAT,
-        "passed": judgement.passed,
+        "verdict": judgement.verdict,
+        "passed": not judgement.exit_code,
         "headline": judgement.headline,
-        "limits": limits,
-        "figures": evidence and {k.figures: list(map(figure, getattr(evidence, k.figures))) for k in KINDS.values()},
+        "limits": limits(judgement),
+        "doubts": judgement.doubts,
+        "figures": evidence and {kind: list(map(figure, getattr(evidence, kind))) for kind in kinds},
         "explanation": judgement.explanation and asdict(judgement.explanation),
-        "advice": judgement.advice,
+        "blends": [
+            {"share": b.share, "passed": b.is_good, "new": figure(b.evidence.new[0]), "limits": limits(b.judgement)}
+            for b in judgement.blends
+        ],
         "notes": judgement.notes,
     }
-
-
-def _dip_picture(evidence: Evidence) -> Picture:
-    """Beside each other: the earlier tasks' change since the update began, and the new task's accuracy."""
-    figure = Figure(figsize=(8, 2.9), layout="constrained")
-    old, new = figure.subplots(1, 2, width_ratios=[3, 2])
-    served = evidence.summary["readout"]
-    named = np.argsort([-dip.interval.value for dip in evidence.dips], kind="stable")[:TASKS_NAMED].tolist()
-    for readout in dict.fromkeys([served, LIVE]):
-        curves = evidence.curves(readout)
-        during = curves.steps >= evidence.start
-        steps, accuracy = curves.steps[during] - evidence.start, curves.accuracy[during]
-        weight: dict[str, Any] = (
-            {"marker": ".", "markersize": 4} if readout == served else {"alpha": 0.4, "linewidth": 0.8}
-        )
-        for task in range(len(evidence.earlier)):
-            if task in named:
-                label = plain(shortened(evidence.names[task + 1], 24)) if readout == served else None
-                style = line_style(sorted(named).index(task)) | {"label": label and f" {label}"} | weight
-                old.plot(steps, accuracy[:, task] - accuracy[0, task], **style)
-            elif readout == served:
-                old.plot(steps, accuracy[:, task] - accuracy[0, task], color="0.8", linewidth=0.7, zorder=1)
-        if readout == served and (first := evidence.counts[len(evidence.names)].get(evidence.start)) is not None:
-            accuracy[0, -1] = 100 * first / evidence.totals[len(evidence.names)]
-        new.plot(steps, accuracy[:, -1], color=COLOURS[-1], label="served" if readout == served else "live", **weight)
-    old.axhline(0, color="0.5", linewidth=0.7, zorder=0)
-    tidy(old, title="Earlier tasks", xlabel="steps of the update", ylabel="change in accuracy (points)")
-    tidy(new, title="New task", xlabel="steps of the update", ylabel="accuracy (%)")
-    for axes in (old, new):
-        axes.legend(fontsize=8, frameon=False)
-        axes.xaxis.set_major_locator(whole_numbers(5))
-    cover_letters(figure)
-    buffer = io.BytesIO()
-    figure.savefig(buffer, format="png", dpi=150)
-    caption = "Dots mark the steps at which the served model was scored. "
-    return Picture(buffer.getvalue(), caption + "Faint lines, if any, are the live network behind it.")
-
-
-def _thumbnail(inputs: np.ndarray) -> bytes | None:
-    """Of one (C, H, W) row. Feature vectors have none."""
-    if inputs.ndim != 3:
-        return None
-    if inputs.dtype != np.uint8:
-        low, high = min(0, inputs.min()), max(1, inputs.max())
-        inputs = to_bytes((inputs - low) / (high - low))
-    image, buffer = Image.fromarray(inputs[:3].transpose(1, 2, 0) if len(inputs) >= 3 else inputs[0]), io.BytesIO()
-    image.thumbnail((THUMBNAIL_SIDE, THUMBNAIL_SIDE))
-    image.save(buffer, "png")
-    return buffer.getvalue()

@@ -37,12 +37,23 @@ class Protector:
         self._hooks = StepHooks(optimizer, before=before, after=after)
         self.start_task([], 0, model)
 
-    def start_task(self, memory: Iterable[ModelBatch], rows: int, deployed: nn.Module) -> None:
-        """`memory` gives its `rows` rows in a random order. `deployed` is the model, or its averaged copy."""
+    def start_task(
+        self, memory: Iterable[ModelBatch], rows: int, deployed: nn.Module, absent: Tensor | None = None
+    ) -> None:
+        """`memory` gives its `rows` rows in a random order. `deployed` is the model, or its averaged copy.
+
+        `absent` marks the classes that it knows, and of which no row will come."""
         names = dampable_layers(self.model) if self.protections.rank else {}
         layers = {name: deployed.get_submodule(name) for name in names}
         survey = survey_memory(deployed, memory, rows, layers, self.scoring, self.protections)
+        if absent is not None and absent.any() and survey["probe"]:
+            survey["absent_classes"] = absent
+            survey["new_classes"] = None if survey["new_classes"] is None else survey["new_classes"] & ~absent
         self.load_state_dict({"survey": survey, "limit": {}})
+
+    @property
+    def absent_classes(self) -> Tensor | None:
+        return self._survey.get("absent_classes")
 
     def distillation(self, scores: Tensor, rows: Iterable[int]) -> Tensor:
         """The loss of the (M, classes) scores of these rows of the memory."""

@@ -10,6 +10,7 @@ from mindgap.methods.context import Batch, Context, Part
 from mindgap.methods.losses import AARLoss, Loss
 from mindgap.methods.protect.protections import Protections
 from mindgap.methods.protect.protector import Protector, ProtectorState
+from mindgap.models.classifier import MASKED
 from mindgap.support.randomness import generator
 
 CHUNK_ROWS = 32  # reading the memory then takes less room than a training step
@@ -25,14 +26,22 @@ class ReplayProtection(Part):
 
     def attach(self, context: Context, model: nn.Module, optimizer: Optimizer, loss: Loss) -> None:
         self.context = context
+        self._absent = torch.bincount(context.train.labels, minlength=context.classes) == 0
         scale = loss.s_min if isinstance(loss, AARLoss) else 1.0
         self.protector = Protector(model, optimizer, self.protections, _one_label_a_row, scale)
 
     def start_task(self, step: int, deployed: nn.Module) -> None:
         rows = generator(self.context.order.seed, "protected", step).permutation(self.context.memory.rows(step))
         chunks = (self.context.train.fetch(rows[at : at + CHUNK_ROWS]) for at in range(0, len(rows), CHUNK_ROWS))
-        self.protector.start_task((ModelBatch((inputs,), {}, labels) for inputs, labels in chunks), len(rows), deployed)
+        self.protector.start_task(
+            (ModelBatch((inputs,), {}, labels) for inputs, labels in chunks), len(rows), deployed, self._absent
+        )
         self._places = {row: place for place, row in enumerate(rows.tolist())}
+
+    def shielded(self, outputs: Tensor) -> Tensor:
+        """The outputs for the loss. A class that the model knows and no row has would only ever be pushed down."""
+        absent = self.protector.absent_classes
+        return outputs if absent is None else outputs.masked_fill(absent.to(outputs.device), MASKED)
 
     def distillation(self, outputs: Tensor, batch: Batch) -> Tensor:
         """The loss of those of the batch's rows that are protected."""

@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from typing_extensions import TypedDict
+from typing_extensions import NotRequired, TypedDict
 
 from mindgap.methods.calls import IGNORED, ModelBatch, Scoring, device_of, read_memory
 from mindgap.methods.lpr.layers import sampled_rows
@@ -26,6 +26,7 @@ class MemorySurvey(TypedDict):
     logits: list[Tensor]  # the fields of one `Logits`
     counts: list[int]  # for each row of the memory, how many rows of `logits` it has
     new_classes: Tensor | None  # which classes are new, if any is
+    absent_classes: NotRequired[Tensor]  # which classes the model knows and no row has, if there are any
     head: str | None  # the layer of `factors` that has a row for each class
     probe: tuple[Any, ...] | None  # the fields of a `ModelBatch`, on which an update's move is measured
 
