@@ -37,9 +37,7 @@ def check(run: Path, limits: Limits, explain: bool = True, trust: bool = False) 
 
 def require_earlier_weights(run: Path) -> None:
     if not switch_file(run).exists():
-        raise UserError(
-            f"{run} lacks the weights from before its last task, which updates and single runs on own data keep."
-        )
+        raise UserError(f"{run} lacks the weights from before its last task, which runs on your own data keep.")
 
 
 def _run_the_model(judgement: Judgement, folder: RunFolder, summary: Summary, limits: Limits, trust: bool) -> None:
