@@ -187,9 +187,8 @@ def test_a_repair_is_an_update_that_passes(data, options, refusal):
     assert (code, run_command(["repair", "w1", "--out", "w1b"]), checked("w1b")[0]) == (1, 0, 0)
     repaired = Finished("w1b")
     assert (repaired.summary["repair"]["share"], repaired.summary["lineage"]) == (share, failed.summary["lineage"])
-    key = next(key for key in failed.weights if key.startswith("backbone"))
-    expected = (1 - share) * Finished("w0").weights[key] + share * failed.weights[key]
-    torch.testing.assert_close(repaired.weights[key], expected)
+    before, after, blend = (next(mindgap.load(run).network.backbone.parameters()) for run in ("w0", "w1", "w1b"))
+    torch.testing.assert_close(blend, (1 - share) * before + share * after)
     assert "Choose a new folder" in refusal("repair", "w1", "--out", "w1b")
     assert run_command(["export", "w1b", "--out", "model.safetensors"]) == 0
     write("next.npz")

@@ -75,15 +75,14 @@ def _rows(run: RunFolder, earlier: Summary, data: Path, settings: Data) -> tuple
     return kept, replace(new, inputs=in_colour(new.inputs), keys=new.row_keys())
 
 
-def _served_by(run: RunFolder, sequence: TaskSequence) -> np.ndarray:
+def _served_by(run: RunFolder, sequence: TaskSequence) -> list[str]:
     """The run's answer for each test row: as it recorded them, and by its model for the rest."""
     from mindgap.run.load import load_run  # imports torch
 
-    places = {name: place for place, name in enumerate(sequence.dataset.classes)}
-    recorded = np.array([places[line.after] for line in verified_predictions(run)], np.int64)
+    recorded = [line.after for line in verified_predictions(run)]
     rest = np.concatenate([task.test for task in sequence.tasks])[len(recorded) :]
     model = load_run(run.path, "An update builds only modules and read-outs that you already have.")
-    return np.concatenate([recorded, model.answers(sequence.dataset.inputs, rest)])
+    return recorded + [model.classes[place] for place in model.answers(sequence.dataset.inputs, rest)]
 
 
 def _with_a_model(run: RunFolder) -> Summary:

@@ -36,7 +36,7 @@ def fit(plan: Plan, folder: RunFolder, *, started: float, stop_file: Path | None
     assert description is not None
     checkpoint = folder / "checkpoint.pt"
     strategy, data = assemble(replace(plan, checkpoint=checkpoint) if checkpoint.exists() else plan)
-    description["head"] = strategy.loss.head
+    description["head"], description["classes"] = strategy.loss.head, strategy.model.classes  # a loaded one has more
     own_data = settings.benchmark.source == "folder"
     evaluation = Evaluation(record, settings.eval, own_data=own_data, served_before=plan.served_before)
     final_test = FinalTest(record) if settings.eval.final_test and settings.data.validation else None

@@ -34,7 +34,7 @@ class Plan:
     description: Description
     notes: list[str]  # what the user should know before it starts
     checkpoint: Path | None = None  # that it goes on from
-    served_before: Callable[[], np.ndarray] | None = None  # for an update: the earlier run's answer for each test row
+    served_before: Callable[[], list[str]] | None = None  # for an update: the earlier run's answer for each test row
 
     @property
     def settings(self) -> Settings:

@@ -32,7 +32,7 @@ class Evaluation(Observer):
         schedule: Eval,
         *,
         own_data: bool = False,
-        served_before: Callable[[], np.ndarray] | None = None,
+        served_before: Callable[[], list[str]] | None = None,
     ) -> None:
         """A user's `own_data` are never screened, and each row's answer before and after the last task is kept.
 
@@ -80,7 +80,10 @@ class Evaluation(Observer):
         scored = tasks if keeps_all else task
         answers, served = self._answers(step, scored, task_end=done == length), self.record.readouts[0]
         if keeps_all and self.served_before:
-            answers[served] = np.split(self.served_before(), self.data.test.bounds[1:-1])
+            places = {name: place for place, name in enumerate(self.strategy.model.classes)}
+            answers[served] = np.split(
+                np.array([places[name] for name in self.served_before()]), self.data.test.bounds[1:-1]
+            )
         if keeps_all:
             self.before = torch.from_numpy(np.concatenate(answers[served]))
         if step not in self.looks:
