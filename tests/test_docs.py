@@ -18,8 +18,11 @@ from weeks import write_week
 
 import mindgap
 from mindgap.cli.main import COMMANDS, parser_of, run_command
+from mindgap.deploy.check.limits import KINDS, flag
 
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md")), ROOT / "multirun" / "README.md"]
+# The gate's page goes on from the runs that the others make.
+DOCS = sorted((ROOT / "docs").glob("*.md"), key=lambda page: (page.stem == "gate", page))
+PAGES = [ROOT / "README.md", *DOCS, ROOT / "multirun" / "README.md"]
 OWN_LOOP = ROOT / "docs" / "loops.md"
 STEP = re.compile(
     r"^```python\n(?P<python>(?s:.*?))^```"
@@ -75,7 +78,15 @@ def run(line):
     command, *arguments = shlex.split(line)
     if command in ("train", "inspect", "update"):
         arguments = shrunk(command, arguments)
-    codes = (0, 1) if command == "check" else (0,)  # a check's verdict depends on the accuracies
+    codes = (0, 1, 3) if command in ("check", "compare") else (0,)  # a verdict depends on the accuracies
+    if command == "repair":  # two steps learn nothing
+        shutil.rmtree(arguments[arguments.index("--out") + 1], ignore_errors=True)
+        arguments += [
+            *(word for name in KINDS.keys() - {"max_dip"} for word in (flag(name), "off")),
+            "--allow-undecided",
+        ]
+    if command == "export":
+        arguments.append("--force")
     assert run_command([command, *arguments]) in codes, line
 
 
@@ -102,6 +113,9 @@ def stand_ins(digits, monkeypatch, no_figures):
 
     for week in ("weeks/train", "weeks/test", *(f"arrivals/w{number}" for number in range(1, 5))):
         write_week(week, count=10)
+    write_week("held-out", count=2)
+    for name, heading in (("old", "prediction"), ("new", "prediction"), ("labels", "label")):
+        Path(f"{name}.csv").write_text(f"id,{heading}\n1,cat\n2,dog\n")
     torch.save(timm.create_model(TINY_TIMM, num_classes=3).state_dict(), "deployed.pt")
 
     looks = ((step, task) for step in range(250, 1501, 250) for task in (1, 2, 3) if step > 500 * (task - 1))

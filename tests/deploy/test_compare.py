@@ -62,6 +62,7 @@ def test_rows_are_matched_by_id_in_any_form(form, tables):
         (NEW[:2], {"row": "7,{1}"}, "repeats the id 7"),
         (["", *NEW[1:]], {}, "no prediction for the id 000"),
         (NEW, {"row": "{0:03},{3}"}, "Name the classes alike"),
+        (["Cat.", *NEW[1:]], {}, "'Cat.' and 'cat' may be one class"),
         (NEW, {"header": ""}, "needs a header"),
     ],
 )

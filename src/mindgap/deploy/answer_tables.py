@@ -8,7 +8,7 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 
-from mindgap.data.labels import as_seen
+from mindgap.data.labels import as_seen, bare, classes_file, stated_classes
 from mindgap.support.console import listed
 from mindgap.support.errors import UserError
 from mindgap.support.spreadsheet import Sheet, matching, read_json_lines, read_sheet
@@ -69,6 +69,13 @@ def read_column(path: Path, role: str) -> Column:
         raise UserError(f"{path} repeats {_ids(ids[ids.duplicated()].unique())}.")
     if blanks := [text for text in values.unique() if text.lower() in _NO_VALUE]:
         raise UserError(f"{path} has no {role} for {_ids(ids[values.isin(blanks)])}.")
+    alike: dict[str, str] = {}
+    for name in dict.fromkeys(map(_spelling, values.unique())):
+        if (other := alike.setdefault(bare(name), name)) != name and name not in stated_classes(path):
+            raise UserError(
+                f"{path}: {other!r} and {name!r} may be one class or two. Spell them alike, or put both on lines of "
+                f"{classes_file(path)}."
+            )
     tasks = [sheet.cells[place].to_numpy() for place in matching(sheet.headings, ["task"]) if role == "label"]
     return Column(path, ids, values.to_numpy(), tasks[0] if tasks else None)
 
@@ -95,17 +102,17 @@ def _ids(ids: pd.Index) -> str:
 def encode(columns: Sequence[np.ndarray], known: Sequence[str] = ()) -> tuple[list[np.ndarray], list[str]]:
     """Each name's place among the classes, and those. The first column has the labels, whose spelling counts."""
     factors = [pd.factorize(column) for column in (*columns, np.array(known, object))]
-    cased = any(
-        len({_spelling(n, True) for n in names}) > len({_spelling(n, False) for n in names}) for _, names in factors
-    )
+    spelled = [set(map(_spelling, names)) for _, names in factors]
+    # Cat in one file is cat in another, unless one of them has both.
+    key = _spelling if any(len(set(map(bare, names))) < len(names) for names in spelled) else lambda n: bare(as_seen(n))
     classes: dict[str, tuple[int, str]] = {}
     coded = []
     for codes, names in factors:
-        places = [classes.setdefault(_spelling(name, cased), (len(classes), as_seen(name)))[0] for name in names]
+        places = [classes.setdefault(key(name), (len(classes), as_seen(name)))[0] for name in names]
         coded.append(np.array(places, int)[codes])
     return coded[:-1], [name for _, name in classes.values()]
 
 
-def _spelling(name: str, cased: bool) -> str:
-    """1.0 is 1. Letter case counts only where one file has two classes that differ by it alone."""
-    return re.sub(r"^(-?\d+)[.,]0+$", r"\1", as_seen(name) if cased else as_seen(name).casefold())
+def _spelling(name: str) -> str:
+    """pandas writes 1 as 1.0 in a column that has had a gap."""
+    return re.sub(r"^(-?\d+)[.,]0+$", r"\1", as_seen(name))
