@@ -81,10 +81,7 @@ def run(line):
     codes = (0, 1, 3) if command in ("check", "compare") else (0,)  # a verdict depends on the accuracies
     if command == "repair":  # two steps learn nothing
         shutil.rmtree(arguments[arguments.index("--out") + 1], ignore_errors=True)
-        arguments += [
-            *(word for name in KINDS.keys() - {"max_dip"} for word in (flag(name), "off")),
-            "--allow-undecided",
-        ]
+        arguments += [*(f"{flag(name)}=off" for name in KINDS if name != "max_dip"), "--allow-undecided"]
     if command == "export":
         arguments.append("--force")
     assert run_command([command, *arguments]) in codes, line

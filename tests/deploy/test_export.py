@@ -38,7 +38,7 @@ print(json.dumps(json.loads(session.get_modelmeta().custom_metadata_map["mindgap
 def export(capsys):
     def run(folder, out, *flags):
         capsys.readouterr()
-        assert run_command(["export", str(folder), "--out", out, *flags]) == 0
+        assert run_command(["export", str(folder), "--out", out, "--force", *flags]) == 0  # a few steps may collapse
         return capsys.readouterr().out
 
     return run
@@ -159,3 +159,20 @@ def test_what_cannot_be_exported_is_named(train, refusal):
     assert "add --trust" in refusal("export", folder, "--out", "model.pt2")
     assert "cannot be exported as .pt2: " in refusal("export", folder, "--out", "model.pt2", "--trust")
     assert not list(Path().glob("*model.*"))
+
+
+def test_a_collapsed_run_is_refused(train, refusal):
+    folder, *_ = trained(train, *TIMM, "strategy=er", "readouts=[ema_ncm]", shape=(3, 23, 37))
+    assert "collapsed. Repair it, or add --force" in refusal("export", folder, "--out", "model.pt2")
+
+
+@pytest.mark.slow
+def test_a_full_disk_is_named_and_leaves_nothing(train):
+    folder, *_ = trained(train)
+    script = (
+        "import resource, signal; signal.signal(signal.SIGXFSZ, signal.SIG_IGN); from mindgap.cli.main import main; "
+    )
+    script += "import mindgap.deploy.export; resource.setrlimit(resource.RLIMIT_FSIZE, (2000, 2000)); main()"
+    arguments = [sys.executable, "-c", script, "export", folder, "--out", "out/model.pt2", "--force"]
+    result = subprocess.run(arguments, capture_output=True, text=True)
+    assert (result.returncode, "File too large" in result.stderr, list(Path().glob("out/*"))) == (1, True, [])

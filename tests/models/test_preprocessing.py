@@ -95,7 +95,7 @@ def serve(file):
 
 
 def assert_served_alike(folder, files):
-    assert run_command(["export", str(folder), "--out", "model.onnx"]) == 0
+    assert run_command(["export", str(folder), "--out", "model.onnx", "--force"]) == 0
     model, (scores, names) = mindgap.load(folder), zip(*map(serve, files), strict=True)
     torch.testing.assert_close(torch.stack(scores), scores_of(model, files), atol=1e-4, rtol=1e-4)
     assert list(names) == model.predict(files)
@@ -264,7 +264,7 @@ def test_a_grey_model_is_served_and_refuses_colour(train, refusal):
 def test_grey_files_do_not_make_a_model_grey(model, train):
     write_photos("grey", grey=True), write_photos("colour", seed=1)
     folder = train(*own_data("grey"), *model, "data.image_size=16", "steps=2").folder
-    assert run_command(["export", str(folder), "--out", "model.safetensors"]) == 0
+    assert run_command(["export", str(folder), "--out", "model.safetensors", "--force"]) == 0
     assert run_command(["update", str(folder), "colour", "--out", "next", "steps=1", "data.root=root"]) == 0
     assert np.ptp(read_kept(Path("next")).test.inputs, axis=1).any()
     old, new = (read_predictions(run / "predictions.csv") for run in (folder, Path("next")))

@@ -114,7 +114,8 @@ def test_metrics_that_came_later_are_taken_from_the_history():
 
 
 def test_a_run_is_checked_and_updated():
-    wide = ["check", "runs/images", "--max-drop", "100", "--max-total-drop", "100"]
+    assert run_command(["check", "runs/images", "--max-drop", "100"]) == 1  # it collapsed
+    wide = ["check", "runs/adopted", "--min-new", "off", "--max-drop", "100", "--max-total-drop", "100"]
     assert (run_command(wide), run_command([*wide, "--max-class-drop", "off", "--max-flips", "off"])) == (3, 0)
     summary = Path("runs/images/summary.json")  # it kept no rows, so its data have to be where they were
     summary.write_text(summary.read_text().replace("/moved", Path.cwd().as_posix()))

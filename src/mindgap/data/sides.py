@@ -67,9 +67,9 @@ def side_notes(
         trained[dataset.labels[train]] = tested[dataset.labels[test]] = True
         untrained |= tested & ~trained
     if untrained.any():
-        known = [name for name, seen in zip(dataset.classes, trained, strict=True) if seen]
+        learned = [name for name, seen in zip(dataset.classes, trained, strict=True) if seen]
         first = dataset.classes[untrained.argmax()]
-        alike = [name for name in get_close_matches(first, known, 2, 0.8) if name != first]
+        alike = [name for name in get_close_matches(first, learned, 2, 0.8) if name != first]
         hint = f"If {first!r} is {alike[0]!r}, spell them alike." if alike else "Add training rows."
         notes.append(f"These classes are scored without any training row so far: {_named(dataset, untrained)}. {hint}")
     if (untested := trained & ~tested).any():

@@ -82,7 +82,7 @@ def _may_be_guessing(evidence: Evidence, new: Quantity) -> bool:
     labels, given = (
         np.bincount(c[new.members], minlength=len(answers.classes)) for c in (answers.labels, answers.after)
     )
-    return np.count_nonzero(labels) > 1 and new.interval.low <= 100 * (labels @ given) / new.rows**2
+    return bool(np.count_nonzero(labels) > 1 and new.interval.low <= 100 * (labels @ given) / new.rows**2)
 
 
 def _doubts(evidence: Evidence, limits: dict[str, float]) -> Iterator[str]:

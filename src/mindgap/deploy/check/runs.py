@@ -59,8 +59,8 @@ def _run_the_model(judgement: Judgement, folder: RunFolder, summary: Summary, li
     if best := best_of(judgement.blends):
         command = f"mindgap repair {shlex.quote(os.path.relpath(folder.path))} --out NEXT{as_flags(blender.limits)}"
         judgement.remedy = (
-            f"Keeping {best.share:.0%} of the update keeps every limit, with {best.evidence.new[0].interval.value:.2f}% "
-            f"on the new task. To make that model: {command}"
+            f"Keeping {best.share:.0%} of the update holds every limit, with "
+            f"{best.evidence.new[0].interval.value:.2f}% on the new task. To make that model: {command}"
         )
     else:
         judgement.remedy = "No share of this update both keeps the limits and learns the new task."
