@@ -103,7 +103,7 @@ def main() -> None:
             if served != run:
                 figures["new_after"] = figures["new_before"] if code else 100 * is_right(served, scored[1]).mean()
             result.write_text(json.dumps(figures))
-            print(figures, flush=True)
+            print(result.read_text(), flush=True)
     results = pd.DataFrame(json.loads(path.read_text()) for path in sorted(out.glob(f"* {options.rows}.json")))
     results.round(2).to_csv(out / f"{options.rows}.csv", index=False)
 

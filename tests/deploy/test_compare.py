@@ -97,3 +97,8 @@ def test_a_run_against_a_checkpoint_of_another_architecture(no_figures, refusal)
     assert "no head" in refusal("compare", "w0", "new.pt", "fresh", *options, "init_classes=[]")
     scored = sum(task["rows"] for task in compared("w0", "elsewhere", "weeks")[1]["figures"]["drops"])
     assert scored == len(Path("w0/predictions.csv").read_text().splitlines()) - 1
+
+
+def test_a_collapsed_model_fails_even_against_itself(tables):
+    table("new.csv", ["cat"] * 200)
+    assert compared("new.csv", "new.csv", "labels.csv")[0] == 1

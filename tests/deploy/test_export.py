@@ -163,7 +163,7 @@ def test_what_cannot_be_exported_is_named(train, refusal):
 
 def test_a_collapsed_run_is_refused(train, refusal):
     folder, *_ = trained(train, *TIMM, "strategy=er", "readouts=[ema_ncm]", shape=(3, 23, 37))
-    assert "collapsed. Repair it, or add --force" in refusal("export", folder, "--out", "model.pt2")
+    assert "collapsed. To export it all the same, add --force" in refusal("export", folder, "--out", "model.pt2")
 
 
 @pytest.mark.slow

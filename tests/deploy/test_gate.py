@@ -3,6 +3,7 @@
 import json
 import shutil
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -57,6 +58,19 @@ def test_a_class_fails_only_beyond_chance(flipped, verdict):
     assert verdict_on(labels, np.where(np.arange(len(labels)) < flipped, 1, labels)).verdict == verdict
 
 
+def test_a_class_that_loses_its_few_rows_leaves_it_undecided():
+    labels = np.repeat([0, 1, 2], [4, 500, 500])
+    assert verdict_on(labels, np.maximum(labels, 1)).headline.endswith("Give each 20 test rows or more.")
+
+
+def test_a_weak_week_does_not_excuse_a_later_one():
+    labels, tasks = np.resize([0, 1], 900), np.repeat([1, 2, 3], 300)
+    answers = np.where((tasks > 1) & (np.arange(900) % 10 < 4), 1 - labels, labels)
+    course = SimpleNamespace(start=0, below_best=lambda *_: 0)
+    evidence = Evidence(list("abc"), Answers([], tasks, labels, answers, answers, ["0", "1"]), course)
+    assert "did not learn c" in judge(evidence, {}).headline
+
+
 def test_chance_fails_some_class_at_most_one_time_in_twenty():
     rng = np.random.default_rng(0)
     assert np.mean([beyond_chance(*rng.poisson(4, (2, 77))).any() for _ in range(400)]) <= 0.05
@@ -82,6 +96,9 @@ def test_before_is_what_the_parent_served():
     run, parent = update("w0", "new.npz", "w1", "strategy=ncm", "steps=2"), mindgap.load("w0")
     lines = read_predictions(run.folder / "predictions.csv")
     assert [line.before for line in lines] == parent.predict(np.array(read_kept(run.folder).test.inputs))
+    result = checked("w1", "--max-drop", "0", "--max-flips", "0")[1]
+    assert result["blends"][0]["limits"] == result["limits"]
+    assert result["explanation"]["loss"] == pytest.approx(result["limits"]["max_drop"]["value"])
 
 
 @pytest.mark.parametrize(

@@ -38,10 +38,8 @@ class Column:
 
     def in_order_of(self, labels: "Column") -> np.ndarray:
         if (places := self.ids.get_indexer(labels.ids)).min() < 0:
-            own, wanted = (
-                column.ids.str.replace(r"^0*(\d+?)([.,]0+)?$", r"\1", regex=True) for column in (self, labels)
-            )
-            if own.is_unique and wanted.is_unique:  # a spreadsheet drops leading zeros, and pandas adds .0
+            own, wanted = (_loosely(column.ids) for column in (self, labels))
+            if own.is_unique and wanted.is_unique:
                 places = own.get_indexer(wanted)
         if (missing := places < 0).any():
             raise UserError(f"{self.source} lacks {_ids(labels.ids[missing])}, which {labels.source} has.")
@@ -93,6 +91,11 @@ def _places(sheet: Sheet, role: str) -> tuple[int, int]:
     values = values or [place for place in named if place not in keys]
     keys = keys or ([place for place in named if place not in values] if len(named) == 2 else [0])
     return sheet.only(keys, "id", "Call it id"), sheet.only(values, role, f"Call it {role}")
+
+
+def _loosely(ids: pd.Index) -> pd.Index:
+    """A spreadsheet drops leading zeros, pandas adds .0, and Windows has its own slash."""
+    return ids.str.replace(r"^0*(\d+?)([.,]0+)?$", r"\1", regex=True).str.replace("\\", "/")
 
 
 def _ids(ids: pd.Index) -> str:

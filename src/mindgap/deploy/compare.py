@@ -14,6 +14,7 @@ from mindgap.deploy.check.answers import Answers
 from mindgap.deploy.check.evidence import Evidence
 from mindgap.deploy.check.judgement import Judgement, judge
 from mindgap.deploy.check.limits import Limits
+from mindgap.metrics.accuracy import has_collapsed
 from mindgap.support.console import listed
 from mindgap.support.errors import UserError
 
@@ -46,7 +47,8 @@ def compare(old: Path, new: Path, data: Path, limits: Limits, side_of_model: Cal
         raise UserError(f"The models were trained on all rows of {data}. Give rows that neither has seen.")
     (truth, *given), classes = encode([column[rows] for column in columns], [*sides[0].classes, *sides[1].classes])
     for side, answers in zip(sides, given, strict=True):
-        if answers.min() > truth.max():  # the labels' classes come first
+        is_outgrown = side is sides[0] and set(side.classes) & set(sides[1].classes)  # the data have only later classes
+        if answers.min() > truth.max() and not is_outgrown:  # the labels' classes come first
             found, wanted = ([classes[place] for place in np.unique(own)] for own in (answers, truth))
             raise UserError(
                 f"{side.answers.source} answers {listed(found)}, and the labels are {listed(wanted)}. "
@@ -54,6 +56,8 @@ def compare(old: Path, new: Path, data: Path, limits: Limits, side_of_model: Cal
             )
     tasks, names = _tasks(labels, rows)
     judgement = judge(Evidence(names, Answers(labels.ids[rows], tasks, truth, given[0], given[1], classes)), limits)
+    if has_collapsed(given[1], truth):
+        judgement.failures.insert(0, "the new model gives one answer for nearly all rows")
     judgement.notes.append(f"The old model is {old.name}, and the new one is {new.name}.")
     if left_out := len(labels.ids) - len(rows):
         judgement.notes.append(f"{left_out:,} rows are not scored, because a model was trained on them.")

@@ -26,6 +26,7 @@ from mindgap.support.errors import UserError
 from mindgap.support.process import data_root
 
 _SIDES = ("old.", "new.")
+_OTHER_FILES = (".onnx", ".pt2", ".xlsx", ".xls", ".parquet", ".json")
 
 
 def side_of_model(composer: Composer, typed: Sequence[str], data: Path, trust: bool, name: str, path: Path) -> Side:
@@ -33,8 +34,8 @@ def side_of_model(composer: Composer, typed: Sequence[str], data: Path, trust: b
     own = [text.replace(f"{name}.", "", 1) for text in typed if text.lstrip("+").startswith(f"{name}.")]
     typed = [*(text for text in typed if not text.lstrip("+").startswith(_SIDES)), *own]
     if not (run := init_run(path)):
-        if path.is_dir():
-            raise UserError(f"{path} is no run. Give a run's folder, a checkpoint or a table of answers.")
+        if path.is_dir() or path.suffix.lower() in _OTHER_FILES:
+            raise UserError(f"{path} is no run's folder, PyTorch checkpoint or CSV file of answers. Give one of those.")
         return _of_checkpoint(composer, typed, data, path)
     if unused := [text for text in own if not text.lstrip("+").startswith("data.")]:
         raise UserError(f"{name}.{unused[0]}: {path} is a run, which has its own model and settings.")

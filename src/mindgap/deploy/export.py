@@ -44,7 +44,7 @@ def export(run: Path, out: Path, *, trust: bool = False, force: bool = False) ->
         raise UserError(f"A {out.suffix} file needs {' and '.join(missing)}: pip install {' '.join(missing)}")
     model = load_run(run, None if trust else "If you trust it, add --trust.").requires_grad_(False)
     if not force and (objection := objection_to(RunFolder(run))):
-        raise UserError(f"{objection} Repair it, or add --force to export it as it is.")
+        raise UserError(f"{objection} To export it all the same, add --force.")
     with tempfile.TemporaryDirectory() as scratch:  # nothing lies beside `out` until it is verified
         draft = Path(scratch, f"model{out.suffix.lower()}")
         try:

@@ -114,6 +114,8 @@ class ChainTimeline:
                 f"{newest['name']}, had a worst drop of {number(newest['worst_drop'])} points and a lasting loss of "
                 f"{number(newest['lasting_loss'])}, and scores {number(newest['new_after'])}% on its own test rows."
             )
+            if newest["check"] in ("FAILED", "UNDECIDED"):
+                answer += f" Its check says {newest['check']}."
         else:
             answer = f"The newest update, {newest['name']}, {newest['status']}. Do not serve it."
         if len(later := self.updates[self.updates["update"] > newest["update"]]):

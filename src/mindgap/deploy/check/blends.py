@@ -65,6 +65,8 @@ class Blender:
 
     def weights(self, share: float, new_class_share: float) -> Weights:
         before, after = self.scorer.before, self.scorer.after
+        if share == 1:
+            return after
         # Masks and counts stay as the update left them, and so does what it never changed, which may be infinite.
         moved = [key for key, new in after.items() if new.is_floating_point() and not torch.equal(new, before[key])]
         weights = after | {key: before[key].lerp(after[key], share) for key in moved}

@@ -7,6 +7,7 @@ import numpy as np
 import torch
 from torch import nn
 
+from mindgap.deploy.check.answers import Answers
 from mindgap.deploy.check.limits import Outcome
 from mindgap.deploy.check.scoring import Scorer, Weights
 from mindgap.models.classifier import Classifier
@@ -29,6 +30,7 @@ class Explanation:
     rows: int
     step: int | None  # where the dip was deepest, or None for the final model
     loss: float
+    loss_untrained: float  # with all the earlier weights back
     parts: list[PutBack]  # the most telling first
 
     def returns(self, part: PutBack) -> float:
@@ -45,6 +47,11 @@ class Explanation:
     def sentence(self) -> str:
         if self.loss <= 0:
             return f"The rows of {self.subject} that were sampled show no loss to explain."
+        if (left := 100 * self.loss_untrained / self.loss) >= CLEAR_SHARE:
+            return (
+                f"With all the earlier weights back, {left:.0f}% of the loss on {self.subject} remains. It comes from "
+                "this run's read-out, or from the memory that it reads."
+            )
         if part := self.source:
             return (
                 f"Putting the earlier {part.name} back undoes {self.returns(part):.0f}% of the loss on {self.subject}."
@@ -54,7 +61,7 @@ class Explanation:
         )
 
 
-def explain(scorer: Scorer, failed: Outcome) -> Explanation:
+def explain(scorer: Scorer, answers: Answers, failed: Outcome) -> Explanation:
     rows = np.sort(generator(0, "explanation").permutation(failed.worst.members)[:MAX_ROWS])
     at_lowest = failed.name == "max_dip" and "lowest" in scorer.switch
     earlier, updated = scorer.before, scorer.switch["lowest"] if at_lowest else scorer.after
@@ -66,7 +73,7 @@ def explain(scorer: Scorer, failed: Outcome) -> Explanation:
         now = is_right(weights)
         return 100 * float(np.mean(was_right & ~now) if failed.name == "max_flips" else was_right.mean() - now.mean())
 
-    was_right = is_right(earlier)
+    was_right = (answers.before == answers.labels)[rows]
     parts = [
         PutBack(name, loss(updated | {key: earlier[key] for key in keys}))
         for name, keys in _parts(scorer.network)
@@ -74,7 +81,7 @@ def explain(scorer: Scorer, failed: Outcome) -> Explanation:
     ]
     parts.sort(key=lambda part: part.loss)
     step = scorer.switch["lowest_step"] if at_lowest else None
-    return Explanation(failed.worst.subject, len(rows), step, loss(updated), parts)
+    return Explanation(failed.worst.subject, len(rows), step, loss(updated), loss(earlier), parts)
 
 
 def _parts(network: Classifier) -> Iterator[tuple[str, list[str]]]:

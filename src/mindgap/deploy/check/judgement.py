@@ -60,9 +60,13 @@ def judge(evidence: Evidence, limits: Limits) -> Judgement:
 
 
 def _unlearned(evidence: Evidence) -> Iterator[str]:
-    """A new task that is about as good as the weakest earlier one has left nothing to learn."""
+    """A new task that is about as good as the weakest earlier one may have left little to learn."""
     (new,) = evidence.new
-    weakest = min(100 * (drop.before or 0) / drop.rows for drop in evidence.drops)
+    levels = [100 * (drop.before or 0) / drop.rows for drop in evidence.drops]
+    weakest = min(levels)
+    if new.interval.high < max(levels) - LARGE and len(new.members) and new.after + new.lost == new.before:
+        yield f"the update did not learn {new.subject} ({new.counts}, and none turned right)"
+        return
     if new.interval.high < weakest - LARGE:
         before = None if new.before is None else 100 * new.before / new.rows
         if before is not None and new.interval.value - before <= LEARNED_SHARE * (weakest - before):
@@ -87,7 +91,10 @@ def _may_be_guessing(evidence: Evidence, new: Quantity) -> bool:
 
 def _doubts(evidence: Evidence, limits: dict[str, float]) -> Iterator[str]:
     if uncovered := evidence.uncovered:
-        yield f"No test row covers {listed(uncovered, 10)}, which the model answers. Add test rows of each."
+        yield f"No test row covers {listed(uncovered, 10)}, which the model answers. Add 20 test rows or more of each."
+    halved = [own for own in evidence.class_drops if own.by_chance and own.interval.value > 50]
+    if names := [own.subject for own in halved if own.interval.value > limits.get("max_class_drop", 100)]:
+        yield f"{listed(names, 10)} lost most of too few rows to tell from chance. Give each 20 test rows or more."
     if "max_drop" in limits:
         large = limits["max_drop"] + LARGE
         if few := [

@@ -108,7 +108,8 @@ def _limits(judgement: Judgement) -> Table:
 def costs(judgement: Judgement) -> list[Table]:
     rows = [
         {
-            "Kept": f"{blend.share:.0%}",
+            "Kept": f"{blend.share:.0%}"
+            + f", of new classes {blend.new_class_share:.0%}" * (blend.new_class_share != blend.share),
             **{flag(o.name): _number(o.worst.interval.value) for o in blend.judgement.outcomes if o.name != "min_new"},
             "New task": _number(blend.evidence.new[0].interval.value),
             "Verdict": "passes"

@@ -49,9 +49,11 @@ def _run_the_model(judgement: Judgement, folder: RunFolder, summary: Summary, li
     from mindgap.deploy.rows import kept_rows
 
     assert judgement.evidence
+    assert judgement.evidence.answers
     scorer = Scorer(folder.path, kept_rows(folder, summary), trust)
     failed = [outcome for outcome in judgement.outcomes if not outcome.passed and outcome.name != "min_new"]
-    judgement.inputs, judgement.explanation = scorer.kept.test.inputs.__getitem__, explain(scorer, failed[0])
+    judgement.inputs = scorer.kept.test.inputs.__getitem__
+    judgement.explanation = explain(scorer, judgement.evidence.answers, failed[0])
     if any(outcome.name == "max_dip" for outcome in failed):  # no blend changes what happened on the way
         return
     blender = Blender(scorer, judgement.evidence, limits)

@@ -33,6 +33,8 @@ class Scorer:
         remembered = np.arange(len(memory.inputs) if self.model.readout.uses_memory else 0)
         with observing(self.network):
             tested, _ = embed(backbone, backbone.width, self._chunks(self.kept.test, rows))
+            if weights is self.after:  # the run's own memory need not be the rows that it kept
+                return tested, self.model.features, self.model.labels
             return tested, *embed(backbone, backbone.width, self._chunks(memory, remembered))
 
     def answers(self, weights: Weights, features: tuple[Tensor, Tensor, Tensor]) -> np.ndarray:
