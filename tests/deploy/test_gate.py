@@ -93,7 +93,7 @@ def test_classes_that_no_row_covers_leave_it_undecided_and_steady_keeps_them(cap
 def test_before_is_what_the_parent_served():
     adopt(range(4), None, "memory_size=4")
     write("new.npz", shift=0.5)
-    run, parent = update("w0", "new.npz", "w1", "strategy=ncm", "steps=2"), mindgap.load("w0")
+    run, parent = update("w0", "new.npz", "w1", "strategy=ncm", "steps=40", "lr=0.5"), mindgap.load("w0")
     lines = read_predictions(run.folder / "predictions.csv")
     assert [line.before for line in lines] == parent.predict(np.array(read_kept(run.folder).test.inputs))
     result = checked("w1", "--max-drop", "0", "--max-flips", "0")[1]
