@@ -55,17 +55,21 @@ def moved_note(dataset: Dataset, moved: np.ndarray, side: str) -> str:
     )
 
 
-def side_notes(dataset: Dataset, sides: Sequence[tuple[np.ndarray, np.ndarray]], side: str) -> list[str]:
-    """What would make the scores mislead, given each task's training rows and scored rows."""
+def side_notes(
+    dataset: Dataset, sides: Sequence[tuple[np.ndarray, np.ndarray]], side: str, known: int = 0
+) -> list[str]:
+    """What would make the scores mislead, given each task's training rows and scored rows. The model has learned
+    the first `known` classes before."""
     notes, count = [], len(dataset.classes)
     trained, tested, untrained = (np.zeros(count, bool) for _ in range(3))
+    trained[:known] = True
     for train, test in sides:
         trained[dataset.labels[train]] = tested[dataset.labels[test]] = True
         untrained |= tested & ~trained
     if untrained.any():
-        known = [name for name, seen in zip(dataset.classes, trained, strict=True) if seen]
+        learned = [name for name, seen in zip(dataset.classes, trained, strict=True) if seen]
         first = dataset.classes[untrained.argmax()]
-        alike = [name for name in get_close_matches(first, known, 2, 0.8) if name != first]
+        alike = [name for name in get_close_matches(first, learned, 2, 0.8) if name != first]
         hint = f"If {first!r} is {alike[0]!r}, spell them alike." if alike else "Add training rows."
         notes.append(f"These classes are scored without any training row so far: {_named(dataset, untrained)}. {hint}")
     if (untested := trained & ~tested).any():
