@@ -79,7 +79,7 @@ def test_update_check_and_export():
     write_week("new", ("cat", "eel"))
     run = update("w0", "new", "w1", "steps=4", THERE)
     assert run.summary["device"] != "cpu"
-    assert run_command(["check", "w1", "--max-drop", "100", "--allow-undecided"]) == 0
+    assert run_command(["check", "w1", "--min-new", "off", "--allow-undecided"]) == 0
     assert run_command(["export", "w1", "--out", "model.pt2"]) == 0
     model, images = mindgap.load("w1"), torch.rand(5, 3, 6, 6)
     expected = model(images).detach()
