@@ -173,6 +173,6 @@ def test_refusals():
 
 @pytest.mark.slow
 def test_transformers_stays_optional():
-    code = "import sys; sys.modules['transformers'] = sys.modules['peft'] = None\n"
+    code = "import sys, lightning; sys.modules['transformers'] = sys.modules['peft'] = None\n"
     code += "from mindgap import *; import mindgap.loops.huggingface"
     assert subprocess.run([sys.executable, "-c", code]).returncode == 0
