@@ -91,6 +91,11 @@ class Data(_Section):
     unseen: Flag = False
     allow_sample: Flag
 
+    @property
+    def headings(self) -> dict[str, str]:
+        """`columns` as text, since those of a list without a header are numbers."""
+        return {role: str(heading) for role, heading in (self.columns or {}).items()}
+
 
 class Wandb(_Section):
     project: Text | None = None

@@ -41,10 +41,14 @@ def as_seen(name: str) -> str:
     return " ".join(re.sub("[\0\xad\u200b\u200e\u200f\u2060\ufeff]", "", composed).split())
 
 
+def without_point_zero(name: str) -> str:
+    """pandas writes 1 as 1.0 in a column that has had a gap."""
+    return re.sub(r"^(-?\d+)[.,]0+$", r"\1", name)
+
+
 def bare(name: str) -> str:
     """The same for names that may mean one class, such as One and one_, or 1 and 1.0, in any width."""
-    plain = re.sub(r"^(-?\d+)[.,]0+$", r"\1", unicodedata.normalize("NFKC", name).casefold())
-    return re.sub(_SEPARATORS, "", plain)
+    return re.sub(_SEPARATORS, "", without_point_zero(unicodedata.normalize("NFKC", name).casefold()))
 
 
 def means_no_label(name: str) -> bool:
@@ -122,7 +126,7 @@ def encode_tasks(names: Sequence[str], source: Path, as_spelled: bool) -> tuple[
 def _encode(names: Sequence[str], spelled: dict[str, str], order: list[str], what: str, source: Path) -> np.ndarray:
     alike: dict[str, str] = {}
     for name in order:
-        if (other := alike.setdefault(re.sub(r"^(-?\d+)[.,]0+$", r"\1", name.casefold()), name)) != name:
+        if (other := alike.setdefault(without_point_zero(name.casefold()), name)) != name:
             raise UserError(f"{source}: {other!r} and {name!r} may be one {what} or two. Spell them alike, or apart.")
     places = {name: index for index, name in enumerate(order)}
     return np.array([places[spelled[name]] for name in names], dtype=np.int64)

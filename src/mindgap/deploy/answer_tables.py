@@ -1,6 +1,5 @@
 """Tables of `id,prediction` and `id,label`, as any framework or spreadsheet saves them."""
 
-import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -8,7 +7,7 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 
-from mindgap.data.labels import as_seen, bare, classes_file, stated_classes
+from mindgap.data.labels import as_seen, bare, classes_file, stated_classes, without_point_zero
 from mindgap.support.console import listed
 from mindgap.support.errors import UserError
 from mindgap.support.spreadsheet import Sheet, matching, read_json_lines, read_sheet
@@ -117,5 +116,4 @@ def encode(columns: Sequence[np.ndarray], known: Sequence[str] = ()) -> tuple[li
 
 
 def _spelling(name: str) -> str:
-    """pandas writes 1 as 1.0 in a column that has had a gap."""
-    return re.sub(r"^(-?\d+)[.,]0+$", r"\1", as_seen(name))
+    return without_point_zero(as_seen(name))

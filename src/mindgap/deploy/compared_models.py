@@ -41,9 +41,10 @@ def side_of_model(composer: Composer, typed: Sequence[str], data: Path, trust: b
         raise UserError(f"{name}.{unused[0]}: {path} is a run, which has its own model and settings.")
     settings = composer.request(Wishes([text for text in typed if text.lstrip("+").startswith("data.")])).settings.data
     model = load_run(run.path, None if trust else "If you trust it, add --trust.")
-    columns = {role: str(heading) for role, heading in (settings.columns or {}).items()}
-    form = {"shape": model.shape, "framing": model.framing}
-    dataset = load_dataset("folder", data_root(settings.root), data, split="none", columns=columns, **form)  # type: ignore[arg-type]
+    root, columns = data_root(settings.root), settings.headings
+    dataset = load_dataset(
+        "folder", root, data, split="none", columns=columns, shape=model.shape, framing=model.framing
+    )
     answers = _column(path, dataset, model.classes, model.answers(dataset.inputs, np.arange(len(dataset.labels))))
     side = Side(answers, _answerable(model.classes, model.network.allowed), dataset)
     return side if (trained := read_trained_rows(run.path)) is None else replace(side, trained=trained)

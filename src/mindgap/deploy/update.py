@@ -62,7 +62,7 @@ def _rows(run: RunFolder, earlier: Summary, data: Path, settings: Data) -> tuple
         data,
         test_share=settings.test_share,
         resplit=settings.split is not None,
-        columns={role: str(heading) for role, heading in (settings.columns or {}).items()},
+        columns=settings.headings,
         shape=shape,
         framing=file_framing(saved),
     )

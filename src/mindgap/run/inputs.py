@@ -66,7 +66,7 @@ class DataReader:
                 allow_sample=data.allow_sample,
                 split=split,
                 resplit=data.split is not None,
-                columns={role: str(heading) for role, heading in (data.columns or {}).items()},
+                columns=data.headings,
             )
             self._by_split[split] = dataset, dataset.fingerprint()
         return self._by_split[split]
