@@ -323,3 +323,9 @@ def test_any_nesting_gives_the_classes(top, levels, tasks, splits, classes, inne
     assert (dataset.classes, dataset.labels.tolist()) == (list(classes), label.tolist())
     assert dataset.domains is None if tasks == [""] else dataset.domains.tolist() == task.tolist()
     assert dataset.held_out if splits == [""] else dataset.is_test.tolist() == split.tolist()
+
+
+def test_a_damaged_list_of_any_name_is_not_passed_over(tmp_path, load):
+    build(tmp_path / "data", ["{c}/{n}.png"], {"reviewed.csv": "path,label\ncat/0.png,dog\ncat/gone.png,dog\n"})
+    with pytest.raises(UserError, match=r"reviewed\.csv, line 2.*move that file elsewhere"):
+        load("data")

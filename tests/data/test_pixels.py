@@ -63,17 +63,17 @@ def test_content_that_would_be_lost_is_refused(first, second, dtype, cause, tmp_
             load("data")
 
 
-def test_16_bit_arrays(tmp_path, load, capsys):
+def test_16_bit_arrays(tmp_path, load):
     def read(values):
         np.savez(tmp_path / "a.npz", x=np.stack([values] * 2).astype(np.uint16), y=[0, 1])
         return load("a.npz").inputs[0, 0]
 
     assert np.array_equal(read(RAMP - 1), RAMP - 1)
     assert np.array_equal(read(RAMP * 257), RAMP)
-    assert read(RAMP * 32 - 1).max() == 16
-    assert "leaves 17 of 256 grey levels" in capsys.readouterr().err
-    with pytest.raises(UserError, match="brightest value is 384"):
-        read(RAMP * 3)
+    assert read(RAMP * 256 - 1).max() == 127
+    for factor, levels in ((3, 2), (32, 17), (128, 65)):
+        with pytest.raises(UserError, match=f"leaves {levels} of 256 grey levels"):
+            read(RAMP * factor - 1)
 
 
 @pytest.mark.parametrize("suffix", ["png", "webp", "tif", "jpg"])

@@ -102,3 +102,8 @@ def test_a_run_against_a_checkpoint_of_another_architecture(no_figures, refusal)
 def test_a_collapsed_model_fails_even_against_itself(tables):
     table("new.csv", ["cat"] * 200)
     assert compared("new.csv", "new.csv", "labels.csv")[0] == 1
+
+
+def test_answers_are_not_taken_for_labels(tables, refusal):
+    assert "The order is OLD NEW DATA" in refusal("compare", "labels.csv", "old.csv", "new.csv")
+    assert "cannot be both" in refusal("compare", "old.csv", "labels.csv", "labels.csv")

@@ -10,7 +10,8 @@ from torchvision.transforms.functional import normalize
 
 import mindgap
 from mindgap.data.readers.mnist import load_mnist
-from mindgap.models.adopted import from_timm, from_torchvision
+from mindgap.models.adopted import Adopted, from_timm, from_torchvision
+from mindgap.models.classifier import Classifier
 from mindgap.models.preparation import Prepare
 from mindgap.store.tensors import read_model
 
@@ -124,3 +125,30 @@ def test_a_model_that_the_release_cut_elsewhere_keeps_that_layout(name):
     torch.save({key: saved[key] for key in ("state_dict", "classes")}, "weights.pt")
     load_initial(network := adopted(name, 32), Path("weights.pt"))
     torch.testing.assert_close(network.eval()(inputs), expected)
+
+
+class Small(torch.nn.Sequential):
+    def __init__(self, prepare=None):
+        super().__init__(
+            torch.nn.Conv2d(3, 4, 1), torch.nn.AdaptiveAvgPool2d(1), torch.nn.Flatten(), torch.nn.Linear(4, 3)
+        )
+        self.prepare = prepare or (lambda images: images)
+
+    def forward(self, images):
+        return super().forward(self.prepare(images))
+
+
+@pytest.mark.parametrize(
+    ("stated", "cause", "prepare"),
+    [
+        ({"mean": [0.5] * 3, "std": [0.25] * 3}, "passes them on in 0..1", lambda images: (images - 0.5) / 0.25),
+        ({"img_size": 16}, "data.image_size=16", lambda images: torch.nn.functional.interpolate(images, 16)),
+    ],
+)
+def test_an_own_module_has_to_prepare_images_as_its_checkpoint_states(stated, cause, prepare):
+    right = Small(prepare)
+    torch.save({"state_dict": right.state_dict(), "classes": CLASSES, "config": stated}, "deployed.pt")
+    with pytest.raises(mindgap.UserError, match=cause):
+        load_initial(Classifier(Adopted(Small(), (3, 8, 8)), CLASSES), Path("deployed.pt"))
+    load_initial(network := Classifier(Adopted(Small(prepare), (3, 8, 8)), CLASSES), Path("deployed.pt"))
+    torch.testing.assert_close(network.eval()(images(2, 8)), right(images(2, 8)))

@@ -4,13 +4,13 @@ from typing import TYPE_CHECKING, TypeVar
 
 import numpy as np
 
-from mindgap.support.console import notice
 from mindgap.support.errors import UserError
 
 if TYPE_CHECKING:
     from torch import Tensor
 
 WHITE_16_BIT = 65535
+FEWEST_LEVELS = 65  # a 14-bit sensor's values come to this many, unless they are scaled up
 Pixels = TypeVar("Pixels", np.ndarray, "Tensor")
 
 
@@ -48,10 +48,8 @@ def whole_as_bytes(images: np.ndarray) -> np.ndarray:
 
 def check_brightness(brightest: float, white: int, source: object) -> None:
     """Deep images become bytes, so those that use little of their range lose their content."""
-    levels = round(255 * brightest / white) + 1
-    problem = f"{source}: the brightest value is {brightest:g} of {white:,}, which leaves {levels} of 256 grey levels."
-    remedy = f"Scale the images to fill 0–{white:,}."
-    if levels <= 8:
-        raise UserError(f"{problem} {remedy}")
-    if levels <= 64:
-        notice(f"{problem} {remedy}")
+    if (levels := round(255 * brightest / white) + 1) <= FEWEST_LEVELS:
+        raise UserError(
+            f"{source}: the brightest value is {brightest:g} of {white:,}, which leaves {levels} of 256 grey levels. "
+            f"Scale the images to fill 0–{white:,}."
+        )

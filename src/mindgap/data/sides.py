@@ -7,6 +7,7 @@ import numpy as np
 
 from mindgap.data.dataset import Dataset, groups, stratified
 from mindgap.data.keys import draws
+from mindgap.support.console import listed
 
 _NAMED = 8  # classes in one note
 
@@ -78,5 +79,4 @@ def side_notes(
 
 
 def _named(dataset: Dataset, chosen: np.ndarray) -> str:
-    names = [repr(dataset.classes[index]) for index in np.flatnonzero(chosen)]
-    return ", ".join(names[:_NAMED]) + (f" and {len(names) - _NAMED} more" if len(names) > _NAMED else "")
+    return listed([repr(dataset.classes[index]) for index in np.flatnonzero(chosen)], _NAMED)

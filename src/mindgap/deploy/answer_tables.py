@@ -23,6 +23,10 @@ _HEADINGS = {
     ),
     "label": ("label", r"labels|y_?true|(ground_?)?truth|true_?(label|class)|gold|actual|target", r"class|category|y"),
 }
+_OF_THE_OTHER_ROLE = {
+    "prediction": (r"y_?true|(ground_?)?truth|true_?(label|class)|gold|actual",),
+    "label": (r"predictions?|preds?|predicted|y_?(pred|hat)", _HEADINGS["prediction"][1]),
+}
 _NO_VALUE = {"", "nan", "null", "#n/a", "<na>"}
 
 
@@ -59,6 +63,8 @@ def read_column(path: Path, role: str) -> Column:
     if sheet is None or not _is_header(sheet.headings, role):
         raise UserError(f"{path} needs a header with the columns id and {role}.")
     key, value = _places(sheet, role)
+    if matching([sheet.headings[value]], _OF_THE_OTHER_ROLE[role]):
+        raise UserError(f"{path} has {sheet.headings[value]}, where a {role} is needed. The order is OLD NEW DATA.")
     ids, values = pd.Index(sheet.cells[key], dtype=object), sheet.cells[value]
     if (empty := sheet.cells[key] == "").any():
         raise sheet.error(empty.idxmax(), "the id is empty")

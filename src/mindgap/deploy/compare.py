@@ -31,6 +31,8 @@ def compare(old: Path, new: Path, data: Path, limits: Limits, side_of_model: Cal
     """`side_of_model` runs the `old` or the `new` one on the data."""
     for path in (path for path in (old, new, data) if not path.exists()):
         raise UserError(f"{path} does not exist.")
+    if data.samefile(old) or data.samefile(new):
+        raise UserError(f"{data} cannot be both a model's answers and the labels.")
     sides = [
         Side(read_column(path, "prediction")) if is_table(path) else side_of_model(name, path)
         for name, path in (("old", old), ("new", new))

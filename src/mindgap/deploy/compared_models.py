@@ -40,7 +40,7 @@ def side_of_model(composer: Composer, typed: Sequence[str], data: Path, trust: b
     if unused := [text for text in own if not text.lstrip("+").startswith("data.")]:
         raise UserError(f"{name}.{unused[0]}: {path} is a run, which has its own model and settings.")
     settings = composer.request(Wishes([text for text in typed if text.lstrip("+").startswith("data.")])).settings.data
-    model = load_run(run.path, None if trust else "If you trust it, add --trust.")
+    model = load_run(run.path, trust)
     root, columns = data_root(settings.root), settings.headings
     dataset = load_dataset(
         "folder", root, data, split="none", columns=columns, shape=model.shape, framing=model.framing

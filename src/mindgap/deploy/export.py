@@ -42,7 +42,7 @@ def export(run: Path, out: Path, *, trust: bool = False, force: bool = False) ->
         raise UserError(f"--out {out} is a folder. Name a file.")
     if missing := [package for package in kind.packages if not find_spec(package)]:
         raise UserError(f"A {out.suffix} file needs {' and '.join(missing)}: pip install {' '.join(missing)}")
-    model = load_run(run, None if trust else "If you trust it, add --trust.").requires_grad_(False)
+    model = load_run(run, trust).requires_grad_(False)
     if not force and (objection := objection_to(RunFolder(run))):
         raise UserError(f"{objection} To export it all the same, add --force.")
     with tempfile.TemporaryDirectory() as scratch:  # nothing lies beside `out` until it is verified

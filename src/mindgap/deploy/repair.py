@@ -48,7 +48,8 @@ def repair(run: Path, out: Path, limits: Limits, trust: bool = False) -> Judgeme
         _write_model(folder, draft, summary, blender, best)
         best.judgement.notes = _write_results(folder, RunFolder(draft), summary, best)["notes"]
         draft.replace(out)
-    best.judgement.blends, best.judgement.inputs = blends, blender.scorer.kept.test.inputs.__getitem__
+    best.judgement.blends, best.judgement.best = blends, best
+    best.judgement.inputs = blender.scorer.kept.test.inputs.__getitem__
     best.judgement.evidence = Evidence.of_run(RunFolder(out), RunFolder(out).finished())
     return best.judgement
 

@@ -81,7 +81,7 @@ def _served_by(run: RunFolder, sequence: TaskSequence) -> list[str]:
 
     recorded = [line.after for line in verified_predictions(run)]
     rest = np.concatenate([task.test for task in sequence.tasks])[len(recorded) :]
-    model = load_run(run.path, "An update builds only modules and read-outs that you already have.")
+    model = load_run(run.path, False, "An update builds only modules and read-outs that you already have.")
     return recorded + [model.classes[place] for place in model.answers(sequence.dataset.inputs, rest)]
 
 

@@ -14,7 +14,7 @@ from mindgap.data.framing import CROP_MODES, INTERPOLATIONS
 from mindgap.models.preparation import Preprocessing, crop_for
 from mindgap.store.inert_pickle import Inert
 from mindgap.store.migrations import upgrade_export, upgrade_model
-from mindgap.support.console import notice
+from mindgap.support.console import listed, notice
 from mindgap.support.errors import UserError
 
 State = dict[str, Tensor]
@@ -180,12 +180,8 @@ def not_of_this_model(checkpoint: Checkpoint, needed: State) -> UserError:
     largest = max(checkpoint.sets.values(), key=len)
     first = next(iter(largest))
     return UserError(
-        f"{checkpoint.path} is not of the chosen model: it lacks {some(missing)}, and starts with {first}."
+        f"{checkpoint.path} is not of the chosen model: it lacks {listed(missing)}, and starts with {first}."
     )
-
-
-def some(keys: Collection[str]) -> str:
-    return ", ".join(list(keys)[:3]) + (f" and {len(keys) - 3} more" if len(keys) > 3 else "")
 
 
 def _candidates(checkpoint: Checkpoint, needed: State) -> list[Match]:

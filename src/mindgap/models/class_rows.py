@@ -9,9 +9,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from mindgap.models.checkpoint_file import some
 from mindgap.models.classifier import Classifier, CosineHead, observing, unit_length
-from mindgap.support.console import notice
+from mindgap.support.console import listed, notice
 from mindgap.support.errors import UserError
 
 CLEAR = 0.001  # the chance of mistaking luck for evidence
@@ -111,9 +110,9 @@ def load_rows(network: Classifier, head: StoredHead, names: list[str], path: Pat
             f"{path} knows {len(in_data) - len(new)} of the data's {len(in_data)} classes, and {len(others)} others"
         )
         if len(new) == len(in_data) and not keep_all:
-            notice(f"{shared} ({some(others)}), so the head starts untrained.")
+            notice(f"{shared} ({listed(others)}), so the head starts untrained.")
             return
-        notice(f"{shared}, which it can still answer ({some(others)})." if others else f"{shared}.")
+        notice(f"{shared}, which it can still answer ({listed(others)})." if others else f"{shared}.")
     network.has_loaded_head = len(new) < len(in_data)
     if others:
         network.set_classes([*network.classes, *others])

@@ -64,6 +64,17 @@ def dissect(model: nn.Module, forward: Forward) -> Anatomy:
     return Anatomy(scores.shape[1], head, last_linear, tuple(idle), next(images, 0))
 
 
+def first_inputs(model: nn.Module, forward: Forward) -> Tensor | None:
+    """What the first layer with weights gets."""
+    inputs: list[Any] = []
+    with ExitStack() as hooks:
+        for layer in filter(_has_only_own_weights, model.modules()):
+            if not isinstance(layer, torch.jit.ScriptModule):
+                hooks.enter_context(layer.register_forward_pre_hook(lambda _, given: inputs.extend(given[:1])))
+        forward()
+    return inputs[0] if inputs and isinstance(inputs[0], Tensor) else None
+
+
 def _find_head(model: nn.Module, forward: Forward, calls: list[_Call], shape: torch.Size, last_linear: Head) -> Head:
     leaves = [call for call in calls if _rows(call.layer) or _has_only_own_weights(call.layer)]
     last = [call for call in leaves[-MOST_HEADS:] if _rows(call.layer) == shape[1] and len(call.outputs) == shape[0]]

@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from mindgap.models import heads
 from mindgap.models.adopted import Adopted
-from mindgap.models.checkpoint_file import Checkpoint, Match, State, find_weights, not_of_this_model, some
+from mindgap.models.checkpoint_file import Checkpoint, Match, State, find_weights, not_of_this_model
 from mindgap.models.class_rows import StoredHead, load_rows, row_names
 from mindgap.models.classifier import Classifier, observing
 from mindgap.models.preparation import as_overrides
@@ -22,7 +22,7 @@ from mindgap.models.weights import (
     replacing_head,
     require_finite,
 )
-from mindgap.support.console import notice
+from mindgap.support.console import listed, notice
 from mindgap.support.errors import UserError
 
 _UNUSED = "they play no part in its predictions"
@@ -166,9 +166,8 @@ def _announce_preprocessing(network: Classifier, checkpoint: Checkpoint) -> None
     if not isinstance(backbone, Adopted) or len(backbone.shape) != 3 or checkpoint.is_ours:
         return
     if (origin := backbone.origin) is None:
-        notice(
-            f"The model of {path} gets images in 0..1. If it needs them scaled or normalised, do that in its module."
-        )
+        _require_prepared_as_stated(backbone, checkpoint)
+        notice(f"The module of {path} gets images in 0..1, of {backbone.shape[1]}×{backbone.shape[2]} pixels.")
         return
     used = as_overrides(origin.preprocessing)
     if "transform_input" in origin.arguments:
@@ -180,10 +179,33 @@ def _announce_preprocessing(network: Classifier, checkpoint: Checkpoint) -> None
     )
 
 
+def _require_prepared_as_stated(backbone: Adopted, checkpoint: Checkpoint) -> None:
+    """A module of the user's own prepares its images itself. What reaches its first weights shows whether it does."""
+    stated, rows = checkpoint.preprocessing(), backbone.probe_rows()
+    with observing(backbone):
+        reached = heads.first_inputs(backbone, backbone.probe)
+    if reached is None:
+        return
+    module = type(backbone.module).__name__
+    normalises = any(stated.get("mean", ())) or any(value != 1 for value in stated.get("std", ()))
+    if normalises and reached.min() >= 0 and reached.max() <= 1:
+        given = " and ".join(f"{key} {stated.get(key)}" for key in ("mean", "std") if key in stated)
+        raise UserError(
+            f"{checkpoint.path} was trained on images normalised with {given}, but {module} passes them on in 0..1. "
+            "Normalise them in its forward, or name the model with model=timm/NAME or model=torchvision/NAME."
+        )
+    size = stated.get("size", list(rows.shape[2:]))
+    if reached.shape == rows.shape and list(rows.shape[2:]) != size:
+        raise UserError(
+            f"{checkpoint.path} was trained on {size[0]}×{size[1]} images, but {module} passes on "
+            f"{rows.shape[2]}×{rows.shape[3]}. Add data.image_size={size[0]} for files, or scale them in its forward."
+        )
+
+
 def _require_chosen(checkpoint: Checkpoint, match: Match, choice: str | None, keys: Iterable[str], case: str) -> None:
     """What weights beside the model's did is in code that the file does not hold, so only the user can say."""
     if choice is None and (beside := [key for key in keys if not NEVER_PREDICTS.search(key)]):
         raise UserError(
-            f"{checkpoint.path} has {some(beside)} beside the model's weights. If {case}, add "
+            f"{checkpoint.path} has {listed(beside)} beside the model's weights. If {case}, add "
             f"init_weights={match.name or '.'}. Otherwise name the whole deployed module with model._target_."
         )

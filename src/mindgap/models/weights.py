@@ -9,9 +9,10 @@ import torch
 from torch import nn
 
 from mindgap.models.adopted import Adopted
-from mindgap.models.checkpoint_file import State, require_shapes, some
+from mindgap.models.checkpoint_file import State, require_shapes
 from mindgap.models.class_rows import StoredHead
 from mindgap.models.classifier import Classifier
+from mindgap.support.console import listed
 from mindgap.support.errors import UserError
 
 # Keys that no prediction depends on: of losses, metrics, auxiliary heads and counters.
@@ -50,7 +51,7 @@ def load_backbone(network: Classifier, state: State, path: Path) -> StoredHead:
         backbone.set_rows(len(state["allowed"]))
     needed = needed_state(backbone, "backbone.")
     if missing := [key for key in needed if key not in state]:
-        raise UserError(f"{path} is not of the chosen model: it lacks {some(missing)}.")
+        raise UserError(f"{path} is not of the chosen model: it lacks {listed(missing)}.")
     require_shapes(path, state, needed)
     refuse_unused(path, [key for key in state if key.startswith("backbone.") and not has_key(network, key)])
     require_finite(path, state, network.state_dict())
@@ -86,7 +87,7 @@ def has_key(module: nn.Module, key: str) -> bool:
 
 def refuse_unused(path: Path, keys: Iterable[str], remedy: str = "") -> None:
     if unused := [key for key in keys if not NEVER_PREDICTS.search(key)]:
-        raise UserError(f"{path} is not of the chosen model, which has no use for {some(unused)}.{remedy}")
+        raise UserError(f"{path} is not of the chosen model, which has no use for {listed(unused)}.{remedy}")
 
 
 def require_finite(path: Path, state: State, own: State) -> None:

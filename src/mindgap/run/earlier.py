@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 from functools import lru_cache
 from pathlib import Path
+from typing import TYPE_CHECKING, NamedTuple
 
 from mindgap.config.arguments import expand_model
 from mindgap.config.composer import Composer, Request, Wishes
@@ -17,6 +18,15 @@ from mindgap.store.summary import Description
 from mindgap.support.errors import UserError
 from mindgap.support.files import absolute
 
+if TYPE_CHECKING:
+    from mindgap.models.preparation import Preprocessing
+
+
+class _InitFacts(NamedTuple):
+    is_linear: bool
+    preprocessing: "Preprocessing"
+    trained_as: str
+
 
 def request_run(composer: Composer, typed: Sequence[str], inherited: Flat | None = None) -> Request:
     """A run that starts from another has that one's model, unless the user chooses one. A chosen model gets its
@@ -24,7 +34,7 @@ def request_run(composer: Composer, typed: Sequence[str], inherited: Flat | None
     wishes = Wishes(expand_model(typed), inherited or {})
     folder = init_run(init := composer.peek(wishes, "init"))
     if init is not None and (file := folder / "model.pt" if folder else absolute(str(init))).is_file():
-        wishes = replace(wishes, init_is_linear=_is_linear(file, _stamp(file)))
+        wishes = replace(wishes, init_is_linear=_facts_of(file, _stamp(file)).is_linear)
     if folder and (earlier := folder.summary()):
         wishes = replace(wishes, init_head=earlier.get("head"))
         if not composer.explicit_keys(wishes) & {"model", "model._target_"}:
@@ -54,23 +64,21 @@ def _stamp(path: Path) -> object:
 
 
 @lru_cache(maxsize=4)  # a sweep asks for each of its jobs
-def _is_linear(path: Path, _stamp: object) -> bool:
+def _facts_of(path: Path, _stamp: object) -> _InitFacts:
     from mindgap.models.checkpoint_file import Checkpoint  # imports torch
-    from mindgap.store.tensors import load_checkpoint
-
-    sets = Checkpoint.of(path, load_checkpoint(path)).sets.values()
-    return max(sum(weights.ndim > 1 for weights in own.values()) for own in sets) == 1
-
-
-@lru_cache(maxsize=4)
-def _stated_in(path: Path, _stamp: object, timm_name: str | None) -> Flat:
-    from mindgap.models.checkpoint_file import Checkpoint  # imports torch
-    from mindgap.models.libraries import library_preprocessing
-    from mindgap.models.preparation import as_settings
     from mindgap.store.tensors import load_checkpoint
 
     checkpoint = Checkpoint.of(path, load_checkpoint(path))
-    stated, trained_as = checkpoint.preprocessing(), checkpoint.model_name() or ""
+    matrices = max(sum(weights.ndim > 1 for weights in own.values()) for own in checkpoint.sets.values())
+    return _InitFacts(matrices == 1, checkpoint.preprocessing(), checkpoint.model_name() or "")
+
+
+@lru_cache(maxsize=4)
+def _stated_in(path: Path, stamp: object, timm_name: str | None) -> Flat:
+    from mindgap.models.libraries import library_preprocessing  # imports torch
+    from mindgap.models.preparation import as_settings
+
+    _, stated, trained_as = _facts_of(path, stamp)
     if timm_name and trained_as.startswith(f"{timm_name}."):  # each tag has a transform of its own
         stated = library_preprocessing("timm", trained_as, {}) | stated
     return as_settings(stated)

@@ -17,11 +17,10 @@ def load(folder: str | Path, *, trust: bool = False) -> TrainedModel:
 
     A run's config names the code that builds its model. Modules and read-outs that you already have are built as they
     are. Any other function, and any code inside the folder, runs only with `trust`."""
-    return load_run(Path(folder).expanduser(), None if trust else "If you trust it, pass trust=True.")
+    return load_run(Path(folder).expanduser(), trust, "If you trust it, pass trust=True.")
 
 
-def load_run(folder: Path, remedy: str | None) -> TrainedModel:
-    """The `remedy` tells how to trust a folder. It is None if this one is trusted."""
+def load_run(folder: Path, trust: bool, remedy: str = "If you trust it, add --trust.") -> TrainedModel:
     run = RunFolder(folder)
     summary = run.summary()
     if summary is None or not (run / "model.pt").exists():
@@ -30,7 +29,7 @@ def load_run(folder: Path, remedy: str | None) -> TrainedModel:
         )
     config, saved = summary["config"], read_model(run / "model.pt")
     model, readout = config["model"], config["readouts"][summary["readout"]]
-    if remedy is not None:
+    if not trust:
         require_harmless({"model": model, "readout": readout}, run.path, remedy)
     model = stored_model(model | ({"pretrained": False} if "pretrained" in model else {}), saved)
     with leaving_random_state():  # building a network draws its weights

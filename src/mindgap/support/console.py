@@ -1,6 +1,7 @@
 """What mindgap says to the user. Results go to standard output, everything else to standard error."""
 
-from collections.abc import Sequence
+from collections.abc import Collection
+from itertools import islice
 
 from rich.console import Console
 
@@ -23,5 +24,5 @@ def duration(seconds: float) -> str:
     return f"{seconds / 60:.0f} min" if seconds < 5400 else f"{seconds / 3600:.1f} h"
 
 
-def listed(items: Sequence[str], most: int = 3) -> str:
-    return ", ".join(items[:most]) + (f" and {len(items) - most:,} more" if len(items) > most else "")
+def listed(items: Collection[str], most: int = 3) -> str:
+    return ", ".join(islice(items, most)) + (f" and {len(items) - most:,} more" if len(items) > most else "")

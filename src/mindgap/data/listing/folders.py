@@ -8,6 +8,7 @@ from pathlib import Path
 
 from mindgap.data.labels import NO_LABEL, SPLITS, as_seen, classes_file, means_no_label, split_in, stated_classes
 from mindgap.data.listing.tree import AUXILIARY, Folder, Item
+from mindgap.support.console import listed
 from mindgap.support.errors import UserError
 
 LAYOUTS = "CLASS/image or TASK/CLASS/image, each with or without train/ and test/ (or val/) above the classes"
@@ -98,7 +99,7 @@ def _levels(
     *task, label = levels
     told = {} if has_split else {SPLITS[name.lower()]: name for name in names[label] if name.lower() in SPLITS}
     if len(told) > 1 or any(_is(CONTAINER, name) for name in names[label]):
-        raise UserError(f"The folders in {root} ({_some(names[label])}) are not all classes.")
+        raise UserError(f"The folders in {root} ({listed(names[label])}) are not all classes.")
     if not named:
         _doubt_classes(root, paths, task[0] if task else None, label, layout)
     for name in told.values():
@@ -121,17 +122,13 @@ def _doubt_classes(root: Path, paths: list[list[str]], task: int | None, label: 
     settle = f"Put the name of each class on a line of {classes_file(root)}."
     layout.says_little = all(_is(_SERIAL, name) for name in classes)
     if layout.says_little or all(_is(_SUBJECT, name) for name in classes):
-        layout.doubt = f"The folders {_some(classes)} look like parts of the data, not like classes. {settle}"
+        layout.doubt = f"The folders {listed(classes)} look like parts of the data, not like classes. {settle}"
     elif label != len(paths[0]) - 1:
-        layout.doubt = f"The classes may be {_some(classes)}, or only {paths[0][-1]}. {settle}"
+        layout.doubt = f"The classes may be {listed(classes)}, or only {paths[0][-1]}. {settle}"
     elif nested and all(re.search(r"\d", name) for name in classes):
-        layout.doubt = f"The classes may be {_some(tasks)}, or the folders in them ({_some(classes)}). {settle}"
+        layout.doubt = f"The classes may be {listed(tasks)}, or the folders in them ({listed(classes)}). {settle}"
     elif nested:
-        layout.notes.append(f"{_some(tasks)} are the tasks, and {_some(classes)} their classes.")
-
-
-def _some(names: list[str]) -> str:
-    return ", ".join(names[:3]) + (", …" if names[3:] else "")
+        layout.notes.append(f"{listed(tasks)} are the tasks, and {listed(classes)} their classes.")
 
 
 class FolderNames:

@@ -100,22 +100,22 @@ def _list_folder(
     return items, []
 
 
-def _is_of_labels(file: Path) -> bool:
-    return bool(re.fullmatch("metadata|labels?|annotations?", file.stem.lower()))
-
-
 def _require_no_other_labels(root: Path, layout: Layout, problems: dict[Path, UserError], unread: list[Path]) -> None:
     """A file of labels that cannot be read may differ from the folders' names."""
     classes = set(map(as_seen, {item.label for item in layout.items}))
-    causes = {file: str(error) for file, error in problems.items() if not isinstance(error, NoLabels)}
-    for file in filter(_is_of_labels, unread):
+    causes = {
+        file: str(error)
+        for file, error in problems.items()
+        if not isinstance(error, NoLabels) and not re.search(OF_SPLITS, file.stem.lower())
+    }
+    for file in (file for file in unread if re.fullmatch("metadata|labels?|annotations?", file.stem.lower())):
         text = file.read_text("utf-8", "replace") if file.suffix.lower() == ".json" else ""
         if not all(f'"{name}"' in text for name in classes):  # else it only numbers the folders
             causes[file] = f"{file} may hold the labels, in a format that is not read."
-    if (labels := next(filter(_is_of_labels, causes), None)) and not classes <= stated_classes(root):
+    if causes and not classes <= stated_classes(root):
         raise UserError(
-            f"{causes[labels]} If the folders' names are the classes, move that file elsewhere, or put each on a line "
-            f"of {classes_file(root)}."
+            f"{next(iter(causes.values()))} If the folders' names are the classes, move that file elsewhere, or put "
+            f"each on a line of {classes_file(root)}."
         )
 
 

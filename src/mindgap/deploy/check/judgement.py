@@ -32,6 +32,7 @@ class Judgement:
     inputs: Callable[[int], np.ndarray] | None = None  # a row's, by its place in the answers
     explanation: "Explanation | None" = None
     blends: "list[Blend]" = field(default_factory=list)
+    best: "Blend | None" = None  # the one that `repair` takes
     remedy: str = ""
 
     @property

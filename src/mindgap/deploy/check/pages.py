@@ -48,8 +48,7 @@ def _page(judgement: Judgement) -> Page:
     opening: Page = [Title("mindgap check"), _verdict(judgement), *_paragraphs(judgement)]
     if (evidence := judgement.evidence) is None:
         return opening
-    best = next((blend for blend in judgement.blends if blend.is_good), None)
-    pictures = [cost_picture(judgement.blends, best)] if judgement.blends else []
+    pictures = [cost_picture(judgement.blends, judgement.best)] if judgement.blends else []
     pictures += [dip_picture(evidence, evidence.course)] if evidence.course else []
     return [*opening, *pictures, *_tables(judgement, PAGE_ROWS), *_flips(judgement, evidence)]
 

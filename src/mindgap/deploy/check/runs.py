@@ -58,7 +58,8 @@ def _run_the_model(judgement: Judgement, folder: RunFolder, summary: Summary, li
         return
     blender = Blender(scorer, judgement.evidence, limits)
     judgement.blends = blender.search()
-    if best := best_of(judgement.blends):
+    judgement.best = best = best_of(judgement.blends)
+    if best:
         command = f"mindgap repair {shlex.quote(os.path.relpath(folder.path))} --out NEXT{as_flags(blender.limits)}"
         judgement.remedy = (
             f"Keeping {best.share:.0%} of the update holds every limit, with "

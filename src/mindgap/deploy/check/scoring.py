@@ -19,7 +19,7 @@ Weights = dict[str, Tensor]
 
 class Scorer:
     def __init__(self, run: Path, kept: Kept, trust: bool) -> None:
-        self.model, self.kept = load_run(run, None if trust else "If you trust it, add --trust."), kept
+        self.model, self.kept = load_run(run, trust), kept
         self.network = self.model.network
         self.switch = load_tensors(switch_file(run))
         check_format(self.switch, switch_file(run))
