@@ -19,15 +19,15 @@ import pandas as pd
 import timm  # noqa: F401
 import torch
 import transformers
-from pretrained_loops import Banking, LanguageModel, VitWithLora
+from pretrained_loops import Banking, VitWithLora
 from pretrained_pacs import Pacs, bf16
 
 from mindgap.loops.batches import read_batch
-from mindgap.loops.outputs import scores_and_labels
-from mindgap.models.classifier import observing
+from mindgap.loops.pairing import scores_of
+from mindgap.models.observing import observing
 from mindgap.support.process import keep_freed_memory
 
-TASKS = {"pacs": Pacs, "banking": Banking, "vit_lora": VitWithLora, "language_model": LanguageModel}
+TASKS = {"pacs": Pacs, "banking": Banking, "vit_lora": VitWithLora}
 PLAN = ["task", "shift", "rows", "method", "settings", "steps", "seed", "looks"]
 SCORES = ["drop", "transient", "old", "new", "flips"]
 RESULTS = [
@@ -47,8 +47,8 @@ LOOKS = {
 
 def right(model, batches):
     with observing(model), bf16():
-        pairs = (scores_and_labels(model, read_batch(batch, model)) for batch in batches)
-        return torch.cat([scores.argmax(dim=1) == labels for scores, labels in pairs])
+        read = (read_batch(batch, model) for batch in batches)
+        return torch.cat([scores_of(own.output_of(model)).argmax(dim=1) == own.labels for own in read])
 
 
 def percent(marks):

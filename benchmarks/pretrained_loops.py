@@ -1,7 +1,6 @@
 """For pretrained.py: updates of transformers in a plain loop, with replay alone or with a `Stabilizer`."""
 
 import csv
-from pydoc_data.topics import topics
 
 import numpy as np
 import peft
@@ -122,28 +121,6 @@ class VitWithLora(OwnLoop):
     def batch(self, rows):
         images, labels = (torch.from_numpy(own[rows]) for own in pacs()[:2])
         return {"pixel_values": (images[..., 4:60, 4:60] / 255 - 0.45) / 0.225, "labels": labels}
-
-
-class LanguageModel(OwnLoop):
-    """distilgpt2 learns Banking77's questions. Its old task is to predict the next token of Python's manual."""
-
-    name, length, memory_size, batch_size = "distilbert/distilgpt2", 24, 64, 4
-
-    def __init__(self, shift, rows):
-        tokenizer = transformers.AutoTokenizer.from_pretrained(self.name)
-        questions = np.random.default_rng(0).permutation([row["text"] for row in banking_file("train")])
-        texts = [" ".join(" ".join(topics.values()).split()[:20_000]), " ".join(questions[:2000])]
-        old, new = (torch.tensor(tokenizer(text).input_ids).unfold(0, self.length, self.length) for text in texts)
-        self.tokens = torch.cat([old, new])
-        old, new = (np.random.default_rng(0).permutation(len(own)) + at for own, at in ((old, 0), (new, len(old))))
-        self.old_rows, self.new_rows = old[48:], new[48:]
-        self.old, self.new = (list(map(self.batch, np.split(own[:48], 6))) for own in (old, new))
-
-    def load(self):
-        return transformers.AutoModelForCausalLM.from_pretrained(self.name)
-
-    def batch(self, rows):
-        return {"input_ids": self.tokens[rows], "labels": self.tokens[rows]}
 
 
 def banking_file(side):

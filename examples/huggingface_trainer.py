@@ -30,7 +30,7 @@ train(deployed, old, 120)  # stands in for your pretrained model
 for name, memory in (("plain", None), ("stabilized", [old[::8]])):
     # switches=[0]: the model already knows the first task, so this train() is the second.
     watch = mindgap.TrainerWatcher(test, f"outputs/trainer/{name}", name=name, switches=[0], memory=memory)
-    train(copy.deepcopy(deployed), new, 60, watch)  # afterwards, predict with watch.served
+    train(copy.deepcopy(deployed), new, 60, watch)  # afterwards, the model holds the served weights
     for readout, metrics in watch.watcher.summary["by_readout"].items():
         old_task, new_task = metrics["final_acc_per_task"]
         print(f"{name}, {readout}: worst drop {metrics['worst_drop']:.1f}, old task {old_task:.1f}, new {new_task:.1f}")

@@ -55,6 +55,7 @@ def no_figures(monkeypatch):
     for module in ("report.write", "report.plots.probes"):  # before the patches, so that they keep the real `save`
         import_module(f"mindgap.{module}")
     monkeypatch.setattr("mindgap.report.plots.accuracy_figure", lambda *_: None)
+    monkeypatch.setattr("mindgap.report.plots.measures_figure", lambda *_: None)
     monkeypatch.setattr("mindgap.report.plots.save", lambda *_, **__: None)
     monkeypatch.setattr("mindgap.report.write.figures", lambda _: [])
 

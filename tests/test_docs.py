@@ -10,7 +10,9 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+import tiny
 import torch
+import torchmetrics
 from helpers import ROOT, write_images
 from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
@@ -23,7 +25,7 @@ from mindgap.deploy.check.limits import KINDS, flag
 # The gate's page goes on from the runs that the others make.
 DOCS = sorted((ROOT / "docs").glob("*.md"), key=lambda page: (page.stem == "gate", page))
 PAGES = [ROOT / "README.md", *DOCS, ROOT / "multirun" / "README.md"]
-OWN_LOOP = ROOT / "docs" / "loops.md"
+OWN_LOOP = ROOT / "docs" / "loops.md", ROOT / "docs" / "language.md"
 STEP = re.compile(
     r"^```python\n(?P<python>(?s:.*?))^```"
     rf"|(?:^|`|- run: |runs: )mindgap (?P<command>(?:{'|'.join(COMMANDS)}) [^`#\n]+)",
@@ -149,21 +151,36 @@ def hugging_face():
     }
 
 
+def language_model():
+    model, texts = tiny.build("llama"), ["a b c", "d e f g"]
+    return {
+        "model": model,
+        "tokenizer": tiny.tokenizer(),
+        "optimizer": torch.optim.SGD(model.parameters()),
+        "general": texts,
+        "domain": texts,
+        "rows": tiny.datasets.Dataset.from_dict({"text": texts}),
+        "SFTTrainer": tiny.trl.SFTTrainer,
+        "arguments": tiny.trl.SFTConfig("out", use_cpu=True, bf16=False, save_strategy="no"),
+    }
+
+
 @pytest.mark.skipif(torch.__version__ < "2.7", reason="the manual exports to ONNX, which torch 2.6 cannot")
 @pytest.mark.parametrize("whole", [False, pytest.param(True, marks=pytest.mark.slow)], ids=["quick", "whole"])
 def test_the_manual_runs(whole, stand_ins):
-    for kind, text in steps_of(*(page for page in PAGES if page != OWN_LOOP)):
+    for kind, text in steps_of(*(page for page in PAGES if page not in OWN_LOOP)):
         if kind == "python":
             exec(text, {"mindgap": mindgap} | own_loop())
         elif text not in ONLY_PARSED and (whole or not SLOW.search(text)):
             run(text)
 
 
-@pytest.mark.parametrize("step", steps_of(OWN_LOOP), ids=lambda step: step[1].split()[0])
+@pytest.mark.parametrize("step", steps_of(*OWN_LOOP), ids=lambda step: step[1].split()[0])
 def test_your_own_loop_runs(step, no_figures):
     kind, text = step
     assert kind == "python"
-    exec(text, {"mindgap": mindgap} | (hugging_face() if "Trainer(" in text else own_loop()))
+    names = language_model if "tokenizer" in text else hugging_face if "Trainer(" in text else own_loop
+    exec(text, {"mindgap": mindgap, "torchmetrics": torchmetrics, "F": nn.functional} | names())
 
 
 @pytest.mark.parametrize("line", sorted(ONLY_PARSED))

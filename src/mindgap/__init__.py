@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from mindgap.loops.huggingface import TrainerWatcher as TrainerWatcher
+    from mindgap.loops.language import sample_memory as sample_memory
     from mindgap.loops.lightning import WatcherCallback as WatcherCallback
     from mindgap.loops.lpr import LPR as LPR
     from mindgap.loops.stabilizer import Stabilizer as Stabilizer
@@ -30,6 +31,7 @@ __version__ = "0.3.0"
 # Imported on first use, so that the command line and reports do not wait for torch.
 _HOMES = {
     "TrainerWatcher": "loops.huggingface",
+    "sample_memory": "loops.language",
     "WatcherCallback": "loops.lightning",
     "LPR": "loops.lpr",
     "Stabilizer": "loops.stabilizer",

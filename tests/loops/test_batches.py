@@ -6,7 +6,7 @@ from torch.utils.data import DataLoader, TensorDataset
 
 from mindgap import UserError
 from mindgap.loops.batches import batches_of, read_batch
-from mindgap.loops.outputs import scores_and_labels
+from mindgap.loops.pairing import find_pairing
 
 X, Y = torch.arange(20.0).view(5, 4), torch.tensor([0, 1, 2, 1, 0])
 IDS = torch.tensor([[3, 4, 5, 6], [0, 0, 7, 8]])
@@ -16,6 +16,11 @@ MASK = (IDS > 0).long()
 class Masked(nn.Linear):
     def forward(self, inputs, lengths):
         return super().forward(inputs) * lengths[:, None]
+
+
+def scores_and_labels(model, batch):
+    scores, labels = find_pairing(model, [batch]).scoring(model, batch)
+    return scores[labels != -100], labels[labels != -100]
 
 
 def gpt():
@@ -31,7 +36,7 @@ def gpt():
         [X, Y.float()[:, None]],
         {"pixel_values": X, "labels": Y, "file": list("abcde")},
         transformers.BatchEncoding({"input": X, "labels": Y}),
-        DataLoader(TensorDataset(X, Y, Y + 7), batch_size=2),
+        DataLoader(TensorDataset(X, Y), batch_size=2),
         [(X[:0], Y[:0]), (X, Y, list("abcde"))],
     ],
 )
@@ -83,6 +88,7 @@ def test_a_language_models_tokens_give_its_own_loss():
         (TensorDataset(X, Y), "DataLoader"),
         ((X, torch.eye(3)[Y]), "one class number"),
         ((X, Y / 2), "fractions"),
+        ((X, Y + 7, Y), "3 items"),
     ],
 )
 def test_what_cannot_be_read_is_named(source, words):

@@ -78,20 +78,21 @@ def test_watching_counts_updates_and_changes_nothing():
     assert torch.equal(weights(watched), weights(alone))
 
 
-def plain_loop(model, tasks, pieces):
-    """What stabilizing under the Trainer has to equal. Each of an update's `pieces` has a loss with its replay."""
+def plain_loop(model, tasks, weight, one_call):
+    """What stabilizing under the Trainer has to equal, if that gives an update's mean loss this `weight`."""
     optimizer = torch.optim.SGD(model.parameters(), lr=RATE)
     stabilizer, norms = Stabilizer(model, optimizer, replay_size=4), []
     for task in (1, 2):
         stabilizer.start_task([collate(earlier[:4]) for earlier in tasks[:task]], steps=10)
         for start in [0, 8] * 5:
             optimizer.zero_grad()
-            for first in range(start, start + 8, 8 // pieces):
-                (model(**collate(tasks[task][first : first + 8 // pieces])).loss + stabilizer.replay_loss()).backward()
+            (weight * (model(**collate(tasks[task][start : start + 8])).loss + stabilizer.replay_loss())).backward()
             norms.append(torch.nn.utils.clip_grad_norm_(model.parameters(), CLIP))
             optimizer.step()
+        if not one_call or task == 2:
+            stabilizer.load_served()
+            stabilizer = Stabilizer(model, optimizer, replay_size=4)
     assert max(norms) > 2 * CLIP
-    return stabilizer.served
 
 
 def language_model():
@@ -114,7 +115,7 @@ def test_stabilizing_equals_a_plain_loop(divides, calls, monkeypatch):
         )
     model, expected = make(), make()
     model.accepts_loss_kwargs = divides != "trainer"
-    served = plain_loop(expected, tasks, pieces=2 if divides == "nobody" else 1)
+    plain_loop(expected, tasks, 2 if divides == "nobody" else 1, calls == "one call")
     memory, switches = [task[:4] for task in tasks[:2]], [0, 10] if calls == "one call" else [0]
     callback = TrainerWatcher(tasks, "run", switches=switches, memory=memory, stabilizer={"replay_size": 4}, dense=1)
     if calls == "one call":
@@ -125,13 +126,13 @@ def test_stabilizing_equals_a_plain_loop(divides, calls, monkeypatch):
         own = own if calls == "one trainer" else trainer(model, None, callback, num_train_epochs=5)
         own.train_dataset = tasks[2]
         own.train()
-    assert min((weights(model) - weights(other)).abs().max() for other in (make(), served)) > 1e-4
+    assert (weights(model) - weights(make())).abs().max() > 1e-4
     assert torch.allclose(weights(model), weights(expected), atol=1e-5)
-    assert torch.allclose(weights(callback.served), weights(served), atol=1e-5)
+    assert torch.allclose(weights(callback.served), weights(expected), atol=1e-5)
     summary = callback.watcher.summary
     assert (summary["steps"], list(summary["by_readout"])) == ([0, 10, 10], ["served", "head"])
     if divides != "model":
-        assert summary["metrics"]["final_acc_per_task"] == [100 * correct(served, task) / 16 for task in tasks]
+        assert summary["metrics"]["final_acc_per_task"] == [100 * correct(expected, task) / 16 for task in tasks]
 
 
 def test_replay_is_scaled_with_the_loss_under_a_grad_scaler():
@@ -167,7 +168,7 @@ def test_refusals():
     with pytest.raises(mindgap.UserError, match="no use without a memory"):
         TrainerWatcher(TASKS, "run", stabilizer={"rank": 4})
     trainer(build(), TASKS[0], save_strategy="steps", save_steps=2).train()
-    with pytest.raises(mindgap.UserError, match="cannot resume"):
+    with pytest.raises(mindgap.UserError, match=r"lacks mindgap\.pt"):
         trainer(build(), TASKS[0], TrainerWatcher(TASKS, "run")).train(resume_from_checkpoint="out/checkpoint-2")
 
 

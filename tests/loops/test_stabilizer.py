@@ -274,10 +274,10 @@ def test_a_second_stabilizer_replaces_the_first():
     assert same(model, alone[0])
 
 
-def test_training_with_another_optimizer_is_noticed():
+def test_training_with_another_optimizer_is_refused():
     model, _, stabilizer = started(network(), rows())
     other = torch.optim.SGD(model.parameters(), lr=0.1)
-    with pytest.warns(UserWarning, match="make a new Stabilizer"):
+    with pytest.raises(UserError, match="make a new Stabilizer"):
         [step(model, other, stabilizer, rows()) for _ in range(8)]
 
 
@@ -286,6 +286,11 @@ def test_bad_input_is_named():
     for words, attempt in {
         "steps=0": lambda: stabilizer.start_task(rows(), steps=0),
         "no labels": lambda: stabilizer.start_task(rows()[0], steps=5),
+        "nothing would be protected": lambda: stabilizer.start_task([], steps=5),
+        "No task has begun": lambda: Stabilizer(
+            layer := nn.Linear(6, 3), torch.optim.SGD(layer.parameters())
+        ).replay_loss(),
+        "loss=F.mse_loss": lambda: stabilizer.start_task((rows()[0], torch.rand(24, 3)), steps=5),
         "label 7": lambda: stabilizer.start_task((rows()[0], torch.full((24,), 7)), steps=5),
         "rnak": lambda: Stabilizer(model, optimizer, rnak=3),
         "rank=-1": lambda: Stabilizer(model, optimizer, rank=-1),

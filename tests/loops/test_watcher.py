@@ -1,7 +1,3 @@
-import subprocess
-import sys
-from pathlib import Path
-
 import lightning
 import pytest
 import torch
@@ -110,18 +106,6 @@ def test_callback_follows_the_module_of_each_fit(no_figures):
         fit(module, [task] * 6, callback)
     final = [100 * (modules[1](inputs).argmax(1) == labels).float().mean().item() for inputs, labels in TASKS]
     assert callback.watcher.summary["metrics"]["final_acc_per_task"] == final
-
-
-@pytest.mark.slow
-def test_two_processes_have_one_writer_and_whole_counts():
-    script = [sys.executable, str(Path(__file__).with_name("two_processes.py"))]
-    result = subprocess.run(script, capture_output=True, text=True, timeout=240)
-    assert result.returncode == 0, result.stderr
-    assert (Path("writers").read_text(), Path("run/superseded").exists()) == ("0", False)
-    history = read_history(Path("run/history.csv"))
-    assert {(row.step, row.total) for row in history} == {(step, 64) for step in (4, 5, 6, 7, 8)}
-    expected = str([row.correct for row in history[-2:]])
-    assert [Path(f"correct-{rank}").read_text() for rank in (0, 1)] == [expected, expected]
 
 
 def test_every_public_name_resolves():

@@ -13,7 +13,8 @@ from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
 
 import mindgap
-from mindgap.store.folder import OUTPUTS, RunFolder
+from mindgap.cli.main import run_command
+from mindgap.store.folder import OBSERVATIONS, OUTPUTS, RunFolder
 
 TEST_SET = torch.eye(4), torch.arange(4)
 pytestmark = pytest.mark.usefixtures("no_figures")
@@ -74,7 +75,7 @@ def test_bad_options_are_refused_at_once(make, options, words):
     [
         ([], "at least one"),
         (DataLoader(TensorDataset(*TEST_SET)), "a list"),
-        ({"old": TEST_SET}, "a list"),
+        ({"input": TEST_SET[0], "labels": TEST_SET[1]}, "a list"),
         ([TEST_SET, iter([TEST_SET])], "generator"),
         ([TEST_SET, (torch.eye(4), torch.arange(3))], "Test set 2: There are 4 inputs but 3 labels"),
         ([TEST_SET, TensorDataset(*TEST_SET)], "Test set 2: These are single rows"),
@@ -90,7 +91,7 @@ def test_bad_test_sets_are_refused_at_once(test_sets, words):
 @pytest.mark.parametrize("when", ["before", "meanwhile", "between two runs"])
 def test_a_users_file_stays_as_it_is(when):
     for name in OUTPUTS:
-        if (name, when) == ("accuracy.png", "between two runs"):
+        if name.endswith(".png") and when == "between two runs":
             continue  # the user would have replaced the Watcher's own figure
         folder = Path(f"with {name}")
         folder.mkdir()
@@ -104,7 +105,7 @@ def test_a_users_file_stays_as_it_is(when):
             watch(folder, save)
             (summary,) = (path for path in folder.rglob("summary.json") if path.read_text() != "mine")
             assert len(RunFolder(summary.parent).history()) == 3
-        elif save() or name in ("run.json", "summary.json", "history.csv", "scalars.csv", "accuracy.png"):
+        elif save() or name in {"run.json", *OBSERVATIONS} - {"predictions.csv"}:
             with pytest.raises(mindgap.UserError, match="no Watcher's file"):
                 watch(folder)
         else:
@@ -119,3 +120,18 @@ def test_its_own_earlier_run_is_kept_and_a_trained_run_is_refused(train):
     assert Path("run/superseded/1/predictions.csv").exists()
     with pytest.raises(mindgap.UserError, match="no Watcher's file"):
         watch(train().folder)
+
+
+def test_a_check_moves_with_its_run():
+    watch()
+    run_command(["check", "run"])
+    watch()
+    names = "check.json", "check.md", "check.html", "verdict.json"
+    assert [(Path("run", name).exists(), Path("run/superseded/1", name).exists()) for name in names] == [
+        (False, True)
+    ] * 4
+
+
+def test_two_watchers_at_once_keep_both_results():
+    watch(seed=1, meanwhile=lambda: watch(seed=2))
+    assert [RunFolder(Path(path)).summary()["seed"] for path in ("run/watcher-1", "run")] == [1, 2]

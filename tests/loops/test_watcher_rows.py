@@ -115,22 +115,21 @@ class Own(nn.Linear):
 
 
 @pytest.mark.parametrize(
-    ("last", "correct", "doubted"),
-    [
-        (lambda z: z, 20, False),
-        (torch.squeeze, 20, False),
-        (nn.Sigmoid(), 20, False),
-        (lambda z: z.sigmoid().flatten(), 20, False),
-        (lambda z: 1 / (1 + (-z).exp()), 14, True),
-    ],
+    "last",
+    [lambda z: z, torch.squeeze, nn.Sigmoid(), lambda z: z.sigmoid().flatten(), lambda z: 1 / (1 + (-z).exp())],
 )
-def test_a_single_output(last, correct, doubted, capsys):
-    inputs = torch.cat([-torch.ones(6, 1), torch.ones(14, 1)]) / 2
-    watcher = mindgap.Watcher(Own(last), [(inputs, (inputs > 0).float())], "run")
+@pytest.mark.parametrize("lowest", [-0.5, 0.1])
+def test_a_single_output_is_a_logit_or_a_probability(last, lowest):
+    inputs, labels = torch.tensor([[lowest]] * 6 + [[0.5]] * 14), torch.tensor([[0.0]] * 6 + [[1.0]] * 14)
+    watcher = mindgap.Watcher(Own(last), [(inputs, labels)], "run")
     watcher.step()
     watcher.end_task()
-    assert (watcher.summary["metrics"]["final_acc"], watcher.summary["classes"]) == (5 * correct, ["0", "1"])
-    assert ("probability" in capsys.readouterr().err) == doubted == bool(watcher.summary["notes"])
+    assert (watcher.summary["metrics"]["final_acc"], watcher.summary["classes"]) == (
+        100 if lowest < 0 else 70,
+        ["0", "1"],
+    )
+    loss = nn.functional.binary_cross_entropy_with_logits(inputs, labels).item()
+    assert watcher.summary["measures"]["loss"]["final"] == pytest.approx([loss])
 
 
 def test_several_tasks_may_be_known_and_the_last_may_arrive_later():
@@ -162,9 +161,21 @@ def test_the_level_before_a_switch_is_that_at_end_task():
     assert watcher.summary["metrics"]["final_acc"] == 100
 
 
-def test_labels_that_are_no_class(capsys):
+def test_labels_that_are_no_class():
     inputs, labels = rows(0)
     with pytest.raises(mindgap.UserError, match="Test set 1: A label is -1"):
         mindgap.Watcher(nn.Linear(4, 3), [(inputs, labels - 1)], "run").step()
-    watch_one_change([(inputs, labels + 1), rows(1)])
-    assert f"{int((labels == 2).sum())} labels of test set 1 are above 2" in capsys.readouterr().err
+    with pytest.raises(mindgap.UserError, match="Test set 1: A label is 3, but the model's last class is 2"):
+        watch_one_change([(inputs, labels + 1), rows(1)])
+
+
+def test_the_last_task_may_bring_classes_but_no_other_fault():
+    model, (inputs, labels) = nn.Sequential(nn.Linear(4, 3)), rows(1)
+    with pytest.raises(RuntimeError, match="shapes"):
+        mindgap.Watcher(model, [rows(0), (inputs[:, :3], labels)], "run").end_task()
+    watcher = mindgap.Watcher(model, [rows(0), (inputs, labels + 2)], "run")
+    watcher.end_task()
+    model[0] = nn.Linear(4, 5)
+    watcher.step()
+    watcher.end_task()
+    assert (len(watcher.summary["classes"]), watcher.summary["measures"]["loss"]["before"][1]) == (5, None)

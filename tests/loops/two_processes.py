@@ -1,49 +1,131 @@
-"""A user's script under DDP. Lightning starts it a second time, and the two meet on loopback."""
+"""Users' scripts under DDP and FSDP2. Run by one process or as each of two, which meet on loopback."""
 
+import json
 import os
 from pathlib import Path
 
-import lightning
+import tiny
 import torch
-from torch import nn
-from torch.utils.data import DataLoader, DistributedSampler, TensorDataset
+import torch.nn.functional as F
+import torchmetrics
+from torch import distributed, nn
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import fully_shard
+from torch.utils.data import DataLoader
 
 import mindgap
-from mindgap.loops import files
+from mindgap.models.shards import gathered
 
-os.environ["MASTER_ADDR"] = "127.0.0.1"
-INPUTS = torch.randn(64, 4, generator=torch.Generator().manual_seed(0))
-TASKS = [TensorDataset(INPUTS, (INPUTS[:, column] > 0).long()) for column in (0, 1)]
-RANK = int(os.environ.get("LOCAL_RANK", 0))
-write_results = files.write_results
+RANK, COUNT = int(os.environ.get("RANK", 0)), int(os.environ.get("WORLD_SIZE", 1))
 
 
-def noting_the_writer(*arguments):
-    with open("writers", "a") as file:
-        file.write(str(RANK))
-    return write_results(*arguments)
+def share(batch):
+    return {key: value[RANK::COUNT] for key, value in batch.items()}
 
 
-class Module(lightning.LightningModule):
-    def __init__(self):
-        super().__init__()
-        self.layer = nn.Linear(4, 2)
-
-    def forward(self, inputs):
-        return self.layer(inputs)
-
-    def training_step(self, batch):
-        return nn.functional.cross_entropy(self(batch[0]), batch[1])
-
-    def configure_optimizers(self):
-        return torch.optim.SGD(self.parameters(), lr=0.5)
+def built(family):
+    model = tiny.build(family)
+    for module in model.modules():
+        if isinstance(module, nn.Dropout):
+            module.p = 0.0
+    return model
 
 
-files.write_results = noting_the_writer
-sharded = DataLoader(TASKS[1], 10, sampler=DistributedSampler(TASKS[1], num_replicas=2, rank=RANK))
-module, callback = Module(), mindgap.WatcherCallback([TASKS[0].tensors, sharded], "run")
-for task in TASKS:
-    options = {"accelerator": "cpu", "devices": 2, "strategy": "ddp", "logger": False, "enable_checkpointing": False}
-    lightning.Trainer(max_epochs=1, callbacks=[callback], **options).fit(module, DataLoader(task, 8))
-correct = [int((module(INPUTS).argmax(1) == task.tensors[1]).sum()) for task in TASKS]
-Path(f"correct-{RANK}").write_text(str(correct))
+def results(watcher, model, **more):
+    weights = torch.cat([gathered(own).flatten() for own in model.parameters()])
+    measures = {name: [*own["final"], own["worst_drop"]] for name, own in watcher.summary["measures"].items()}
+    return measures | {
+        "accuracy": watcher.summary["metrics"]["final_acc_per_task"],
+        "weights": weights.tolist(),
+        **more,
+    }
+
+
+def plain_loop(family, wrapper, folder):
+    """It is stopped and resumed half-way."""
+    old, new, state, scored = tiny.rows(family, 0, 7), tiny.rows(family, 1), None, []
+    for steps in (range(3), range(3, 6)):
+        model = trained = built(family)
+        if state:
+            model.load_state_dict(state[0])
+        if COUNT > 1 and wrapper == "ddp":
+            trained = nn.parallel.DistributedDataParallel(model)
+        elif COUNT > 1:
+            blocks = model.transformer.h if family == "gpt2" else model.bert.encoder.layer
+            for module in (*blocks, model):
+                fully_shard(module, mesh=init_device_mesh("cpu", (COUNT,)))
+        optimizer = torch.optim.SGD(model.parameters(), 0.05)
+        stabilizer = mindgap.Stabilizer(trained, optimizer, average=True, max_move=0.05)
+        metrics = {"hits": torchmetrics.Accuracy("multiclass", num_classes=24 if family == "gpt2" else 3)}
+        watcher = mindgap.Watcher(trained, [old, new], folder, served=stabilizer.served, metrics=metrics)
+        if state:
+            stabilizer.load_state_dict(state[1])
+            watcher.load_state_dict(state[2])
+        else:
+            watcher.end_task()
+            stabilizer.start_task(old, steps=24)
+        for _ in steps:
+            (trained(**share(new)).loss + stabilizer.replay_loss()).backward()
+            optimizer.step()
+            optimizer.zero_grad()
+            hook = model.register_forward_pre_hook(
+                lambda _, __, inputs: scored.append(len(inputs["input_ids"])), with_kwargs=True
+            )
+            scored.clear()
+            watcher.step()
+            hook.remove()
+        state = (
+            {n: gathered(own).clone() for n, own in model.state_dict().items()},
+            stabilizer.state_dict(),
+            watcher.state_dict(),
+        )
+    watcher.end_task()
+    served = F.softmax(stabilizer.served(input_ids=old["input_ids"]).logits, -1).flatten().tolist()
+    return results(watcher, model, served=served, scored=sum(scored))
+
+
+def under_trainer(family, folder):
+    model, old, new = built(family), tiny.rows(family, 0), tiny.rows(family, 1)
+    watch = mindgap.TrainerWatcher(
+        [tiny.as_rows(old), new], folder, switches=[0], memory=[old], stabilizer={"max_move": 0}
+    )
+    # Clipping takes out the factor by which the Trainer itself scales BERT's loss with the number of processes.
+    options = {"optim": "sgd", "max_grad_norm": 0.1, "per_device_train_batch_size": 8 // COUNT}
+    tiny.trainer(model, tiny.as_rows(new), watch, **options, ddp_backend="gloo" if COUNT > 1 else None).train()
+    return results(watch.watcher, model)
+
+
+def under_lightning(folder):
+    model, old, new = built("gpt2"), tiny.rows("gpt2", 0), tiny.rows("gpt2", 1)
+    watch = mindgap.WatcherCallback([old, new], folder, switches=[0], memory="self", tokenizer=tiny.tokenizer())
+    module = tiny.Wrapped(model)
+    module.configure_optimizers = lambda: torch.optim.SGD(model.parameters(), 0.05)
+    options = {"devices": COUNT, "strategy": "ddp" if COUNT > 1 else "auto", "use_distributed_sampler": False}
+    tiny.lightning.Trainer(max_steps=3, accelerator="cpu", callbacks=[watch], **options, **tiny.QUIET).fit(
+        module, DataLoader([share(new)], batch_size=None)
+    )
+    return results(watch.watcher, model)
+
+
+def other_rows():
+    try:
+        mindgap.Watcher(built("bert"), [share(tiny.rows("bert", 0))], "other").end_task()
+    except mindgap.UserError as error:
+        return str(error)
+
+
+def main():
+    if COUNT > 1:
+        distributed.init_process_group("gloo")
+    found = {
+        f"{family} {wrapper}": plain_loop(family, wrapper, f"{COUNT}/{family}-{wrapper}")
+        for family in ("gpt2", "bert")
+        for wrapper in ("ddp", "fsdp")
+    }
+    found |= {f"{family} trainer": under_trainer(family, f"{COUNT}/{family}") for family in ("gpt2", "bert")}
+    found |= {"lightning": under_lightning(f"{COUNT}/lightning"), "other rows": other_rows()}
+    Path(f"{RANK}-of-{COUNT}.json").write_text(json.dumps(found))
+
+
+if __name__ == "__main__":
+    main()

@@ -15,7 +15,7 @@ from mindgap.data.sources import load_dataset
 from mindgap.data.tasks import Task, TaskSequence
 from mindgap.deploy.answer_tables import Column
 from mindgap.deploy.compare import Side, ids_of
-from mindgap.models.classifier import observing
+from mindgap.models.observing import observing
 from mindgap.run.earlier import init_run, request_run
 from mindgap.run.inputs import DataReader
 from mindgap.run.load import load_run

@@ -3,13 +3,16 @@
 import json
 import warnings
 from argparse import Namespace
+from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
+from numbers import Integral, Real
 from types import SimpleNamespace
 from typing import Any
 
 import torch
 from pydantic import TypeAdapter, ValidationError
 from pydantic_core import PydanticSerializationError, to_json
+from torch import Tensor
 from torch.utils.data import DataLoader
 
 from mindgap.loops.batches import Source
@@ -20,12 +23,34 @@ DENSE_LOOKS = 20
 _WHOLE = TypeAdapter(int)
 
 
-def check_test_sets(test_sets: Sequence[Source]) -> None:
-    named = isinstance(test_sets, Mapping) and 0 not in test_sets
-    if named or isinstance(test_sets, DataLoader | Iterator) or not len(test_sets):
+def named_tasks(test_sets: Any, task_names: Sequence[str] | None) -> tuple[Sequence[Source], list[str]]:
+    """The test sets in their order, and their names if they have any."""
+    if isinstance(test_sets, Mapping) and 0 not in test_sets:
+        if task_names is not None or any(isinstance(own, Tensor) for own in test_sets.values()):
+            raise UserError("A Watcher needs a list of test sets, or a mapping from the tasks' names to them.")
+        test_sets, task_names = list(test_sets.values()), list(test_sets)
+    if isinstance(test_sets, DataLoader | Iterator) or not len(test_sets):
         raise UserError("A Watcher needs a list with at least one test set: one for each task, in their order.")
     if any(isinstance(test_sets[index], Iterator) for index in range(len(test_sets))):
         raise UserError("A test set is read many times, so it cannot be a generator. Make it a list.")
+    names = [] if task_names is None else distinct_names("task_names", task_names)
+    if names and len(names) != len(test_sets):
+        raise UserError(f"task_names: there are {len(names)} names for {len(test_sets)} test sets.")
+    return test_sets, names
+
+
+def distinct_names(name: str, given: Any) -> list[str]:
+    """From a list, or from a mapping by number such as transformers' `id2label`."""
+    names = texts(name, [given.get(place) for place in range(len(given))] if isinstance(given, Mapping) else given)
+    if repeated := [text for text, count in Counter(names).items() if count > 1]:
+        raise UserError(f"{name}: {repeated[0]!r} comes twice.")
+    return names
+
+
+def checked_limits(max_drop: Any) -> dict[str, float]:
+    if not isinstance(max_drop, Mapping) or not all(isinstance(own, Real) and own >= 0 for own in max_drop.values()):  # type: ignore[operator]
+        raise UserError(f"max_drop={max_drop!r}: must map measures to numbers ≥ 0, as {{'loss': 0.2}} does.")
+    return {name: float(limit) for name, limit in max_drop.items()}
 
 
 def describe_watched(
@@ -53,6 +78,18 @@ def whole(name: str, value: object) -> int:
         return _WHOLE.validate_python(_plain(name, value))
     except ValidationError:
         raise UserError(f"{name}={value!r}: must be a whole number.") from None
+
+
+def positive(name: str, value: object) -> int:
+    if not isinstance(value, Integral) or value < 1:
+        raise UserError(f"{name}={value}: must be a whole number ≥ 1.")
+    return int(value)
+
+
+def texts(name: str, given: Any) -> list[str]:
+    if isinstance(given, str) or not (listed := list(given)) or not all(isinstance(t, str) and t for t in listed):
+        raise UserError(f"{name}: must be a list of texts, none of them empty.")
+    return list(map(str, listed))
 
 
 def _plain(name: str, value: object) -> Any:

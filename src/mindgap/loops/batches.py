@@ -1,8 +1,8 @@
 """The one reader of users' batches: which parts the model takes, and which are the labels."""
 
 import inspect
-import warnings
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -18,22 +18,23 @@ FORMS = "(inputs, labels), (*inputs, labels) or a mapping with `labels`"
 Source = Tensor | Sequence[Any] | Mapping[str, Any] | Iterable[Any]
 
 
+class Sampled(dict[str, Tensor]):
+    """A batch of text that the model wrote itself."""
+
+
 def batches_of(
     source: Source, model: nn.Module, *, labelled: bool = True, rows: int = CHUNK_ROWS
 ) -> Iterator[ModelBatch]:
     """The batches of a DataLoader or a list; or of one tuple or mapping of tensors, cut into pieces of `rows`.
 
     Empty batches are left out. Unless `labelled`, inputs alone will do."""
-    if not _is_one_batch(source, model, labelled):
+    if not is_one_batch(source, model, labelled):
         yield from filter(len, (read_batch(batch, model, labelled=labelled) for batch in source))
         return
-    whole = read_batch(source, model, labelled=labelled)
-    if whole.labels is not None and len(whole.labels) != len(whole):
-        raise UserError(f"There are {len(whole)} inputs but {len(whole.labels)} labels.")
-    yield from (whole[start : start + rows] for start in range(0, len(whole), rows))
+    yield from filter(len, read_batch(source, model, labelled=labelled).cut(rows))
 
 
-def _is_one_batch(source: Source, model: nn.Module, labelled: bool) -> bool:
+def is_one_batch(source: Source, model: nn.Module, labelled: bool = True) -> bool:
     if isinstance(source, Tensor | Mapping | ModelBatch):
         return True
     if not isinstance(source, tuple | list) or not source or isinstance(source[0], tuple | list):
@@ -64,7 +65,23 @@ def read_batch(batch: Any, model: nn.Module, *, labelled: bool = True) -> ModelB
         raise UserError(f"A batch has no labels. It has to be {FORMS}.")
     if read.labels is not None and not read.labels.ndim:
         raise UserError("These are single rows, not batches. Put the data set in a DataLoader.")
-    return _with_decoder_inputs(read, model)
+    if read.labels is not None and len(read) not in (counts := [len(own) for own in read.tensors() or read.args]):
+        raise UserError(f"There are {counts[0]} inputs but {len(read)} labels.")
+    if isinstance(batch, ModelBatch):
+        return read
+    return replace(read, sampled=isinstance(batch, Sampled), whole=_may_share_images(read))
+
+
+def _may_share_images(batch: ModelBatch) -> bool:
+    """Texts may have as many images as there are rows, and yet not one each. Cutting a long batch is safe all the
+    same: a piece either has its own images, or too many or too few, which the model refuses."""
+    tensors = batch.tensors()
+    has_tokens = any(tensor.ndim == 2 and not tensor.is_floating_point() for tensor in tensors)
+    return has_tokens and any(tensor.ndim > 3 for tensor in tensors) and len(batch) <= CHUNK_ROWS
+
+
+def takes_labels(model: nn.Module) -> bool:
+    return "labels" in _Signature(model).names
 
 
 def unwrapped(model: nn.Module) -> nn.Module:
@@ -96,7 +113,7 @@ def _named(inputs: Mapping[str, Any], labels: Any, model: nn.Module) -> ModelBat
     if not any(isinstance(leaf, Tensor) for leaf in tree_leaves(given)):
         raise UserError(f"A batch with the keys {list(inputs)} holds no tensor for the model. Collate it first.")
     unknown = [name for name in given if name not in signature.names]
-    if unknown and len(given) == 1 and (signature.names or not signature.any_name):
+    if unknown and len(given) == 1 and ({*signature.names} - {"labels"} or not signature.any_name):
         return ModelBatch(tuple(given.values()), {}, labels)
     if unknown and not signature.any_name:
         raise UserError(
@@ -119,6 +136,8 @@ def _positional(items: Sequence[Any], model: nn.Module, labelled: bool) -> Model
             "Give a mapping, such as {'input_ids': ..., 'attention_mask': ...}."
         )
     count = _input_count(items, signature)
+    if labelled and any(isinstance(item, Tensor) for item in items[count + 1 :]):
+        raise _unclear(items)
     inputs, labels = tuple(items[:count]), _as_labels(items[count]) if count < len(items) else None
     if _ends_in_mask(inputs, model):
         return ModelBatch(inputs[:-1], {"attention_mask": inputs[-1]}, labels)  # GPT-2's second parameter is a cache
@@ -135,12 +154,14 @@ def _input_count(items: Sequence[Any], signature: _Signature) -> int:
     second = items[1]
     if not (isinstance(second, Tensor) and second.numel() == len(second) and (second == second.long()).all()):
         return len(items) - 1
-    warnings.warn(
-        f"A batch of {len(items)} items is read as (inputs, labels, ...), and the rest is ignored. "
-        "If the model needs more of them, give a mapping with `labels`.",
-        stacklevel=1,
-    )
     return 1
+
+
+def _unclear(items: Sequence[Any]) -> UserError:
+    return UserError(
+        f"A batch has {len(items)} items, and it is not clear which are the labels and which the model takes. "
+        "Leave out the others, or give a mapping with `labels`."
+    )
 
 
 def _ends_in_mask(items: Sequence[Any], model: nn.Module) -> bool:
@@ -156,11 +177,3 @@ def _as_labels(labels: Any) -> Tensor | None:
         return None if labels is None else torch.as_tensor(labels)
     except (TypeError, ValueError, RuntimeError):
         return None
-
-
-def _with_decoder_inputs(batch: ModelBatch, model: nn.Module) -> ModelBatch:
-    """An encoder-decoder of transformers makes them from the labels, which it is not given here."""
-    prepare = getattr(unwrapped(model), "prepare_decoder_input_ids_from_labels", None)
-    if prepare is None or batch.labels is None or "decoder_input_ids" in batch.kwargs:
-        return batch
-    return ModelBatch(batch.args, {**batch.kwargs, "decoder_input_ids": prepare(labels=batch.labels)}, batch.labels)

@@ -1,10 +1,11 @@
 """A Watcher's files. Users keep their own in the same folder, and those are never replaced or moved."""
 
+import os
 from itertools import count
 from pathlib import Path
 
 from mindgap.run.results import write_results
-from mindgap.store.folder import OBSERVATIONS, RunFolder
+from mindgap.store.folder import CHECKS, OBSERVATIONS, RunFolder
 from mindgap.store.record import Record
 from mindgap.store.summary import Description, Summary
 from mindgap.support.console import notice
@@ -12,6 +13,7 @@ from mindgap.support.errors import UserError
 from mindgap.support.files import absolute, write_json
 
 _NAMES = ("run.json", *OBSERVATIONS)
+_VERDICTS = (*CHECKS, "verdict.json")
 
 
 class WatcherFiles:
@@ -24,7 +26,7 @@ class WatcherFiles:
         self.folder.path.mkdir(parents=True, exist_ok=True)
         if earlier := self._own():
             notice(f"The earlier run in this folder is now in {self.folder.supersede(earlier)}.")
-        write_json(self.folder / "run.json", description)
+        self._claim()
 
     def write_so_far(self, record: Record) -> None:
         self._make_way()
@@ -40,21 +42,27 @@ class WatcherFiles:
 
     def _make_way(self) -> None:
         """To refuse in the middle of training would lose the run."""
-        if taken := self._taken():
+        claim = self.folder / "run.json"  # a later Watcher has put its own in the place of this one's
+        rival = claim if "run.json" in self._own() and not os.path.samestat(claim.stat(), self._claimed) else None
+        if taken := self._taken() or rival:
             free = next(path for number in count(1) if not (path := self.folder / f"watcher-{number}").exists())
             free.mkdir()
-            for name in self._own():
+            for name in [] if rival else self._own():
                 (self.folder / name).rename(free / name)
             notice(f"{taken} was written by something else, so the Watcher's files are now in {free}.")
             self.folder = RunFolder(free)
         if not (self.folder / "run.json").exists():
-            self.folder.path.mkdir(parents=True, exist_ok=True)
-            write_json(self.folder / "run.json", self.description)
+            self._claim()
+
+    def _claim(self) -> None:
+        self.folder.path.mkdir(parents=True, exist_ok=True)
+        write_json(self.folder / "run.json", self.description)
+        self._claimed = (self.folder / "run.json").stat()
 
     def _taken(self) -> Path | None:
         """A file that is in the way. A run can do without its predictions."""
         return next(iter(self.folder.foreign((n for n in _NAMES if n != "predictions.csv"), watcher=True)), None)
 
     def _own(self) -> list[str]:
-        foreign = self.folder.foreign(_NAMES, watcher=True)
-        return [name for name in _NAMES if (self.folder / name).exists() and self.folder / name not in foreign]
+        foreign = self.folder.foreign(names := (*_NAMES, *_VERDICTS), watcher=True)
+        return [name for name in names if (self.folder / name).exists() and self.folder / name not in foreign]

@@ -1,51 +1,177 @@
 """What the callbacks for Lightning and for Hugging Face share: from a trainer's updates to a Watcher's tasks."""
 
-from collections.abc import Sequence
+import inspect
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 from torch import nn
+from torch.optim import Optimizer
 
-from mindgap.loops.arguments import check_test_sets, describe_watched, whole
-from mindgap.loops.batches import Source
+from mindgap.loops.arguments import describe_watched, named_tasks, whole
+from mindgap.loops.batches import Source, batches_of, unwrapped
+from mindgap.loops.host import Host
+from mindgap.loops.language import sample_memory
+from mindgap.loops.reading import leaving_randomness_alone
+from mindgap.loops.stabilizer import REPLAY_ROWS, Stabilizer, attached_to
 from mindgap.loops.watcher import Watcher
+from mindgap.methods.calls import ModelBatch
 from mindgap.support.errors import UserError
 
+SELF = "self"
 
-class Follower:
-    """A task ends when the trainer stops, and at each of `switches`, which count the updates of all its runs."""
+
+class Follower(Host):
+    """A task ends when the trainer stops, and at each of `switches`, which count the updates of all its runs.
+
+    Args:
+        switches: `[0]` says that the model already knows the first task.
+        memory: for each task but the last, some of its training rows; or "self", for text that a language model
+            writes itself before each task. With it, a `Stabilizer` replays and protects them.
+        stabilizer: that one's settings, such as `{"replay_size": 32}`.
+        options: go to the `Watcher`.
+    """
+
+    _keeps_state_of_stop = False
 
     def __init__(
-        self, test_sets: Sequence[Source], folder: str | Path, *, switches: Sequence[int] = (), **options: Any
+        self,
+        test_sets: Sequence[Source] | Mapping[str, Source],
+        folder: str | Path,
+        *,
+        switches: Sequence[int] = (),
+        memory: Sequence[Source] | str | None = None,
+        stabilizer: Mapping[str, Any] | None = None,
+        **options: Any,
     ) -> None:
-        check_test_sets(test_sets)
-        describe_watched(**{key: value for key, value in options.items() if key != "served"})
-        self._switches = [whole("switches", step) for step in switches]
+        self._given, names = named_tasks(test_sets, options.get("task_names"))
+        inspect.signature(Watcher).bind(None, test_sets, folder, **options)
+        describe_watched(
+            **{key: options[key] for key in inspect.signature(describe_watched).parameters if key in options}
+        )
+        tasks, self._switches = len(self._given), sorted(whole("switches", step) for step in switches)
         if min(self._switches, default=0) < 0:
             raise UserError(f"switches={self._switches}: these count updates, so none is below 0.")
-        self._test_sets, self._folder, self._options = test_sets, folder, options
-        self._updates, self._tasks_ended = 0, 0
+        if len(self._switches) > tasks:
+            raise UserError(f"switches={self._switches}: there are only {tasks} test sets. Give one for each task.")
+        if memory is None and stabilizer is not None:
+            raise UserError("stabilizer: has no use without a memory.")
+        if memory is not None and "served" in options:
+            raise UserError("served: with a memory, the Stabilizer's module is served.")
+        self._samples = isinstance(memory, str) and memory == SELF
+        if not (
+            memory is None or self._samples or (isinstance(memory, list | tuple) and len(memory) in (tasks - 1, tasks))
+        ):
+            raise UserError(f"memory: give a list of {tasks - 1}, with rows of each task but the last; or '{SELF}'.")
+        self._options = ({} if memory is None else {"name": "stabilized"}) | options | {"task_names": names or None}
+        self._folder, self._memory, self._settings = folder, memory, dict(stabilizer or {})
+        self._test_sets: list[Any] = []
+        self._stabilizer: Stabilizer | None = None
+        self._updates, self._tasks_ended, self._protects = 0, 0, False
+        self._before_stop: dict[str, Any] | None = None
         self.watcher: Watcher | None = None
 
-    def _start(self, model: nn.Module) -> None:
-        if self.watcher is None:
-            self.watcher = Watcher(model, self._test_sets, self._folder, **self._options)
-            for _ in range(self._switches.count(0)):
-                self._end_task()
-        self.watcher.model = model  # a later run may train a copy, such as one loaded from a checkpoint
+    @property
+    def served(self) -> nn.Module | None:
+        """The module to predict with, once training has begun."""
+        return self.watcher and (self.watcher.model if self.watcher.served is None else self.watcher.served)
 
-    def _count_update(self) -> None:
+    def _as_batches(self, source: Any, for_training: bool) -> Any:
+        """In the form that the trainer's own rows have when they reach the model."""
+        return source
+
+    def _start(self, model: nn.Module, optimizer: Optimizer | None, state: Mapping[str, Any] | None) -> None:
+        """At the start of each of the trainer's runs. One that resumes brings the `state` of its checkpoint."""
+        self._optimizer, self._protects, self._before_stop = optimizer, False, None
+        self._test_sets[:] = [self._as_batches(self._given[task], False) for task in range(len(self._given))]
+        if self._memory is not None:
+            assert optimizer is not None
+            if self._stabilizer:
+                self._stabilizer.remove()
+            self._stabilizer = Stabilizer(model, optimizer, **self._settings)
+            self._options["served"] = self._stabilizer.served
+        is_new = self.watcher is None
+        if self.watcher is None:
+            self.watcher = Watcher(model, self._test_sets, self._folder, _host=self, **self._options)
+        # A later run may train a copy, such as one loaded from a checkpoint.
+        self.watcher.model, self.watcher.served = model, self._options.get("served")
+        if state:
+            self._load(state)
+        elif is_new:
+            for _ in range(min(self._switches.count(0), len(self._given) - 1)):
+                self._end_task()
+
+    def _protect(self, updates_left: int) -> None:
+        """Before each update."""
+        if self._stabilizer and not self._protects:
+            to_switches = [switch - self._updates for switch in self._switches if switch > self._updates]
+            self._stabilizer.start_task(self._earlier_rows() or None, steps=min([updates_left, *to_switches]))
+            self._protects = True
+
+    def _earlier_rows(self) -> list[ModelBatch]:
+        assert self.watcher is not None
+        assert self._memory is not None
+        model = unwrapped(self.watcher.model)
+        if self._samples:
+            seed = self._settings.get("seed", 0) + self._updates
+            return list(batches_of(sample_memory(model, self._options.get("tokenizer"), seed=seed), model))
+        batches = []
+        for task, rows in enumerate(self._memory[: self._tasks_ended], start=1):
+            with leaving_randomness_alone(rows):
+                if not (own := list(batches_of(self._as_batches(rows, True), model, rows=REPLAY_ROWS))):
+                    raise UserError(f"memory: that of task {task} is empty, so nothing would be protected.")
+            batches += own
+        return batches
+
+    def _count_update(self, is_last: bool) -> bool:
+        """Whether a limit stops the run."""
         assert self.watcher is not None
         self._updates += 1
         self.watcher.step()
-        if self._updates in self._switches:
+        # The last task ends only when the trainer stops, since that may still load other weights.
+        if self._updates in self._switches and self._tasks_ended < len(self._given) - 1 and not self.watcher.stopped:
             self._end_task()
+        if is_last or self.watcher.stopped:  # ahead of the trainer's last checkpoint
+            self._load_served()
+        return self.watcher.stopped is not None
 
     def _stop(self) -> None:
-        if self._updates not in self._switches:
+        assert self.watcher is not None
+        self._load_served()
+        # A run that stops ahead of a switch which it needs was interrupted. At a switch, the task has ended already.
+        to_come = sum(switch > self._updates for switch in self._switches)
+        interrupted = to_come and self._tasks_ended + to_come >= len(self._given) - 1
+        just_switched = self._updates in self._switches[: len(self._given) - 1]
+        if self.watcher.stopped or not (interrupted or just_switched):
+            self._before_stop = self._state() if self._keeps_state_of_stop else None
             self._end_task()
+        if self._stabilizer:
+            self._stabilizer.remove()
+
+    def _load_served(self) -> None:
+        """What the trainer saves is then what was judged."""
+        stabilizer = self._optimizer and attached_to(self._optimizer)
+        if stabilizer and stabilizer.served is self._options.get("served"):
+            stabilizer.load_served()
 
     def _end_task(self) -> None:
         assert self.watcher is not None
         self.watcher.end_task()
-        self._tasks_ended += 1
+        self._tasks_ended, self._protects = self._tasks_ended + 1, False
+
+    def _state(self) -> dict[str, Any]:
+        assert self.watcher is not None
+        return self._before_stop or {
+            "place": (self._updates, self._tasks_ended, self._protects),
+            "watcher": self.watcher.state_dict(),
+            "stabilizer": self._stabilizer and self._stabilizer.state_dict(),
+        }
+
+    def _load(self, state: Mapping[str, Any]) -> None:
+        assert self.watcher is not None
+        if bool(state["stabilizer"]) != bool(self._stabilizer):
+            raise UserError("This checkpoint was saved with another `memory`. Give the callback the same.")
+        self.watcher.load_state_dict(state["watcher"])
+        if self._stabilizer:
+            self._stabilizer.load_state_dict(state["stabilizer"])
+        self._updates, self._tasks_ended, self._protects = state["place"]

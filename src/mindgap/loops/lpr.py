@@ -1,6 +1,7 @@
 """Layerwise Proximal Replay as a hook on any torch optimizer."""
 
-from mindgap.loops.batches import Source, batches_of
+from mindgap.loops.batches import Source, batches_of, unwrapped
+from mindgap.loops.pairing import with_labels
 from mindgap.methods.lpr.dense import DenseLPR
 
 
@@ -21,4 +22,6 @@ class LPR(DenseLPR):
 
     def refresh(self, memory: Source) -> None:
         """Compute P for the layers that are trainable now, from inputs or batches, with or without labels."""
-        self.fit(batches_of(memory, self.model, labelled=False))
+        batches = batches_of(memory, self.model, labelled=False)
+        is_decoder = getattr(getattr(unwrapped(self.model), "config", None), "is_encoder_decoder", False)
+        self.fit(with_labels(batch) if is_decoder and batch.labels is not None else batch for batch in batches)

@@ -2,27 +2,35 @@
 
 import time
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from torch import distributed, nn
-from torch.utils.data import DataLoader
+from torch import Tensor, nn
 
-from mindgap.loops.answers import Answers, answer
-from mindgap.loops.arguments import check_test_sets, describe_watched
+from mindgap.loops.answers import Answers
+from mindgap.loops.arguments import checked_limits, describe_watched, distinct_names, named_tasks
 from mindgap.loops.batches import Source, unwrapped
+from mindgap.loops.exam import Network, Predict
+from mindgap.loops.examiner import Examiner
 from mindgap.loops.files import WatcherFiles
-from mindgap.loops.reading import leaving_randomness_alone, read
+from mindgap.loops.host import Host
+from mindgap.loops.networks import SERVED, frozen_copy, networks_of, still_fits, verify_networks
+from mindgap.loops.processes import portable, rank, refuse_unknown_sharding
+from mindgap.loops.prompts import Prompts
+from mindgap.loops.reading import leaving_randomness_alone
+from mindgap.loops.user_metrics import Metrics
 from mindgap.metrics.history import LIVE
+from mindgap.metrics.measures import ACCURACY, KL, drop
 from mindgap.store.identity import digest
+from mindgap.store.migrations import FORMAT, check_format
 from mindgap.store.predictions import Prediction
 from mindgap.store.record import Look, Record
 from mindgap.store.summary import Summary
-from mindgap.support.console import notice
+from mindgap.support.console import listed, notice
 from mindgap.support.errors import UserError
 
-SERVED = "served"
+STILL_FALLING = 1.05  # times the largest drop so far, of a measure whose unit is not known
 
 
 class Watcher:
@@ -30,23 +38,27 @@ class Watcher:
 
     Call `step()` after every update and `end_task()` after every task; the last task's end writes the results.
     Calling `end_task()` before any update scores a task as what the model already knows. In distributed training
-    every process scores all rows, and that of rank 0 writes.
+    every process scores its share of the rows, and that of rank 0 writes.
 
     Args:
-        model: gives class scores for each row, or for each token. Looking changes nothing in it.
-        test_sets: for each task, one batch or many, such as a DataLoader. A batch is `(inputs, labels)`,
-            `(*inputs, labels)` or a mapping with `labels`. Labels of −100 are not scored.
+        model: gives class scores for each row or token, or any outputs that `metrics` take. Looking changes nothing.
+        test_sets: for each task, one batch or many, such as a DataLoader; or a mapping from the tasks' names to those.
+            A batch is `(inputs, labels)`, `(*inputs, labels)` or a mapping with `labels`. −100 is not scored.
         folder: where to write. An earlier Watcher's run there is moved to `superseded/`.
         name, seed, config: how reports tell runs apart. Runs that differ only in `seed` are pooled.
         every, dense: look every so many steps, and at each of the first `dense` steps after a switch. By default
             those are 20, and the looks go on at every step for as long as an earlier task is falling.
         served: the module that you predict with, if it is not `model`. Its metrics lead, and `model` is `head`.
+        metrics: torchmetrics objects by name. They get `(outputs, targets)`, which then need not be classes.
+        predict: `predict(model, batch)` returns those in place of the model's own call. Batches may then be anything.
+        max_drop: by measure, the drop of an earlier task at which `stopped` is set.
+        prompts, tokenizer: a language model answers these before its last task and after it.
     """
 
     def __init__(
         self,
         model: nn.Module,
-        test_sets: Sequence[Source],
+        test_sets: Sequence[Source] | Mapping[str, Source],
         folder: str | Path,
         *,
         name: str = "custom",
@@ -55,20 +67,37 @@ class Watcher:
         every: int = 50,
         dense: int | None = None,
         served: nn.Module | None = None,
+        metrics: Metrics | None = None,
+        predict: Predict | None = None,
+        task_names: Sequence[str] | None = None,
+        class_names: Sequence[str] | Mapping[int, str] | None = None,
+        max_drop: Mapping[str, float] | None = None,
+        prompts: Sequence[str] | None = None,
+        tokenizer: Any = None,
+        _host: Host | None = None,
     ) -> None:
-        check_test_sets(test_sets)
+        self._test_sets, names = named_tasks(test_sets, task_names)
         if not isinstance(model, nn.Module) or not isinstance(served, nn.Module | None):
             raise UserError("A Watcher's model, and its served one, have to be torch modules.")
+        refuse_unknown_sharding(model)
         self.model, self.served = model, served
         self.summary: Summary | None = None  # the contents of summary.json, once the run has ended
+        self.latest: dict[str, float] = {}  # of the latest look, as `TASK/MEASURE` and `drop/MEASURE`
+        self.stopped: str | None = None  # why training should stop, once a drop has passed `max_drop`
         self._description = describe_watched(name, seed, config, every, dense)
-        self._schedule = self._description["config"]["eval"]
-        self._test_sets, self._record = test_sets, Record(readouts=[SERVED] * (served is not None) + [LIVE])
-        self._steps, self._started = [0], time.perf_counter()
-        self._at_switch: list[Answers] = []  # by task, at the end of the one before this
+        self._description["task_names"], self._schedule = names, self._description["config"]["eval"]
+        self._class_names = None if class_names is None else distinct_names("class_names", class_names)
+        self._limits, self._host = checked_limits({} if max_drop is None else max_drop), _host or Host()
+        self._examiner = Examiner(self._test_sets, metrics, predict, self._host)
+        self._prompts = Prompts(unwrapped(model), tokenizer, prompts)
+        readouts = [SERVED] * (served is not None) + [LIVE]
+        self._record = Record(readouts=readouts, directions=self._examiner.directions)
+        self._steps, self._started, self._verified = [0], time.perf_counter(), (None, None)
+        # At the end of the task before this one: each task's answers, and a language model's weights.
+        self._at_switch, self._reference = list[Answers](), dict[str, Tensor]()
+        self._deepest: dict[str, float] = {}  # drops since then
         self._check_batches()
-        writes = not _is_distributed() or distributed.get_rank() == 0
-        self._files = WatcherFiles(folder, self._description) if writes else None
+        self._files = None if rank() else WatcherFiles(folder, self._description)
 
     def step(self) -> None:
         self._check_running()
@@ -78,70 +107,169 @@ class Watcher:
         if step % schedule["every"] == 0 or falling or (len(self._steps) > 1 and self._steps[-1] <= schedule["dense"]):
             self._look(task_end=False)
         elif self._steps == [1]:  # so that outputs which cannot be scored show now, and not after a whole task
-            self._answer(1, first_batch_only=True)
+            self._check_names(self._answer([1])[0])
 
     def end_task(self) -> None:
+        """Once a limit has `stopped` the run, this ends it, whatever tasks are left."""
         self._check_running()
         task, tasks = len(self._steps), len(self._test_sets)
         if task > 1 and not self._steps[-1] and (any(self._steps) or task == tasks):
             raise UserError(f"Task {task} had no step. Call step() after every update.")
         answers = self._look(task_end=True)
-        if self._record.diverged_at is None:
-            self._compare_rows(answers)
-        if task == tasks:
+        is_last = task == tasks or self.stopped is not None
+        if self._record.diverged_at is None and self._examiner.has_classes:
+            self._compare_rows(answers, is_last)
+        if is_last:
             self._finish(answers)
             return
-        self._at_switch = answers
-        if task == tasks - 1 and not answers[0].per_token:
-            with suppress(Exception):  # the last task's rows may not have arrived, or may not fit the model yet
-                self._at_switch = [*answers, self._answer(tasks, identify=True)]
+        self._begin_next_task(answers)
         if self._files:
             self._files.write_so_far(self._record)
-        self._steps.append(0)
+
+    def state_dict(self) -> dict[str, Any]:
+        """All that is needed to go on. Every process has to call it."""
+        record = self._record
+        return {
+            "format": FORMAT,
+            "tasks": (len(self._test_sets), record.readouts),
+            "steps": list(self._steps),
+            "record": record.state_dict(),
+            "rest": (record.diverged_at, list(record.notes), dict(record.directions), record.new_before),
+            "following": (record.falls.until, dict(self._deepest), self.stopped, self._examiner.has_classes),
+            "at_switch": [own.state_dict() for own in self._at_switch],
+            "reference": portable(self._reference),
+            "prompts": self._prompts.before,
+        }
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        """Into a new Watcher with the same arguments."""
+        check_format(state, "The watcher's state")
+        if list(state["tasks"]) != [len(self._test_sets), self._record.readouts]:
+            raise UserError("This state is of a Watcher with other test sets, or another served module.")
+        self._record = record = Record(readouts=self._record.readouts, directions=self._examiner.directions)
+        record.load_state_dict(state["record"])
+        record.diverged_at, notes, directions, record.new_before = state["rest"]
+        record.notes, self._steps, self.summary = list(notes), list(state["steps"]), None
+        record.directions |= directions
+        record.falls.until, deepest, self.stopped, self._examiner.has_classes = state["following"]
+        self._deepest, self._at_switch = dict(deepest), list(map(Answers.from_state, state["at_switch"]))
+        self._reference, self._prompts.before = state["reference"], state["prompts"]
+        self._started = time.perf_counter() - record.seconds["evaluation"] - record.seconds["training"]
 
     def _check_running(self) -> None:
         if self.summary is not None:
-            raise UserError(f"All {len(self._test_sets)} tasks have ended. Give the Watcher a test set for each task.")
+            cause = (
+                self.stopped or f"All {len(self._test_sets)} tasks have ended. Give the Watcher a test set for each."
+            )
+            raise UserError(cause)
+
+    def _has_arrived(self, task: int) -> bool:
+        """A later task's test set may be filled in when that task comes."""
+        test_set = self._test_sets[task - 1]
+        return task == 1 or not (test_set is None or (isinstance(test_set, list) and not test_set))
 
     def _check_batches(self) -> None:
         """The model is not run yet: it may still be lazy, or on another device."""
-        for index in range(len(self._test_sets)):
-            test_set = self._test_sets[index]
-            if index and (test_set is None or (isinstance(test_set, list) and not test_set)):
-                continue  # to be filled in when its task arrives
-            with _naming_test_set(index + 1), leaving_randomness_alone(test_set):
-                if next(read(test_set, self.model), None) is None:
+        for task in filter(self._has_arrived, range(1, len(self._test_sets) + 1)):
+            with _naming_test_set(task), leaving_randomness_alone(self._test_sets[task - 1]), self._host.evaluating():
+                if next(self._examiner.batches(task, self.model), None) is None:
                     raise UserError("It is empty.")
 
-    def _answer(self, task: int, **options: bool) -> Answers:
-        # Calling a distributed wrapper would change when it syncs, and a compiled one would compile again.
-        models = {name: unwrapped(m) for name, m in ((SERVED, self.served), (LIVE, self.model)) if m is not None}
-        started = time.perf_counter()
-        with _naming_test_set(task):
-            answers = answer(models, self._test_sets[task - 1], **options)
-        self._record.seconds["evaluation"] += time.perf_counter() - started
-        return answers
+    @contextmanager
+    def _looking(self) -> Iterator[dict[str, Network]]:
+        started, networks = time.perf_counter(), networks_of(self.model, self.served)
+        with self._host.evaluating():
+            if self._verified != (self.model, self.served):
+                with _naming_test_set(1):
+                    verify_networks(self.model, self.served, self._examiner.first_output(1, networks[LIVE].module))
+                self._verified = self.model, self.served
+            yield networks
+        seconds = self._record.seconds
+        seconds["evaluation"] += time.perf_counter() - started
+        seconds["training"] = time.perf_counter() - self._started - seconds["evaluation"]
+
+    def _answer(self, tasks: Sequence[int], **options: bool) -> list[Answers]:
+        found = []
+        with self._looking() as networks:
+            leading = next(iter(networks.values())).module
+            if self._reference and not still_fits(self._reference, leading):
+                self._reference = {}
+                self._note("Other weights are trained than at the switch, so the KL from the model then is unknown.")
+            reference = Network(leading, self._reference) if self._reference and self._steps[-1] else None
+            for task in tasks:
+                with _naming_test_set(task):
+                    if not self._has_arrived(task):
+                        raise UserError("It is empty.")
+                    found.append(self._examiner.answer(task, networks, reference, **options))
+        return found
 
     def _look(self, task_end: bool) -> list[Answers]:
-        step, task, record = sum(self._steps), len(self._steps), self._record
-        answers = [self._answer(seen, identify=task_end) for seen in range(1, task + 1)]
-        for seen, own in enumerate(answers, start=1):
-            if not len(own.labels):
-                raise UserError(f"Test set {seen} is empty, or all of its labels are −100.")
+        record, answers = self._record, self._answer(range(1, len(self._steps) + 1), identify=task_end)
+        for values in (values for own in answers if own.language and task_end for values in own.measures.values()):
+            if len(self._steps) == 1 or not self._steps[-1]:  # this is the model that the KL will be from
+                values[KL] = 0.0
+        self._check_names(answers[0])
         if record.diverged_at is None and not all(own.finite for own in answers):
-            record.diverged_at = step
-        if record.diverged_at is not None:
-            return answers
-        record.add(self._as_look(answers))
-        if task_end:
-            self._note_doubts(task, answers[-1])
+            record.diverged_at = sum(self._steps)
+            self.stopped = self.stopped or (
+                f"The model diverged at step {record.diverged_at}." if self._limits else None
+            )
+        if record.diverged_at is None:
+            record.add(self._as_look(answers))
+            self._follow(answers)
+            self._host.show(self.latest)
         return answers
 
-    def _as_look(self, answers: list[Answers]) -> Look:
-        predicted = {name: [own.predicted[name] for own in answers] for name in self._record.readouts}
-        return Look(sum(self._steps), len(answers), [own.labels for own in answers], predicted)
+    def _check_names(self, answers: Answers) -> None:
+        known = [*answers.figures(LIVE), *[KL] * answers.language]
+        if unknown := [name for name in self._limits if name not in known]:
+            raise UserError(f"max_drop: {unknown[0]} is not measured. The measures are {listed(known, 10)}.")
+        if self._class_names and answers.classes > len(self._class_names):
+            raise UserError(f"class_names: there are {len(self._class_names)} names for {answers.classes} classes.")
 
-    def _compare_rows(self, answers: list[Answers]) -> None:
+    def _follow(self, answers: list[Answers]) -> None:
+        """Work out the drops, and what they mean for the next look and for the limits."""
+        record, readout = self._record, self._record.readouts[0]
+        names = self._description["task_names"] or [f"task_{task}" for task in range(1, len(answers) + 1)]
+        figures, drops = [own.figures(readout) for own in answers], dict[str, float]()
+        for now, then in zip(figures[:-1] if self._steps[-1] else [], self._at_switch, strict=False):
+            for name, value in now.items():
+                higher = record.directions.get(name, name == ACCURACY)
+                own = drop(name, higher, then.figures(readout).get(name, 0.0), value)
+                drops[name] = max(drops.get(name, own), own)
+        self.latest = {
+            f"{task}/{name}": v for task, own in zip(names, figures, strict=False) for name, v in own.items()
+        }
+        self.latest |= {f"drop/{name}": value for name, value in drops.items()}
+        for name, value in drops.items():
+            if not self._examiner.has_classes and value > STILL_FALLING * self._deepest.get(name, 0):
+                self._deepest[name] = value
+                record.falls.goes_on(sum(self._steps))
+            if not self.stopped and value > self._limits.get(name, value):
+                self.stopped = (
+                    f"At step {sum(self._steps)}, an earlier task's {name} had dropped by {value:.4g}, "
+                    f"against a max_drop of {self._limits[name]:g}."
+                )
+                self._note(f"The run was stopped. {self.stopped}")
+
+    def _as_look(self, answers: list[Answers]) -> Look:
+        predicted = {name: [own.predicted[name] for own in answers] for name in answers[0].predicted}
+        labels, measures = [own.labels for own in answers], [own.measures for own in answers]
+        return Look(sum(self._steps), len(answers), labels, predicted, measures)
+
+    def _begin_next_task(self, answers: list[Answers]) -> None:
+        self._at_switch, self._deepest, self._reference, self._record.new_before = answers, {}, {}, {}
+        if len(answers) == len(self._test_sets) - 1 and self._has_arrived(len(self._test_sets)):
+            self._at_switch = [*answers, *self._answer([len(self._test_sets)], identify=True, trial=True)]
+            self._record.new_before = self._at_switch[-1].measures[self._record.readouts[0]]
+        if answers[0].language:
+            with self._looking() as networks:
+                leading = next(iter(networks.values()))
+                self._reference = frozen_copy(leading)
+                self._prompts.note_before(leading)
+        self._steps.append(0)
+
+    def _compare_rows(self, answers: list[Answers], is_last: bool) -> None:
         """Negative flips; and at the very end, each row's answers before and after."""
         task, record = len(answers), self._record
         same = [now.put_in_order_of(before) for now, before in zip(answers, self._at_switch, strict=False)]
@@ -153,51 +281,43 @@ class Watcher:
         if not comparable or not any(self._steps):
             record.was_right = {}
         record.end_task(self._as_look(answers))
-        if 1 < task == len(self._test_sets) and comparable and not any(own.per_token for own in answers):
-            first = record.readouts[0]
+        if task > 1 and is_last and comparable and not any(own.per_token for own in answers):
+            first, names = record.readouts[0], self._classes(answers)
             for index, now in enumerate(answers):
                 before = self._at_switch[index].predicted[first] if any(same[index : index + 1]) else None
-                columns = now.row_numbers, now.labels, [""] * len(now.labels) if before is None else before
-                rows = zip(*columns, now.predicted[first], strict=True)
-                record.predictions += [Prediction(index + 1, *map(str, row)) for row in rows]
+                labels, after = ([names[place] for place in own] for own in (now.labels, now.predicted[first]))
+                then = [""] * len(labels) if before is None else [names[place] for place in before]
+                rows = zip(map(str, now.row_numbers), labels, then, after, strict=True)
+                record.predictions += [Prediction(index + 1, *row) for row in rows]
+
+    def _classes(self, answers: list[Answers]) -> list[str]:
+        count = max(own.classes for own in (*answers, *self._at_switch))
+        return (self._class_names or list(map(str, range(count))))[:count]
 
     def _finish(self, answers: list[Answers]) -> None:
         record, description = self._record, self._description
-        record.seconds["training"] = time.perf_counter() - self._started - record.seconds["evaluation"]
-        description["steps"] = self._steps
+        description["steps"], description["task_names"] = self._steps, description["task_names"][: len(answers)]
         description["fingerprints"] = {"data": digest([own.fingerprint for own in answers], 16)}
         if any(own.per_token for own in answers):
             record.notes.append("Accuracy and flips count tokens, not rows.")
-        else:
-            description["classes"] = [str(index) for index in range(max(own.classes for own in answers))]
+        elif self._examiner.has_classes:
+            description["classes"] = self._classes(answers)
+        if answers[0].language:
+            description["language"] = True
+            with self._looking() as networks:
+                description["prompts"] = (
+                    [] if record.diverged_at else self._prompts.compared(next(iter(networks.values())))
+                )
+        if self.stopped:
+            description["stopped"] = self.stopped
+        self._reference = {}
         self.summary = self._files.write_results(record) if self._files else record.summary(description)
-
-    def _note_doubts(self, task: int, answers: Answers) -> None:
-        if answers.like_probabilities:
-            self._note(
-                "The model's single output is read as a logit, but it stays between 0 and 1. "
-                "If it is a probability, these figures are wrong: return its logit."
-            )
-        if beyond := int((answers.labels >= answers.classes).sum()):
-            self._note(
-                f"{beyond} labels of test set {task} are above {answers.classes - 1}, the model's last class, "
-                "and count as wrong. Classes count from 0, and −100 marks what is not to be scored."
-            )
-        test_set = self._test_sets[task - 1]
-        if _is_distributed() and isinstance(test_set, DataLoader):
-            with suppress(TypeError):  # a data set need not have a length
-                if answers.rows < (rows := len(test_set.dataset)):  # type: ignore[arg-type]
-                    self._note(f"Test set {task} gave this process {answers.rows} of its {rows} rows. Do not shard it.")
 
     def _note(self, text: str) -> None:
         if text not in self._record.notes:
             self._record.notes.append(text)
             if self._files:
                 notice(text)
-
-
-def _is_distributed() -> bool:
-    return distributed.is_available() and distributed.is_initialized()
 
 
 @contextmanager

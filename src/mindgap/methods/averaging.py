@@ -1,12 +1,18 @@
 """An exponential average of a model's weights and running statistics."""
 
 import copy
-from collections.abc import Mapping
+import inspect
+from collections.abc import Callable, Mapping
+from functools import partial
 from itertools import chain
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor, nn
+from torch.optim import Optimizer
+
+from mindgap.models.observing import borrowing, has_own_modes, restoring
+from mindgap.models.shards import local, sharded_modules
 
 WINDOWS_PER_TASK = 12
 STATISTICS = ("running_mean", "running_var")
@@ -23,16 +29,84 @@ def debiased_share(decay: float, updates: int) -> float:
     return (1 - decay) / (1 - decay**updates)
 
 
-def start_average(live: Model) -> Model:
-    """A copy that takes no gradients. It shares the frozen weights, so under LoRA it costs next to nothing."""
-    own = {
-        id(p): nn.Parameter(p.detach().clone(), requires_grad=False) if p.requires_grad else p
-        for p in live.parameters()
-    }
-    # Such as the weight that weight_norm computes: deepcopy refuses a tensor with a history.
-    computed = (value for module in live.modules() for value in vars(module).values())
-    memo = {id(value): value.detach() for value in computed if isinstance(value, Tensor) and not value.is_leaf}
-    return copy.deepcopy(live, memo | own)
+def start_average(live: Model, *, shared: bool = False) -> Model:
+    """A copy that takes no gradients. It shares the frozen weights, so under LoRA it costs next to nothing.
+
+    If `shared`, it shares the trainable ones too, and so averages nothing."""
+    merged = _written_by_modes(live)
+
+    def own(parameter: nn.Parameter) -> nn.Parameter:
+        if not parameter.requires_grad and _storage(parameter) not in merged:
+            return parameter
+        alias = shared and _storage(parameter) not in merged
+        return nn.Parameter(parameter.detach() if alias else parameter.detach().clone(), requires_grad=False)
+
+    memo: dict[int, Any] = {id(parameter): own(parameter) for parameter in live.parameters()}
+    if sharded_modules(live):  # FSDP refuses to be copied
+        average: Any = _skeleton(live, memo)
+        average.forward = BorrowedForward(live, average, live)
+        return average
+    for value in (value for module in live.modules() for value in vars(module).values()):
+        if isinstance(value, Tensor) and not value.is_leaf:  # as weight_norm computes. deepcopy refuses its history.
+            memo[id(value)] = value.detach()
+        elif isinstance(value, Optimizer):
+            memo[id(value)] = value
+    average = copy.deepcopy(live, memo)
+    for module, original in zip(average.modules(), live.modules(), strict=True):
+        if "forward" in vars(original) and not isinstance(original, torch.jit.ScriptModule):
+            module.forward = BorrowedForward(original, module)
+            vars(module).pop("_original_forward", None)  # accelerate would put that back
+    return average
+
+
+class BorrowedForward:
+    """Runs the `original` module with the weights of its copy.
+
+    A `forward` that was replaced, as by torch.compile, accelerate and trl, goes on calling the original in any copy."""
+
+    def __init__(self, original: nn.Module, copied: nn.Module, call: Callable[..., Any] | None = None) -> None:
+        self.original, self.copied, self.call = original, copied, call
+        self.__signature__ = inspect.signature(original.forward)
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        weights = averaged_weights(self.copied, self.original)
+        with borrowing(self.original, weights), torch.compiler.set_stance("force_eager"):
+            return (self.call or self.original.forward)(*args, **kwargs)
+
+    def __reduce__(self) -> tuple:
+        """A further copy has to stand alone."""
+        return partial, (type(self.copied).forward, self.copied)
+
+
+def averaged_weights(average: nn.Module, live: nn.Module) -> dict[str, Tensor]:
+    """All but the frozen ones."""
+    frozen = {name for name, parameter in live.named_parameters() if not parameter.requires_grad}
+    return {name: tensor for name, tensor in tensors_of(average).items() if name not in frozen}
+
+
+def _skeleton(module: nn.Module, parameters: Mapping[int, Any]) -> nn.Module:
+    """Bare modules that hold the same names."""
+    bare = nn.Module()
+    bare._parameters = {name: parameters.get(id(own)) for name, own in module._parameters.items()}
+    bare._buffers, bare._non_persistent_buffers_set = copy.deepcopy(module._buffers), module._non_persistent_buffers_set
+    bare._modules = {name: _skeleton(child, parameters) for name, child in module.named_children()}
+    return bare
+
+
+def _written_by_modes(model: nn.Module) -> set[int]:
+    """The storages that `train()` or `eval()` writes to, as where an adapter is merged."""
+    if not has_own_modes(model):
+        return set()
+    with torch.no_grad(), restoring(model) as writes:
+        before = [(parameter, _storage(parameter)) for parameter in model.parameters()]
+        with writes:
+            model.train().eval()
+        replaced = {storage for parameter, storage in before if _storage(parameter) != storage}
+        return replaced | {_storage(tensor) for tensor, _ in writes.earlier}
+
+
+def _storage(tensor: Tensor) -> int:
+    return local(tensor).untyped_storage().data_ptr()
 
 
 @torch.no_grad()
@@ -41,10 +115,16 @@ def update_average(averaged: Mapping[str, Tensor], live: nn.Module, share: float
 
     Buffers other than running statistics are copied: between two masks or two counts there may be no valid value."""
     for name, new in tensors_of(live).items():
-        old = averaged.get(name)
-        if old is None or old.shape != new.shape or old.data_ptr() == new.data_ptr() != 0:
-            continue  # a cache that the model has grown, or a shared weight
-        if old.is_floating_point() and (isinstance(new, nn.Parameter) or name.endswith(STATISTICS)):
+        if name not in averaged or averaged[name].shape != new.shape:  # a cache that the model has grown
+            continue
+        is_averaged, old, new = (
+            isinstance(new, nn.Parameter) or name.endswith(STATISTICS),
+            local(averaged[name]),
+            local(new),
+        )
+        if old.data_ptr() == new.data_ptr() != 0:  # a shared weight
+            continue
+        if is_averaged and old.is_floating_point():
             old.lerp_(new if new.dtype == old.dtype else new.to(old.dtype), share)
         else:
             old.copy_(new)

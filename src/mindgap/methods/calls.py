@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
@@ -12,7 +12,7 @@ from torch.optim import Optimizer
 from torch.utils._pytree import tree_leaves, tree_map
 from torch.utils.hooks import RemovableHandle
 
-from mindgap.models.classifier import observing
+from mindgap.models.observing import Weights, observing
 from mindgap.support.errors import UserError
 
 IGNORED = -100  # the label of a token that is not scored, in torch and in transformers
@@ -25,26 +25,53 @@ class ModelBatch:
     args: tuple[Any, ...]
     kwargs: Mapping[str, Any]
     labels: Tensor | None = None
+    whole: bool = False  # its rows cannot be taken apart, even where their shapes would allow it
+    sampled: bool = False  # the model wrote it, so its labels say only which tokens count
 
     def tensors(self) -> list[Tensor]:
         """Those among the inputs."""
-        return [leaf for leaf in tree_leaves((self.args, self.kwargs)) if isinstance(leaf, Tensor)]
+        return [leaf for leaf in tree_leaves((self.args, self.kwargs)) if isinstance(leaf, Tensor) and leaf.ndim]
 
     def output_of(self, model: nn.Module) -> Any:
         return model(*self.args, **self.kwargs)
 
+    def fields(self) -> tuple[Any, ...]:
+        """As plain data, for `ModelBatch(*fields)`."""
+        return self.args, dict(self.kwargs), self.labels, self.whole, self.sampled
+
+    @property
+    def divisible(self) -> bool:
+        """Whether every tensor has an entry for each row. Flattened images and packed texts do not."""
+        tensors = self.tensors()
+        return not self.whole and bool(tensors) and all(len(tensor) == len(self) for tensor in tensors)
+
+    @property
+    def tokens_per_row(self) -> int:
+        """1 for inputs and labels that are no sequences."""
+        labels = [] if self.labels is None else [self.labels]
+        sequences = (t for t in (*labels, *self.tensors()) if t.ndim == 2 and not t.is_floating_point())
+        return max((tensor.shape[1] for tensor in sequences), default=1)
+
+    def cut(self, rows: int, tokens: int | None = None) -> Iterator["ModelBatch"]:
+        """In pieces of at most so many `rows`, and so many `tokens` unless one row has more."""
+        rows = min(rows, max(1, tokens // self.tokens_per_row)) if tokens else rows
+        if len(self) <= rows or not self.divisible:
+            yield self
+        else:
+            yield from (self[start : start + rows] for start in range(0, len(self), rows))
+
     def __len__(self) -> int:
-        return len((self.tensors() or self.args)[0])
+        return len((self.tensors() or self.args)[0] if self.labels is None else self.labels)
 
     def __getitem__(self, rows: slice | Tensor) -> "ModelBatch":
-        count = len(self)
-        return self._map(lambda v: v[rows] if isinstance(v, Tensor) and v.ndim and len(v) == count else v)
+        return self.map(lambda value: value[rows] if isinstance(value, Tensor) and value.ndim else value)
 
     def to(self, device: torch.device) -> "ModelBatch":
-        return self._map(lambda value: value.to(device) if hasattr(value, "to") else value)
+        return self.map(lambda value: value.to(device) if hasattr(value, "to") else value)
 
-    def _map(self, change: Any) -> "ModelBatch":
-        return ModelBatch(*tree_map(change, (self.args, self.kwargs, self.labels)))
+    def map(self, change: Any) -> "ModelBatch":
+        args, kwargs, labels = tree_map(change, (self.args, self.kwargs, self.labels))
+        return replace(self, args=args, kwargs=kwargs, labels=labels)
 
 
 # Calls a model, and gives (N, positions, classes) scores with their (N, positions) labels. Some may be IGNORED.
@@ -66,7 +93,7 @@ def overflowed(optimizer: Optimizer) -> bool:
 
 
 def device_of(model: nn.Module) -> torch.device:
-    return next(model.parameters()).device
+    return next(model.parameters(), torch.empty(0)).device
 
 
 def on_input(layer: nn.Module, collect: Callable[[Tensor], None]) -> RemovableHandle:
@@ -79,10 +106,12 @@ def on_input(layer: nn.Module, collect: Callable[[Tensor], None]) -> RemovableHa
 
 
 @contextmanager
-def inspecting(model: nn.Module, hooks: Iterable[RemovableHandle] = ()) -> Iterator[None]:
+def inspecting(
+    model: nn.Module, hooks: Iterable[RemovableHandle] = (), weights: Weights | None = None
+) -> Iterator[None]:
     """`observing`, without compiled code, which would ignore the `hooks`. They are removed afterwards."""
     try:
-        with observing(model), torch.compiler.set_stance("force_eager"):
+        with observing(model, weights), torch.compiler.set_stance("force_eager"):
             yield
     finally:
         for hook in hooks:

@@ -94,7 +94,11 @@ class Falls:
         key, accuracy = (row.readout, row.eval_task), 100 * row.correct / row.total
         self._latest[key] = accuracy
         if row.eval_task < row.train_task and accuracy < self._lowest.get(key, 0) - RECOVERED_WITHIN:
-            self._lowest[key], self.until = accuracy, row.step + self.PATIENCE
+            self._lowest[key] = accuracy
+            self.goes_on(row.step)
+
+    def goes_on(self, step: int) -> None:
+        self.until = step + self.PATIENCE
 
 
 def unresolved_dip(curves: Curves) -> str | None:

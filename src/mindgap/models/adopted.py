@@ -9,8 +9,9 @@ import torch
 from torch import Tensor, nn
 
 from mindgap.models import heads
-from mindgap.models.classifier import HEADS, Backbone, observing
+from mindgap.models.classifier import HEADS, Backbone
 from mindgap.models.libraries import Origin, timm_model, torchvision_model
+from mindgap.models.observing import observing
 from mindgap.models.preparation import Prepare
 from mindgap.support.errors import UserError
 
@@ -32,12 +33,12 @@ class Adopted(Backbone):
         self.found = heads.Head()
         try:
             with observing(self):
-                self.anatomy = heads.dissect(self, self.probe)
+                anatomy = heads.dissect(self, self.probe)
         except UserError:
             raise
         except Exception as error:
             raise UserError(f"{type(module).__name__} does not take rows of shape {tuple(shape)}: {error}") from error
-        self.width = self.anatomy.outputs
+        self.anatomy, self.width = anatomy, anatomy.outputs
         self.row_values = self.anatomy.image_values
         self.cut(at_last_linear=not self.anatomy.last_linear.layers and classes not in (None, self.anatomy.outputs))
 

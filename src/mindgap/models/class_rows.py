@@ -9,7 +9,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from mindgap.models.classifier import Classifier, CosineHead, observing, unit_length
+from mindgap.models.classifier import Classifier, CosineHead, unit_length
+from mindgap.models.observing import observing
 from mindgap.support.console import listed, notice
 from mindgap.support.errors import UserError
 

@@ -1,7 +1,5 @@
 """A network as mindgap sees it: a backbone that gives features, and one head for all classes."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -101,18 +99,3 @@ class Classifier(nn.Module):
         if self.untaught is not None and self.training:
             self.untaught.fill_(False)
         return self.scores(self.backbone(inputs))
-
-
-@contextmanager
-def observing(model: nn.Module) -> Iterator[None]:
-    """Run a model in fp32 without changing its BatchNorm statistics, any module's mode or a random stream."""
-    modes = [(module, module.training) for module in model.modules()]
-    device = next(model.parameters(), torch.empty(0)).device
-    generators = torch.random.fork_rng([device] if device.type == "cuda" else [], device_type="cuda")
-    try:
-        model.eval()
-        with torch.no_grad(), generators, torch.autocast(device.type, enabled=False):
-            yield
-    finally:
-        for module, training in modes:
-            module.training = training

@@ -10,7 +10,8 @@ from mindgap.models import heads
 from mindgap.models.adopted import Adopted
 from mindgap.models.checkpoint_file import Checkpoint, Match, State, find_weights, not_of_this_model
 from mindgap.models.class_rows import StoredHead, load_rows, row_names
-from mindgap.models.classifier import Classifier, observing
+from mindgap.models.classifier import Classifier
+from mindgap.models.observing import observing
 from mindgap.models.preparation import as_overrides
 from mindgap.models.weights import (
     NEVER_PREDICTS,

@@ -11,6 +11,7 @@ import pandas as pd
 
 from mindgap.report.chains import find_chains, lineage
 from mindgap.report.grouping import Block, confounds, group
+from mindgap.report.measures import measures_table
 from mindgap.report.overview import per_task_table, problems_table, run_name, runs_frame, summary_table
 from mindgap.report.page import Verdict
 from mindgap.report.papers.tables import aar_tables, shown_if_published, sparse_table, thesis_tables
@@ -19,6 +20,7 @@ from mindgap.report.significance import baselines, tests_table
 from mindgap.report.table import ReportTable, counted
 from mindgap.report.timeline import ChainTimeline
 from mindgap.report.verdict import verdict
+from mindgap.store.summary import has_accuracy
 from mindgap.support.console import listed
 from mindgap.support.errors import UserError
 
@@ -59,8 +61,10 @@ class Report:
         for timeline in self.timelines:
             yield from self._named(timeline, timeline.tables())
         for block in self.blocks:
-            own = [summary_table(block, spread), tests_table(block, self.baseline), per_task_table(block, spread)]
-            yield from self._named(block, own)
+            if block.has_accuracy:
+                own = [summary_table(block, spread), tests_table(block, self.baseline), per_task_table(block, spread)]
+                yield from self._named(block, own)
+            yield from self._named(block, [measures_table(block, spread)])
         yield problems_table(runs, root)
         for block in self.blocks:
             yield from self._named(
@@ -97,7 +101,7 @@ def _notes_of(runs: list[FoundRun], root: Path) -> Iterator[str]:
     for run in runs:
         for note in run.summary.get("notes", ()):
             by_note[note].append(run_name(run, root))
-        if run.status in ("complete", "collapsed") and not run.curves:
+        if run.status in ("complete", "collapsed") and not run.curves and has_accuracy(run.summary):
             by_note["history.csv is missing, so figures leave this out. Copy it again."].append(run_name(run, root))
     for note, names in by_note.items():
         yield f"{'Every run' if len(names) == len(runs) > 1 else listed(names)}: {note}"

@@ -10,7 +10,7 @@ from mindgap.metrics.history import LIVE, Curves
 from mindgap.metrics.statistics import Estimate, estimate
 from mindgap.report.runs import LOGGED, FoundRun
 from mindgap.store.identity import IN_NAME, INCIDENTAL, Flat, digest, flatten, identity, under
-from mindgap.store.summary import OWN_LOOP, Summary
+from mindgap.store.summary import OWN_LOOP, Summary, has_accuracy
 from mindgap.support.console import listed
 
 _PROTOCOL = ("benchmark", "data", "eval", "steps", "looks")
@@ -117,6 +117,10 @@ class Block:
     @property
     def main(self) -> list[Setting]:
         return [setting for setting in self.settings if setting.main]
+
+    @property
+    def has_accuracy(self) -> bool:
+        return all(has_accuracy(run.summary) for setting in self.settings for run in setting.runs)
 
 
 def group(runs: Iterable[FoundRun]) -> tuple[list[Block], list[str]]:

@@ -38,6 +38,7 @@ class Table:
     terms: Sequence[Term] = ()  # the metrics that it shows
     words: Collection[str] = ()  # the headings of columns that hold words, as the first does. The rest hold numbers.
     folded: bool = False
+    wraps: bool = False  # its cells are passages, which share the page's width and keep their lines
 
     @property
     def header(self) -> list[str]:

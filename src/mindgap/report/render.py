@@ -73,7 +73,7 @@ def _markdown_paragraphs(page: Page) -> Iterator[str]:
 
 def latex(page: Page) -> str:
     """The page's tables."""
-    tables = (_latex_table(block) for block in page if isinstance(block, Table))
+    tables = (_latex_table(block) for block in page if isinstance(block, Table) and not block.wraps)
     return "\n".join([r"% Needs \usepackage{booktabs}.", *tables])
 
 

@@ -10,6 +10,7 @@ import numpy as np
 
 from mindgap.metrics.accuracy import all_metrics
 from mindgap.metrics.history import LIVE, Curves, curves
+from mindgap.metrics.measures import Measured
 from mindgap.report.logs.curves import read_curves
 from mindgap.store.folder import SUPERSEDED, RunFolder
 from mindgap.store.record import Record
@@ -26,6 +27,7 @@ class FoundRun:
     detail: str = ""
     summary: Summary = field(default_factory=lambda: cast(Summary, {}))  # empty without results
     curves: dict[str, Curves] = field(default_factory=dict)  # by read-out; empty without history.csv
+    measures: list[Measured] = field(default_factory=list)
 
 
 def find_runs(paths: Iterable[Path], switches: Sequence[int] | None = None) -> list[FoundRun]:
@@ -61,11 +63,12 @@ def _read_folder(folder: RunFolder) -> FoundRun:
         assert summary is not None
         # Someone may keep only the summaries, which hold all that the tables need.
         history = folder.history() if (folder / "history.csv").exists() else []
+        measures = folder.measures()
     except UserError as error:
         return FoundRun(folder.path, "unreadable", str(error))
     by_readout = {readout: curves(history, readout) for readout in summary["by_readout"] if history}
     step = summary["diverged_at"] or summary["collapsed_at"]
-    return FoundRun(folder.path, summary["status"], f"at step {step}" if step else "", summary, by_readout)
+    return FoundRun(folder.path, summary["status"], f"at step {step}" if step else "", summary, by_readout, measures)
 
 
 def _read_csv(path: Path, switches: Sequence[int] | None) -> FoundRun:

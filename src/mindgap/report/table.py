@@ -22,6 +22,11 @@ def number(value: float | None, digits: int = 2) -> str:
     return "–" if value is None or math.isnan(value) else f"{round(value, digits) + 0:.{digits}f}"  # never -0.00
 
 
+def significant(value: float | None) -> str:
+    """For a number of any size."""
+    return "–" if value is None or math.isnan(value) else f"{value + 0:.4g}"
+
+
 def counted(count: int, noun: str) -> str:
     return f"{count} {noun}{'s' * (count != 1)}"
 

@@ -7,6 +7,7 @@ from mindgap.metrics.glossary import terms
 from mindgap.metrics.history import LIVE
 from mindgap.metrics.statistics import estimate
 from mindgap.report.grouping import Block, Setting
+from mindgap.report.measures import in_sentences
 from mindgap.report.page import Verdict
 from mindgap.report.ranking import CLOSE, FEATURED, contenders, featured, idleness, measured, references
 from mindgap.report.significance import compare
@@ -18,6 +19,10 @@ FEW_SEEDS = 3
 
 def verdict(block: Block, baseline: str | None) -> Verdict:
     shown, cautions = featured(block, baseline), list(_cautions(block))
+    measured_by = in_sentences(block.main[:FEATURED])
+    if measured_by and (not block.has_accuracy or block.main[0].runs[0].summary.get("language")):
+        few = ["Run 3 seeds or more before relying on this."] * any(len(s.complete) < FEW_SEEDS for s in block.main)
+        return Verdict(block.title, measured_by[0], measured_by[1:], cautions or few)
     if not shown:
         finals = [f"{s.label}: final accuracy {_final(s)}." for s in block.main if s.by_seed("final_acc")]
         if not finals:

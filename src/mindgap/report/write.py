@@ -11,6 +11,7 @@ import pandas as pd
 
 from mindgap.report import render
 from mindgap.report.contents import Report, Subject
+from mindgap.report.measures import answers_tables
 from mindgap.report.page import Bullets, Heading, Page, Picture, Title, Verdict
 from mindgap.report.plots.listing import figures
 from mindgap.report.plots.style import PAGE, save
@@ -21,11 +22,12 @@ from mindgap.support.files import as_cell, replacing, write_json
 MANIFEST = ".files.json"  # so that the next report here removes what it outdates, and nothing else
 TITLE = "mindgap report"
 NOTES_UNFOLDED, ROWS_UNFOLDED = 10, 40
-_PLACES = {"drop": "answer", "timeline": "answer", "trade_off": "trade_off"}  # the others follow the tables
+_PLACES = {"drop": "answer", "timeline": "answer", "trade_off": "trade_off", "measures": "measures"}  # or last
 # The tables that are never folded, by the end of their names, and their columns in a terminal.
 _MAIN_TABLES = {
     "summary": ["setting", "n", "worst drop", "final accuracy", "final, all runs", "WC-ACC"],
     "timeline": ["update", "worst drop", "lasting loss", "flips", "new after", "mean accuracy"],
+    "measures": None,
     "problems": None,
 }
 
@@ -70,6 +72,8 @@ def _page(report: Report, verdicts: dict[Subject, Verdict], placed: list[_Placed
         Title(TITLE, report.headline),
         *(replace(verdict, picture=answers.get(subject)) for subject, verdict in verdicts.items()),
         *([Bullets(notes, f"Notes ({len(notes)})", folded=len(notes) > NOTES_UNFOLDED)] if notes else []),
+        *pictures("Other measures than accuracy", "measures"),
+        *(table for block in report.blocks for table in answers_tables(block)),
         *pictures("Worst drop against final accuracy", "trade_off"),
         *(
             replace(table.text, folded=len(table.text.rows) > ROWS_UNFOLDED and _kind(table) not in _MAIN_TABLES)

@@ -12,7 +12,7 @@ from mindgap.metrics.history import LIVE, curves
 from mindgap.store.folder import RunFolder
 from mindgap.store.identity import IN_NAME
 from mindgap.store.record import Record
-from mindgap.store.summary import OWN_LOOP, Description, Platform, Summary
+from mindgap.store.summary import OWN_LOOP, Description, Platform, Summary, has_accuracy
 from mindgap.support.console import notice, out, say
 from mindgap.support.files import write_json
 
@@ -34,14 +34,18 @@ def title(description: Description) -> str:
 def write_results(
     folder: RunFolder, record: Record, description: Description, platform: Platform | None = None
 ) -> Summary:
-    from mindgap.report.plots import accuracy_figure, save  # matplotlib takes a second to import
+    from mindgap.report.plots import accuracy_figure, measures_figure, save  # matplotlib takes a second to import
 
     summary = record.summary(description)
     summary.update(platform or {})  # type: ignore[typeddict-item]
     record.write(folder.path)
     heading = title(summary) + ("" if summary["status"] == "complete" else f"\n{summary['status'].upper()}")
     by_readout = {name: curves(record.history, name) for name in dict.fromkeys([summary["readout"], LIVE])}
-    save(accuracy_figure(by_readout, heading, summary["task_names"]), folder / "accuracy.png")
+    if has_accuracy(summary):
+        save(accuracy_figure(by_readout, heading, summary["task_names"]), folder / "accuracy.png")
+    if "measures" in summary:
+        lines = {role(name, summary["readout"]): [(summary, record.measures, name)] for name in by_readout}
+        save(measures_figure(lines, heading), folder / "measures.png")
     write_json(folder / "summary.json", summary)
     return summary
 

@@ -15,7 +15,8 @@ from mindgap.data.examples import chunk_rows
 from mindgap.data.framing import Framing
 from mindgap.data.pixels import to_fractions, whole_as_bytes
 from mindgap.methods.readouts import NearestClassMean, Readout
-from mindgap.models.classifier import Classifier, CosineHead, observing, unit_length
+from mindgap.models.classifier import Classifier, CosineHead, unit_length
+from mindgap.models.observing import observing
 from mindgap.models.preparation import framing_of, preprocessing
 from mindgap.models.weights import follow_layout
 from mindgap.store.migrations import FORMAT

@@ -13,21 +13,28 @@ from typing import Any
 from filelock import FileLock, Timeout
 
 from mindgap.metrics.history import Row
+from mindgap.metrics.measures import Measured
 from mindgap.store.predictions import Prediction
-from mindgap.store.summary import OWN_LOOP, Description, Summary, read_checked
+from mindgap.store.summary import OWN_LOOP, Description, Summary, has_accuracy, read_checked
 from mindgap.support.errors import UserError
-from mindgap.support.files import read_csv, write_csv
+from mindgap.support.files import as_cell, from_cell, read_csv, write_csv
 
 SUPERSEDED = "superseded"
 HEARTBEAT_SECONDS = 300  # one look at a large test set can take minutes
 # What any finished run leaves, a Watcher's too; what training adds to that; and what is there while it runs.
-OBSERVATIONS = ("summary.json", "history.csv", "scalars.csv", "accuracy.png", "predictions.csv")
+OBSERVATIONS: tuple[str, ...] = ("summary.json", "history.csv", "scalars.csv", "accuracy.png", "predictions.csv")
+OBSERVATIONS += ("measures.csv", "measures.png")
 CHECKS = ("check.json", "check.md", "check.html")
 RESULTS = (*OBSERVATIONS, *CHECKS, "verdict.json", "model.pt", "switch.pt", "trained_rows.npy", "probes", "kept")
 OUTPUTS = (*RESULTS, "checkpoint.pt", "progress.json", "error.txt", "wandb", "logs", ".hydra", "run.json")
 _ONLY_ADDED_TO = ("wandb", "logs")
 SCALARS = ("step", "name", "value")
-_HEADERS = {"history.csv": Row._fields, "scalars.csv": SCALARS, "predictions.csv": Prediction._fields}
+_HEADERS: dict[str, Sequence[str]] = {
+    "history.csv": Row._fields,
+    "scalars.csv": SCALARS,
+    "predictions.csv": Prediction._fields,
+}
+_HEADERS["measures.csv"] = Measured._fields
 
 
 @dataclass(frozen=True)
@@ -68,6 +75,13 @@ class RunFolder:
             check_whole(self / "history.csv", summary)
         return read_history(self / "history.csv")
 
+    def measures(self) -> list[Measured]:
+        def row(cells: list[str]) -> Measured:
+            step, task, eval_task, readout, name, value = cells
+            return Measured(int(step), int(task), int(eval_task), readout, from_cell(name), float(value))
+
+        return read_csv(path, Measured._fields, row) if (path := self / "measures.csv").exists() else []
+
     def heartbeat(self) -> dict[str, float] | None:
         try:
             fresh = time.time() - (self / "progress.json").stat().st_mtime < HEARTBEAT_SECONDS
@@ -99,9 +113,11 @@ class RunFolder:
             if name in ("run.json", "summary.json"):
                 description = self._read(name, Description)
                 return description is not None and (description["benchmark"] == OWN_LOOP or not watcher)
+            if name == "verdict.json":
+                return {"format", "passed", "headline"} <= set(json.loads((self / name).read_text("utf-8")))
             if name in CHECKS:
                 return {"format", "passed", "limits"} <= set(json.loads((self / "check.json").read_text("utf-8")))
-            if name == "accuracy.png":  # drawn just before the summary is written
+            if name in ("accuracy.png", "measures.png"):  # drawn just before the summary is written
                 return self._is_ours("summary.json", watcher)
             if not (self._is_ours("run.json", watcher) or self._is_ours("summary.json", watcher)):
                 # A job that could not even be planned leaves only its traceback, and one killed early Hydra's files.
@@ -152,6 +168,10 @@ def write_history(path: Path, rows: Iterable[Row]) -> None:
     write_csv(path, Row._fields, rows)
 
 
+def write_measures(path: Path, rows: Iterable[Measured]) -> None:
+    write_csv(path, Measured._fields, (row._replace(name=as_cell(row.name)) for row in rows))
+
+
 def read_history(path: Path) -> list[Row]:
     def row(cells: list[str]) -> Row:
         step, task, eval_task, readout, correct, total = cells
@@ -162,7 +182,7 @@ def read_history(path: Path) -> list[Row]:
 
 def check_whole(path: Path, summary: Summary) -> None:
     """Raise unless the file reaches the run's last look, which scores every task by every read-out."""
-    if summary["status"] == "diverged":
+    if summary["status"] == "diverged" or not has_accuracy(summary):
         return
     steps, content = summary["steps"], path.read_bytes() if path.exists() else b""
     last_look = content.count(b"\n%d," % sum(steps))

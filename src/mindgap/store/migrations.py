@@ -94,12 +94,18 @@ def upgrade_checkpoint(saved: Stored, path: Path) -> Stored:
     check_format(saved, path)
     saved.setdefault("facts", {"native_size": True, "data_classes_only": True} if saved["format"] == 1 else {})
     if record := saved.get("record"):  # without the first two, flips count from the next switch on
-        saved["record"] = {"was_right": {}, "flips": {}, "final_test_acc": {}} | record
+        saved["record"] = {"measures": [], "was_right": {}, "flips": {}, "final_test_acc": {}} | record
     if extra := saved.get("strategy", {}).get("_extra_state"):
         extra.setdefault("skipped", [])
     if evaluation := saved.get("Evaluation"):
         evaluation.setdefault("before", None)
     return saved
+
+
+def upgrade_stabilizer(saved: Any) -> Any:
+    """`Stabilizer.state_dict()`. Up to format 2, a language model had the recipe of a classifier."""
+    check_format(saved, "The stabilizer's state")
+    return {"recipe": "classes", "pairing": None, "elastic": True} | saved
 
 
 def switch_file(run: Path) -> Path:

@@ -1,7 +1,7 @@
 """What a run has observed so far. Callbacks write to it; the run folder and the loggers are written from it."""
 
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -11,7 +11,8 @@ import numpy as np
 from mindgap.metrics.accuracy import all_metrics, flip_rate, has_collapsed, undefined_metrics
 from mindgap.metrics.dips import Falls, unresolved_dip
 from mindgap.metrics.history import LIVE, Row, curves
-from mindgap.store.folder import SCALARS, write_history
+from mindgap.metrics.measures import Measured, summarise
+from mindgap.store.folder import SCALARS, write_history, write_measures
 from mindgap.store.predictions import Prediction, write_predictions
 from mindgap.store.summary import Description, Summary
 from mindgap.support.files import write_csv
@@ -24,13 +25,17 @@ class Look:
     step: int
     task: int
     labels: list[np.ndarray]
-    answers: dict[str, list[np.ndarray]]  # by read-out
+    answers: dict[str, list[np.ndarray]]  # by read-out. Empty if the targets are no classes.
+    measures: Sequence[dict[str, dict[str, float]]] = ()  # by read-out, then name
 
 
 @dataclass
 class Record:
     readouts: list[str] = field(default_factory=lambda: [LIVE])  # the first is the one the run predicts with
     history: list[Row] = field(default_factory=list)
+    measures: list[Measured] = field(default_factory=list)
+    directions: dict[str, bool] = field(default_factory=dict)  # whether higher is better. By default it is not.
+    new_before: dict[str, float] = field(default_factory=dict)  # the last task's measures, before its training
     scalars: dict[int, dict[str, float]] = field(default_factory=lambda: defaultdict(dict))  # by step, then name
     seconds: dict[str, float] = field(default_factory=lambda: defaultdict(float))
     collapsed_at: int | None = None
@@ -44,8 +49,15 @@ class Record:
 
     def add(self, look: Look) -> None:
         """A second look at one step replaces the first, since the weights may have been changed between them."""
-        while self.history and self.history[-1].step == look.step:
-            self.history.pop()
+        for rows in (self.history, self.measures):
+            while rows and rows[-1].step == look.step:
+                rows.pop()
+        self.measures += [
+            Measured(look.step, look.task, task, readout, name, value)
+            for task, by_readout in enumerate(look.measures, start=1)
+            for readout, values in by_readout.items()
+            for name, value in values.items()
+        ]
         self._extend(
             Row(look.step, look.task, index + 1, name, int((answers[index] == labels).sum()), len(labels))
             for index, labels in enumerate(look.labels)
@@ -75,7 +87,9 @@ class Record:
                 flips = [self.flips.get(task, {}).get(name) for task in tasks]
                 by_readout[name] = all_metrics(curves(self.history, name), flips, self.final_test_acc.get(name))
             notes += filter(None, [unresolved_dip(curves(self.history, self.readouts[0]))])
-        return {
+        measured = self.measures and self.diverged_at is None
+        measures = summarise(self.measures, self.readouts[0], self.directions, self.new_before) if measured else {}
+        summary: Summary = {
             **description,
             "status": "diverged" if self.diverged_at is not None else "collapsed" if self.collapsed_at else "complete",
             "diverged_at": self.diverged_at,
@@ -86,17 +100,23 @@ class Record:
             "seconds": {name: round(value, 3) for name, value in self.seconds.items()},
             "notes": notes,
         }
+        if measures:
+            summary["measures"] = measures
+        return summary
 
     def write(self, folder: Path) -> None:
         write_history(folder / "history.csv", self.history)
         rows = [(step, *item) for step, values in self.scalars.items() for item in values.items()]
         write_csv(folder / "scalars.csv", SCALARS, rows)
+        if self.measures:
+            write_measures(folder / "measures.csv", self.measures)
         if self.predictions:
             write_predictions(folder / "predictions.csv", self.predictions)
 
     def state_dict(self) -> dict[str, Any]:
         return {
             "history": [tuple(row) for row in self.history],
+            "measures": [tuple(row) for row in self.measures],
             "scalars": dict(self.scalars),
             "seconds": dict(self.seconds),
             "collapsed_at": self.collapsed_at,
@@ -107,6 +127,7 @@ class Record:
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self._extend(Row(*row) for row in state["history"])
+        self.measures += [Measured(*row) for row in state["measures"]]
         self.scalars.update(state["scalars"])
         self.seconds.update(state["seconds"])
         self.collapsed_at = state["collapsed_at"]

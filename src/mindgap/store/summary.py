@@ -12,6 +12,7 @@ from typing_extensions import NotRequired, TypedDict, Unpack
 from mindgap import __version__
 from mindgap.metrics.accuracy import Metrics
 from mindgap.metrics.history import Row
+from mindgap.metrics.measures import Measure
 from mindgap.store.migrations import FORMAT, check_format, upgrade_description
 from mindgap.support.errors import UserError
 
@@ -25,6 +26,16 @@ class Fingerprints(TypedDict, total=False):
     user_code: str | None
     init: str | None
     fault: str  # of the release that made the run, where that may have changed its result
+
+
+class Prompted(TypedDict):
+    """A language model's answers to one prompt."""
+
+    prompt: str
+    before: str
+    after: str
+    plain: bool  # one of mindgap's everyday questions, and not the user's
+    surprise: float  # the most that the loss of a token of `before` has risen, in nats
 
 
 class Facts(TypedDict):
@@ -48,6 +59,9 @@ class Facts(TypedDict):
     lineage: NotRequired[list[str]]
     below_best: NotRequired[list[float]]  # of an update: each earlier task's, in points, as it began
     repair: NotRequired[dict[str, Any]]
+    language: NotRequired[bool]  # this and the next two are a Watcher's
+    stopped: NotRequired[str]  # why a limit ended the run
+    prompts: NotRequired[list[Prompted]]
     looks: NotRequired[list[int]]
     defaults: NotRequired[dict[str, Any]]  # those that it began under, where they have changed since
 
@@ -79,6 +93,12 @@ class Summary(Description, Platform):
     by_readout: dict[str, Metrics]
     seconds: dict[str, float]
     notes: NotRequired[list[str]]
+    measures: NotRequired[dict[str, Measure]]
+
+
+def has_accuracy(summary: Summary) -> bool:
+    """Whether the run's targets were classes."""
+    return "measures" not in summary or summary["metrics"]["final_acc"] is not None
 
 
 def describe(**facts: Unpack[Facts]) -> Description:

@@ -22,10 +22,10 @@ METADATA_KEY = "mindgap"  # under which an exported file carries its classes and
 START_AGAIN = "Delete it to start this run again from its beginning."
 
 
-def save_tensors(path: Path, content: dict[str, Any]) -> None:
+def save_tensors(path: Path, content: dict[str, Any], private: bool = False) -> None:
     buffer = io.BytesIO()  # torch's own writer reports a full disk as a failed internal assertion
     torch.save(content, buffer)
-    with replacing(path) as partial:
+    with replacing(path, private) as partial:
         partial.write_bytes(buffer.getbuffer())
 
 

@@ -8,7 +8,8 @@ from torch import Tensor, nn
 
 from mindgap.data.examples import Examples
 from mindgap.methods.readouts import Readout, Scorer, embed
-from mindgap.models.classifier import Classifier, observing
+from mindgap.models.classifier import Classifier
+from mindgap.models.observing import observing
 from mindgap.support.errors import Diverged
 
 

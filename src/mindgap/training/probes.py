@@ -10,7 +10,8 @@ from matplotlib.figure import Figure
 from torch import Tensor
 
 from mindgap.methods.readouts import embed
-from mindgap.models.classifier import observing, unit_length
+from mindgap.models.classifier import unit_length
+from mindgap.models.observing import observing
 from mindgap.report.plots import probes as probe_figures
 from mindgap.store.record import Record
 from mindgap.support.files import write_csv

@@ -46,8 +46,7 @@ class Evidence:
     @classmethod
     def of_run(cls, folder: RunFolder, summary: Summary) -> "Evidence":
         steps = summary["steps"]
-        if len(steps) < 2 or not steps[-1]:
-            raise UserError(f"{folder.path} learned no task after another, so there is no update to check.")
+        require_update(folder, summary)
         history = folder.history()
         if not (predictions := verified_predictions(folder, history)) and wrote_predictions(summary):
             raise UserError(f"{folder / 'predictions.csv'} is missing. Copy the whole folder again.")
@@ -107,9 +106,13 @@ class Evidence:
 
     @cached_property
     def flips(self) -> list[Quantity]:
-        if not self.answers:
+        if self.answers:
+            own = self._loss("earlier tasks" if self.course else "all tasks", np.flatnonzero(self._is_earlier))
+        elif self.course and (rate := (self.course.summary["metrics"]["flips_per_switch"] or [None])[-1]) is not None:
+            rows, before, after = np.sum([(own.rows, own.before, own.after) for own in self.drops], axis=0).tolist()
+            own = Quantity("earlier tasks", share(0, rows), rows, before, after, lost=round(rate * rows / 100))
+        else:
             return []
-        own = self._loss("earlier tasks" if self.course else "all tasks", np.flatnonzero(self._is_earlier))
         return [replace(own, interval=share(own.lost, own.rows), detail=f"{own.lost:,} of {own.rows:,} rows")]
 
     @cached_property
@@ -173,6 +176,11 @@ class Evidence:
         lost, rows = len(self.flipped(members)), len(members)
         interval = paired_loss(lost, lost - before + after, rows)
         return Quantity(subject, interval, rows, None if (then == UNKNOWN).all() else before, after, members, lost)
+
+
+def require_update(folder: RunFolder, summary: Summary) -> None:
+    if len(summary["steps"]) < 2 or not summary["steps"][-1]:
+        raise UserError(f"{folder.path} learned no task after another, so there is no update to check.")
 
 
 def _as_accuracy(figure: Quantity) -> Quantity:

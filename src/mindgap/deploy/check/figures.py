@@ -11,9 +11,12 @@ from mindgap.data.pixels import to_bytes
 from mindgap.deploy.check.answers import Course
 from mindgap.deploy.check.evidence import Evidence
 from mindgap.deploy.check.limits import flag
+from mindgap.deploy.check.measures import Measures
+from mindgap.metrics.glossary import role
 from mindgap.metrics.history import LIVE, curves
 from mindgap.report.page import Picture
 from mindgap.report.plots import COLOURS, line_style, plain, tidy
+from mindgap.report.plots.measures import CAPTION, measures_figure
 from mindgap.report.plots.style import cover_letters, shortened, whole_numbers
 
 if TYPE_CHECKING:
@@ -76,6 +79,12 @@ def cost_picture(blends: "list[Blend]", best: "Blend | None") -> Picture:
     return Picture(
         _png(figure), "Dashed lines are the limits." + " The band is the share that repair takes." * bool(best)
     )
+
+
+def measures_picture(measures: Measures) -> Picture:
+    summary = measures.summary
+    lines = {role(name, summary["readout"]): [(summary, measures.rows, name)] for name in summary["by_readout"]}
+    return Picture(_png(measures_figure(lines)), CAPTION)
 
 
 def _png(figure: Figure) -> bytes:

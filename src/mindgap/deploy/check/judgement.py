@@ -9,6 +9,7 @@ import numpy as np
 
 from mindgap.deploy.check.evidence import Evidence, Quantity
 from mindgap.deploy.check.limits import KINDS, Limits, Outcome, flag, in_force, outcomes_of
+from mindgap.deploy.check.measures import Measures
 from mindgap.metrics.statistics import paired_loss, unpaired_loss
 from mindgap.support.console import listed
 
@@ -25,7 +26,7 @@ FEWEST_ROWS = 5  # of a new class, for none being right to mean that it was not 
 class Judgement:
     failures: list[str]
     doubts: list[str] = field(default_factory=list)  # where a large loss could hide, and which rows to add
-    evidence: Evidence | None = None  # a run that diverged has none
+    evidence: Evidence | None = None  # none if the run diverged, or its targets are no classes
     outcomes: list[Outcome] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
     allows_undecided: bool = False
@@ -34,6 +35,7 @@ class Judgement:
     blends: "list[Blend]" = field(default_factory=list)
     best: "Blend | None" = None  # the one that `repair` takes
     remedy: str = ""
+    measures: Measures | None = None
 
     @property
     def verdict(self) -> str:
@@ -103,8 +105,11 @@ def _doubts(evidence: Evidence, limits: dict[str, float]) -> Iterator[str]:
         ]:
             wanted = [f"{_rows_needed(drop, large) - drop.rows:,} to {drop.subject}" for drop in few]
             yield f"The rows are too few to rule out a loss of {large:g} points. Add test rows: about {listed(wanted)}."
-    if not evidence.answers and (
-        unknown := [flag(name) for name in limits if not getattr(evidence, KINDS[name].figures)]
+    has_classes = not (evidence.course and evidence.course.summary.get("language"))  # a vocabulary is none
+    if (
+        not evidence.answers
+        and has_classes
+        and (unknown := [flag(name) for name in limits if not getattr(evidence, KINDS[name].figures)])
     ):
         switches = " ".join(f"{name} off" for name in unknown)
         yield f"This run did not record each row's answers. To judge it by its tasks alone, add {switches}."

@@ -6,13 +6,18 @@ from itertools import chain, islice, zip_longest
 from pathlib import Path
 
 from mindgap.deploy.check.evidence import Evidence, Quantity
-from mindgap.deploy.check.figures import cost_picture, dip_picture, thumbnail
+from mindgap.deploy.check.figures import cost_picture, dip_picture, measures_picture, thumbnail
 from mindgap.deploy.check.judgement import Judgement
 from mindgap.deploy.check.limits import KINDS, flag
+from mindgap.deploy.check.measures import FLAG
+from mindgap.metrics.measures import KL
 from mindgap.report import render
+from mindgap.report.measures import HEADINGS, NOTE, answers_table, figures_of
 from mindgap.report.page import Bullets, Card, Gallery, Page, Paragraph, Table, Title, Verdict
+from mindgap.report.table import significant
 from mindgap.store.folder import CHECKS, RunFolder
 from mindgap.store.migrations import FORMAT
+from mindgap.support.console import listed
 from mindgap.support.errors import UserError
 from mindgap.support.files import write_json
 
@@ -41,13 +46,16 @@ def write_pages(judgement: Judgement, folder: Path) -> None:
 
 def show(judgement: Judgement) -> None:
     limits = [f"{limit}: {value} for {where}: {state}" for limit, state, value, where, _ in _limits(judgement).body]
-    render.show([_verdict(judgement), Bullets(limits), *_paragraphs(judgement), *costs(judgement)])
+    measures = [_measures(judgement)] if (own := judgement.measures) and (own.lead or own.limits) else []
+    render.show([_verdict(judgement), Bullets(limits), *_paragraphs(judgement), *measures, *costs(judgement)])
 
 
 def _page(judgement: Judgement) -> Page:
     opening: Page = [Title("mindgap check"), _verdict(judgement), *_paragraphs(judgement)]
+    if (measures := judgement.measures) and measures.rows and measures.by_name:
+        opening = [*opening, *[measures_picture(measures)] * (measures.lead or bool(measures.limits))]
     if (evidence := judgement.evidence) is None:
-        return opening
+        return [*opening, *_tables(judgement, PAGE_ROWS)]
     pictures = [cost_picture(judgement.blends, judgement.best)] if judgement.blends else []
     pictures += [dip_picture(evidence, evidence.course)] if evidence.course else []
     return [*opening, *pictures, *_tables(judgement, PAGE_ROWS), *_flips(judgement, evidence)]
@@ -60,6 +68,13 @@ def _verdict(judgement: Judgement) -> Verdict:
         if classes := [f"{own.subject} {own.interval.value:.2f}% of {own.rows:,} rows" for own in evidence.new_classes]:
             points.append(f"New classes: {'; '.join(classes)}.")
         points += [f"{own.subject.capitalize()}: {_change(own)}." for own in evidence.flips]
+    if (measures := judgement.measures) and measures.lead:
+        changes = ((name, own["before"][-1], own["final"][-1]) for name, own in measures.by_name.items() if name != KL)
+        parts = [
+            f"{name} {f'from {significant(then)} to ' * (then is not None)}{significant(now)}"
+            for name, then, now in changes
+        ]
+        points.insert(0, f"The new task: {listed(parts, 4)}.")
     status = {"PASSED": "passed", "FAILED": "failed", "UNDECIDED": "undecided"}[judgement.verdict]
     return Verdict("", judgement.headline, points, judgement.doubts * bool(judgement.failures), status=status)  # type: ignore[arg-type]
 
@@ -83,10 +98,22 @@ def _with_interval(figure: Quantity) -> str:
 
 
 def _tables(judgement: Judgement, most: int) -> list[Table]:
-    if (evidence := judgement.evidence) is None:
-        return []
-    tables = [_limits(judgement), *costs(judgement), *_sources(judgement, most), _classes(evidence, most)]
-    return [table for table in (*tables, _tasks(evidence, most)) if table.rows]
+    prompts = judgement.measures.summary.get("prompts", []) if judgement.measures else []
+    tables = [_limits(judgement), _measures(judgement), answers_table(prompts if most == PAGE_ROWS else prompts[:most])]
+    if evidence := judgement.evidence:
+        tables += [*costs(judgement), *_sources(judgement, most), _classes(evidence, most), _tasks(evidence, most)]
+    return [table for table in tables if table.rows]
+
+
+def _measures(judgement: Judgement) -> Table:
+    rows = []
+    for name, own in (measures.by_name if (measures := judgement.measures) else {}).items():
+        assert measures
+        limit = measures.limits.get(name)
+        verdict = "no limit" if limit is None else "holds" if measures.holds(name) else "fails"
+        figures = {HEADINGS[key].capitalize(): significant(value) for key, value in figures_of(own).items()}
+        rows.append({"Measure": name, "Limit": significant(limit), "Verdict": verdict} | figures)
+    return Table("Measures", rows, f"{NOTE} {FLAG} limits the final one.", words=["Verdict"])
 
 
 def _limits(judgement: Judgement) -> Table:
@@ -211,6 +238,15 @@ def _as_data(judgement: Judgement) -> dict[str, object]:
         "passed": not judgement.exit_code,
         "headline": judgement.headline,
         "limits": limits(judgement),
+        "measures": {
+            name: {
+                **own,
+                "limit": measures.limits.get(name),
+                "passed": name not in measures.limits or measures.holds(name),
+            }
+            for measures in filter(None, [judgement.measures])
+            for name, own in measures.by_name.items()
+        },
         "doubts": judgement.doubts,
         "figures": evidence and {kind: list(map(figure, getattr(evidence, kind))) for kind in kinds},
         "explanation": judgement.explanation and asdict(judgement.explanation),

@@ -4,22 +4,36 @@ import os
 import shlex
 from pathlib import Path
 
-from mindgap.deploy.check.evidence import Evidence
+from mindgap.deploy.check.evidence import Evidence, require_update
 from mindgap.deploy.check.judgement import Judgement, judge
-from mindgap.deploy.check.limits import Limits, as_flags
+from mindgap.deploy.check.limits import Limits, as_flags, flag
+from mindgap.deploy.check.measures import FLAG, MeasureLimits, Measures
 from mindgap.store.folder import RunFolder
 from mindgap.store.kept import read_kept
 from mindgap.store.migrations import switch_file
-from mindgap.store.summary import Summary
+from mindgap.store.summary import Summary, has_accuracy
 from mindgap.support.errors import UserError
 
 
-def check(run: Path, limits: Limits, explain: bool = True, trust: bool = False) -> Judgement:
+def check(
+    run: Path, limits: Limits, explain: bool = True, trust: bool = False, measure_limits: MeasureLimits | None = None
+) -> Judgement:
     folder = RunFolder(run)
     summary = folder.finished()
     if summary["status"] == "diverged":
         return Judgement([f"the update diverged at step {summary['diverged_at']}"])
-    judgement = judge(Evidence.of_run(folder, summary), limits)
+    require_update(folder, summary)
+    if has_accuracy(summary):
+        judgement = judge(Evidence.of_run(folder, summary), limits)
+    elif given := [name for name, limit in limits.items() if limit is not None]:
+        raise UserError(f"{flag(given[0])} cannot be evaluated: this run's targets are no classes. Use {FLAG}.")
+    else:
+        judgement = Judgement([])
+    judgement.measures = measures = Measures.of(summary, measure_limits or {}, folder.measures())
+    judgement.failures += measures.failures()
+    judgement.doubts += measures.doubts()
+    if "stopped" in summary:
+        judgement.failures.insert(0, "a limit stopped the run")
     judgement.notes += summary.get("notes", ())
     if summary["status"] == "collapsed":
         judgement.failures.insert(

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from mindgap.methods.readouts import embed
-from mindgap.models.classifier import observing
+from mindgap.models.observing import observing
 from mindgap.run.load import load_run
 from mindgap.store.kept import Kept, Rows
 from mindgap.store.migrations import check_format, switch_file

@@ -2,8 +2,6 @@
 
 V holds the leading eigenvectors of ZᵀZ, and λ their eigenvalues as multiples of the mean one."""
 
-from typing import Any
-
 import torch
 from torch import Tensor, nn
 
@@ -53,9 +51,14 @@ class Sketch:
         return product(vectors.mT, rows) if wide else vectors.mT * values.clamp(min=0).sqrt()[..., None]
 
 
-def damp(layer: Any, before: Tensor, factor: Tensor, gain: float) -> None:
-    """Turn the change Δ that the layer's weight has just had into gain · ΔP."""
-    weight, before = (layer.weight.T, before.T) if _is_transposed(layer) else (layer.weight, before)
+def damps_rows_apart(layer: nn.Module) -> bool:
+    """Whether any of its weight's rows can be damped without the others."""
+    return not _is_transposed(layer) and groups(layer) == 1
+
+
+def damp(layer: nn.Module, weight: Tensor, before: Tensor, factor: Tensor, gain: float) -> None:
+    """Turn the change Δ that the layer's `weight` has just had into gain · ΔP."""
+    weight, before = (weight.T, before.T) if _is_transposed(layer) else (weight, before)
     if weight.ndim > 2 and not weight.is_contiguous():  # channels last: reordering F is cheaper than reordering Δ
         factor = factor.unflatten(2, weight.shape[1:]).movedim(2, -1).flatten(2)
         weight, before = weight.movedim(1, -1), before.movedim(1, -1)

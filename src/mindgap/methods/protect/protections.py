@@ -1,19 +1,15 @@
 """The protections' settings, and their means besides LPR: frozen statistics, distillation and the step limit."""
 
 import math
-from collections.abc import Callable, Sequence
-from dataclasses import asdict, dataclass
+from collections.abc import Callable
+from dataclasses import asdict, dataclass, replace
 from functools import partial
-from typing import NamedTuple
 
-import torch
-from torch import Tensor, nn
+from torch import nn
 from torch.nn.modules.batchnorm import _BatchNorm
 
-from mindgap.models.classifier import MASKED
 from mindgap.support.errors import UserError
 
-KEPT_CLASSES = 32  # so that a language model's logits fit in memory
 MEASURE_EVERY = 32  # and after 1, 2, 4, 8 and 16 updates, while the optimizer's moments settle
 MAX_TRIES = 8
 
@@ -23,7 +19,7 @@ class Protections:
     """0 turns one off. conf/protect/ has a file for each."""
 
     frozen_statistics: bool = False
-    distillation: float = 0.0  # the weight of the squared distance from the deployed model's logits
+    distillation: float = 0.0  # the weight of the distance from the deployed model's outputs
     rank: int = 0  # of LPR on the update
     omega: float = 1.0
     gain: float = 1.0  # on the update of the layers that LPR damps
@@ -39,6 +35,8 @@ class Protections:
 
 
 ALL = Protections(frozen_statistics=True, distillation=0.3, rank=64, gain=4.0, new_class_gain=8.0, max_move=0.05)
+FOR_LANGUAGE = Protections(frozen_statistics=True, distillation=1.0, rank=64, max_move=0.0)
+FOR_VALUES = replace(ALL, distillation=0.0)  # the unit of a user's loss is not known
 
 
 def freeze_statistics(model: nn.Module) -> None:
@@ -61,36 +59,6 @@ def thaw_statistics(model: nn.Module) -> None:
 
 def _stay_in_eval(layer: nn.Module, mode: bool = True) -> nn.Module:
     return nn.Module.train(layer, False)
-
-
-class Logits(NamedTuple):
-    """The highest logits of M rows or tokens, and their classes. Both are (M, k)."""
-
-    values: Tensor
-    classes: Tensor
-
-    @classmethod
-    def highest(cls, scores: Tensor) -> "Logits":
-        return cls(*scores.float().topk(min(KEPT_CLASSES, scores.shape[1]), dim=1))
-
-    @classmethod
-    def joined(cls, parts: Sequence[Sequence[Tensor]]) -> "Logits":
-        return cls(*(torch.cat(column) for column in zip(*parts, strict=True)))
-
-    def distance(self, scores: Tensor) -> Tensor:
-        """The mean squared difference from (M, classes) `scores`, short of a shift of all of a row's logits."""
-        values, classes = (own.to(scores.device) for own in self)
-        return _variance(scores.gather(1, classes).float() - values, values > MASKED / 2)
-
-    def spread(self) -> Tensor:
-        """The mean variance of a row's logits."""
-        return _variance(self.values, self.values > MASKED / 2)
-
-
-def _variance(values: Tensor, counted: Tensor) -> Tensor:
-    values = values.where(counted, 0)
-    centred = values - values.sum(dim=1, keepdim=True) / counted.sum(dim=1, keepdim=True).clamp(min=1)
-    return (centred * counted).square().sum() / counted.sum().clamp(min=1)
 
 
 @dataclass

@@ -1,6 +1,5 @@
 """The protections at work on one model and its optimizer."""
 
-import math
 from collections.abc import Iterable
 from dataclasses import asdict
 from functools import partial
@@ -12,11 +11,17 @@ from torch.optim import Optimizer
 from typing_extensions import TypedDict
 
 from mindgap.methods.calls import IGNORED, ModelBatch, Scoring, device_of, inspecting, overflowed
-from mindgap.methods.lpr.low_rank import damp, dampable_layers
-from mindgap.methods.protect.protections import Logits, Protections, StepLimit, freeze_statistics, thaw_statistics
+from mindgap.methods.lpr.low_rank import damp, dampable_layers, damps_rows_apart
+from mindgap.methods.protect.editing import editing
+from mindgap.methods.protect.outputs import Logits, Outputs
+from mindgap.methods.protect.protections import Protections, StepLimit, freeze_statistics, thaw_statistics
 from mindgap.methods.protect.survey import MemorySurvey, survey_memory
 from mindgap.methods.steps import StepHooks
+from mindgap.models.observing import Weights, borrowing
+from mindgap.models.shards import local
+from mindgap.support.errors import UserError
 
+RESOLUTION = 1e-6  # an update below this share of the weights is lost in their rounding
 WITH_NEW_CLASSES = 5  # times the distillation, because new classes compete for the old rows
 
 
@@ -32,20 +37,28 @@ class Protector:
         self, model: nn.Module, optimizer: Optimizer, protections: Protections, scoring: Scoring, scale: float = 1.0
     ) -> None:
         self.model, self.protections, self.scoring, self.scale = model, protections, scoring, scale
+        self.kind: type[Outputs] = Logits
         self._before: dict[Tensor, Tensor] = {}
         before, after = partial(self._before_step, optimizer), partial(self._after_step, optimizer)
         self._hooks = StepHooks(optimizer, before=before, after=after)
         self.start_task([], 0, model)
 
     def start_task(
-        self, memory: Iterable[ModelBatch], rows: int, deployed: nn.Module, absent: Tensor | None = None
+        self,
+        memory: Iterable[ModelBatch],
+        rows: int,
+        deployed: nn.Module,
+        absent: Tensor | None = None,
+        weights: Weights | None = None,
     ) -> None:
-        """`memory` gives its `rows` rows in a random order. `deployed` is the model, or its averaged copy.
+        """`memory` gives its `rows` rows in a random order. `deployed` is the model or its averaged copy, and runs
+        with these `weights`.
 
         `absent` marks the classes that it knows, and of which no row will come."""
         names = dampable_layers(self.model) if self.protections.rank else {}
         layers = {name: deployed.get_submodule(name) for name in names}
-        survey = survey_memory(deployed, memory, rows, layers, self.scoring, self.protections)
+        with borrowing(deployed, weights):
+            survey = survey_memory(deployed, memory, rows, layers, self.scoring, self.protections, self.kind)
         if absent is not None and absent.any() and survey["probe"]:
             survey["absent_classes"] = absent
             survey["new_classes"] = None if survey["new_classes"] is None else survey["new_classes"] & ~absent
@@ -57,7 +70,7 @@ class Protector:
 
     def distillation(self, scores: Tensor, rows: Iterable[int]) -> Tensor:
         """The loss of the (M, classes) scores of these rows of the memory."""
-        deployed = Logits.joined([self._logits[row] for row in rows])
+        deployed = self.kind.joined([self._logits[row] for row in rows])
         weight = self.protections.distillation * (1 if self._survey["new_classes"] is None else WITH_NEW_CLASSES)
         return weight * self.scale**2 * deployed.distance(scores)
 
@@ -76,12 +89,20 @@ class Protector:
         thaw_statistics(self.model)
         self._hooks.remove()
 
+    def agree(self, measured: float) -> float:
+        """The value that every process goes by."""
+        return measured
+
+    def probe_scores(self, probe: ModelBatch) -> tuple[Tensor, Tensor]:
+        return self.scoring(self.model, probe)
+
     @torch.no_grad()
     def _before_step(self, optimizer: Optimizer) -> None:
         if self._probe and (self._factors or self.limit.max_move) and not overflowed(optimizer):
+            self._reference = self.kind.of(self._probe_outputs()) if self.limit.is_due else None
+            damped = {self.model.get_submodule(name).weight for name in self._factors}
             trained = (p for group in optimizer.param_groups for p in group["params"] if p.requires_grad)
-            self._reference = Logits.highest(self._probe_logits()) if self.limit.is_due else None
-            self._before = {parameter: parameter.clone() for parameter in trained}
+            self._before = {p: p.clone() for p in trained if self.limit.max_move or p in damped}
 
     @torch.no_grad()
     def _after_step(self, optimizer: Optimizer) -> None:
@@ -89,28 +110,48 @@ class Protector:
         if not before:
             return
         with torch.autocast(device_of(self.model).type, enabled=False):
-            for name, factor in self._factors.items():
-                layer: Any = self.model.get_submodule(name)
-                if layer.weight in before:
-                    self._factors[name] = factor = factor.to(layer.weight.device)
-                    damp(layer, before[layer.weight], factor, self.protections.gain)
-                    if name == self._survey["head"] and (new := self._survey["new_classes"]) is not None:
-                        further = (self.protections.new_class_gain - 1) * new.to(layer.weight)
-                        layer.weight.lerp_(before[layer.weight], -further[:, None])
+            for name in self._factors:
+                if (weight := self.model.get_submodule(name).weight) in before:
+                    self._damp(name, before[weight])  # type: ignore[index]
 
         def shrink(share: float) -> None:
-            for parameter, old in before.items():
-                parameter.lerp_(old, 1 - share)
+            for place, (parameter, old) in enumerate(before.items()):
+                with editing(parameter, old, seed=(self.limit.updates, place, share)) as (now, then):
+                    now.lerp_(then, 1 - share)
 
         rate = max(1.0 if group.get("lr") is None else float(group["lr"]) for group in optimizer.param_groups)
-        self.limit.apply(rate, shrink, partial(self._move_from, self._reference) if self._reference else None)
+        if not self._reference:
+            return self.limit.apply(rate, shrink, None)
+        asked = self.agree(_relative_change(before))
+        self.limit.apply(rate, shrink, partial(self._move_from, self._reference))
+        if self.limit.kept < 0.01 and 0 < asked * self.limit.allowed_rate < RESOLUTION * rate:
+            raise UserError(
+                f"max_move={self.limit.max_move:g} keeps only {self.limit.kept:.1g} of each update, too little to learn "
+                "from. The model's outputs jump at the smallest change of its weights. Raise max_move, or set it to 0."
+            )
 
-    def _move_from(self, reference: Logits) -> float:
-        # The floor lets a model that is still unsure of everything learn.
-        return math.sqrt(float(reference.distance(self._probe_logits()) / reference.spread().clamp(min=1)))
+    def _damp(self, name: str, before: Tensor) -> None:
+        layer: Any = self.model.get_submodule(name)
+        new = self._survey["new_classes"] if name == self._survey["head"] else None
+        self._factors[name] = factor = self._factors[name].to(before.device)
+        apart = damps_rows_apart(layer) and new is None
+        with editing(layer.weight, before, seed=(self.limit.updates, name), rows_apart=apart) as (now, then):
+            if now.numel():
+                damp(layer, now, then, factor, self.protections.gain)
+            if new is not None:
+                now.lerp_(then, -((self.protections.new_class_gain - 1) * new.to(now))[:, None])
 
-    def _probe_logits(self) -> Tensor:
+    def _move_from(self, reference: Outputs) -> float:
+        return self.agree(reference.move(self._probe_outputs()))
+
+    def _probe_outputs(self) -> Tensor:
         assert self._probe
         with inspecting(self.model):
-            scores, labels = self.scoring(self.model, self._probe.to(device_of(self.model)))
+            scores, labels = self.probe_scores(self._probe.to(device_of(self.model)))
         return self.scale * scores[labels != IGNORED].float()
+
+
+def _relative_change(before: dict[Tensor, Tensor]) -> float:
+    norms = [(local(now).sub(local(old)).float().norm(), local(old).float().norm()) for now, old in before.items()]
+    change, size = torch.tensor(norms).norm(dim=0)
+    return float(change / size)

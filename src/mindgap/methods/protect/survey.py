@@ -13,7 +13,8 @@ from typing_extensions import NotRequired, TypedDict
 from mindgap.methods.calls import IGNORED, ModelBatch, Scoring, device_of, read_memory
 from mindgap.methods.lpr.layers import sampled_rows
 from mindgap.methods.lpr.low_rank import Sketch
-from mindgap.methods.protect.protections import Logits, Protections
+from mindgap.methods.protect.outputs import Logits, Outputs
+from mindgap.methods.protect.protections import Protections
 from mindgap.support.errors import Diverged, UserError
 
 SKETCHED_ROWS = 1024  # of each layer's Z
@@ -23,7 +24,7 @@ MAX_LONE_SHARE = 0.05
 
 class MemorySurvey(TypedDict):
     factors: dict[str, Tensor]  # by layer: F, with P = I − FᵀF
-    logits: list[Tensor]  # the fields of one `Logits`
+    logits: list[Tensor]  # the fields of one `Outputs`
     counts: list[int]  # for each row of the memory, how many rows of `logits` it has
     new_classes: Tensor | None  # which classes are new, if any is
     absent_classes: NotRequired[Tensor]  # which classes the model knows and no row has, if there are any
@@ -38,10 +39,11 @@ def survey_memory(
     layers: Mapping[str, nn.Module],
     scoring: Scoring,
     protections: Protections,
+    kind: type[Outputs],
 ) -> MemorySurvey:
     survey = MemorySurvey(factors={}, logits=[], counts=[], new_classes=None, head=None, probe=None)
     sketches, generator = {name: Sketch(protections.rank) for name in layers}, torch.Generator().manual_seed(0)
-    device, logits, seen = device_of(deployed), list[Logits](), Counter[int]()
+    device, logits, seen = device_of(deployed), list[Outputs](), Counter[int]()
     positions = classes = 0
     mixed = torch.amp.is_autocast_available(device.type) and torch.is_autocast_enabled(device.type)
 
@@ -51,12 +53,12 @@ def survey_memory(
         with torch.autocast(device.type, cache_enabled=False) if mixed else nullcontext():
             scores, labels = scoring(deployed, batch.to(device))
         kept, (_, positions, classes) = labels != IGNORED, scores.shape
-        logits.append(Logits.highest(scores[kept]))
+        logits.append(kind.of(scores[kept]))
         survey["counts"] += kept.sum(dim=1).tolist()
         seen.update(labels[kept].tolist())
         if not survey["probe"] and kept.any():
-            probe = batch[kept.any(dim=1).nonzero()[:PROBE_ROWS, 0].cpu()]
-            survey["probe"] = probe.args, dict(probe.kwargs), probe.labels
+            probe = batch[kept.any(dim=1).nonzero()[:PROBE_ROWS, 0].cpu()] if batch.divisible else batch
+            survey["probe"] = probe.fields()
 
     def collect(name: str, inputs: Tensor, batch: ModelBatch) -> None:
         mask = batch.kwargs.get("attention_mask")
@@ -70,14 +72,18 @@ def survey_memory(
         return survey
     with torch.autocast(device.type, enabled=False):
         survey["factors"] = {name: own.factor(protections.omega) for name, own in sketches.items() if own.blocks}
-    survey["logits"] = list(Logits.joined(logits))
+    if layers and not survey["factors"]:
+        raise UserError(
+            "The model's forward pass calls none of its trainable layers, so none can be damped. Set rank=0."
+        )
+    survey["logits"] = list(kind.joined(logits))
     if outside := [label for label in seen if not 0 <= label < classes]:
         raise UserError(f"The memory has the label {outside[0]}, but the model scores {classes} classes.")
     if not survey["logits"][0][:, 0].isfinite().all():
         raise Diverged("the model's output on the memory")
     weights = {name: deployed.get_parameter(f"{name}.weight".lstrip(".")) for name in survey["factors"]}
     survey["head"] = next((name for name in reversed(weights) if weights[name].shape[:-1] == (classes,)), None)
-    if positions == 1 and len(seen) < classes and _has_every_old_class(seen):
+    if kind is Logits and positions == 1 and len(seen) < classes and _has_every_old_class(seen):
         survey["new_classes"] = torch.tensor([label not in seen for label in range(classes)], device=device)
     return survey
 

@@ -1,6 +1,7 @@
 """The style that all figures share, and a run's own figure."""
 
 from mindgap.report.plots.accuracy import accuracy_figure
+from mindgap.report.plots.measures import measures_figure
 from mindgap.report.plots.style import COLOURS, line_style, plain, save, tidy
 
-__all__ = ["COLOURS", "accuracy_figure", "line_style", "plain", "save", "tidy"]
+__all__ = ["COLOURS", "accuracy_figure", "line_style", "measures_figure", "plain", "save", "tidy"]

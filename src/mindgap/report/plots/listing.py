@@ -8,10 +8,12 @@ from matplotlib.figure import Figure
 
 from mindgap.metrics.glossary import in_words, terms
 from mindgap.report.contents import Report, Subject
-from mindgap.report.grouping import Block, sortable
+from mindgap.report.grouping import Block, Setting, sortable
 from mindgap.report.papers.tables import omega_grid
 from mindgap.report.plots.details import curves_figure, grid_cell, heat_maps, recovery_figure
 from mindgap.report.plots.leading import drop_figure, timeline_figure, trade_off_figure
+from mindgap.report.plots.measures import CAPTION, Run, measures_figure
+from mindgap.report.plots.style import COLOURS
 from mindgap.report.ranking import featured, leaders
 from mindgap.report.significance import baselines
 
@@ -50,8 +52,15 @@ def figures(report: Report) -> Iterator[Plot]:
             yield Plot(block, name, caption, figure)
 
 
+def _measured(settings: list[Setting]) -> dict[str, list[Run]]:
+    lines = {s.label: [(run.summary, run.measures, s.readout) for run in s.complete if run.measures] for s in settings}
+    return {label: runs for label, runs in lines.items() if runs}
+
+
 def _of_block(block: Block, baseline: str | None) -> Iterator[tuple[str, str, Figure]]:
     shown = featured(block, baseline)
+    if lines := _measured(shown if block.has_accuracy and shown else block.main[: len(COLOURS)]):
+        yield "measures", f"{CAPTION} Lines are means over seeds.", measures_figure(lines)
     if any(setting.curves() for setting in shown):
         yield "drop", _CAPTIONS["drop"], drop_figure(shown)
     settings = [setting for setting in block.settings if setting.complete]

@@ -1,0 +1,85 @@
+"""What a report says of measures other than accuracy, and of a language model's answers."""
+
+from collections.abc import Sequence
+
+import pandas as pd
+
+from mindgap.metrics.measures import KL, PERPLEXITY, Measure
+from mindgap.metrics.statistics import Estimate, estimate
+from mindgap.report.grouping import Block, Setting
+from mindgap.report.overview import identity
+from mindgap.report.page import Table
+from mindgap.report.table import ReportTable, columns, significant
+from mindgap.store.summary import Prompted
+
+NOTE = "A drop is a change for the worse on an earlier task, in the measure's own unit. A negative one is a gain."
+HEADINGS = {
+    "worst_drop": "worst drop",
+    "final_drop": "final drop",
+    "new_before": "new task before",
+    "new_after": "new task after",
+}
+
+
+def figures_of(measure: Measure) -> dict[str, float | None]:
+    drops = {"worst_drop": measure["worst_drop"], "final_drop": measure["final_drop"]}
+    return drops | {"new_before": measure["before"][-1], "new_after": measure["final"][-1]}
+
+
+def estimates(setting: Setting, spread: str = "sd") -> dict[str, dict[str, Estimate]]:
+    """By measure, over the seeds."""
+    by_run = [run.summary.get("measures", {}) for run in setting.complete]
+    found = {}
+    for name in dict.fromkeys(name for own in by_run for name in own):
+        seeds = [figures_of(own[name]) for own in by_run if name in own]
+        found[name] = {key: estimate([v for own in seeds if (v := own[key]) is not None], spread) for key in HEADINGS}
+    return found
+
+
+def measures_table(block: Block, spread: str) -> ReportTable:
+    rows, text = [], []
+    for setting in block.main:
+        for name, values in estimates(setting, spread).items():
+            numbers = {key: value for stem, own in values.items() for key, value in columns(stem, own, spread).items()}
+            rows.append(identity(block, setting) | {"measure": name} | numbers)
+            text.append(
+                {"setting": setting.label, "measure": name} | {HEADINGS[key]: _cell(own) for key, own in values.items()}
+            )
+    note = f"{NOTE} Mean ± {spread.upper()} over the seeds that completed."
+    return ReportTable(
+        "measures", pd.DataFrame(rows), Table(f"Measures on {block.title}", text, note, words=["measure"])
+    )
+
+
+def _cell(value: Estimate) -> str:
+    return significant(value.mean) + (f" ± {significant(value.spread)}" if value.n > 1 else "")
+
+
+def in_sentences(settings: Sequence[Setting]) -> list[str]:
+    """One for each setting, about its first measure."""
+    sentences = []
+    for setting in settings:
+        for name, values in [item for item in estimates(setting).items() if item[0] not in (KL, PERPLEXITY)][:1]:
+            worst, final, before, after = (significant(values[key].mean) for key in HEADINGS)
+            drops = f"earlier tasks' {name} drops by {worst} at worst and by {final} at the end, and "
+            start = f"goes from {before} to" if values["new_before"].n else "ends at"
+            sentences.append(
+                f"With {setting.label}, {drops * bool(values['worst_drop'].n)}the last task's {name} {start} {after}."
+            )
+    return sentences
+
+
+def answers_table(prompts: Sequence[Prompted], title: str = "Answers before and after") -> Table:
+    rows = [
+        {"Prompt": own["prompt"], "Before": own["before"] or "(nothing)", "After": own["after"] or "(nothing)"}
+        for own in prompts
+    ]
+    return Table(title, rows, "The likeliest token each time, up to 48 tokens.", words=["Before", "After"], wraps=True)
+
+
+def answers_tables(block: Block) -> list[Table]:
+    """Of each setting's first seed."""
+    firsts = ((setting, setting.runs[0].summary.get("prompts")) for setting in block.main)
+    return [
+        answers_table(prompts, f"Answers before and after {setting.label}") for setting, prompts in firsts if prompts
+    ]
