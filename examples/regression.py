@@ -52,6 +52,4 @@ for name in ("plain", "stabilized"):
         watcher.step()
     watcher.end_task()
     mse = watcher.summary["measures"]["mse"]
-    print(
-        f"{name}: the old task's MSE rises by {mse['worst_drop']:.2f} at worst; the new task's ends at {mse['final'][1]:.2f}"
-    )
+    print(f"{name}: the old MSE rises by {mse['worst_drop']:.2f} at worst; the new one ends at {mse['final'][1]:.2f}")

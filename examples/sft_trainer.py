@@ -48,6 +48,4 @@ for name, memory in (("plain", None), ("stabilized", "self")):
     watch = mindgap.TrainerWatcher(tests, f"outputs/sft/{name}", **options)
     train(copy.deepcopy(deployed), [row for row in sums if row not in tests["sums"]], 40, rate, watch)
     loss = watch.watcher.summary["measures"]["loss"]
-    print(
-        f"{name}: the general loss rises by {loss['worst_drop']:.2f} at worst; that on sums ends at {loss['final'][1]:.2f}"
-    )
+    print(f"{name}: general loss up by {loss['worst_drop']:.2f} at worst; sums end at {loss['final'][1]:.2f}")

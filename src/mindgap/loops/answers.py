@@ -1,7 +1,7 @@
-"""What models answered on one test set. Only answers and sums are kept, so memory holds no more than a batch's scores."""
+"""What models answered on one test set. Only answers and sums are kept, and never more than a batch's scores."""
 
 import math
-from collections import Counter
+from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -23,7 +23,7 @@ class Piece:
     rows: int
     labels: np.ndarray = field(default_factory=lambda: _NONE)  # of the rows or tokens that are scored
     predicted: dict[str, np.ndarray] = field(default_factory=dict)  # by read-out
-    sums: Counter[tuple[str, str]] = field(default_factory=Counter)  # by read-out and measure, over those or the rows
+    sums: dict[tuple[str, str], float] = field(default_factory=lambda: defaultdict(float))  # by read-out and measure
     scored: np.ndarray = field(default_factory=lambda: _NONE)  # how many labels each row has
     keys: np.ndarray = field(default_factory=lambda: _NONE)  # of the rows
     ramp: float | None = None

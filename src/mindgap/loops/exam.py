@@ -58,7 +58,7 @@ class Caller:
             return returned
 
     def classes(self, network: Network, batch: ModelBatch) -> tuple[Tensor, Tensor, Sequence[Any]]:
-        """(N, positions, classes) logits and (N, positions) labels; and the outputs and targets that they come from."""
+        """(N, positions, classes) logits, (N, positions) labels, and the outputs and targets behind them."""
         with inspecting(network.module, weights=network.weights):
             given = self.outputs_and_targets(network.module, batch)
         if len(given) != 2 or not all(isinstance(own, Tensor) for own in given) or not given[0].is_floating_point():

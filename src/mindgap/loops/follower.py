@@ -63,7 +63,8 @@ class Follower(Host):
             memory is None or self._samples or (isinstance(memory, list | tuple) and len(memory) in (tasks - 1, tasks))
         ):
             raise UserError(f"memory: give a list of {tasks - 1}, with rows of each task but the last; or '{SELF}'.")
-        self._options = ({} if memory is None else {"name": "stabilized"}) | options | {"task_names": names or None}
+        self._options: dict[str, Any] = options | {"task_names": names or None}
+        self._options.setdefault("name", "custom" if memory is None else "stabilized")
         self._folder, self._memory, self._settings = folder, memory, dict(stabilizer or {})
         self._test_sets: list[Any] = []
         self._stabilizer: Stabilizer | None = None
@@ -74,7 +75,9 @@ class Follower(Host):
     @property
     def served(self) -> nn.Module | None:
         """The module to predict with, once training has begun."""
-        return self.watcher and (self.watcher.model if self.watcher.served is None else self.watcher.served)
+        if self.watcher is None:
+            return None
+        return self.watcher.model if self.watcher.served is None else self.watcher.served
 
     def _as_batches(self, source: Any, for_training: bool) -> Any:
         """In the form that the trainer's own rows have when they reach the model."""

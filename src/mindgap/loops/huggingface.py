@@ -45,7 +45,7 @@ class TrainerWatcher(Follower, TrainerCallback):
             saved = load_tensors(path)
             if not torch.allclose(saved["sums"], _sums(model), rtol=1e-9):
                 raise UserError(
-                    f"The trainer has not loaded all the weights of {checkpoint}, so this is not the run that was saved. "
+                    f"The trainer has not loaded all the weights of {checkpoint}, so this is another run. "
                     "Load the model from there with from_pretrained, and then resume."
                 )
         self._options.setdefault("tokenizer", others.get("processing_class"))

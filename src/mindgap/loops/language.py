@@ -52,7 +52,7 @@ def sample_memory(
     return [writer.batch(written[start : start + BATCH_ROWS]) for start in range(0, rows, BATCH_ROWS)]
 
 
-def writing_part(model: nn.Module) -> nn.Module | None:
+def writing_part(model: nn.Module) -> Any:
     """The model, or the language model in a wrapper such as a LightningModule."""
     parts = (part for part in unwrapped(model).modules() if hasattr(part, "generate"))
     return next((part for part in parts if getattr(part, "generation_config", None) is not None), None)
@@ -62,7 +62,7 @@ class Writer:
     """Draws each token with the `generator`, or else takes the likeliest. Use it while `inspecting` the model."""
 
     def __init__(self, model: nn.Module, tokenizer: Any, generator: torch.Generator | None = None) -> None:
-        self.model: Any = writing_part(model)
+        self.model = writing_part(model)
         if self.model is None:
             raise UserError(f"A {type(model).__name__} writes no text. It has to be or hold a model with `generate`.")
         if not hasattr(tokenizer := getattr(tokenizer, "tokenizer", tokenizer), "decode"):  # a processor holds one

@@ -30,10 +30,10 @@ class WatcherCallback(Follower, Callback):
 
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
         """After the callbacks that may change the weights, and before those that save them."""
-        callbacks = trainer.callbacks  # type: ignore[attr-defined]
-        trainer.callbacks = sorted(
-            callbacks, key=lambda own: (isinstance(own, Checkpoint), isinstance(own, WatcherCallback))
-        )  # type: ignore[attr-defined]
+        order = sorted(
+            _callbacks(trainer), key=lambda own: (isinstance(own, Checkpoint), isinstance(own, WatcherCallback))
+        )
+        trainer.callbacks = order  # type: ignore[attr-defined]
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         several_fits = len(self._given) > len(self._switches) + 1
@@ -92,7 +92,7 @@ class WatcherCallback(Follower, Callback):
         self._saved = checkpoint.get(KEY, {}).get(self._place_in(trainer), {}) if checkpoint["global_step"] else None
 
     def _place_in(self, trainer: Trainer) -> int:
-        return [own for own in trainer.callbacks if isinstance(own, WatcherCallback)].index(self)  # type: ignore[attr-defined]
+        return [own for own in _callbacks(trainer) if isinstance(own, WatcherCallback)].index(self)
 
     @contextmanager
     def evaluating(self) -> Iterator[None]:
@@ -100,7 +100,7 @@ class WatcherCallback(Follower, Callback):
         hooks that end one, which would expect its results."""
         trainer, module = self._trainer, self._trainer.lightning_module
         timers = ProgressBar | ThroughputMonitor | Timer | WatcherCallback
-        callbacks = [own for own in trainer.callbacks if not isinstance(own, timers)]  # type: ignore[attr-defined]
+        callbacks = [own for own in _callbacks(trainer) if not isinstance(own, timers)]
         groups = [group for optimizer in trainer.optimizers for group in optimizer.param_groups]
         with torch.no_grad(), restoring(module, [*callbacks, *trainer.optimizers, *groups, trainer.state]) as writes:
             trainer.state.stage = RunningStage.VALIDATING
@@ -134,3 +134,7 @@ class WatcherCallback(Follower, Callback):
         with self.evaluating():
             given = given_batches(source, self._trainer.lightning_module, REPLAY_ROWS)
             return [batch if isinstance(batch, Sampled) else self.prepare(batch) for batch in given]
+
+
+def _callbacks(trainer: Any) -> list[Callback]:
+    return trainer.callbacks

@@ -101,9 +101,8 @@ def with_labels(batch: ModelBatch) -> ModelBatch:
 
 def is_language_model(model: nn.Module, scores: Tensor) -> bool:
     """Whether these (N, positions, classes) scores are over a vocabulary."""
-    heads = (
-        module.get_output_embeddings() for module in model.modules() if hasattr(type(module), "get_output_embeddings")
-    )
+    owners: Iterable[Any] = (module for module in model.modules() if hasattr(type(module), "get_output_embeddings"))
+    heads = (owner.get_output_embeddings() for owner in owners)
     sizes = {module.num_embeddings for module in model.modules() if isinstance(module, nn.Embedding)}
     return scores.shape[1] > 1 and scores.shape[2] > 2 and (scores.shape[2] in sizes or next(heads, None) is not None)
 

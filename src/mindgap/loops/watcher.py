@@ -92,7 +92,8 @@ class Watcher:
         self._prompts = Prompts(unwrapped(model), tokenizer, prompts)
         readouts = [SERVED] * (served is not None) + [LIVE]
         self._record = Record(readouts=readouts, directions=self._examiner.directions)
-        self._steps, self._started, self._verified = [0], time.perf_counter(), (None, None)
+        self._steps, self._started = [0], time.perf_counter()
+        self._verified: tuple[nn.Module | None, ...] = ()
         # At the end of the task before this one: each task's answers, and a language model's weights.
         self._at_switch, self._reference = list[Answers](), dict[str, Tensor]()
         self._deepest: dict[str, float] = {}  # drops since then

@@ -63,8 +63,8 @@ def summarise(
     for name in dict.fromkeys(row.name for row in rows if row.step == rows[-1].step):
         curves, higher = measure_curves(rows, readout, name), directions.get(name, False)
         _, drops = deepest_drops(curves, name, higher)
-        before = curves.accuracy[curves.ends[-2], :-1] if len(curves.ends) > 1 else []
-        before = [*before, new_before.get(name, np.nan)]
+        earlier = curves.accuracy[curves.ends[-2], :-1].tolist() if len(curves.ends) > 1 else []
+        before = [*earlier, new_before.get(name, np.nan)]
         found[name] = Measure(
             higher_is_better=higher,
             worst_drop=_finite(np.fmax.reduce(drops, initial=np.nan)),

@@ -5,7 +5,7 @@ Some layers merge adapters in `eval()`, cache what they compute there, or go on 
 from collections import OrderedDict, defaultdict
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager, nullcontext
-from typing import Any
+from typing import Any, TypeGuard
 
 import torch
 from torch import Tensor, nn
@@ -127,7 +127,7 @@ def _is_lazy(module: nn.Module) -> bool:
     return isinstance(module, LazyModuleMixin) and module.has_uninitialized_params()  # type: ignore[misc]
 
 
-def _may_change(buffer: Tensor | None) -> bool:
+def _may_change(buffer: Tensor | None) -> TypeGuard[Tensor]:
     return buffer is not None and (buffer.is_floating_point() or buffer.numel() < _LARGE)
 
 

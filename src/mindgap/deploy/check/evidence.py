@@ -109,7 +109,9 @@ class Evidence:
         if self.answers:
             own = self._loss("earlier tasks" if self.course else "all tasks", np.flatnonzero(self._is_earlier))
         elif self.course and (rate := (self.course.summary["metrics"]["flips_per_switch"] or [None])[-1]) is not None:
-            rows, before, after = np.sum([(own.rows, own.before, own.after) for own in self.drops], axis=0).tolist()
+            rows, before, after = np.sum(
+                [(own.rows, own.before or 0, own.after) for own in self.drops], axis=0
+            ).tolist()
             own = Quantity("earlier tasks", share(0, rows), rows, before, after, lost=round(rate * rows / 100))
         else:
             return []

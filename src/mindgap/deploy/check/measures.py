@@ -59,8 +59,8 @@ class Measures:
         if 2 * len(changed) > len(plain):
             yield (
                 f"The model no longer answers {len(changed)} of {len(plain)} everyday questions as it did. To "
-                f"“{changed[0]['prompt']}” it says “{changed[0]['after'][:60]}”. Read its answers, and add chats to the "
-                "earlier test rows."
+                f"“{changed[0]['prompt']}” it says “{changed[0]['after'][:60]}”. Read its answers, and add "
+                "chats to the earlier test rows."
             )
 
 

@@ -53,7 +53,9 @@ def figures(report: Report) -> Iterator[Plot]:
 
 
 def _measured(settings: list[Setting]) -> dict[str, list[Run]]:
-    lines = {s.label: [(run.summary, run.measures, s.readout) for run in s.complete if run.measures] for s in settings}
+    lines: dict[str, list[Run]] = {
+        s.label: [(run.summary, run.measures, s.readout) for run in s.complete if run.measures] for s in settings
+    }
     return {label: runs for label, runs in lines.items() if runs}
 
 

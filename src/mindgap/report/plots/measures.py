@@ -36,7 +36,7 @@ def measures_figure(lines: Mapping[str, Sequence[Run]], title: str = "") -> Figu
             courses = [_courses(run, name, higher) for run in runs if name in run[0]["measures"]]
             for axes, seeds in zip((earlier, new), zip(*courses, strict=True), strict=False):
                 steps = np.unique(np.concatenate([steps for steps, _ in seeds]))
-                mean = np.mean([np.interp(steps, *own, left=np.nan) for own in seeds], axis=0) if len(steps) else steps
+                mean = np.mean([np.interp(steps, x, y, left=np.nan) for x, y in seeds], axis=0) if len(steps) else steps
                 style = line_style(index, len(lines))
                 entries[label] = axes.plot(steps, mean, marker="o" if len(steps) < 3 else None, markersize=3, **style)[
                     0
