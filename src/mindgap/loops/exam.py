@@ -58,7 +58,7 @@ class Caller:
             return returned
 
     def classes(self, network: Network, batch: ModelBatch) -> tuple[Tensor, Tensor, Sequence[Any]]:
-        """(N, positions, classes) logits, (N, positions) labels, and the outputs and targets behind them."""
+        """(N, positions, classes) logits, (N, positions) labels, and the outputs and targets that gave them."""
         with inspecting(network.module, weights=network.weights):
             given = self.outputs_and_targets(network.module, batch)
         if len(given) != 2 or not all(isinstance(own, Tensor) for own in given) or not given[0].is_floating_point():
@@ -76,7 +76,7 @@ class Caller:
         return scores, labels, given
 
     def _is_bounded(self, network: Network, batch: ModelBatch, outputs: Tensor) -> bool:
-        """Values alone cannot tell a probability from a small logit. But only a logit leaves 0..1 with other weights."""
+        """Values cannot tell a probability from a small logit. But only a logit leaves 0..1 with other weights."""
         trials, weights = [outputs], dict(network.module.named_parameters())
         for sign in (1, -1):
             pushed = {name: sign * (8 * weights[name].detach() + 1) for name in list(weights)[-2:]}

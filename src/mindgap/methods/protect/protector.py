@@ -127,7 +127,7 @@ class Protector:
         if self.limit.kept < 0.01 and 0 < asked * self.limit.allowed_rate < RESOLUTION * rate:
             raise UserError(
                 f"max_move={self.limit.max_move:g} keeps only {self.limit.kept:.1g} of each update, too little "
-                "to learn from. The model's outputs jump at the smallest change of its weights. Raise max_move, or set it to 0."
+                "to learn from. Raise max_move, or set it to 0."
             )
 
     def _damp(self, name: str, before: Tensor) -> None:
