@@ -78,10 +78,8 @@ class Scorer(transformers.TrainerCallback):
     @torch.no_grad()
     def loss(self, batches):
         started, model = time.process_time(), self.model.eval()
-        # GPT-2's logits lie near −100, where bf16 is too coarse to score them.
-        forward = getattr(model, "_original_forward", model) if model.config.model_type == "gpt2" else model
         with torch.random.fork_rng():
-            losses = [(float(forward(**batch).loss), int((batch["labels"][:, 1:] != -100).sum())) for batch in batches]
+            losses = [(float(model(**batch).loss), int((batch["labels"][:, 1:] != -100).sum())) for batch in batches]
         self.seconds += time.process_time() - started
         return sum(loss * count for loss, count in losses) / sum(count for _, count in losses)
 
@@ -130,6 +128,7 @@ def run(data, setup, method, seed, steps, length):
         pad_to_multiple_of=None,
         seed=seed,
         use_cpu=True,
+        bf16=False,  # many CPUs lack it
         save_strategy="no",
         logging_strategy="no",
         disable_tqdm=True,
