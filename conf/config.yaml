@@ -8,6 +8,7 @@ defaults:
   - loss: ce
   - precondition: none
   - protect: none
+  - parts: none
   - schedule: constant
   - readouts: [head]
   - probes: none
@@ -30,6 +31,7 @@ repeats: 1  # updates per incoming batch
 augment: false  # random crop and flip
 mask_unseen: false  # leave classes of later tasks out of the loss and the prediction
 one_mean: false  # one mean loss over incoming and replayed rows, not the sum of two
+loss_weights: null  # of the incoming and the replayed half of the loss, such as [0.3,0.7]
 reset_optimizer: false  # clear momentum at each switch
 
 freeze: false  # train the head only
@@ -49,6 +51,7 @@ eval:
   every: 50
   dense: 20  # also at each of this many steps after a switch
   follow: null  # and for as long as an earlier task is falling; default: true, unless you set dense
+  rows: null  # score only so many test rows of each task, the same in every run
   exact: true  # false lets the built-in MLP forecast the test rows whose answer is clear
   final_test: false  # with data.validation: also score the test rows, once, at the end
 
@@ -69,6 +72,7 @@ precision: 32-true
 compile: false  # torch.compile for the training step
 threads: null
 checkpoint_seconds: 60
+max_time: null  # stop with a checkpoint after so long: seconds, 90min or 2:30:00
 
 logger: wandb
 wandb:

@@ -4,6 +4,7 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from mindgap.deploy.explain import explain as explain
     from mindgap.loops.huggingface import TrainerWatcher as TrainerWatcher
     from mindgap.loops.language import sample_memory as sample_memory
     from mindgap.loops.lightning import WatcherCallback as WatcherCallback
@@ -16,6 +17,8 @@ if TYPE_CHECKING:
     from mindgap.methods.losses import AARLoss as AARLoss
     from mindgap.methods.losses import Loss as Loss
     from mindgap.methods.lpr.dense import LPRWarning as LPRWarning
+    from mindgap.methods.parts import Part as Part
+    from mindgap.methods.parts import Probe as Probe
     from mindgap.methods.readouts import Readout as Readout
     from mindgap.models.classifier import CosineHead as CosineHead
     from mindgap.report.contents import report_tables as report_tables
@@ -25,11 +28,13 @@ if TYPE_CHECKING:
     from mindgap.run.load import load as load
     from mindgap.run.trained import TrainedModel as TrainedModel
     from mindgap.support.errors import Diverged as Diverged
+    from mindgap.support.errors import Interrupted as Interrupted
     from mindgap.support.errors import UserError as UserError
 
 __version__ = "0.3.0"
 # Imported on first use, so that the command line and reports do not wait for torch.
 _HOMES = {
+    "explain": "deploy.explain",
     "TrainerWatcher": "loops.huggingface",
     "sample_memory": "loops.language",
     "WatcherCallback": "loops.lightning",
@@ -42,6 +47,8 @@ _HOMES = {
     "AARLoss": "methods.losses",
     "Loss": "methods.losses",
     "LPRWarning": "methods.lpr.dense",
+    "Part": "methods.parts",
+    "Probe": "methods.parts",
     "Readout": "methods.readouts",
     "CosineHead": "models.classifier",
     "report_tables": "report.contents",
@@ -51,6 +58,7 @@ _HOMES = {
     "load": "run.load",
     "TrainedModel": "run.trained",
     "Diverged": "support.errors",
+    "Interrupted": "support.errors",
     "UserError": "support.errors",
 }
 __all__ = list(_HOMES)

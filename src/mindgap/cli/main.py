@@ -13,11 +13,13 @@ from mindgap import __version__
 from mindgap.support.errors import Interrupted, UserError
 from mindgap.support.process import keep_freed_memory
 
+OUT_OF_TIME = 124  # as `timeout` has it
 # Each is a module here, with `parser(**options)` and `run(options)`.
 COMMANDS = {
     "train": "Run one experiment or, with -m, a sweep. Example: mindgap train strategy=lpr lr=0.5 omega=0.01",
     "inspect": "Show the tasks, classes, counts and examples that `train` would use with the same options.",
     "report": "Write tables, tests and figures from run and sweep folders, or from CSV files of accuracies.",
+    "explain": "Write one page about a run's worst switch: what fell, which layers did it, and whether it had to.",
     "update": "Teach a finished run's model one new batch of data, in a new folder that stands on its own.",
     "check": "Say whether an update is fit to serve. Exit 0 if it passed, 1 if it failed, and 3 if that is undecided.",
     "compare": "Give the same verdict for any two models, or for two tables of their answers.",
@@ -51,7 +53,7 @@ def run_command(arguments: Sequence[str]) -> int:
     except UserError as error:
         return _stop(f"Error: {error}", 2)
     except Interrupted as stop:
-        return _stop(f"Stopped at step {stop.step}. The same command goes on from there.", 128 + stop.signal_number)
+        return _stop(str(stop), 128 + stop.signal_number if stop.signal_number else OUT_OF_TIME)
     except KeyboardInterrupt:
         return _stop("Stopped. The same command does what is missing.", 130)
     except OSError as error:
@@ -67,7 +69,7 @@ def _stop(message: str, code: int) -> int:
 
 def main(arguments: Sequence[str] | None = None) -> NoReturn:
     arguments = sys.argv[1:] if arguments is None else arguments
-    if {"train", "update"} & set(arguments[:1]):
+    if {"train", "update", "explain"} & set(arguments[:1]):
         keep_freed_memory()
     else:  # unwinding removes half-written files
         signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))

@@ -17,7 +17,17 @@ def parser(**options: Any) -> argparse.ArgumentParser:
     flags.add_argument(
         "--switches", type=_steps, metavar="500,1000", help="for CSV files: the last step of each task but the last"
     )
+    flags.add_argument(
+        "--columns", type=_names, default=(), metavar="final_acc,min_acc", help="the main table's metrics, in order"
+    )
+    flags.add_argument(
+        "--name", nargs=2, action="append", default=[], metavar=("OLD", "NEW"), help="rename a setting or a strategy"
+    )
     return flags
+
+
+def _names(text: str) -> list[str]:
+    return text.replace(",", " ").split()
 
 
 def _steps(text: str) -> list[int]:
@@ -31,7 +41,8 @@ def run(flags: argparse.Namespace) -> int:
     from mindgap.report.contents import Report
     from mindgap.report.write import write_report
 
-    contents, first = Report(flags.paths, flags.baseline, flags.spread, flags.switches), flags.paths[0]
+    contents = Report(flags.paths, flags.baseline, flags.spread, flags.switches, flags.columns, dict(flags.name))
+    first = flags.paths[0]
     if contents.lacks_baseline:
         raise UserError(f"--baseline: {contents.notes[-1]}")
     gc.freeze()  # drawing sets off many collections, and none need search the libraries and runs that are loaded

@@ -1,5 +1,6 @@
 """Letting paths and model names be typed as in any shell, without Hydra's inner quotes."""
 
+import re
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -8,6 +9,7 @@ from mindgap.config.hydra_app import literal, quoted
 PATH_KEYS = ("data.root", "data.path", "init", "init_classes")
 TEXT_KEYS = ("hydra.run.dir", "hydra.sweep.dir", "sweep.name", "sweep.baseline", "wandb.project", "wandb.group")
 _NAME_LISTS = ("init_classes", "benchmark.order")
+_ITEM = re.compile(r"""\s*(?:'([^']*)'|"([^"]*)"|([^,]*?))\s*(?:,|$)""")  # of such a list, in quotes or not
 MODEL_LIBRARIES = ("timm", "torchvision")
 
 
@@ -17,7 +19,7 @@ def as_override(argument: str, multirun: bool) -> str:
     if name not in PATH_KEYS + TEXT_KEYS + _NAME_LISTS or value in ("", "null") or value[0] == value[-1] in "'\"":
         return argument
     if name in _NAME_LISTS and value.startswith("[") and value.endswith("]"):
-        names = (item.strip().strip("'\"") for item in value[1:-1].split(","))
+        names = ("".join(found).strip() for found in _ITEM.findall(value[1:-1]))
         return f"{key}=[{','.join(map(quoted, filter(None, names)))}]"
     # A comma makes a sweep only where the whole is no path and every piece is one.
     pieces = value.split(",")

@@ -31,7 +31,7 @@ from mindgap.store.identity import Flat, flatten, run_name
 from mindgap.store.summary import Config
 from mindgap.support.errors import OTHER_DATA, UserError
 
-GROUPS = (*SLOTS, "protect", "readouts", "probes", "logger", "experiment")
+GROUPS = (*SLOTS, "protect", "parts", "readouts", "probes", "logger", "experiment")
 
 
 class UnusedKey(UserError):
@@ -229,6 +229,12 @@ class Composer:
         parent, _, name = key.rpartition(".")
         if _has(cfg, key) or parent == "data.columns" or (adds and key in PART_ARGUMENTS and parent == "protect"):
             return
+        group, _, member = parent.partition(".")
+        if group in ("parts", "probes") and member and "." not in member and not _has(cfg, parent):
+            if adds and name == "_target_":
+                return  # a plugin with no file
+            if member in self.app.options(group):
+                raise UnusedKey(key, f"none of the chosen parts uses it. It belongs to {group}=[{member}].")
         if _has(cfg, f"{parent}._target_") and not name.startswith("_"):
             if adds:
                 return  # one more argument for that class, which checks it

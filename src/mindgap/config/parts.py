@@ -10,8 +10,9 @@ from mindgap.config.hydra_app import apart_from_the_callers_hydra
 from mindgap.config.settings import Node, Settings
 from mindgap.support.errors import UserError
 
-PARTS = ("stream", "loss", "precondition", "schedule", "readouts")  # what tells one strategy from another
-_OPTIONS = ("lr", "reset_optimizer", "mask_unseen", "one_mean", "average_decay", "compile")
+PARTS = ("stream", "loss", "precondition", "schedule", "readouts", "parts")  # what tells one strategy from another
+_LISTS = ("readouts", "parts")
+_OPTIONS = ("lr", "reset_optimizer", "mask_unseen", "one_mean", "loss_weights", "average_decay", "compile")
 
 
 def make(node: Node, *args: Any, **kwargs: Any) -> Any:
@@ -28,8 +29,8 @@ def make(node: Node, *args: Any, **kwargs: Any) -> Any:
 
 def strategy_arguments(settings: Settings) -> dict[str, Any]:
     """The keywords of `Strategy`."""
-    parts = {slot: make(getattr(settings, slot)) for slot in (*PARTS, "optimizer") if slot != "readouts"}
-    parts["readouts"] = {name: make(node) for name, node in settings.readouts.items()}
+    parts = {slot: make(getattr(settings, slot)) for slot in (*PARTS, "optimizer") if slot not in _LISTS}
+    parts |= {slot: {name: make(node) for name, node in getattr(settings, slot).items()} for slot in _LISTS}
     if settings.protect:
         parts["protect"] = make({**settings.protect, "_target_": "mindgap.methods.protect.protections.Protections"})
     return parts | {key: value for key in _OPTIONS if (value := getattr(settings, key)) is not None}

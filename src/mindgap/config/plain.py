@@ -22,6 +22,8 @@ def plain_config(cfg: DictConfig, choices: Mapping[str, Any]) -> Config:
     _decode_environment(cfg)
     config: Any = OmegaConf.to_container(cfg, resolve=True, throw_on_missing=True)
     config["choices"] = {slot: choices.get(slot) for slot in SLOTS} | {"readouts": list(config.get("readouts") or ())}
+    if config.get("parts"):  # their order matters
+        config["choices"]["parts"] = list(config["parts"])
     for key in PATH_KEYS:
         parent, _, name = key.rpartition(".")
         node = config.get(parent, {}) if parent else config

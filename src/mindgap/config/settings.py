@@ -40,6 +40,15 @@ def _zeros_lead(steps: int | list[int] | str) -> bool:
     return not isinstance(steps, list) or (bool(steps) and not any(steps[: steps.count(0)]))
 
 
+def in_seconds(duration: float | str) -> float:
+    """NaN for text that is no duration."""
+    if not isinstance(duration, str):
+        return duration
+    import pandas as pd
+
+    return pd.to_timedelta(duration, errors="coerce").total_seconds()
+
+
 Node = dict[str, Any]  # a part: its `_target_`, and that one's arguments
 Flag = Annotated[bool, must_be("true or false")]
 Positive = Annotated[float, must_be("a number above 0", lambda v: 0 < v < math.inf)]
@@ -55,6 +64,8 @@ Steps = Annotated[
     Whole | list[Whole] | Literal["one_pass"],
     must_be("a whole number, a list of them with any 0 first, or one_pass", _zeros_lead),
 ]
+Halves = Annotated[list[NotNegative], must_be("two numbers ≥ 0, such as [0.3,0.7]", lambda v: len(v) == 2 and any(v))]
+Duration = Annotated[float | str, must_be("seconds, or a time such as 90min or 2:30:00", lambda v: in_seconds(v) > 0)]
 Text = Annotated[str | int, must_be("a name")]
 
 
@@ -77,6 +88,7 @@ class Eval(_Section):
     dense: Whole
     follow: Flag
     exact: Flag
+    rows: Count | None = None
     final_test: Flag = False
 
 
@@ -115,6 +127,7 @@ class Settings(_Section):
     loss: Node
     precondition: Node
     protect: Node = Field(default_factory=dict)
+    parts: dict[str, Node] = Field(default_factory=dict)
     schedule: Node
     readouts: Annotated[dict[str, Node], must_be("at least one, such as readouts=[head]", bool)]
     probes: dict[str, Node] = Field(default_factory=dict)
@@ -133,6 +146,7 @@ class Settings(_Section):
     augment: Flag
     mask_unseen: Flag
     one_mean: Flag = False
+    loss_weights: Halves | None = None
     reset_optimizer: Flag
     freeze: Flag
     init: str | None = None
@@ -145,6 +159,7 @@ class Settings(_Section):
     compile: Flag
     threads: Count | None = None
     checkpoint_seconds: NotNegative
+    max_time: Duration | None = None
     logger: Annotated[Literal["wandb", "none"] | Node, must_be("wandb, none, or a Lightning logger")]
     wandb: Wandb
 
@@ -189,6 +204,10 @@ PART_ARGUMENTS: dict[str, Any] = {
     **dict.fromkeys(("model.width", "precondition.rows"), Count),
     **dict.fromkeys(("probes.cka.rows", "probes.tsne.rows", "probes.norms.rows"), Several),
     **dict.fromkeys(("optimizer.weight_decay", "precondition.beta"), NotNegative),
+    **{f"parts.{key}": NotNegative for key in ("derpp.alpha", "derpp.beta", "gem.margin")},
+    **{f"parts.{key}": NotNegative for key in ("ewc.strength", "lwf.strength")},
+    **{f"parts.{key}": Count for key in ("agem.rows", "mir.pool", "ewc.rows")},
+    "parts.lwf.temperature": Positive,
     "optimizer.momentum": Share,
     "optimizer.matrix_rate": Positive,
     "model.hidden": Annotated[list[Count], must_be("a list of widths, such as [400,400]", bool)],
@@ -258,9 +277,11 @@ def _check_together(settings: Settings) -> None:
     for key in ("init_classes", "init_weights"):
         if getattr(settings, key) is not None and settings.init is None:
             raise UserError(f"{key}: has no use without init.")
+    if settings.loss_weights and settings.one_mean:
+        raise UserError("loss_weights: one_mean=true leaves the loss no halves to weigh. Add one_mean=false.")
     benchmark = settings.benchmark
     count = len(benchmark.angles) if benchmark.cut == "rotation" else benchmark.task_count
-    if count is not None:
+    if count is not None and not benchmark.order:
         if (settings.tasks or 0) > count:
             raise UserError(f"tasks={settings.tasks}: this benchmark has {count} tasks, so 1 to {count} are allowed.")
         if isinstance(settings.steps, list):

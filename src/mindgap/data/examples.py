@@ -33,6 +33,10 @@ class Examples:
     def rows(self, task: int) -> np.ndarray:
         return np.arange(self.bounds[task - 1], self.bounds[task])
 
+    def tasks_of(self, rows: np.ndarray) -> np.ndarray:
+        """They count from 1."""
+        return np.searchsorted(self.bounds, rows, side="right")
+
     def names(self) -> list[str]:
         """Each row's path within its data, or its number there."""
         return [str(row) if self._names is None else self._names[row] for row in self._source_rows]
@@ -59,13 +63,16 @@ class Examples:
         return to_fractions(inputs).float(), self.labels[index]
 
     def chunks(self, rows: np.ndarray) -> Iterator[tuple[Tensor, Tensor]]:
-        """`fetch` in pieces small enough that activations stay in the cache, and memory use is bounded."""
+        return map(self.fetch, self.split(rows))
+
+    def split(self, rows: np.ndarray) -> Iterator[np.ndarray]:
+        """Into pieces small enough that activations stay in the cache, and memory use is bounded."""
         size = chunk_rows(max(self._source[0].size, self.row_values), self.labels.device)
-        return (self.fetch(rows[start : start + size]) for start in range(0, len(rows), size))
+        return (rows[start : start + size] for start in range(0, len(rows), size))
 
     def _read(self, rows: np.ndarray) -> Tensor:
         inputs = np.asarray(self._source[self._source_rows[rows]])
-        tasks = np.searchsorted(self.bounds, rows, side="right") - 1
+        tasks = self.tasks_of(rows) - 1
         for task in np.unique(tasks):
             if (pixel_map := self._pixel_maps[task]) is not None:
                 chosen = inputs[tasks == task]

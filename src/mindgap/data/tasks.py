@@ -1,5 +1,6 @@
 """Cutting any data set into a sequence of tasks."""
 
+import re
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 
@@ -52,6 +53,7 @@ def cut_into_tasks(
     validation: float = 0.0,
     split: str = "shuffled",
     trained: np.ndarray | None = None,
+    test_rows: int | None = None,
 ) -> TaskSequence:
     """The `first` tasks of the cut. With `validation`, that share of the training rows stands in for the test rows.
 
@@ -76,13 +78,10 @@ def cut_into_tasks(
         sides = [[rows[member[rows] == k] for rows in (train, test, unscored)] for k in range(len(names))]
         tasks = [Task(name, own[0], own[1], unscored=own[2]) for name, own in zip(names, sides, strict=True)]
     if order is not None:
-        by_name = {task.name: task for task in tasks}
-        if unknown := [name for name in order if str(name) not in by_name]:
-            raise UserError(f"benchmark.order: there is no task {unknown[0]!r}. The tasks are: {'; '.join(by_name)}.")
-        tasks = [by_name[str(name)] for name in order]
+        tasks = _in_order(tasks, order)
     if first is not None and first > len(tasks):
         raise UserError(f"tasks={first}: this benchmark has {len(tasks)} tasks, so 1 to {len(tasks)} are allowed.")
-    classes = np.concatenate([np.unique(dataset.labels[task.train]) for task in tasks])
+    classes = np.concatenate([np.unique(dataset.labels[task.train]) for task in {id(t): t for t in tasks}.values()])
     tasks, left_out = tasks[:first], test[:0]
     if trained is not None:
         tasks, trained, left_out = _scoring_only_new_rows(tasks, dataset.row_keys(), trained, side)
@@ -93,10 +92,30 @@ def cut_into_tasks(
                 "It needs both: add rows, check the spelling of its classes, or use fewer tasks."
             )
     notes = side_notes(dataset, [(task.train, task.test) for task in tasks], side)
+    if test_rows:  # by no seed, so that all runs are scored on the same rows
+        tasks = [replace(t, test=np.sort(generator(0, "scored rows").permutation(t.test)[:test_rows])) for t in tasks]
     notes += [moved_note(dataset, moved, side)] if len(moved) else []
     if len(left_out):
         notes.append(f"{len(left_out)} {side} rows are not scored, because the model is trained on them.")
     return TaskSequence(dataset, tasks, len(set(classes)) == len(classes), notes, trained, left_out)
+
+
+def _in_order(tasks: list[Task], order: Sequence[str]) -> list[Task]:
+    """A name such as `0, 1` comes in pieces unless it was in quotes, and so does a list such as `0, 1; 2, 3`."""
+
+    def pieces(*names: str) -> tuple[str, ...]:
+        return tuple(piece.strip() for name in names for piece in re.split("[,;]", name))
+
+    by_name, by_pieces = {task.name: task for task in tasks}, {pieces(task.name): task for task in tasks}
+    if all(name in by_name for name in order):
+        return [by_name[name] for name in order]
+    rest, found = pieces(*order), []
+    while rest:
+        if not (match := max((own for own in by_pieces if rest[: len(own)] == own), key=len, default=None)):
+            raise UserError(f"benchmark.order: there is no task {rest[0]!r}. The tasks are: {'; '.join(by_name)}.")
+        found.append(by_pieces[match])
+        rest = rest[len(match) :]
+    return found
 
 
 def _scoring_only_new_rows(

@@ -20,7 +20,7 @@ _FIXED = (
     "hydra.run.dir",
     "hydra.mode",
 )
-_FIXED_DATA = ("data.path", "data.image_size", "data.validation")
+_FIXED_DATA = ("data.path", "data.image_size", "data.validation", "eval.rows")
 _ALWAYS = (
     "batch_size",
     "replay_size",
@@ -34,7 +34,7 @@ _ALWAYS = (
     "data.columns",
 )
 _IF_EXPLICIT = ("precision", "compile", "accelerator", "threads", "checkpoint_seconds", "logger", "wandb")
-_NEVER = ("strategy", "steps", "memory", "data", "device", "probes", "sweep", "hydra")
+_NEVER = ("strategy", "steps", "memory", "data", "device", "probes", "max_time", "sweep", "hydra")
 
 
 def refuse_fixed_settings(composer: Composer, typed: Sequence[str]) -> None:
@@ -58,6 +58,7 @@ def inherited_settings(composer: Composer, run: Summary, folder: Path, wishes: W
         # A rate means something only to its own optimizer.
         keys |= method - {"lr"} if "optimizer" in given else method | ({"optimizer"} if "lr" in method else set())
     keys -= {key for key in run.get("defaults", ()) if under(key, ("eval",))}  # a new run has today's
+    keys.discard("eval.rows")  # the run has kept only those rows
     if "protect" in keys:  # its options merge into one node, so the config does not name them
         keys |= {key for key in flat if under(key, ("protect",))}
     values = flat | config["choices"]

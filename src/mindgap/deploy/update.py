@@ -8,7 +8,7 @@ from pathlib import Path
 import numpy as np
 
 from mindgap.config.composer import Composer, Request, Wishes
-from mindgap.config.settings import Data
+from mindgap.config.settings import Data, read_settings
 from mindgap.data.dataset import Dataset
 from mindgap.data.sources import load_dataset
 from mindgap.data.tasks import TaskSequence
@@ -47,6 +47,22 @@ def update(composer: Composer, run: Path, data: Path, out: Path, typed: Sequence
         plan.description["trained_on"] = earlier["trained_on"]
     _require_same_update(RunFolder(out), plan)
     return run_plan(composer, plan, RunFolder(out))
+
+
+def tasks_of_update(update: Summary) -> TaskSequence:
+    """Those of a finished one, from the run before it and its data."""
+    settings = read_settings(update["config"])
+    run, data = Path(settings.init or ""), Path(settings.data.path or "")
+    try:
+        earlier = _with_a_model(RunFolder(run))
+        distinct = not update.get("defaults", {}).get("scores_trained_rows")
+        rows = _rows(RunFolder(run), earlier, data, settings.data)
+        sequence, fingerprint = join(earlier, *rows, data, read_trained_rows(run), distinct)
+    except UserError as error:
+        raise UserError(f"the run before it or its data cannot be read: {error}") from error
+    if fingerprint != update["fingerprints"]["data"]:
+        raise UserError("its data have changed.")
+    return sequence
 
 
 def _rows(run: RunFolder, earlier: Summary, data: Path, settings: Data) -> tuple[Kept, Dataset]:

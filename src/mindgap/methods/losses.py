@@ -4,7 +4,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from mindgap.methods.context import Batch, Context, Part
+from mindgap.methods.context import Batch, Component, Context
 from mindgap.methods.schedules import fade_in_fade_out
 from mindgap.models.classifier import MASKED
 from mindgap.support.errors import UserError
@@ -15,11 +15,12 @@ def sum_of_means(losses: Tensor, replayed: Tensor) -> Tensor:
     return (losses / torch.where(replayed, replayed.sum(), (~replayed).sum())).sum()
 
 
-class Loss(Part):
+class Loss(Component):
     """Cross-entropy, and the base class of all losses. `head` names the head it needs: `linear` or `cosine`."""
 
     head = "linear"
-    one_mean = False  # the strategy sets it
+    one_mean = False  # the strategy sets this and the next
+    halves: tuple[float, float] | None = None  # the weights of the incoming and the replayed rows
 
     def forward(self, outputs: Tensor, labels: Tensor, replayed: Tensor, progress: float = 0.0) -> Tensor:
         """`outputs` is (N, classes), `labels` and the boolean `replayed` are (N,), and `progress` is t/T."""
@@ -28,6 +29,8 @@ class Loss(Part):
 
     def mean(self, losses: Tensor, replayed: Tensor) -> Tensor:
         """The mean over incoming rows plus that over replayed ones, where an empty half adds 0; or one over all."""
+        if self.halves:  # a batch with nothing to replay has no halves to weigh
+            losses = losses * torch.where(replayed.any(), torch.where(replayed, *self.halves[::-1]), 1.0)
         return losses.mean() if self.one_mean else sum_of_means(losses, replayed)
 
     def logits(self, outputs: Tensor, labels: Tensor, replayed: Tensor, progress: float) -> Tensor:
@@ -102,3 +105,8 @@ class BalancedLoss(AngularLoss):
     def logits(self, outputs: Tensor, labels: Tensor, replayed: Tensor, progress: float) -> Tensor:
         counts = F.one_hot(labels, outputs.shape[1]).sum(dim=0) + 0.5  # half a row keeps absent classes in play
         return super().logits(outputs, labels, replayed, progress) + counts.log()
+
+
+def logit_scale(loss: Loss) -> float:
+    """What makes logits of the head's outputs, outside training."""
+    return loss.s_min if isinstance(loss, AARLoss) else 1.0

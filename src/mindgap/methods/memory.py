@@ -45,12 +45,16 @@ class Memory:
 
     def __init__(self, order: Order, size: int, labels: np.ndarray) -> None:
         """`labels` are those of all training rows."""
-        offers = [_offers(order, task) for task in range(1, len(order.bounds))]
+        offers = [self.offers(order, task) for task in range(1, len(order.bounds))]
         steps, rows = (np.concatenate(column) for column in zip(*offers, strict=True))
         self.size = size
         slots = self.slots(labels[rows], generator(order.seed, "reservoir").random(len(rows)))
         kept = slots < size
         self._steps, self._rows, self._slots = steps[kept], rows[kept], slots[kept]
+
+    def offers(self, order: Order, task: int) -> tuple[np.ndarray, np.ndarray]:
+        """The steps at which a task's rows are offered, and those rows."""
+        return _on_arrival(order, task)
 
     def slots(self, labels: np.ndarray, draws: np.ndarray) -> np.ndarray:
         """For each offered row, with its label and a uniform draw: the slot that it takes, or `size` or more for none.
@@ -58,7 +62,7 @@ class Memory:
         raise NotImplementedError
 
     def rows(self, step: int) -> np.ndarray:
-        """The contents after `step` updates."""
+        """The contents after `step` updates, slot by slot."""
         accepted = int(np.searchsorted(self._steps, step, side="right"))
         latest = np.zeros(min(accepted, self.size), dtype=np.int64)
         np.maximum.at(latest, self._slots[:accepted], np.arange(accepted))
@@ -79,6 +83,14 @@ class Balanced(Memory):
 
     def slots(self, labels: np.ndarray, draws: np.ndarray) -> np.ndarray:
         return _balanced_slots(labels, draws, self.size)
+
+
+class Finished(Balanced):
+    """A task's rows are offered only when it ends (De Lange et al. 2023)."""
+
+    def offers(self, order: Order, task: int) -> tuple[np.ndarray, np.ndarray]:
+        rows = super().offers(order, task)[1]
+        return np.full(len(rows), order.timeline.ends[task - 1]), rows
 
 
 class Carried(Memory):
@@ -123,8 +135,8 @@ def _balanced_slots(labels: np.ndarray, draws: np.ndarray, size: int) -> np.ndar
     return slots
 
 
-def _offers(order: Order, task: int) -> tuple[np.ndarray, np.ndarray]:
-    """The steps at which a task's rows are offered, and those rows. A task of 0 steps is known from the start."""
+def _on_arrival(order: Order, task: int) -> tuple[np.ndarray, np.ndarray]:
+    """A task of 0 steps is known from the start."""
     start, length = order.timeline.starts[task - 1], order.timeline.steps[task - 1]
     first_row, count = order.bounds[task - 1], order.bounds[task] - order.bounds[task - 1]
     if not length:

@@ -6,6 +6,7 @@ from itertools import pairwise
 from typing import Any, cast
 
 import numpy as np
+from numpy.lib.stride_tricks import sliding_window_view
 from typing_extensions import TypedDict
 
 from mindgap.metrics.history import Curves
@@ -38,6 +39,11 @@ class Metrics(TypedDict):
     final_test_acc: float | None
     worst_drop_per_task: list[float | None] | None
     flips_per_switch: list[float | None] | None
+    worst_fall: float | None
+    wf10: float | None
+    wf100: float | None
+    wp10: float | None
+    wp100: float | None
 
 
 def _number(value: Any) -> float | None:
@@ -152,6 +158,22 @@ def forgetting(curves: Curves) -> float | None:
     return _mean([_number(at_ends[i:-1, i].max() - at_ends[-1, i]) for i in range(len(at_ends) - 1)])
 
 
+def worst_fall(curves: Curves) -> float | None:
+    """The largest fall of any task from its own earlier peak."""
+    falls = np.fmax.accumulate(curves.accuracy) - curves.accuracy
+    return _number(np.fmax.reduce(falls, axis=None, initial=np.nan)) if len(curves.steps) > 1 else None
+
+
+def windowed(curves: Curves, window: int, rises: bool = False) -> float | None:
+    """De Lange's WF, or WP: each task's largest fall, or rise, within so many consecutive looks; then the mean."""
+    if len(curves.steps) < 2 or (np.diff(curves.steps, prepend=0) > 1).any():
+        return None
+    values = -curves.accuracy if rises else curves.accuracy
+    padded = np.pad(values, ((window - 1, 0), (0, 0)), constant_values=np.nan)
+    peaks = np.fmax.reduce(sliding_window_view(padded, window, axis=0), axis=2)
+    return _mean([_number(own) for own in np.fmax.reduce(peaks - values)])
+
+
 def all_metrics(
     curves: Curves, flips_per_switch: Sequence[float | None] = (), final_test_acc: float | None = None
 ) -> Metrics:
@@ -179,6 +201,11 @@ def all_metrics(
         "recovery_steps": recovery_steps(curves),
         "not_recovered": not_recovered(curves),
         "safe_after": safe_after(curves),
+        "worst_fall": worst_fall(curves),
+        "wf10": windowed(curves, 10),
+        "wf100": windowed(curves, 100),
+        "wp10": windowed(curves, 10, rises=True),
+        "wp100": windowed(curves, 100, rises=True),
     }
 
 

@@ -29,6 +29,16 @@ def dips(curves: Curves) -> dict[int, Dip]:
     return found
 
 
+def dips_of_tasks(curves: Curves) -> dict[int, Dip]:
+    """By the number of the task that falls: its drop after the switch at which that is deepest."""
+    found: dict[int, Dip] = {}
+    for since, drops in drops_after_switches(curves):
+        for task, drop in enumerate(drops.T, start=1):
+            if (known := ~np.isnan(drop)).any() and (task not in found or drop[known].max() > found[task].drop.max()):
+                found[task] = Dip(np.append(0, since[known]), np.append(0, drop[known]))
+    return found
+
+
 def aligned(several: Sequence[Dip]) -> tuple[np.ndarray, np.ndarray]:
     """The steps at which any was seen, and each one's drop there: straight between its looks, NaN after its last."""
     since = np.unique(np.concatenate([dip.since for dip in several]))

@@ -36,6 +36,14 @@ TERMS = {
     "forgetting": Term(
         "forgetting", "the mean over earlier tasks of each one's best accuracy at any task's end, minus its final one"
     ),
+    "worst_fall": Term("worst fall", "the most points that any task falls from its own earlier peak, at any time"),
+    **{
+        f"{key}{window}": Term(
+            f"{key.upper()}{window}", f"the mean over tasks of each one's largest {change} within {window} looks"
+        )
+        for key, change in (("wf", "fall"), ("wp", "rise"))
+        for window in (10, 100)
+    },
     "seconds": Term("training (s)", "the seconds spent on updates, without evaluation"),
     "task_end_acc": Term("at its end", "the task's accuracy when its own training ended, in percent"),
     "recovery_steps": Term(

@@ -3,16 +3,16 @@
 import os
 import re
 from collections import Counter, defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 
 import pandas as pd
 
 from mindgap.report.chains import find_chains, lineage
-from mindgap.report.grouping import Block, confounds, group
+from mindgap.report.grouping import Block, confounds, group, rename
 from mindgap.report.measures import measures_table
-from mindgap.report.overview import per_task_table, problems_table, run_name, runs_frame, summary_table
+from mindgap.report.overview import METRICS, per_task_table, problems_table, run_name, runs_frame, summary_table
 from mindgap.report.page import Verdict
 from mindgap.report.papers.tables import aar_tables, shown_if_published, sparse_table, thesis_tables
 from mindgap.report.runs import FoundRun, find_runs
@@ -34,7 +34,12 @@ class Report:
         baseline: str | None = None,
         spread: str = "sd",
         switches: Sequence[int] | None = None,
+        columns: Sequence[str] = (),
+        names: Mapping[str, str] = {},
     ) -> None:
+        if unknown := [name for name in columns if name not in METRICS]:
+            raise UserError(f"--columns {unknown[0]}: must be among {', '.join(METRICS)}.")
+        self.columns = list(dict.fromkeys(columns))
         if spread not in ("sd", "sem"):
             raise UserError(f"spread={spread}: must be sd or sem.")
         runs, self.baseline = find_runs(paths, switches), baseline
@@ -45,6 +50,7 @@ class Report:
         chained = {run: chain for chain in chains for run in chain.runs if lineage(run) or not _has_switch(run)}
         ids = {run.summary["id"] for run in chained}
         self.blocks, self.notes = group(run for run in runs if run.summary.get("id") not in ids)
+        rename(self.blocks, names)
         self.notes += [note for block in self.blocks for note in confounds(block)]
         self.notes += [*_notes_of(runs, root), *(note for timeline in self.timelines for note in timeline.notes)]
         self.lacks_baseline = bool(baseline) and not any(baselines(block, baseline) for block in self.blocks)
@@ -62,7 +68,11 @@ class Report:
             yield from self._named(timeline, timeline.tables())
         for block in self.blocks:
             if block.has_accuracy:
-                own = [summary_table(block, spread), tests_table(block, self.baseline), per_task_table(block, spread)]
+                own = [
+                    summary_table(block, spread, self.columns),
+                    tests_table(block, self.baseline),
+                    per_task_table(block, spread),
+                ]
                 yield from self._named(block, own)
             yield from self._named(block, [measures_table(block, spread)])
         yield problems_table(runs, root)

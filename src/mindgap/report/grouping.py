@@ -1,7 +1,7 @@
 """Working out what varies: runs that differ only in their seed form a setting, and comparable settings a block."""
 
 from collections import defaultdict
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from itertools import pairwise
 from typing import Any
@@ -12,6 +12,7 @@ from mindgap.report.runs import LOGGED, FoundRun
 from mindgap.store.identity import IN_NAME, INCIDENTAL, Flat, digest, flatten, identity, under
 from mindgap.store.summary import OWN_LOOP, Summary, has_accuracy
 from mindgap.support.console import listed
+from mindgap.support.errors import UserError
 
 _PROTOCOL = ("benchmark", "data", "eval", "steps", "looks")
 # What the runs of a setting may differ in, although their identities do: a report gives each of these its own place.
@@ -44,6 +45,7 @@ _CONDITIONS = (
     "augment",
     "mask_unseen",
     "one_mean",
+    "loss_weights",
     "reset_optimizer",
     "precision",
 )
@@ -58,11 +60,13 @@ class Setting:
     runs: list[FoundRun] = field(default_factory=list)
     varied: Flat = field(default_factory=dict)  # the values that tell it from the block's other settings
     shown: Flat = field(default_factory=dict)  # those that its label needs
+    name: str | None = None  # the user's own, in place of the label
+    strategy_name: str | None = None  # the user's own, in place of the label's first word
 
     @property
     def label(self) -> str:
-        words = [self.strategy, *(f"{key}={value}" for key, value in self.shown.items())]
-        return " ".join(words) + ("" if self.main else f" [{self.readout}]")
+        words = [self.strategy_name or self.strategy, *(f"{key}={value}" for key, value in self.shown.items())]
+        return self.name or " ".join(words) + ("" if self.main else f" [{self.readout}]")
 
     @property
     def complete(self) -> list[FoundRun]:
@@ -119,6 +123,10 @@ class Block:
         return [setting for setting in self.settings if setting.main]
 
     @property
+    def is_own_loop(self) -> bool:
+        return self.protocol["benchmark"] == OWN_LOOP
+
+    @property
     def has_accuracy(self) -> bool:
         return all(has_accuracy(run.summary) for setting in self.settings for run in setting.runs)
 
@@ -146,6 +154,21 @@ def group(runs: Iterable[FoundRun]) -> tuple[list[Block], list[str]]:
     notes = _name_blocks(list(blocks.values()))
     notes += [f"{run.path.name} repeats the settings and seed of another run, and counts once." for run in repeated]
     return list(blocks.values()), notes
+
+
+def rename(blocks: list[Block], names: Mapping[str, str]) -> None:
+    """`names` are by a setting's label, which its other read-outs follow, or by a strategy."""
+    labels = [(setting, setting.label) for block in blocks for setting in block.settings]
+    if unknown := names.keys() - {own for setting, label in labels for own in (label, setting.strategy)}:
+        known = "; ".join(dict.fromkeys(label for _, label in labels))
+        raise UserError(f"--name {min(unknown)}: there is no such setting or strategy. The settings are: {known}.")
+    for setting, label in labels:
+        of_main, suffix = label.removesuffix(f" [{setting.readout}]"), f" [{setting.readout}]" * (not setting.main)
+        setting.strategy_name = names.get(setting.strategy)
+        if label != setting.strategy and label in names:
+            setting.name = names[label]
+        elif of_main != setting.strategy and of_main in names:
+            setting.name = names[of_main] + suffix
 
 
 def _describe(summary: Summary) -> tuple[Flat, Flat]:

@@ -46,9 +46,8 @@ def measures_table(block: Block, spread: str) -> ReportTable:
                 {"setting": setting.label, "measure": name} | {HEADINGS[key]: _cell(own) for key, own in values.items()}
             )
     note = f"{NOTE} Mean ± {spread.upper()} over the seeds that completed."
-    return ReportTable(
-        "measures", pd.DataFrame(rows), Table(f"Measures on {block.title}", text, note, words=["measure"])
-    )
+    table = Table(f"Measures on {block.title}", text, note, words=["measure"])
+    return ReportTable("measures", pd.DataFrame(rows), table, shown=block.is_own_loop)
 
 
 def _cell(value: Estimate) -> str:

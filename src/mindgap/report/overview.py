@@ -1,6 +1,7 @@
 """The tables that every report has: each run, each setting, and the runs that went wrong."""
 
 import os
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -12,12 +13,13 @@ from mindgap.metrics.glossary import TERMS, Term, terms
 from mindgap.metrics.statistics import Estimate, estimate
 from mindgap.report.grouping import Block, Setting
 from mindgap.report.page import Table
+from mindgap.report.paper import paper_table
 from mindgap.report.runs import FoundRun
 from mindgap.report.table import ReportTable, cell, columns, number
 
-_METRICS = (
-    *("worst_drop", "final_acc", "final_test_acc", "transient_drop", "negative_flips"),
-    *("stability_gap", "wc_acc", "min_acc", "anytime_acc", "forgetting", "seconds"),
+METRICS = (
+    *("worst_drop", "final_acc", "final_test_acc", "transient_drop", "worst_fall", "negative_flips"),
+    *("stability_gap", "wc_acc", "min_acc", "anytime_acc", "forgetting", "wf10", "wf100", "wp10", "wp100", "seconds"),
 )
 _SECOND_READOUT = " A name in brackets is a second read-out of the same runs: [head] is the live network."
 _GAP_WITH_RANGE = Term("gap", f"{TERMS['stability_gap'].meaning}; in parentheses, the range over switches and seeds")
@@ -38,19 +40,19 @@ def runs_frame(blocks: list[Block], root: Path) -> pd.DataFrame:
     for block, setting, run in ((b, s, run) for b in blocks for s in b.settings for run in s.runs):
         metrics = setting.metrics(run)
         row = identity(block, setting) | {"seed": run.summary["seed"], "status": run.status}
-        row |= {"run": run_name(run, root)} | {name: metrics[name] for name in _METRICS}
+        row |= {"run": run_name(run, root)} | {name: metrics[name] for name in METRICS}
         for name in ("task_end_acc", "gap_per_switch", "safe_after"):
             row |= {f"{name}_{index}": value for index, value in enumerate(metrics[name] or [], start=1)}
         rows.append(row)
     return pd.DataFrame(rows)
 
 
-def summary_table(block: Block, spread: str) -> ReportTable:
+def summary_table(block: Block, spread: str, chosen: Sequence[str] = ()) -> ReportTable:
     rows, text = [], []
     failures = any(setting.failures for setting in block.settings)
-    used = [name for name in _METRICS if any(setting.by_seed(name) for setting in block.settings)]
+    used = chosen or [name for name in METRICS if any(setting.by_seed(name) for setting in block.settings)]
     for setting in block.settings:
-        values = {name: setting.estimate(name, spread) for name in _METRICS}
+        values = {name: setting.estimate(name, spread) for name in METRICS}
         values["final_acc_all"], n = estimate(setting.final_with_failures(), spread), len(setting.complete)
         counts = {status: sum(run.status == status for run in setting.runs) for status in ("collapsed", "diverged")}
         rows.append(identity(block, setting) | {"n": n} | counts | _columns(values, spread))
@@ -64,7 +66,8 @@ def summary_table(block: Block, spread: str) -> ReportTable:
     note += " “Final, all runs” also counts collapsed runs, and diverged ones at chance." if failures else ""
     note += _SECOND_READOUT if len(block.main) < len(block.settings) else ""
     meanings = [_GAP_WITH_RANGE if name == "stability_gap" else TERMS[name] for name in used]
-    return ReportTable("summary", pd.DataFrame(rows), Table(f"Results on {block.title}", text, note, meanings))
+    table = Table(f"Results on {block.title}", text, note, meanings)
+    return ReportTable("summary", pd.DataFrame(rows), table, paper=paper_table(block, spread, chosen))
 
 
 def _gap_range(setting: Setting) -> str:

@@ -1,8 +1,9 @@
 """A page as HTML, Markdown, LaTeX or terminal text. In each, the user's text stays text."""
 
 import base64
+import math
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 
 import rich.box
@@ -17,6 +18,16 @@ from mindgap.support.files import replacing
 _LATEX = {char: f"\\{char}" for char in "&%$#_{}"} | {char: f"${char}$" for char in "<>|"}
 _LATEX |= {"\\": r"\textbackslash{}", "~": r"\textasciitilde{}", "^": r"\textasciicircum{}", "[": "{[}", "]": "{]}"}
 _LATEX |= {"±": r"$\pm$", "η": r"$\eta$", "ω": r"$\omega$", "–": "--", "“": "``", "”": "''", "*": "{*}"}
+_LATEX |= {
+    "₀": "$_0$",
+    "°": r"$^\circ$",
+    "≥": r"$\geq$",
+    "≤": r"$\leq$",
+    "λ": r"$\lambda$",
+    "α": r"$\alpha$",
+    "β": r"$\beta$",
+}
+LATEX_ROWS = 36  # with a long caption, they fill a page
 
 
 def write(path: Path, text: str, private: bool = False) -> None:
@@ -71,26 +82,29 @@ def _markdown_paragraphs(page: Page) -> Iterator[str]:
                 yield from _markdown_paragraphs([block.picture] if block.picture else [])
 
 
-def latex(page: Page) -> str:
-    """The page's tables."""
-    tables = (_latex_table(block) for block in page if isinstance(block, Table) and not block.wraps)
-    return "\n".join([r"% Needs \usepackage{booktabs}.", *tables])
+def latex(tables: Mapping[str, Table]) -> str:
+    """By the names in their labels. A table that is too wide is scaled down, and one that is too long is continued."""
+    floats = [r"% Needs \usepackage{booktabs,graphicx}."]
+    for name, table in tables.items():
+        pages = math.ceil(len(body := table.body) / LATEX_ROWS)
+        for page in range(pages):
+            rows = body[page * len(body) // pages : (page + 1) * len(body) // pages]
+            caption = f"{table.title}, continued." if page else f"{table.title}. {_footnote(table)}"
+            floats.append(_latex_float(table, rows, caption, name.replace("_", "-") + f"-{page + 1}" * (page > 0)))
+    return "\n".join(floats)
 
 
-def _latex_table(table: Table) -> str:
+def _latex_float(table: Table, rows: list[list[str]], caption: str, label: str) -> str:
     def escape(text: str) -> str:
         return "".join(_LATEX.get(char, char) for char in _one_line(text))
 
-    header, *body = (" & ".join(map(escape, row)) + r" \\" for row in (table.header, *table.body))
+    header, *body = (" & ".join(map(escape, row)) + r" \\" for row in (table.header, *rows))
     environment = "table*" if len(table.header) > 3 else "table"  # across both columns
     alignments = "".join("l" if words else "r" for words in table.holds_words)
-    opening = [
-        rf"\begin{{{environment}}}",
-        r"\centering\small",
-        rf"\caption{{{escape(table.title)}. {escape(_footnote(table))}}}",
-    ]
-    opening += [rf"\begin{{tabular}}{{{alignments}}}", r"\toprule", header, r"\midrule"]
-    return "\n".join([*opening, *body, r"\bottomrule", r"\end{tabular}", rf"\end{{{environment}}}", ""])
+    lines = [rf"\begin{{{environment}}}[tp]", r"\centering\small", rf"\caption{{{escape(caption)}}}"]
+    lines += [rf"\label{{tab:{label}}}", r"\resizebox{\ifdim\width>\linewidth\linewidth\else\width\fi}{!}{%"]
+    lines += [rf"\begin{{tabular}}{{{alignments}}}", r"\toprule", header, r"\midrule", *body, r"\bottomrule"]
+    return "\n".join([*lines, r"\end{tabular}}", rf"\end{{{environment}}}", ""])
 
 
 def show(page: Page) -> None:

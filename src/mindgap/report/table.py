@@ -16,6 +16,7 @@ class ReportTable:
     frame: pd.DataFrame  # the numbers, for that file and for Python
     text: Table  # for people
     shown: bool = True  # in the pages. Its CSV file is written either way.
+    paper: Table | None = None  # in place of `text`, for LaTeX
 
 
 def number(value: float | None, digits: int = 2) -> str:

@@ -45,11 +45,17 @@ def write_report(report: Report, folder: Path) -> None:
     page = _page(report, verdicts, placed)
     render.write(folder / "report.html", render.html(TITLE, page))
     render.write(folder / "report.md", render.markdown(page))
-    render.write(folder / "report.tex", render.latex(page))
+    in_latex = {table.name: table.paper or table.text for table in report.tables if table.shown}
+    render.write(folder / "report.tex", render.latex(in_latex))
+    main = {f"{table.name}.tex": render.latex({table.name: table.paper}) for table in report.tables if table.paper}
+    for name, text in main.items():
+        render.write(folder / name, text)
     frames = {f"{name}.csv": frame for name, frame in report.frames().items()}
     for name, frame in frames.items():
         _write_csv(frame, folder / name)
-    _remove_outdated(folder, {*frames, *(f"{own.picture.stem}.{kind}" for own in placed for kind in ("png", "pdf"))})
+    _remove_outdated(
+        folder, {*frames, *main, *(f"{own.picture.stem}.{kind}" for own in placed for kind in ("png", "pdf"))}
+    )
     _show(report, list(verdicts.values()))
     say(f"\nReport: {folder / 'report.html'}")
 
@@ -99,7 +105,7 @@ def _write_csv(frame: pd.DataFrame, path: Path) -> None:
 def _remove_outdated(folder: Path, current: set[str]) -> None:
     with suppress(OSError, ValueError):
         outdated = set(json.loads((folder / MANIFEST).read_text("utf-8"))) - current
-        for path in [*folder.glob("*.csv"), *folder.glob("figures/*")]:
+        for path in [*folder.glob("*.csv"), *folder.glob("*.tex"), *folder.glob("figures/*")]:
             if path.relative_to(folder).as_posix() in outdated:
                 path.unlink()
     write_json(folder / MANIFEST, sorted(current))
@@ -107,8 +113,8 @@ def _remove_outdated(folder: Path, current: set[str]) -> None:
 
 def _show(report: Report, verdicts: list[Verdict]) -> None:
     """The verdicts come last, where a terminal leaves them in view."""
-    for table in (table for table in report.tables if _kind(table) in _MAIN_TABLES):
-        headings = _MAIN_TABLES[_kind(table)]
+    for table in (table for table in report.tables if _kind(table) in _MAIN_TABLES and table.shown):
+        headings = None if report.columns and table.paper else _MAIN_TABLES[_kind(table)]
         render.show([table.text.only(headings) if headings else table.text])
     say(f"\n{report.headline}")
     for note in report.notes:

@@ -1,6 +1,7 @@
 """From a plan to the Lightning objects of a run."""
 
 import copy
+import random
 from dataclasses import replace
 
 import numpy as np
@@ -28,6 +29,8 @@ def assemble(plan: Plan) -> tuple[Strategy, TaskDataModule]:
         seed=settings.seed,
         memory=make(settings.memory, _partial_=True),
     )
+    random.seed(settings.seed)  # for plugins
+    np.random.seed(settings.seed % 2**32)
     torch.manual_seed(settings.seed)
     arguments = strategy_arguments(settings)
     network = initial_network(plan, arguments["loss"].head)

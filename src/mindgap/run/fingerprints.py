@@ -16,7 +16,7 @@ from types import ModuleType
 
 import psutil
 
-from mindgap.store.identity import settings
+from mindgap.store.identity import Flat, digest, flatten, settings
 from mindgap.store.summary import Config
 from mindgap.support.errors import UserError
 
@@ -26,12 +26,12 @@ _stamps: dict[Path, tuple[int, str]] = {}  # of the user's files, as they were w
 
 
 def files_digest(paths: Iterable[Path]) -> str:
-    digest = hashlib.sha256()
+    hashed = hashlib.sha256()
     for path in paths:
         with path.open("rb") as file:
             while block := file.read(2**20):
-                digest.update(block)
-    return digest.hexdigest()[:16]
+                hashed.update(block)
+    return hashed.hexdigest()[:16]
 
 
 @cache
@@ -43,9 +43,28 @@ def user_code(config: Config) -> str | None:
     """Of the modules that the config's `_target_`s name, and the user's own modules that those import.
 
     Afterwards, importing any of them gives the code that this describes."""
+    return _code_of(settings(config))
+
+
+def plugin(node: Config) -> str | None:
+    """Of one part's arguments and code, if that is the user's."""
+    return (code := _code_of(flatten(node))) and digest([node, code], 16)
+
+
+def _code_of(flat: Flat) -> str | None:
     files: set[Path] = set()
-    for key, target in settings(config).items():
-        if key.endswith("_target_") and not str(target).startswith(("mindgap.", "torch.")):
+    defined = []  # in a notebook, or in the script that is running
+    for key, target in flat.items():
+        if key.endswith("_target_") and str(target).startswith("__main__."):
+            if not hasattr(sys.modules["__main__"], name := target.split(".")[1]):
+                raise UserError(f"{key}={target}: the notebook or script that is running defines no {name}.")
+            from mindgap.run.definitions import Definitions  # imports joblib
+
+            defined.append(Definitions(getattr(sys.modules["__main__"], name)))
+            files.update(
+                file for module in defined[-1].modules for file in module_files(module) if not _is_library(file)
+            )
+        elif key.endswith("_target_") and not str(target).startswith(("mindgap.", "torch.")):
             found = list(module_files(str(target)))
             if not found:
                 raise UserError(f"{key}={target}: no such module in the current folder, --config-dir or sys.path.")
@@ -61,7 +80,8 @@ def user_code(config: Config) -> str | None:
     for file in sorted(files):
         visit(file, ())
     _refresh([file for file in ordered if not _is_library(file)])
-    return files_digest(sorted(ordered, key=lambda file: (file.name, file))) if ordered else None
+    of_files = files_digest(sorted(ordered, key=lambda file: (file.name, file))) if ordered else None
+    return digest([of_files, *sorted(own.digest for own in defined)], 16) if defined else of_files
 
 
 def _refresh(files: list[Path]) -> None:

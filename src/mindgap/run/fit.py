@@ -1,6 +1,7 @@
 """One `fit` over the whole task sequence, and the files that it leaves."""
 
 import logging
+import math
 import time
 import warnings
 from collections.abc import Iterator
@@ -11,6 +12,7 @@ from pathlib import Path
 from lightning.pytorch import Callback
 
 from mindgap.config.parts import make
+from mindgap.config.settings import in_seconds
 from mindgap.run.assemble import assemble
 from mindgap.run.hardware import describe_platform, make_trainer, true_fp32
 from mindgap.run.mirrors import make_mirror
@@ -26,6 +28,7 @@ from mindgap.support.errors import Diverged
 from mindgap.training.checkpoint import Checkpoints
 from mindgap.training.evaluation import Evaluation, FinalTest
 from mindgap.training.keeping import Keeper, rows_to_keep
+from mindgap.training.probes import PluginRecorder, recorder_for
 from mindgap.training.progress import ProgressDisplay
 from mindgap.training.strategy import Strategy
 
@@ -41,16 +44,18 @@ def fit(plan: Plan, folder: RunFolder, *, started: float, stop_file: Path | None
     evaluation = Evaluation(record, settings.eval, own_data=own_data, served_before=plan.served_before)
     final_test = FinalTest(record) if settings.eval.final_test and settings.data.validation else None
     keeper = Keeper(record) if own_data and not quiet else None  # a sweep's jobs would fill a disk
-    probes = [make(node)(record, evaluation) for node in settings.probes.values()]
+    probes = [recorder_for(name, make(node), record, evaluation) for name, node in settings.probes.items()]
+    plugins = {own.name: own.probe for own in probes if isinstance(own, PluginRecorder)}
+    deadline = started + in_seconds(settings.max_time or math.inf)
     mirror = make_mirror(settings, description, record, folder)
     callbacks: list[Callback] = [evaluation, *probes, *filter(None, [final_test, keeper, mirror])]
     callbacks += [
         ProgressDisplay(record, evaluation, folder / "progress.json", quiet, settings.benchmark.cpu_hint or ""),
-        Checkpoints(record, checkpoint, settings.checkpoint_seconds, stop_file),
+        Checkpoints(record, checkpoint, settings.checkpoint_seconds, stop_file, deadline, plugins),
     ]
     summary, figures = None, []
     try:
-        with _quiet_libraries(), true_fp32():
+        with quiet_libraries(), true_fp32():
             trainer = make_trainer(settings, callbacks)
             record.seconds["setup"] = time.perf_counter() - started
             try:
@@ -84,7 +89,7 @@ def _step_at_fault(strategy: Strategy, record: Record, evaluation: Evaluation) -
 
 
 @contextmanager
-def _quiet_libraries() -> Iterator[None]:
+def quiet_libraries() -> Iterator[None]:
     """Show mindgap's own and the user's warnings as plain lines, and none of Lightning's advice."""
     with warnings.catch_warnings(), ExitStack() as undo:
         for logger in map(logging.getLogger, ("lightning", "lightning.pytorch", "lightning.fabric", "matplotlib")):

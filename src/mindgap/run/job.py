@@ -36,10 +36,14 @@ def run_plan(
     for note in plan.notes:
         notice(note)
     with folder.locked(wait=False):
+        lacks_checkpoint = (folder / "run.json").exists() and not (folder / "checkpoint.pt").exists()
+        lacks_checkpoint &= folder.state() == "unfinished"
         if summary := reconcile(plan, folder):
             other = " by another version of mindgap" if made_by_other_version(summary, plan) else ""
             notice(f"This run was already made{other}. To run it again, delete its folder.")
             return summary
+        if lacks_checkpoint:
+            notice(f"{folder.path} has run.json but no checkpoint.pt, so the run starts from its beginning.")
         cfg = cfg or composer.hydra_config(plan.request)
         run_job(lambda: execute(plan, folder)["metrics"], cfg, folder.path, configure_logging)
         return folder.finished()
@@ -57,6 +61,8 @@ def reconcile(plan: Plan, folder: RunFolder) -> Summary | None:
         reasons += [
             f"{name} was not probed" for name in plan.settings.probes if name not in earlier["config"]["probes"]
         ]
+        then, now = (run["fingerprints"].get("probes", {}) for run in (earlier, plan.description))
+        reasons += [f"the probe {name} changed" for name in sorted(then.keys() & now.keys()) if then[name] != now[name]]
         if reasons:
             notice(f"Running again, because {' and '.join(reasons)}. The earlier run is now in {folder.supersede()}.")
     (folder / "error.txt").unlink(missing_ok=True)

@@ -4,12 +4,12 @@ from pathlib import Path
 
 from mindgap.config.parts import make
 from mindgap.run.network import build_network, stored_model
-from mindgap.run.random_state import leaving_random_state
 from mindgap.run.trained import TrainedModel
 from mindgap.run.trust import require_harmless
 from mindgap.store.folder import RunFolder
 from mindgap.store.tensors import read_model
 from mindgap.support.errors import UserError
+from mindgap.training.random_state import leaving_random_state
 
 
 def load(folder: str | Path, *, trust: bool = False) -> TrainedModel:

@@ -83,6 +83,8 @@ def plan_of(request: Request, sequence: TaskSequence, data_fingerprint: str, spl
             "init": fingerprints.files_digest(files) if (files := init_files(settings)) else None,
         },
     )
+    if probes := {name: code for name, node in settings.probes.items() if (code := fingerprints.plugin(node))}:
+        description["fingerprints"]["probes"] = probes
     if request.wishes.defaults:
         description["defaults"] = request.wishes.defaults
     return Plan(request, sequence, description, notes)
@@ -219,5 +221,6 @@ class Planner:
             validation=data.validation,
             split=split,
             trained=trained,
+            test_rows=settings.eval.rows,
         )
         return sequence, sequence.fingerprint(self._fingerprint(settings, split))

@@ -38,12 +38,12 @@ def write_results(
 
     summary = record.summary(description)
     summary.update(platform or {})  # type: ignore[typeddict-item]
-    record.write(folder.path)
+    record.write(folder.path, description.get("classes", ()))
     heading = title(summary) + ("" if summary["status"] == "complete" else f"\n{summary['status'].upper()}")
     by_readout = {name: curves(record.history, name) for name in dict.fromkeys([summary["readout"], LIVE])}
     if has_accuracy(summary):
         save(accuracy_figure(by_readout, heading, summary["task_names"]), folder / "accuracy.png")
-    if "measures" in summary:
+    if "measures" in summary and summary["benchmark"] == OWN_LOOP:
         lines = {role(name, summary["readout"]): [(summary, record.measures, name)] for name in by_readout}
         save(measures_figure(lines, heading), folder / "measures.png")
     write_json(folder / "summary.json", summary)
@@ -70,6 +70,7 @@ def _show_metrics(summary: Summary) -> None:
     wanted = ["final_acc", "final_test_acc"]
     if switched:
         wanted = ["worst_drop", *wanted, "transient_drop", "negative_flips", "stability_gap", "wc_acc", "anytime_acc"]
+        wanted += ["worst_fall"]
     keys = [key for key in wanted if by_readout[served].get(key) is not None]
     for readout, metrics in by_readout.items():
         figures = ", ".join(f"{TERMS[key].name} {_cell(metrics.get(key))}" for key in keys)

@@ -1,7 +1,9 @@
 """`mindgap train -m`: find what is missing, hand it to Hydra's launcher, and report."""
 
+import math
 import os
 import signal
+import threading
 import uuid
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -10,6 +12,7 @@ from pathlib import Path
 from mindgap.config.composer import Composer, Request
 from mindgap.config.hydra_app import resolving
 from mindgap.config.hydra_jobs import Launcher
+from mindgap.config.settings import in_seconds
 from mindgap.run.grid import GridPoint, expand
 from mindgap.run.job import made_by_other_version, reconcile
 from mindgap.run.monitor import Monitor
@@ -18,8 +21,6 @@ from mindgap.run.worker import Worker
 from mindgap.store.folder import RunFolder
 from mindgap.support.console import notice
 from mindgap.support.errors import UserError
-
-SHARED_NAME = "sweep"  # sweeps without a name share this folder, so that each reuses the others' jobs
 
 
 def sweep(composer: Composer, overrides: list[str]) -> int:
@@ -31,13 +32,18 @@ def sweep(composer: Composer, overrides: list[str]) -> int:
         root = Path(master.hydra.sweep.dir).absolute()
     places, missing = _find_missing(composer, jobs, root)
     folders = {name: RunFolder(root / name) for name in places}
-    notice(f"{len(folders)} jobs in {root}, of which {len(missing)} to run.")
+    resumed = sum((folders[job.name] / "checkpoint.pt").exists() for job in missing)
+    from_checkpoints = f", {resumed} of them from a checkpoint" if resumed else ""
+    notice(f"{len(folders)} jobs in {root}, of which {len(missing)} to run{from_checkpoints}.")
 
     requests = {job.name: _in_group(job.request, root.name) for job in missing}
     worker = Worker(requests, composer.import_paths, root / f".stop-{uuid.uuid4().hex}")
     launcher = Launcher(master, root, {name: request.job for name, request in requests.items()}, worker)
     launcher.announce_start()
-    with _stopping_gently(worker.stop_file), Monitor(list(folders.values())).showing():
+    with (
+        _stopping_gently(worker.stop_file, jobs[0].request.settings.max_time),
+        Monitor(list(folders.values())).showing(),
+    ):
         _launch_all(launcher.launch, list(requests), folders, worker.stop_file)
     if worker.stop_file.exists():
         worker.stop_file.unlink()
@@ -47,8 +53,7 @@ def sweep(composer: Composer, overrides: list[str]) -> int:
     from mindgap.report.contents import Report
     from mindgap.report.write import write_report
 
-    paths = [folder.path for folder in folders.values()] if root.name == SHARED_NAME else [root]
-    write_report(Report(paths, master.sweep.baseline), root / "report")
+    write_report(Report([root], master.sweep.baseline), root / "report")
     return int(any(folder.state() != "done" for folder in folders.values()))
 
 
@@ -119,9 +124,9 @@ def _launch_all(
 
 
 @contextmanager
-def _stopping_gently(stop_file: Path) -> Iterator[None]:
-    """A first signal asks the jobs, wherever they run, to save a checkpoint and end. A second one does not wait."""
-
+def _stopping_gently(stop_file: Path, max_time: float | str | None) -> Iterator[None]:
+    """`max_time` or a first signal asks the jobs, wherever they run, to save a checkpoint and end. A second signal does
+    not wait."""
     received = []
 
     def ask(number: int, _: object) -> None:
@@ -131,8 +136,11 @@ def _stopping_gently(stop_file: Path) -> Iterator[None]:
         stop_file.touch()
 
     previous = {number: signal.signal(number, ask) for number in (signal.SIGINT, signal.SIGTERM)}
+    timer = threading.Timer(min(in_seconds(max_time or math.inf), threading.TIMEOUT_MAX), stop_file.touch)
+    timer.start()
     try:
         yield
     finally:
+        timer.cancel()
         for number, handler in previous.items():
             signal.signal(number, handler)

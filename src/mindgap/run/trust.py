@@ -14,12 +14,14 @@ from mindgap.support.errors import UserError
 _BUILDERS = {
     *(f"mindgap.models.networks.{name}" for name in ("default_backbone", "MLP", "ResNet18")),
     *(f"mindgap.models.adopted.{name}" for name in ("from_timm", "from_torchvision")),
+    *(f"mindgap.methods.streams.{name}" for name in ("current", "joint", "replay")),
+    *(f"mindgap.methods.schedules.{name}" for name in ("Constant", "WarmupCooldown")),
 }
 _LIBRARIES = ("mindgap", "torch", "torchvision", "timm")
 
 
 def require_harmless(nodes: Mapping[str, Node], folder: Path, remedy: str) -> None:
-    """Raise unless each `_target_` is one of mindgap's builders, or a module or read-out that the user already has."""
+    """Raise unless each `_target_` is one of mindgap's builders, or a class of parts that the user already has."""
     for key, value in flatten(nodes).items():
         if "${" in str(value) or (isinstance(value, list) and "_target_" in str(value)):
             raise UserError(f"{folder} would run the code in {key}. {remedy}")
@@ -62,14 +64,17 @@ def _require_module_class(target: str, folder: Path, remedy: str) -> None:
         if not any(_offers_class(file, name) for file in files):
             raise UserError(f"{folder} would call {target}. {remedy}")
     from torch import nn
+    from torch.optim import Optimizer
 
+    from mindgap.methods.memory import Memory
+    from mindgap.methods.parts import Part
     from mindgap.methods.readouts import Readout
 
     try:
         found = resolve_name(target)
     except (ImportError, AttributeError, ValueError) as error:
         raise UserError(f"{folder} needs {target}, which cannot be imported from here.") from error
-    if not (isinstance(found, type) and issubclass(found, nn.Module | Readout)):
+    if not (isinstance(found, type) and issubclass(found, nn.Module | Readout | Part | Memory | Optimizer)):
         raise UserError(f"{folder} would call {target}. {remedy}")
 
 

@@ -46,8 +46,9 @@ class Worker:
                 plan = _planner.plan(request, folder.description())
                 return (reconcile(plan, folder) or execute(plan, folder, self.stop_file))["metrics"]
         except (Interrupted, KeyboardInterrupt) as stop:
-            if isinstance(stop, Interrupted) and "SUBMITIT_EXECUTOR" in os.environ and not self.stop_file.exists():
-                _hand_back_to_scheduler(stop.signal_number)
+            number = stop.signal_number if isinstance(stop, Interrupted) else None
+            if number and "SUBMITIT_EXECUTOR" in os.environ and not self.stop_file.exists():
+                _hand_back_to_scheduler(number)
             self.stop_file.touch()
             raise RuntimeError("The sweep was stopped.") from None
         except Exception as error:

@@ -23,18 +23,22 @@ SUPERSEDED = "superseded"
 HEARTBEAT_SECONDS = 300  # one look at a large test set can take minutes
 # What any finished run leaves, a Watcher's too; what training adds to that; and what is there while it runs.
 OBSERVATIONS: tuple[str, ...] = ("summary.json", "history.csv", "scalars.csv", "accuracy.png", "predictions.csv")
-OBSERVATIONS += ("measures.csv", "measures.png")
+OBSERVATIONS += ("measures.csv", "measures.png", "classes.csv")
 CHECKS = ("check.json", "check.md", "check.html")
-RESULTS = (*OBSERVATIONS, *CHECKS, "verdict.json", "model.pt", "switch.pt", "trained_rows.npy", "probes", "kept")
+EXPLANATIONS = ("explain.json", "explain.html")
+_MODEL = ("model.pt", "switch.pt", "trained_rows.npy", "kept")
+RESULTS = (*OBSERVATIONS, *CHECKS, *EXPLANATIONS, *_MODEL, "verdict.json", "probes")
 OUTPUTS = (*RESULTS, "checkpoint.pt", "progress.json", "error.txt", "wandb", "logs", ".hydra", "run.json")
 _ONLY_ADDED_TO = ("wandb", "logs")
 SCALARS = ("step", "name", "value")
+CLASSES = ("step", "readout", "class", "correct", "total")
 _HEADERS: dict[str, Sequence[str]] = {
     "history.csv": Row._fields,
     "scalars.csv": SCALARS,
     "predictions.csv": Prediction._fields,
+    "measures.csv": Measured._fields,
+    "classes.csv": CLASSES,
 }
-_HEADERS["measures.csv"] = Measured._fields
 
 
 @dataclass(frozen=True)
@@ -82,6 +86,13 @@ class RunFolder:
 
         return read_csv(path, Measured._fields, row) if (path := self / "measures.csv").exists() else []
 
+    def class_history(self) -> list[tuple[int, str, str, int, int]]:
+        def row(cells: list[str]) -> tuple[int, str, str, int, int]:
+            step, readout, name, correct, total = cells
+            return int(step), readout, from_cell(name), int(correct), int(total)
+
+        return read_csv(path, CLASSES, row) if (path := self / "classes.csv").exists() else []
+
     def heartbeat(self) -> dict[str, float] | None:
         try:
             fresh = time.time() - (self / "progress.json").stat().st_mtime < HEARTBEAT_SECONDS
@@ -117,6 +128,8 @@ class RunFolder:
                 return {"format", "passed", "headline"} <= set(json.loads((self / name).read_text("utf-8")))
             if name in CHECKS:
                 return {"format", "passed", "limits"} <= set(json.loads((self / "check.json").read_text("utf-8")))
+            if name in EXPLANATIONS:
+                return {"format", "switch", "answer"} <= set(json.loads((self / "explain.json").read_text("utf-8")))
             if name in ("accuracy.png", "measures.png"):  # drawn just before the summary is written
                 return self._is_ours("summary.json", watcher)
             if not (self._is_ours("run.json", watcher) or self._is_ours("summary.json", watcher)):

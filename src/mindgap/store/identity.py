@@ -21,6 +21,7 @@ INCIDENTAL = (
     "data.unseen",
     "device",
     "logger",
+    "max_time",
     "probes",
     "recipe",  # what it chose is among the other settings
     "sweep",

@@ -94,7 +94,9 @@ def upgrade_checkpoint(saved: Stored, path: Path) -> Stored:
     check_format(saved, path)
     saved.setdefault("facts", {"native_size": True, "data_classes_only": True} if saved["format"] == 1 else {})
     if record := saved.get("record"):  # without the first two, flips count from the next switch on
-        saved["record"] = {"measures": [], "was_right": {}, "flips": {}, "final_test_acc": {}} | record
+        saved["record"] = {"measures": [], "classes": [], "was_right": {}, "flips": {}, "final_test_acc": {}} | record
+    if saved["format"] < 3:  # a plugin had only its buffers kept
+        saved["attributes"] = {"plugins": {}, "trained": []}
     if extra := saved.get("strategy", {}).get("_extra_state"):
         extra.setdefault("skipped", [])
     if evaluation := saved.get("Evaluation"):

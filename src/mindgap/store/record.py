@@ -12,10 +12,10 @@ from mindgap.metrics.accuracy import all_metrics, flip_rate, has_collapsed, unde
 from mindgap.metrics.dips import Falls, unresolved_dip
 from mindgap.metrics.history import LIVE, Row, curves
 from mindgap.metrics.measures import Measured, summarise
-from mindgap.store.folder import SCALARS, write_history, write_measures
+from mindgap.store.folder import CLASSES, SCALARS, write_history, write_measures
 from mindgap.store.predictions import Prediction, write_predictions
 from mindgap.store.summary import Description, Summary
-from mindgap.support.files import write_csv
+from mindgap.support.files import as_cell, write_csv
 
 
 @dataclass(frozen=True)
@@ -34,6 +34,8 @@ class Record:
     readouts: list[str] = field(default_factory=lambda: [LIVE])  # the first is the one the run predicts with
     history: list[Row] = field(default_factory=list)
     measures: list[Measured] = field(default_factory=list)
+    # By step and read-out: for each class, its right rows and all of its rows in the tasks so far.
+    classes: dict[tuple[int, str], list[list[int]]] = field(default_factory=dict)
     directions: dict[str, bool] = field(default_factory=dict)  # whether higher is better. By default it is not.
     new_before: dict[str, float] = field(default_factory=dict)  # the last task's measures, before its training
     scalars: dict[int, dict[str, float]] = field(default_factory=lambda: defaultdict(dict))  # by step, then name
@@ -64,6 +66,13 @@ class Record:
             for name, answers in look.answers.items()
         )
 
+    def count_classes(self, look: Look, classes: int) -> None:
+        labels = np.concatenate(look.labels[: look.task])
+        totals = np.bincount(labels, minlength=classes).tolist()
+        for name, answers in look.answers.items():
+            right = labels[np.concatenate(answers[: look.task]) == labels]
+            self.classes[look.step, name] = [np.bincount(right, minlength=classes).tolist(), totals]
+
     def _extend(self, rows: Iterable[Row]) -> None:
         for row in rows:
             self.history.append(row)
@@ -87,7 +96,8 @@ class Record:
                 flips = [self.flips.get(task, {}).get(name) for task in tasks]
                 by_readout[name] = all_metrics(curves(self.history, name), flips, self.final_test_acc.get(name))
             notes += filter(None, [unresolved_dip(curves(self.history, self.readouts[0]))])
-        measured = self.measures and self.diverged_at is None
+        at_every_look = {row.step for row in self.measures} >= {row.step for row in self.history}
+        measured = self.measures and at_every_look and self.diverged_at is None
         measures = summarise(self.measures, self.readouts[0], self.directions, self.new_before) if measured else {}
         summary: Summary = {
             **description,
@@ -104,12 +114,16 @@ class Record:
             summary["measures"] = measures
         return summary
 
-    def write(self, folder: Path) -> None:
+    def write(self, folder: Path, class_names: Sequence[str] = ()) -> None:
         write_history(folder / "history.csv", self.history)
         rows = [(step, *item) for step, values in self.scalars.items() for item in values.items()]
         write_csv(folder / "scalars.csv", SCALARS, rows)
         if self.measures:
             write_measures(folder / "measures.csv", self.measures)
+        if self.classes:
+            names = list(map(as_cell, class_names))
+            counts = ((*key, *own) for key, lists in self.classes.items() for own in zip(names, *lists, strict=True))
+            write_csv(folder / "classes.csv", CLASSES, (row for row in counts if row[-1]))
         if self.predictions:
             write_predictions(folder / "predictions.csv", self.predictions)
 
@@ -117,6 +131,7 @@ class Record:
         return {
             "history": [tuple(row) for row in self.history],
             "measures": [tuple(row) for row in self.measures],
+            "classes": self.classes,
             "scalars": dict(self.scalars),
             "seconds": dict(self.seconds),
             "collapsed_at": self.collapsed_at,
@@ -128,6 +143,7 @@ class Record:
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self._extend(Row(*row) for row in state["history"])
         self.measures += [Measured(*row) for row in state["measures"]]
+        self.classes.update(state["classes"])
         self.scalars.update(state["scalars"])
         self.seconds.update(state["seconds"])
         self.collapsed_at = state["collapsed_at"]

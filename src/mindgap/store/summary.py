@@ -25,6 +25,7 @@ class Fingerprints(TypedDict, total=False):
     code: str
     user_code: str | None
     init: str | None
+    probes: dict[str, str]  # of the user's own, by name
     fault: str  # of the release that made the run, where that may have changed its result
 
 

@@ -1,47 +1,72 @@
 """Checkpoints by time, at task ends and on signals, from which a run goes on exactly as if unbroken."""
 
+import math
 import signal
 import threading
 import time
+import warnings
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-import torch
 from lightning.pytorch import Trainer
+from torch import nn
 
 from mindgap.store.migrations import FORMAT
 from mindgap.store.record import Record
 from mindgap.store.tensors import START_AGAIN, read_checkpoint, save_tensors
 from mindgap.support.console import notice
 from mindgap.support.errors import Interrupted, UserError
+from mindgap.training.attributes import Attributes
 from mindgap.training.observer import Observer
+from mindgap.training.random_state import RandomState
 
 # submitit warns of pre-emption with SIGUSR2.
 SIGNALS = [getattr(signal, name) for name in ("SIGINT", "SIGTERM", "SIGUSR2") if hasattr(signal, name)]
 
 
 class Checkpoints(Observer):
-    """Goes after the callbacks whose state it saves. `stop_file`, once it exists, has the effect of Ctrl-C."""
+    """Goes after the callbacks whose state it saves. `stop_file`, once it exists, has the effect of Ctrl-C, and so does
+    the `deadline`, by `time.perf_counter`. `probes` are the user's own."""
 
-    def __init__(self, record: Record, path: Path, seconds: float, stop_file: Path | None = None) -> None:
+    def __init__(
+        self,
+        record: Record,
+        path: Path,
+        seconds: float,
+        stop_file: Path | None = None,
+        deadline: float = math.inf,
+        probes: Mapping[str, object] = {},
+    ) -> None:
         super().__init__(record)
-        self.path, self.seconds, self.stop_file = path, seconds, stop_file
+        self.path, self.seconds, self.stop_file, self.deadline = path, seconds, stop_file, deadline
+        self.probes = {f"probes.{name}": probe for name, probe in probes.items()}
         self.signalled: int | None = None
         self._handlers: dict[int, Any] = {}
 
     def on_fit_start(self, trainer: Trainer, pl_module: Any) -> None:
         super().on_fit_start(trainer, pl_module)
         holders: dict[str, Any] = {
+            "attributes": self._attributes(),  # first, since a plugin may have gained buffers
             "strategy": self.strategy,
             "optimizer": self.strategy.optimizer,
             "precision": trainer.precision_plugin,
             "record": self.record,
-            "random": _RandomState(self.strategy.device),
+            "random": RandomState(self.strategy.device),
         }
         self.holders = holders | {c.state_key: c for c in trainer.callbacks}  # type: ignore[attr-defined]
         if self.path.exists():
             self._resume()
         self._saved_at = time.monotonic()
+
+    def _attributes(self) -> Attributes:
+        strategy = self.strategy
+        plugins: dict[str, object] = {f"parts.{name}": part for name, part in strategy.parts.items()} | self.probes
+        for slot in ("loss", "precondition"):
+            kind = type(component := getattr(strategy, slot))
+            if not kind.__module__.startswith("mindgap.") and kind.get_extra_state is nn.Module.get_extra_state:
+                plugins[slot] = component
+        return Attributes(plugins, strategy, strategy.optimizer, self.data.context, strategy.device)
 
     def _resume(self) -> None:
         saved = read_checkpoint(self.path)
@@ -71,28 +96,22 @@ class Checkpoints(Observer):
         if step == self.timeline.total:
             return
         stop = self.signalled or (signal.SIGINT if self.stop_file and self.stop_file.exists() else None)
-        if stop or step in self.timeline.ends or time.monotonic() - self._saved_at >= self.seconds:
-            self.strategy.check_losses(step)
-            states = {name: holder.state_dict() for name, holder in self.holders.items()}
-            save_tensors(self.path, {"format": FORMAT, "facts": self.strategy.model.facts, **states})
-            self._saved_at = time.monotonic()
-        if stop:
-            raise Interrupted(step, int(stop))
+        stops = stop or (step > 0 and time.perf_counter() >= self.deadline)
+        if stops or step in self.timeline.ends or time.monotonic() - self._saved_at >= self.seconds:
+            self._save(step)
+        if stops:
+            carried = (self.path, self.path.with_name("run.json"))
+            raise Interrupted(step, stop and int(stop), [path for path in carried if path.exists()])
+
+    def _save(self, step: int) -> None:
+        self.strategy.check_losses(step)
+        states = {name: holder.state_dict() for name, holder in self.holders.items()}
+        if problem := states["attributes"].get("problem"):
+            warnings.warn(
+                f"{problem} So this run cannot resume. Leave it out in the class's __getstate__.", stacklevel=1
+            )
+        save_tensors(self.path, {"format": FORMAT, "facts": self.strategy.model.facts, **states})
+        self._saved_at = time.monotonic()
 
     def _on_signal(self, number: int, _: object) -> None:
         self.signalled = number  # only a flag: the handler can run in the middle of an update
-
-
-class _RandomState:
-    """Batches need no state, but a user's model may draw dropout masks."""
-
-    def __init__(self, device: torch.device) -> None:
-        self.device = device
-        self.backends = {"cpu": torch} | ({} if device.type == "cpu" else {device.type: getattr(torch, device.type)})
-
-    def state_dict(self) -> dict[str, torch.Tensor]:
-        return {name: backend.get_rng_state() for name, backend in self.backends.items()}
-
-    def load_state_dict(self, state: dict[str, torch.Tensor]) -> None:
-        for name in self.backends.keys() & state.keys():
-            self.backends[name].set_rng_state(state[name])

@@ -13,7 +13,6 @@ from mindgap.data.timeline import Timeline
 from mindgap.methods.context import Batch, Context
 from mindgap.methods.memory import Memory, Order, Reservoir
 from mindgap.methods.streams import Stream
-from mindgap.support.randomness import generator
 
 
 class TaskDataModule(LightningDataModule):
@@ -34,11 +33,11 @@ class TaskDataModule(LightningDataModule):
         memory: Callable[[Order, int, np.ndarray], Memory] = Reservoir,
     ) -> None:
         super().__init__()
-        self.sequence, self.timeline, self.augment = sequence, Timeline(steps), augment
+        self.sequence, self.timeline = sequence, Timeline(steps)
         self.train, self.test = Examples(sequence, "train"), Examples(sequence, "test")
         order = Order(seed, self.timeline, self.train.bounds, batch_size, repeats, one_pass)
         stored, classes = memory(order, memory_size, self.train.labels.numpy()), len(sequence.dataset.classes)
-        self.context = Context(self.train, order, stored, classes, sequence.class_incremental, replay_size)
+        self.context = Context(self.train, order, stored, classes, sequence.class_incremental, replay_size, augment)
 
     def setup(self, stage: str) -> None:
         device = self.trainer.strategy.root_device if self.trainer else torch.device("cpu")
@@ -46,13 +45,7 @@ class TaskDataModule(LightningDataModule):
         self.test.to(device)
 
     def batch(self, stream: Stream, step: int) -> Batch:
-        incoming, replayed = stream(self.context, step)
-        rows = np.concatenate([incoming, replayed])
-        # Incoming rows come first, so their draws are the same with and without replay.
-        draws = generator(self.context.order.seed, "augment", step).random((len(rows), 3)) if self.augment else None
-        inputs, labels = self.train.fetch(rows, draws)
-        is_replayed = torch.arange(len(rows), device=labels.device) >= len(incoming)
-        return Batch(inputs, labels, is_replayed, rows, self.timeline.before(step), step)
+        return self.context.training_batch(*stream(self.context, step), step)
 
     def train_dataloader(self) -> "_Batches":
         assert self.trainer is not None

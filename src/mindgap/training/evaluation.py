@@ -12,10 +12,12 @@ from torch import Tensor
 
 from mindgap.config.settings import Eval
 from mindgap.data.examples import Examples
+from mindgap.methods.losses import logit_scale
+from mindgap.metrics.measures import LOSS
 from mindgap.store.predictions import Prediction
 from mindgap.store.record import Look, Record
 from mindgap.support.errors import UserError
-from mindgap.training.evaluators import Evaluator
+from mindgap.training.evaluators import Evaluator, Scored
 from mindgap.training.fast import choose_evaluator
 from mindgap.training.observer import Observer
 
@@ -49,7 +51,7 @@ class Evaluation(Observer):
         for network, readouts in self.strategy.readouts_by_network().items():
             kind = choose_evaluator(network, readouts, self.data.test, self.schedule.exact or self.own_data)
             self.evaluators[network is self.strategy.averaged] = kind(
-                network, readouts, self.data.train, self.data.test
+                network, readouts, self.data.train, self.data.test, logit_scale(self.strategy.loss)
             )
 
     def on_train_start(self, *args: Any, **kwargs: Any) -> None:
@@ -78,7 +80,8 @@ class Evaluation(Observer):
         if step not in self.looks and not keeps_all:
             return
         scored = tasks if keeps_all else task
-        answers, served = self._answers(step, scored, task_end=done == length), self.record.readouts[0]
+        by_task, served = self._scored(step, scored, task_end=done == length), self.record.readouts[0]
+        answers = {name: [own[name].answers.cpu().numpy() for own in by_task] for name in by_task[0]}
         if keeps_all and self.served_before:
             places = {name: place for place, name in enumerate(self.strategy.model.classes)}
             answers[served] = np.split(
@@ -90,18 +93,20 @@ class Evaluation(Observer):
             return
         if step:
             self._record_training(step)
-        look = Look(step, task, self.labels[: scored if self.served_before else task], answers)
+        look = Look(step, task, self.labels[: scored if self.served_before else task], answers, _losses(by_task[:task]))
         self.record.add(look)
+        if look.measures:
+            self.record.count_classes(look, len(self.strategy.model.classes))
         if done == length:
             self.record.end_task(look)
         if step == self.timeline.total and self.before is not None:
             self._keep_predictions(self.before.numpy(), np.concatenate(answers[served]))
 
-    def _answers(self, step: int, tasks: int, task_end: bool) -> dict[str, list[np.ndarray]]:
-        """Each read-out's class for every test row of the first `tasks` tasks."""
+    def _scored(self, step: int, tasks: int, task_end: bool) -> list[dict[str, Scored]]:
+        """Each of the first `tasks` tasks, by every read-out."""
         memory_rows = self.data.context.memory.rows(step)
         by_network = [evaluator.predict(tasks, memory_rows, task_end) for evaluator in self.evaluators.values()]
-        return {name: [task[name].cpu().numpy() for task in own] for own in by_network for name in own[0]}
+        return [{name: own[task][name] for own in by_network for name in own[task]} for task in range(tasks)]
 
     def _keep_predictions(self, before: np.ndarray, after: np.ndarray) -> None:
         classes, test = self.strategy.model.classes, self.data.test
@@ -127,6 +132,12 @@ class Evaluation(Observer):
             evaluator.load_state_dict(state_dict.get(f"{averaged} {evaluator.path}", {}))
 
 
+def _losses(by_task: list[dict[str, Scored]]) -> list[dict[str, dict[str, float]]]:
+    """Empty unless the look was exact."""
+    known = [{name: {LOSS: own.loss} for name, own in task.items() if own.loss is not None} for task in by_task]
+    return known if list(map(len, known)) == list(map(len, by_task)) else []
+
+
 class FinalTest(Observer):
     """The one look at the test rows of a run that is otherwise scored on validation rows."""
 
@@ -145,5 +156,5 @@ class FinalTest(Observer):
         for network, readouts in self.strategy.readouts_by_network().items():
             by_task = Evaluator(network, readouts, self.data.train, test).predict(len(labels), memory_rows, True)
             for name in readouts:
-                right = (answers[name] == own for answers, own in zip(by_task, labels, strict=True))
+                right = (answers[name].answers == own for answers, own in zip(by_task, labels, strict=True))
                 self.record.final_test_acc[name] = fmean(100 * int(marks.sum()) / len(marks) for marks in right)

@@ -1,9 +1,10 @@
 """The plain way to get a network's answers on the test rows. `fast.py` has quicker ones behind the same interface."""
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 
 from mindgap.data.examples import Examples
@@ -13,18 +14,27 @@ from mindgap.models.observing import observing
 from mindgap.support.errors import Diverged
 
 
+class Scored(NamedTuple):
+    """One task's test rows, by one read-out."""
+
+    answers: Tensor
+    loss: float | None  # the mean cross-entropy, if every row was computed
+
+
 class Evaluator:
-    """Scores one network by several read-outs, which share a forward pass."""
+    """Scores one network by several read-outs, which share a forward pass. `scale` makes logits of cosines."""
 
     path = "plain"
 
-    def __init__(self, network: Classifier, readouts: dict[str, Readout], train: Examples, test: Examples) -> None:
-        self.network, self.readouts, self.train, self.test = network, readouts, train, test
+    def __init__(
+        self, network: Classifier, readouts: dict[str, Readout], train: Examples, test: Examples, scale: float = 1.0
+    ) -> None:
+        self.network, self.readouts, self.train, self.test, self.scale = network, readouts, train, test, scale
         # Probes and preconditioners take their chunks from the same examples, for the same network.
         train.row_values = test.row_values = network.backbone.row_values
 
-    def predict(self, tasks: int, memory_rows: np.ndarray, task_end: bool) -> list[dict[str, Tensor]]:
-        """For each of the first `tasks` tasks, each read-out's predicted classes."""
+    def predict(self, tasks: int, memory_rows: np.ndarray, task_end: bool) -> list[dict[str, Scored]]:
+        """For each of the first `tasks` tasks, by read-out."""
         if not any(readout.uses_memory for readout in self.readouts.values()):
             memory_rows = memory_rows[:0]
         with observing(self.network):
@@ -38,9 +48,14 @@ class Evaluator:
 
     def predict_task(
         self, task: int, backbone: nn.Module, scorers: dict[str, Scorer], task_end: bool
-    ) -> dict[str, Tensor]:
+    ) -> dict[str, Scored]:
         scores = self.scores(self.test.rows(task), backbone, scorers)
-        return {name: values.argmax(dim=1) for name, values in scores.items()}
+        return {name: self.scored(task, values, scorers[name]) for name, values in scores.items()}
+
+    def scored(self, task: int, scores: Tensor, scorer: Scorer) -> Scored:
+        labels = self.test.labels[self.test.bounds[task - 1] : self.test.bounds[task]]
+        logits = scores.float() * (self.scale if scorer == self.network.scores else 1)
+        return Scored(scores.argmax(dim=1), float(F.cross_entropy(logits, labels)))
 
     def scores(self, rows: np.ndarray, backbone: nn.Module, scorers: dict[str, Scorer]) -> dict[str, Tensor]:
         pieces: dict[str, list[Tensor]] = {name: [] for name in scorers}

@@ -59,20 +59,17 @@ class Keeper(Observer):
 def rows_to_keep(sequence: TaskSequence, settings: Settings) -> dict[str, tuple[RowList, Iterable[np.ndarray]]]:
     """All test rows, and a memory with equal room for each class of each task."""
     train, test, dtype = Examples(sequence, "train"), Examples(sequence, "test"), sequence.dataset.inputs.dtype
+    labels = train.labels.numpy()
     memory = evenly(
-        _tasks(train), labels := train.labels.numpy(), room_for(labels, settings.memory_size), settings.seed
+        train.tasks_of(np.arange(len(labels))), labels, room_for(labels, settings.memory_size), settings.seed
     )
     chosen = {"test": (test, np.arange(test.bounds[-1])), "memory": (train, memory)}
     return {side: (_index(*own), _inputs(*own, dtype)) for side, own in chosen.items()}
 
 
-def _tasks(examples: Examples) -> np.ndarray:
-    return np.repeat(np.arange(1, len(examples.bounds)), np.diff(examples.bounds))
-
-
 def _index(examples: Examples, rows: np.ndarray) -> RowList:
     names, labels = examples.names(), examples.labels.cpu().numpy()
-    return RowList(_tasks(examples)[rows].tolist(), labels[rows].tolist(), [names[row] for row in rows])
+    return RowList(examples.tasks_of(rows).tolist(), labels[rows].tolist(), [names[row] for row in rows])
 
 
 def _inputs(examples: Examples, rows: np.ndarray, dtype: np.dtype) -> Iterator[np.ndarray]:

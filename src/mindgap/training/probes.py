@@ -1,6 +1,8 @@
 """Callbacks that look inside the network. Each saves its numbers and a figure; W&B gets them through the record."""
 
 from collections import defaultdict
+from collections.abc import Mapping
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -9,18 +11,21 @@ import torch
 from matplotlib.figure import Figure
 from torch import Tensor
 
+from mindgap.methods.parts import Probe
 from mindgap.methods.readouts import embed
 from mindgap.models.classifier import unit_length
 from mindgap.models.observing import observing
 from mindgap.report.plots import probes as probe_figures
 from mindgap.store.record import Record
-from mindgap.support.files import write_csv
+from mindgap.support.errors import UserError
+from mindgap.support.files import as_cell, write_csv
 from mindgap.support.randomness import generator
 from mindgap.training.evaluation import Evaluation
 from mindgap.training.observer import Observer
+from mindgap.training.random_state import leaving_random_state
 
 
-class Probe(Observer):
+class Recorder(Observer):
     """Looks at no more than `rows` rows at a time. `state` is checkpointed."""
 
     clock = "probes"
@@ -53,7 +58,9 @@ class Probe(Observer):
         if not self.state["series"]:
             return []
         folder.mkdir(exist_ok=True)
-        rows = sorted((step, name, value) for name, points in self.state["series"].items() for step, value in points)
+        rows = sorted(
+            (at, as_cell(name), value) for name, points in self.state["series"].items() for at, value in points
+        )
         write_csv(folder / f"{self.name}.csv", ("step", "name", "value"), rows)
         probe_figures.finish(self.figure(folder), title, folder / f"{self.name}.png")
         return [folder / f"{self.name}.png"]
@@ -68,7 +75,43 @@ class Probe(Observer):
         self.state = state_dict
 
 
-class CKAProbe(Probe):
+class PluginRecorder(Recorder):
+    """Records what a user's `Probe` measures."""
+
+    def __init__(self, name: str, probe: Probe, record: Record, evaluation: Evaluation) -> None:
+        super().__init__(record, evaluation)
+        self.name, self.probe = name, probe
+
+    @property
+    def state_key(self) -> str:
+        return f"probe {self.name}"
+
+    def prepare(self) -> None:
+        self.probe.model, self.probe.context = self.strategy.model, self.data.context
+
+    def observe(self, step: int) -> None:
+        if step in self.evaluation.looks:
+            with leaving_random_state(), observing(self.strategy.model):
+                values = self.probe.measure(step)
+            if not isinstance(values, Mapping):
+                raise UserError(f"{type(self.probe).__name__}.measure has to return a dict of numbers by name.")
+            for name, value in values.items():
+                self.note(step, str(name), float(value))
+
+    def figure(self, folder: Path) -> Figure:
+        return probe_figures.over_steps(self.state["series"], self.timeline, self.name)
+
+
+def recorder_for(name: str, made: object, record: Record, evaluation: Evaluation) -> Recorder:
+    """From what a file in `probes/` makes."""
+    if isinstance(made, Probe):
+        return PluginRecorder(name, made, record, evaluation)
+    if isinstance(made, partial) and isinstance(made.func, type) and issubclass(made.func, Recorder):
+        return made(record, evaluation)
+    raise UserError(f"probes.{name}: {type(made).__name__} has to be a subclass of mindgap.Probe.")
+
+
+class CKAProbe(Recorder):
     """Each layer's similarity to itself just before the switch, on the memory's rows."""
 
     name = "cka"
@@ -101,7 +144,7 @@ class CKAProbe(Probe):
         return probe_figures.over_steps(self.state["series"], self.timeline, "CKA with the layer before the switch")
 
 
-class NormProbe(Probe):
+class NormProbe(Recorder):
     """The mean feature norm of the earlier tasks' memory rows, against that of the current task's rows."""
 
     name = "norms"
@@ -118,7 +161,7 @@ class NormProbe(Probe):
         return probe_figures.over_steps(self.state["series"], self.timeline, "mean feature norm")
 
 
-class TSNEProbe(Probe):
+class TSNEProbe(Recorder):
     """The memory's features before a switch, after one update and at the task's end. Class separation is measured
     at every switch, in the features themselves; the first, middle and last switches are drawn."""
 

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from mindgap.methods.readouts import Scorer
-from mindgap.training.evaluators import Evaluator
+from mindgap.training.evaluators import Evaluator, Scored
 
 SENTINEL_STRIDE = 20
 SKETCH_WIDTH = 64
@@ -65,7 +65,7 @@ class ScreenedEvaluator(Evaluator):
 
     def predict_task(
         self, task: int, backbone: nn.Module, scorers: dict[str, Scorer], task_end: bool
-    ) -> dict[str, Tensor]:
+    ) -> dict[str, Scored]:
         rows = self.test.rows(task)
         labels, anchor = self.test.labels[rows], self.anchors.get(task)
         scores, sketch = torch.empty(len(rows), len(self.network.classes)), torch.empty(len(rows), SKETCH_WIDTH)
@@ -94,9 +94,9 @@ class ScreenedEvaluator(Evaluator):
             if done < len(rows):
                 anchor.looks, anchor.rows_spent = anchor.looks + 1, anchor.rows_spent + done
                 scores[order[done:]] = forecast[order[done:]]
-                return dict.fromkeys(scorers, scores.argmax(dim=1))
+                return dict.fromkeys(scorers, Scored(scores.argmax(dim=1), None))
         self.anchors[task] = Anchor.of(scores, sketch, labels)
-        return dict.fromkeys(scorers, scores.argmax(dim=1))
+        return dict.fromkeys(scorers, self.scored(task, scores, self.network.scores))
 
     def state_dict(self) -> dict[Any, Any]:
         return {task: vars(anchor) for task, anchor in self.anchors.items()}

@@ -70,3 +70,27 @@ class AAR(_Named):
 
 class Steady(_Named):
     name = "steady"
+
+
+class DERPlusPlus(_Named):
+    name = "derpp"
+
+
+class AGEM(_Named):
+    name = "agem"
+
+
+class GEM(_Named):
+    name = "gem"
+
+
+class MIR(_Named):
+    name = "mir"
+
+
+class EWC(_Named):
+    name = "ewc"
+
+
+class LwF(_Named):
+    name = "lwf"

@@ -1,8 +1,9 @@
 """The one LightningModule that holds the training step."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, Literal
 
+import numpy as np
 import torch
 from lightning.pytorch import LightningModule
 from torch import Tensor
@@ -11,6 +12,7 @@ from mindgap.config.settings import check_value
 from mindgap.methods.averaging import debiased_share, decay_for, start_average, tensors_of, update_average
 from mindgap.methods.context import Batch, Context, GradientTransform
 from mindgap.methods.losses import Loss
+from mindgap.methods.parts import Part, follow_memory
 from mindgap.methods.protect.protections import Protections
 from mindgap.methods.protect.replayed import ReplayProtection
 from mindgap.methods.readouts import Readout
@@ -19,6 +21,7 @@ from mindgap.methods.streams import Stream
 from mindgap.metrics.history import LIVE
 from mindgap.models.classifier import Classifier, CosineHead
 from mindgap.support.errors import Diverged, UserError
+from mindgap.support.randomness import generator
 from mindgap.training.compiled import CompiledPass
 from mindgap.training.fast import use_fast_layout
 
@@ -27,7 +30,7 @@ LOWEST_SCALE = 2.0**-16  # of the loss under 16-mixed. Gradients that overflow e
 
 
 class Strategy(LightningModule):
-    """A stream, a loss, a gradient transform, protections, a schedule and read-outs.
+    """A stream, a loss, a gradient transform, protections, further parts, a schedule and read-outs.
 
     The first read-out makes the predictions."""
 
@@ -42,12 +45,14 @@ class Strategy(LightningModule):
         precondition: GradientTransform,
         schedule: Schedule,
         readouts: dict[str, Readout],
+        parts: dict[str, Part] | None = None,
         protect: Protections | None = None,
         lr: float = 0.1,
         optimizer: Callable[..., torch.optim.Optimizer] = torch.optim.SGD,
         reset_optimizer: bool = False,
         mask_unseen: bool = False,
         one_mean: bool = False,
+        loss_weights: Sequence[float] | None = None,
         average_decay: float | Literal["auto"] = 0.98,
         compile: bool = False,
     ) -> None:
@@ -57,7 +62,11 @@ class Strategy(LightningModule):
         self.automatic_optimization = False
         self.model, self.lr, self.stream, self.schedule = model, lr, stream, schedule
         self.loss, self.precondition = loss, precondition
-        self.loss.one_mean = one_mean
+        self.loss.one_mean, self.parts = one_mean, dict(parts or {})
+        if loss_weights:
+            self.loss.halves = float(loss_weights[0]), float(loss_weights[1])
+        for name in (name for name, part in self.parts.items() if not isinstance(part, Part)):
+            raise UserError(f"parts.{name}: {type(self.parts[name]).__name__} has to be a subclass of mindgap.Part.")
         if self.loss.head == "cosine" and not isinstance(model.head, CosineHead):
             raise UserError(f"{type(self.loss).__name__} needs a model with a cosine head, and this one's is linear.")
         self.protection = ReplayProtection(protect) if protect else None
@@ -101,22 +110,33 @@ class Strategy(LightningModule):
         self.precondition.attach(self.model, self.optimizer)
         if self.protection:
             self.protection.attach(self.context, self.model, self.optimizer, self.loss)
+        for name, part in self.parts.items():
+            part.model, part.optimizer, part.context, part.criterion = (
+                self.model,
+                self.optimizer,
+                self.context,
+                self.loss,
+            )
+            part.rng = generator(self.context.order.seed, f"part {name}")
+            part.setup()
         return self.optimizer
 
     def training_step(self, batch: Batch) -> None:
         if batch.position.step == 0:
-            self._mask_classes_after(batch.position.task)
-            if self.reset_optimizer:
-                self.optimizer.state.clear()
-            if self.protection:
-                self.protection.start_task(batch.step, deployed=self.averaged or self.model)
+            self._start_task(batch)
         for group in self.optimizer.param_groups:
             group["lr"] = self.lr * self.schedule(batch.position)
+        for part in self.parts.values():
+            if (rows := part.choose(batch)) is not None:
+                batch = self.context.training_batch(batch.incoming.rows, np.asarray(rows, dtype=np.int64), batch.step)
 
         outputs = (self._compiled or self.model)(batch.inputs)
         loss = self.loss.on_batch(self.protection.shielded(outputs) if self.protection else outputs, batch)
         if self.protection:
             loss = loss + self.protection.distillation(outputs, batch)
+        for part in self.parts.values():
+            if (term := part.loss(outputs, batch)) is not None:
+                loss = loss + term
         self.losses[batch.step] = loss.detach()
         if self.device.type == "cpu" or batch.step % CHECK_EVERY_ON_ACCELERATOR == 0:
             self.check_losses(batch.step + 1)
@@ -125,12 +145,31 @@ class Strategy(LightningModule):
         else:
             self.optimizer.zero_grad()
             self.manual_backward(loss)
+        for part in self.parts.values():
+            part.gradients(batch)
         self.precondition(self.model, batch)
         (self.optimizer if scaler else self.optimizers()).step()  # type: ignore[union-attr]
 
         self.step = batch.step + 1
+        for part in self.parts.values():
+            follow_memory(part, self.step, outputs, batch)
+            if batch.position.step + 1 == batch.position.length:
+                part.end_task(batch.position.task)
         if self.averaged is not None:
             update_average(tensors_of(self.averaged), self.model, self._share_in_average(batch))
+
+    def _start_task(self, batch: Batch) -> None:
+        for part in self.parts.values() if batch.step == 0 else ():
+            follow_memory(part, 0)
+            for known in range(1, batch.position.task):
+                part.end_task(known)
+        self._mask_classes_after(batch.position.task)
+        if self.reset_optimizer:
+            self.optimizer.state.clear()
+        if self.protection:
+            self.protection.start_task(batch.step, deployed=self.averaged or self.model)
+        for part in self.parts.values():
+            part.start_task(batch.position.task)
 
     def _share_in_average(self, batch: Batch) -> float:
         """That of the update just made. The starting weights count only if they know something."""
@@ -162,7 +201,7 @@ class Strategy(LightningModule):
     def logged(self) -> dict[str, float]:
         """Values of the latest update, to record at each evaluation."""
         own = {"train/overflows": float(len(self.overflows))} if self.overflows else {}
-        for part in filter(None, (self.loss, self.precondition, self.protection)):
+        for part in filter(None, (self.loss, self.precondition, self.protection, *self.parts.values())):
             own |= part.logged()
         return own
 

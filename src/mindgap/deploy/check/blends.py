@@ -9,7 +9,8 @@ import torch
 from mindgap.deploy.check.evidence import Evidence
 from mindgap.deploy.check.judgement import Judgement, judge
 from mindgap.deploy.check.limits import TOLERANCE, Limits, Outcome
-from mindgap.deploy.check.scoring import Scorer, Weights
+from mindgap.deploy.check.scoring import Scorer
+from mindgap.inside.weights import Weights, on_the_line
 
 SHARES = (1.0, 0.8, 0.6, 0.4, 0.2)
 HALVINGS = 2  # of the gap above the largest of those that keeps the limits
@@ -67,10 +68,8 @@ class Blender:
         before, after = self.scorer.before, self.scorer.after
         if share == 1:
             return after
-        # Masks and counts stay as the update left them, and so does what it never changed, which may be infinite.
-        moved = [key for key, new in after.items() if new.is_floating_point() and not torch.equal(new, before[key])]
-        weights = after | {key: before[key].lerp(after[key], share) for key in moved}
-        for key in self.scorer.network.class_rows().keys() & moved:
+        weights = on_the_line(before, after, share)
+        for key in (key for key in self.scorer.network.class_rows() if weights[key] is not after[key]):
             weights[key][self._is_new] = before[key].lerp(after[key], new_class_share)[self._is_new]
         return weights
 

@@ -17,7 +17,7 @@ from mindgap.metrics.history import LIVE, curves
 from mindgap.report.page import Picture
 from mindgap.report.plots import COLOURS, line_style, plain, tidy
 from mindgap.report.plots.measures import CAPTION, measures_figure
-from mindgap.report.plots.style import cover_letters, shortened, whole_numbers
+from mindgap.report.plots.style import as_png, shortened, whole_numbers
 
 if TYPE_CHECKING:
     from mindgap.deploy.check.blends import Blend
@@ -56,7 +56,7 @@ def dip_picture(evidence: Evidence, course: Course) -> Picture:
         axes.legend(fontsize=8, frameon=False)
         axes.xaxis.set_major_locator(whole_numbers(5))
     caption = "Dots mark the steps at which the served model was scored. Faint lines, if any, are the live network."
-    return Picture(_png(figure), caption + " The last dot is the repaired model's." * ("repair" in course.summary))
+    return Picture(as_png(figure), caption + " The last dot is the repaired model's." * ("repair" in course.summary))
 
 
 def cost_picture(blends: "list[Blend]", best: "Blend | None") -> Picture:
@@ -77,20 +77,14 @@ def cost_picture(blends: "list[Blend]", best: "Blend | None") -> Picture:
         axes.axvline(100 * best.share, color="#007a59", linewidth=3, alpha=0.3)  # type: ignore[union-attr]
     figure.supxlabel("share of the update that is kept (%)", fontsize=10)
     return Picture(
-        _png(figure), "Dashed lines are the limits." + " The band is the share that repair takes." * bool(best)
+        as_png(figure), "Dashed lines are the limits." + " The band is the share that repair takes." * bool(best)
     )
 
 
 def measures_picture(measures: Measures) -> Picture:
     summary = measures.summary
     lines = {role(name, summary["readout"]): [(summary, measures.rows, name)] for name in summary["by_readout"]}
-    return Picture(_png(measures_figure(lines)), CAPTION)
-
-
-def _png(figure: Figure) -> bytes:
-    cover_letters(figure)
-    figure.savefig(buffer := io.BytesIO(), format="png", dpi=150)
-    return buffer.getvalue()
+    return Picture(as_png(measures_figure(lines)), CAPTION)
 
 
 def thumbnail(inputs: np.ndarray) -> bytes | None:

@@ -15,7 +15,7 @@ from mindgap.support.console import listed
 
 if TYPE_CHECKING:
     from mindgap.deploy.check.blends import Blend
-    from mindgap.deploy.check.explanation import Explanation
+    from mindgap.inside.weights import Explanation
 
 LARGE = 5  # points: of a loss that must not hide, and of a shortfall that an update has to work on
 LEARNED_SHARE = 0.1  # of that shortfall

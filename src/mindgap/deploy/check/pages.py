@@ -101,7 +101,8 @@ def _tables(judgement: Judgement, most: int) -> list[Table]:
     prompts = judgement.measures.summary.get("prompts", []) if judgement.measures else []
     tables = [_limits(judgement), _measures(judgement), answers_table(prompts if most == PAGE_ROWS else prompts[:most])]
     if evidence := judgement.evidence:
-        tables += [*costs(judgement), *_sources(judgement, most), _classes(evidence, most), _tasks(evidence, most)]
+        sources = [judgement.explanation.table(most)] if judgement.explanation else []
+        tables += [*costs(judgement), *sources, _classes(evidence, most), _tasks(evidence, most)]
     return [table for table in tables if table.rows]
 
 
@@ -150,22 +151,6 @@ def costs(judgement: Judgement) -> list[Table]:
     ]
     note = "Each row is a blend of the weights before and after. One that passes keeps its limits by a standard error."
     return [Table("What taking back a part of the update costs", rows, note, words=["Verdict"])] if rows else []
-
-
-def _sources(judgement: Judgement, most: int) -> list[Table]:
-    if not (explanation := judgement.explanation):
-        return []
-    rows = [
-        {
-            "Put back": part.name,
-            "Loss left": f"{part.loss:.2f}",
-            "Undone": f"{explanation.returns(part):.0f}%" if part.loss <= explanation.loss else "none: it is worse",
-        }
-        for part in explanation.parts[:most]
-    ]
-    model = "final model" if explanation.step is None else "model at the dip's lowest point"
-    note = f"On {explanation.rows} rows of {explanation.subject}, where the {model} loses {explanation.loss:.2f}."
-    return [Table("Where the loss comes from", rows, note)]
 
 
 def _classes(evidence: Evidence, most: int) -> Table:

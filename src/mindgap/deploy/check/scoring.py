@@ -7,14 +7,13 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from mindgap.inside.weights import Weights
 from mindgap.methods.readouts import embed
 from mindgap.models.observing import observing
 from mindgap.run.load import load_run
 from mindgap.store.kept import Kept, Rows
 from mindgap.store.migrations import check_format, switch_file
 from mindgap.store.tensors import load_tensors
-
-Weights = dict[str, Tensor]
 
 
 class Scorer:

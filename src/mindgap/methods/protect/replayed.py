@@ -6,8 +6,8 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from mindgap.methods.calls import ModelBatch
-from mindgap.methods.context import Batch, Context, Part
-from mindgap.methods.losses import AARLoss, Loss
+from mindgap.methods.context import Batch, Component, Context
+from mindgap.methods.losses import Loss, logit_scale
 from mindgap.methods.protect.protections import Protections
 from mindgap.methods.protect.protector import Protector, ProtectorState
 from mindgap.models.classifier import MASKED
@@ -16,7 +16,7 @@ from mindgap.support.randomness import generator
 CHUNK_ROWS = 32  # reading the memory then takes less room than a training step
 
 
-class ReplayProtection(Part):
+class ReplayProtection(Component):
     """Protects the rows that the memory held when the task began."""
 
     def __init__(self, protections: Protections) -> None:
@@ -27,8 +27,7 @@ class ReplayProtection(Part):
     def attach(self, context: Context, model: nn.Module, optimizer: Optimizer, loss: Loss) -> None:
         self.context = context
         self._absent = torch.bincount(context.train.labels, minlength=context.classes) == 0
-        scale = loss.s_min if isinstance(loss, AARLoss) else 1.0
-        self.protector = Protector(model, optimizer, self.protections, _one_label_a_row, scale)
+        self.protector = Protector(model, optimizer, self.protections, _one_label_a_row, logit_scale(loss))
 
     def start_task(self, step: int, deployed: nn.Module) -> None:
         rows = generator(self.context.order.seed, "protected", step).permutation(self.context.memory.rows(step))

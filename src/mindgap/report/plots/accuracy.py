@@ -57,18 +57,23 @@ def draw_dip(axes: Axes, seeds: Sequence[Dip], band: bool = False, **style: Any)
     return axes.plot(since, drops.mean(axis=0), **style)[0]
 
 
-def drop_axes(axes: Axes) -> None:
-    """Scale a panel whose dips are drawn: down for a drop, and logarithmic in time, since a dip is over so soon."""
+def since_the_switch(axes: Axes) -> None:
+    """Make a drawn panel logarithmic in time, since a dip is over so soon."""
     last = max(1, axes.dataLim.x1)
-    least, most = min(0, axes.dataLim.y0), max(1, axes.dataLim.y1)  # one test row should not fill the panel
     axes.set_xscale("function", functions=(np.log1p, np.expm1))
     ticks = [tick for tick in (0, 1, *[3, 30] * int(last < 100), *10 ** np.arange(1, 8)) if tick <= last]
     axes.set_xticks(ticks, [f"{tick // 1000}k" if tick >= 1000 else str(tick) for tick in ticks])
+    axes.set(xlim=(0, last), xlabel="steps since the switch")
+
+
+def drop_axes(axes: Axes) -> None:
+    """Scale a panel whose dips are drawn: down for a drop."""
+    least, most = min(0, axes.dataLim.y0), max(1, axes.dataLim.y1)  # one test row should not fill the panel
+    since_the_switch(axes)
     axes.yaxis.set_major_locator(MaxNLocator(5, steps=[1, 2, 5, 10]))
     axes.axhline(0, color="0.4", linewidth=0.6, zorder=1)
     margin = 0.06 * (most - least)
-    tidy(axes, xlim=(0, last), ylim=(most + margin, least - margin), xlabel="steps since the switch")
-    axes.set_ylabel("drop (points)")
+    tidy(axes, ylim=(most + margin, least - margin), ylabel="drop (points)")
 
 
 @for_print

@@ -6,7 +6,7 @@ import numpy as np
 from matplotlib.colors import Normalize, SymLogNorm
 from matplotlib.figure import Figure
 
-from mindgap.metrics.dips import dips, recoveries
+from mindgap.metrics.dips import dips_of_tasks, recoveries
 from mindgap.report.grouping import Setting
 from mindgap.report.plots.accuracy import draw_accuracy, draw_dip, drop_axes
 from mindgap.report.plots.style import (
@@ -27,8 +27,8 @@ from mindgap.report.table import number
 
 @for_print
 def curves_figure(settings: Sequence[Setting]) -> Figure:
-    """A row for each setting: the whole run on a shared scale, and the drop after each switch on its own."""
-    by_task = [[dips(curves) for curves in setting.curves()] for setting in settings]
+    """A row for each setting: the whole run on a shared scale, and each task's drop on its own."""
+    by_task = [[dips_of_tasks(curves) for curves in setting.curves()] for setting in settings]
     tasks, widths = settings[0].curves()[0].accuracy.shape[1], [2, 1] if by_task[0][0] else [1]
     figure = Figure(figsize=(PAGE, 0.3 + 1.35 * len(settings)), layout="constrained")
     grid = figure.subplots(len(settings), len(widths), squeeze=False, sharex="col", width_ratios=widths)

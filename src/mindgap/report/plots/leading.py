@@ -1,4 +1,4 @@
-"""The figures that give the answer: the drop and what a small one costs, with one colour a setting; and a timeline."""
+"""The figures that give the answer: the drop and what a small one costs, with one colour a strategy; and a timeline."""
 
 from typing import Any
 
@@ -22,6 +22,7 @@ from mindgap.report.plots.style import (
     line_style,
     plain,
     shortened,
+    strategy_colour,
     task_key,
     tidy,
 )
@@ -30,6 +31,7 @@ from mindgap.report.timeline import ChainTimeline
 CLOSE_UP_RATIO = 5  # a dip this many times smaller than the deepest looks flat beside it
 BANDS_UP_TO = 5  # settings; more bands would hide the lines
 TICKS = 8
+SOLID_OR_DASHED = ("-", "--", "-.")  # dots are for live networks
 
 
 @for_print
@@ -37,8 +39,10 @@ def drop_figure(settings: list[Setting], wide: bool = False) -> Figure:
     """All settings overlaid, each live network beside what it serves. Small dips also get a close-up."""
     lines: list[tuple[str, list[Dip], dict[str, Any]]] = []
     for index, setting in enumerate(settings):
+        colour, alike = strategy_colour(setting.strategy), sum(s.strategy == setting.strategy for s in settings[:index])
         served = {
-            "color": COLOURS[index],
+            "color": colour,
+            "linestyle": SOLID_OR_DASHED[alike % len(SOLID_OR_DASHED)],
             "linewidth": 1.3,
             "band": len(settings) <= BANDS_UP_TO,
             "marker": MARKERS[index],
@@ -46,7 +50,7 @@ def drop_figure(settings: list[Setting], wide: bool = False) -> Figure:
         served |= {"markersize": 3, "markevery": (0.03 * index, 0.2)}
         lines.append((_label(setting), _dips(setting, setting.readout), served))
         if _has_own_live(setting, settings):
-            lines.append((f"{setting.label}, live", _dips(setting, LIVE), {"color": COLOURS[index], **LIVE_LINE}))
+            lines.append((f"{setting.label}, live", _dips(setting, LIVE), {"color": colour, **LIVE_LINE}))
     lines = [line for line in lines if line[1]]
     depths = [np.nanmax(aligned(seeds)[1].mean(axis=0)) for _, seeds, _ in lines]
     small = [line for line, depth in zip(lines, depths, strict=True) if max(1, depth) * CLOSE_UP_RATIO < max(depths)]
@@ -86,10 +90,10 @@ def trade_off_figure(settings: list[Setting], featured: list[Setting]) -> Figure
     axes, entries = figure.add_subplot(), []
     rest = [setting for setting in settings if setting not in featured]
     for index, setting in enumerate(featured):
-        style = {"color": COLOURS[index], "marker": MARKERS[index], "markersize": 5, "zorder": 3}
+        style = {"color": strategy_colour(setting.strategy), "marker": MARKERS[index], "markersize": 5, "zorder": 3}
         drop, final = setting.estimate("worst_drop"), setting.estimate("final_acc")
         spreads = {"xerr": np.nan_to_num(drop.spread), "yerr": np.nan_to_num(final.spread)}
-        axes.errorbar(drop.mean, final.mean, **spreads, color=COLOURS[index], elinewidth=0.6, linestyle="none")
+        axes.errorbar(drop.mean, final.mean, **spreads, color=style["color"], elinewidth=0.6, linestyle="none")
         entries.append((_points(axes, [setting], **style), _label(setting)))
         for twin in [other for other in rest if not other.main and other.runs == setting.runs][:1]:
             rest.remove(twin)

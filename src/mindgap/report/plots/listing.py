@@ -13,7 +13,7 @@ from mindgap.report.papers.tables import omega_grid
 from mindgap.report.plots.details import curves_figure, grid_cell, heat_maps, recovery_figure
 from mindgap.report.plots.leading import drop_figure, timeline_figure, trade_off_figure
 from mindgap.report.plots.measures import CAPTION, Run, measures_figure
-from mindgap.report.plots.style import COLOURS
+from mindgap.report.plots.style import COLOURS, strategy_colour
 from mindgap.report.ranking import featured, leaders
 from mindgap.report.significance import baselines
 
@@ -27,7 +27,7 @@ _CAPTIONS = {
     "shallower than its worst drop.",
     "trade_off": f"Means ± 1 SD over seeds. Up and to the left is better. {in_words(terms('worst_drop', 'final_acc'))}",
     "curves": "Left: accuracy per task, as the mean over seeds in a band of ±1 SD. Right, on each row's own scale: how "
-    "far the hardest-hit earlier task is below its level before each switch, in the colour of the new task.",
+    "far each earlier task is below its level before a switch, at the switch where it is furthest.",
     "heat_map": "Means over completed runs. In both panels, lighter is better. "
     + in_words(terms("worst_drop", "final_acc")),
     "recovery": f"A mark for each seed, switch and earlier task. {in_words(terms('recovery_steps'))}",
@@ -54,7 +54,10 @@ def figures(report: Report) -> Iterator[Plot]:
 
 def _measured(settings: list[Setting]) -> dict[str, list[Run]]:
     lines: dict[str, list[Run]] = {
-        s.label: [(run.summary, run.measures, s.readout) for run in s.complete if run.measures] for s in settings
+        s.label: [
+            (run.summary, run.measures, s.readout) for run in s.complete if run.measures and "measures" in run.summary
+        ]
+        for s in settings
     }
     return {label: runs for label, runs in lines.items() if runs}
 
@@ -62,7 +65,9 @@ def _measured(settings: list[Setting]) -> dict[str, list[Run]]:
 def _of_block(block: Block, baseline: str | None) -> Iterator[tuple[str, str, Figure]]:
     shown = featured(block, baseline)
     if lines := _measured(shown if block.has_accuracy and shown else block.main[: len(COLOURS)]):
-        yield "measures", f"{CAPTION} Lines are means over seeds.", measures_figure(lines)
+        colours = {setting.label: strategy_colour(setting.strategy) for setting in block.main}
+        name = "measures" if block.is_own_loop else "loss"
+        yield name, f"{CAPTION} Lines are means over seeds.", measures_figure(lines, colours=colours)
     if any(setting.curves() for setting in shown):
         yield "drop", _CAPTIONS["drop"], drop_figure(shown)
     settings = [setting for setting in block.settings if setting.complete]

@@ -20,7 +20,7 @@ _UNITS = {LOSS: "loss (nats)", KL: "KL (nats)"}
 
 
 @for_print
-def measures_figure(lines: Mapping[str, Sequence[Run]], title: str = "") -> Figure:
+def measures_figure(lines: Mapping[str, Sequence[Run]], title: str = "", colours: Mapping[str, str] = {}) -> Figure:
     """A row for each measure, and a line for each label."""
     measures = {
         name: own for runs in lines.values() for summary, *_ in runs for name, own in summary["measures"].items()
@@ -37,7 +37,7 @@ def measures_figure(lines: Mapping[str, Sequence[Run]], title: str = "") -> Figu
             for axes, seeds in zip((earlier, new), zip(*courses, strict=True), strict=False):
                 steps = np.unique(np.concatenate([steps for steps, _ in seeds]))
                 mean = np.mean([np.interp(steps, x, y, left=np.nan) for x, y in seeds], axis=0) if len(steps) else steps
-                style = line_style(index, len(lines))
+                style = line_style(index, len(lines)) | ({"color": colours[label]} if colours else {})
                 entries[label] = axes.plot(steps, mean, marker="o" if len(steps) < 3 else None, markersize=3, **style)[
                     0
                 ]

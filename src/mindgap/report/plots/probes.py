@@ -30,20 +30,20 @@ def over_steps(series: dict[str, list[tuple[int, float]]], timeline: Timeline, l
     """The whole run, beside a close-up of the first switch on its own scale."""
     figure = Figure(figsize=(PAGE, 2.6), layout="constrained")
     whole, close = figure.subplots(1, 2, width_ratios=[2.2, 1])
-    switch = timeline.switches[0]  # leading tasks of 0 steps share theirs
-    task, _, length = timeline.before(switch)
+    switch = timeline.switches[0] if timeline.switches else 0  # leading tasks of 0 steps share theirs
+    task, _, length = timeline.after(min(switch + 1, timeline.total))
     for index, points in enumerate(series.values()):
         steps, values = np.array(points).T
         style = line_style(index, len(series)) | {"marker": MARKERS[index % len(MARKERS)], "markersize": 2}
         # Each task has its own rows and reference, so the line breaks at a switch.
         breaks = np.searchsorted(steps, timeline.switches[1:], side="right")
         whole.plot(np.insert(steps, breaks, np.nan), np.insert(values, breaks, np.nan), **style)
-        near = steps <= switch + min(CLOSE_UP_STEPS, length)
+        near = (switch <= steps) & (steps <= switch + min(CLOSE_UP_STEPS, length))
         close.plot(steps[near] - switch, values[near], **style)
     legend_below(figure, list(zip(whole.lines, series, strict=True)))
     mark_switches(whole, timeline.switches)
     close.xaxis.set_major_locator(whole_numbers(4))
-    tidy(whole, xlabel="step", ylabel=fill(label, 28))
+    tidy(whole, xlabel="step", ylabel=plain(fill(label, 28)))
     tidy(close, xlabel=f"steps into task {task}")
     return figure
 

@@ -1,6 +1,8 @@
 """Figures that go into a two-column paper as they are. Lines differ by dashes or markers as well as colour."""
 
+import io
 import warnings
+import zlib
 from collections.abc import Sequence
 from functools import cache
 from pathlib import Path
@@ -12,7 +14,7 @@ from matplotlib import colormaps, get_cachedir, rc_context, rcParams
 from matplotlib.artist import Artist
 from matplotlib.axes import Axes
 from matplotlib.cm import ScalarMappable
-from matplotlib.colors import ListedColormap, Normalize
+from matplotlib.colors import ListedColormap, Normalize, hsv_to_rgb, to_hex
 from matplotlib.figure import Figure
 from matplotlib.font_manager import FontProperties, findfont, fontManager, get_font
 from matplotlib.lines import Line2D
@@ -28,6 +30,10 @@ COLUMN, PAGE = 3.3, 6.9  # widths in inches
 COLOURS = ("#0072B2", "#D55E00", "#009E73", "#CC79A7", "#E69F00", "#56B4E9", "#000000")  # Okabe and Ito's
 DASHES = ("-", "--", "-.", ":", (0, (5, 1, 1, 1, 1, 1)))
 MARKERS = "os^DvPX*"
+_STRATEGIES = dict(zip(("lpr", "joint", "steady", "ncm", "er", "angular", "finetune"), COLOURS, strict=True))
+_STRATEGIES |= {"aar": "#332288", "ace": "#882255", "derpp": "#999933", "agem": "#AA4499", "gem": "#661100"}
+_STRATEGIES |= {"mir": "#EE3377", "ewc": "#777777", "lwf": "#A67C52", "steady_classic": "#225522"}
+_STRATEGIES |= {"lpr_online": "#33BBBB", "lpr_released": "#7777DD"}
 _MANY = ListedColormap(colormaps["viridis"](np.linspace(0, 0.9, 256)))  # its last tenth is too pale on white
 _LETTERS_PER_INCH, _LINE_INCHES = 17, 0.15  # of a legend
 _SIZES: dict[Any, Any] = {"font.size": 8, "axes.titlesize": 8, "figure.titlesize": 9, "legend.fontsize": 7}
@@ -45,6 +51,12 @@ def line_style(index: int, count: int = 0) -> dict[str, Any]:
     if count > len(COLOURS):
         return {"color": _MANY(index / (count - 1)), "linestyle": "-", "linewidth": 0.7}
     return {"color": COLOURS[index % len(COLOURS)], "linestyle": DASHES[index % len(DASHES)], "linewidth": 1.1}
+
+
+def strategy_colour(strategy: str) -> str:
+    """The same in every figure and report. Markers tell one strategy's settings apart."""
+    number = zlib.crc32(strategy.encode("utf-8", "replace"))
+    return _STRATEGIES.get(strategy) or to_hex(hsv_to_rgb((number % 360 / 360, 0.85, 0.5 + number // 360 % 4 / 10)))
 
 
 def plain(text: str) -> str:
@@ -109,6 +121,13 @@ def save(figure: Figure, *paths: Path, private: bool = False) -> None:
         for path in paths:
             with replacing(path, private) as partial:
                 figure.savefig(partial, dpi=dpi, metadata={"CreationDate": None} if path.suffix == ".pdf" else None)
+
+
+def as_png(figure: Figure) -> bytes:
+    """For a page that holds its pictures."""
+    cover_letters(figure)
+    figure.savefig(buffer := io.BytesIO(), format="png", dpi=1300 / figure.get_figwidth())
+    return buffer.getvalue()
 
 
 def cover_letters(figure: Figure) -> None:

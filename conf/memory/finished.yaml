@@ -1,0 +1,1 @@
+_target_: mindgap.methods.memory.Finished

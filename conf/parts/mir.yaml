@@ -1,0 +1,3 @@
+mir:
+  _target_: mindgap.methods.baselines.mir.MIR
+  pool: 5  # candidates for each replayed row

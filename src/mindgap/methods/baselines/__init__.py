@@ -1,0 +1,1 @@
+"""The methods that others are compared with. Each uses only what a user's `Part` can."""

@@ -1,0 +1,141 @@
+"""Checkpointing whatever a plugin holds in its attributes, without letting a checkpoint run code of its choice."""
+
+import io
+import pickle
+import sys
+from collections.abc import Iterator, Mapping
+from functools import reduce
+from itertools import chain
+from types import BuiltinFunctionType, FunctionType, MethodType
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from mindgap.methods.context import Batch, Context
+from mindgap.support.errors import UserError
+
+# What can be built from any arguments without harm, by the start of its module's name.
+_HARMLESS = {
+    "builtins": {"bytearray", "complex", "dict", "float", "frozenset", "int", "list", "range", "set", "slice"},
+    "collections": {"Counter", "OrderedDict", "defaultdict", "deque"},
+    "numpy": {"dtype", "ndarray", "_reconstruct", "_frombuffer", "scalar"}
+    | {"__generator_ctor", "__randomstate_ctor", "__bit_generator_ctor", "__pyx_unpickle_SeedSequence"}
+    | {"SeedSequence", "PCG64", "MT19937"},
+    "pathlib": {"PosixPath", "WindowsPath"},
+    "random": {"Random"},
+    "torch": {"Generator", "Size", "device"},
+}
+_HARMLESS_HOMES = ("torch.nn.modules.", "torch.optim.")  # their classes
+
+
+class Attributes:
+    """The state of some `plugins`. What belongs to the run, such as the model's weights, is kept as a reference."""
+
+    def __init__(
+        self,
+        plugins: Mapping[str, object],
+        strategy: nn.Module,
+        optimizer: torch.optim.Optimizer,
+        context: Context,
+        device: torch.device,
+    ) -> None:
+        self.plugins, self.strategy, self.device = plugins, strategy, device
+        self._of_the_run = {"optimizer": optimizer, "context": context, "labels": context.train.labels}
+        self._of_the_run |= {f"context.{name}": getattr(context, name) for name in ("train", "order", "memory")}
+        self._of_the_run |= {f"plugin.{name}": plugin for name, plugin in plugins.items()}
+        trained = (parameter for group in optimizer.param_groups for parameter in group["params"])
+        known = set(strategy.parameters())
+        self._added = [parameter for parameter in trained if parameter not in known]  # by a part, to the optimizer
+        self._of_the_run |= {f"trained.{place}": parameter for place, parameter in enumerate(self._added)}
+        self._of_the_run |= dict(_functions({**dict(strategy.named_modules()), **plugins}))
+        self._kinds = {Batch, type(context.order.timeline.after(0)), *map(type, strategy.modules())}
+        self._homes = {kind.__module__ for plugin in plugins.values() for kind in type(plugin).__mro__}
+        self._homes = {home for home in self._homes if not home.startswith(("builtins", "torch", "mindgap", "typing"))}
+        if problem := self.state_dict().get("problem"):
+            raise UserError(f"{problem} So a run could not resume. Leave it out in the class's __getstate__.")
+
+    def state_dict(self) -> dict[str, Any]:
+        """A run is not lost over an attribute that appears later and cannot be kept. Its checkpoint is refused."""
+        saved = {}
+        for name, plugin in self.plugins.items():
+            saved[name] = self._dump(_state_of(plugin))
+            if saved[name] is None:
+                key = next(key for key, value in _state_of(plugin).items() if self._dump(value) is None)
+                return {"problem": f"A checkpoint cannot hold {type(plugin).__name__}.{key}."}
+        return {"plugins": saved, "trained": [parameter.detach() for parameter in self._added]} if saved else {}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        if "problem" in state:
+            raise ValueError(state["problem"])
+        for name, (content, tensors) in state["plugins"].items():
+            try:
+                attributes = self._load(content, [self._placed(*pair) for pair in tensors])
+            except (pickle.UnpicklingError, EOFError, AttributeError) as error:
+                raise ValueError(error) from error
+            plugin = self.plugins[name]
+            getattr(plugin, "__setstate__", vars(plugin).update)(attributes)
+        for parameter, values in zip(self._added, state["trained"], strict=False):
+            parameter.detach().copy_(values)
+
+    def _references(self) -> dict[str, object]:
+        model = self.strategy.model
+        held = chain(self.strategy.named_modules(), self.strategy.named_parameters(), model.named_buffers("model"))
+        return self._of_the_run | {f"strategy.{name}": own for name, own in held}
+
+    def _dump(self, value: object) -> tuple[Tensor, list[tuple[Tensor, bool]]] | None:
+        """The pickle, and its tensors with whether each is on the run's device. None unless it can be read again."""
+        names: dict[int, str | int] = {id(own): name for name, own in self._references().items()}
+        tensors: list[Tensor] = []
+
+        class Writer(pickle.Pickler):
+            def persistent_id(self, own: object) -> str | int | None:
+                if isinstance(own, Tensor) and id(own) not in names:
+                    names[id(own)] = len(tensors)
+                    tensors.append(own)
+                return names.get(id(own))
+
+        try:
+            Writer(buffer := io.BytesIO(), protocol=4).dump(value)
+            self._load(content := torch.frombuffer(bytearray(buffer.getvalue()), dtype=torch.uint8), tensors)
+        except (pickle.PickleError, TypeError, AttributeError):
+            return None
+        return content, [(tensor, tensor.device.type == self.device.type) for tensor in tensors]
+
+    def _load(self, content: Tensor, tensors: list[Tensor]) -> Any:
+        references, allows = self._references(), self._allows
+
+        class Reader(pickle.Unpickler):
+            def persistent_load(self, name: str | int) -> object:
+                return tensors[name] if isinstance(name, int) else references[name]
+
+            def find_class(self, module: str, name: str) -> Any:
+                found = reduce(getattr, name.split("."), sys.modules.get(module))
+                if not allows(module, name, found):
+                    raise pickle.UnpicklingError(f"it would run {module}.{name}.")
+                return found
+
+        return Reader(io.BytesIO(content.numpy().tobytes())).load()
+
+    def _allows(self, module: str, name: str, found: object) -> bool:
+        if name in _HARMLESS.get(module.partition(".")[0], ()) or isinstance(found, torch.dtype):
+            return True
+        home = getattr(found, "__module__", None) or ""
+        is_class = isinstance(found, type)
+        return home in self._homes or (is_class and (found in self._kinds or home.startswith(_HARMLESS_HOMES)))
+
+    def _placed(self, tensor: Tensor, was_on_device: bool) -> Tensor:
+        moved = tensor.detach().to(self.device if was_on_device else "cpu").requires_grad_(tensor.requires_grad)
+        return nn.Parameter(moved, tensor.requires_grad) if isinstance(tensor, nn.Parameter) else moved
+
+
+def _state_of(plugin: object) -> dict[str, Any]:
+    return getattr(plugin, "__getstate__", lambda: vars(plugin))() or {}
+
+
+def _functions(owners: Mapping[str, object]) -> Iterator[tuple[str, object]]:
+    """Those that the run was built with are the same when it resumes, so they need no name that pickle can find."""
+    for name, owner in owners.items():
+        for key, value in vars(owner).items():
+            if isinstance(value, FunctionType | BuiltinFunctionType | MethodType):
+                yield f"function.{name}.{key}", value
