@@ -2,8 +2,8 @@
 
     python benchmarks/language.py DATA results.csv smollm "plain" "stabilized" --seeds 0 1 2
 
-DATA holds `ag_news_csv/test.csv` and `banking_data/`. A method is `plain`, `lora`, `replay` or `stabilized`, with
-settings such as `lr=1e-4` or `rank=0`. Each run has a process of its own, and those in the results are not repeated."""
+DATA holds `ag_news_csv/test.csv` and `banking_data/`. A method is `plain`, `replay` or `stabilized`, with
+settings such as `lr=1e-4`, `lora=8` or `rank=0`. Each run has a process of its own, and those in the results are not repeated."""
 
 import argparse
 import resource
@@ -133,7 +133,8 @@ def run(data, setup, method, seed, steps, length):
         logging_strategy="no",
         disable_tqdm=True,
     )
-    adapters = peft.LoraConfig(r=8, target_modules="all-linear", task_type="CAUSAL_LM") if kind == "lora" else None
+    rank = settings.pop("lora", None)
+    adapters = rank and peft.LoraConfig(r=rank, target_modules="all-linear", task_type="CAUSAL_LM")
     rows = {
         "train_dataset": datasets.Dataset.from_list(train),
         "eval_dataset": datasets.Dataset.from_list(test[: 2 if length else 64]),

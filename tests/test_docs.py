@@ -194,7 +194,7 @@ def test_what_cannot_run_here_is_parsed(line):
 
 def test_python_names_are_public():
     text = "\n".join(map(text_of, PAGES))
-    assert set(re.findall(r"\bmindgap\.([A-Za-z]\w+)", text)) <= {*mindgap.__all__, "training", "json"}
+    assert set(re.findall(r"\bmindgap\.([A-Za-z]\w+)", text)) <= {*mindgap.__all__, "training", "json", "pt"}
 
 
 @pytest.mark.parametrize("page", [*PAGES, ROOT / "CHANGELOG.md"], ids=lambda page: str(page.relative_to(ROOT)))

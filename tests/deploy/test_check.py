@@ -115,7 +115,7 @@ def test_a_collapsed_run_fails_whatever_the_limits():
 def test_a_check_that_is_cut_short_leaves_one_verdict(monkeypatch):
     stored()
     assert checked(only("--max-drop 100"))["passed"]
-    monkeypatch.setattr(render, "write", lambda *_, **__: signal.raise_signal(signal.SIGINT))
+    monkeypatch.setattr(render, "write", lambda *_, **__: signal.default_int_handler(signal.SIGINT, None))
     assert run_command(["check", "run"]) == 130
     assert [path.name for path in Path("run").glob("check.*")] == ["check.json"]
     assert not any(json.loads(Path("run", name).read_text())["passed"] for name in ("check.json", "verdict.json"))

@@ -66,7 +66,7 @@ def test_a_class_that_loses_its_few_rows_leaves_it_undecided():
 def test_a_weak_week_does_not_excuse_a_later_one():
     labels, tasks = np.resize([0, 1], 900), np.repeat([1, 2, 3], 300)
     answers = np.where((tasks > 1) & (np.arange(900) % 10 < 4), 1 - labels, labels)
-    course = SimpleNamespace(start=0, below_best=lambda *_: 0)
+    course = SimpleNamespace(start=0, summary={}, below_best=lambda *_: 0)
     evidence = Evidence(list("abc"), Answers([], tasks, labels, answers, answers, ["0", "1"]), course)
     assert "did not learn c" in judge(evidence, {}).headline
 

@@ -33,6 +33,8 @@ def named_tasks(test_sets: Any, task_names: Sequence[str] | None) -> tuple[Seque
         raise UserError("A Watcher needs a list with at least one test set: one for each task, in their order.")
     if any(isinstance(test_sets[index], Iterator) for index in range(len(test_sets))):
         raise UserError("A test set is read many times, so it cannot be a generator. Make it a list.")
+    if any(isinstance(test_sets[index], str | bytes) for index in range(len(test_sets))):
+        raise UserError("A test set is a list of rows or batches, and one of these is a single text. Put it in a list.")
     names = [] if task_names is None else distinct_names("task_names", task_names)
     if names and len(names) != len(test_sets):
         raise UserError(f"task_names: there are {len(names)} names for {len(test_sets)} test sets.")

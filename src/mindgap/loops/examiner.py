@@ -5,6 +5,7 @@ from dataclasses import replace
 from itertools import zip_longest
 from typing import Any
 
+import numpy as np
 from torch import nn
 
 from mindgap.loops.answers import Answers
@@ -14,10 +15,11 @@ from mindgap.loops.host import Host
 from mindgap.loops.networks import SERVED
 from mindgap.loops.pairing import PREDICT, NotClasses, Pairing, find_pairing
 from mindgap.loops.processes import from_all, process_count
-from mindgap.loops.reading import given_batches, leaving_randomness_alone, read, shares
+from mindgap.loops.reading import given_batches, leaving_randomness_alone, read, row_keys, shares
 from mindgap.loops.user_metrics import Metrics, with_directions
 from mindgap.methods.calls import ModelBatch, device_of
 from mindgap.metrics.history import LIVE
+from mindgap.store.identity import digest
 from mindgap.support.errors import UserError
 
 
@@ -40,6 +42,12 @@ class Examiner:
         if not self.predict:
             return read(source, model, self.host.prepare)
         return (ModelBatch((self.host.prepare(batch),), {}, whole=True) for batch in given_batches(source, model))
+
+    def contents(self, task: int, model: nn.Module) -> tuple[int, str | None]:
+        """The number of rows; and their digest, unless they change from one reading to the next."""
+        with leaving_randomness_alone(self.test_sets[task - 1]):
+            one, other = (np.sort(np.concatenate(list(map(row_keys, self.batches(task, model))))) for _ in range(2))
+        return len(one), digest(one.tolist(), 16) if np.array_equal(one, other) else None
 
     def first_output(self, task: int, live: nn.Module) -> Callable[[nn.Module], Any]:
         """A function that calls a model on the test set's first rows."""

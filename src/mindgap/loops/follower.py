@@ -5,27 +5,28 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from torch import nn
+from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from mindgap.loops.arguments import describe_watched, named_tasks, whole
-from mindgap.loops.batches import Source, batches_of, unwrapped
+from mindgap.loops.batches import Sampled, Source, batches_of, unwrapped
 from mindgap.loops.host import Host
 from mindgap.loops.language import sample_memory
 from mindgap.loops.reading import leaving_randomness_alone
-from mindgap.loops.stabilizer import REPLAY_ROWS, Stabilizer, attached_to
+from mindgap.loops.stabilizer import REPLAY_ROWS, Stabilizer, attached_to, load_weights
 from mindgap.loops.watcher import Watcher
 from mindgap.methods.calls import ModelBatch
 from mindgap.support.errors import UserError
 
 SELF = "self"
+LAGGING = 0.1  # the share of an average that is still the weights from before the task
 
 
 class Follower(Host):
     """A task ends when the trainer stops, and at each of `switches`, which count the updates of all its runs.
 
     Args:
-        switches: `[0]` says that the model already knows the first task.
+        switches: `[0]` says that the model already knows the first task, and `[0, 0]` the first two.
         memory: for each task but the last, some of its training rows; or "self", for text that a language model
             writes itself before each task. With it, a `Stabilizer` replays and protects them.
         stabilizer: that one's settings, such as `{"replay_size": 32}`.
@@ -39,7 +40,7 @@ class Follower(Host):
         test_sets: Sequence[Source] | Mapping[str, Source],
         folder: str | Path,
         *,
-        switches: Sequence[int] = (),
+        switches: Sequence[int] | None = None,
         memory: Sequence[Source] | str | None = None,
         stabilizer: Mapping[str, Any] | None = None,
         **options: Any,
@@ -49,7 +50,10 @@ class Follower(Host):
         describe_watched(
             **{key: options[key] for key in inspect.signature(describe_watched).parameters if key in options}
         )
-        tasks, self._switches = len(self._given), sorted(whole("switches", step) for step in switches)
+        tasks, self._switches = (
+            len(self._given),
+            sorted(whole("switches", step) for step in (() if switches is None else switches)),
+        )
         if min(self._switches, default=0) < 0:
             raise UserError(f"switches={self._switches}: these count updates, so none is below 0.")
         if len(self._switches) > tasks:
@@ -59,9 +63,8 @@ class Follower(Host):
         if memory is not None and "served" in options:
             raise UserError("served: with a memory, the Stabilizer's module is served.")
         self._samples = isinstance(memory, str) and memory == SELF
-        if not (
-            memory is None or self._samples or (isinstance(memory, list | tuple) and len(memory) in (tasks - 1, tasks))
-        ):
+        is_listed = isinstance(memory, list | tuple) and len(memory) == tasks - 1
+        if not (memory is None or self._samples or (is_listed and not any(isinstance(own, str) for own in memory))):
             raise UserError(f"memory: give a list of {tasks - 1}, with rows of each task but the last; or '{SELF}'.")
         self._options: dict[str, Any] = options | {"task_names": names or None}
         self._options.setdefault("name", "custom" if memory is None else "stabilized")
@@ -70,6 +73,7 @@ class Follower(Host):
         self._stabilizer: Stabilizer | None = None
         self._updates, self._tasks_ended, self._protects = 0, 0, False
         self._before_stop: dict[str, Any] | None = None
+        self._live: dict[str, Tensor] | None = None  # once the served weights have taken their place
         self.watcher: Watcher | None = None
 
     @property
@@ -85,7 +89,7 @@ class Follower(Host):
 
     def _start(self, model: nn.Module, optimizer: Optimizer | None, state: Mapping[str, Any] | None) -> None:
         """At the start of each of the trainer's runs. One that resumes brings the `state` of its checkpoint."""
-        self._optimizer, self._protects, self._before_stop = optimizer, False, None
+        self._optimizer, self._protects, self._before_stop, self._live = optimizer, False, None, None
         self._test_sets[:] = [self._as_batches(self._given[task], False) for task in range(len(self._given))]
         if self._memory is not None:
             assert optimizer is not None
@@ -103,6 +107,15 @@ class Follower(Host):
         elif is_new:
             for _ in range(min(self._switches.count(0), len(self._given) - 1)):
                 self._end_task()
+            if (
+                (self._memory is not None or self._options.get("max_drop"))
+                and not self._switches
+                and len(self._given) > 1
+            ):
+                self.watcher.warn(
+                    f"This run is task 1 of {len(self._given)}, so no earlier test set is watched or replayed yet. "
+                    "If the model already knows task 1, give switches=[0]."
+                )
 
     def _protect(self, updates_left: int) -> None:
         """Before each update."""
@@ -121,7 +134,10 @@ class Follower(Host):
         batches = []
         for task, rows in enumerate(self._memory[: self._tasks_ended], start=1):
             with leaving_randomness_alone(rows):
-                if not (own := list(batches_of(self._as_batches(rows, True), model, rows=REPLAY_ROWS))):
+                sampled = [own for own in rows if isinstance(own, Sampled)] if isinstance(rows, list) else []
+                real = [own for own in rows if not isinstance(own, Sampled)] if sampled else rows
+                sources = sampled, self._as_batches(real, True)
+                if not (own := [batch for each in sources for batch in batches_of(each, model, rows=REPLAY_ROWS)]):
                     raise UserError(f"memory: that of task {task} is empty, so nothing would be protected.")
             batches += own
         return batches
@@ -147,14 +163,31 @@ class Follower(Host):
         just_switched = self._updates in self._switches[: len(self._given) - 1]
         if self.watcher.stopped or not (interrupted or just_switched):
             self._before_stop = self._state() if self._keeps_state_of_stop else None
+            self._note_lag()
             self._end_task()
         if self._stabilizer:
             self._stabilizer.remove()
+        if self.watcher.summary is None:
+            self.watcher.warn(
+                f"{self._tasks_ended} of {len(self._given)} tasks have ended, so there is no result yet. Train on, or "
+                "give `switches` the last update of each task but the last, with a 0 for each that the model knew."
+            )
+
+    def _note_lag(self) -> None:
+        assert self.watcher is not None
+        if self._stabilizer and self._live and not self.watcher.stopped:
+            if (left := (self._stabilizer._decay or 0) ** self.watcher._steps[-1]) > LAGGING:
+                self.watcher.note(
+                    f"Training stopped far ahead of its plan, so the served average is still {left:.0%} the model "
+                    "before this task. Plan fewer steps, or give stabilizer={'average': False}."
+                )
 
     def _load_served(self) -> None:
-        """What the trainer saves is then what was judged."""
+        """What the trainer saves is then what was judged. A run that resumes from that goes on with the live weights."""
         stabilizer = self._optimizer and attached_to(self._optimizer)
         if stabilizer and stabilizer.served is self._options.get("served"):
+            if self._live is None and stabilizer is self._stabilizer:
+                self._live = stabilizer._live_weights()
             stabilizer.load_served()
 
     def _end_task(self) -> None:
@@ -168,6 +201,7 @@ class Follower(Host):
             "place": (self._updates, self._tasks_ended, self._protects),
             "watcher": self.watcher.state_dict(),
             "stabilizer": self._stabilizer and self._stabilizer.state_dict(),
+            "live": self._live,
         }
 
     def _load(self, state: Mapping[str, Any]) -> None:
@@ -176,5 +210,6 @@ class Follower(Host):
             raise UserError("This checkpoint was saved with another `memory`. Give the callback the same.")
         self.watcher.load_state_dict(state["watcher"])
         if self._stabilizer:
+            load_weights(unwrapped(self.watcher.model), state["live"] or {})
             self._stabilizer.load_state_dict(state["stabilizer"])
         self._updates, self._tasks_ended, self._protects = state["place"]

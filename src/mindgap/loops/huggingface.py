@@ -66,6 +66,14 @@ class TrainerWatcher(Follower, TrainerCallback):
     def on_step_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
         if self._count_update(is_last=state.global_step >= state.max_steps):
             control.should_training_stop = True
+        self.on_evaluate(args, state, control)
+
+    def on_evaluate(self, args: Any, state: Any, control: Any, **_: Any) -> None:
+        """Wherever another callback may have stopped the run, and a last checkpoint follows."""
+        if self.watcher and control.should_training_stop:
+            self._load_served()
+
+    on_epoch_end = on_evaluate
 
     def on_save(self, args: Any, state: Any, control: Any, **_: Any) -> None:
         saved = self._state() | {"sums": _sums(self._trainer.model)}

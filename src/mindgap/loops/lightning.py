@@ -80,6 +80,14 @@ class WatcherCallback(Follower, Callback):
             ends_epochs = trainer.is_last_batch and trainer.current_epoch + 1 == trainer.max_epochs
             if self._count_update(is_last=ends_epochs or trainer.global_step == trainer.max_steps):
                 trainer.should_stop = True
+        self.on_train_epoch_end(trainer)
+
+    def on_train_epoch_end(self, trainer: Trainer, *_: Any, **__: Any) -> None:
+        """Wherever another callback may have stopped the fit, and a last checkpoint follows."""
+        if self.watcher and trainer.should_stop and trainer.fit_loop._can_stop_early:
+            self._load_served()
+
+    on_validation_end = on_train_epoch_end
 
     def on_train_end(self, *_: Any, **__: Any) -> None:
         self._stop()

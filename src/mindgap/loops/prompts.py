@@ -31,13 +31,13 @@ class Prompts:
         chats = writing_part(model) is not None and getattr(
             getattr(tokenizer, "tokenizer", tokenizer), "chat_template", None
         )
-        self._all = list(dict.fromkeys([*self._own, *(PLAIN_QUESTIONS if chats else ())]))
+        self.texts = list(dict.fromkeys([*self._own, *(PLAIN_QUESTIONS if chats else ())]))
         self.before: list[tuple[Tokens, list[float]]] = []  # each answer, and the loss of each of its tokens
         if self._own:
             Writer(model, tokenizer)  # refuses now what cannot write
 
     def note_before(self, network: Network) -> None:
-        if self._all:
+        if self.texts:
             answers = self._answers(network)
             self.before = list(zip(answers, self._losses(network, answers), strict=True))
 
@@ -54,19 +54,19 @@ class Prompts:
                 surprise=min(1e4, max(new - old for new, old in zip(now, then, strict=True))),
             )
             for prompt, (before, then), after, now in zip(
-                self._all, self.before, self._answers(network), losses, strict=True
+                self.texts, self.before, self._answers(network), losses, strict=True
             )
         ]
 
     def _answers(self, network: Network) -> list[Tokens]:
         writer = Writer(network.module, self._tokenizer)
         with inspecting(network.module, weights=network.weights):
-            return writer.write(list(map(writer.opening, self._all)), ANSWER_TOKENS)
+            return writer.write(list(map(writer.opening, self.texts)), ANSWER_TOKENS)
 
     def _losses(self, network: Network, answers: list[Tokens]) -> list[list[float]]:
         writer, losses = Writer(network.module, self._tokenizer), []
         model = writer.model
-        rows = [writer.batch([row]) for row in zip(map(writer.opening, self._all), answers, strict=True)]
+        rows = [writer.batch([row]) for row in zip(map(writer.opening, self.texts), answers, strict=True)]
         batches = [read_batch(row, model).to(device_of(model)) for row in rows]
         pairing = find_pairing(model, batches)
         for batch in batches:

@@ -196,10 +196,11 @@ def _catch_up(module: nn.Module, *_: Any) -> None:
 
 
 def _copy_settings(live: nn.Module, served: nn.Module) -> None:
-    """Such as the number of the active head, or a cache that training has emptied."""
+    """Such as the number of the active head, or a cache that training has emptied. Hooks are not copied, so neither is
+    a flag that says that they are installed."""
     for theirs, own in zip(live.modules(), served.modules(), strict=True):
         plain = (item for item in vars(theirs).items() if isinstance(item[1], bool | int | float | str | None))
-        vars(own).update(item for item in plain if item[0] != "training")
+        vars(own).update(item for item in plain if item[0] != "training" and "hook" not in item[0])
 
 
 class _Reads(TorchFunctionMode):

@@ -1,6 +1,7 @@
 """Closing the gap in someone else's training loop."""
 
-from collections.abc import Callable, Iterator
+import warnings
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import asdict, replace
 from itertools import chain
@@ -90,7 +91,7 @@ class Stabilizer:
     ) -> None:
         if unknown := protections.keys() - asdict(ALL).keys():
             raise UserError(f"{min(unknown)}: a Stabilizer has no such setting. It has {', '.join(asdict(ALL))}.")
-        if loss is not None and not callable(loss):
+        if loss is not None and (isinstance(loss, type) or not callable(loss)):
             raise UserError(f"loss={loss!r}: must be a function of (outputs, targets), such as F.mse_loss.")
         refuse_unknown_sharding(model)
         self._model, self._optimizer, self._seed = unwrapped(model), innermost(optimizer), int(seed)
@@ -163,12 +164,15 @@ class Stabilizer:
         scores, rows = torch.cat([own for own, _ in parts]), [row for _, own in drawn for row in own]
         return sum(fit for _, fit in parts) / max(1, len(scores)) + self._protector.distillation(scores, rows)
 
-    @torch.no_grad()
     def load_served(self) -> None:
         """Put the served weights into the model, so that whatever saves the model saves those."""
-        weights, own = self._average.weights(), tensors_of(self._model)
-        for name in (name for name in weights if name in own and own[name].shape == weights[name].shape):
-            overwrite(own[name], weights[name])
+        load_weights(self._model, self._average.weights())
+
+    def _live_weights(self) -> dict[str, Tensor]:
+        """Copies of those that `load_served` would replace."""
+        own = tensors_of(self._model)
+        live = portable({name: own[name].detach() for name in self._average.weights() if name in own})
+        return {name: tensor.clone() for name, tensor in live.items()}
 
     def state_dict(self) -> StabilizerState:
         """All that is needed to go on in the middle of a task, the memory included."""
@@ -287,8 +291,19 @@ class Stabilizer:
 
     def _after_step(self) -> None:
         self._unseen_changes.clear()
+        if self._decay is None:
+            warnings.warn("Nothing is protected yet: call start_task(memory, steps=...) before a task.", stacklevel=1)
+        elif self._memory and not self._draws:
+            warnings.warn("The memory is not replayed: add replay_loss() to your loss.", stacklevel=1)
         if not overflowed(self._optimizer):
             self._average.update(self._decay or 0.0)
+
+
+@torch.no_grad()
+def load_weights(model: nn.Module, weights: Mapping[str, Tensor]) -> None:
+    own = tensors_of(model)
+    for name in (name for name in weights if name in own and own[name].shape == weights[name].shape):
+        overwrite(own[name], weights[name])
 
 
 def attached_to(optimizer: Optimizer) -> Stabilizer | None:

@@ -1,11 +1,12 @@
 """Watching the gap in someone else's training loop."""
 
 import time
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 from torch import Tensor, nn
 
 from mindgap.loops.answers import Answers
@@ -21,7 +22,7 @@ from mindgap.loops.prompts import Prompts
 from mindgap.loops.reading import leaving_randomness_alone
 from mindgap.loops.user_metrics import Metrics
 from mindgap.metrics.history import LIVE
-from mindgap.metrics.measures import ACCURACY, KL, drop
+from mindgap.metrics.measures import ACCURACY, KL, drop, require_reachable
 from mindgap.store.identity import digest
 from mindgap.store.migrations import FORMAT, check_format
 from mindgap.store.predictions import Prediction
@@ -97,6 +98,7 @@ class Watcher:
         # At the end of the task before this one: each task's answers, and a language model's weights.
         self._at_switch, self._reference = list[Answers](), dict[str, Tensor]()
         self._deepest: dict[str, float] = {}  # drops since then
+        self._known_contents: dict[int, tuple[int, str | None]] = {}
         self._check_batches()
         self._files = None if rank() else WatcherFiles(folder, self._description)
 
@@ -139,7 +141,8 @@ class Watcher:
             "following": (record.falls.until, dict(self._deepest), self.stopped, self._examiner.has_classes),
             "at_switch": [own.state_dict() for own in self._at_switch],
             "reference": portable(self._reference),
-            "prompts": self._prompts.before,
+            "prompts": (self._prompts.texts, self._prompts.before),
+            "test_sets": self._contents(range(1, len(self._test_sets) + 1)),
         }
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
@@ -147,6 +150,11 @@ class Watcher:
         check_format(state, "The watcher's state")
         if list(state["tasks"]) != [len(self._test_sets), self._record.readouts]:
             raise UserError("This state is of a Watcher with other test sets, or another served module.")
+        for task, (rows, keys) in self._contents(state["test_sets"]).items():
+            if rows != (then := state["test_sets"][task])[0] or (keys and then[1] and keys != then[1]):
+                raise UserError(f"Test set {task} has other rows than when this state was saved. Give the same.")
+        if state["prompts"][1] and list(state["prompts"][0]) != self._prompts.texts:
+            raise UserError("This state was saved with other `prompts`, or another tokenizer. Give the same.")
         self._record = record = Record(readouts=self._record.readouts, directions=self._examiner.directions)
         record.load_state_dict(state["record"])
         record.diverged_at, notes, directions, record.new_before = state["rest"]
@@ -154,8 +162,15 @@ class Watcher:
         record.directions |= directions
         record.falls.until, deepest, self.stopped, self._examiner.has_classes = state["following"]
         self._deepest, self._at_switch = dict(deepest), list(map(Answers.from_state, state["at_switch"]))
-        self._reference, self._prompts.before = state["reference"], state["prompts"]
+        self._reference, self._prompts.before = state["reference"], state["prompts"][1]
         self._started = time.perf_counter() - record.seconds["evaluation"] - record.seconds["training"]
+
+    def _contents(self, tasks: Iterable[int]) -> dict[int, tuple[int, str | None]]:
+        arrived = list(filter(self._has_arrived, tasks))
+        for task in (task for task in arrived if task not in self._known_contents):
+            with _naming_test_set(task), self._host.evaluating():
+                self._known_contents[task] = self._examiner.contents(task, self.model)
+        return {task: self._known_contents[task] for task in arrived}
 
     def _check_running(self) -> None:
         if self.summary is not None:
@@ -195,7 +210,7 @@ class Watcher:
             leading = next(iter(networks.values())).module
             if self._reference and not still_fits(self._reference, leading):
                 self._reference = {}
-                self._note("Other weights are trained than at the switch, so the KL from the model then is unknown.")
+                self.note("Other weights are trained than at the switch, so the KL from the model then is unknown.")
             reference = Network(leading, self._reference) if self._reference and self._steps[-1] else None
             for task in tasks:
                 with _naming_test_set(task):
@@ -225,6 +240,9 @@ class Watcher:
         known = [*answers.figures(LIVE), *[KL] * answers.language]
         if unknown := [name for name in self._limits if name not in known]:
             raise UserError(f"max_drop: {unknown[0]} is not measured. The measures are {listed(known, 10)}.")
+        for name, value in answers.measures[LIVE].items():
+            if name in self._limits and self._examiner.directions.get(name):
+                require_reachable(f"max_drop: {name}", self._limits[name], [value])
         if self._class_names and answers.classes > len(self._class_names):
             raise UserError(f"class_names: there are {len(self._class_names)} names for {answers.classes} classes.")
 
@@ -237,7 +255,7 @@ class Watcher:
             for name, value in now.items():
                 higher = record.directions.get(name, name == ACCURACY)
                 own = drop(name, higher, then.figures(readout).get(name, 0.0), value)
-                drops[name] = max(drops.get(name, own), own)
+                drops[name] = float(np.maximum(drops.get(name, own), own))  # a NaN stays
         self.latest = {
             f"{task}/{name}": v for task, own in zip(names, figures, strict=False) for name, v in own.items()
         }
@@ -246,12 +264,12 @@ class Watcher:
             if not self._examiner.has_classes and value > STILL_FALLING * self._deepest.get(name, 0):
                 self._deepest[name] = value
                 record.falls.goes_on(sum(self._steps))
-            if not self.stopped and value > self._limits.get(name, value):
+            if not self.stopped and name in self._limits and not value <= self._limits[name]:
                 self.stopped = (
                     f"At step {sum(self._steps)}, an earlier task's {name} had dropped by {value:.4g}, "
                     f"against a max_drop of {self._limits[name]:g}."
                 )
-                self._note(f"The run was stopped. {self.stopped}")
+                self.note(f"The run was stopped. {self.stopped}")
 
     def _as_look(self, answers: list[Answers]) -> Look:
         predicted = {name: [own.predicted[name] for own in answers] for name in answers[0].predicted}
@@ -275,7 +293,7 @@ class Watcher:
         task, record = len(answers), self._record
         same = [now.put_in_order_of(before) for now, before in zip(answers, self._at_switch, strict=False)]
         if not (comparable := all(same[: task - 1])):
-            self._note(
+            self.note(
                 f"Test set {same.index(False) + 1} gives other rows each time that it is read, so its curve is noisy, "
                 "and flips and predictions.csv are left out. Use no random transform or masking in a test set."
             )
@@ -305,6 +323,8 @@ class Watcher:
             description["classes"] = self._classes(answers)
         if answers[0].language:
             description["language"] = True
+            if len(answers) > 1 and len({own.fingerprint for own in answers}) == 1:
+                description["only_new_rows"] = True
             with self._looking() as networks:
                 description["prompts"] = (
                     [] if record.diverged_at else self._prompts.compared(next(iter(networks.values())))
@@ -314,11 +334,15 @@ class Watcher:
         self._reference = {}
         self.summary = self._files.write_results(record) if self._files else record.summary(description)
 
-    def _note(self, text: str) -> None:
+    def note(self, text: str) -> None:
+        """For the summary and its pages too."""
         if text not in self._record.notes:
             self._record.notes.append(text)
-            if self._files:
-                notice(text)
+            self.warn(text)
+
+    def warn(self, text: str) -> None:
+        if self._files:
+            notice(text)
 
 
 @contextmanager

@@ -111,7 +111,7 @@ class Falls:
         self.until = step + self.PATIENCE
 
 
-def unresolved_dip(curves: Curves) -> str | None:
+def unresolved_dip(curves: Curves, setting: str = "eval.dense") -> str | None:
     """A warning if a task was still falling at the last of the step-by-step looks after a switch, and never lower."""
     for task, (since, drops) in enumerate(drops_after_switches(curves), start=2):
         dense = int((since == np.arange(1, len(since) + 1)).sum())
@@ -120,6 +120,6 @@ def unresolved_dip(curves: Curves) -> str | None:
             if deepest.argmax() == dense - 1 and deepest.max() > RECOVERED_WITHIN:
                 return (
                     f"The dip may be deeper than reported: in task {task} its lowest point is the last dense look, at "
-                    f"step {dense}, and the next look is {since[dense] - dense} steps later. Raise eval.dense."
+                    f"step {dense}, and the next look is {since[dense] - dense} steps later. Raise {setting}."
                 )
     return None

@@ -9,6 +9,7 @@ from typing_extensions import TypedDict
 
 from mindgap.metrics.accuracy import drops_after_switches
 from mindgap.metrics.history import Curves
+from mindgap.support.errors import UserError
 
 LOSS, PERPLEXITY, KL, ACCURACY = "loss", "perplexity", "kl", "accuracy"
 
@@ -35,6 +36,15 @@ class Measure(TypedDict):
 def drop(name: str, higher_is_better: bool, before: float, after: float) -> float:
     """KL is already a distance from the model at the switch."""
     return after if name == KL else before - after if higher_is_better else after - before
+
+
+def require_reachable(subject: str, limit: float, values: Iterable[float | None]) -> None:
+    """For a measure that should rise: a limit in points could never fail on one that is a fraction."""
+    known = [value for value in values if value is not None]
+    if limit >= 1 and known and all(0 <= value <= 1 for value in known):
+        raise UserError(
+            f"{subject} is a fraction, so it cannot drop by {limit:g}. For {limit:g} points, give {limit / 100:g}."
+        )
 
 
 def measure_curves(rows: Iterable[Measured], readout: str, name: str) -> Curves:

@@ -4,26 +4,13 @@ from collections.abc import Sequence
 
 import pandas as pd
 
-from mindgap.metrics.measures import KL, PERPLEXITY, Measure
+from mindgap.metrics.measures import KL, PERPLEXITY
 from mindgap.metrics.statistics import Estimate, estimate
 from mindgap.report.grouping import Block, Setting
+from mindgap.report.measure_words import HEADINGS, NOTE, answers_table, figures_of
 from mindgap.report.overview import identity
 from mindgap.report.page import Table
 from mindgap.report.table import ReportTable, columns, significant
-from mindgap.store.summary import Prompted
-
-NOTE = "A drop is a change for the worse on an earlier task, in the measure's own unit. A negative one is a gain."
-HEADINGS = {
-    "worst_drop": "worst drop",
-    "final_drop": "final drop",
-    "new_before": "new task before",
-    "new_after": "new task after",
-}
-
-
-def figures_of(measure: Measure) -> dict[str, float | None]:
-    drops = {"worst_drop": measure["worst_drop"], "final_drop": measure["final_drop"]}
-    return drops | {"new_before": measure["before"][-1], "new_after": measure["final"][-1]}
 
 
 def estimates(setting: Setting, spread: str = "sd") -> dict[str, dict[str, Estimate]]:
@@ -66,14 +53,6 @@ def in_sentences(settings: Sequence[Setting]) -> list[str]:
                 f"With {setting.label}, {drops * bool(values['worst_drop'].n)}the last task's {name} {start} {after}."
             )
     return sentences
-
-
-def answers_table(prompts: Sequence[Prompted], title: str = "Answers before and after") -> Table:
-    rows = [
-        {"Prompt": own["prompt"], "Before": own["before"] or "(nothing)", "After": own["after"] or "(nothing)"}
-        for own in prompts
-    ]
-    return Table(title, rows, "The likeliest token each time, up to 48 tokens.", words=["Before", "After"], wraps=True)
 
 
 def answers_tables(block: Block) -> list[Table]:

@@ -2,18 +2,19 @@
 
 import math
 from dataclasses import dataclass
-from typing import Any
-
-import pandas as pd
+from typing import TYPE_CHECKING, Any
 
 from mindgap.metrics.statistics import Estimate
 from mindgap.report.page import Table
+
+if TYPE_CHECKING:
+    import pandas as pd  # `check` shares this file, and starts faster without it
 
 
 @dataclass(frozen=True)
 class ReportTable:
     name: str  # of its CSV file
-    frame: pd.DataFrame  # the numbers, for that file and for Python
+    frame: "pd.DataFrame"  # the numbers, for that file and for Python
     text: Table  # for people
     shown: bool = True  # in the pages. Its CSV file is written either way.
     paper: Table | None = None  # in place of `text`, for LaTeX

@@ -70,9 +70,12 @@ class RunFolder:
     def finished(self) -> Summary:
         if summary := self.summary():
             return summary
-        raise UserError(
-            f"{self.path} " + ("has not finished. Resume it first." if self.description() else "is no run.")
-        )
+        if not (description := self.description()):
+            raise UserError(f"{self.path} is no run.")
+        remedy = "Resume it first."
+        if description["benchmark"] == OWN_LOOP:
+            remedy = "Each test set's task has to end: by end_task(), or by a callback's `switches`, such as [0]."
+        raise UserError(f"{self.path} has not finished. {remedy}")
 
     def history(self) -> list[Row]:
         if summary := self.summary():

@@ -14,7 +14,7 @@ from mindgap.metrics.history import LIVE, Row, curves
 from mindgap.metrics.measures import Measured, summarise
 from mindgap.store.folder import CLASSES, SCALARS, write_history, write_measures
 from mindgap.store.predictions import Prediction, write_predictions
-from mindgap.store.summary import Description, Summary
+from mindgap.store.summary import OWN_LOOP, Description, Summary
 from mindgap.support.files import as_cell, write_csv
 
 
@@ -95,7 +95,8 @@ class Record:
             for name in self.readouts:
                 flips = [self.flips.get(task, {}).get(name) for task in tasks]
                 by_readout[name] = all_metrics(curves(self.history, name), flips, self.final_test_acc.get(name))
-            notes += filter(None, [unresolved_dip(curves(self.history, self.readouts[0]))])
+            setting = "dense" if description["benchmark"] == OWN_LOOP else "eval.dense"
+            notes += filter(None, [unresolved_dip(curves(self.history, self.readouts[0]), setting)])
         at_every_look = {row.step for row in self.measures} >= {row.step for row in self.history}
         measured = self.measures and at_every_look and self.diverged_at is None
         measures = summarise(self.measures, self.readouts[0], self.directions, self.new_before) if measured else {}

@@ -60,7 +60,8 @@ class Facts(TypedDict):
     lineage: NotRequired[list[str]]
     below_best: NotRequired[list[float]]  # of an update: each earlier task's, in points, as it began
     repair: NotRequired[dict[str, Any]]
-    language: NotRequired[bool]  # this and the next two are a Watcher's
+    language: NotRequired[bool]  # this and the next three are a Watcher's
+    only_new_rows: NotRequired[bool]  # the earlier test sets are the last one again
     stopped: NotRequired[str]  # why a limit ended the run
     prompts: NotRequired[list[Prompted]]
     looks: NotRequired[list[int]]

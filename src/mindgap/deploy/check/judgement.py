@@ -93,6 +93,7 @@ def _may_be_guessing(evidence: Evidence, new: Quantity) -> bool:
 
 
 def _doubts(evidence: Evidence, limits: dict[str, float]) -> Iterator[str]:
+    has_classes = not (evidence.course and evidence.course.summary.get("language"))  # a vocabulary is none
     if uncovered := evidence.uncovered:
         yield f"No test row covers {listed(uncovered, 10)}, which the model answers. Add 20 test rows or more of each."
     halved = [own for own in evidence.class_drops if own.by_chance and own.interval.value > 50]
@@ -104,8 +105,8 @@ def _doubts(evidence: Evidence, limits: dict[str, float]) -> Iterator[str]:
             drop for drop in evidence.drops if drop.interval.value <= limits["max_drop"] and drop.interval.high > large
         ]:
             wanted = [f"{_rows_needed(drop, large) - drop.rows:,} to {drop.subject}" for drop in few]
-            yield f"The rows are too few to rule out a loss of {large:g} points. Add test rows: about {listed(wanted)}."
-    has_classes = not (evidence.course and evidence.course.summary.get("language"))  # a vocabulary is none
+            unit = "rows" if has_classes else "tokens"
+            yield f"The {unit} are too few to rule out a loss of {large:g} points. Add test {unit}: about {listed(wanted)}."
     if (
         not evidence.answers
         and has_classes

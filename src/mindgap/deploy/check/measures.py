@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 
-from mindgap.metrics.measures import KL, LOSS, PERPLEXITY, Measure, Measured, drop
+from mindgap.metrics.measures import KL, LOSS, PERPLEXITY, Measure, Measured, drop, require_reachable
 from mindgap.report.table import significant
 from mindgap.store.summary import Summary, has_accuracy
 from mindgap.support.console import listed
@@ -27,6 +27,9 @@ class Measures:
         known = summary.get("measures", {})
         for name in (name for name in given if name not in known):
             raise UserError(f"{FLAG} {name}: this run has no such measure. It has {listed(known, 10) or 'none'}.")
+        for name, limit in given.items():
+            if limit is not None and known[name]["higher_is_better"]:
+                require_reachable(f"{FLAG}: {name}", limit, known[name]["before"] + known[name]["final"])
         limits = {LOSS: LANGUAGE_LIMIT} if summary.get("language") and PERPLEXITY not in given else {}
         return cls(summary, {name: limit for name, limit in (limits | dict(given)).items() if limit is not None}, rows)
 
@@ -47,13 +50,15 @@ class Measures:
             final = self.by_name[name]["final_drop"]
             finding = "is not finite" if final is None else f"is worse by {significant(final)}"
             yield f"an earlier task's {name} {finding}, against {FLAG} {name}={self.limits[name]:g}"
-        learned = [flag for name, own in self.by_name.items() if (flag := _has_learned(name, own)) is not None]
-        if self.lead and learned and not any(learned):
-            yield "the update did not learn its new task, on which no measure improved by 1%"
+        learned = {name: flag for name, own in self.by_name.items() if (flag := _has_learned(name, own)) is not None}
+        if self.lead and learned and not any(learned.values()):
+            yield f"the update did not learn its new task, where {listed(learned)} improved by less than 1%"
 
     def doubts(self) -> Iterator[str]:
         if not has_accuracy(self.summary) and not self.limits:
             yield f"Nothing limits the drops, whose unit only you know. Add {FLAG} {next(iter(self.by_name))}=X."
+        if self.summary.get("only_new_rows") and KL not in self.limits:
+            yield f"The earlier test rows are the new task's, so no loss could show. Add others, or {FLAG} {KL}=X."
         plain = [own for own in self.summary.get("prompts", ()) if own["plain"]]
         changed = [own for own in plain if own["surprise"] > SURPRISE and own["before"] != own["after"]]
         if 2 * len(changed) > len(plain):

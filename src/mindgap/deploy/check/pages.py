@@ -12,7 +12,7 @@ from mindgap.deploy.check.limits import KINDS, flag
 from mindgap.deploy.check.measures import FLAG
 from mindgap.metrics.measures import KL
 from mindgap.report import render
-from mindgap.report.measures import HEADINGS, NOTE, answers_table, figures_of
+from mindgap.report.measure_words import HEADINGS, NOTE, answers_table, figures_of
 from mindgap.report.page import Bullets, Card, Gallery, Page, Paragraph, Table, Title, Verdict
 from mindgap.report.table import significant
 from mindgap.store.folder import CHECKS, RunFolder

@@ -152,6 +152,7 @@ class Protector:
 
 
 def _relative_change(before: dict[Tensor, Tensor]) -> float:
-    norms = [(local(now).sub(local(old)).float().norm(), local(old).float().norm()) for now, old in before.items()]
-    change, size = torch.tensor(norms).norm(dim=0)
+    pairs = [(local(now), local(old)) for now, old in before.items()]
+    norms = [torch.stack([(now - old).float().norm(), old.float().norm()]).to(pairs[0][0].device) for now, old in pairs]
+    change, size = torch.stack(norms).norm(dim=0)
     return float(change / size)
