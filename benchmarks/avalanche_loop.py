@@ -1,49 +1,55 @@
-"""The MNIST work in Avalanche, with its own RotatedMNIST and Cumulative. Prints its seconds, without set-up.
+"""One run of baselines.py in Avalanche: METHOD SEED TASKS_FILE SETTINGS_AS_JSON. Prints its accuracy and its seconds.
 
-Run by the interpreter of an environment that has avalanche-lib: DATA_ROOT STEPS_AS_JSON LOOKS_AS_JSON."""
+Run by the interpreter of an environment that has avalanche-lib and quadprog. The rows are tensors in memory."""
 
 import json
+import random
 import sys
 import time
-from itertools import accumulate
+from itertools import pairwise
 
+import numpy as np
 import torch
-from avalanche.benchmarks.classic import RotatedMNIST
+from avalanche.benchmarks import benchmark_from_datasets
+from avalanche.benchmarks.scenarios.online import split_online_stream
+from avalanche.benchmarks.utils import _make_taskaware_tensor_classification_dataset as dataset_of
 from avalanche.evaluation.metrics import accuracy_metrics
-from avalanche.training.plugins import EvaluationPlugin, SupervisedPlugin
-from avalanche.training.supervised import Cumulative
+from avalanche.training import DER, Naive, plugins
 from torch import nn
 
-root, (steps, looks) = sys.argv[1], map(json.loads, sys.argv[2:])
-benchmark = RotatedMNIST(len(steps), rotations_list=[0, 60, 120, 180][: len(steps)], dataset_root=root)
-model = nn.Sequential(nn.Flatten(), nn.Linear(784, 400), nn.ReLU(), nn.Linear(400, 400), nn.ReLU(), nn.Linear(400, 10))
+method, seed, tasks, own = sys.argv[1], int(sys.argv[2]), torch.load(sys.argv[3]), json.loads(sys.argv[4])
+for seeded in (random.seed, np.random.seed, torch.manual_seed):
+    seeded(seed)
+streams = benchmark_from_datasets(
+    **{side: [dataset_of(*rows, task_labels=0) for rows in tasks[side]] for side in tasks}
+)
+hidden = (layer for pair in pairwise([784, *own["hidden"]]) for layer in (nn.Linear(*pair), nn.ReLU()))
+model = nn.Sequential(nn.Flatten(), *hidden, nn.Linear(own["hidden"][-1], 10))
 
 
-class Schedule(SupervisedPlugin):
-    step, end, task = 0, 0, 0
+class Looks(plugins.SupervisedPlugin):
+    seen = 0
 
-    def after_training_iteration(self, strategy: Cumulative, **_: object) -> None:
-        self.step += 1
-        if self.step in looks:
-            strategy.eval(benchmark.test_stream[: self.task])
-        if self.step == self.end:
-            strategy.stop_training()
+    def after_training_iteration(self, strategy: Naive, **_: object) -> None:
+        self.latest = strategy.eval(streams.test_stream[: self.seen])
 
 
-schedule, metrics = Schedule(), EvaluationPlugin(accuracy_metrics(experience=True), loggers=[])
-optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
-cumulative = Cumulative(
+kinds = {"agem": plugins.AGEMPlugin, "gem": plugins.GEMPlugin, "mir": plugins.MIRPlugin}
+kinds |= {"ewc": plugins.EWCPlugin, "lwf": plugins.LwFPlugin}
+looks = Looks()
+strategy = (DER if method == "derpp" else Naive)(
     model=model,
-    optimizer=optimizer,
+    optimizer=torch.optim.SGD(model.parameters(), own["lr"]),
     criterion=nn.CrossEntropyLoss(),
-    train_epochs=100,
-    eval_mb_size=2000,
-    plugins=[schedule],
-    evaluator=metrics,
+    train_mb_size=10,
+    eval_mb_size=1000,
+    plugins=[kinds[method](**own["theirs"]), looks] if method in kinds else [looks],
+    evaluator=plugins.EvaluationPlugin(accuracy_metrics(experience=True), loggers=[]),
+    **own["theirs"] if method == "derpp" else {},
 )
 started = time.perf_counter()
-for task, (experience, end) in enumerate(zip(benchmark.train_stream, accumulate(steps), strict=True), start=1):
-    schedule.task, schedule.end, cumulative.train_mb_size = task, end, 256 * task
-    cumulative.train(experience)
-assert schedule.step == sum(steps)
-print(time.perf_counter() - started)
+for looks.seen, task in enumerate(streams.train_stream, start=1):
+    # Its MIR fills the memory after each experience, so that every batch has to be one.
+    for experience in split_online_stream([task], 10) if method == "mir" else [task]:
+        strategy.train(experience, eval_streams=[])
+print(100 * np.mean(list(looks.latest.values())), time.perf_counter() - started)

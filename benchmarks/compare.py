@@ -21,7 +21,6 @@ from workloads import MLP_FORWARD, MLP_UPDATE, WORKLOADS, Workload
 
 from mindgap.models.kernels import has_bf16, product
 from mindgap.models.networks import ResNet18
-from mindgap.support.process import data_root
 
 HERE = Path(__file__).parent
 TRAIN = [sys.executable, "-m", "mindgap", "train"]
@@ -48,12 +47,6 @@ def plain(name: str) -> float:
 
 def step(*overrides: str) -> float:
     return float(output(sys.executable, HERE / "resnet_step.py", *overrides))
-
-
-def avalanche(python: str, work: Workload) -> float:
-    return float(
-        output(python, HERE / "avalanche_loop.py", data_root(None), work.steps, sorted(work.looks)).split()[-1]
-    )
 
 
 def small_sweep(together: bool) -> float:
@@ -95,7 +88,7 @@ def compare(name: str, sides: dict[str, Callable[[], float]], rounds: int) -> No
         print(f"{name:14}{side:35}{median(each[side] for each in times):8.3f} s   {spread}", flush=True)
 
 
-def sides_of(name: str, avalanche_python: str | None) -> dict[str, Callable[[], float]]:
+def sides_of(name: str) -> dict[str, Callable[[], float]]:
     if name == "d":
         return {"mindgap": partial(small_sweep, True), "separate commands": partial(small_sweep, False)}
     if name == "readme":  # what exact evaluation, and following each fall, cost the README's command
@@ -111,8 +104,6 @@ def sides_of(name: str, avalanche_python: str | None) -> dict[str, Callable[[], 
         baseline = partial(ours, *work.overrides(), clock="training")
         return {"mindgap": baseline, "strategy=steady": partial(baseline, "strategy=steady")}
     sides = {"mindgap": partial(ours, *work.overrides())}
-    if name.endswith("_tiny"):
-        return sides | {"Avalanche": partial(avalanche, avalanche_python, work)} if avalanche_python else {}
     sides |= {"plain loop": partial(plain, name), "floor": lambda: flops(work) / matrix_rate()}
     if name == "b":
         sides["eval.exact=false"] = partial(ours, *work.overrides(), "eval.exact=false")
@@ -125,17 +116,13 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("work", nargs="*", default=NAMES, help=f"some of {', '.join(NAMES)}")
     parser.add_argument("--rounds", type=int, default=3)
-    parser.add_argument("--avalanche", metavar="PYTHON", help="the interpreter of an environment with avalanche-lib")
     options = parser.parse_args()
     os.environ["WANDB_MODE"], info, rate = "offline", Path("/proc/cpuinfo"), matrix_rate()
     cpu = re.findall(r"model name\s*: (.*)", info.read_text() if info.exists() else "") or [platform.processor()]
     print(f"{cpu[0]}, {torch.get_num_threads()} threads, {rate / 1e9:.0f} GFLOP/s in fp32, torch {torch.__version__}")
     print(f"{'work':14}{'side':35}    median   its time over mindgap's (least to most)")
     for name in options.work:
-        if sides := sides_of(name, options.avalanche):
-            compare(name, sides, options.rounds)
-        else:
-            print(f"{name:14}skipped: pass --avalanche PYTHON")
+        compare(name, sides_of(name), options.rounds)
 
 
 if __name__ == "__main__":

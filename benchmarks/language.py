@@ -3,7 +3,8 @@
     python benchmarks/language.py DATA results.csv smollm "plain" "stabilized" --seeds 0 1 2
 
 DATA holds `ag_news_csv/test.csv` and `banking_data/`. A method is `plain`, `replay` or `stabilized`, with
-settings such as `lr=1e-4`, `lora=8` or `rank=0`. Each run has a process of its own, and those in the results are not repeated."""
+settings such as `lr=1e-4`, `lora=8` or `rank=0`.
+Each run has a process of its own, and those in the results are not repeated."""
 
 import argparse
 import resource

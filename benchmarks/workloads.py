@@ -46,9 +46,6 @@ WORKLOADS = {
     "step": Workload([16], every=1000, dense=0, resnet=True, evaluates=False),
     "steady_mnist": Workload([100, 150, 200, 250], every=1000, dense=0),
     "steady_cifar": Workload([50], every=1000, dense=0, resnet=True),
-    # Avalanche would take an hour over the ones above.
-    "a_tiny": Workload([25, 25], every=50, dense=0),
-    "b_tiny": Workload([3, 3], every=1, dense=0),
 }
 
 

@@ -6,7 +6,9 @@ import pickle
 import re
 import shlex
 import shutil
+import sys
 from pathlib import Path
+from types import ModuleType
 
 import numpy as np
 import pytest
@@ -38,7 +40,7 @@ ONLY_PARSED = {
     "train -sc install=bash",
 }
 # The papers' sweeps, the reports on them, and the two longest runs behind the results.
-SLOW = re.compile(r"(experiment=|multirun/)(thesis|aar_)|benchmark=cifar100_online|-m .*probes=all")
+SLOW = re.compile(r"(experiment=|multirun/)(thesis|aar_|de_lange)|benchmark=cifar100_online|-m .*probes=all")
 TINY_TIMM = "test_resnet"
 
 
@@ -167,10 +169,12 @@ def language_model():
 
 @pytest.mark.skipif(torch.__version__ < "2.7", reason="the manual exports to ONNX, which torch 2.6 cannot")
 @pytest.mark.parametrize("whole", [False, pytest.param(True, marks=pytest.mark.slow)], ids=["quick", "whole"])
-def test_the_manual_runs(whole, stand_ins):
+def test_the_manual_runs(whole, stand_ins, monkeypatch):
+    monkeypatch.setitem(sys.modules, "__main__", notebook := ModuleType("__main__"))
     for kind, text in steps_of(*(page for page in PAGES if page not in OWN_LOOP)):
         if kind == "python":
-            exec(text, {"mindgap": mindgap} | own_loop())
+            vars(notebook).update(own_loop(), mindgap=mindgap)
+            exec(text, vars(notebook))
         elif text not in ONLY_PARSED and (whole or not SLOW.search(text)):
             run(text)
 

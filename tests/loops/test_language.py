@@ -184,3 +184,35 @@ def test_memory_self_needs_a_tokenizer():
     watch = mindgap.TrainerWatcher([OLD, NEW], "run", switches=[0], memory="self")
     with pytest.raises(mindgap.UserError, match="tokenizer"):
         tiny.trainer(tiny.build("llama"), tiny.as_rows(NEW), watch).train()
+
+
+def test_sampled_and_real_rows_make_one_memory():
+    model, tokenizer = tiny.build("llama"), tiny.tokenizer()
+    memory = [*mindgap.sample_memory(model, tokenizer, rows=4, length=5), "a b c", "d e f g", "h i"]
+    watch = mindgap.TrainerWatcher([["a b"], ["c d"]], "run", switches=[0], memory=[memory])
+    tiny.trainer(model, tiny.as_rows(NEW), watch, kind=tiny.SFTTrainer).train()
+    assert {shelf.sampled: len(shelf) for shelf in watch._stabilizer._memory.shelves} == {True: 4, False: 3}
+    with pytest.raises(mindgap.UserError, match="single text"):
+        mindgap.TrainerWatcher({"general": "a b c", "new": ["c d"]}, "run")
+
+
+def test_the_new_rows_alone_cannot_pass_a_model():
+    watcher = mindgap.Watcher(model := tiny.build("llama"), [NEW, NEW], "run")
+    watcher.end_task()
+    fit(model, NEW, 10, watcher=watcher)
+    watcher.end_task()
+    check = ["check", "run", "--max-flips", "off"]
+    assert [run_command([*check, *flags]) for flags in ([], ["--max-measure-drop=kl=0.1"])] == [3, 1]
+
+
+@pytest.mark.parametrize(
+    ("changed", "cause"), [({"test_sets": [NEW, NEW]}, "Test set 1 has other rows"), ({"prompts": None}, "prompts")]
+)
+def test_a_state_of_other_rows_or_prompts_is_refused(changed, cause):
+    arguments = {"test_sets": [OLD, NEW], "folder": "run", "prompts": ["a b"], "tokenizer": tiny.tokenizer()}
+    watcher = mindgap.Watcher(tiny.build("llama"), **arguments)
+    watcher.end_task()
+    halves = [{key: rows[at : at + 16] for key, rows in OLD.items()} for at in (16, 0)]
+    mindgap.Watcher(watcher.model, **arguments | {"test_sets": [halves, NEW]}).load_state_dict(watcher.state_dict())
+    with pytest.raises(mindgap.UserError, match=cause):
+        mindgap.Watcher(watcher.model, **arguments | changed).load_state_dict(watcher.state_dict())

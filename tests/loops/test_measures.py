@@ -187,3 +187,24 @@ def test_bad_input_is_named(options, words):
     ratings = INPUTS[0], torch.arange(200) % 5 + 1
     with pytest.raises(mindgap.UserError, match=words):
         mindgap.Watcher(nn.Linear(4, 1), [ratings], "run", **copy.deepcopy(options)).end_task()
+
+
+@pytest.mark.usefixtures("no_figures")
+def test_a_limit_in_points_on_a_fraction_is_refused(refusal):
+    metrics = {"accuracy": torchmetrics.Accuracy("multilabel", num_labels=4)}
+    tasks = [(inputs, (inputs > 0).long()) for inputs in INPUTS]
+    with pytest.raises(mindgap.UserError, match=r"For 5 points, give 0\.05"):
+        mindgap.Watcher(nn.Linear(4, 4), tasks, "run", metrics=metrics, max_drop={"accuracy": 5}).end_task()
+    watcher = mindgap.Watcher(nn.Linear(4, 4), tasks, "run", metrics=metrics)
+    watcher.end_task(), watcher.step(), watcher.end_task()
+    assert "is a fraction" in refusal("check", "run", "--max-measure-drop", "accuracy=5")
+
+
+@pytest.mark.parametrize(("starts", "warning"), [(False, "call start_task"), (True, "add replay_loss")])
+def test_a_stabilizer_that_is_half_used_says_so(starts, warning):
+    optimizer = torch.optim.SGD((model := nn.Linear(4, 1)).parameters(), 0.001)
+    stabilizer = mindgap.Stabilizer(model, optimizer, loss=F.mse_loss)
+    if starts:
+        stabilizer.start_task(VALUES[0], steps=2)
+    with pytest.warns(UserWarning, match=warning):
+        fit(model, optimizer, VALUES[1], 1)

@@ -8,6 +8,7 @@ import pytest
 import tiny
 import torch
 import torch.nn.functional as F
+import transformers
 from lightning.pytorch.callbacks import ModelCheckpoint, WeightAveraging
 from lightning.pytorch.loggers import CSVLogger
 from torch.utils.data import DataLoader
@@ -229,3 +230,52 @@ def test_lightning_is_scored_as_it_validates(precision):
     watched = pd.read_csv("run/measures.csv").query("step > 0 and eval_task == 1")["value"].tolist()
     assert watched == pytest.approx(modules[1].validated, rel=1e-5)
     assert modules[0].validated == modules[1].validated
+
+
+class StopsAtSix(lightning.Callback, transformers.TrainerCallback):
+    def on_train_epoch_end(self, trainer, module):
+        trainer.should_stop |= trainer.global_step == 6
+
+    def on_evaluate(self, args, state, control, **_):
+        control.should_training_stop |= state.global_step == 6
+
+
+@pytest.mark.parametrize("loop", LOOPS)
+def test_a_run_that_is_stopped_early_saves_what_was_judged_and_can_go_on(loop, monkeypatch):
+    monkeypatch.setattr("mindgap.methods.averaging.WINDOWS_PER_TASK", 2)
+    old, new = tiny.rows("llama", 0), tiny.rows("llama", 1)
+
+    def fit(folder, *others, resume=None):
+        model, options = tiny.build("llama"), {"switches": [0], "memory": [old], "stabilizer": {"average": True}}
+        if loop == "trainer":
+            watch = mindgap.TrainerWatcher([old, new], f"{folder}/run", **options)
+            saving = {"save_strategy": "steps", "eval_strategy": "steps", "save_steps": 6, "eval_steps": 6}
+            saving |= {"output_dir": folder, "given": {"eval_dataset": tiny.as_rows(new)}, "max_steps": 12}
+            tiny.trainer(model, tiny.as_rows(new), watch, *others, **saving).train(resume and f"{resume}/checkpoint-6")
+        else:
+            watch = mindgap.WatcherCallback([old, new], f"{folder}/run", **options)
+            callbacks, quiet = [ModelCheckpoint(folder, "last"), watch, *others], tiny.QUIET.copy()
+            trainer = lightning.Trainer(max_epochs=4, callbacks=callbacks, **quiet | {"enable_checkpointing": True})
+            data = DataLoader([new] * 3, batch_size=None)
+            trainer.fit(tiny.Wrapped(model), data, ckpt_path=resume and f"{resume}/last.ckpt")
+        return watch.watcher.summary
+
+    stopped, saved = fit("early", StopsAtSix()), tiny.build("llama")
+    if loop == "trainer":
+        saved = type(saved).from_pretrained("early/checkpoint-6")
+    else:
+        tiny.Wrapped(saved).load_state_dict(torch.load("early/last.ckpt")["state_dict"])
+    assert stopped["steps"] == [0, 6]
+    assert stopped["measures"]["loss"]["final"] == pytest.approx([loss_of(saved, old), loss_of(saved, new)])
+    assert any("still 33% the model before" in note for note in stopped["notes"])  # (1 − 2/12)⁶
+    assert fit("resumed", resume="early")["measures"]["loss"]["final"] == fit("whole")["measures"]["loss"]["final"]
+
+
+def test_a_forgotten_switch_is_named(capsys, refusal):
+    old, new = tiny.rows("vit", 0), tiny.rows("vit", 1)
+    tiny.trainer(tiny.build("vit"), tiny.as_rows(new), mindgap.TrainerWatcher([old, new], "run", memory=[old])).train()
+    said = capsys.readouterr().err
+    assert ("give switches=[0]" in said, "1 of 2 tasks have ended" in said) == (True, True)
+    assert "switches" in refusal("check", "run")
+    with pytest.raises(mindgap.UserError, match="give a list of 1"):  # the second would never be replayed
+        mindgap.TrainerWatcher([old, new], "run", memory=[old, old])

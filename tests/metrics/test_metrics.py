@@ -6,7 +6,7 @@ from worked_history import WORKED, metrics, rows
 
 from mindgap.metrics.accuracy import all_metrics, gap_seen_at, has_collapsed
 from mindgap.metrics.dips import recoveries, recovery_in_words
-from mindgap.metrics.history import Row, curves
+from mindgap.metrics.history import Curves, Row, curves
 
 
 def test_history_worked_by_hand():
@@ -18,6 +18,8 @@ def test_history_worked_by_hand():
     assert found == {
         "final_acc": 78,
         "final_test_acc": None,
+        "worst_fall": 40,
+        **dict.fromkeys(("wf10", "wf100", "wp10", "wp100")),
         "stability_gap": (40 - 1) / 2,  # a rise is not clipped
         "worst_drop": 40,
         "transient_drop": 40,  # task 2's drop of 30 is 20 better in the end
@@ -88,3 +90,18 @@ def test_recovered_means_seen_to_stay_back(later, steps, words):
     assert (metrics["recovery_steps"], metrics["safe_after"]) == ([[steps]], [steps])
     assert recovery_in_words(recoveries(metrics)) == words
     assert (metrics["transient_drop"] is None) == (len(later) == 1)
+
+
+@given(st.lists(st.integers(0, 100), min_size=30, max_size=30), st.lists(st.integers(0, 100), min_size=12, max_size=12))
+def test_falls_and_rises_within_windows(first, second):
+    def largest(values, window, sign):
+        return max(sign * (a - b) for i, a in enumerate(values) for b in values[i : i + window])
+
+    table = np.array([first, [np.nan] * 18 + second], dtype=float).T
+    own = Curves(np.arange(1, 31), np.repeat([1, 2], [18, 12]), table)
+    metrics = all_metrics(own)
+    for name, window, sign in (("wf10", 10, 1), ("wf100", 100, 1), ("wp10", 10, -1), ("wp100", 100, -1)):
+        assert metrics[name] == (largest(first, window, sign) + largest(second, window, sign)) / 2
+    assert metrics["worst_fall"] == max(largest(first, 30, 1), largest(second, 30, 1))
+    sparse = all_metrics(Curves(2 * own.steps, own.train_task, table))
+    assert (sparse["wf10"], sparse["worst_fall"]) == (None, metrics["worst_fall"])

@@ -89,13 +89,13 @@ def test_library_model_from_the_command_line(train, refusal):
 
 def test_plugins_change_training_as_their_papers_say(train):
     options = *EXAMPLE_PLUGINS, "benchmark.angles=[0,90]", "steps=150", "lr=0.2", "eval.dense=0"
-    forgets, agem = (train(*options, "strategy=finetune", f"precondition={name}") for name in ("none", "agem"))
-    assert agem.metrics["final_acc_per_task"][0] > forgets.metrics["final_acc_per_task"][0]
-    er, plain, der = (
-        train(*options, "strategy=er", *loss) for loss in ([], ["loss=derpp", "alpha=0", "beta=1"], ["loss=derpp"])
+    forgets, held = (train(*options, "strategy=finetune", f"parts={name}") for name in ("none", "synaptic"))
+    assert held.metrics["final_acc_per_task"][0] > forgets.metrics["final_acc_per_task"][0]
+    er, plain, focal = (
+        train(*options, "strategy=er", *loss) for loss in ([], ["loss=focal", "gamma=0"], ["loss=focal"])
     )
     assert torch.allclose(plain.weights["head.weight"], er.weights["head.weight"], atol=1e-5)
-    assert not torch.allclose(der.weights["head.weight"], er.weights["head.weight"], atol=1e-3)
+    assert not torch.allclose(focal.weights["head.weight"], er.weights["head.weight"], atol=1e-3)
     assert train(*options, "strategy=er", "readouts=[neighbour]").metrics["final_acc"] > 35
 
 

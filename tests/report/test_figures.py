@@ -110,3 +110,18 @@ def test_a_letter_that_no_font_has_is_named(monkeypatch, capsys):
     monkeypatch.setattr(fontManager, "ttflist", [font for font in fontManager.ttflist if font.name == "DejaVu Sans"])
     save(accuracy_figure({"head": curves([], "head")}, "猫"), Path("boxes.png"))
     assert "No installed font has 猫" in capsys.readouterr().err
+
+
+def test_a_colour_is_a_strategys_or_a_tasks():
+    def colours():
+        legend = drawn()["drop"].legends[0]
+        return {
+            text.get_text(): line.get_color() for text, line in zip(legend.texts, legend.legend_handles, strict=True)
+        }
+
+    write_run("strategy=joint", gap=5)
+    alone = colours()
+    write_run("strategy=ewc")
+    assert alone["joint"] == colours()["joint"] != colours()["ewc"]
+    whole, close_up = drawn()["curves_1"].axes[:2]
+    assert [line.get_color() for line in close_up.lines[:-1]] == [line.get_color() for line in whole.lines[:3]]

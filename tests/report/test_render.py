@@ -35,6 +35,6 @@ def test_every_text_appears_and_stays_text(capsys):
 def test_a_table_has_the_same_cells_in_every_form(capsys):
     table = Table("T", [{"name": "a_b", "n": "1"}, {"name": "c", "why": "50%"}], words=["why"])
     assert "| name | n | why |\n| --- | --- | --- |\n| a_b | 1 | – |\n| c | – | 50% |" in render.markdown([table])
-    assert all(line in render.latex([table]) for line in ("{lrl}", r"a\_b & 1 & -- \\", r"c & -- & 50\% \\"))
+    assert all(line in render.latex({"t": table}) for line in ("{lrl}", r"a\_b & 1 & -- \\", r"c & -- & 50\% \\"))
     render.show([table.only(["name", "why"])])
     assert capsys.readouterr().out == "\nT\nname why\n a_b   –\n   c 50%\n"

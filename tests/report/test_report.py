@@ -1,6 +1,7 @@
 """Reports on run folders whose curves are made up, so that every figure can be worked out by hand."""
 
 import re
+import shutil
 import subprocess
 import sys
 from pathlib import Path
@@ -256,3 +257,34 @@ def test_a_users_config_is_free_form(key, no_figures):
     runs = pd.read_csv("runs/report/runs.csv")
     assert set(runs["strategy"]) == {"joint"}
     assert sorted(runs.groupby(["benchmark", "setting"]).size()) == [1, 2]
+
+
+@pytest.mark.usefixtures("no_figures")
+def test_the_papers_table_has_the_users_columns_and_names(refusal):
+    for seed in range(2):
+        for overrides in ("strategy=agem lr=0.1", "strategy=agem lr=0.5", "strategy=er readouts=[head,ema]"):
+            write_run(f"{overrides} tasks=2", seed, gap=seed)
+    names = ["--name", "agem lr=0.5", "Ours & co", "--name", "er", "Replay"]
+    assert run_command(["report", "runs", "--columns", "worst_drop,final_acc", *names]) == 0
+    table = Path("runs/report/summary.tex").read_text("utf-8")
+    assert [line.removesuffix(r" \\").split(" & ")[:2] for line in table.splitlines() if " & " in line] == [
+        ["Method", "Worst drop"],
+        *([name, r"1.50 $\pm$ 0.71"] for name in (r"A-GEM ($\eta$ = 0.1)", r"Ours \& co")),
+        *([rf"Replay ($\eta$ = 0.1){end}", r"1.50 $\pm$ 0.71"] for end in ("", ", averaged")),
+    ]
+    assert r"\label{tab:summary}" in table
+    assert "Ours &amp; co" in Path("runs/report/report.html").read_text("utf-8")
+    assert "agem lr=0.1; agem lr=0.5" in refusal("report", "runs", "--name", "gem", "GEM")
+    assert "wf10" in refusal("report", "runs", "--columns", "acc")
+
+
+@pytest.mark.skipif(not shutil.which("pdflatex"), reason="needs LaTeX")
+@pytest.mark.usefixtures("no_figures")
+def test_every_table_compiles_and_fits_a_page():
+    for rate in range(1, 13):
+        write_run(f"strategy=lpr lr=0.{rate}1", names=["0°", "a_b", "50%", "[x]"])
+    assert run_command(["report", "runs"]) == 0
+    preamble = r"\documentclass[twocolumn]{article}\usepackage{booktabs,graphicx}"
+    Path("paper.tex").write_text(preamble + r"\begin{document}Text.\input{runs/report/report}\end{document}")
+    log = subprocess.run(["pdflatex", "-halt-on-error", "paper"], capture_output=True, check=True).stdout
+    assert (b"Overfull" in log, b"too large" in log) == (False, False)

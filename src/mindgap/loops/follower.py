@@ -175,15 +175,15 @@ class Follower(Host):
 
     def _note_lag(self) -> None:
         assert self.watcher is not None
-        if self._stabilizer and self._live and not self.watcher.stopped:
-            if (left := (self._stabilizer._decay or 0) ** self.watcher._steps[-1]) > LAGGING:
-                self.watcher.note(
-                    f"Training stopped far ahead of its plan, so the served average is still {left:.0%} the model "
-                    "before this task. Plan fewer steps, or give stabilizer={'average': False}."
-                )
+        decay = self._stabilizer and self._live and not self.watcher.stopped and self._stabilizer._decay
+        if decay and (left := decay ** self.watcher._steps[-1]) > LAGGING:
+            self.watcher.note(
+                f"Training stopped far ahead of its plan, so the served average is still {left:.0%} the model "
+                "before this task. Plan fewer steps, or give stabilizer={'average': False}."
+            )
 
     def _load_served(self) -> None:
-        """What the trainer saves is then what was judged. A run that resumes from that goes on with the live weights."""
+        """What the trainer saves is then what was judged. A run that resumes from that gets its live weights back."""
         stabilizer = self._optimizer and attached_to(self._optimizer)
         if stabilizer and stabilizer.served is self._options.get("served"):
             if self._live is None and stabilizer is self._stabilizer:

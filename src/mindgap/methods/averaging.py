@@ -106,7 +106,7 @@ def _written_by_modes(model: nn.Module) -> set[int]:
 
 
 def _storage(tensor: Tensor) -> int:
-    return local(tensor).untyped_storage().data_ptr()
+    return local(tensor).untyped_storage()._cdata  # not every device has addresses
 
 
 @torch.no_grad()

@@ -75,7 +75,7 @@ class Part:
 
 
 class Probe:
-    """`measure` is called at every look, in eval mode and without gradients. Nothing that it does reaches training."""
+    """`measure` is called at every look, in eval mode and without gradients. It must not write to the weights."""
 
     model: Classifier  # the live network
     context: Context

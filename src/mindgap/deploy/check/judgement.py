@@ -104,9 +104,9 @@ def _doubts(evidence: Evidence, limits: dict[str, float]) -> Iterator[str]:
         if few := [
             drop for drop in evidence.drops if drop.interval.value <= limits["max_drop"] and drop.interval.high > large
         ]:
-            wanted = [f"{_rows_needed(drop, large) - drop.rows:,} to {drop.subject}" for drop in few]
+            more = listed([f"{_rows_needed(drop, large) - drop.rows:,} to {drop.subject}" for drop in few])
             unit = "rows" if has_classes else "tokens"
-            yield f"The {unit} are too few to rule out a loss of {large:g} points. Add test {unit}: about {listed(wanted)}."
+            yield f"The {unit} are too few to rule out a loss of {large:g} points. Add test {unit}: about {more}."
     if (
         not evidence.answers
         and has_classes

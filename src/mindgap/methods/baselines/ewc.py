@@ -1,5 +1,6 @@
 """Elastic Weight Consolidation (Kirkpatrick et al. 2017), their equation 3 with one term for each finished task."""
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -38,7 +39,7 @@ class EWC(Part):
 
     def _fisher(self, task: int) -> list[Tensor]:
         """With random signs s, the gradient of Σ s √p log p has the mean square Σ p (∇ log p)²: one pass for a row."""
-        drawn = self.rng.permutation(self.context.train.rows(task))[: self.rows]
+        drawn = np.resize(self.rng.permutation(self.context.train.rows(task)), self.rows)  # a small task's, repeated
         sums = [torch.zeros_like(weight) for weight in self.weights]
         with observing(self.model), torch.enable_grad():
             for row in drawn[:, None]:

@@ -23,7 +23,8 @@ class LwF(Part):
         self.teacher = copy.deepcopy(self.model).eval().requires_grad_(False)
         labels, first = self.context.train.labels.cpu(), self.context.train.bounds[task - 1]
         before, later = (own.bincount(minlength=self.context.classes) > 0 for own in (labels[:first], labels[first:]))
-        self.earlier = (before | ~later).nonzero()[:, 0]  # a loaded model may know classes that no row has
+        is_loaded = self.context.order.timeline.known > 0  # so it may know classes that no row has
+        self.earlier = (before | ~later if is_loaded else before).nonzero()[:, 0]
 
     def loss(self, outputs: Tensor, batch: Batch) -> Tensor | None:
         if self.teacher is None:

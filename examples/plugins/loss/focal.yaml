@@ -1,0 +1,5 @@
+# @package _global_
+gamma: 2
+loss:
+  _target_: focal.FocalLoss
+  gamma: ${gamma}

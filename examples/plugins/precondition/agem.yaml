@@ -1,2 +1,0 @@
-_target_: agem.AGEM
-rows: 100

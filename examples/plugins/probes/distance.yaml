@@ -1,0 +1,2 @@
+distance:
+  _target_: distance.Distance

@@ -1,0 +1,69 @@
+"""Plugins that keep state in the ways that users do."""
+
+import copy
+import random
+import threading
+from collections import defaultdict, deque
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+
+import mindgap
+
+
+@dataclass
+class Tally:
+    calls: int = 0
+
+
+class Hoarder(mindgap.Part):
+    def setup(self):
+        self.tally, self.recent, self.by_task = Tally(), deque(maxlen=3), defaultdict(list)
+        self.squash, self.head, self.own = lambda value: value.tanh(), self.model.head, np.random.RandomState(1)
+        self.offset = torch.nn.Parameter(torch.zeros((), device=self.head.weight.device))
+        self.optimizer.add_param_group({"params": [self.offset]})
+
+    def end_task(self, task):
+        self.teacher = copy.deepcopy(self.model).eval()
+        self.anchors = {weight: weight.detach().clone() for weight in self.model.parameters()}
+
+    def loss(self, outputs, batch):
+        self.tally.calls += 1
+        self.recent.append(self.rng.random() + self.own.rand() + np.random.rand() + random.random())
+        self.by_task[batch.position.task].append(np.array(batch.rows))
+        weight = 0.01 * sum(self.recent) + 1e-3 * self.tally.calls + 1e-3 * sum(map(len, self.by_task.values()))
+        loss = weight * self.head.weight.square().sum() + (self.offset - self.squash(outputs).mean()).square()
+        if batch.position.task > 1:
+            loss = loss + 0.1 * (outputs - self.teacher(batch.inputs).detach()).square().mean()
+            loss = loss + sum((now - then).square().sum() for now, then in self.anchors.items())
+        return loss
+
+
+class Momentum(mindgap.GradientTransform):
+    """A buffer that appears late, and a plain attribute."""
+
+    calls = 0
+
+    def forward(self, model, batch):
+        if not self.calls:
+            self.register_buffer("velocity", torch.zeros_like(model.head.weight))
+        self.calls += 1
+        model.head.weight.grad += self.velocity.lerp_(model.head.weight.grad, 1 / self.calls)
+
+
+class Locked(mindgap.Part):
+    def __init__(self, late=False):
+        self.lock = None if late else threading.Lock()
+
+    def start_task(self, task):
+        self.lock = threading.Lock()
+
+
+class Meddler(mindgap.Probe):
+    looks = 0
+
+    def measure(self, step):
+        self.looks += 1
+        self.model.train()(self.context.train.fetch(np.arange(8))[0])
+        return {"looks": self.looks, "=draw": float(torch.rand(()) + np.random.rand() < 2)}
