@@ -78,7 +78,7 @@ def _class_table(findings: Findings) -> Table:
 def _path_figure(findings: Findings) -> Figure:
     figure, switch = Figure(figsize=(PAGE, 3.6), layout="constrained"), findings.switch
     grid = figure.subplots(2, 2, sharex="col", sharey="row")
-    sides = (np.subtract(list(findings.path), switch.start), findings.path), (list(findings.line), findings.line)
+    sides: Any = (np.subtract(list(findings.path), switch.start), findings.path), (list(findings.line), findings.line)
     for (losses, accuracies), (x, standings) in zip(grid.T, sides, strict=True):
         old_loss, old_accuracy, new_loss, new_accuracy = np.array(list(standings.values())).T
         for axes, old, new in ((losses, old_loss, new_loss), (accuracies, old_accuracy, new_accuracy)):
@@ -124,7 +124,8 @@ def _class_figure(findings: Findings) -> Figure:
 def _gradient_figure(findings: Findings) -> Figure:
     figure = Figure(figsize=(PAGE, 2), layout="constrained")
     panels: list[Axes] = list(figure.subplots(1, 1 + findings.has_rest, squeeze=False)[0])
-    since, style = np.subtract(list(findings.gradients), findings.switch.start), {"marker": ".", "markersize": 3}
+    since = np.subtract(list(findings.gradients), findings.switch.start)
+    style: dict[str, Any] = {"marker": ".", "markersize": 3}
     incoming, rest, cosine = np.array(list(findings.gradients.values())).T
     entries = [(panels[0].plot(since, incoming, **NEW, **style)[0], "incoming rows")]
     tidy(panels[0], ylabel="gradient norm")

@@ -79,7 +79,7 @@ class Attributes:
             parameter.detach().copy_(values)
 
     def _references(self) -> dict[str, object]:
-        model = self.strategy.model
+        model = self.strategy.get_submodule("model")
         held = chain(self.strategy.named_modules(), self.strategy.named_parameters(), model.named_buffers("model"))
         return self._of_the_run | {f"strategy.{name}": own for name, own in held}
 

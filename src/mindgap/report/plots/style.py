@@ -4,6 +4,7 @@ import io
 import warnings
 import zlib
 from collections.abc import Sequence
+from colorsys import hsv_to_rgb
 from functools import cache
 from pathlib import Path
 from textwrap import fill
@@ -14,7 +15,7 @@ from matplotlib import colormaps, get_cachedir, rc_context, rcParams
 from matplotlib.artist import Artist
 from matplotlib.axes import Axes
 from matplotlib.cm import ScalarMappable
-from matplotlib.colors import ListedColormap, Normalize, hsv_to_rgb, to_hex
+from matplotlib.colors import ListedColormap, Normalize, to_hex
 from matplotlib.figure import Figure
 from matplotlib.font_manager import FontProperties, findfont, fontManager, get_font
 from matplotlib.lines import Line2D
@@ -56,7 +57,7 @@ def line_style(index: int, count: int = 0) -> dict[str, Any]:
 def strategy_colour(strategy: str) -> str:
     """The same in every figure and report. Markers tell one strategy's settings apart."""
     number = zlib.crc32(strategy.encode("utf-8", "replace"))
-    return _STRATEGIES.get(strategy) or to_hex(hsv_to_rgb((number % 360 / 360, 0.85, 0.5 + number // 360 % 4 / 10)))
+    return _STRATEGIES.get(strategy) or to_hex(hsv_to_rgb(number % 360 / 360, 0.85, 0.5 + number // 360 % 4 / 10))
 
 
 def plain(text: str) -> str:
