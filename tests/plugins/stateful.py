@@ -41,15 +41,18 @@ class Hoarder(mindgap.Part):
 
 
 class Momentum(mindgap.GradientTransform):
-    """A buffer that appears late, and a plain attribute."""
+    """A buffer and a module that appear late, and a plain attribute."""
 
     calls = 0
 
     def forward(self, model, batch):
         if not self.calls:
             self.register_buffer("velocity", torch.zeros_like(model.head.weight))
+            self.first = copy.deepcopy(model.head)
         self.calls += 1
-        model.head.weight.grad += self.velocity.lerp_(model.head.weight.grad, 1 / self.calls)
+        model.head.weight.grad += (
+            self.velocity.lerp_(model.head.weight.grad, 1 / self.calls) + self.first.weight.detach()
+        )
 
 
 class Locked(mindgap.Part):

@@ -90,11 +90,12 @@ class Findings:
             return f"There is no gap at the switch into {into}: no earlier task falls by more than a point."
         course = f"After the switch into {into}, {self._task(switch.task)} falls from {before:.1f}% to {lowest:.1f}% "
         course += f"in {steps} step{'s' * (steps > 1)}, and ends at {end:.1f}%. "
+        least = min(own.old_accuracy for own in self.line.values())
+        line = "on the straight line from the weights before to those after"
         reasons = {
-            "detour": "It is a detour: on the straight line from the weights before to those after, it sinks only "
-            f"{self.line_drop:.1f} points below the lower end.",
-            "barrier": "It comes back, but there is a barrier: even on the straight line from the weights before to "
-            f"those after, it sinks {self.line_drop:.1f} points below the lower end.",
+            "detour": f"{'Most of the fall' if before - end > RECOVERED_WITHIN else 'It'} is a detour: {line}, "
+            f"it never goes below {least:.1f}%.",
+            "barrier": f"It comes back, but over a barrier: even {line}, it sinks to {least:.1f}%.",
             "conflict": "It is a true conflict: the weights that training ends at have lost it, so no other path to "
             "them would help.",
         }

@@ -255,9 +255,15 @@ def confounds(block: Block) -> Iterator[str]:
         if _differing([part for part, s in zip(parts, settings, strict=True) if not _only(condition, s.shown)]):
             keys, labels = _differing(parts), defaultdict(list)
             for setting, part in zip(settings, parts, strict=True):
-                labels[" ".join(f"{key}={part.get(key, 'null')}" for key in keys)].append(setting.label)
+                labels[" ".join(_as_typed(key, part, setting) for key in keys)].append(setting.label)
             who_has_what = " ".join(f"With {values}: {listed(names)}." for values, names in labels.items())
             yield f"On {block.title}, the settings also differ in {condition}. {who_has_what}"
+
+
+def _as_typed(key: str, part: Flat, setting: Setting) -> str:
+    slot = key.removesuffix("._target_")
+    is_named = slot != key and str(part.get(key)).startswith("mindgap.methods.")
+    return f"{slot}={setting.values.get(f'choices.{slot}')}" if is_named else f"{key}={part.get(key, 'null')}"
 
 
 def _only(root: str, values: Flat) -> Flat:

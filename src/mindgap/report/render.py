@@ -102,7 +102,7 @@ def _latex_float(table: Table, rows: list[list[str]], caption: str, label: str) 
     environment = "table*" if len(table.header) > 3 else "table"  # across both columns
     alignments = "".join("l" if words else "r" for words in table.holds_words)
     lines = [rf"\begin{{{environment}}}[tp]", r"\centering\small", rf"\caption{{{escape(caption)}}}"]
-    lines += [rf"\label{{tab:{label}}}", r"\resizebox{\ifdim\width>\linewidth\linewidth\else\width\fi}{!}{%"]
+    lines += [rf"\label{{tab:{label}}}\smallskip", r"\resizebox{\ifdim\width>\linewidth\linewidth\else\width\fi}{!}{%"]
     lines += [rf"\begin{{tabular}}{{{alignments}}}", r"\toprule", header, r"\midrule", *body, r"\bottomrule"]
     return "\n".join([*lines, r"\end{tabular}}", rf"\end{{{environment}}}", ""])
 

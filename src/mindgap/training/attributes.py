@@ -15,7 +15,7 @@ from torch import Tensor, nn
 from mindgap.methods.context import Batch, Context
 from mindgap.support.errors import UserError
 
-# What can be built from any arguments without harm, by the start of its module's name.
+# What can be built from any arguments without harm, by its package.
 _HARMLESS = {
     "builtins": {"bytearray", "complex", "dict", "float", "frozenset", "int", "list", "range", "set", "slice"},
     "collections": {"Counter", "OrderedDict", "defaultdict", "deque"},
@@ -40,10 +40,15 @@ class Attributes:
         context: Context,
         device: torch.device,
     ) -> None:
-        self.plugins, self.strategy, self.device = plugins, strategy, device
-        self._of_the_run = {"optimizer": optimizer, "context": context, "labels": context.train.labels}
+        self.plugins, self.model, self.device = plugins, strategy.get_submodule("model"), device
+        self._of_the_run: dict[str, object] = {
+            "optimizer": optimizer,
+            "context": context,
+            "labels": context.train.labels,
+        }
         self._of_the_run |= {f"context.{name}": getattr(context, name) for name in ("train", "order", "memory")}
         self._of_the_run |= {f"plugin.{name}": plugin for name, plugin in plugins.items()}
+        self._of_the_run |= dict(chain(strategy.named_modules(prefix="run"), strategy.named_parameters("run")))
         trained = (parameter for group in optimizer.param_groups for parameter in group["params"])
         known = set(strategy.parameters())
         self._added = [parameter for parameter in trained if parameter not in known]  # by a part, to the optimizer
@@ -79,9 +84,7 @@ class Attributes:
             parameter.detach().copy_(values)
 
     def _references(self) -> dict[str, object]:
-        model = self.strategy.get_submodule("model")
-        held = chain(self.strategy.named_modules(), self.strategy.named_parameters(), model.named_buffers("model"))
-        return self._of_the_run | {f"strategy.{name}": own for name, own in held}
+        return self._of_the_run | dict(self.model.named_buffers("buffer"))  # a forward pass may replace those
 
     def _dump(self, value: object) -> tuple[Tensor, list[tuple[Tensor, bool]]] | None:
         """The pickle, and its tensors with whether each is on the run's device. None unless it can be read again."""
