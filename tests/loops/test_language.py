@@ -216,3 +216,13 @@ def test_a_state_of_other_rows_or_prompts_is_refused(changed, cause):
     mindgap.Watcher(watcher.model, **arguments | {"test_sets": [halves, NEW]}).load_state_dict(watcher.state_dict())
     with pytest.raises(mindgap.UserError, match=cause):
         mindgap.Watcher(watcher.model, **arguments | changed).load_state_dict(watcher.state_dict())
+
+
+@pytest.mark.parametrize(
+    ("lora", "asked", "is_damped"), [(False, {}, True), (True, {}, False), (True, {"rank": 4}, True)]
+)
+def test_adapters_are_not_damped_unless_asked(lora, asked, is_damped):
+    model = tiny.build("llama", lora)
+    stabilizer = mindgap.Stabilizer(model, torch.optim.SGD(model.parameters()), **asked)
+    stabilizer.start_task(OLD, steps=5)
+    assert bool(stabilizer.state_dict()["protector"]["survey"]["factors"]) == is_damped

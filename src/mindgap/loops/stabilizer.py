@@ -233,6 +233,8 @@ class Stabilizer:
 
     def _use(self, recipe: str) -> None:
         self._recipe, (self._protector.kind, protections) = recipe, RECIPES[recipe]
+        if recipe == "language" and _trains_only_adapters(self._model):
+            protections = replace(protections, rank=0)  # they have few directions, and damping would halve the learning
         self._protector.protections = replace(protections, **self._asked)
 
     def _scoring(self, model: nn.Module, batch: ModelBatch) -> tuple[Tensor, Tensor]:
@@ -308,6 +310,12 @@ def load_weights(model: nn.Module, weights: Mapping[str, Tensor]) -> None:
 
 def attached_to(optimizer: Optimizer) -> Stabilizer | None:
     return vars(innermost(optimizer)).get(ATTACHED)
+
+
+def _trains_only_adapters(model: nn.Module) -> bool:
+    """Each matrix that trains is far narrower on one side than on the other, as LoRA's are."""
+    shapes = [weight.shape for weight in model.parameters() if weight.requires_grad and weight.ndim == 2]
+    return all(4 * min(shape) < max(shape) for shape in shapes)
 
 
 def _fingerprint(batches: list[ModelBatch]) -> int:
