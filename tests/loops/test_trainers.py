@@ -232,10 +232,12 @@ def test_lightning_is_scored_as_it_validates(precision):
     assert modules[0].validated == modules[1].validated
 
 
-class StopsAtSix(lightning.Callback, transformers.TrainerCallback):
+class StopsAFit(lightning.Callback):
     def on_train_epoch_end(self, trainer, module):
         trainer.should_stop |= trainer.global_step == 6
 
+
+class StopsATrainer(transformers.TrainerCallback):
     def on_evaluate(self, args, state, control, **_):
         control.should_training_stop |= state.global_step == 6
 
@@ -260,7 +262,7 @@ def test_a_run_that_is_stopped_early_saves_what_was_judged_and_can_go_on(loop, m
             trainer.fit(tiny.Wrapped(model), data, ckpt_path=resume and f"{resume}/last.ckpt")
         return watch.watcher.summary
 
-    stopped, saved = fit("early", StopsAtSix()), tiny.build("llama")
+    stopped, saved = fit("early", StopsATrainer() if loop == "trainer" else StopsAFit()), tiny.build("llama")
     if loop == "trainer":
         saved = type(saved).from_pretrained("early/checkpoint-6")
     else:

@@ -263,14 +263,14 @@ def test_a_users_config_is_free_form(key, no_figures):
 def test_the_papers_table_has_the_users_columns_and_names(refusal):
     for seed in range(2):
         for overrides in ("strategy=agem lr=0.1", "strategy=agem lr=0.5", "strategy=er readouts=[head,ema]"):
-            write_run(f"{overrides} tasks=2", seed, gap=seed)
+            write_run(overrides, seed, gap=seed)
     names = ["--name", "agem lr=0.5", "Ours & co", "--name", "er", "Replay"]
     assert run_command(["report", "runs", "--columns", "worst_drop,final_acc", *names]) == 0
     table = Path("runs/report/summary.tex").read_text("utf-8")
     assert [line.removesuffix(r" \\").split(" & ")[:2] for line in table.splitlines() if " & " in line] == [
         ["Method", "Worst drop"],
-        *([name, r"1.50 $\pm$ 0.71"] for name in (r"A-GEM ($\eta$ = 0.1)", r"Ours \& co")),
-        *([rf"Replay ($\eta$ = 0.1){end}", r"1.50 $\pm$ 0.71"] for end in ("", ", averaged")),
+        *([name, r"3.50 $\pm$ 0.71"] for name in (r"A-GEM ($\eta$ = 0.1)", r"Ours \& co")),
+        *([rf"Replay ($\eta$ = 0.1){end}", r"3.50 $\pm$ 0.71"] for end in ("", ", averaged")),
     ]
     assert r"\label{tab:summary}" in table
     assert "Ours &amp; co" in Path("runs/report/report.html").read_text("utf-8")

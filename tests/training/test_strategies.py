@@ -41,6 +41,7 @@ def assert_resumes(train, *overrides):
 @pytest.mark.parametrize("name", [n if n in BASELINES else pytest.param(n, marks=pytest.mark.slow) for n in STRATEGIES])
 def test_each_resumes_exactly_with_lpr_and_an_average(name, train):
     own = [*RUN, f"strategy={name}", "augment=true", "mask_unseen=true", "optimizer=momentum", "readouts=[ema]"]
+    own += ["parts.ewc.rows=20"] * (name == "ewc")
     whole = assert_resumes(train, *own, "precondition=lpr_online", "refresh=3")
     assert list(whole.summary["by_readout"]) == ["ema", "head"]
     assert not whole.same_weights(train(*own, "precondition=none"))
@@ -49,7 +50,7 @@ def test_each_resumes_exactly_with_lpr_and_an_average(name, train):
 @pytest.mark.usefixtures("no_figures")
 def test_the_baselines_sweep_and_a_later_seed_joins_their_report():
     grid = ["train", "-m", *Finished.small(*RUN), "hydra/launcher=basic"]
-    assert run_command([*grid, f"strategy={','.join(BASELINES)}", "parts.ewc.strength=1,10"]) == 0
+    assert run_command([*grid, f"strategy={','.join(BASELINES)}", "parts.ewc.strength=1,10", "parts.ewc.rows=20"]) == 0
     assert run_command([*grid, "strategy=gem", "seed=1"]) == 0
     seeds = pd.read_csv("multirun/sweep/report/runs.csv").groupby("setting").size().to_dict()
     single = ["agem", "derpp", "ewc parts.ewc.strength=1", "ewc parts.ewc.strength=10", "lwf", "mir"]

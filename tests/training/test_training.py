@@ -146,7 +146,9 @@ def test_run_folder_and_probes(tmp_path):
     assert run_command(["train", *overrides]) == 0
     (folder,) = (tmp_path / "outputs" / "rotated_mnist").iterdir()
     assert {path.name for path in folder.glob("[!.]*")} == {
-        *("accuracy.png", "history.csv", "model.pt", "probes", "run.json", "scalars.csv", "summary.json")
+        "classes.csv",
+        "measures.csv",
+        *("accuracy.png", "history.csv", "model.pt", "probes", "run.json", "scalars.csv", "summary.json"),
     }
     assert {path.stem for path in folder.glob("probes/*.png")} == {"cka", "norms", "tsne"}
     assert (folder / "history.csv").read_text().startswith("step,train_task,eval_task,readout,correct,total\n")

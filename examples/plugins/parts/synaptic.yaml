@@ -1,4 +1,4 @@
 synaptic:
   _target_: synaptic.SynapticIntelligence
-  strength: 1
+  strength: 0.1
   damping: 0.1

@@ -4,7 +4,6 @@ import math
 import signal
 import threading
 import time
-import warnings
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -41,6 +40,7 @@ class Checkpoints(Observer):
         super().__init__(record)
         self.path, self.seconds, self.stop_file, self.deadline = path, seconds, stop_file, deadline
         self.probes = {f"probes.{name}": probe for name, probe in probes.items()}
+        self._problem: str | None = None
         self.signalled: int | None = None
         self._handlers: dict[int, Any] = {}
 
@@ -106,10 +106,9 @@ class Checkpoints(Observer):
     def _save(self, step: int) -> None:
         self.strategy.check_losses(step)
         states = {name: holder.state_dict() for name, holder in self.holders.items()}
-        if problem := states["attributes"].get("problem"):
-            warnings.warn(
-                f"{problem} So this run cannot resume. Leave it out in the class's __getstate__.", stacklevel=1
-            )
+        if (problem := states["attributes"].get("problem")) and problem != self._problem:
+            notice(f"{problem} So this run cannot resume. Leave it out in the class's __getstate__.")
+        self._problem = problem
         save_tensors(self.path, {"format": FORMAT, "facts": self.strategy.model.facts, **states})
         self._saved_at = time.monotonic()
 

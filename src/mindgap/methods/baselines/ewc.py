@@ -14,7 +14,7 @@ class EWC(Part):
 
     The tasks' terms add up to one quadratic and a constant, so it keeps one F and one θ* however many there are."""
 
-    def __init__(self, strength: float = 100.0, rows: int = 1000) -> None:
+    def __init__(self, strength: float = 10.0, rows: int = 1000) -> None:
         self.strength, self.rows = strength, rows
 
     def setup(self) -> None:
