@@ -5,7 +5,6 @@
 
 Then: mindgap report outputs/sft"""
 
-import copy
 import sys
 from pydoc_data.topics import topics
 
@@ -31,21 +30,22 @@ def train(model, rows, steps, rate, *callbacks):
 
 
 if len(sys.argv) > 1:
-    tokenizer, rate = transformers.AutoTokenizer.from_pretrained(sys.argv[1]), 2e-4
-    deployed = transformers.AutoModelForCausalLM.from_pretrained(sys.argv[1], dtype="float32")
+    deployed, tokenizer, rate = sys.argv[1], transformers.AutoTokenizer.from_pretrained(sys.argv[1]), 2e-4
 else:
     pieces, rate = tokenizers.ByteLevelBPETokenizer(), 5e-3
     pieces.train_from_iterator(sentences, vocab_size=500, special_tokens=["<end>"], show_progress=False)
     tokenizer = transformers.PreTrainedTokenizerFast(tokenizer_object=pieces._tokenizer, eos_token="<end>")
     sizes = {"hidden_size": 48, "intermediate_size": 96, "num_hidden_layers": 1, "num_attention_heads": 2}
-    deployed = transformers.LlamaForCausalLM(transformers.LlamaConfig(vocab_size=500, eos_token_id=0, **sizes))
-    train(deployed, general[32:], 150, 0.02)
+    toy = transformers.LlamaForCausalLM(transformers.LlamaConfig(vocab_size=500, eos_token_id=0, **sizes))
+    train(toy, general[32:], 150, 0.02)
+    toy.save_pretrained(deployed := "outputs/toy")
 
 tests = {"general": general[:32], "sums": sums[::13]}
 for name, memory in (("plain", None), ("stabilized", "self")):
     # switches=[0]: the model already knows the first task, so this train() is the second.
     options = {"name": name, "switches": [0], "memory": memory, "dense": 5, "every": 10, "prompts": ["A list is"]}
     watch = mindgap.TrainerWatcher(tests, f"outputs/sft/{name}", **options)
-    train(copy.deepcopy(deployed), [row for row in sums if row not in tests["sums"]], 40, rate, watch)
+    model = transformers.AutoModelForCausalLM.from_pretrained(deployed, dtype="float32")
+    train(model, [row for row in sums if row not in tests["sums"]], 40, rate, watch)
     loss = watch.watcher.summary["measures"]["loss"]
     print(f"{name}: general loss up by {loss['worst_drop']:.2f} at worst; sums end at {loss['final'][1]:.2f}")

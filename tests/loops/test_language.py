@@ -1,5 +1,6 @@
 """Language models: their measures, their own text as a memory, and trl's SFTTrainer."""
 
+import copy
 import json
 import math
 from pathlib import Path
@@ -226,3 +227,12 @@ def test_adapters_are_not_damped_unless_asked(lora, asked, is_damped):
     stabilizer = mindgap.Stabilizer(model, torch.optim.SGD(model.parameters()), **asked)
     stabilizer.start_task(OLD, steps=5)
     assert bool(stabilizer.state_dict()["protector"]["survey"]["factors"]) == is_damped
+
+
+def test_a_copy_that_still_runs_its_original_is_refused():
+    tiny.trainer(original := tiny.build("llama"), tiny.as_rows(NEW), kind=tiny.SFTTrainer).train()
+    model = copy.deepcopy(original)
+    with pytest.raises(mindgap.UserError, match="another one's weights"):
+        mindgap.Watcher(model, [OLD, NEW], "run").end_task()
+    with pytest.raises(mindgap.UserError, match="another one's weights"):
+        mindgap.Stabilizer(model, torch.optim.SGD(model.parameters())).start_task(OLD, steps=1)

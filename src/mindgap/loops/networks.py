@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from mindgap.loops.batches import unwrapped
 from mindgap.loops.exam import Network
 from mindgap.loops.processes import first_statistics
-from mindgap.loops.served import ServedCopy, runs_on
+from mindgap.loops.served import ServedCopy, require_own_weights, runs_on
 from mindgap.methods.calls import inspecting
 from mindgap.metrics.history import LIVE
 from mindgap.models.shards import is_sharded, local, reshard
@@ -37,11 +37,12 @@ def _network(module: nn.Module) -> Network:
 
 
 def verify_networks(model: nn.Module, served: nn.Module | None, run: Callable[[nn.Module], Any]) -> None:
-    """That a look changes no weight, and that the served module runs its own."""
+    """That a look changes no weight, and that each module runs its own."""
     reshard(live := _network(model).module)
     before = _checksums(live)
     with inspecting(live):
         run(live)
+    require_own_weights(live, run)
     if changed := [name for name, value in _checksums(live).items() if before.get(name, value) != value]:
         raise UserError(f"The model changes {changed[0]} even in eval mode, so looking would change its training.")
     if served is not None and not ServedCopy.of(served) and runs_on(live, unwrapped(served), run):

@@ -204,18 +204,32 @@ def _copy_settings(live: nn.Module, served: nn.Module) -> None:
 
 
 class _Reads(TorchFunctionMode):
-    def __init__(self, weights: set[int]) -> None:
+    def __init__(self) -> None:
         super().__init__()
-        self.weights, self.any = weights, False
+        self.weights: set[int] = set()
 
     def __torch_function__(self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        self.any = self.any or any(id(leaf) in self.weights for leaf in tree_leaves((args, kwargs)))
-        return func(*args, **(kwargs or {}))
+        result = func(*args, **(kwargs or {}))
+        if any(isinstance(own, Tensor) for own in tree_leaves(result)):  # and not just a weight's device or type
+            self.weights.update(id(own) for own in tree_leaves((args, kwargs)) if isinstance(own, nn.Parameter))
+        return result
 
 
 def runs_on(live: nn.Module, served: nn.Module, run: Callable[[nn.Module], object]) -> bool:
     """Whether `served` computes with weights of the live model that are not its own."""
     foreign = set(map(id, live.parameters())) - set(map(id, served.parameters()))
-    with inspecting(live), inspecting(served), _Reads(foreign) as reads:
+    with inspecting(live), inspecting(served), _Reads() as reads:
         run(served)
-    return reads.any
+    return not foreign.isdisjoint(reads.weights)
+
+
+def require_own_weights(model: nn.Module, run: Callable[[nn.Module], object]) -> None:
+    if sharded_modules(model) or any(isinstance(vars(own).get("forward"), BorrowedForward) for own in model.modules()):
+        return
+    with inspecting(model), _Reads() as reads:
+        run(model)
+    if reads.weights and reads.weights.isdisjoint(map(id, model.parameters())):
+        raise UserError(
+            "This model computes with another one's weights, as a copy does whose `forward` had been replaced. "
+            "Copy a model before a trainer or torch.compile has prepared it, or load it again."
+        )

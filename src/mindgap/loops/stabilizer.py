@@ -4,6 +4,7 @@ import warnings
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import asdict, replace
+from functools import partial
 from itertools import chain
 from typing import Any
 
@@ -20,7 +21,7 @@ from mindgap.loops.precision import in_32_bits
 from mindgap.loops.processes import from_all, from_first, portable, process_count, refuse_unknown_sharding
 from mindgap.loops.reading import CHUNK_TOKENS, leaving_randomness_alone, row_keys
 from mindgap.loops.rehearsal import PASS_TOKENS, Rehearsal
-from mindgap.loops.served import ServedCopy, samples_of
+from mindgap.loops.served import ServedCopy, require_own_weights, samples_of
 from mindgap.methods.averaging import decay_for, tensors_of
 from mindgap.methods.calls import IGNORED, ModelBatch, device_of, innermost, inspecting, overflowed
 from mindgap.methods.protect.outputs import Distribution, Logits, Outputs, Values
@@ -136,9 +137,11 @@ class Stabilizer:
             if averages != self._average.averages:
                 self._average.restart(averages)
             thaw_statistics(self._average.module)
-            if batches and averages:
+            if batches:
                 first = next(batches[0].cut(REPLAY_ROWS, PASS_TOKENS)).to(device_of(self._model))
-                self._average.verify(lambda model: scores_of(self._pairing.call(model, first)))
+                require_own_weights(self._model, partial(self._pairing.call, batch=first))
+                if averages:
+                    self._average.verify(lambda model: scores_of(self._pairing.call(model, first)))
             pad_token = getattr(getattr(self._model, "config", None), "pad_token_id", None) or 0
             rehearsal = Rehearsal.of(batches, pad_token, self._agree, generator(self._seed, "memory"))
             size = self._asked_size or (len(next(batches[0].cut(MAX_REPLAY_ROWS, CHUNK_TOKENS))) if batches else 0)

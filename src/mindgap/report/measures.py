@@ -47,7 +47,7 @@ def in_sentences(settings: Sequence[Setting]) -> list[str]:
     for setting in settings:
         for name, values in [item for item in estimates(setting).items() if item[0] not in (KL, PERPLEXITY)][:1]:
             worst, final, before, after = (significant(values[key].mean) for key in HEADINGS)
-            drops = f"earlier tasks' {name} drops by {worst} at worst and by {final} at the end, and "
+            drops = f"earlier tasks' {name} is worse by {worst} at most and by {final} at the end, and "
             start = f"goes from {before} to" if values["new_before"].n else "ends at"
             sentences.append(
                 f"With {setting.label}, {drops * bool(values['worst_drop'].n)}the last task's {name} {start} {after}."

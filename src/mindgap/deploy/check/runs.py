@@ -11,7 +11,7 @@ from mindgap.deploy.check.measures import FLAG, MeasureLimits, Measures
 from mindgap.store.folder import RunFolder
 from mindgap.store.kept import read_kept
 from mindgap.store.migrations import switch_file
-from mindgap.store.summary import Summary, has_accuracy
+from mindgap.store.summary import OWN_LOOP, Summary, has_accuracy
 from mindgap.support.errors import UserError
 
 
@@ -41,6 +41,7 @@ def check(
         )
     if kept := read_kept(run):
         judgement.inputs = kept.test.inputs.__getitem__
+    explain &= summary["benchmark"] != OWN_LOOP  # a Watcher keeps no model
     if explain and any(not outcome.passed for outcome in judgement.outcomes if outcome.name != "min_new"):
         try:
             _run_the_model(judgement, folder, summary, limits, trust)

@@ -44,7 +44,7 @@ def measures_figure(lines: Mapping[str, Sequence[Run]], title: str = "", colours
         earlier.axhline(0, color="0.4", linewidth=0.6, zorder=1)
         earlier.invert_yaxis()  # down for a drop, as in other figures
         unit = plain(shortened(_UNITS[name] if name == KL or (name == LOSS and _in_nats(lines)) else name, 22))
-        tidy(earlier, ylabel=f"drop in\n{unit}")
+        tidy(earlier, ylabel=f"{unit},\nworse by")
         tidy(new, ylabel=unit)
     for axes, heading in zip(grid[0], ("Earlier tasks", "The task in training"), strict=True):
         axes.set_title(heading)
