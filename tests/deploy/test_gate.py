@@ -207,6 +207,7 @@ def test_a_repair_is_an_update_that_passes(data, options, refusal):
     before, after, blend = (next(mindgap.load(run).network.backbone.parameters()) for run in ("w0", "w1", "w1b"))
     torch.testing.assert_close(blend, (1 - share) * before + share * after)
     assert "Choose a new folder" in refusal("repair", "w1", "--out", "w1b")
+    assert ("measures" in repaired.summary, "is a repair" in refusal("explain", "w1b")) == (False, True)
     assert run_command(["export", "w1b", "--out", "model.safetensors"]) == 0
     write("next.npz")
     assert (

@@ -51,6 +51,8 @@ def explain(
         raise UserError(
             f"{run.path} is a Watcher's. explain repeats a run's updates, so it needs one of mindgap's own."
         )
+    if "repair" in summary:
+        raise UserError(f"{run.path} is a repair, which took no updates. Explain the update that it was made from.")
     readout = readout or summary["readout"]
     if readout not in summary["by_readout"]:
         raise UserError(f"--readout {readout}: must be one of {', '.join(summary['by_readout'])}.")

@@ -93,6 +93,7 @@ def _write_results(run: RunFolder, out: RunFolder, summary: Summary, blend: Blen
         "share, so other rows may look a little worse."
     )
     description = summary.copy()
+    description.pop("measures", None)  # they are of the whole update
     description["format"], description["id"] = FORMAT, uuid.uuid4().hex[:12]
     description["repair"] = {"of": summary["id"], "share": blend.share, "new_class_share": blend.new_class_share}
     written = write_results(out, record, description)
