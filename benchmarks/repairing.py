@@ -105,7 +105,7 @@ def main() -> None:
             result.write_text(json.dumps(figures))
             print(result.read_text(), flush=True)
     results = pd.DataFrame(json.loads(path.read_text()) for path in sorted(out.glob(f"* {options.rows}.json")))
-    results.round(2).to_csv(out / f"{options.rows}.csv", index=False)
+    results.round(3).to_csv(out / f"{options.rows}.csv", index=False)
 
 
 if __name__ == "__main__":
