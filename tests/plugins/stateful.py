@@ -1,10 +1,12 @@
 """Plugins that keep state in the ways that users do."""
 
 import copy
+import logging
 import random
 import threading
 from collections import defaultdict, deque
 from dataclasses import dataclass
+from fractions import Fraction
 
 import numpy as np
 import torch
@@ -21,6 +23,7 @@ class Hoarder(mindgap.Part):
     def setup(self):
         self.tally, self.recent, self.by_task = Tally(), deque(maxlen=3), defaultdict(list)
         self.squash, self.head, self.own = lambda value: value.tanh(), self.model.head, np.random.RandomState(1)
+        self.share, self.log = Fraction(1, 3), logging.getLogger("mine")  # of other libraries, and constant
         self.offset = torch.nn.Parameter(torch.zeros((), device=self.head.weight.device))
         self.optimizer.add_param_group({"params": [self.offset]})
 
@@ -32,7 +35,11 @@ class Hoarder(mindgap.Part):
         self.tally.calls += 1
         self.recent.append(self.rng.random() + self.own.rand() + np.random.rand() + random.random())
         self.by_task[batch.position.task].append(np.array(batch.rows))
-        weight = 0.01 * sum(self.recent) + 1e-3 * self.tally.calls + 1e-3 * sum(map(len, self.by_task.values()))
+        weight = (
+            0.03 * float(self.share) * sum(self.recent)
+            + 1e-3 * self.tally.calls
+            + 1e-3 * sum(map(len, self.by_task.values()))
+        )
         loss = weight * self.head.weight.square().sum() + (self.offset - self.squash(outputs).mean()).square()
         if batch.position.task > 1:
             loss = loss + 0.1 * (outputs - self.teacher(batch.inputs).detach()).square().mean()
@@ -57,10 +64,10 @@ class Momentum(mindgap.GradientTransform):
 
 class Locked(mindgap.Part):
     def __init__(self, late=False):
-        self.lock = None if late else threading.Lock()
+        self.lock = Fraction(1) if late else threading.Lock()
 
     def start_task(self, task):
-        self.lock = threading.Lock()
+        self.lock += 1
 
 
 class Meddler(mindgap.Probe):

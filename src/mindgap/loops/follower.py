@@ -50,10 +50,8 @@ class Follower(Host):
         describe_watched(
             **{key: options[key] for key in inspect.signature(describe_watched).parameters if key in options}
         )
-        tasks, self._switches = (
-            len(self._given),
-            sorted(whole("switches", step) for step in (() if switches is None else switches)),
-        )
+        tasks, given = len(self._given), () if switches is None else switches
+        self._switches = sorted(whole("switches", step) for step in given)
         if min(self._switches, default=0) < 0:
             raise UserError(f"switches={self._switches}: these count updates, so none is below 0.")
         if len(self._switches) > tasks:
@@ -107,11 +105,8 @@ class Follower(Host):
         elif is_new:
             for _ in range(min(self._switches.count(0), len(self._given) - 1)):
                 self._end_task()
-            if (
-                (self._memory is not None or self._options.get("max_drop"))
-                and not self._switches
-                and len(self._given) > 1
-            ):
+            guards = self._memory is not None or self._options.get("max_drop")
+            if guards and not self._switches and len(self._given) > 1:
                 self.watcher.warn(
                     f"This run is task 1 of {len(self._given)}, so no earlier test set is watched or replayed yet. "
                     "If the model already knows task 1, give switches=[0]."

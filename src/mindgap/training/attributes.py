@@ -4,11 +4,13 @@ import io
 import pickle
 import sys
 from collections.abc import Iterator, Mapping
+from contextlib import suppress
 from functools import reduce
 from itertools import chain
 from types import BuiltinFunctionType, FunctionType, MethodType
 from typing import Any
 
+import joblib
 import torch
 from torch import Tensor, nn
 
@@ -57,6 +59,13 @@ class Attributes:
         self._kinds = {Batch, type(context.order.timeline.after(0)), *map(type, strategy.modules())}
         self._homes = {kind.__module__ for plugin in plugins.values() for kind in type(plugin).__mro__}
         self._homes = {home for home in self._homes if not home.startswith(("builtins", "torch", "mindgap", "typing"))}
+        # These need not be kept for as long as they stay as they were made.
+        self._as_made = {
+            (name, key): contents
+            for name, plugin in plugins.items()
+            for key, value in _state_of(plugin).items()
+            if self._dump(value) is None and (contents := _contents(value))
+        }
         if problem := self.state_dict().get("problem"):
             raise UserError(f"{problem} So a run could not resume. Leave it out in the class's __getstate__.")
 
@@ -64,9 +73,10 @@ class Attributes:
         """A run is not lost over an attribute that appears later and cannot be kept. Its checkpoint is refused."""
         saved = {}
         for name, plugin in self.plugins.items():
-            saved[name] = self._dump(_state_of(plugin))
+            state = {key: value for key, value in _state_of(plugin).items() if not self._is_as_made(name, key, value)}
+            saved[name] = self._dump(state)
             if saved[name] is None:
-                key = next(key for key, value in _state_of(plugin).items() if self._dump(value) is None)
+                key = next(key for key, value in state.items() if self._dump(value) is None)
                 return {"problem": f"A checkpoint cannot hold {type(plugin).__name__}.{key}."}
         return {"plugins": saved, "trained": [parameter.detach() for parameter in self._added]} if saved else {}
 
@@ -82,6 +92,9 @@ class Attributes:
             getattr(plugin, "__setstate__", vars(plugin).update)(attributes)
         for parameter, values in zip(self._added, state["trained"], strict=False):
             parameter.detach().copy_(values)
+
+    def _is_as_made(self, name: str, key: str, value: object) -> bool:
+        return (name, key) in self._as_made and self._as_made[name, key] == _contents(value)
 
     def _references(self) -> dict[str, object]:
         return self._of_the_run | dict(self.model.named_buffers("buffer"))  # a forward pass may replace those
@@ -134,6 +147,12 @@ class Attributes:
 
 def _state_of(plugin: object) -> dict[str, Any]:
     return getattr(plugin, "__getstate__", lambda: vars(plugin))() or {}
+
+
+def _contents(value: object) -> str | None:
+    with suppress(pickle.PickleError, TypeError, AttributeError):
+        return joblib.hash(value)
+    return None
 
 
 def _functions(owners: Mapping[str, object]) -> Iterator[tuple[str, object]]:
