@@ -31,7 +31,8 @@ class Looks(plugins.SupervisedPlugin):
     seen = 0
 
     def after_training_iteration(self, strategy: Naive, **_: object) -> None:
-        self.latest = strategy.eval(streams.test_stream[: self.seen])
+        batch = strategy.mbatch  # evaluating clears it, and MIR reads it afterwards
+        self.latest, strategy.mbatch = strategy.eval(streams.test_stream[: self.seen]), batch
 
 
 kinds = {"agem": plugins.AGEMPlugin, "gem": plugins.GEMPlugin, "mir": plugins.MIRPlugin}
