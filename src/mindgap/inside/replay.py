@@ -20,7 +20,7 @@ from mindgap.models.classifier import MASKED
 from mindgap.models.observing import observing
 from mindgap.run.assemble import assemble
 from mindgap.run.fit import quiet_libraries
-from mindgap.run.hardware import make_trainer, true_fp32
+from mindgap.run.hardware import make_trainer
 from mindgap.run.plan import Plan
 from mindgap.store.record import Record
 from mindgap.support.console import err
@@ -88,7 +88,7 @@ class Replay(Observer):
     def run(self) -> None:
         strategy, data = assemble(self.plan)
         strategy.parts = {"gradient split": self.split} | strategy.parts  # first, so that it sees unchanged gradients
-        with quiet_libraries(), true_fp32(), Progress(console=err, transient=True, disable=not err.is_terminal) as bar:
+        with quiet_libraries(), Progress(console=err, transient=True, disable=not err.is_terminal) as bar:
             self.bar, self.job = bar, bar.add_task("Repeating the updates", total=self.switch.end)
             self.trainer = make_trainer(self.plan.settings, [self])
             self.trainer.fit(strategy, datamodule=data)

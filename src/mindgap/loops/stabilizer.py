@@ -20,12 +20,12 @@ from mindgap.loops.pairing import NotClasses, Pairing, alike, find_pairing, is_l
 from mindgap.loops.precision import in_32_bits
 from mindgap.loops.processes import from_all, from_first, portable, process_count, refuse_unknown_sharding
 from mindgap.loops.reading import CHUNK_TOKENS, leaving_randomness_alone, row_keys
+from mindgap.loops.recipes import recipe_for
 from mindgap.loops.rehearsal import PASS_TOKENS, Rehearsal
 from mindgap.loops.served import ServedCopy, require_own_weights, samples_of
 from mindgap.methods.averaging import decay_for, tensors_of
 from mindgap.methods.calls import IGNORED, ModelBatch, device_of, innermost, inspecting, overflowed
-from mindgap.methods.protect.outputs import Distribution, Logits, Outputs, Values
-from mindgap.methods.protect.protections import ALL, FOR_LANGUAGE, FOR_VALUES, Protections, thaw_statistics
+from mindgap.methods.protect.protections import ALL, Protections, thaw_statistics
 from mindgap.methods.protect.protector import Protector, ProtectorState
 from mindgap.methods.steps import StepHooks
 from mindgap.models.shards import overwrite
@@ -36,11 +36,6 @@ from mindgap.support.randomness import generator
 REPLAY_ROWS, MAX_REPLAY_ROWS = 16, 64
 MAX_UNSEEN_CHANGES = 8  # a few are legitimate, as in sharpness-aware training
 ATTACHED = "_mindgap_stabilizer"
-RECIPES: dict[str, tuple[type[Outputs], Protections]] = {
-    "classes": (Logits, ALL),
-    "language": (Distribution, FOR_LANGUAGE),
-    "values": (Values, FOR_VALUES),
-}
 
 
 class StabilizerState(TypedDict):
@@ -235,9 +230,7 @@ class Stabilizer:
         self._use("language" if is_language_model(self._model, scores) else "classes")
 
     def _use(self, recipe: str) -> None:
-        self._recipe, (self._protector.kind, protections) = recipe, RECIPES[recipe]
-        if recipe == "language" and _trains_only_adapters(self._model):
-            protections = replace(protections, rank=0)  # they have few directions, and damping would halve the learning
+        self._recipe, (self._protector.kind, protections) = recipe, recipe_for(recipe, self._model)
         self._protector.protections = replace(protections, **self._asked)
 
     def _scoring(self, model: nn.Module, batch: ModelBatch) -> tuple[Tensor, Tensor]:
@@ -313,12 +306,6 @@ def load_weights(model: nn.Module, weights: Mapping[str, Tensor]) -> None:
 
 def attached_to(optimizer: Optimizer) -> Stabilizer | None:
     return vars(innermost(optimizer)).get(ATTACHED)
-
-
-def _trains_only_adapters(model: nn.Module) -> bool:
-    """Each matrix that trains is far narrower on one side than on the other, as LoRA's are."""
-    shapes = [weight.shape for weight in model.parameters() if weight.requires_grad and weight.ndim == 2]
-    return all(4 * min(shape) < max(shape) for shape in shapes)
 
 
 def _fingerprint(batches: list[ModelBatch]) -> int:
