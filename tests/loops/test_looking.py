@@ -209,7 +209,9 @@ def test_the_limit_keeps_as_much_in_bf16(bits):
         model = model if low and bits == "weights" else model.float()
         model[2].requires_grad_(False)
         before, optimizer = model[0].weight.detach().float().clone(), torch.optim.SGD(model[0].parameters(), 1)
-        mindgap.Stabilizer(model, optimizer, max_move=0.002).start_task(TASKS[0], steps=20)
+        stabilizer = mindgap.Stabilizer(model, optimizer, max_move=0.002)
+        stabilizer.start_task(TASKS[0], steps=20)
+        stabilizer.replay_loss()
         for _ in range(20):
             model[0].weight.grad = torch.full_like(model[0].weight, 0.01)
             optimizer.step()

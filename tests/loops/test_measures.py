@@ -200,11 +200,12 @@ def test_a_limit_in_points_on_a_fraction_is_refused(refusal):
     assert "is a fraction" in refusal("check", "run", "--max-measure-drop", "accuracy=5")
 
 
-@pytest.mark.parametrize(("starts", "warning"), [(False, "call start_task"), (True, "add replay_loss")])
-def test_a_stabilizer_that_is_half_used_says_so(starts, warning):
+@pytest.mark.parametrize(("starts", "remedy"), [(False, "Call start_task"), (True, "Add replay_loss")])
+def test_a_stabilizer_that_is_half_used_refuses_to_learn(starts, remedy):
     optimizer = torch.optim.SGD((model := nn.Linear(4, 1)).parameters(), 0.001)
     stabilizer = mindgap.Stabilizer(model, optimizer, loss=F.mse_loss)
     if starts:
         stabilizer.start_task(VALUES[0], steps=2)
-    with pytest.warns(UserWarning, match=warning):
+    optimizer.step()  # without gradients, as in torch's loading of a distributed checkpoint
+    with pytest.raises(mindgap.UserError, match=remedy):
         fit(model, optimizer, VALUES[1], 1)

@@ -58,6 +58,7 @@ def test_any_optimizers_update_is_multiplied_by_p_and_averaged(name):
     layer, memory, (x, y) = nn.Linear(6, 3), rows(shift=1), rows()
     before, twin = copy.deepcopy(layer), copy.deepcopy(layer)
     _, optimizer, stabilizer = started(layer, memory, getattr(torch.optim, name), **PLAIN)
+    stabilizer.replay_loss()  # left out of the loss, so that both take the same gradient
     for model, own in ((layer, optimizer), (twin, type(optimizer)(twin.parameters(), lr=0.01))):
         own.step(lambda model=model: (model.zero_grad(), loss := F.cross_entropy(model(x), y), loss.backward())[1])
     gram = memory[0].T @ memory[0]

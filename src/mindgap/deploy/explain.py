@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING
 
 from mindgap.config.composer import Request, Wishes
 from mindgap.config.hydra_jobs import Job
+from mindgap.config.plain import SLOTS
 from mindgap.config.settings import read_settings
 from mindgap.deploy.update import tasks_of_update
 from mindgap.inside.switch import choose_switch
@@ -21,18 +22,7 @@ from mindgap.support.process import add_import_paths
 if TYPE_CHECKING:
     from mindgap.inside.findings import Findings
 
-_TRAINING = (
-    "strategy",
-    "model",
-    "optimizer",
-    "stream",
-    "memory",
-    "loss",
-    "precondition",
-    "parts",
-    "schedule",
-    "readouts",
-)
+_TRAINING = {*SLOTS, "parts", "readouts", "protect"} - {"benchmark"}  # the groups whose code a replay runs
 
 
 def explain(
@@ -74,7 +64,7 @@ def explain(
     with leaving_the_process_as_it_was(), true_fp32():
         add_import_paths([Path.cwd(), *([absolute(config_dir)] if config_dir else [])])
         if not trust:
-            nodes = {slot: summary["config"].get(slot, {}) for slot in (*_TRAINING, "protect")}
+            nodes = {slot: summary["config"].get(slot, {}) for slot in sorted(_TRAINING)}
             require_harmless(nodes, run.path, "If you trust it, add --trust.")
         replay = Replay(_plan(run, summary), chosen, readout, recorded)
         replay.run()

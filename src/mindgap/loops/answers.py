@@ -12,6 +12,7 @@ from torch.utils._pytree import tree_map_only
 
 from mindgap.metrics.measures import ACCURACY, LOSS, PERPLEXITY
 from mindgap.store.identity import digest
+from mindgap.store.predictions import Prediction
 
 _NONE = np.empty(0, dtype=np.int64)
 
@@ -99,6 +100,11 @@ class Answers:
         self.labels, self.keys, self.row_numbers = earlier.labels, earlier.keys, earlier.row_numbers
         self.predicted = {name: predicted[order] for name, predicted in self.predicted.items()}
         return True
+
+    def predictions(self, task: int, readout: str, before: np.ndarray | None, names: Sequence[str]) -> list[Prediction]:
+        labels, after = ([names[place] for place in own] for own in (self.labels, self.predicted[readout]))
+        then = [""] * len(labels) if before is None else [names[place] for place in before]
+        return [Prediction(task, *row) for row in zip(map(str, self.row_numbers), labels, then, after, strict=True)]
 
     def state_dict(self) -> dict[str, Any]:
         return tree_map_only(np.ndarray, torch.from_numpy, vars(self))

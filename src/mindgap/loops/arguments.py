@@ -5,7 +5,7 @@ import warnings
 from argparse import Namespace
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
-from numbers import Integral, Real
+from numbers import Integral
 from types import SimpleNamespace
 from typing import Any
 
@@ -47,12 +47,6 @@ def distinct_names(name: str, given: Any) -> list[str]:
     if repeated := [text for text, count in Counter(names).items() if count > 1]:
         raise UserError(f"{name}: {repeated[0]!r} comes twice.")
     return names
-
-
-def checked_limits(max_drop: Any) -> dict[str, float]:
-    if not isinstance(max_drop, Mapping) or not all(isinstance(own, Real) and own >= 0 for own in max_drop.values()):  # type: ignore[operator]
-        raise UserError(f"max_drop={max_drop!r}: must map measures to numbers ≥ 0, as {{'loss': 0.2}} does.")
-    return {name: float(limit) for name, limit in max_drop.items()}
 
 
 def describe_watched(

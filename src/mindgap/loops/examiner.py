@@ -15,12 +15,13 @@ from mindgap.loops.host import Host
 from mindgap.loops.networks import SERVED
 from mindgap.loops.pairing import PREDICT, NotClasses, Pairing, find_pairing
 from mindgap.loops.processes import from_all, process_count
-from mindgap.loops.reading import given_batches, leaving_randomness_alone, read, row_keys, shares
+from mindgap.loops.reading import given_batches, read, row_keys, shares
 from mindgap.loops.user_metrics import Metrics, with_directions
 from mindgap.methods.calls import ModelBatch, device_of
 from mindgap.metrics.history import LIVE
 from mindgap.store.identity import digest
 from mindgap.support.errors import UserError
+from mindgap.training.random_state import leaving_randomness_alone
 
 
 class Examiner:

@@ -12,11 +12,11 @@ from mindgap.loops.arguments import describe_watched, named_tasks, whole
 from mindgap.loops.batches import Sampled, Source, batches_of, unwrapped
 from mindgap.loops.host import Host
 from mindgap.loops.language import sample_memory
-from mindgap.loops.reading import leaving_randomness_alone
 from mindgap.loops.stabilizer import REPLAY_ROWS, Stabilizer, attached_to, load_weights
 from mindgap.loops.watcher import Watcher
 from mindgap.methods.calls import ModelBatch
 from mindgap.support.errors import UserError
+from mindgap.training.random_state import leaving_randomness_alone
 
 SELF = "self"
 LAGGING = 0.1  # the share of an average that is still the weights from before the task
@@ -170,8 +170,8 @@ class Follower(Host):
 
     def _note_lag(self) -> None:
         assert self.watcher is not None
-        decay = self._stabilizer and self._live and not self.watcher.stopped and self._stabilizer._decay
-        if decay and (left := decay ** self.watcher._steps[-1]) > LAGGING:
+        decay = self._stabilizer and self._live and not self.watcher.stopped and self._stabilizer.decay
+        if decay and (left := decay ** self.watcher.steps[-1]) > LAGGING:
             self.watcher.note(
                 f"Training stopped far ahead of its plan, so the served average is still {left:.0%} the model "
                 "before this task. Plan fewer steps, or give stabilizer={'average': False}."
@@ -182,7 +182,7 @@ class Follower(Host):
         stabilizer = self._optimizer and attached_to(self._optimizer)
         if stabilizer and stabilizer.served is self._options.get("served"):
             if self._live is None and stabilizer is self._stabilizer:
-                self._live = stabilizer._live_weights()
+                self._live = stabilizer.live_weights()
             stabilizer.load_served()
 
     def _end_task(self) -> None:

@@ -13,10 +13,11 @@ from lightning.pytorch.trainer.states import RunningStage
 
 from mindgap.loops.batches import Sampled
 from mindgap.loops.follower import Follower
-from mindgap.loops.reading import given_batches, leaving_randomness_alone
+from mindgap.loops.reading import given_batches
 from mindgap.loops.stabilizer import REPLAY_ROWS
 from mindgap.models.observing import restoring
 from mindgap.support.errors import UserError
+from mindgap.training.random_state import leaving_randomness_alone
 
 KEY = "mindgap"  # in a checkpoint
 _STARTS = "on_validation_start", "on_validation_epoch_start"

@@ -1,8 +1,6 @@
 """Reading a user's test set again and again, and knowing each row again in whatever order it comes."""
 
-import random
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
 from itertools import islice
 from math import ceil
 from typing import Any
@@ -60,23 +58,6 @@ def _whole_and_in_order(loader: DataLoader) -> DataLoader:
     if type(loader) is not DataLoader or not (shuffles or isinstance(sampler, DistributedSampler)):
         return loader
     return DataLoader(loader.dataset, loader.batch_size, **kept)
-
-
-@contextmanager
-def leaving_randomness_alone(source: object = None) -> Iterator[None]:
-    """A loader may draw from any global stream, or from a generator that the training loader shares."""
-    owners = source, getattr(source, "sampler", None)
-    generators = [own for owner in owners if isinstance(own := getattr(owner, "generator", None), torch.Generator)]
-    generators += [torch.cuda.default_generators[torch.cuda.current_device()]] if torch.cuda.is_initialized() else []
-    states = [(generator, generator.get_state()) for generator in (torch.default_generator, *generators)]
-    python_state, numpy_state = random.getstate(), np.random.get_state()
-    try:
-        yield
-    finally:
-        random.setstate(python_state)
-        np.random.set_state(numpy_state)
-        for generator, state in states:
-            generator.set_state(state)
 
 
 def row_keys(batch: ModelBatch) -> np.ndarray:

@@ -1,6 +1,5 @@
 """Closing the gap in someone else's training loop."""
 
-import warnings
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import asdict, replace
@@ -19,7 +18,7 @@ from mindgap.loops.batches import Source, batches_of, unwrapped
 from mindgap.loops.pairing import NotClasses, Pairing, alike, find_pairing, is_language_model, scores_of, shaped_like
 from mindgap.loops.precision import in_32_bits
 from mindgap.loops.processes import from_all, from_first, portable, process_count, refuse_unknown_sharding
-from mindgap.loops.reading import CHUNK_TOKENS, leaving_randomness_alone, row_keys
+from mindgap.loops.reading import CHUNK_TOKENS, row_keys
 from mindgap.loops.recipes import recipe_for
 from mindgap.loops.rehearsal import PASS_TOKENS, Rehearsal
 from mindgap.loops.served import ServedCopy, require_own_weights, samples_of
@@ -32,6 +31,7 @@ from mindgap.models.shards import overwrite
 from mindgap.store.migrations import FORMAT, upgrade_stabilizer
 from mindgap.support.errors import UserError
 from mindgap.support.randomness import generator
+from mindgap.training.random_state import leaving_randomness_alone
 
 REPLAY_ROWS, MAX_REPLAY_ROWS = 16, 64
 MAX_UNSEEN_CHANGES = 8  # a few are legitimate, as in sharpness-aware training
@@ -103,7 +103,7 @@ class Stabilizer:
         self._unseen_changes: set[float] = set()
         self._average = ServedCopy(self._model)
         self._memory, self._replay_size, self._draws = Rehearsal(), 0, 0
-        self._decay: float | None = None
+        self.decay: float | None = None  # of the average, once a task has begun
         self._hook = StepHooks(self._optimizer, before=self._before_step, after=self._after_step)
 
     def __deepcopy__(self, memo: dict) -> "Stabilizer":
@@ -145,12 +145,11 @@ class Stabilizer:
             )
         if process_count() > 1:
             self._protector.load_state_dict(from_first(self._protector.state_dict()))
-        self._memory, self._replay_size, self._decay = rehearsal, size, decay
+        self._memory, self._replay_size, self.decay = rehearsal, size, decay
 
     def replay_loss(self) -> Tensor:
         """The mean loss on rows drawn from the memory, plus distillation. It is 0 without a memory."""
-        if self._decay is None:
-            raise UserError("No task has begun. Call start_task(memory, steps=...) first, with None in a first task.")
+        self._require_task()
         device = device_of(self._model)
         if not self._memory:
             return torch.zeros((), device=device)
@@ -166,7 +165,7 @@ class Stabilizer:
         """Put the served weights into the model, so that whatever saves the model saves those."""
         load_weights(self._model, self._average.weights())
 
-    def _live_weights(self) -> dict[str, Tensor]:
+    def live_weights(self) -> dict[str, Tensor]:
         """Copies of those that `load_served` would replace."""
         own = tensors_of(self._model)
         live = portable({name: own[name].detach() for name in self._average.weights() if name in own})
@@ -182,7 +181,7 @@ class Stabilizer:
             "elastic": self._memory.elastic,
             "protector": self._protector.state_dict(),
             "served": portable(self._average.state_dict()),
-            "decay": self._decay,
+            "decay": self.decay,
             "replay_size": self._replay_size,
             "draws": self._draws,
         }
@@ -199,7 +198,7 @@ class Stabilizer:
         self._pairing = Pairing(**saved) if saved else find_pairing(self._model, self._memory.in_order(8))
         self._use(state["recipe"])
         self._protector.load_state_dict(state["protector"])
-        self._decay, self._replay_size, self._draws = state["decay"], state["replay_size"], state["draws"]
+        self.decay, self._replay_size, self._draws = state["decay"], state["replay_size"], state["draws"]
 
     def remove(self) -> None:
         """Detach from the optimizer, and let BatchNorm's statistics move again."""
@@ -284,17 +283,21 @@ class Stabilizer:
                 "With a new optimizer, make a new Stabilizer."
             )
 
+    def _require_task(self) -> None:
+        if self.decay is None:
+            raise UserError("No task has begun. Call start_task(memory, steps=...) first, with None in a first task.")
+
     def _before_step(self) -> None:
         self._average.catch_up(in_step=True)
 
     def _after_step(self) -> None:
         self._unseen_changes.clear()
-        if self._decay is None:
-            warnings.warn("Nothing is protected yet: call start_task(memory, steps=...) before a task.", stacklevel=1)
-        elif self._memory and not self._draws:
-            warnings.warn("The memory is not replayed: add replay_loss() to your loss.", stacklevel=1)
+        # Only now, since a closure runs within the step. One without gradients may only set up the optimizer's state.
+        if (self.decay is None or (self._memory and not self._draws)) and _has_gradients(self._model):
+            self._require_task()
+            raise UserError("The memory is not replayed, so the model would forget. Add replay_loss() to your loss.")
         if not overflowed(self._optimizer):
-            self._average.update(self._decay or 0.0)
+            self._average.update(self.decay or 0.0)
 
 
 @torch.no_grad()
@@ -306,6 +309,10 @@ def load_weights(model: nn.Module, weights: Mapping[str, Tensor]) -> None:
 
 def attached_to(optimizer: Optimizer) -> Stabilizer | None:
     return vars(innermost(optimizer)).get(ATTACHED)
+
+
+def _has_gradients(model: nn.Module) -> bool:
+    return any(weight.grad is not None and weight.grad.norm() != 0 for weight in model.parameters())
 
 
 def _fingerprint(batches: list[ModelBatch]) -> int:

@@ -11,9 +11,9 @@ from torch.utils.data import DataLoader, Dataset, IterableDataset
 
 from mindgap.loops.batches import Source
 from mindgap.loops.processes import from_first, process_count
-from mindgap.loops.reading import leaving_randomness_alone
 from mindgap.methods.calls import inspecting
 from mindgap.support.errors import UserError
+from mindgap.training.random_state import leaving_randomness_alone
 
 
 def as_batches(trainer: Any, source: Any, size: int) -> Source:

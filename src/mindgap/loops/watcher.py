@@ -6,12 +6,12 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 from torch import Tensor, nn
 
 from mindgap.loops.answers import Answers
-from mindgap.loops.arguments import checked_limits, describe_watched, distinct_names, named_tasks
+from mindgap.loops.arguments import describe_watched, distinct_names, named_tasks
 from mindgap.loops.batches import Source, unwrapped
+from mindgap.loops.drops import DropLimits, deeper, largest_drops
 from mindgap.loops.exam import Network, Predict
 from mindgap.loops.examiner import Examiner
 from mindgap.loops.files import WatcherFiles
@@ -19,19 +19,16 @@ from mindgap.loops.host import Host
 from mindgap.loops.networks import SERVED, frozen_copy, networks_of, still_fits, verify_networks
 from mindgap.loops.processes import portable, rank, refuse_unknown_sharding
 from mindgap.loops.prompts import Prompts
-from mindgap.loops.reading import leaving_randomness_alone
 from mindgap.loops.user_metrics import Metrics
 from mindgap.metrics.history import LIVE
-from mindgap.metrics.measures import ACCURACY, KL, drop, require_reachable
+from mindgap.metrics.measures import KL
 from mindgap.store.identity import digest
 from mindgap.store.migrations import FORMAT, check_format
-from mindgap.store.predictions import Prediction
 from mindgap.store.record import Look, Record
 from mindgap.store.summary import Summary
-from mindgap.support.console import listed, notice
+from mindgap.support.console import notice
 from mindgap.support.errors import UserError
-
-STILL_FALLING = 1.05  # times the largest drop so far, of a measure whose unit is not known
+from mindgap.training.random_state import leaving_randomness_alone
 
 
 class Watcher:
@@ -88,12 +85,13 @@ class Watcher:
         self._description = describe_watched(name, seed, config, every, dense)
         self._description["task_names"], self._schedule = names, self._description["config"]["eval"]
         self._class_names = None if class_names is None else distinct_names("class_names", class_names)
-        self._limits, self._host = checked_limits({} if max_drop is None else max_drop), _host or Host()
+        self._limits, self._host = DropLimits({} if max_drop is None else max_drop), _host or Host()
         self._examiner = Examiner(self._test_sets, metrics, predict, self._host)
         self._prompts = Prompts(unwrapped(model), tokenizer, prompts)
         readouts = [SERVED] * (served is not None) + [LIVE]
         self._record = Record(readouts=readouts, directions=self._examiner.directions)
-        self._steps, self._started = [0], time.perf_counter()
+        self.steps = [0]  # of each task so far
+        self._started = time.perf_counter()
         self._verified: tuple[nn.Module | None, ...] = ()
         # At the end of the task before this one: each task's answers, and a language model's weights.
         self._at_switch, self._reference = list[Answers](), dict[str, Tensor]()
@@ -104,19 +102,19 @@ class Watcher:
 
     def step(self) -> None:
         self._check_running()
-        self._steps[-1] += 1
-        step, schedule = sum(self._steps), self._schedule
+        self.steps[-1] += 1
+        step, schedule = sum(self.steps), self._schedule
         falling = schedule["follow"] and step <= self._record.falls.until
-        if step % schedule["every"] == 0 or falling or (len(self._steps) > 1 and self._steps[-1] <= schedule["dense"]):
+        if step % schedule["every"] == 0 or falling or (len(self.steps) > 1 and self.steps[-1] <= schedule["dense"]):
             self._look(task_end=False)
-        elif self._steps == [1]:  # so that outputs which cannot be scored show now, and not after a whole task
+        elif self.steps == [1]:  # so that outputs which cannot be scored show now, and not after a whole task
             self._check_names(self._answer([1])[0])
 
     def end_task(self) -> None:
         """Once a limit has `stopped` the run, this ends it, whatever tasks are left."""
         self._check_running()
-        task, tasks = len(self._steps), len(self._test_sets)
-        if task > 1 and not self._steps[-1] and (any(self._steps) or task == tasks):
+        task, tasks = len(self.steps), len(self._test_sets)
+        if task > 1 and not self.steps[-1] and (any(self.steps) or task == tasks):
             raise UserError(f"Task {task} had no step. Call step() after every update.")
         answers = self._look(task_end=True)
         is_last = task == tasks or self.stopped is not None
@@ -135,7 +133,7 @@ class Watcher:
         return {
             "format": FORMAT,
             "tasks": (len(self._test_sets), record.readouts),
-            "steps": list(self._steps),
+            "steps": list(self.steps),
             "record": record.state_dict(),
             "rest": (record.diverged_at, list(record.notes), dict(record.directions), record.new_before),
             "following": (record.falls.until, dict(self._deepest), self.stopped, self._examiner.has_classes),
@@ -158,7 +156,7 @@ class Watcher:
         self._record = record = Record(readouts=self._record.readouts, directions=self._examiner.directions)
         record.load_state_dict(state["record"])
         record.diverged_at, notes, directions, record.new_before = state["rest"]
-        record.notes, self._steps, self.summary = list(notes), list(state["steps"]), None
+        record.notes, self.steps, self.summary = list(notes), list(state["steps"]), None
         record.directions |= directions
         record.falls.until, deepest, self.stopped, self._examiner.has_classes = state["following"]
         self._deepest, self._at_switch = dict(deepest), list(map(Answers.from_state, state["at_switch"]))
@@ -211,7 +209,7 @@ class Watcher:
             if self._reference and not still_fits(self._reference, leading):
                 self._reference = {}
                 self.note("Other weights are trained than at the switch, so the KL from the model then is unknown.")
-            reference = Network(leading, self._reference) if self._reference and self._steps[-1] else None
+            reference = Network(leading, self._reference) if self._reference and self.steps[-1] else None
             for task in tasks:
                 with _naming_test_set(task):
                     if not self._has_arrived(task):
@@ -220,13 +218,13 @@ class Watcher:
         return found
 
     def _look(self, task_end: bool) -> list[Answers]:
-        record, answers = self._record, self._answer(range(1, len(self._steps) + 1), identify=task_end)
+        record, answers = self._record, self._answer(range(1, len(self.steps) + 1), identify=task_end)
         for values in (values for own in answers if own.language and task_end for values in own.measures.values()):
-            if len(self._steps) == 1 or not self._steps[-1]:  # this is the model that the KL will be from
+            if len(self.steps) == 1 or not self.steps[-1]:  # this is the model that the KL will be from
                 values[KL] = 0.0
         self._check_names(answers[0])
         if record.diverged_at is None and not all(own.finite for own in answers):
-            record.diverged_at = sum(self._steps)
+            record.diverged_at = sum(self.steps)
             self.stopped = self.stopped or (
                 f"The model diverged at step {record.diverged_at}." if self._limits else None
             )
@@ -237,44 +235,28 @@ class Watcher:
         return answers
 
     def _check_names(self, answers: Answers) -> None:
-        known = [*answers.figures(LIVE), *[KL] * answers.language]
-        if unknown := [name for name in self._limits if name not in known]:
-            raise UserError(f"max_drop: {unknown[0]} is not measured. The measures are {listed(known, 10)}.")
-        for name, value in answers.measures[LIVE].items():
-            if name in self._limits and self._examiner.directions.get(name):
-                require_reachable(f"max_drop: {name}", self._limits[name], [value])
+        self._limits.require_measured(answers, self._examiner.directions)
         if self._class_names and answers.classes > len(self._class_names):
             raise UserError(f"class_names: there are {len(self._class_names)} names for {answers.classes} classes.")
 
     def _follow(self, answers: list[Answers]) -> None:
         """Work out the drops, and what they mean for the next look and for the limits."""
-        record, readout = self._record, self._record.readouts[0]
+        record, readout, step = self._record, self._record.readouts[0], sum(self.steps)
+        drops = largest_drops(self._at_switch, answers[:-1] if self.steps[-1] else [], readout, record.directions)
         names = self._description["task_names"] or [f"task_{task}" for task in range(1, len(answers) + 1)]
-        figures, drops = [own.figures(readout) for own in answers], dict[str, float]()
-        for now, then in zip(figures[:-1] if self._steps[-1] else [], self._at_switch, strict=False):
-            for name, value in now.items():
-                higher = record.directions.get(name, name == ACCURACY)
-                own = drop(name, higher, then.figures(readout).get(name, 0.0), value)
-                drops[name] = float(np.maximum(drops.get(name, own), own))  # a NaN stays
-        self.latest = {
-            f"{task}/{name}": v for task, own in zip(names, figures, strict=False) for name, v in own.items()
-        }
-        self.latest |= {f"drop/{name}": value for name, value in drops.items()}
-        for name, value in drops.items():
-            if not self._examiner.has_classes and value > STILL_FALLING * self._deepest.get(name, 0):
-                self._deepest[name] = value
-                record.falls.goes_on(sum(self._steps))
-            if not self.stopped and name in self._limits and not value <= self._limits[name]:
-                self.stopped = (
-                    f"At step {sum(self._steps)}, an earlier task's {name} had dropped by {value:.4g}, "
-                    f"against a max_drop of {self._limits[name]:g}."
-                )
-                self.note(f"The run was stopped. {self.stopped}")
+        shown = *zip(names, (own.figures(readout) for own in answers), strict=False), ("drop", drops)
+        self.latest = {f"{group}/{name}": value for group, figures in shown for name, value in figures.items()}
+        if not self._examiner.has_classes and (falling := deeper(drops, self._deepest)):
+            self._deepest |= falling
+            record.falls.goes_on(step)
+        if not self.stopped and (breach := self._limits.breach(drops, step)):
+            self.stopped = breach
+            self.note(f"The run was stopped. {breach}")
 
     def _as_look(self, answers: list[Answers]) -> Look:
         predicted = {name: [own.predicted[name] for own in answers] for name in answers[0].predicted}
         labels, measures = [own.labels for own in answers], [own.measures for own in answers]
-        return Look(sum(self._steps), len(answers), labels, predicted, measures)
+        return Look(sum(self.steps), len(answers), labels, predicted, measures)
 
     def _begin_next_task(self, answers: list[Answers]) -> None:
         self._at_switch, self._deepest, self._reference, self._record.new_before = answers, {}, {}, {}
@@ -286,7 +268,7 @@ class Watcher:
                 leading = next(iter(networks.values()))
                 self._reference = frozen_copy(leading)
                 self._prompts.note_before(leading)
-        self._steps.append(0)
+        self.steps.append(0)
 
     def _compare_rows(self, answers: list[Answers], is_last: bool) -> None:
         """Negative flips; and at the very end, each row's answers before and after."""
@@ -297,17 +279,14 @@ class Watcher:
                 f"Test set {same.index(False) + 1} gives other rows each time that it is read, so its curve is noisy, "
                 "and flips and predictions.csv are left out. Use no random transform or masking in a test set."
             )
-        if not comparable or not any(self._steps):
+        if not comparable or not any(self.steps):
             record.was_right = {}
         record.end_task(self._as_look(answers))
         if task > 1 and is_last and comparable and not any(own.per_token for own in answers):
             first, names = record.readouts[0], self._classes(answers)
             for index, now in enumerate(answers):
                 before = self._at_switch[index].predicted[first] if any(same[index : index + 1]) else None
-                labels, after = ([names[place] for place in own] for own in (now.labels, now.predicted[first]))
-                then = [""] * len(labels) if before is None else [names[place] for place in before]
-                rows = zip(map(str, now.row_numbers), labels, then, after, strict=True)
-                record.predictions += [Prediction(index + 1, *row) for row in rows]
+                record.predictions += now.predictions(index + 1, first, before, names)
 
     def _classes(self, answers: list[Answers]) -> list[str]:
         count = max(own.classes for own in (*answers, *self._at_switch))
@@ -315,7 +294,7 @@ class Watcher:
 
     def _finish(self, answers: list[Answers]) -> None:
         record, description = self._record, self._description
-        description["steps"], description["task_names"] = self._steps, description["task_names"][: len(answers)]
+        description["steps"], description["task_names"] = self.steps, description["task_names"][: len(answers)]
         description["fingerprints"] = {"data": digest([own.fingerprint for own in answers], 16)}
         if any(own.per_token for own in answers):
             record.notes.append("Accuracy and flips count tokens, not rows.")

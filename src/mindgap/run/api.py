@@ -22,7 +22,7 @@ from mindgap.store.summary import Summary
 from mindgap.support.errors import Interrupted, UserError
 from mindgap.support.files import absolute
 from mindgap.support.process import leaving_environment, replaced
-from mindgap.training.random_state import leaving_random_state
+from mindgap.training.random_state import leaving_randomness_alone
 
 
 @dataclass(frozen=True)
@@ -88,7 +88,7 @@ def leaving_the_process_as_it_was() -> Iterator[None]:
     threads = torch.get_num_threads()
     try:
         with (
-            leaving_random_state(),
+            leaving_randomness_alone(),
             leaving_environment(),
             replaced(sys, "path", sys.path.copy()),
             apart_from_the_callers_hydra(),

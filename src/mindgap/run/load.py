@@ -9,7 +9,7 @@ from mindgap.run.trust import require_harmless
 from mindgap.store.folder import RunFolder
 from mindgap.store.tensors import read_model
 from mindgap.support.errors import UserError
-from mindgap.training.random_state import leaving_random_state
+from mindgap.training.random_state import leaving_randomness_alone
 
 
 def load(folder: str | Path, *, trust: bool = False) -> TrainedModel:
@@ -32,7 +32,7 @@ def load_run(folder: Path, trust: bool, remedy: str = "If you trust it, add --tr
     if not trust:
         require_harmless({"model": model, "readout": readout}, run.path, remedy)
     model = stored_model(model | ({"pretrained": False} if "pretrained" in model else {}), saved)
-    with leaving_random_state():  # building a network draws its weights
+    with leaving_randomness_alone():  # building a network draws its weights
         facts = saved["shape"], saved["classes"], summary["head"], config["freeze"], saved.get("built_for")
         network = build_network(model, *facts, saved.get("framed", False))
         try:

@@ -22,7 +22,7 @@ from mindgap.support.files import as_cell, write_csv
 from mindgap.support.randomness import generator
 from mindgap.training.evaluation import Evaluation
 from mindgap.training.observer import Observer
-from mindgap.training.random_state import leaving_random_state
+from mindgap.training.random_state import leaving_randomness_alone
 
 
 class Recorder(Observer):
@@ -91,7 +91,7 @@ class PluginRecorder(Recorder):
 
     def observe(self, step: int) -> None:
         if step in self.evaluation.looks:
-            with leaving_random_state(), observing(self.strategy.model):
+            with leaving_randomness_alone(), observing(self.strategy.model):
                 values = self.probe.measure(step)
             if not isinstance(values, Mapping):
                 raise UserError(f"{type(self.probe).__name__}.measure has to return a dict of numbers by name.")

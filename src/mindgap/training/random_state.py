@@ -10,15 +10,20 @@ import torch
 
 
 @contextmanager
-def leaving_random_state() -> Iterator[None]:
-    """A user's module may draw from any generator, or seed them all."""
+def leaving_randomness_alone(loader: object = None) -> Iterator[None]:
+    """Users' code may draw from any global stream, and a `loader` from a generator that their training shares."""
+    owners = loader, getattr(loader, "sampler", None)
+    generators = [own for owner in owners if isinstance(own := getattr(owner, "generator", None), torch.Generator)]
+    generators += torch.cuda.default_generators if torch.cuda.is_initialized() else ()
+    states = [(generator, generator.get_state()) for generator in (torch.default_generator, *generators)]
     python_state, numpy_state = random.getstate(), np.random.get_state()
     try:
-        with torch.random.fork_rng(range(torch.cuda.device_count() if torch.cuda.is_initialized() else 0)):
-            yield
+        yield
     finally:
         random.setstate(python_state)
         np.random.set_state(numpy_state)
+        for generator, state in states:
+            generator.set_state(state)
 
 
 class RandomState:
