@@ -15,7 +15,7 @@ sweep:
     - strategy=joint readouts=[head,ema]
     - strategy=lpr readouts=[head,ema]
     - strategy=lpr_online readouts=[head,ema]
-    - strategy=ace readouts=[head,ema]
+    - strategy=ace readouts=[head,ema] memory=balanced  # only replayed rows of a new class can raise it
     - strategy=angular readouts=[head,ema]
     - strategy=aar readouts=[head,ema]
     - strategy=derpp readouts=[head,ema]

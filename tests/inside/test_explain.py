@@ -86,6 +86,15 @@ def test_a_frozen_networks_head_did_it_and_without_replay_it_is_a_conflict(train
     assert {name for own in found.classes for name, _ in own.taken_for} <= {"2", "3"}
 
 
+@pytest.mark.usefixtures("no_pictures")
+def test_a_dip_between_the_runs_looks_is_found_and_a_projection_counts(train):
+    run = train(*RUN[:1], "strategy=gem", *RUN[2:], "eval.dense=0", "eval.every=1000")
+    found = mindgap.explain(run.folder)
+    assert found.accuracy[1] == pytest.approx(min(own.old_accuracy for own in found.path.values()))
+    assert found.accuracy[0] - found.accuracy[1] > run.metrics["worst_drop"] + 1
+    assert found.has_rest
+
+
 @pytest.mark.parametrize(
     ("accuracy", "on_the_line", "kind"),
     [

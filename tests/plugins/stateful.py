@@ -77,3 +77,59 @@ class Meddler(mindgap.Probe):
         self.looks += 1
         self.model.train()(self.context.train.fetch(np.arange(8))[0])
         return {"looks": self.looks, "=draw": float(torch.rand(()) + np.random.rand() < 2)}
+
+
+class Surgeon(mindgap.Part):
+    """Changes the model and the optimizer in the ways that a checkpoint can follow."""
+
+    def setup(self):
+        self.masks = False
+        self.handles = [self.model.backbone.register_forward_hook(self.keep)]
+        self.model.head.weight.register_hook(lambda gradient: gradient * (0.5 if self.masks else 1))
+        self.extra = torch.nn.Linear(self.model.backbone.width, 1).to(self.model.head.weight.device)
+        self.optimizer.add_param_group({"params": self.extra.parameters(), "lr": 0.003})
+
+    def keep(self, module, inputs, features):
+        self.features = features
+
+    def end_task(self, task):
+        self.masks = True
+        next(self.model.parameters()).requires_grad_(False)
+        self.optimizer.param_groups[0]["lr"] /= 2
+        for layer in self.model.backbone.modules():
+            if isinstance(layer, torch.nn.BatchNorm2d):
+                layer.momentum = 0.5
+
+    def loss(self, outputs, batch):
+        return self.extra(self.features).square().mean()
+
+    def logged(self):
+        return {"extra_lr": self.optimizer.param_groups[1]["lr"]}
+
+
+class Late(mindgap.Part):
+    def __init__(self, change):
+        self.change = change
+
+    def start_task(self, task):
+        head = self.model.head
+        if task == 2 and self.change == "gradient":
+            head.weight.register_hook(torch.zeros_like)
+        if task == 2 and self.change == "output":
+            head.register_forward_hook(lambda module, inputs, outputs: outputs / 2)
+        if task == 2 and self.change == "layer":
+            self.model.head = copy.deepcopy(head)
+        if task == 2 and self.change == "optimizer":
+            self.optimizer.add_param_group({"params": [torch.nn.Parameter(torch.zeros(1))]})
+
+
+class Slope(mindgap.Probe):
+    def __init__(self, writes=False):
+        self.writes = writes
+
+    def measure(self, step):
+        weight = self.model.head.weight
+        weight.data += self.writes
+        with torch.enable_grad():
+            weight.sum().backward()
+        return {"slope": weight.grad.mean()}

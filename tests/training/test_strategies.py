@@ -9,11 +9,14 @@ import numpy as np
 import pandas as pd
 import pytest
 import torch
-from helpers import PLUGINS, ROOT, Finished
+from helpers import EXAMPLE_PLUGINS, PLUGINS, ROOT, Finished
 from stepping import assembled, fit
 
 import mindgap
 from mindgap.cli.main import run_command
+from mindgap.methods.stack import Stack
+from mindgap.report.contents import Report
+from mindgap.report.paper import paper_table
 
 STRATEGIES = sorted(path.stem for path in (ROOT / "conf" / "strategy").glob("*.yaml"))
 BASELINES = ["derpp", "agem", "gem", "mir", "ewc", "lwf"]
@@ -95,7 +98,7 @@ def test_the_hooks_come_in_order_and_see_each_rows_task():
             calls.append(batch.tasks[-3:].tolist())
 
     calls, (strategy, data) = [], assembled("benchmark=split_mnist", "tasks=4", "steps=[0,0,2,1]", "strategy=er")
-    strategy.parts = {"mine": Noting()}
+    strategy.parts["mine"] = Noting()
     fit(strategy, data)
     assert calls == ["end 1", "end 2", "start 3", [3, 1, 2], [3, 1, 2], "end 3", "start 4", [4, 1, 2], "end 4"]
 
@@ -103,6 +106,75 @@ def test_the_hooks_come_in_order_and_see_each_rows_task():
 def test_any_attribute_of_a_plugin_resumes(train):
     plugins = ["+parts.mine._target_=stateful.Hoarder", "precondition._target_=stateful.Momentum"]
     assert_resumes(train, *PLUGINS, *RUN, "strategy=er", "optimizer=momentum", *plugins)
+
+
+def test_what_a_part_does_to_the_model_and_the_rates_resumes(train):
+    own = ["+parts.mine._target_=stateful.Surgeon", "model=resnet18", "model.width=2", "schedule=warmup_cooldown"]
+    run = assert_resumes(train, *PLUGINS, *RUN, "strategy=er", "eval.rows=10", *own)
+    logged = pd.read_csv(run.folder / "scalars.csv").pivot(index="step", columns="name", values="value")
+    assert (logged["train/lr"] / logged["extra_lr"])[[5, 10, 15]].tolist() == pytest.approx(
+        [50 / 3, 25 / 3, 12.5 / 3], rel=1e-3
+    )
+
+
+@pytest.mark.parametrize("change", ["gradient", "output", "layer", "optimizer"])
+def test_a_late_change_that_no_checkpoint_holds_is_refused(change, refusal, no_figures, capsys):
+    own = [*PLUGINS, *RUN, "+parts.mine._target_=stateful.Late", f"+parts.mine.change={change}"]
+    stop_at(7, *own)
+    assert "cannot resume" in capsys.readouterr().err
+    assert "since its setup" in refusal("train", *Finished.small(*own), "hydra.run.dir=stopped")
+
+
+@pytest.mark.parametrize(
+    ("name", "method", "cause"),
+    [
+        ("end_tasks", lambda self, task: None, "end_tasks would never be called"),
+        ("after_backward", lambda self: None, "after_backward would never be called"),
+        ("penalty", lambda self: None, "would do nothing"),
+        ("loss", lambda self, outputs, batch: outputs.sum().item(), "without a gradient"),
+        ("loss", lambda self, outputs, batch: self.model.state_dict()["head.weight"].norm(), "without a gradient"),
+        ("loss", lambda self, outputs, batch: self.row_losses(outputs, batch), "one number"),
+        ("gradients", lambda self, batch: [], "would be ignored"),
+        ("choose", lambda self, batch: batch.rows > 3, "no mask"),
+        ("choose", lambda self, batch: [-1], "numbers of rows"),
+        ("remember", lambda self, outputs, batch: outputs[:2], "each of the rows"),
+        ("logged", lambda self: {"mine": torch.ones(3)}, "one number"),
+        ("logged", lambda self: {"train/loss": 1}, "recorded already"),
+    ],
+)
+def test_a_mistake_in_a_part_is_named(name, method, cause):
+    strategy, data = assembled(*RUN, "strategy=er")
+
+    def run():
+        strategy.parts = Stack({"mine": type("Mine", (mindgap.Part,), {name: method})()})
+        fit(strategy, data).logged()
+
+    with pytest.raises(mindgap.UserError, match=f"Mine.*{cause}"):
+        run()
+
+
+def test_a_probe_has_gradients_of_its_own_and_may_not_write(train, refusal, monkeypatch):
+    monkeypatch.setattr("mindgap.report.plots.probes.save", lambda *_: None)
+    own = [*PLUGINS, *RUN, "+probes.mine._target_=stateful.Slope"]
+    assert set(pd.read_csv(train(*own).folder / "probes" / "mine.csv")["value"]) == {1}
+    assert "has changed head.weight" in refusal("train", *Finished.small(*own), "+probes.mine.writes=true")
+
+
+def test_a_plugin_can_be_a_strategy_with_a_name_of_its_own(train):
+    own, plain = (
+        train(*EXAMPLE_PLUGINS, *RUN, *more) for more in (["strategy=si"], ["strategy=finetune", "parts=synaptic"])
+    )
+    assert (own.summary["strategy"], own.same_weights(plain)) == ("si", True)
+
+
+def test_an_average_is_named_by_its_read_out(train):
+    run = train(*RUN, "strategy=ncm", "readouts=[ncm,ema_ncm,ema]")
+    rows = {
+        row["Method"]: row["Final accuracy"]
+        for row in paper_table(Report([run.folder]).blocks[0], "sd", ["final_acc"]).rows
+    }
+    names = {"ER": "head", "ER, averaged": "ema", "NCM": "ncm", "NCM, averaged": "ema_ncm"}
+    assert rows == {name: f"{run.summary['by_readout'][own]['final_acc']:.2f}" for name, own in names.items()}
 
 
 def test_what_cannot_be_kept_is_refused(refusal, no_figures, capsys):

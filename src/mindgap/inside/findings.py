@@ -55,7 +55,7 @@ class Findings:
 
         parts = put_back(replay.network, before, lowest, loss)
         layers = Explanation(
-            f"task {switch.task}", len(replay.old_rows), switch.lowest, loss(lowest), loss(before), parts
+            f"task {switch.task}", len(replay.old_rows), switch.lowest, loss(lowest), loss(before), parts, "fall"
         )
         line = {round(share, 2): replay.standing(on_the_line(before, after, share), switch.end) for share in SHARES}
         courses = sorted(_courses(replay, labels), key=lambda own: own.lowest - own.before)
@@ -96,20 +96,23 @@ class Findings:
             "detour": f"{'Most of the fall' if before - end > RECOVERED_WITHIN else 'It'} is a detour: {line}, "
             f"it never goes below {least:.1f}%.",
             "barrier": f"It comes back, but over a barrier: even {line}, it sinks to {least:.1f}%.",
-            "conflict": "It is a true conflict: the weights that training ends at have lost it, so no other path to "
-            "them would help.",
+            "conflict": "It is a true conflict for this method: the weights that it ends at have lost the task, so no "
+            "other path to them would help.",
         }
-        return course + reasons[self.kind]
+        late = [own.old_accuracy for step, own in self.path.items() if 2 * step >= switch.start + switch.end]
+        back_and_forth = (np.abs(np.diff(late)).sum() - abs(late[-1] - late[0])) / 2
+        doubt = (
+            f" But it still swings between {min(late):.0f}% and {max(late):.0f}%, so where it ends is partly chance."
+        )
+        return course + reasons[self.kind] + doubt * bool(back_and_forth > (before - lowest) / 4)
 
     @property
     def points(self) -> list[str]:
         first = self.gradients[self.switch.start + 1]
-        gradients = "Nothing is replayed, so the incoming rows alone make the gradient."
+        gradients = "The incoming rows alone make the gradient."
         if self.has_rest and first.rest > NOTHING_ELSE * first.incoming:
-            gradients = (
-                f"In the first update, the incoming rows' gradient is {first.incoming / first.rest:.3g} times as "
-            )
-            gradients += "long as that of the replayed rows and any other terms."
+            ratio = np.format_float_positional(first.incoming / first.rest, 3, fractional=False, trim="-")
+            gradients = f"In the first update, the incoming rows' gradient is {ratio} times as long as all the rest."
         elif self.has_rest:
             gradients = "In the first update, the incoming rows alone make the gradient."
         if self.kind == "no gap":
@@ -117,11 +120,11 @@ class Findings:
         worst, *others = (own for own in self.classes if own.task == self.switch.task)
         classes = f"Class {worst.name} falls furthest, from {worst.before:.1f}% to {worst.lowest:.1f}%"
         classes += f", and is taken most often for {worst.taken_for[0][0]}." if worst.taken_for else "."
-        classes += (
-            f" Class {others[-1].name} goes from {others[-1].before:.1f}% to {others[-1].lowest:.1f}%."
-            if others
-            else ""
-        )
+        if others:
+            start, then = (f"{own:.1f}%" for own in (others[-1].before, others[-1].lowest))
+            classes += f" Class {others[-1].name} " + (
+                f"stays at {then}." if start == then else f"goes from {start} to {then}."
+            )
         return [classes, self.layers.sentence, gradients]
 
     def _task(self, number: int) -> str:

@@ -41,8 +41,8 @@ def _page(findings: Findings, title: str) -> Page:
         f"{findings.layers.rows} test rows of the earlier task, and on the same scales."
     )
     gradients = (
-        "Of each update's loss, before any projection, preconditioner or optimizer. Incoming rows are the new task's; "
-        "the rest is that of replayed rows, and of terms such as a penalty."
+        "Of each update, before any preconditioner or optimizer. Incoming rows are the new task's; the rest comes "
+        "from replayed rows, and from parts such as a penalty or a projection."
     )
     check = f"within {findings.deviation:.2f} points of" if findings.deviation >= 0.005 else "the same as"
     return [

@@ -1,6 +1,7 @@
 """Repeating a run's updates up to the end of one task, and seeing more of that task than the run did."""
 
 import copy
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -84,14 +85,31 @@ class Replay(Observer):
         self.weights: dict[int, Weights] = {}  # this and the next at the start, the lowest point and the end
         self.answers: dict[int, np.ndarray] = {}  # for all test rows of the earlier tasks
         self.deviation = 0.0
+        self._deepest: tuple[int, Weights] = switch.start, {}  # of the path
 
     def run(self) -> None:
         strategy, data = assemble(self.plan)
-        strategy.parts = {"gradient split": self.split} | strategy.parts  # first, so that it sees unchanged gradients
+        strategy.parts["gradient split"] = self.split  # last, so that it sees what the others have done
         with quiet_libraries(), Progress(console=err, transient=True, disable=not err.is_terminal) as bar:
             self.bar, self.job = bar, bar.add_task("Repeating the updates", total=self.switch.end)
             self.trainer = make_trainer(self.plan.settings, [self])
             self.trainer.fit(strategy, datamodule=data)
+        self._take_any_deeper_point()
+
+    def _take_any_deeper_point(self) -> None:
+        """The path has steps at which the run did not look."""
+        (step, weights), test = self._deepest, self.data.test
+        if not weights or step in self.weights:
+            return
+        answers, rows = self._answers(step, weights, self.switch.number), test.rows(self.switch.task)
+        right, recorded = (
+            np.sum(own[rows] == test.labels.cpu().numpy()[rows]) for own in (answers, self.answers[self.switch.lowest])
+        )
+        if right < recorded:
+            self.switch, self.weights[step], self.answers[step] = replace(self.switch, lowest=step), weights, answers
+
+    def _answers(self, step: int, weights: Weights, tasks: int) -> np.ndarray:
+        return self.logits(weights, step, np.arange(self.data.test.bounds[tasks])).argmax(dim=1).cpu().numpy()
 
     def prepare(self) -> None:
         averaged: Any = self.strategy.readouts[self.readout].averaged and self.strategy.averaged
@@ -113,12 +131,13 @@ class Replay(Observer):
             self._verify(step, weights, min(self.switch.number, self.timeline.after(step).task))
         if not is_early_end:
             self.path[step] = self.standing(weights, step)
+            if self.path[step].old_accuracy < self.path[self._deepest[0]].old_accuracy:
+                self._deepest = step, weights
         if step == self.switch.end:
             self.trainer.should_stop = True
 
     def _verify(self, step: int, weights: Weights, tasks: int) -> None:
-        test = self.data.test
-        answers = self.logits(weights, step, np.arange(test.bounds[tasks])).argmax(dim=1).cpu().numpy()
+        test, answers = self.data.test, self._answers(step, weights, tasks)
         right = np.add.reduceat(answers == test.labels[: len(answers)].cpu().numpy(), test.bounds[:tasks], dtype=int)
         ours, theirs = 100 * right / np.diff(test.bounds)[:tasks], self.recorded.at(np.array([step]))[0, :tasks]
         task = int(np.abs(ours - theirs).argmax())

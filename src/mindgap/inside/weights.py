@@ -29,6 +29,7 @@ class Explanation:
     loss: float
     loss_untrained: float  # with all the earlier weights back
     parts: list[PutBack]  # the most telling first
+    word: str = "loss"  # for what was lost. A page that also shows the test loss needs another.
 
     def returns(self, part: PutBack) -> float:
         """The percentage of the loss that putting `part` back undoes."""
@@ -42,33 +43,32 @@ class Explanation:
 
     @property
     def sentence(self) -> str:
+        lost = f"{self.word} on {self.subject}"
         if self.loss <= 0:
-            return f"The rows of {self.subject} that were sampled show no loss to explain."
+            return f"The rows of {self.subject} that were sampled show no {self.word} to explain."
         if (left := 100 * self.loss_untrained / self.loss) >= CLEAR_SHARE:
             return (
-                f"With all the earlier weights back, {left:.0f}% of the loss on {self.subject} remains. It comes from "
+                f"With all the earlier weights back, {left:.0f}% of the {lost} remains. It comes from "
                 "this run's read-out, or from the memory that it reads."
             )
         if part := self.source:
-            return (
-                f"Putting the earlier {part.name} back undoes {self.returns(part):.0f}% of the loss on {self.subject}."
-            )
-        return (
-            f"The loss on {self.subject} is spread over the network: putting back any one part undoes less than half."
-        )
+            return f"Putting the earlier {part.name} back undoes {self.returns(part):.0f}% of the {lost}."
+        return f"The {lost} is spread over the network: putting back any one part undoes less than half."
 
     def table(self, most: int | None = None) -> Table:
         rows = [
             {
                 "Put back": part.name,
-                "Loss left": f"{part.loss:.2f}",
+                f"{self.word.capitalize()} left": f"{part.loss:.2f}",
                 "Undone": f"{self.returns(part):.0f}%" if part.loss <= self.loss else "none: it is worse",
             }
             for part in self.parts[:most]
         ]
         model = "final model" if self.step is None else "model at the dip's lowest point"
         note = f"On {self.rows} rows of {self.subject}, where the {model} loses {self.loss:.2f} points. "
-        return Table("Where the loss comes from", rows, note + "Parts work together, so the shares need not add up.")
+        return Table(
+            f"Where the {self.word} comes from", rows, note + "Parts work together, so the shares need not add up."
+        )
 
 
 def put_back(
@@ -96,4 +96,7 @@ def _parts(network: Classifier) -> Iterator[tuple[str, list[str]]]:
     yield STATISTICS, [key for key in keys if key.rpartition(".")[0] in norms and "running_" in key]
     yield HEAD, [*network.class_rows(), "allowed"]  # the mask hides the classes that were new
     for name, stage in network.backbone.stages().items():
-        yield f"stage {name}", [key for key in keys if key.startswith(f"{paths[stage]}.")]
+        yield (
+            name if name.startswith("stage") else f"stage {name}",
+            [key for key in keys if key.startswith(f"{paths[stage]}.")],
+        )

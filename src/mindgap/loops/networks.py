@@ -12,7 +12,8 @@ from mindgap.loops.processes import first_statistics
 from mindgap.loops.served import ServedCopy, require_own_weights, runs_on
 from mindgap.methods.calls import inspecting
 from mindgap.metrics.history import LIVE
-from mindgap.models.shards import is_sharded, local, reshard
+from mindgap.models.observing import checksums
+from mindgap.models.shards import is_sharded, reshard
 from mindgap.support.errors import UserError
 
 SERVED = "served"
@@ -39,22 +40,17 @@ def _network(module: nn.Module) -> Network:
 def verify_networks(model: nn.Module, served: nn.Module | None, run: Callable[[nn.Module], Any]) -> None:
     """That a look changes no weight, and that each module runs its own."""
     reshard(live := _network(model).module)
-    before = _checksums(live)
+    before = checksums(live)
     with inspecting(live):
         run(live)
     require_own_weights(live, run)
-    if changed := [name for name, value in _checksums(live).items() if before.get(name, value) != value]:
+    if changed := [name for name, value in checksums(live).items() if before.get(name, value) != value]:
         raise UserError(f"The model changes {changed[0]} even in eval mode, so looking would change its training.")
     if served is not None and not ServedCopy.of(served) and runs_on(live, unwrapped(served), run):
         raise UserError(
             "The served module computes with the live model's weights, as a copy does whose `forward` had been "
             "replaced. Copy the model before you compile or prepare it."
         )
-
-
-def _checksums(model: nn.Module) -> dict[str, float]:
-    plain = ((n, local(p)) for n, p in model.named_parameters() if p.requires_grad and not nn.parameter.is_lazy(p))
-    return {name: float(own.norm().nan_to_num()) for name, own in plain}
 
 
 def frozen_copy(network: Network) -> dict[str, Tensor]:

@@ -1,6 +1,7 @@
 """The two contracts for plugins that stack: a `Part` of a method, and a `Probe` that only looks."""
 
 from collections.abc import Mapping
+from typing import Any
 
 import numpy as np
 import torch
@@ -12,6 +13,7 @@ from mindgap.methods.losses import Loss, logit_scale
 from mindgap.methods.streams import NO_ROWS
 from mindgap.models.classifier import Classifier
 from mindgap.models.observing import observing
+from mindgap.support.errors import UserError
 
 
 class Part:
@@ -23,6 +25,10 @@ class Part:
     criterion: Loss  # the run's own
     rng: np.random.Generator  # seeded, and this part's alone
     _kept: tuple[np.ndarray, Tensor] | None = None  # the memory's rows slot by slot, and what goes with each
+
+    def __deepcopy__(self, memo: dict) -> "Part":
+        """The model may hold one of its methods as a hook, and is copied."""
+        return self
 
     def setup(self) -> None:
         """Once, before training and before a checkpoint is loaded."""
@@ -85,6 +91,13 @@ class Probe:
         raise NotImplementedError
 
 
+def numbers_by_name(values: Any, source: str) -> dict[str, float]:
+    try:
+        return {str(name): float(own.detach() if isinstance(own, Tensor) else own) for name, own in values.items()}
+    except (AttributeError, TypeError, ValueError, RuntimeError):
+        raise UserError(f"{source} has to return a dict with one number for each name.") from None
+
+
 def follow_memory(part: Part, step: int, outputs: Tensor | None = None, batch: Batch | None = None) -> None:
     """Make what `part` keeps match the memory after `step` updates, of which the last had this `batch`."""
     if type(part).remember is Part.remember:
@@ -95,7 +108,7 @@ def follow_memory(part: Part, step: int, outputs: Tensor | None = None, batch: B
     found: list[tuple[np.ndarray, Tensor]] = []
     if batch is not None and outputs is not None and (in_batch := np.isin(stored[slots], batch.rows)).any():
         with torch.no_grad():
-            own = part.remember(outputs.detach(), batch)
+            own = _remembered(part, outputs.detach(), batch)
         places = torch.from_numpy(_places(stored[slots[in_batch]], batch.rows))
         found.append((slots[in_batch], own[places.to(own.device)]))
         slots = slots[~in_batch]
@@ -103,13 +116,20 @@ def follow_memory(part: Part, step: int, outputs: Tensor | None = None, batch: B
         with observing(part.model):
             for chunk in context.train.split(slots):
                 entering = context.batch(stored[chunk], NO_ROWS, step, None)
-                found.append((chunk, part.remember(part.model(entering.inputs), entering)))
+                found.append((chunk, _remembered(part, part.model(entering.inputs), entering)))
     for chunk, own in found:
         if values is None:
             dtype = torch.promote_types(own.dtype, torch.float32) if own.is_floating_point() else own.dtype
             values = own.new_zeros((min(context.memory.size, len(context.train.labels)), *own.shape[1:]), dtype=dtype)
         values[torch.from_numpy(chunk).to(values.device)] = own.to(values.dtype)
         part._kept = stored, values
+
+
+def _remembered(part: Part, outputs: Tensor, batch: Batch) -> Tensor:
+    values = part.remember(outputs, batch)
+    if not isinstance(values, Tensor) or values.shape[:1] != (len(batch.rows),):
+        raise UserError(f"{type(part).__name__}.remember has to return a tensor with a value for each of the rows.")
+    return values
 
 
 def _places(rows: np.ndarray, among: np.ndarray) -> np.ndarray:

@@ -69,6 +69,12 @@ def borrowing(model: nn.Module, weights: Weights | None = None) -> Iterator[None
         yield
 
 
+def checksums(model: nn.Module) -> dict[str, float]:
+    """Of the weights that train, to see whether something has written to them."""
+    plain = ((n, local(p)) for n, p in model.named_parameters() if p.requires_grad and not nn.parameter.is_lazy(p))
+    return {name: float(own.norm().nan_to_num()) for name, own in plain}
+
+
 def has_own_modes(model: nn.Module) -> bool:
     """Whether `train()` or `eval()` may do more than set a flag."""
     kinds = {type(module) for module in model.modules()}

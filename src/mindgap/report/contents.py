@@ -51,6 +51,12 @@ class Report:
         ids = {run.summary["id"] for run in chained}
         self.blocks, self.notes = group(run for run in runs if run.summary.get("id") not in ids)
         rename(self.blocks, names)
+        settings = [setting for block in self.blocks if block.has_accuracy for setting in block.settings]
+        for name in (name for name in self.columns if not any(setting.by_seed(name) for setting in settings)):
+            self.notes.append(
+                f"No run has {name}, so its column is empty."
+                + " It needs eval.every=1." * name.startswith(("wf", "wp"))
+            )
         self.notes += [note for block in self.blocks for note in confounds(block)]
         self.notes += [*_notes_of(runs, root), *(note for timeline in self.timelines for note in timeline.notes)]
         self.lacks_baseline = bool(baseline) and not any(baselines(block, baseline) for block in self.blocks)

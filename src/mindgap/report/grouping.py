@@ -31,6 +31,7 @@ _INPUT_NAMES = {"fingerprints.data": "data", "fingerprints.user_code": "your_cod
 _INPUT_NAMES["fingerprints.fault"] = "fault"
 # A run of one of these also is a run of the other, since they train alike.
 _ALIASES = {("ncm", LIVE): "er", ("er", "ncm"): "ncm"}
+_AVERAGED_ALIASES = {("ncm", "ema"): "er", ("er", "ema_ncm"): "ncm"}
 _TAKEN = ("benchmark", "data", "steps", "looks", "setting", "strategy", "readout", "status", "run", "n", "task")
 # No strategy sets these, so a reader takes them to be equal.
 _CONDITIONS = (
@@ -191,7 +192,9 @@ def _setting(summary: Summary, readout: str, values: Flat) -> Setting:
     own = {f"readouts.{readout}.{key}": value for key, value in node.items() if key != "_target_"}
     own |= {"average_decay": summary["config"].get("average_decay")} if node.get("averaged") else {}
     alias = _ALIASES.get((summary["strategy"], readout))
-    return Setting(alias or summary["strategy"], readout, values | own, bool(alias) or readout == summary["readout"])
+    main = bool(alias) or readout == summary["readout"]
+    strategy = alias if main else _AVERAGED_ALIASES.get((summary["strategy"], readout))
+    return Setting(strategy or summary["strategy"], readout, values | own, main)
 
 
 def _name_settings(block: list[Setting]) -> None:

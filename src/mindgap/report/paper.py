@@ -35,7 +35,8 @@ def _heading(metric: str) -> str:
 
 
 def _name(setting: Setting) -> str:
-    readout = "" if setting.main else f", {_READOUTS.get(setting.readout, setting.readout)}"
+    key = "ema" if (setting.strategy, setting.readout) == ("ncm", "ema_ncm") else setting.readout
+    readout = "" if setting.main else f", {_READOUTS.get(key, key)}"
     failed = f" ({setting.failures} of {len(setting.runs)} failed)" if setting.failures else ""
     if setting.name:
         return setting.name.replace(f" [{setting.readout}]", readout) + failed

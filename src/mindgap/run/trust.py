@@ -59,7 +59,9 @@ def _require_module_class(target: str, folder: Path, remedy: str) -> None:
     at_hand = module in sys.modules and hasattr(sys.modules[module], name)
     if target.partition(".")[0] not in _LIBRARIES and not at_hand:
         if not files:
-            raise UserError(f"{folder} needs {target}, which cannot be imported from here.")
+            raise UserError(
+                f"{folder} needs {target}, which cannot be imported from here. Put its folder on PYTHONPATH."
+            )
         # Importing runs a file, so only one that shows such a class in its text is imported.
         if not any(_offers_class(file, name) for file in files):
             raise UserError(f"{folder} would call {target}. {remedy}")

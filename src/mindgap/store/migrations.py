@@ -96,9 +96,10 @@ def upgrade_checkpoint(saved: Stored, path: Path) -> Stored:
     if record := saved.get("record"):  # without the first two, flips count from the next switch on
         saved["record"] = {"measures": [], "classes": [], "was_right": {}, "flips": {}, "final_test_acc": {}} | record
     if saved["format"] < 3:  # a plugin had only its buffers kept
-        saved["attributes"] = {"plugins": {}, "trained": []}
+        saved["attributes"] = {"plugins": {}, "trained": [], "wiring": {"settings": {}, "trains": []}}
     if extra := saved.get("strategy", {}).get("_extra_state"):
         extra.setdefault("skipped", [])
+        extra.setdefault("rates", [])
     if evaluation := saved.get("Evaluation"):
         evaluation.setdefault("before", None)
     return saved

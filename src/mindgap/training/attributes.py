@@ -13,9 +13,12 @@ from typing import Any
 import joblib
 import torch
 from torch import Tensor, nn
+from torch.utils._pytree import tree_leaves
+from torch.utils.hooks import RemovableHandle
 
 from mindgap.methods.context import Batch, Context
 from mindgap.support.errors import UserError
+from mindgap.training.wiring import Wiring
 
 # What can be built from any arguments without harm, by its package.
 _HARMLESS = {
@@ -55,10 +58,11 @@ class Attributes:
         known = set(strategy.parameters())
         self._added = [parameter for parameter in trained if parameter not in known]  # by a part, to the optimizer
         self._of_the_run |= {f"trained.{place}": parameter for place, parameter in enumerate(self._added)}
-        self._of_the_run |= dict(_functions({**dict(strategy.named_modules()), **plugins}))
+        self._of_the_run |= dict(_functions({**dict(strategy.named_modules()), **plugins})) if plugins else {}
         self._kinds = {Batch, type(context.order.timeline.after(0)), *map(type, strategy.modules())}
         self._homes = {kind.__module__ for plugin in plugins.values() for kind in type(plugin).__mro__}
         self._homes = {home for home in self._homes if not home.startswith(("builtins", "torch", "mindgap", "typing"))}
+        self._wiring = Wiring(self.model, optimizer, self._is_plugins)
         # These need not be kept for as long as they stay as they were made.
         self._as_made = {
             (name, key): contents
@@ -67,18 +71,25 @@ class Attributes:
             if self._dump(value) is None and (contents := _contents(value))
         }
         if problem := self.state_dict().get("problem"):
-            raise UserError(f"{problem} So a run could not resume. Leave it out in the class's __getstate__.")
+            raise UserError(f"A run could not resume. {problem}")
 
     def state_dict(self) -> dict[str, Any]:
         """A run is not lost over an attribute that appears later and cannot be kept. Its checkpoint is refused."""
+        if not self.plugins:
+            return {}
+        if problem := self._wiring.problem:
+            return {"problem": f"{problem} Make the change in setup, and switch it on by an attribute."}
         saved = {}
         for name, plugin in self.plugins.items():
             state = {key: value for key, value in _state_of(plugin).items() if not self._is_as_made(name, key, value)}
             saved[name] = self._dump(state)
             if saved[name] is None:
                 key = next(key for key, value in state.items() if self._dump(value) is None)
-                return {"problem": f"A checkpoint cannot hold {type(plugin).__name__}.{key}."}
-        return {"plugins": saved, "trained": [parameter.detach() for parameter in self._added]} if saved else {}
+                return {
+                    "problem": f"A checkpoint cannot hold {type(plugin).__name__}.{key}. Leave it out in __getstate__."
+                }
+        trained = [parameter.detach() for parameter in self._added]
+        return {"plugins": saved, "trained": trained, "wiring": self._wiring.state_dict()}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         if "problem" in state:
@@ -92,6 +103,10 @@ class Attributes:
             getattr(plugin, "__setstate__", vars(plugin).update)(attributes)
         for parameter, values in zip(self._added, state["trained"], strict=False):
             parameter.detach().copy_(values)
+        self._wiring.load_state_dict(state["wiring"])
+
+    def _is_plugins(self, function: Any) -> bool:
+        return getattr(getattr(function, "func", function), "__module__", None) in self._homes
 
     def _is_as_made(self, name: str, key: str, value: object) -> bool:
         return (name, key) in self._as_made and self._as_made[name, key] == _contents(value)
@@ -156,8 +171,10 @@ def _contents(value: object) -> str | None:
 
 
 def _functions(owners: Mapping[str, object]) -> Iterator[tuple[str, object]]:
-    """Those that the run was built with are the same when it resumes, so they need no name that pickle can find."""
+    """And hooks' handles. Those that the run was built with are made again when it resumes, so they are not pickled."""
     for name, owner in owners.items():
         for key, value in vars(owner).items():
             if isinstance(value, FunctionType | BuiltinFunctionType | MethodType):
                 yield f"function.{name}.{key}", value
+            handles = (own for own in tree_leaves(value) if isinstance(own, RemovableHandle))
+            yield from ((f"handle.{name}.{key}.{place}", own) for place, own in enumerate(handles))

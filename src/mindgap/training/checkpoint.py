@@ -107,7 +107,7 @@ class Checkpoints(Observer):
         self.strategy.check_losses(step)
         states = {name: holder.state_dict() for name, holder in self.holders.items()}
         if (problem := states["attributes"].get("problem")) and problem != self._problem:
-            notice(f"{problem} So this run cannot resume. Leave it out in the class's __getstate__.")
+            notice(f"This run cannot resume. {problem}")
         self._problem = problem
         save_tensors(self.path, {"format": FORMAT, "facts": self.strategy.model.facts, **states})
         self._saved_at = time.monotonic()

@@ -40,6 +40,8 @@ class FoldedEvaluator(Evaluator):
     path = "folded"
 
     def backbone(self) -> nn.Module:
+        if any(own._forward_hooks or own._forward_pre_hooks for own in self.network.backbone.modules()):
+            return self.network.backbone  # folding would drop them
         folded = copy.deepcopy(self.network.backbone)
         for pair in list(folded.modules()):
             if isinstance(pair, nn.Sequential) and isinstance(pair[-1], nn.BatchNorm2d):

@@ -1,7 +1,6 @@
 """Callbacks that look inside the network. Each saves its numbers and a figure; W&B gets them through the record."""
 
 from collections import defaultdict
-from collections.abc import Mapping
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -11,10 +10,10 @@ import torch
 from matplotlib.figure import Figure
 from torch import Tensor
 
-from mindgap.methods.parts import Probe
+from mindgap.methods.parts import Probe, numbers_by_name
 from mindgap.methods.readouts import embed
 from mindgap.models.classifier import unit_length
-from mindgap.models.observing import observing
+from mindgap.models.observing import checksums, observing
 from mindgap.report.plots import probes as probe_figures
 from mindgap.store.record import Record
 from mindgap.support.errors import UserError
@@ -90,13 +89,19 @@ class PluginRecorder(Recorder):
         self.probe.model, self.probe.context = self.strategy.model, self.data.context
 
     def observe(self, step: int) -> None:
-        if step in self.evaluation.looks:
-            with leaving_randomness_alone(), observing(self.strategy.model):
-                values = self.probe.measure(step)
-            if not isinstance(values, Mapping):
-                raise UserError(f"{type(self.probe).__name__}.measure has to return a dict of numbers by name.")
-            for name, value in values.items():
-                self.note(step, str(name), float(value))
+        if step not in self.evaluation.looks:
+            return
+        model, source = self.strategy.model, f"{type(self.probe).__name__}.measure"
+        before, gradients = checksums(model), [(weight, weight.grad) for weight in model.parameters()]
+        model.zero_grad()  # or its `backward` would add to the latest update's
+        with leaving_randomness_alone(), observing(model):
+            values = self.probe.measure(step)
+        for weight, gradient in gradients:
+            weight.grad = gradient
+        if changed := [name for name, value in checksums(model).items() if before.get(name, value) != value]:
+            raise UserError(f"{source} has changed {changed[0]}, and with that the run. Work on a copy of the model.")
+        for name, value in numbers_by_name(values, source).items():
+            self.note(step, name, value)
 
     def figure(self, folder: Path) -> Figure:
         return probe_figures.over_steps(self.state["series"], self.timeline, self.name)

@@ -1,9 +1,10 @@
 """The one LightningModule that holds the training step."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from itertools import chain, repeat
 from typing import Any, Literal
 
-import numpy as np
 import torch
 from lightning.pytorch import LightningModule
 from torch import Tensor
@@ -17,6 +18,7 @@ from mindgap.methods.protect.protections import Protections
 from mindgap.methods.protect.replayed import ReplayProtection
 from mindgap.methods.readouts import Readout
 from mindgap.methods.schedules import Schedule
+from mindgap.methods.stack import Stack
 from mindgap.methods.streams import Stream
 from mindgap.metrics.history import LIVE
 from mindgap.models.classifier import Classifier, CosineHead
@@ -62,11 +64,9 @@ class Strategy(LightningModule):
         self.automatic_optimization = False
         self.model, self.lr, self.stream, self.schedule = model, lr, stream, schedule
         self.loss, self.precondition = loss, precondition
-        self.loss.one_mean, self.parts = one_mean, dict(parts or {})
+        self.loss.one_mean, self.parts = one_mean, Stack(parts or {})
         if loss_weights:
             self.loss.halves = float(loss_weights[0]), float(loss_weights[1])
-        for name in (name for name, part in self.parts.items() if not isinstance(part, Part)):
-            raise UserError(f"parts.{name}: {type(self.parts[name]).__name__} has to be a subclass of mindgap.Part.")
         if self.loss.head == "cosine" and not isinstance(model.head, CosineHead):
             raise UserError(f"{type(self.loss).__name__} needs a model with a cosine head, and this one's is linear.")
         self.protection = ReplayProtection(protect) if protect else None
@@ -77,6 +77,7 @@ class Strategy(LightningModule):
         wants_average = any(readout.averaged for readout in self.readouts.values())
         self.averaged = start_average(model) if wants_average else None
         self.step = 0  # finished updates
+        self.rates: list[float] = []  # of the optimizer's groups before the schedule, where parts may have set them
         self.overflows: list[int] = []  # the update of each backward pass that 16-mixed had to discard
 
     def setup(self, stage: str) -> None:
@@ -118,25 +119,21 @@ class Strategy(LightningModule):
                 self.loss,
             )
             part.rng = generator(self.context.order.seed, f"part {name}")
-            part.setup()
+            with self._unscheduled():
+                part.setup()
         return self.optimizer
 
     def training_step(self, batch: Batch) -> None:
         if batch.position.step == 0:
             self._start_task(batch)
-        for group in self.optimizer.param_groups:
-            group["lr"] = self.lr * self.schedule(batch.position)
-        for part in self.parts.values():
-            if (rows := part.choose(batch)) is not None:
-                batch = self.context.training_batch(batch.incoming.rows, np.asarray(rows, dtype=np.int64), batch.step)
+        self._set_rates(self.schedule(batch.position))
+        batch = self.parts.choose(batch)
 
         outputs = (self._compiled or self.model)(batch.inputs)
         loss = self.loss.on_batch(self.protection.shielded(outputs) if self.protection else outputs, batch)
         if self.protection:
             loss = loss + self.protection.distillation(outputs, batch)
-        for part in self.parts.values():
-            if (term := part.loss(outputs, batch)) is not None:
-                loss = loss + term
+        loss = self.parts.add_losses(loss, outputs, batch)
         self.losses[batch.step] = loss.detach()
         if self.device.type == "cpu" or batch.step % CHECK_EVERY_ON_ACCELERATOR == 0:
             self.check_losses(batch.step + 1)
@@ -145,8 +142,7 @@ class Strategy(LightningModule):
         else:
             self.optimizer.zero_grad()
             self.manual_backward(loss)
-        for part in self.parts.values():
-            part.gradients(batch)
+        self.parts.gradients(batch)
         self.precondition(self.model, batch)
         (self.optimizer if scaler else self.optimizers()).step()  # type: ignore[union-attr]
 
@@ -154,7 +150,8 @@ class Strategy(LightningModule):
         for part in self.parts.values():
             follow_memory(part, self.step, outputs, batch)
             if batch.position.step + 1 == batch.position.length:
-                part.end_task(batch.position.task)
+                with self._unscheduled():
+                    part.end_task(batch.position.task)
         if self.averaged is not None:
             update_average(tensors_of(self.averaged), self.model, self._share_in_average(batch))
 
@@ -162,14 +159,30 @@ class Strategy(LightningModule):
         for part in self.parts.values() if batch.step == 0 else ():
             follow_memory(part, 0)
             for known in range(1, batch.position.task):
-                part.end_task(known)
+                with self._unscheduled():
+                    part.end_task(known)
         self._mask_classes_after(batch.position.task)
         if self.reset_optimizer:
             self.optimizer.state.clear()
         if self.protection:
             self.protection.start_task(batch.step, deployed=self.averaged or self.model)
         for part in self.parts.values():
-            part.start_task(batch.position.task)
+            with self._unscheduled():
+                part.start_task(batch.position.task)
+
+    def _set_rates(self, factor: float) -> None:
+        for group, rate in zip(self.optimizer.param_groups, chain(self.rates, repeat(self.lr)), strict=False):
+            group["lr"] = rate * factor
+
+    @contextmanager
+    def _unscheduled(self) -> Iterator[None]:
+        """Between tasks a part sees each group's own rate, and what it sets lasts."""
+        scheduled = [group["lr"] for group in self.optimizer.param_groups]
+        self._set_rates(1.0)
+        yield
+        self.rates = [float(group["lr"]) for group in self.optimizer.param_groups]
+        for group, rate in zip(self.optimizer.param_groups, scheduled, strict=False):
+            group["lr"] = rate  # for the record of the latest update
 
     def _share_in_average(self, batch: Batch) -> float:
         """That of the update just made. The starting weights count only if they know something."""
@@ -201,9 +214,9 @@ class Strategy(LightningModule):
     def logged(self) -> dict[str, float]:
         """Values of the latest update, to record at each evaluation."""
         own = {"train/overflows": float(len(self.overflows))} if self.overflows else {}
-        for part in filter(None, (self.loss, self.precondition, self.protection, *self.parts.values())):
+        for part in filter(None, (self.loss, self.precondition, self.protection)):
             own |= part.logged()
-        return own
+        return own | self.parts.logged(taken={*own, "train/loss", "train/lr"})
 
     def check_losses(self, step: int) -> None:
         """Raise if one of the latest losses up to `step` is not finite."""
@@ -213,10 +226,10 @@ class Strategy(LightningModule):
             raise Diverged("the loss", step=first + int(finite.int().argmin()) + 1)
 
     def get_extra_state(self) -> dict[str, Any]:
-        return {"step": self.step, "skipped": self.overflows}
+        return {"step": self.step, "skipped": self.overflows, "rates": self.rates}
 
     def set_extra_state(self, state: dict[str, Any]) -> None:
-        self.step, self.overflows = state["step"], list(state["skipped"])
+        self.step, self.overflows, self.rates = state["step"], list(state["skipped"]), list(state["rates"])
 
     def _mask_classes_after(self, task: int) -> None:
         if self.mask_unseen:

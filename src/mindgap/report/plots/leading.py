@@ -95,7 +95,8 @@ def trade_off_figure(settings: list[Setting], featured: list[Setting]) -> Figure
         spreads = {"xerr": np.nan_to_num(drop.spread), "yerr": np.nan_to_num(final.spread)}
         axes.errorbar(drop.mean, final.mean, **spreads, color=style["color"], elinewidth=0.6, linestyle="none")
         entries.append((_points(axes, [setting], **style), _label(setting)))
-        for twin in [other for other in rest if not other.main and other.runs == setting.runs][:1]:
+        alike = (other for other in rest if (other.strategy, other.runs) == (setting.strategy, setting.runs))
+        for twin in [other for other in alike if not other.main][:1]:
             rest.remove(twin)
             name = f"{setting.label}, live" if twin.readout == LIVE else twin.label
             entries.append((_points(axes, [twin], **style, markerfacecolor="none"), name))
