@@ -28,9 +28,8 @@ PLAIN_QUESTIONS = (
 class Prompts:
     def __init__(self, model: nn.Module, tokenizer: Any, prompts: Sequence[str] | None) -> None:
         self._tokenizer, self._own = tokenizer, [] if prompts is None else texts("prompts", prompts)
-        chats = writing_part(model) is not None and getattr(
-            getattr(tokenizer, "tokenizer", tokenizer), "chat_template", None
-        )
+        template = getattr(getattr(tokenizer, "tokenizer", tokenizer), "chat_template", None)
+        chats = template and writing_part(model) is not None
         self.texts = list(dict.fromkeys([*self._own, *(PLAIN_QUESTIONS if chats else ())]))
         self.before: list[tuple[Tokens, list[float]]] = []  # each answer, and the loss of each of its tokens
         if self._own:

@@ -117,11 +117,8 @@ def update_average(averaged: Mapping[str, Tensor], live: nn.Module, share: float
     for name, new in tensors_of(live).items():
         if name not in averaged or averaged[name].shape != new.shape:  # a cache that the model has grown
             continue
-        is_averaged, old, new = (
-            isinstance(new, nn.Parameter) or name.endswith(STATISTICS),
-            local(averaged[name]),
-            local(new),
-        )
+        is_averaged = isinstance(new, nn.Parameter) or name.endswith(STATISTICS)
+        old, new = local(averaged[name]), local(new)
         if old.data_ptr() == new.data_ptr() != 0:  # a shared weight
             continue
         if is_averaged and old.is_floating_point():

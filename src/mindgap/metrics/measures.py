@@ -75,10 +75,14 @@ def summarise(
         _, drops = deepest_drops(curves, name, higher)
         earlier = curves.accuracy[curves.ends[-2], :-1].tolist() if len(curves.ends) > 1 else []
         before = [*earlier, new_before.get(name, np.nan)]
+        # A task whose value has become NaN must not hide behind the others.
+        is_lost = any(
+            np.isnan(now) and not np.isnan(then) for then, now in zip(earlier, curves.accuracy[-1], strict=False)
+        )
         found[name] = Measure(
             higher_is_better=higher,
             worst_drop=_finite(np.fmax.reduce(drops, initial=np.nan)),
-            final_drop=_finite(drops[-1]) if len(drops) else None,
+            final_drop=_finite(drops[-1]) if len(drops) and not is_lost else None,
             before=[0.0 if name == KL else _finite(value) for value in before],
             final=list(map(_finite, curves.accuracy[-1])),
         )

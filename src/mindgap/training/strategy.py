@@ -112,12 +112,8 @@ class Strategy(LightningModule):
         if self.protection:
             self.protection.attach(self.context, self.model, self.optimizer, self.loss)
         for name, part in self.parts.items():
-            part.model, part.optimizer, part.context, part.criterion = (
-                self.model,
-                self.optimizer,
-                self.context,
-                self.loss,
-            )
+            part.model, part.optimizer = self.model, self.optimizer
+            part.context, part.criterion = self.context, self.loss
             part.rng = generator(self.context.order.seed, f"part {name}")
             with self._unscheduled():
                 part.setup()

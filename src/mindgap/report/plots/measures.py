@@ -38,9 +38,8 @@ def measures_figure(lines: Mapping[str, Sequence[Run]], title: str = "", colours
                 steps = np.unique(np.concatenate([steps for steps, _ in seeds]))
                 mean = np.mean([np.interp(steps, x, y, left=np.nan) for x, y in seeds], axis=0) if len(steps) else steps
                 style = line_style(index, len(lines)) | ({"color": colours[label]} if colours else {})
-                entries[label] = axes.plot(steps, mean, marker="o" if len(steps) < 3 else None, markersize=3, **style)[
-                    0
-                ]
+                marker = "o" if len(steps) < 3 else None
+                entries[label] = axes.plot(steps, mean, marker=marker, markersize=3, **style)[0]
         earlier.axhline(0, color="0.4", linewidth=0.6, zorder=1)
         earlier.invert_yaxis()  # down for a drop, as in other figures
         unit = plain(shortened(_UNITS[name] if name == KL or (name == LOSS and _in_nats(lines)) else name, 22))
