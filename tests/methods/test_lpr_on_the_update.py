@@ -212,6 +212,7 @@ def test_a_stabilizer_serves_the_damped_update(lpr_first):
     for kind in (LPR, Stabilizer) if lpr_first else (Stabilizer, LPR):
         made[kind] = kind(twins.layer, twins.optimizer, **({"omega": 1, "biases": True} if kind is LPR else {}))
     made[LPR].refresh(twins.memory)
+    made[Stabilizer].start_task(None, steps=1)  # so short that the average is the latest update
     twins.assert_damped(twins.matrix(1))
     torch.testing.assert_close(flat(made[Stabilizer].served), flat(twins.layer))
 
