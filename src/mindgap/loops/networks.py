@@ -12,7 +12,7 @@ from mindgap.loops.processes import first_statistics
 from mindgap.loops.served import ServedCopy, require_own_weights, runs_on
 from mindgap.methods.calls import inspecting
 from mindgap.metrics.history import LIVE
-from mindgap.models.observing import checksums
+from mindgap.models.observing import checksums, written_since
 from mindgap.models.shards import is_sharded, reshard
 from mindgap.support.errors import UserError
 
@@ -44,8 +44,8 @@ def verify_networks(model: nn.Module, served: nn.Module | None, run: Callable[[n
     with inspecting(live):
         run(live)
     require_own_weights(live, run)
-    if changed := [name for name, value in checksums(live).items() if before.get(name, value) != value]:
-        raise UserError(f"The model changes {changed[0]} even in eval mode, so looking would change its training.")
+    if changed := written_since(before, live):
+        raise UserError(f"The model changes {changed} even in eval mode, so looking would change its training.")
     if served is not None and not ServedCopy.of(served) and runs_on(live, unwrapped(served), run):
         raise UserError(
             "The served module computes with the live model's weights, as a copy does whose `forward` had been "

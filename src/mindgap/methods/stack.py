@@ -32,10 +32,8 @@ class Stack(dict[str, Part]):
         for part in self.values():
             if (chosen := part.choose(batch)) is None:
                 continue
-            rows, count = (
-                torch.as_tensor(np.array(chosen) if isinstance(chosen, np.ndarray) else chosen),
-                len(part.context.train.labels),
-            )
+            rows = torch.as_tensor(np.array(chosen) if isinstance(chosen, np.ndarray) else chosen)
+            count = len(part.context.train.labels)
             whole = not rows.is_floating_point() and rows.dtype != torch.bool
             if rows.ndim != 1 or (len(rows) and not (whole and 0 <= rows.min() <= rows.max() < count)):
                 raise _misuse(part, "choose", f"has to return numbers of rows, from 0 to {count - 1}, and no mask")

@@ -75,6 +75,11 @@ def checksums(model: nn.Module) -> dict[str, float]:
     return {name: float(own.norm().nan_to_num()) for name, own in plain}
 
 
+def written_since(before: Mapping[str, float], model: nn.Module) -> str | None:
+    """The first weight that no longer has these `checksums`."""
+    return next((name for name, value in checksums(model).items() if before.get(name, value) != value), None)
+
+
 def has_own_modes(model: nn.Module) -> bool:
     """Whether `train()` or `eval()` may do more than set a flag."""
     kinds = {type(module) for module in model.modules()}

@@ -13,7 +13,7 @@ from torch import Tensor
 from mindgap.methods.parts import Probe, numbers_by_name
 from mindgap.methods.readouts import embed
 from mindgap.models.classifier import unit_length
-from mindgap.models.observing import checksums, observing
+from mindgap.models.observing import checksums, observing, written_since
 from mindgap.report.plots import probes as probe_figures
 from mindgap.store.record import Record
 from mindgap.support.errors import UserError
@@ -98,8 +98,8 @@ class PluginRecorder(Recorder):
             values = self.probe.measure(step)
         for weight, gradient in gradients:
             weight.grad = gradient
-        if changed := [name for name, value in checksums(model).items() if before.get(name, value) != value]:
-            raise UserError(f"{source} has changed {changed[0]}, and with that the run. Work on a copy of the model.")
+        if changed := written_since(before, model):
+            raise UserError(f"{source} has changed {changed}, and with that the run. Work on a copy of the model.")
         for name, value in numbers_by_name(values, source).items():
             self.note(step, name, value)
 
