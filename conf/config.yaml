@@ -28,6 +28,7 @@ batch_size: ???
 replay_size: ???
 memory_size: ???
 repeats: 1  # updates per incoming batch
+drop_last: null  # true leaves out a task's last short batch in one pass, as epochs always do
 augment: false  # random crop and flip
 mask_unseen: false  # leave classes of later tasks out of the loss and the prediction
 one_mean: false  # one mean loss over incoming and replayed rows, not the sum of two
@@ -49,7 +50,7 @@ benchmark:
 
 eval:
   every: 50
-  dense: 20  # also at each of this many steps after a switch
+  dense: 20  # also at each of this many steps after a switch, or at those of a list
   follow: null  # and for as long as an earlier task is falling; default: true, unless you set dense
   rows: null  # score only so many test rows of each task, the same in every run
   exact: true  # false lets the built-in MLP forecast the test rows whose answer is clear

@@ -40,7 +40,7 @@ ONLY_PARSED = {
     "train -sc install=bash",
 }
 # The papers' sweeps, the reports on them, and the two longest runs behind the results.
-SLOW = re.compile(r"(experiment=|multirun/)(thesis|aar_|de_lange)|benchmark=cifar100_online|-m .*probes=all")
+SLOW = re.compile(r"(experiment=|multirun/)(thesis|aar_|de_lange)|benchmark=cifar100_(online|survey)|-m .*probes=all")
 TINY_TIMM = "test_resnet"
 
 
@@ -61,7 +61,7 @@ def shrunk(command, arguments):
     benchmark, model = given.get("benchmark", ""), given.get("model", "")
     sizes = {"steps": 2, "batch_size": 8, "replay_size": 8, "memory_size": 40, "accelerator": "cpu"}
     sizes["logger"] = given.get("logger", "none")
-    if given.get("steps") == "0" or benchmark == "cifar100_online":
+    if given.get("steps") == "0" or benchmark in ("cifar100_online", "cifar100_survey"):
         del sizes["steps"]
     if "-m" in arguments:
         sizes |= {"seed": 0, "hydra.launcher.n_jobs": 1}

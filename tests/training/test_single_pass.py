@@ -53,6 +53,39 @@ def test_the_protocol():
     assert Timeline([225] * 20).looks(settings.eval.every, settings.eval.dense) == list(range(3, 4501, 3))
 
 
+def test_the_surveys_protocol():
+    settings = Composer().request(["benchmark=cifar100_survey", "eval.every=30", "eval.dense=[3,6,9,12,15]"]).settings
+    assert settings.steps_per_task([2375] * 20) == [711] * 20
+    assert (settings.batch_size, settings.replay_size, settings.memory_size) == (10, 10, 2000)
+    assert (settings.choices["memory"], settings.benchmark.shuffle_classes) == ("balanced", True)
+    assert (settings.model["mean"], settings.model["std"]) == ([0.5071, 0.4865, 0.4409], [0.2673, 0.2564, 0.2762])
+    looks = Timeline([711] * 2).looks(settings.eval.every, settings.eval.dense)
+    assert looks == sorted({*range(30, 1422, 30), 711, 714, 717, 720, 723, 726, 1422})
+
+
+def test_a_dropped_batch_is_neither_trained_on_nor_stored(images):
+    typed = [own for own in ONLINE if not own.startswith("memory_size")]
+    request = Composer().request(Finished.small(*typed, "strategy=er", "drop_last=true", "memory_size=200"))
+    strategy, data = assemble(Planner().plan(request))
+    batches = [strategy.stream(data.context, step)[0] for step in range(0, data.timeline.total, 3)]
+    assert list(map(len, batches)) == [12] * 10  # of 64 rows a task
+    assert len(set(np.concatenate(batches))) == 120
+    assert set(data.context.memory.rows(30)) == set(np.concatenate(batches))
+
+
+@pytest.mark.parametrize(
+    ("typed", "cause"),
+    [
+        (["steps=one_pass", "drop_last=true", "batch_size=65"], "64 rows make no batch of 65"),
+        (["steps=5", "drop_last=false"], "only steps=one_pass"),
+        (["eval.dense=[0,3]"], "a list of steps"),
+    ],
+)
+def test_batches_and_looks_that_cannot_be_are_refused(images, refusal, typed, cause):
+    rest = [own for own in ONLINE if not own.startswith(("batch_size", "steps"))]
+    assert cause in refusal("train", *rest, *typed, "logger=none")
+
+
 @given(st.lists(st.integers(1, 30), min_size=1, max_size=3), st.integers(1, 12), st.integers(1, 3))
 def test_each_row_arrives_once_and_is_stored_after_its_repeats(counts, size, repeats):
     settings = protocol().model_copy(update={"batch_size": size, "repeats": repeats})

@@ -64,6 +64,7 @@ Steps = Annotated[
     Whole | list[Whole] | Literal["one_pass"],
     must_be("a whole number, a list of them with any 0 first, or one_pass", _zeros_lead),
 ]
+Dense = Annotated[Whole | list[Count], must_be("a whole number ≥ 0, or a list of steps such as [3,6,9]")]
 Halves = Annotated[list[NotNegative], must_be("two numbers ≥ 0, such as [0.3,0.7]", lambda v: len(v) == 2 and any(v))]
 Duration = Annotated[float | str, must_be("seconds, or a time such as 90min or 2:30:00", lambda v: in_seconds(v) > 0)]
 Text = Annotated[str | int, must_be("a name")]
@@ -85,7 +86,7 @@ class Benchmark(_Section):
 
 class Eval(_Section):
     every: Count
-    dense: Whole
+    dense: Dense
     follow: Flag
     exact: Flag
     rows: Count | None = None
@@ -143,6 +144,7 @@ class Settings(_Section):
     replay_size: Whole
     memory_size: Whole
     repeats: Count
+    drop_last: Flag | None = None
     augment: Flag
     mask_unseen: Flag
     one_mean: Flag = False
@@ -192,7 +194,10 @@ class Settings(_Section):
     def steps_per_task(self, rows: Sequence[int]) -> list[int]:
         """For tasks with these numbers of training rows."""
         if isinstance(self.steps, str):
-            return [math.ceil(count / self.batch_size) * self.repeats for count in rows]
+            if self.drop_last and min(rows) < self.batch_size:
+                raise UserError(f"drop_last=true: a task's {min(rows)} rows make no batch of {self.batch_size}.")
+            batches = math.floor if self.drop_last else math.ceil
+            return [batches(count / self.batch_size) * self.repeats for count in rows]
         if isinstance(self.steps, int):
             return [self.steps] * len(rows)
         _check_steps_for(len(rows), self.steps)
@@ -279,6 +284,8 @@ def _check_together(settings: Settings) -> None:
             raise UserError(f"{key}: has no use without init.")
     if settings.loss_weights and settings.one_mean:
         raise UserError("loss_weights: one_mean=true leaves the loss no halves to weigh. Add one_mean=false.")
+    if settings.drop_last is False and settings.steps != "one_pass":
+        raise UserError("drop_last=false: only steps=one_pass can train on a task's last short batch.")
     benchmark = settings.benchmark
     count = len(benchmark.angles) if benchmark.cut == "rotation" else benchmark.task_count
     if count is not None and not benchmark.order:

@@ -42,8 +42,9 @@ class Timeline:
         task, done, length = self.before(step - 1)
         return Position(task, done + 1, length)
 
-    def looks(self, every: int, dense: int) -> list[int]:
-        """Steps to evaluate at: every k-th, the first `dense` after each switch, and each task's last."""
-        after_switch = (end + offset for end in self.switches for offset in range(1, dense + 1))
+    def looks(self, every: int, dense: int | Sequence[int]) -> list[int]:
+        """Steps to evaluate at: every k-th, each task's last, and after a switch the first `dense` or those listed."""
+        offsets = range(1, dense + 1) if isinstance(dense, int) else dense
+        after_switch = (end + offset for end in self.switches for offset in offsets)
         steps = {*range(every, self.total, every), *after_switch, *self.ends}
         return sorted(step for step in steps if step <= self.total)

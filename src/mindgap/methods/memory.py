@@ -25,7 +25,7 @@ class Order:
     bounds: list[int]  # task k holds rows bounds[k - 1] to bounds[k]
     batch_size: int
     repeats: int = 1  # updates per incoming batch
-    one_pass: bool = False  # every row arrives, so a task's last batch may be short
+    one_pass: bool = False  # rows arrive once, and a task's last batch may be short
 
     def batch(self, position: Position, first_row: int, size: int) -> np.ndarray:
         """`size` rows from `first_row` to the end of the current task, in shuffled epochs."""
