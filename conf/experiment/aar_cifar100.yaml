@@ -6,12 +6,11 @@ sweep:
   baseline: ncm
   variants:
     - strategy=ncm
-    - strategy=aar s_min=5 s_max=10  # these scales had the best wc_acc in aar_cifar_scales
     - strategy=angular scale=5
-    - strategy=steady
-    - strategy=ace
-precision: bf16-mixed  # on a CPU without native bf16, add precision=32-true
+    - strategy=aar s_min=5 s_max=10  # the scales come from aar_cifar_scales
 eval:
+  every: 1250
+  dense: 12
   follow: false  # every run is looked at on the same steps
 hydra:
   sweeper:
