@@ -22,6 +22,7 @@ BASELINES = {
     "aar_cifar_scales": "ncm",
     "aar_cifar100": "ncm",
     "cifar100_online": "er",
+    "cifar100_survey": "er",
     "de_lange": "er",
     "steady": "joint",
     "steady_ablation": "steady lr=1",

@@ -49,3 +49,36 @@ def test_three_steps(layout):
         optimizer.step()
     assert torch.allclose(layer.weight, weight, atol=1e-4)
     assert torch.allclose(layer.bias, bias, atol=1e-6)
+
+
+def test_a_batchs_gradient_of_low_rank_and_a_real_size():
+    torch.manual_seed(0)
+    matrix = torch.randn(160, 20) @ torch.randn(20, 1440) + 1e-3 * torch.randn(160, 1440)
+    assert torch.allclose(orthogonalized(matrix), by_svd(matrix), atol=1e-4)
+
+
+def test_the_row_of_a_class_still_to_come_does_not_decay():
+    torch.manual_seed(0)
+    head = torch.nn.Linear(6, 4, bias=False)
+    optimizer, before = Muon(head.parameters(), lr=1, weight_decay=1), head.weight.detach().clone()
+    for _ in range(20):
+        optimizer.zero_grad()
+        head(torch.randn(5, 6))[:, :3].square().sum().backward()
+        optimizer.step()
+    assert torch.equal(head.weight[3], before[3])
+    assert not torch.isclose(head.weight[:3], before[:3]).any()
+
+
+def test_spread_steps_lie_a_tenth_of_the_way_from_the_plain_ones_average():
+    torch.manual_seed(0)
+    plain = [torch.randn(4, 6), torch.randn(4)]
+    spread, average = ([own.clone() for own in plain] for _ in range(2))
+    optimizers = Muon(plain, weight_decay=0), Muon(spread, weight_decay=0, spread=4)
+    for _ in range(9):
+        for one, other in zip(plain, spread, strict=True):
+            one.grad = other.grad = torch.randn_like(one)
+        for optimizer in optimizers:
+            optimizer.step()
+        average = [0.75 * old + 0.25 * new for old, new in zip(average, plain, strict=True)]
+    for found, mean, latest in zip(spread, average, plain, strict=True):
+        assert torch.allclose(found, 0.9 * mean + 0.1 * latest, atol=1e-5)

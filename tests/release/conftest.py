@@ -11,10 +11,11 @@ from format2_cases import write_more_inputs
 def unpacked(request, tmp_path_factory):
     """What the release of the module's `FORMAT` left, and the inputs that it was given."""
     root = tmp_path_factory.mktemp("release")
-    with tarfile.open(Path(__file__).with_name(f"format{request.module.FORMAT}.tar.xz")) as archive:
-        for member in (member for member in archive if member.isfile()):
-            (root / member.name).parent.mkdir(parents=True, exist_ok=True)
-            (root / member.name).write_bytes(archive.extractfile(member).read())
+    for path in Path(__file__).parent.glob(f"format{request.module.FORMAT}*.tar.xz"):
+        with tarfile.open(path) as archive:
+            for member in (member for member in archive if member.isfile()):
+                (root / member.name).parent.mkdir(parents=True, exist_ok=True)
+                (root / member.name).write_bytes(archive.extractfile(member).read())
     write_more_inputs(root)
     return root
 

@@ -36,6 +36,7 @@ STOPPED = {
     "stopped_trained": FROM_VECTORS,
     "stopped_with_sgd": f"{FROM_VECTORS} lr=0.05",
 }
+SINGLE_PASS = f"{IMAGES} model=resnet18 model.width=1 strategy=steady steps=one_pass repeats=4"
 STOPPED_UPDATE = "runs/vectors later.npz steps=20"
 UNNAMED = {"finished": f"{MLP} strategy=lpr lr=0.3", "stopped": f"{MLP} strategy=aar benchmark=split_mnist lr=0.01"}
 SWEEP = f"-m {MLP} strategy=joint,steady seed=0,1 hydra.launcher.n_jobs=1 hydra.sweep.dir=sweep"

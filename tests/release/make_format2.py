@@ -1,4 +1,4 @@
-"""Makes `format2.tar.xz` with the second release: `PYTHONPATH=CHECKOUT_OF_956f5bc/src python make_format2.py`."""
+"""Makes `format2*.tar.xz` with the second release: `PYTHONPATH=CHECKOUT_OF_956f5bc/src python make_format2.py`."""
 
 import json
 import os
@@ -87,3 +87,7 @@ with tempfile.TemporaryDirectory() as scratch:
     with tarfile.open(ARCHIVE, "w:xz") as archive:
         for name in ("runs", "outputs", "sweep", "watched", "exports", "stabilizer.pt", "expected.json"):
             archive.add(name, filter=anonymous)
+    stop_in_task_two(f"train {cases.SINGLE_PASS} hydra.run.dir=single_pass")
+    (path := Path("single_pass/run.json")).write_text(path.read_text().replace(os.path.realpath(scratch), "/moved"))
+    with tarfile.open(ARCHIVE.with_name("format2_single_pass.tar.xz"), "w:xz") as archive:
+        archive.add("single_pass", filter=anonymous)

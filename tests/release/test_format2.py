@@ -49,6 +49,13 @@ def test_a_stopped_run_goes_on_with_its_own_settings(name, expected, capsys):
     assert_outcome(f"runs/{name}", expected["outcomes"][name], resnet=False)
 
 
+def test_a_stopped_single_pass_goes_on_with_the_recipe_that_it_had(capsys):
+    train(cases.SINGLE_PASS, "single_pass")
+    assert "Resuming from step" in capsys.readouterr().err
+    config = json.loads(Path("single_pass/summary.json").read_text())["config"]
+    assert (config["choices"]["loss"], config["parts"], config["optimizer"]["spread"]) == ("balanced", {}, None)
+
+
 def test_it_keeps_them_when_it_is_stopped_again(expected, monkeypatch):
     line, observe = (
         f"train {cases.STOPPED['stopped_with_sgd']} hydra.run.dir=runs/stopped_with_sgd",

@@ -135,6 +135,43 @@ def test_a_run_is_the_plain_loop(images, train):
     assert tables["runs"]["final_test_acc"].tolist() == tables["summary"]["final_test_acc"].tolist() == finals
 
 
+def test_steadys_losses_are_those_of_a_plain_loop(images, train):
+    typed = [*(own for own in ONLINE if own != "model.width=4"), "model=mlp"]  # so narrow a ResNet amplifies rounding
+    typed += ["strategy=steady", "recipe=single_pass", "optimizer=sgd"]
+    typed += ["parts.teacher.decay=0.8", "parts.teacher.strength=3"]
+    run = train(*typed, "lr=0.01", "readouts=[head]")
+    strategy, data = assemble(Planner().plan(Composer().request(Finished.small(*typed))))
+    live, teacher = strategy.model, copy.deepcopy(strategy.model).eval()
+    optimizer, states = torch.optim.SGD(live.parameters(), lr=0.01), []
+    for step in range(36):
+        batch, classes = data.batch(strategy.stream, step), 2 + 2 * (step // 18)
+        logits = 10 * live(batch.inputs)[:, :classes]
+        stored = data.train.labels.numpy()[data.context.memory.rows(step)]
+        expected = np.bincount(batch.labels[~batch.replayed], minlength=classes) + 0.01
+        expected += 6 * np.bincount(stored, minlength=classes) / max(1, len(stored))
+        loss = F.cross_entropy(logits + torch.tensor(expected).log(), batch.labels)
+        states.append({key: own.clone() for key, own in live.state_dict().items() if own.is_floating_point()})
+        shares = 0.8 ** np.arange(step, -1, -1)
+        means = {
+            key: sum(s * own[key] for s, own in zip(shares / shares.sum(), states, strict=True)) for key in states[0]
+        }
+        teacher.load_state_dict(means, strict=False)
+        if step >= 3:
+            taught = (5 * teacher(batch.inputs[-6:])[:, :classes]).softmax(dim=1).detach()
+            loss = loss + 3 * 4 * (taught * (taught.log() - (logits[-6:] / 2).log_softmax(dim=1))).sum() / 6
+        optimizer.zero_grad()
+        loss.backward()
+        optimizer.step()
+    assert torch.allclose(run.weights["head.weight"], live.head.weight, atol=1e-5)
+
+
+@pytest.mark.parametrize(("benchmark", "spread", "decay"), [("online", 30, 0.99), ("survey", 100, 0.997)])
+def test_steady_looks_back_over_as_many_rows_in_either_protocol(benchmark, spread, decay):
+    settings = Composer().request([f"benchmark=cifar100_{benchmark}", "strategy=steady"]).settings
+    assert (settings.optimizer["spread"], settings.parts["teacher"]["decay"]) == (spread, decay)
+    assert settings.batch_size / (1 - settings.average_decay) == pytest.approx(2000, rel=0.1)
+
+
 def test_the_served_model_is_scored_on_the_test_rows_only_on_request(images, train):
     shown, hidden = (train(*ONLINE, "strategy=steady", f"eval.final_test={asked}") for asked in (True, False))
     answers = mindgap.load(shown.folder)(torch.from_numpy(images["x_test"]) / 255).argmax(dim=1).numpy()

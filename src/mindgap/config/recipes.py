@@ -27,6 +27,7 @@ def recipe_cases(config: Config, chosen: Collection[str], init_head: str | None,
         "same_classes": same_classes,
         # A loaded model keeps the kind of head that it has.
         "cosine_head": init_head == "cosine" if config.get("init") else cut in ("class", "auto"),
+        "small_batches": isinstance(size := config.get("batch_size"), int) and size < 20,
         "mlp": model == "mlp",
         "mlp_same_classes_sgd": model == "mlp" and same_classes and optimizer == "sgd",
         "adam": adam,

@@ -37,6 +37,9 @@ class Examples:
         """They count from 1."""
         return np.searchsorted(self.bounds, rows, side="right")
 
+    def labels_of(self, rows: np.ndarray) -> Tensor:
+        return self.labels[_sent(rows, self.labels.device)]
+
     def names(self) -> list[str]:
         """Each row's path within its data, or its number there."""
         return [str(row) if self._names is None else self._names[row] for row in self._source_rows]

@@ -107,6 +107,22 @@ class BalancedLoss(AngularLoss):
         return super().logits(outputs, labels, replayed, progress) + counts.log()
 
 
+class AdjustedLoss(AngularLoss):
+    """As `BalancedLoss`, but the replayed half counts as the memory's classes lead one to expect.
+
+    Where a batch has far fewer rows than there are classes, its own counts understate the lean to the incoming ones."""
+
+    def setup(self, context: Context) -> None:
+        self.context = context
+
+    def on_batch(self, outputs: Tensor, batch: Batch) -> Tensor:
+        stored = self.context.train.labels_of(self.context.memory.rows(batch.step))
+        incoming = (F.one_hot(batch.labels, outputs.shape[1]) * ~batch.replayed[:, None]).sum(dim=0)
+        shares = torch.zeros_like(incoming).index_add_(0, stored, torch.ones_like(stored)) / max(1, len(stored))
+        expected = incoming + batch.replayed.sum() * shares + 0.01  # which keeps a class with no row in play
+        return super().on_batch(outputs + expected.log() / self.s_min, batch)
+
+
 def logit_scale(loss: Loss) -> float:
     """What makes logits of the head's outputs, outside training."""
     return loss.s_min if isinstance(loss, AARLoss) else 1.0

@@ -171,6 +171,8 @@ def _fault(run: Stored) -> str | None:
         return "Version 0.1 could get this narrow ResNet's gradients wrong."
     if config.get("precision") == "16-mixed":
         return "Before version 0.3, a step whose gradient overflowed in 16-mixed was skipped."
+    if config["choices"]["optimizer"] == "muon" and config.get("mask_unseen"):
+        return "Before version 0.3, Muon's weight decay shrank the head's rows of classes that were still to come."
     return None
 
 
@@ -182,7 +184,10 @@ def _recipe_then(run: Stored) -> Stored:
     if "precondition=none" not in presets:
         return {"recipe": "scratch"}
     recipe = "trained" if presets & {"protect=all", "average_decay=auto", "loss=ce"} else "single_pass"
-    return {"recipe": recipe, "optimizer": choices["optimizer"], "loss": choices["loss"], "lr": run["config"]["lr"]}
+    then = {"recipe": recipe, "optimizer": choices["optimizer"], "loss": choices["loss"], "lr": run["config"]["lr"]}
+    if recipe == "single_pass":
+        then |= {"parts": "none", "optimizer.spread": None, "average_decay": run["config"].get("average_decay")}
+    return then
 
 
 def _add_metrics(run: Stored, history: Callable[[Stored], list[Row]]) -> None:

@@ -1,0 +1,5 @@
+# @package _global_
+scale: 10
+loss:
+  _target_: mindgap.methods.losses.AdjustedLoss
+  scale: ${scale}
