@@ -21,7 +21,8 @@ def orthogonalized(matrix: Tensor) -> Tensor:
     linear, cubic, quintic = POLYNOMIAL
     rows = (matrix / matrix.norm().clamp(min=1e-30))[None]
     # Each iteration multiplies the rows by a polynomial in their Gram matrix, so it can run on that small one alone.
-    gram, factors = product(rows, rows.mT), []
+    gram = product(rows, rows.mT)
+    factors: list[Tensor] = []
     for _ in range(ITERATIONS):
         gram = product(product(factors[-1], gram), factors[-1]) if factors else gram
         factors.append(product(gram, gram).mul_(quintic).add_(gram, alpha=cubic))
