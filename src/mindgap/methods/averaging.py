@@ -29,6 +29,11 @@ def debiased_share(decay: float, updates: int) -> float:
     return (1 - decay) / (1 - decay**updates)
 
 
+def latest_share(decay: float, updates: int, knew_something: bool) -> float:
+    """That of the `updates`-th update. The starting weights count only if they knew something."""
+    return 1 - decay if knew_something else debiased_share(decay, updates)
+
+
 def start_average(live: Model, *, shared: bool = False) -> Model:
     """A copy that takes no gradients. It shares the frozen weights, so under LoRA it costs next to nothing.
 

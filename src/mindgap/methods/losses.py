@@ -15,6 +15,12 @@ def sum_of_means(losses: Tensor, replayed: Tensor) -> Tensor:
     return (losses / torch.where(replayed, replayed.sum(), (~replayed).sum())).sum()
 
 
+def softened_divergence(own: Tensor, taught: Tensor, temperature: float) -> Tensor:
+    """The mean over rows of KL(taught ‖ own), for logits at that temperature."""
+    now, then = ((logits / temperature).log_softmax(dim=1) for logits in (own, taught))
+    return F.kl_div(now, then, reduction="batchmean", log_target=True)
+
+
 class Loss(Component):
     """Cross-entropy, and the base class of all losses. `head` names the head it needs: `linear` or `cosine`."""
 

@@ -1,10 +1,10 @@
 """Distillation from the network's own average (Tarvainen and Valpola 2017; Michel et al. 2024)."""
 
-import torch.nn.functional as F
 from torch import Tensor
 
-from mindgap.methods.averaging import debiased_share, start_average, tensors_of, update_average
+from mindgap.methods.averaging import latest_share, start_average, tensors_of, update_average
 from mindgap.methods.context import Batch
+from mindgap.methods.losses import softened_divergence
 from mindgap.methods.parts import Part
 
 
@@ -20,14 +20,10 @@ class MeanTeacher(Part):
         self.teacher = start_average(self.model).eval()
 
     def loss(self, outputs: Tensor, batch: Batch) -> Tensor | None:
-        knows_something = self.context.order.timeline.known > 0
-        share = 1 - self.decay if knows_something else debiased_share(self.decay, batch.step + 1)
+        share = latest_share(self.decay, batch.step + 1, self.context.order.timeline.known > 0)
         update_average(tensors_of(self.teacher), self.model, share)
         first = len(batch.incoming.rows)
         if first == len(batch.rows):
             return None
-        taught, own = (
-            (self.logits(scores) / self.temperature).log_softmax(dim=1)
-            for scores in (self.teacher(batch.inputs[first:]), outputs[first:])
-        )
-        return self.strength * self.temperature**2 * F.kl_div(own, taught, reduction="batchmean", log_target=True)
+        own, taught = self.logits(outputs[first:]), self.logits(self.teacher(batch.inputs[first:]))
+        return self.strength * self.temperature**2 * softened_divergence(own, taught, self.temperature)

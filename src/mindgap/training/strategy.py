@@ -10,7 +10,7 @@ from lightning.pytorch import LightningModule
 from torch import Tensor
 
 from mindgap.config.settings import check_value
-from mindgap.methods.averaging import debiased_share, decay_for, start_average, tensors_of, update_average
+from mindgap.methods.averaging import decay_for, latest_share, start_average, tensors_of, update_average
 from mindgap.methods.context import Batch, Context, GradientTransform
 from mindgap.methods.losses import Loss
 from mindgap.methods.parts import Part, follow_memory
@@ -181,11 +181,11 @@ class Strategy(LightningModule):
             group["lr"] = rate  # for the record of the latest update
 
     def _share_in_average(self, batch: Batch) -> float:
-        """That of the update just made. The starting weights count only if they know something."""
+        """That of the update just made."""
         decay, knows_something = self.average_decay, self.context.order.timeline.known > 0
         if isinstance(decay, str):
             decay, knows_something = decay_for(batch.position.length), batch.position.task > 1
-        return 1 - decay if knows_something else debiased_share(decay, self.step)
+        return latest_share(decay, self.step, knows_something)
 
     def _backward_with_scaler(self, scaler: torch.amp.GradScaler, loss: Tensor, step: int) -> None:
         """Leaves finite, unscaled gradients, so the step must bypass Lightning, which would unscale them again.

@@ -2,10 +2,10 @@
 
 import copy
 
-import torch.nn.functional as F
 from torch import Tensor, nn
 
 from mindgap.methods.context import Batch
+from mindgap.methods.losses import softened_divergence
 from mindgap.methods.parts import Part
 
 
@@ -31,7 +31,7 @@ class LwF(Part):
             return None
         incoming = batch.incoming
         then, now = (
-            (self.logits(own)[:, self.earlier.to(own.device)] / self.temperature).log_softmax(dim=1)
+            self.logits(own)[:, self.earlier.to(own.device)]
             for own in (self.teacher(incoming.inputs), outputs[: len(incoming.rows)])
         )
-        return self.strength * F.kl_div(now, then, reduction="batchmean", log_target=True)
+        return self.strength * softened_divergence(now, then, self.temperature)
