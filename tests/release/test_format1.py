@@ -30,10 +30,15 @@ def follow_the_changelog():
     file.write_text(text.replace("mindgap.parts.", "mindgap.methods.").replace("mindgap.core.", "mindgap.methods."))
 
 
+def upgraded(line):
+    """The changelog's step for `steady` with the MLP."""
+    return line + " parts=none" * ("strategy=steady benchmark=split_mnist" in line)
+
+
 # Each strategy has a curve in the quick suite.
 @pytest.mark.parametrize("name", [pytest.param(n, marks=[pytest.mark.slow] * ("rotated" in n)) for n in CURVES])
 def test_curves(name, expected):
-    train(CURVES[name], "new")
+    train(upgraded(CURVES[name]), "new")
     assert_outcome("new", expected["outcomes"][name], "resnet" in CURVES[name])
 
 
@@ -56,7 +61,7 @@ def test_a_finished_run_is_reused_untouched(name, capsys):
         skip_unless_same_torchvision()
     follow_the_changelog()
     before = contents(f"runs/{name}")
-    train(FINISHED[name], f"runs/{name}")
+    train(upgraded(FINISHED[name]), f"runs/{name}")
     assert "already made" in capsys.readouterr().err
     assert contents(f"runs/{name}") == before
 

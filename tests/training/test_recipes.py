@@ -58,6 +58,14 @@ def test_no_setting_of_a_method_changes_the_recipe(typed):
     assert (settings.choices["optimizer"], settings.protect["rank"], settings.average_decay) == ("adamw", 64, "auto")
 
 
+@pytest.mark.parametrize(
+    ("typed", "parts"),
+    [("split_mnist", ["teacher"]), ("split_mnist parts=none", []), ("rotated_mnist", []), ("cifar100", [])],
+)
+def test_the_mlp_gets_a_teacher_where_tasks_add_classes(typed, parts):
+    assert list(Composer().request(f"strategy=steady benchmark={typed}".split()).settings.parts) == parts
+
+
 def test_a_recipe_can_be_named():
     scratch = Composer().request([*PRETRAINED, "recipe=scratch"]).settings
     assert (scratch.protect, scratch.choices["precondition"], scratch.lr) == ({}, "lpr_adaptive", 0.03)

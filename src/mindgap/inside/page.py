@@ -38,7 +38,7 @@ def _finite(values: dict[str, float]) -> dict[str, float | None]:
 def _page(findings: Findings, title: str) -> Page:
     path = (
         f"Left: along the path that training took. Right: along the straight line between its two ends. Both are on "
-        f"{findings.layers.rows} test rows of the earlier task, and on the same scales."
+        f"{findings.layers.rows} held-out rows of the earlier task, and on the same scales."
     )
     gradients = (
         "Of each update, before any preconditioner or optimizer. Incoming rows are the new task's; the rest comes "

@@ -179,10 +179,10 @@ def _fault(run: Stored) -> str | None:
 def _recipe_then(run: Stored) -> Stored:
     """Up to format 2, a user's `omega`, `lr` or optimizer could change `steady`'s recipe. Format 1 had only one."""
     if run["strategy"] != "steady":
-        return {}
+        return {"parts": "none"} if run["strategy"] == "steady_classic" else {}
     presets, choices = set(run.get("presets", ())), run["config"]["choices"]
     if "precondition=none" not in presets:
-        return {"recipe": "scratch"}
+        return {"recipe": "scratch", "parts": "none"}
     recipe = "trained" if presets & {"protect=all", "average_decay=auto", "loss=ce"} else "single_pass"
     then = {"recipe": recipe, "optimizer": choices["optimizer"], "loss": choices["loss"], "lr": run["config"]["lr"]}
     if recipe == "single_pass":
