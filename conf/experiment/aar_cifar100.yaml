@@ -7,7 +7,7 @@ sweep:
   variants:
     - strategy=ncm
     - strategy=angular scale=5
-    - strategy=aar s_min=5 s_max=10  # the scales come from aar_cifar_scales
+    - strategy=aar s_min=2 s_max=5  # the scales come from aar_cifar_scales
 eval:
   every: 1250
   dense: 12

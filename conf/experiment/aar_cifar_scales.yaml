@@ -8,6 +8,7 @@ sweep:
     - strategy=aar s_min=10 s_max=20
     - strategy=angular scale=5
     - strategy=aar s_min=5 s_max=10
+    - strategy=aar s_min=2 s_max=5
     - strategy=ncm  # for comparison
 tasks: 3
 precision: bf16-mixed  # on a CPU without native bf16, add precision=32-true

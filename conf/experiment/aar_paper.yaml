@@ -4,6 +4,11 @@
 sweep:
   name: aar_paper
   baseline: ncm
+  variants:
+    - strategy=ncm
+    - strategy=ace
+    - strategy=angular scale=5
+    - strategy=aar s_min=2 s_max=5  # the scales come from aar_cifar_scales
 data:
   allow_sample: false
 eval:
@@ -13,4 +18,3 @@ hydra:
     params:
       benchmark: cifar100,mini_imagenet,clrs
       seed: range(3)
-      strategy: ncm,ace,angular,aar
