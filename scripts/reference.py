@@ -17,8 +17,6 @@ from mindgap.report.write import write_report
 ROOT = Path(__file__).resolve().parents[1]
 BASELINES = {
     "thesis": "joint",
-    "aar_small": "ncm",
-    "aar_scales": "angular scale=10",
     "aar_cifar_scales": "ncm",
     "aar_cifar100": "ncm",
     "cifar100_online": "er",

@@ -68,8 +68,7 @@ def shrunk(command, arguments):
     if command != "update" and benchmark != "folder":
         sizes["tasks"] = 2
         if not model:
-            on_cifar = "cifar" in benchmark or (not benchmark and given.get("experiment") == "aar_small")
-            sizes |= {"model.width": 4} if on_cifar else {"model.hidden": "[8,8]"}
+            sizes |= {"model.width": 4} if "cifar" in benchmark else {"model.hidden": "[8,8]"}
     if model:
         sizes |= {"model.pretrained": "false", "model.input_size": 32}
     if model.startswith("timm/"):

@@ -12,9 +12,9 @@ from mindgap.report.runs import find_runs
 
 REFERENCE = ROOT / "multirun" / "reference"
 METRICS = ["final_acc", "stability_gap", "worst_drop", "wc_acc"]
-BASELINES = {"aar_scales": "angular scale=10", "steady_ablation": "steady lr=1"}
+BASELINES = {"steady_ablation": "steady lr=1"}
 SWEEPS = sorted(path.name for path in REFERENCE.iterdir() if path.is_dir())
-QUICK = ("aar_small", "steady")
+QUICK = ("aar_cifar100", "steady")
 
 
 def test_size():
