@@ -6,7 +6,6 @@ os.environ["ORT_DISABLE_TELEMETRY"] = "1"
 os.environ["OMP_NUM_THREADS"] = "1"  # the same here and in child processes, so that their results agree to the bit
 
 import gc
-from importlib import import_module
 from pathlib import Path
 
 import pytest
@@ -52,11 +51,15 @@ def _isolated(tmp_path, monkeypatch, digits):
 @pytest.fixture
 def no_figures(monkeypatch):
     """Drawing takes longer than a small run."""
-    for module in ("report.write", "report.plots.probes"):  # before the patches, so that they keep the real `save`
-        import_module(f"mindgap.{module}")
+    from mindgap.report.plots.style import save
+
+    def save_if_drawn(figure, *paths, **options):  # a module that is first imported under the patch keeps it for good
+        if figure is not None:
+            save(figure, *paths, **options)
+
     monkeypatch.setattr("mindgap.report.plots.accuracy_figure", lambda *_: None)
     monkeypatch.setattr("mindgap.report.plots.measures_figure", lambda *_: None)
-    monkeypatch.setattr("mindgap.report.plots.save", lambda *_, **__: None)
+    monkeypatch.setattr("mindgap.report.plots.save", save_if_drawn)
     monkeypatch.setattr("mindgap.report.write.figures", lambda _: [])
 
 
