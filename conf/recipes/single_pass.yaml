@@ -3,13 +3,14 @@
 always:
   - stream=replay
   - optimizer=muon
-  - optimizer.spread=30
-  - parts=[teacher]
   - precondition=none
   - schedule=constant
-  - average_decay=0.985
-small_batches:  # the same spans, counted in rows
+  - average_decay=0.99
+cosine_head: [loss=balanced]
+# These steady the live network. With larger batches they cost the served one accuracy.
+small_batches:
   - optimizer.spread=100
+  - parts=[teacher]
   - parts.teacher.decay=0.997
   - average_decay=0.995
-cosine_head: [loss=adjusted]
+small_batches_cosine_head: [loss=adjusted]

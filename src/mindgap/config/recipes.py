@@ -22,12 +22,15 @@ def recipe_cases(config: Config, chosen: Collection[str], init_head: str | None,
     cut, model, optimizer = config["benchmark"].get("cut"), config["choices"]["model"], config["choices"]["optimizer"]
     same_classes = cut in ("rotation", "permutation", "random")
     adam = optimizer in ("adam", "adamw") or not {"optimizer", "optimizer._target_", "optimizer.momentum"} & {*chosen}
+    # A loaded model keeps the kind of head that it has.
+    cosine_head = init_head == "cosine" if config.get("init") else cut in ("class", "auto")
+    small_batches = isinstance(size := config.get("batch_size"), int) and size < 20
     return {
         "always": True,
         "same_classes": same_classes,
-        # A loaded model keeps the kind of head that it has.
-        "cosine_head": init_head == "cosine" if config.get("init") else cut in ("class", "auto"),
-        "small_batches": isinstance(size := config.get("batch_size"), int) and size < 20,
+        "cosine_head": cosine_head,
+        "small_batches": small_batches,
+        "small_batches_cosine_head": small_batches and cosine_head,
         "mlp": model == "mlp",
         "mlp_new_classes": model == "mlp" and cut == "class",
         "mlp_same_classes_sgd": model == "mlp" and same_classes and optimizer == "sgd",
