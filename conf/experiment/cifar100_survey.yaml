@@ -9,7 +9,7 @@ sweep:
     - strategy=steady seed=1
     - strategy=derpp lr=0.0135 parts.derpp.alpha=0 parts.derpp.beta=1.74 readouts=[head,ema] average_decay=0.997 seed=0
     # Its authors refresh every 30 updates, which takes over four hours of one core.
-    - strategy=lpr_online refresh=90 readouts=[head,ema] average_decay=0.997 seed=0
+    - strategy=lpr_online refresh=150 readouts=[head,ema] average_decay=0.997 seed=0
 eval:
   every: 30  # every tenth incoming batch
   dense: [3, 6, 9, 12, 15]  # and the first five after a switch
