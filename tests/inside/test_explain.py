@@ -98,15 +98,18 @@ def test_a_dip_between_the_runs_looks_is_found_and_a_projection_counts(train):
 @pytest.mark.parametrize(
     ("accuracy", "on_the_line", "kind"),
     [
-        ((90, 89.5, 90), 90, "no gap"),
-        ((90, 20, 50), 70, "conflict"),
-        ((90, 20, 85), 80, "detour"),
-        ((90, 20, 85), 40, "barrier"),
+        ((90, 89.5, 90), (90, 90), "no gap"),
+        ((90, 20, 50), (90, 70), "conflict"),
+        ((90, 20, 85), (90, 80), "detour"),
+        ((90, 20, 85), (60, 80), "detour"),
+        ((90, 20, 85), (50, 80), "new classes"),
+        ((90, 20, 85), (90, 40), "barrier"),
     ],
 )
 def test_the_kinds_of_gap(accuracy, on_the_line, kind):
-    line = {share: Standing(0, own, 0, 0) for share, own in enumerate((accuracy[0], on_the_line, accuracy[2]))}
-    assert Findings(None, "head", [], accuracy, [], None, {}, {}, line, 0).kind == kind
+    line = {share: Standing(0, own, 0, 0) for share, own in enumerate((*on_the_line, accuracy[2]))}
+    path = {step: Standing(0, own, 0, 0) for step, own in enumerate(accuracy)}
+    assert Findings(None, "head", [], accuracy, [], None, {}, path, line, 0).kind == kind
 
 
 @pytest.mark.usefixtures("no_pictures")

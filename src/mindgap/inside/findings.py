@@ -13,7 +13,7 @@ from mindgap.metrics.accuracy import RECOVERED_WITHIN
 
 SHARES = np.linspace(0, 1, 11).tolist()  # of the straight line
 NOTHING_ELSE = 1e-4  # of the incoming gradient's norm: what is left of it by rounding
-Kind = Literal["no gap", "detour", "barrier", "conflict"]
+Kind = Literal["no gap", "detour", "barrier", "conflict", "new classes"]
 
 
 @dataclass(frozen=True)
@@ -70,12 +70,14 @@ class Findings:
 
     @property
     def kind(self) -> Kind:
-        """By whether half of the fall lasts; and if not, by whether the line has half of the part that passes."""
+        """By whether half of the fall lasts, half needs no update, or the line has half of the part that passes."""
         before, lowest, end = self.accuracy
         if before - lowest <= RECOVERED_WITHIN:
             return "no gap"
         if before - end >= (before - lowest) / 2:
             return "conflict"
+        if self.path[min(self.path)].old_accuracy - self.line[0].old_accuracy >= (before - lowest) / 2:
+            return "new classes"
         return "barrier" if self.line_drop >= (min(before, end) - lowest) / 2 else "detour"
 
     @property
@@ -96,6 +98,8 @@ class Findings:
             "detour": f"{'Most of the fall' if before - end > RECOVERED_WITHIN else 'It'} is a detour: {line}, "
             f"it never goes below {least:.1f}%.",
             "barrier": f"It comes back, but over a barrier: even {line}, it sinks to {least:.1f}%.",
+            "new classes": "Most of the fall needs no update: once the new task's classes can be answered, the weights "
+            f"from before score only {self.line[0].old_accuracy:.1f}%.",
             "conflict": "It is a true conflict for this method: the weights that it ends at have lost the task, so no "
             "other path to them would help.",
         }
