@@ -5,6 +5,7 @@ from functools import partial
 
 import pytest
 import torch
+from helpers import Finished
 from lightning.pytorch import Callback
 from stepping import assembled, fit
 
@@ -71,3 +72,8 @@ def test_gradients_that_overflow_at_any_scale_have_diverged():
     with pytest.raises(Diverged, match="the gradient") as raised:
         fit(*assembled("tasks=1", "steps=4"), OverflowAtThree(), scale=1024)
     assert raised.value.step == 3
+
+
+def test_an_argument_that_the_optimizer_lacks_is_named(refusal):
+    error = refusal("train", *Finished.small("optimizer=sgd", "+optimizer.spread=30"))
+    assert "torch.optim.SGD cannot be built: got an unexpected keyword argument 'spread'" in error

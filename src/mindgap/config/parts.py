@@ -1,5 +1,8 @@
 """From settings to the objects that they name."""
 
+import inspect
+from contextlib import suppress
+from functools import partial
 from typing import Any
 
 from hydra.errors import InstantiationException
@@ -17,7 +20,7 @@ _OPTIONS = ("lr", "reset_optimizer", "mask_unseen", "one_mean", "loss_weights", 
 
 def make(node: Node, *args: Any, **kwargs: Any) -> Any:
     try:
-        return instantiate(node, *args, _convert_="all", **kwargs)
+        made = instantiate(node, *args, _convert_="all", **kwargs)
     except InstantiationException as error:
         if isinstance(error.__cause__, UserError):
             raise error.__cause__ from None
@@ -25,6 +28,13 @@ def make(node: Node, *args: Any, **kwargs: Any) -> Any:
         while isinstance(cause, ImportError) and cause.__cause__:
             cause = cause.__cause__
         raise UserError(f"{node['_target_']} cannot be built: {type(cause).__name__}: {cause}") from error
+    if isinstance(made, partial):  # called only later, where a wrong argument would end in a traceback
+        try:
+            with suppress(ValueError):  # a function written in C may have no signature
+                inspect.signature(made.func).bind_partial(*made.args, **made.keywords)
+        except TypeError as error:
+            raise UserError(f"{node['_target_']} cannot be built: {error}") from error
+    return made
 
 
 def strategy_arguments(settings: Settings) -> dict[str, Any]:
