@@ -41,6 +41,12 @@ def test_one_seed_or_a_wide_spread_proves_nothing(ours, theirs):
     assert any("Only 1 seed" in caution for caution in result.cautions) == (len(ours) == 1)
 
 
+def test_a_difference_says_if_it_leaves_seeds_out():
+    write_seeds("strategy=joint", [30])
+    write_seeds("strategy=lpr", [2, 8])
+    assert "worst drop 8.00 points, better by 28.00 on the shared seed (one seed)" in verdict().points[0]
+
+
 def test_a_small_drop_that_costs_accuracy_does_not_win():
     write_seeds("strategy=joint", [30, 33, 36])
     write_seeds("strategy=lpr", [1, 2, 3], final=82)

@@ -78,6 +78,8 @@ class Comparison:
             return "the same"
         better = (self.difference > 0) == HIGHER_IS_BETTER[self.metric]
         words = f"{'better' if better else 'worse'} by {number(abs(self.difference))}"
+        if self.seeds and any(len(side.by_seed(self.metric)) > self.seeds for side in (self.setting, self.baseline)):
+            words += f" on the shared seed{'s' * (self.seeds > 1)}"  # so it is not the difference of the means
         return f"{words} ({self.doubt})" if self.doubt else words
 
 
