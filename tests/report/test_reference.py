@@ -36,6 +36,7 @@ def test_stored_runs_give_the_published_metrics(sweep, tmp_path):
         == published[["run", "readout", "status"]].values.tolist()
     )
     assert reported[METRICS].to_numpy(float) == pytest.approx(published[METRICS].to_numpy(), rel=1e-5, nan_ok=True)
+    assert not reported["setting"].str.contains("Before version").any()  # an old fault's note is no label
     for name, frame in tables.items():
         assert set(frame) >= set(pd.read_csv(REFERENCE / sweep / f"{name}.csv"))
     assert set(tables) == {path.stem for path in (REFERENCE / sweep).glob("*.csv")}

@@ -28,7 +28,6 @@ _SHOWN_APART: tuple[str, ...] = (
 )
 _SHOWN_APART += ("choices.benchmark", "tasks")
 _INPUT_NAMES = {"fingerprints.data": "data", "fingerprints.user_code": "your_code", "fingerprints.init": "init_weights"}
-_INPUT_NAMES["fingerprints.fault"] = "fault"
 # A run of one of these also is a run of the other, since they train alike.
 _ALIASES = {("ncm", LIVE): "er", ("er", "ncm"): "ncm"}
 _AVERAGED_ALIASES = {("ncm", "ema"): "er", ("er", "ema_ncm"): "ncm"}
@@ -178,6 +177,8 @@ def _describe(summary: Summary) -> tuple[Flat, Flat]:
         config, apart = flatten(summary["config"]), ("seed", "eval.follow", *INCIDENTAL)
         own |= {k: v for k, v in config.items() if k not in own and v is not None and not under(k, apart)}
         own = {f"config.{key}" if key in _TAKEN else key: value for key, value in own.items()}
+    if fault := own.pop("fingerprints.fault", None):  # a sentence, which the report gives apart from the labels
+        own["old_fault"] = digest(fault)[:6]
     values = {_INPUT_NAMES.get(key, key): value for key, value in own.items()}
     values |= {"benchmark": summary["benchmark"], "steps": summary["steps"]}
     values |= {"looks": digest(summary["looks"])} if "looks" in summary else {}
