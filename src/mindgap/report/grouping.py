@@ -178,7 +178,7 @@ def _describe(summary: Summary) -> tuple[Flat, Flat]:
         own |= {k: v for k, v in config.items() if k not in own and v is not None and not under(k, apart)}
         own = {f"config.{key}" if key in _TAKEN else key: value for key, value in own.items()}
     if fault := own.pop("fingerprints.fault", None):  # a sentence, which the report gives apart from the labels
-        own["old_fault"] = digest(fault)[:6]
+        own["old_fault"] = digest(fault, length=6)
     values = {_INPUT_NAMES.get(key, key): value for key, value in own.items()}
     values |= {"benchmark": summary["benchmark"], "steps": summary["steps"]}
     values |= {"looks": digest(summary["looks"])} if "looks" in summary else {}
