@@ -14,6 +14,7 @@ from stored import assert_outcome, contents, run, train
 
 import mindgap
 from mindgap.cli.main import run_command
+from mindgap.store.migrations import upgrade_description
 from mindgap.training.checkpoint import Checkpoints
 
 FORMAT = 2
@@ -54,6 +55,25 @@ def test_a_stopped_single_pass_goes_on_with_the_recipe_that_it_had(capsys):
     assert "Resuming from step" in capsys.readouterr().err
     config = json.loads(Path("single_pass/summary.json").read_text())["config"]
     assert (config["choices"]["loss"], config["parts"], config["optimizer"]["spread"]) == ("balanced", {}, None)
+
+
+@pytest.mark.parametrize(
+    ("masked", "optimizer", "head", "averaged", "fault"),
+    [
+        (True, "muon", "linear", False, "Muon's weight decay"),
+        (True, "sgd", "cosine", True, "averaged cosine head"),
+        (True, "sgd", "cosine", False, None),
+        (True, "sgd", "linear", True, None),
+        (False, "muon", "cosine", True, None),
+    ],
+)
+def test_a_run_that_masked_classes_is_marked_if_a_fix_would_change_it(masked, optimizer, head, averaged, fault):
+    stored = json.loads(Path("runs/single_pass/summary.json").read_text()) | {"head": head}
+    config = stored["config"]
+    config["mask_unseen"], config["choices"]["optimizer"] = masked, optimizer
+    config["readouts"]["ncm"]["averaged"] = averaged
+    found = upgrade_description(stored, lambda _: [])["fingerprints"].get("fault")
+    assert fault in found if fault else found is None
 
 
 def test_it_keeps_them_when_it_is_stopped_again(expected, monkeypatch):

@@ -9,7 +9,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from mindgap.models.classifier import Classifier, CosineHead, unit_length
+from mindgap.models.classifier import Classifier, unit_length
 from mindgap.models.observing import observing
 from mindgap.support.console import listed, notice
 from mindgap.support.errors import UserError
@@ -119,7 +119,7 @@ def load_rows(network: Classifier, head: StoredHead, names: list[str], path: Pat
         network.set_classes([*network.classes, *others])
     known = [index for index, name in enumerate(network.classes) if name in row_of]
     rows = [row_of[network.classes[index]] for index in known]
-    cosine = isinstance(network.head, CosineHead) and not network.backbone.own_head()
+    cosine = network.has_cosine_rows()
     if cosine and not head.cosine:
         notice("This loss needs a cosine head, so predictions at step 0 may differ from the loaded model's.")
     for key, parameter in network.class_rows().items():

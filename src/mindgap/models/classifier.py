@@ -73,6 +73,10 @@ class Classifier(nn.Module):
         own = {f"backbone.{key}": value for key, value in self.backbone.own_head().items()}
         return own or dict(self.head.named_parameters("head"))
 
+    def has_cosine_rows(self) -> bool:
+        """A cosine head that only passes on the backbone's own scores has none."""
+        return isinstance(self.head, CosineHead) and not self.backbone.own_head()
+
     def settled_state(self) -> dict[str, Tensor]:
         """The `state_dict` as a finished run stores it, with one mask."""
         state = self.state_dict()
@@ -91,9 +95,12 @@ class Classifier(nn.Module):
             self.backbone.eval()
         return self
 
+    def hidden(self) -> Tensor:
+        """Which classes are never the answer."""
+        return ~self.allowed if self.untaught is None else ~self.allowed | self.untaught
+
     def scores(self, features: Tensor) -> Tensor:
-        hidden = ~self.allowed if self.untaught is None else ~self.allowed | self.untaught
-        return self.head(features).masked_fill(hidden, MASKED)
+        return self.head(features).masked_fill(self.hidden(), MASKED)
 
     def forward(self, inputs: Tensor) -> Tensor:
         if self.untaught is not None and self.training:

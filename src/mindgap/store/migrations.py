@@ -173,6 +173,9 @@ def _fault(run: Stored) -> str | None:
         return "Before version 0.3, a step whose gradient overflowed in 16-mixed was skipped."
     if config["choices"]["optimizer"] == "muon" and config.get("mask_unseen"):
         return "Before version 0.3, Muon's weight decay shrank the head's rows of classes that were still to come."
+    is_averaged = any(readout.get("averaged") for readout in config["readouts"].values())
+    if is_averaged and run["head"] == "cosine" and config.get("mask_unseen"):
+        return "Before version 0.3, a new class's untrained row could take the answers of an averaged cosine head."
     return None
 
 

@@ -13,15 +13,17 @@ from mindgap.config.settings import check_value
 from mindgap.methods.averaging import decay_for, latest_share, start_average, tensors_of, update_average
 from mindgap.methods.context import Batch, Context, GradientTransform
 from mindgap.methods.losses import Loss
+from mindgap.methods.new_classes import turn_away
 from mindgap.methods.parts import Part, follow_memory
 from mindgap.methods.protect.protections import Protections
 from mindgap.methods.protect.replayed import ReplayProtection
-from mindgap.methods.readouts import Readout
+from mindgap.methods.readouts import Readout, embed
 from mindgap.methods.schedules import Schedule
 from mindgap.methods.stack import Stack
 from mindgap.methods.streams import Stream
 from mindgap.metrics.history import LIVE
 from mindgap.models.classifier import Classifier, CosineHead
+from mindgap.models.observing import observing
 from mindgap.support.errors import Diverged, UserError
 from mindgap.support.randomness import generator
 from mindgap.training.compiled import CompiledPass
@@ -157,6 +159,7 @@ class Strategy(LightningModule):
             for known in range(1, batch.position.task):
                 with self._unscheduled():
                     part.end_task(known)
+        hidden = self.model.hidden()
         self._mask_classes_after(batch.position.task)
         if self.reset_optimizer:
             self.optimizer.state.clear()
@@ -165,6 +168,16 @@ class Strategy(LightningModule):
         for part in self.parts.values():
             with self._unscheduled():
                 part.start_task(batch.position.task)
+        self._let_into_average(hidden & self.model.allowed, ~hidden, batch.step)
+
+    def _let_into_average(self, new: Tensor, known: Tensor, step: int) -> None:
+        """The live network is left as its method defines it."""
+        average, stored = self.averaged, self.context.memory.rows(step)
+        if average and average.has_cosine_rows() and len(stored) and new.any():
+            with observing(average):
+                features, _ = embed(average.backbone, average.backbone.width, self.context.train.chunks(stored))
+            with torch.autocast(self.device.type, enabled=False):  # as it will be scored
+                turn_away(average.head, new, known, features)
 
     def _set_rates(self, factor: float) -> None:
         for group, rate in zip(self.optimizer.param_groups, chain(self.rates, repeat(self.lr)), strict=False):
