@@ -6,6 +6,7 @@ import torch.nn.functional as F
 from hypothesis import given
 from hypothesis import strategies as st
 
+import mindgap
 from mindgap.methods.new_classes import turn_away
 from mindgap.models.classifier import CosineHead
 
@@ -45,3 +46,9 @@ def test_nor_do_the_classes_that_a_loaded_model_lacks(train):
     run = train(*DIGITS[:3], f"init={first.folder}", "steps=[0,2]", "seed=2", *SLOW_AVERAGE)
     assert old_task(run, "head", 1) < old_task(run, "head", 0) - 20
     assert old_task(run, "ema", 1) == pytest.approx(old_task(run, "ema", 0), abs=5)
+
+
+def test_explain_starts_from_the_rows_that_were_served(train):
+    run = train(*DIGITS, "mask_unseen=true", *SLOW_AVERAGE)
+    found = mindgap.explain(run.folder)
+    assert found.line[0].old_accuracy == pytest.approx(old_task(run, "ema", 40), abs=5)

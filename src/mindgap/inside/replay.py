@@ -136,6 +136,12 @@ class Replay(Observer):
         if step == self.switch.end:
             self.trainer.should_stop = True
 
+    def on_before_backward(self, *_: Any) -> None:
+        """An average turns the rows of new classes as they enter, and never answers with the earlier ones."""
+        if self.strategy.step == self.switch.start:
+            rows = {key: own.detach().clone() for key, own in self.source.class_rows().items()}
+            self.weights[self.switch.start] |= rows
+
     def _verify(self, step: int, weights: Weights, tasks: int) -> None:
         test, answers = self.data.test, self._answers(step, weights, tasks)
         right = np.add.reduceat(answers == test.labels[: len(answers)].cpu().numpy(), test.bounds[:tasks], dtype=int)
