@@ -17,7 +17,6 @@ from mindgap.report.write import write_report
 ROOT = Path(__file__).resolve().parents[1]
 BASELINES = {
     "thesis": "joint",
-    "aar_cifar_scales": "ncm",
     "aar_cifar100": "ncm",
     "cifar100_online": "er",
     "cifar100_survey": "er",

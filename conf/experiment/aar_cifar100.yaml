@@ -1,7 +1,7 @@
 # @package _global_
 # The AAR paper's protocol on CIFAR-100, sized for CPUs: one seed, and hours for each run.
 # `ncm` trains as `er` does and records its head too, so one run gives both rows.
-# `aar` also records its class means, to tell what the features lose from what the head does.
+# `aar` also records its class means, which does not change its training.
 sweep:
   name: aar_cifar100
   baseline: ncm
