@@ -2,44 +2,19 @@
 
 import json
 import os
-import signal
 import tarfile
 import tempfile
 from pathlib import Path
-from unittest.mock import patch
 
 import format2_cases as cases
 import torch
+from making import anonymous, outcome, run, stop_in_task_two
 from release_cases import queries
 
 import mindgap
 from mindgap.cli.main import run_command
-from mindgap.training.checkpoint import Checkpoints
 
 ARCHIVE = Path(__file__).resolve().with_name("format2.tar.xz")
-
-
-def run(line, code=0):
-    assert run_command(line.split()) == code, line
-
-
-def stop_in_task_two(line):
-    observe = Checkpoints.observe
-
-    def stopping(self, step):
-        self.signalled = signal.SIGTERM if step == self.timeline.ends[0] + 3 else None
-        observe(self, step)
-
-    with patch.object(Checkpoints, "observe", stopping):
-        run(line, 128 + signal.SIGTERM)
-
-
-def outcome(line):
-    with tempfile.TemporaryDirectory() as folder:
-        run(line.format(folder))
-        saved = torch.load(Path(folder, "model.pt"))
-        heads = {key: saved[key]["head.weight"].tolist() for key in ("state_dict", "live_state_dict")}
-        return {name: Path(folder, f"{name}.csv").read_text() for name in ("history", "scalars")} | heads
 
 
 def own_loop():
@@ -48,11 +23,6 @@ def own_loop():
     torch.save({"model": loop.model.state_dict(), "stabilizer": loop.stabilizer.state_dict()}, "stabilizer.pt")
     loop.train(1, 20)
     return loop.served_scores()
-
-
-def anonymous(info):
-    info.uid, info.gid, info.uname, info.gname, info.mtime = 0, 0, "", "", 0
-    return None if info.name.endswith((".png", ".lock", "/report", "multirun.yaml", ".hydra", ".html")) else info
 
 
 with tempfile.TemporaryDirectory() as scratch:
