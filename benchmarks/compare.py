@@ -91,9 +91,9 @@ def compare(name: str, sides: dict[str, Callable[[], float]], rounds: int) -> No
 def sides_of(name: str) -> dict[str, Callable[[], float]]:
     if name == "d":
         return {"mindgap": partial(small_sweep, True), "separate commands": partial(small_sweep, False)}
-    if name == "readme":  # what exact evaluation, and following each fall, cost the README's command
+    if name == "readme":  # what the search costs the README's command
         command = partial(ours, "strategy=lpr", "lr=0.5", "omega=0.01", "data.allow_sample=false")
-        return {"mindgap": command, "screened, 20 dense looks": partial(command, "eval.exact=false", "eval.dense=20")}
+        return {"mindgap": command, "eval.search=false": partial(command, "eval.search=false")}
     work = WORKLOADS[name]
     if name == "step":  # one ResNet step; the plain loop's first has half the rows
         sides = {"mindgap": step, "plain loop": lambda: plain(name) / (sum(work.steps) - 0.5)}
@@ -106,7 +106,8 @@ def sides_of(name: str) -> dict[str, Callable[[], float]]:
     sides = {"mindgap": partial(ours, *work.overrides())}
     sides |= {"plain loop": partial(plain, name), "floor": lambda: flops(work) / matrix_rate()}
     if name == "b":
-        sides["eval.exact=false"] = partial(ours, *work.overrides(), "eval.exact=false")
+        search = "eval.every=50", "eval.dense=10", "eval.search=true", "eval.search_budget=null"
+        sides["the search, in place of every step"] = partial(ours, *work.overrides(), *search)
     if name in ("a", "c") and has_bf16():
         sides["precision=bf16-mixed"] = partial(ours, *work.overrides(), "precision=bf16-mixed")
     return sides

@@ -50,10 +50,10 @@ benchmark:
 
 eval:
   every: 50
-  dense: 20  # also at each of this many steps after a switch, or at those of a list
-  follow: null  # and for as long as an earlier task is falling; default: true, unless you set dense
+  dense: null  # also at each of this many steps after a switch, or at those of a list; default: 10, or 20 with no search
+  search: null  # and wherever an earlier task reaches a new low; default: true, unless you set dense
+  search_budget: 1  # the most work that the search may add, as a multiple of training's; null for no limit
   rows: null  # score only so many test rows of each task, the same in every run
-  exact: true  # false lets the built-in MLP forecast the test rows whose answer is clear
   final_test: false  # with data.validation: also score the test rows, once, at the end
 
 data:

@@ -5,7 +5,8 @@ defaults:
 benchmark:
   source: cifar100
   task_count: 20
-  cpu_hint: benchmark=cifar100_small is sized for a CPU.
+  resnet_width: 64  # the default of model.width
+  cpu_hint: benchmark=cifar100_lite is sized for a CPU.
 steps: 2500
 eval:
   every: 250

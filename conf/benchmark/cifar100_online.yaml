@@ -22,5 +22,5 @@ data:
 eval:
   every: ${repeats}  # after every incoming batch
   dense: 0
-  follow: false
+  search: false
   final_test: true

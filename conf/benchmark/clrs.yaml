@@ -5,7 +5,8 @@ defaults:
 benchmark:
   source: clrs
   task_count: 5
-  cpu_hint: benchmark=cifar100_small is sized for a CPU.
+  resnet_width: 64  # the default of model.width
+  cpu_hint: benchmark=cifar100_lite is sized for a CPU.
 steps: 2250
 eval:
   every: 250

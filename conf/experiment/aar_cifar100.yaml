@@ -12,7 +12,7 @@ sweep:
 eval:
   every: 1250
   dense: 12
-  follow: false  # every run is looked at on the same steps
+  search: false
 hydra:
   sweeper:
     params:

@@ -15,7 +15,7 @@ precision: bf16-mixed  # on a CPU without native bf16, add precision=32-true
 data:
   validation: 0.1
 eval:
-  follow: false  # every run is looked at on the same steps
+  search: false
 hydra:
   sweeper:
     params:

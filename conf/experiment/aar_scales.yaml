@@ -16,7 +16,7 @@ data:
   allow_sample: false
   validation: 0.1
 eval:
-  follow: false  # every run is looked at on the same steps
+  search: false
 hydra:
   sweeper:
     params:

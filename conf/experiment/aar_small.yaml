@@ -13,7 +13,7 @@ sweep:
 data:
   allow_sample: false
 eval:
-  follow: false  # every run is looked at on the same steps
+  search: false
 hydra:
   sweeper:
     params:

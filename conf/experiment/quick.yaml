@@ -5,7 +5,6 @@ sweep:
 steps: 100
 eval:
   every: 20
-  dense: 10
 hydra:
   sweeper:
     params:

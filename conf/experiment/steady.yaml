@@ -10,9 +10,7 @@ sweep:
 data:
   allow_sample: false
 eval:
-  every: 10
-  follow: false  # every run is looked at on the same steps
-  exact: false
+  search_budget: null
 hydra:
   sweeper:
     params:

@@ -14,8 +14,7 @@ sweep:
 data:
   allow_sample: false
 eval:
-  follow: false  # every run is looked at on the same steps
-  exact: false
+  search: false
 hydra:
   sweeper:
     params:

@@ -8,8 +8,7 @@ data:
 eval:
   every: 250
   dense: 10
-  follow: false  # every run is looked at on the same steps
-  exact: false
+  search: false
 hydra:
   sweeper:
     params:

@@ -1,2 +1,2 @@
 _target_: mindgap.models.networks.ResNet18
-width: 20
+width: ${oc.select:benchmark.resnet_width,20}

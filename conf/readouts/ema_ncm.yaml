@@ -4,4 +4,4 @@ readouts:
   ema_ncm:
     _target_: mindgap.methods.readouts.NearestClassMean
     averaged: true
-    normalize: false
+    normalize: true

@@ -1,3 +1,3 @@
 ncm:
   _target_: mindgap.methods.readouts.NearestClassMean
-  normalize: false
+  normalize: true

@@ -31,7 +31,7 @@ if TYPE_CHECKING:
     from mindgap.support.errors import Interrupted as Interrupted
     from mindgap.support.errors import UserError as UserError
 
-__version__ = "0.3.0"
+__version__ = "0.4.0"
 # Imported on first use, so that the command line and reports do not wait for torch.
 _HOMES = {
     "explain": "deploy.explain",

@@ -22,6 +22,7 @@ from mindgap.store.predictions import read_predictions, write_predictions
 
 TIMM = ["model=timm/test_resnet", "model.pretrained=false", "model.input_size=16", "steps=6"]
 MASKS = ["benchmark.cut=class", "benchmark.task_count=2", "mask_unseen=true"]
+RAW_MEANS = ["strategy=ncm", "readouts.ncm.normalize=false"]
 CLASSES = ["a,b", "cat", "çà", "猫"]
 SERVER = """
 import json, sys
@@ -67,7 +68,7 @@ def test_onnx_needs_only_onnxruntime(train, export):
     np.save("rows.npy", rows)
     said = json.loads(subprocess.run([sys.executable, "-c", SERVER], capture_output=True, check=True).stdout)
     np.testing.assert_allclose(np.load("scores.npy"), expected, atol=1e-4, rtol=1e-4)
-    assert (said["format"], said["classes"], said["shape"]) == (3, mindgap.load(folder).classes, [3, 23, 37])
+    assert (said["format"], said["classes"], said["shape"]) == (4, mindgap.load(folder).classes, [3, 23, 37])
     geometry = {"size": [16, 16], "crop": 0.95, "crop_mode": "center", "interpolation": "bilinear"}
     assert said["preprocessing"] == geometry | {"mean": [0.5] * 3, "std": [0.5] * 3}
     assert_no_paths("out/model.onnx")
@@ -85,7 +86,7 @@ def test_pt2_has_the_served_read_out(options, train, export):
     assert_no_paths("model.pt2")
 
 
-@pytest.mark.parametrize("options", [["readouts=[ema]", *MASKS], ["strategy=ncm"], ["strategy=aar"]])
+@pytest.mark.parametrize("options", [["readouts=[ema]", *MASKS], RAW_MEANS, ["strategy=ncm"], ["strategy=aar"]])
 def test_safetensors_load_strictly_in_timm(options, train, export):
     folder, rows, expected = trained(train, *TIMM, *options, shape=(3, 16, 16))
     said = export(folder, "model.safetensors")
@@ -94,15 +95,16 @@ def test_safetensors_load_strictly_in_timm(options, train, export):
     module = timm.create_model(facts["model"]["name"], **facts["model"]["arguments"]).eval()
     module.load_state_dict(load_file("model.safetensors"), strict=True)
     scores = module(functional.normalize(rows, facts["preprocessing"]["mean"], facts["preprocessing"]["std"]))
-    if "strategy=aar" in options:
+    if options in (["strategy=aar"], ["strategy=ncm"]):
         assert "only the scores' order" in said
-        scores, expected = (torch.nn.functional.normalize(values) for values in (scores, expected))
+        offset = 0.5 if options == ["strategy=ncm"] else 0  # half the squared length of a normalised class mean
+        scores, expected = (torch.nn.functional.normalize(values + offset) for values in (scores, expected))
     torch.testing.assert_close(scores, expected, atol=1e-4, rtol=1e-4)
 
 
 @pytest.mark.parametrize("model", [[], [*PLUGINS, "model._target_=faults.Net", "+model.inputs=6"]])
 def test_safetensors_serve_as_init(model, train, export):
-    folder, _, expected = trained(train, *model, "strategy=ncm")
+    folder, _, expected = trained(train, *model, *RAW_MEANS)
     export(folder, "model.safetensors")
     torch.testing.assert_close(trained(train, *model, "steps=0", "init=model.safetensors")[2], expected)
 

@@ -43,7 +43,11 @@ def test_settings_are_made_plain():
     assert summary["config"] == {
         **{"path": "a", "lr": 0.5, "sizes": [1, 2], "clip": "Infinity", "args": {"fast": True}},
         **{"node": {"a": [1], "b": [1]}, "own": {"root": "data"}, "dtype": "torch.float32", "data": "mnist"},
-        **{"layer": "torch.nn.modules.activation.ReLU", "seed": 3, "eval": {"every": 5, "dense": 20, "follow": True}},
+        **{
+            "layer": "torch.nn.modules.activation.ReLU",
+            "seed": 3,
+            "eval": {"every": 5, "dense": 10, "search": True, "search_budget": 1},
+        },
     }
 
 

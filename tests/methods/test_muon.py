@@ -82,3 +82,17 @@ def test_spread_steps_lie_a_tenth_of_the_way_from_the_plain_ones_average():
         average = [0.75 * old + 0.25 * new for old, new in zip(average, plain, strict=True)]
     for found, mean, latest in zip(spread, average, plain, strict=True):
         assert torch.allclose(found, 0.9 * mean + 0.1 * latest, atol=1e-5)
+
+
+def test_autocast_does_not_change_a_step():
+    torch.manual_seed(0)
+    gradient = torch.randn(160, 20) @ torch.randn(20, 1440)
+    steps = []
+    for enabled in (False, True):
+        weight = torch.zeros_like(gradient)
+        weight.grad = gradient
+        with torch.autocast("cpu", enabled=enabled):
+            Muon([weight], lr=1, matrix_rate=1).step()
+        steps.append(weight)
+    assert torch.equal(*steps)
+    assert torch.linalg.matrix_norm(steps[1], ord=2) < 1.25

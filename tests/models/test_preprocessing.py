@@ -294,7 +294,7 @@ def test_small_images_are_cached_small_and_framed_exactly(mode):
 
 def test_a_stopped_run_of_format_2_goes_on_stretching(train):
     write_photos("photos")
-    options = [*own_data("photos"), *TIMM, "model.input_size=16", "steps=1", "eval.follow=false"]
+    options = [*own_data("photos"), *TIMM, "model.input_size=16", "steps=1", "eval.search=false"]
     stretched = train(*options, "model.crop=1.0", "model.crop_mode=stretch", "model.interpolation=bilinear")
     stored = json.loads((stretched.folder / "run.json").read_text()) | {"format": 2}
     stored["config"]["model"]["crop"] = None

@@ -5,6 +5,7 @@ from pathlib import Path
 
 import pytest
 from format2_cases import write_more_inputs
+from format3_cases import write_format3_inputs
 
 
 @pytest.fixture(scope="module")
@@ -17,6 +18,8 @@ def unpacked(request, tmp_path_factory):
                 (root / member.name).parent.mkdir(parents=True, exist_ok=True)
                 (root / member.name).write_bytes(archive.extractfile(member).read())
     write_more_inputs(root)
+    if request.module.FORMAT == 3:
+        write_format3_inputs(root)
     return root
 
 

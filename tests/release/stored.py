@@ -18,6 +18,16 @@ def train(line, folder):
     run(f"train {line} hydra.run.dir={folder}")
 
 
+def with_the_defaults_of_format_3(line):
+    """The command after the upgrade steps of version 0.4."""
+    line = line.replace("eval.follow=false", "eval.search=false").replace(" eval.exact=false", "")
+    if "strategy=ncm" in line:
+        line += " readouts.ncm.normalize=false"
+    if "ema_ncm" in line:
+        line += " readouts.ema_ncm.normalize=false"
+    return line
+
+
 def contents(folder):
     return {path: path.read_bytes() for path in Path(folder).rglob("*") if path.is_file() and path.name != ".lock"}
 

@@ -9,7 +9,7 @@ import pytest
 import torch
 from helpers import Finished
 from release_cases import CURVES, FINISHED, OWN_STRATEGY, STOPPED, SWEEP, queries
-from stored import assert_outcome, contents, run, train
+from stored import assert_outcome, contents, run, train, with_the_defaults_of_format_3
 
 import mindgap
 from mindgap.cli.main import run_command
@@ -31,8 +31,10 @@ def follow_the_changelog():
 
 
 def upgraded(line):
-    """The changelog's step for `steady` with the MLP."""
-    return line + " parts=none" * ("strategy=steady benchmark=split_mnist" in line)
+    """With the changelog's upgrade steps."""
+    if "strategy=steady benchmark=split_mnist" in line:
+        return f"{line} parts=none"
+    return with_the_defaults_of_format_3(line)
 
 
 # Each strategy has a curve in the quick suite.
@@ -50,7 +52,7 @@ def test_a_model_loads_and_predicts_the_same(name, expected):
 
 
 def test_a_run_whose_gradients_were_wrong_is_made_again(capsys):
-    train(FINISHED["images"], "runs/images")
+    train(upgraded(FINISHED["images"]), "runs/images")
     assert "Running again" in capsys.readouterr().err
     assert mindgap.load("runs/images/superseded/1").classes == mindgap.load("runs/images").classes
 

@@ -1,6 +1,7 @@
 """What the second release stored still opens whole."""
 
 import json
+from functools import partial
 from pathlib import Path
 
 import format2_cases as cases
@@ -10,7 +11,7 @@ import pytest
 import torch
 from helpers import Finished
 from release_cases import queries
-from stored import assert_outcome, contents, run, train
+from stored import assert_outcome, contents, run, train, with_the_defaults_of_format_3
 
 import mindgap
 from mindgap.cli.main import run_command
@@ -33,7 +34,7 @@ def test_finished_runs_and_updates_are_reused_untouched(capsys):
     before = contents("runs")
     for name, line in cases.FINISHED.items():
         pixels_then = " model.crop_mode=stretch model.interpolation=bilinear" * (name == "vit")  # the upgrade step
-        train(line + pixels_then, f"runs/{name}")
+        train(with_the_defaults_of_format_3(line) + pixels_then, f"runs/{name}")
     for name, line in cases.UPDATES.items():
         run(f"update {line} --out runs/{name}")
     assert capsys.readouterr().err.count("already made") == len(cases.FINISHED | cases.UPDATES)
@@ -131,8 +132,9 @@ def test_everything_is_reported():
     assert set(tables["problems"]["status"]) <= {"unfinished", "collapsed"}
 
 
-def test_a_watchers_folder_is_checked_and_pools_with_a_new_one():
+def test_a_watchers_folder_is_checked_and_pools_with_a_new_one(monkeypatch):
     run("check watched --max-drop 100 --max-flips 100 --max-class-drop 100 --max-total-drop 100")
+    monkeypatch.setattr(mindgap, "Watcher", partial(mindgap.Watcher, search=False))  # the upgrade step
     cases.OwnLoop().watch("again", seed=1)
     assert set(mindgap.report_tables("watched", "again")["summary"]["n"]) == {2}
 

@@ -69,6 +69,7 @@ def test_offline_run_holds_the_results_and_every_key_of_the_dashboard(capsys):
 def test_sweep_gives_one_run_per_job_even_after_a_resume(monkeypatch):
     monkeypatch.setenv("FAULT", "raise 15 1")
     overrides = Finished.small(*PLUGINS, "loss=faulty", "logger=wandb", "seed=0,1", "hydra.launcher.n_jobs=1")
+    overrides.append("eval.dense=12")
     assert [run_command(["train", "-m", *overrides, "hydra.sweep.dir=grid"]) for _ in range(2)] == [1, 0]
     runs = [read_back(folder) for folder in sorted(Path("grid/rotated_mnist").iterdir())]
     assert [(run.run_group, config["seed"]) for run, config, _, _ in runs] == [("grid", 0), ("grid", 1)]

@@ -27,6 +27,7 @@ from mindgap.config.hydra_jobs import Job, job_config
 from mindgap.config.plain import SLOTS, plain_config, register_resolvers
 from mindgap.config.recipes import pick_recipe, recipe_cases
 from mindgap.config.settings import PART_ARGUMENTS, Settings, read_settings
+from mindgap.metrics.search import default_dense
 from mindgap.store.identity import Flat, flatten, run_name
 from mindgap.store.summary import Config
 from mindgap.support.errors import OTHER_DATA, UserError
@@ -114,8 +115,10 @@ class Composer:
         composition, cfg = self._apply(wishes, presets)
         inherited = {key for key in wishes.inherited if self.is_group(key) or _has(cfg, key)}
         chosen = self._set_by_files(composition) | {_meant(cfg, self.app.parse(line).key) for line in wishes.typed}
-        if _has(cfg, "eval.follow") and cfg.eval.follow is None:
-            cfg.eval.follow = "eval.dense" not in chosen
+        if _has(cfg, "eval.search") and cfg.eval.search is None:
+            cfg.eval.search = "eval.dense" not in chosen
+        if _has(cfg, "eval.dense") and cfg.eval.dense is None:
+            cfg.eval.dense = default_dense(cfg.eval.get("search", False))
         job = _job(cfg, composition, [*presets, *wishes.typed])
         return Request(read_settings(_resolved(cfg, composition)), wishes, presets, sorted(chosen | inherited), job)
 

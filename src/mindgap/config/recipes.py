@@ -4,7 +4,7 @@ from collections.abc import Collection
 
 from mindgap.store.summary import Config
 
-_RESNETS = ("resnet18", "resnet18_cifar", "resnet18_survey")
+_RESNETS = ("resnet18", "resnet18_cifar", "resnet18_lite", "resnet18_survey")
 _SMALL = ("mlp", "auto", *_RESNETS)
 
 

@@ -85,10 +85,12 @@ class Benchmark(_Section):
 
 
 class Eval(_Section):
+    model_config = ConfigDict(extra="forbid")  # a key from a user's file must not be ignored in silence
+
     every: Count
     dense: Dense
-    follow: Flag
-    exact: Flag
+    search: Flag
+    search_budget: Positive | None
     rows: Count | None = None
     final_test: Flag = False
 
@@ -173,6 +175,7 @@ class Settings(_Section):
     scale: Positive | None = None
     s_min: Positive | None = None
     s_max: Positive | None = None
+    class_weight_length: Positive | None = None
     smoothing: Share | None = None
     warmup: Fraction | None = None
     cooldown: Fraction | None = None
@@ -206,7 +209,7 @@ class Settings(_Section):
 
 # These arguments mean what the type says only in mindgap's and torch's own classes.
 PART_ARGUMENTS: dict[str, Any] = {
-    **dict.fromkeys(("model.width", "precondition.rows"), Count),
+    **dict.fromkeys(("model.width", "model.downscale", "model.stem_stride", "precondition.rows"), Count),
     **dict.fromkeys(("probes.cka.rows", "probes.tsne.rows", "probes.norms.rows"), Several),
     **dict.fromkeys(("optimizer.weight_decay", "precondition.beta"), NotNegative),
     **{f"parts.{key}": NotNegative for key in ("derpp.alpha", "derpp.beta", "gem.margin")},
@@ -275,6 +278,8 @@ def _refusal(error: ValidationError, key: str | None = None) -> UserError:
     key = key or ".".join(map(str, first["loc"]))
     if first["type"] == "missing":
         return UserError(f"~{key}: this setting cannot be removed. Give it a value.")
+    if first["type"] == "extra_forbidden":
+        return UserError(f"{key}: there is no such setting. --help lists them all.")
     return UserError(f"{key}={first['input']}: {first['msg']}.")
 
 

@@ -58,6 +58,8 @@ def inherited_settings(composer: Composer, run: Summary, folder: Path, wishes: W
         # A rate means something only to its own optimizer.
         keys |= method - {"lr"} if "optimizer" in given else method | ({"optimizer"} if "lr" in method else set())
     keys -= {key for key in run.get("defaults", ()) if under(key, ("eval",))}  # a new run has today's
+    if "eval.dense" in given:  # which turns the search off, here as in any run
+        keys.discard("eval.search")
     keys.discard("eval.rows")  # the run has kept only those rows
     if "protect" in keys:  # its options merge into one node, so the config does not name them
         keys |= {key for key in flat if under(key, ("protect",))}

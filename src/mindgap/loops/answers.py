@@ -24,6 +24,7 @@ class Piece:
     rows: int
     labels: np.ndarray = field(default_factory=lambda: _NONE)  # of the rows or tokens that are scored
     predicted: dict[str, np.ndarray] = field(default_factory=dict)  # by read-out
+    margins: dict[str, np.ndarray] = field(default_factory=dict)  # by read-out, where an example has one label
     sums: dict[tuple[str, str], float] = field(default_factory=lambda: defaultdict(float))  # by read-out and measure
     scored: np.ndarray = field(default_factory=lambda: _NONE)  # how many labels each row has
     keys: np.ndarray = field(default_factory=lambda: _NONE)  # of the rows
@@ -49,6 +50,8 @@ class Answers:
     language: bool
     finite: bool
     fingerprint: str  # of the data, whatever the order of the rows
+    examples: int = 0  # how many were read
+    margins: np.ndarray | None = None  # (read-outs, examples) in the order of reading, where an example has one label
 
     @classmethod
     def of(cls, pieces: Sequence[Piece], readouts: Sequence[str]) -> "Answers":
@@ -68,6 +71,9 @@ class Answers:
             fingerprint = f"{np.bincount(labels).tolist()} {sum(filter(None, ramps)):.6g}"
         else:
             fingerprint = digest(np.unique(keys[row_numbers] if len(labels) else keys).tolist(), 16)
+        margins = None
+        if all(piece.margins for piece in pieces):
+            margins = np.stack([np.concatenate([piece.margins[name] for piece in pieces]) for name in readouts])
         return cls(
             labels=labels,
             predicted={name: np.concatenate([p.predicted[name] for p in pieces]) for name in pieces[0].predicted},
@@ -79,6 +85,8 @@ class Answers:
             language=language,
             finite=all(piece.finite for piece in pieces),
             fingerprint=fingerprint,
+            examples=sum(piece.rows for piece in pieces),
+            margins=margins,
         )
 
     def also_as(self, readout: str, same: str) -> None:
@@ -107,7 +115,7 @@ class Answers:
         return [Prediction(task, *row) for row in zip(map(str, self.row_numbers), labels, then, after, strict=True)]
 
     def state_dict(self) -> dict[str, Any]:
-        return tree_map_only(np.ndarray, torch.from_numpy, vars(self))
+        return tree_map_only(np.ndarray, torch.from_numpy, vars(self) | {"margins": None})
 
     @classmethod
     def from_state(cls, state: dict[str, Any]) -> "Answers":

@@ -1,11 +1,12 @@
 """A Watcher's arguments, checked and made plain before any training."""
 
 import json
+import math
 import warnings
 from argparse import Namespace
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
-from numbers import Integral
+from numbers import Integral, Real
 from types import SimpleNamespace
 from typing import Any
 
@@ -16,10 +17,10 @@ from torch import Tensor
 from torch.utils.data import DataLoader
 
 from mindgap.loops.batches import Source
+from mindgap.metrics.search import default_dense
 from mindgap.store.summary import OWN_LOOP, Description, describe
 from mindgap.support.errors import UserError
 
-DENSE_LOOKS = 20
 _WHOLE = TypeAdapter(int)
 
 
@@ -50,23 +51,40 @@ def distinct_names(name: str, given: Any) -> list[str]:
 
 
 def describe_watched(
-    name: str = "custom", seed: int = 0, config: object = None, every: int = 50, dense: int | None = None
+    name: str = "custom",
+    seed: int = 0,
+    config: object = None,
+    every: int = 50,
+    dense: int | None = None,
+    search: bool | None = None,
+    search_budget: float | None = 1,
 ) -> Description:
     if not isinstance(plain_name := _plain("name", name), str) or not plain_name:
         raise UserError(f"name={name!r}: must be a text.")
     given = {} if config is None else _plain("config", config)
     if not isinstance(given, dict):
         raise UserError(f"config={config!r}: must map the names of settings to their values.")
-    follow = dense is None
-    seed, every, dense = whole("seed", seed), whole("every", every), DENSE_LOOKS if follow else whole("dense", dense)
-    if every < 1 or dense < 0:
-        raise UserError("A Watcher needs every ≥ 1 and dense ≥ 0.")
+    seed = whole("seed", seed)
     if given.get("seed", seed) != seed:
         warnings.warn(f"The run is recorded with seed={seed}, not with its config's. Pass seed= too.", stacklevel=1)
-    own = {"seed": seed, "eval": {"every": every, "dense": dense, "follow": follow}}
+    own = {"seed": seed, "eval": _schedule(every, dense, search, search_budget)}
     return describe(
         strategy=plain_name, benchmark=OWN_LOOP, seed=seed, task_names=[], config=given | own, fingerprints={}
     )
+
+
+def _schedule(every: int, dense: int | None, search: bool | None, budget: float | None) -> dict[str, Any]:
+    """With the keys and the defaults of the trainer's `eval` settings."""
+    if search not in (None, True, False):
+        raise UserError(f"search={search!r}: must be True or False.")
+    if budget is not None and not (isinstance(budget, Real) and 0 < float(budget) < math.inf):
+        raise UserError(f"search_budget={budget!r}: must be a number above 0, or None for no limit.")
+    search = dense is None if search is None else bool(search)
+    every = whole("every", every)
+    dense = default_dense(search) if dense is None else whole("dense", dense)
+    if every < 1 or dense < 0:
+        raise UserError("A Watcher needs every ≥ 1 and dense ≥ 0.")
+    return {"every": every, "dense": dense, "search": search, "search_budget": _plain("search_budget", budget)}
 
 
 def whole(name: str, value: object) -> int:

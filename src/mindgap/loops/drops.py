@@ -12,8 +12,6 @@ from mindgap.metrics.measures import ACCURACY, KL, drop, require_reachable
 from mindgap.support.console import listed
 from mindgap.support.errors import UserError
 
-STILL_FALLING = 1.05  # times the largest drop so far, of a measure whose unit is not known
-
 
 def largest_drops(
     before: Iterable[Answers], now: Iterable[Answers], readout: str, directions: Mapping[str, bool]
@@ -25,10 +23,6 @@ def largest_drops(
             fall = drop(name, directions.get(name, name == ACCURACY), then.figures(readout).get(name, 0.0), value)
             drops[name] = float(np.maximum(drops.get(name, fall), fall))  # a NaN stays
     return drops
-
-
-def deeper(drops: Mapping[str, float], deepest: Mapping[str, float]) -> dict[str, float]:
-    return {name: value for name, value in drops.items() if value > STILL_FALLING * deepest.get(name, 0)}
 
 
 class DropLimits(dict[str, float]):

@@ -24,6 +24,7 @@ from mindgap.loops.pairing import (
 from mindgap.loops.reading import row_keys
 from mindgap.loops.user_metrics import Tally
 from mindgap.methods.calls import IGNORED, ModelBatch, device_of, inspecting
+from mindgap.methods.readouts import margins_of
 from mindgap.metrics.history import LIVE
 from mindgap.metrics.measures import KL, LOSS
 from mindgap.models.observing import Weights
@@ -152,6 +153,8 @@ class Exam:
         piece.finite &= bool(scores.amax(dim=2)[kept].isfinite().all())
         if not fits:
             return given[1], ()
+        if scores.shape[1] == 1 and not piece.language:
+            piece.margins[name] = margins_of(scores[kept], labels[kept]).cpu().numpy()
         for rows, places in zip(*(own.split(SOFTMAX_ROWS) for own in kept.nonzero(as_tuple=True)), strict=True):
             now = scores[rows, places].float().log_softmax(dim=1)
             piece.sums[name, LOSS] += float(F.nll_loss(now, labels[rows, places], reduction="sum"))

@@ -16,6 +16,7 @@ from mindgap.loops.networks import SERVED
 from mindgap.loops.pairing import PREDICT, NotClasses, Pairing, find_pairing
 from mindgap.loops.processes import from_all, process_count
 from mindgap.loops.reading import given_batches, read, row_keys, shares
+from mindgap.loops.sampling import count_examples, take_examples
 from mindgap.loops.user_metrics import Metrics, with_directions
 from mindgap.methods.calls import ModelBatch, device_of
 from mindgap.metrics.history import LIVE
@@ -38,8 +39,11 @@ class Examiner:
         self.has_classes: bool | None = None
         self._callers: dict[int, Caller] = {}
 
-    def batches(self, task: int, model: nn.Module) -> Iterator[ModelBatch]:
+    def batches(self, task: int, model: nn.Module, examples: np.ndarray | None = None) -> Iterator[ModelBatch]:
+        """The whole test set, or only the `examples` with these numbers."""
         source = self.test_sets[task - 1]
+        if examples is not None:
+            source = take_examples(source, model, examples)
         if not self.predict:
             return read(source, model, self.host.prepare)
         return (ModelBatch((self.host.prepare(batch),), {}, whole=True) for batch in given_batches(source, model))
@@ -87,6 +91,19 @@ class Examiner:
             self.has_classes = False
             return self._answer(task, Exam(caller, networks, None, self.metrics, False, trial), identify)
 
+    def can_sample(self, task: int, model: nn.Module, answers: Answers) -> bool:
+        """Whether each of these answers on the whole test set is that of an example which can be taken out of it."""
+        return answers.margins is not None and len(answers.labels) == count_examples(self.test_sets[task - 1], model)
+
+    def margins(self, task: int, networks: Mapping[str, Network], examples: np.ndarray) -> np.ndarray | None:
+        """Those of some examples, in the form of `Answers.margins`. None if only a full evaluation can tell."""
+        live = networks[LIVE]
+        distinct = {LIVE: live} if networks.get(SERVED) is live else networks
+        with leaving_randomness_alone(self.test_sets[task - 1]):
+            exam = Exam(self._caller(task, live.module), distinct, None, {}, True, False)
+            answers = self._answer(task, exam, False, examples)
+        return answers.margins if answers.finite and len(answers.labels) == len(examples) else None
+
     def _caller(self, task: int, live: nn.Module) -> Caller:
         if task not in self._callers:
             pieces = (piece for batch in self.batches(task, live) for piece in batch.cut(4))
@@ -94,14 +111,14 @@ class Examiner:
             self._callers[task] = Caller(pairing, self.predict, self.host.precision)
         return self._callers[task]
 
-    def _answer(self, task: int, exam: Exam, identify: bool) -> Answers:
+    def _answer(self, task: int, exam: Exam, identify: bool, examples: np.ndarray | None = None) -> Answers:
         pieces, seen, failure = [], list[float](), None
 
         def noted(batch: ModelBatch) -> ModelBatch:
             seen.extend([len(batch), 0 if batch.labels is None else float(batch.labels.nan_to_num().sum())])
             return batch
 
-        for batch, counts in shares(map(noted, self.batches(task, exam.live))):
+        for batch, counts in shares(map(noted, self.batches(task, exam.live, examples))):
             try:
                 piece = exam.score(batch.to(device_of(exam.live)), counts, identify)
                 pieces += [piece] * counts

@@ -137,11 +137,11 @@ class Follower(Host):
             batches += own
         return batches
 
-    def _count_update(self, is_last: bool) -> bool:
-        """Whether a limit stops the run."""
+    def _count_update(self, examples: int | None, is_last: bool) -> bool:
+        """Count an update that trained on so many `examples`, and return whether a limit stops the run."""
         assert self.watcher is not None
         self._updates += 1
-        self.watcher.step()
+        self.watcher.step(examples)
         # The last task ends only when the trainer stops, since that may still load other weights.
         if self._updates in self._switches and self._tasks_ended < len(self._given) - 1 and not self.watcher.stopped:
             self._end_task()

@@ -64,7 +64,8 @@ class TrainerWatcher(Follower, TrainerCallback):
                 (scaler.scale(loss) if scaler else loss).backward()
 
     def on_step_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
-        if self._count_update(is_last=state.global_step >= state.max_steps):
+        examples = args.train_batch_size * args.gradient_accumulation_steps * args.world_size
+        if self._count_update(examples, is_last=state.global_step >= state.max_steps):
             control.should_training_stop = True
         self.on_evaluate(args, state, control)
 

@@ -10,6 +10,7 @@ from lightning.pytorch.callbacks import Checkpoint, ProgressBar, ThroughputMonit
 from lightning.pytorch.strategies import DeepSpeedStrategy
 from lightning.pytorch.strategies.launchers import _MultiProcessingLauncher
 from lightning.pytorch.trainer.states import RunningStage
+from torch.utils._pytree import tree_leaves
 
 from mindgap.loops.batches import Sampled
 from mindgap.loops.follower import Follower
@@ -75,13 +76,22 @@ class WatcherCallback(Follower, Callback):
             if loss.requires_grad:
                 (trainer.scaler.scale(loss) if trainer.scaler else loss).backward()
 
-    def on_train_batch_end(self, trainer: Trainer, *_: Any, **__: Any) -> None:
+    def on_train_batch_end(
+        self, trainer: Trainer, pl_module: LightningModule, outputs: Any, batch: Any, *_: Any
+    ) -> None:
         if trainer.global_step != self._global_step:  # else gradients are still accumulating
             self._global_step = trainer.global_step
             ends_epochs = trainer.is_last_batch and trainer.current_epoch + 1 == trainer.max_epochs
-            if self._count_update(is_last=ends_epochs or trainer.global_step == trainer.max_steps):
+            if self._count_update(
+                self._examples_in_update(batch), is_last=ends_epochs or trainer.global_step == trainer.max_steps
+            ):
                 trainer.should_stop = True
         self.on_train_epoch_end(trainer)
+
+    def _examples_in_update(self, batch: Any) -> int | None:
+        tensors = (leaf for leaf in tree_leaves(batch) if isinstance(leaf, torch.Tensor) and leaf.ndim)
+        size = len(next(tensors, ()))
+        return size * self._trainer.accumulate_grad_batches * self._trainer.world_size or None
 
     def on_train_epoch_end(self, trainer: Trainer, *_: Any, **__: Any) -> None:
         """Wherever another callback may have stopped the fit, and a last checkpoint follows."""

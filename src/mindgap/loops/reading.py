@@ -23,7 +23,7 @@ CHUNK_TOKENS = 2048  # a language model has a vocabulary of scores for each
 def given_batches(source: Source, model: nn.Module, rows: int = CHUNK_ROWS) -> Iterator[Any]:
     """In the user's own form. Use it inside `leaving_randomness_alone`."""
     if not is_one_batch(source, model):
-        yield from _whole_and_in_order(source) if isinstance(source, DataLoader) else source
+        yield from whole_and_in_order(source) if isinstance(source, DataLoader) else source
         return
     whole = ModelBatch((dict(source) if isinstance(source, Mapping) else source,), {})
     if all(isinstance(leaf, Tensor) for leaf in tree_leaves(whole.args)):
@@ -45,7 +45,7 @@ def shares(batches: Iterator[ModelBatch]) -> Iterator[tuple[ModelBatch, bool]]:
         yield (dealt[rank()], True) if rank() < len(dealt) else (dealt[0], False)
 
 
-def _whole_and_in_order(loader: DataLoader) -> DataLoader:
+def whole_and_in_order(loader: DataLoader) -> DataLoader:
     """Shuffling would renumber the rows, and a distributed sampler would leave out those of the other processes."""
     kept = {
         name: getattr(loader, name)

@@ -2,33 +2,39 @@
 
 import time
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 from torch import Tensor, nn
 
 from mindgap.loops.answers import Answers
-from mindgap.loops.arguments import describe_watched, distinct_names, named_tasks
+from mindgap.loops.arguments import describe_watched, distinct_names, named_tasks, positive
 from mindgap.loops.batches import Source, unwrapped
-from mindgap.loops.drops import DropLimits, deeper, largest_drops
+from mindgap.loops.drops import DropLimits, largest_drops
 from mindgap.loops.exam import Network, Predict
 from mindgap.loops.examiner import Examiner
 from mindgap.loops.files import WatcherFiles
 from mindgap.loops.host import Host
 from mindgap.loops.networks import SERVED, frozen_copy, networks_of, still_fits, verify_networks
-from mindgap.loops.processes import portable, rank, refuse_unknown_sharding
+from mindgap.loops.processes import from_first, portable, rank, refuse_unknown_sharding
 from mindgap.loops.prompts import Prompts
 from mindgap.loops.user_metrics import Metrics
 from mindgap.metrics.history import LIVE
 from mindgap.metrics.measures import KL
+from mindgap.metrics.search import Cost, Search, default_dense
 from mindgap.store.identity import digest
-from mindgap.store.migrations import FORMAT, check_format
+from mindgap.store.migrations import FORMAT, upgrade_watcher
 from mindgap.store.record import Look, Record
 from mindgap.store.summary import Summary
 from mindgap.support.console import notice
 from mindgap.support.errors import UserError
 from mindgap.training.random_state import leaving_randomness_alone
+
+# The search's budget rests on these two, since a loop need not say how large its batches are, or how long its tasks.
+LARGEST_ASSUMED_BATCH = 64
+SHORTEST_ASSUMED_TASK = 100  # updates
 
 
 class Watcher:
@@ -44,8 +50,10 @@ class Watcher:
             A batch is `(inputs, labels)`, `(*inputs, labels)` or a mapping with `labels`. −100 is not scored.
         folder: where to write. An earlier Watcher's run there is moved to `superseded/`.
         name, seed, config: how reports tell runs apart. Runs that differ only in `seed` are pooled.
-        every, dense: look every so many steps, and at each of the first `dense` steps after a switch. By default
-            those are 20, and the looks go on at every step for as long as an earlier task is falling.
+        every, dense: evaluate every so many steps, and at each of the first `dense` steps after a switch. By default
+            those are 10, or 20 with no search.
+        search: also evaluate wherever an earlier task reaches a new low. It is on unless you give `dense`.
+        search_budget: the most work that the search may add, as a multiple of training's. None sets no limit.
         served: the module that you predict with, if it is not `model`. Its metrics lead, and `model` is `head`.
         metrics: torchmetrics objects by name. They get `(outputs, targets)`, which then need not be classes.
         predict: `predict(model, batch)` returns those in place of the model's own call. Batches may then be anything.
@@ -64,6 +72,8 @@ class Watcher:
         config: Mapping[str, Any] | None = None,
         every: int = 50,
         dense: int | None = None,
+        search: bool | None = None,
+        search_budget: float | None = 1,
         served: nn.Module | None = None,
         metrics: Metrics | None = None,
         predict: Predict | None = None,
@@ -82,30 +92,33 @@ class Watcher:
         self.summary: Summary | None = None  # the contents of summary.json, once the run has ended
         self.latest: dict[str, float] = {}  # of the latest look, as `TASK/MEASURE` and `drop/MEASURE`
         self.stopped: str | None = None  # why training should stop, once a drop has passed `max_drop`
-        self._description = describe_watched(name, seed, config, every, dense)
+        self._description = describe_watched(name, seed, config, every, dense, search, search_budget)
         self._description["task_names"], self._schedule = names, self._description["config"]["eval"]
         self._class_names = None if class_names is None else distinct_names("class_names", class_names)
         self._limits, self._host = DropLimits({} if max_drop is None else max_drop), _host or Host()
         self._examiner = Examiner(self._test_sets, metrics, predict, self._host)
         self._prompts = Prompts(unwrapped(model), tokenizer, prompts)
-        readouts = [SERVED] * (served is not None) + [LIVE]
-        self._record = Record(readouts=readouts, directions=self._examiner.directions)
+        self._record = self._new_record([LIVE] if served is None else [SERVED, LIVE])
         self.steps = [0]  # of each task so far
         self._started = time.perf_counter()
         self._verified: tuple[nn.Module | None, ...] = ()
         # At the end of the task before this one: each task's answers, and a language model's weights.
         self._at_switch, self._reference = list[Answers](), dict[str, Tensor]()
-        self._deepest: dict[str, float] = {}  # drops since then
         self._known_contents: dict[int, tuple[int, str | None]] = {}
         self._check_batches()
         self._files = None if rank() else WatcherFiles(folder, self._description)
 
-    def step(self) -> None:
+    def step(self, examples: int | None = None) -> None:
+        """Call this after every update. `examples` is how many it trained on, which sets the search's budget. By
+        default that is taken to be the size of the first test batch, or 64 if that is less."""
         self._check_running()
+        examples = self._assumed_batch_size if examples is None else positive("examples", examples)
         self.steps[-1] += 1
-        step, schedule = sum(self.steps), self._schedule
-        falling = schedule["follow"] and step <= self._record.falls.until
-        if step % schedule["every"] == 0 or falling or (len(self.steps) > 1 and self.steps[-1] <= schedule["dense"]):
+        if self._record.search:
+            # The processes' batches may differ, and they have to agree on when to evaluate.
+            self._record.search.count_update(from_first(examples))
+        is_dense = len(self.steps) > 1 and self.steps[-1] <= self._schedule["dense"]
+        if sum(self.steps) % self._schedule["every"] == 0 or is_dense or self._search_wants_evaluation():
             self._look(task_end=False)
         elif self.steps == [1]:  # so that outputs which cannot be scored show now, and not after a whole task
             self._check_names(self._answer([1])[0])
@@ -136,7 +149,8 @@ class Watcher:
             "steps": list(self.steps),
             "record": record.state_dict(),
             "rest": (record.diverged_at, list(record.notes), dict(record.directions), record.new_before),
-            "following": (record.falls.until, dict(self._deepest), self.stopped, self._examiner.has_classes),
+            "stopped": self.stopped,
+            "has_classes": self._examiner.has_classes,
             "at_switch": [own.state_dict() for own in self._at_switch],
             "reference": portable(self._reference),
             "prompts": (self._prompts.texts, self._prompts.before),
@@ -145,7 +159,7 @@ class Watcher:
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Into a new Watcher with the same arguments."""
-        check_format(state, "The watcher's state")
+        state = upgrade_watcher(state)
         if list(state["tasks"]) != [len(self._test_sets), self._record.readouts]:
             raise UserError("This state is of a Watcher with other test sets, or another served module.")
         for task, (rows, keys) in self._contents(state["test_sets"]).items():
@@ -153,15 +167,21 @@ class Watcher:
                 raise UserError(f"Test set {task} has other rows than when this state was saved. Give the same.")
         if state["prompts"][1] and list(state["prompts"][0]) != self._prompts.texts:
             raise UserError("This state was saved with other `prompts`, or another tokenizer. Give the same.")
-        self._record = record = Record(readouts=self._record.readouts, directions=self._examiner.directions)
+        if self._schedule["search"] and state["record"]["search"] is None:  # a run keeps to its fixed schedule
+            self._schedule |= {"search": False, "dense": max(self._schedule["dense"], default_dense(False))}
+        self._record = record = self._new_record(self._record.readouts)
         record.load_state_dict(state["record"])
         record.diverged_at, notes, directions, record.new_before = state["rest"]
         record.notes, self.steps, self.summary = list(notes), list(state["steps"]), None
         record.directions |= directions
-        record.falls.until, deepest, self.stopped, self._examiner.has_classes = state["following"]
-        self._deepest, self._at_switch = dict(deepest), list(map(Answers.from_state, state["at_switch"]))
+        self.stopped, self._examiner.has_classes = state["stopped"], state["has_classes"]
+        self._at_switch = list(map(Answers.from_state, state["at_switch"]))
         self._reference, self._prompts.before = state["reference"], state["prompts"][1]
         self._started = time.perf_counter() - record.seconds["evaluation"] - record.seconds["training"]
+
+    def _new_record(self, readouts: list[str]) -> Record:
+        search = Search(self._schedule["search_budget"]) if self._schedule["search"] else None
+        return Record(readouts=readouts, directions=self._examiner.directions, search=search)
 
     def _contents(self, tasks: Iterable[int]) -> dict[int, tuple[int, str | None]]:
         arrived = list(filter(self._has_arrived, tasks))
@@ -186,8 +206,10 @@ class Watcher:
         """The model is not run yet: it may still be lazy, or on another device."""
         for task in filter(self._has_arrived, range(1, len(self._test_sets) + 1)):
             with _naming_test_set(task), leaving_randomness_alone(self._test_sets[task - 1]), self._host.evaluating():
-                if next(self._examiner.batches(task, self.model), None) is None:
+                if (first := next(self._examiner.batches(task, self.model), None)) is None:
                     raise UserError("It is empty.")
+            if task == 1:
+                self._assumed_batch_size = min(len(first), LARGEST_ASSUMED_BATCH)
 
     @contextmanager
     def _looking(self) -> Iterator[dict[str, Network]]:
@@ -217,6 +239,32 @@ class Watcher:
                     found.append(self._examiner.answer(task, networks, reference, **options))
         return found
 
+    def _search_wants_evaluation(self) -> bool:
+        search = self._record.search
+        if search is None or self._record.diverged_at is not None:
+            return False
+        cost = Cost(per_example=len(self._record.readouts) + bool(self._reference))
+        updates_left = max(0, SHORTEST_ASSUMED_TASK - self.steps[-1])
+        with ExitStack() as stack:
+            networks: dict[str, Network] = {}
+
+            def score(samples: Mapping[int, np.ndarray]) -> Iterator[np.ndarray | None]:
+                if not networks:  # only now is it known that the budget allows a test
+                    networks.update(stack.enter_context(self._looking()))
+                for task, examples in samples.items():
+                    with _naming_test_set(task):
+                        margins = self._examiner.margins(task, networks, examples)
+                    yield margins
+
+            return search.wants_evaluation(sum(self.steps), len(self.steps), updates_left, cost, score)
+
+    def _tell_search(self, search: Search, answers: list[Answers]) -> None:
+        earlier = answers[:-1]
+        margins = [result.margins for result in earlier if result.margins is not None]
+        if not all(self._examiner.can_sample(task, self.model, result) for task, result in enumerate(earlier, start=1)):
+            margins = []
+        search.see_evaluation(sum(self.steps), len(answers), sum(result.examples for result in answers), margins)
+
     def _look(self, task_end: bool) -> list[Answers]:
         record, answers = self._record, self._answer(range(1, len(self.steps) + 1), identify=task_end)
         for values in (values for own in answers if own.language and task_end for values in own.measures.values()):
@@ -230,7 +278,9 @@ class Watcher:
             )
         if record.diverged_at is None:
             record.add(self._as_look(answers))
-            self._follow(answers)
+            if record.search:
+                self._tell_search(record.search, answers)
+            self._update_drops(answers)
             self._host.show(self.latest)
         return answers
 
@@ -239,16 +289,13 @@ class Watcher:
         if self._class_names and answers.classes > len(self._class_names):
             raise UserError(f"class_names: there are {len(self._class_names)} names for {answers.classes} classes.")
 
-    def _follow(self, answers: list[Answers]) -> None:
-        """Work out the drops, and what they mean for the next look and for the limits."""
+    def _update_drops(self, answers: list[Answers]) -> None:
+        """Work out the drops, and what they mean for the limits."""
         record, readout, step = self._record, self._record.readouts[0], sum(self.steps)
         drops = largest_drops(self._at_switch, answers[:-1] if self.steps[-1] else [], readout, record.directions)
         names = self._description["task_names"] or [f"task_{task}" for task in range(1, len(answers) + 1)]
         shown = *zip(names, (own.figures(readout) for own in answers), strict=False), ("drop", drops)
         self.latest = {f"{group}/{name}": value for group, figures in shown for name, value in figures.items()}
-        if not self._examiner.has_classes and (falling := deeper(drops, self._deepest)):
-            self._deepest |= falling
-            record.falls.goes_on(step)
         if not self.stopped and (breach := self._limits.breach(drops, step)):
             self.stopped = breach
             self.note(f"The run was stopped. {breach}")
@@ -259,7 +306,7 @@ class Watcher:
         return Look(sum(self.steps), len(answers), labels, predicted, measures)
 
     def _begin_next_task(self, answers: list[Answers]) -> None:
-        self._at_switch, self._deepest, self._reference, self._record.new_before = answers, {}, {}, {}
+        self._at_switch, self._reference, self._record.new_before = answers, {}, {}
         if len(answers) == len(self._test_sets) - 1 and self._has_arrived(len(self._test_sets)):
             self._at_switch = [*answers, *self._answer([len(self._test_sets)], identify=True, trial=True)]
             self._record.new_before = self._at_switch[-1].measures[self._record.readouts[0]]

@@ -55,7 +55,9 @@ class Muon(torch.optim.Optimizer):
         for group in self.param_groups:
             for parameter in group["params"]:
                 if parameter.grad is not None:
-                    self._update(parameter, parameter.grad, group)
+                    # Lightning steps under autocast, and in 16 bits the iteration's rounding errors blow up.
+                    with torch.autocast(parameter.device.type, enabled=False):
+                        self._update(parameter, parameter.grad, group)
         return loss
 
     @torch.no_grad()

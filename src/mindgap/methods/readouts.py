@@ -45,6 +45,15 @@ class NearestClassMean(Readout):
         return lambda queries: F.linear(prepare(queries), means, offsets)
 
 
+def margins_of(scores: Tensor, labels: Tensor) -> Tensor:
+    """For (N, classes) scores: the label's score minus the best other. It is finite, and it is positive exactly where
+    the prediction is right, even in a tie."""
+    scores, index = scores.float(), labels[:, None]
+    best_other = scores.scatter(1, index, -torch.inf).amax(dim=1)
+    sizes = (scores.gather(1, index)[:, 0] - best_other).abs().nan_to_num().clamp(1e-30, 1e30)
+    return torch.where(scores.argmax(dim=1) == labels, sizes, -sizes)
+
+
 def embed(backbone: nn.Module, width: int, chunks: Iterable[tuple[Tensor, Tensor]]) -> tuple[Tensor, Tensor]:
     """(N, width) features and (N,) labels of some examples; N may be 0."""
     pairs = [(backbone(inputs), labels) for inputs, labels in chunks]

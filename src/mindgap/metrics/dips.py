@@ -11,7 +11,7 @@ from mindgap.metrics.accuracy import (
     Metrics,
     drops_after_switches,
 )
-from mindgap.metrics.history import Curves, Row
+from mindgap.metrics.history import Curves
 
 
 class Dip(NamedTuple):
@@ -87,28 +87,6 @@ def recovery_in_words(cases: Sequence[int | None]) -> str:
     if never := len(cases) - len(back):
         return f"{never} of {len(cases)} never" if len(cases) > 1 else "never"
     return "-" if not back else f"within {max(back)} step{'s' * (max(back) > 1)}" if max(back) else "no dip"
-
-
-class Falls:
-    """Follows a history row by row. A fall has ended once no earlier task has sunk by another point for a while."""
-
-    PATIENCE = 10  # steps
-
-    def __init__(self) -> None:
-        self.until = 0  # the step up to which a fall may still be under way
-        self._task, self._latest, self._lowest = 0, dict[tuple[str, int], float](), dict[tuple[str, int], float]()
-
-    def see(self, row: Row) -> None:
-        if row.train_task != self._task:
-            self._task, self._lowest = row.train_task, dict(self._latest)
-        key, accuracy = (row.readout, row.eval_task), 100 * row.correct / row.total
-        self._latest[key] = accuracy
-        if row.eval_task < row.train_task and accuracy < self._lowest.get(key, 0) - RECOVERED_WITHIN:
-            self._lowest[key] = accuracy
-            self.goes_on(row.step)
-
-    def goes_on(self, step: int) -> None:
-        self.until = step + self.PATIENCE
 
 
 def unresolved_dip(curves: Curves, setting: str = "eval.dense") -> str | None:

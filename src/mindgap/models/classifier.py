@@ -51,8 +51,18 @@ class Classifier(nn.Module):
     has_loaded_head = False
     untaught: Tensor | None  # classes that are new to a loaded model, and so are never its answer until it trains
 
-    def __init__(self, backbone: Backbone, classes: list[str], head: str = "linear", freeze: bool = False) -> None:
+    def __init__(
+        self,
+        backbone: Backbone,
+        classes: list[str],
+        head: str = "linear",
+        freeze: bool = False,
+        class_weight_length: float | None = None,
+    ) -> None:
+        """Under a cosine head, each class's weight vector starts with `class_weight_length`. A longer vector makes the
+        same predictions, but turns more slowly."""
         super().__init__()
+        self.class_weight_length = class_weight_length
         self.backbone, self.head_kind, self.frozen = backbone, head, freeze
         self.facts: dict[str, Any] = {}  # what `model.pt` says of how it was built, and of its data
         self.register_buffer("untaught", None)
@@ -62,6 +72,8 @@ class Classifier(nn.Module):
     def set_classes(self, classes: list[str]) -> None:
         """Start a new head."""
         self.classes, self.head = classes, self.backbone.new_head(self.head_kind, len(classes))
+        if self.class_weight_length and self.has_cosine_rows():
+            self.head.weight.data = self.class_weight_length * unit_length(self.head.weight.data)
         self.register_buffer("allowed", torch.ones(len(classes), dtype=torch.bool))
         if self.frozen:
             self.backbone.requires_grad_(False)

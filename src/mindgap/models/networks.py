@@ -45,18 +45,26 @@ class BasicBlock(nn.Module):
 class ResNet18(Backbone):
     """With the 3×3 stem and no pooling before the first stage, as is usual for small images.
 
-    With `mean` and `std`, it first standardises each channel."""
+    With `mean` and `std`, it first standardises each channel. Two settings make a wide network cheap enough for a
+    CPU: `downscale` averages the image over squares of that side, and `stem_stride` is the first layer's stride."""
 
     def __init__(
-        self, shape: Sequence[int], width: int = 20, mean: Sequence[float] = (), std: Sequence[float] = ()
+        self,
+        shape: Sequence[int],
+        width: int = 20,
+        mean: Sequence[float] = (),
+        std: Sequence[float] = (),
+        downscale: int = 1,
+        stem_stride: int = 1,
     ) -> None:
         super().__init__()
         if len(shape) != 3:
             raise UserError("model=resnet18 needs images, but the data are feature vectors. Use model=mlp.")
         self.prepare = Prepare(shape, {"mean": list(mean), "std": list(std)}) if mean or std else None
         self.channels = len(mean) or shape[0]
+        self.downscale = nn.AvgPool2d(downscale, ceil_mode=True) if downscale > 1 else nn.Identity()
         layers: OrderedDict[str, nn.Module] = OrderedDict()
-        layers["stem"] = nn.Sequential(_conv_norm(self.channels, width, 3), nn.ReLU(inplace=True))
+        layers["stem"] = nn.Sequential(_conv_norm(self.channels, width, 3, stem_stride), nn.ReLU(inplace=True))
         self.width = width
         for stage in range(4):
             inputs, self.width = self.width, width * 2**stage
@@ -71,7 +79,7 @@ class ResNet18(Backbone):
         images = self.prepare(images) if self.prepare else images
         if images.shape[1] != self.channels:  # grey rows
             images = images.expand(-1, self.channels, -1, -1)
-        return self.layers(images).mean(dim=(2, 3))
+        return self.layers(self.downscale(images)).mean(dim=(2, 3))
 
 
 def default_backbone(shape: Sequence[int]) -> Backbone:

@@ -10,7 +10,7 @@ from mindgap.metrics.history import LIVE, Curves
 from mindgap.metrics.statistics import Estimate, estimate
 from mindgap.report.runs import LOGGED, FoundRun
 from mindgap.store.identity import IN_NAME, INCIDENTAL, Flat, digest, flatten, identity, under
-from mindgap.store.summary import OWN_LOOP, Summary, has_accuracy
+from mindgap.store.summary import OWN_LOOP, Summary, has_accuracy, minima_in_words
 from mindgap.support.console import listed
 from mindgap.support.errors import UserError
 
@@ -23,8 +23,6 @@ _SHOWN_APART: tuple[str, ...] = (
     "readouts",
     "choices.readouts",
     "average_decay",
-    "eval.exact",
-    "eval.follow",
 )
 _SHOWN_APART += ("choices.benchmark", "tasks")
 _INPUT_NAMES = {"fingerprints.data": "data", "fingerprints.user_code": "your_code", "fingerprints.init": "init_weights"}
@@ -130,6 +128,9 @@ class Block:
     def has_accuracy(self) -> bool:
         return all(has_accuracy(run.summary) for setting in self.settings for run in setting.runs)
 
+    def minima_in_words(self) -> str:
+        return minima_in_words([run.summary for setting in self.settings for run in setting.runs])
+
 
 def group(runs: Iterable[FoundRun]) -> tuple[list[Block], list[str]]:
     """The blocks, and notes on what was not pooled and why."""
@@ -174,7 +175,7 @@ def rename(blocks: list[Block], names: Mapping[str, str]) -> None:
 def _describe(summary: Summary) -> tuple[Flat, Flat]:
     own = {key: value for key, value in identity(summary).items() if not under(key, _SHOWN_APART)}
     if summary["benchmark"] == OWN_LOOP:
-        config, apart = flatten(summary["config"]), ("seed", "eval.follow", *INCIDENTAL)
+        config, apart = flatten(summary["config"]), ("seed", *INCIDENTAL)
         own |= {k: v for k, v in config.items() if k not in own and v is not None and not under(k, apart)}
         own = {f"config.{key}" if key in _TAKEN else key: value for key, value in own.items()}
     if fault := own.pop("fingerprints.fault", None):  # a sentence, which the report gives apart from the labels

@@ -16,6 +16,7 @@ from mindgap.report.page import Table
 from mindgap.report.paper import paper_table
 from mindgap.report.runs import FoundRun
 from mindgap.report.table import ReportTable, cell, columns, number
+from mindgap.store.summary import origin_of_minima
 
 METRICS = (
     *("worst_drop", "final_acc", "final_test_acc", "transient_drop", "worst_fall", "negative_flips"),
@@ -40,7 +41,8 @@ def runs_frame(blocks: list[Block], root: Path) -> pd.DataFrame:
     for block, setting, run in ((b, s, run) for b in blocks for s in b.settings for run in s.runs):
         metrics = setting.metrics(run)
         row = identity(block, setting) | {"seed": run.summary["seed"], "status": run.status}
-        row |= {"run": run_name(run, root)} | {name: metrics[name] for name in METRICS}
+        row |= {"run": run_name(run, root), "minima": origin_of_minima(run.summary)}
+        row |= {name: metrics[name] for name in METRICS}
         for name in ("task_end_acc", "gap_per_switch", "safe_after"):
             row |= {f"{name}_{index}": value for index, value in enumerate(metrics[name] or [], start=1)}
         rows.append(row)
@@ -62,7 +64,7 @@ def summary_table(block: Block, spread: str, chosen: Sequence[str] = ()) -> Repo
             if name == "final_acc" and failures:
                 line["final, all runs"] = cell(values["final_acc_all"], len(setting.runs))
         text.append(line)
-    note = f"Mean ± {spread.upper()} over the n seeds that completed."
+    note = f"Mean ± {spread.upper()} over the n seeds that completed. {block.minima_in_words()}"
     note += " “Final, all runs” also counts collapsed runs, and diverged ones at chance." if failures else ""
     note += _SECOND_READOUT if len(block.main) < len(block.settings) else ""
     meanings = [_GAP_WITH_RANGE if name == "stability_gap" else TERMS[name] for name in used]

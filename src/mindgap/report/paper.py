@@ -26,6 +26,7 @@ def paper_table(block: Block, spread: str, columns: Sequence[str]) -> Table:
         for setting in block.settings
     ]
     note = f"Mean ± {spread.upper()} over {seeds} seeds." if seeds > 1 else "One seed."
+    note += f" {block.minima_in_words()}"
     return Table(f"Results on {block.title}", rows, note, [TERMS[name] for name in columns])
 
 

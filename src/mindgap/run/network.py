@@ -47,7 +47,16 @@ def initial_network(plan: Plan, head: str) -> Classifier:
     def build(model: Node, built_for: int | None = None) -> Classifier:
         torch.manual_seed(settings.seed)  # the backbone is drawn first, so it is the same under either head
         shape = (facts.get("channels", dataset.inputs.shape[1]), *dataset.inputs.shape[2:])
-        network = build_network(model, shape, dataset.classes, head, settings.freeze, built_for, facts["framed"])
+        network = build_network(
+            model,
+            shape,
+            dataset.classes,
+            head,
+            settings.freeze,
+            built_for,
+            facts["framed"],
+            settings.class_weight_length,
+        )
         network.facts = facts | network.facts
         return network
 
@@ -90,6 +99,7 @@ def build_network(
     freeze: bool = False,
     built_for: int | None = None,
     framed: bool = False,
+    class_weight_length: float | None = None,
 ) -> Classifier:
     """A user's module that takes `num_classes` gets `built_for`, if its stored weights are for another number."""
     built_for = built_for or len(classes)
@@ -99,7 +109,7 @@ def build_network(
     if not isinstance(module, nn.Module):
         raise UserError(f"model._target_={node['_target_']} gives a {type(module).__name__}, not a torch module.")
     backbone = module if isinstance(module, Backbone) else Adopted(module, shape, classes=built_for)
-    network = Classifier(backbone, classes, head, freeze)
+    network = Classifier(backbone, classes, head, freeze, class_weight_length)
     network.facts["built_for"] = built_for
     return network
 

@@ -115,7 +115,8 @@ class Planner:
             for beside in map(RunFolder, sorted(folder.parent.glob(pattern))):
                 with suppress(UserError):  # a damaged neighbour is no concern of this run
                     other = self._description(beside)
-                    then = as_it_began(composer, request, other)
+                    # A finished run is not taken for one that today's defaults would measure more closely.
+                    then = request if (beside / "summary.json").exists() else as_it_began(composer, request, other)
                     if other and settings(other["config"]) == settings(then.settings.config):
                         as_there = self.plan(then, other)
                         if identity(as_there.description) == identity(other):

@@ -12,7 +12,7 @@ from mindgap.metrics.history import LIVE, curves
 from mindgap.store.folder import RunFolder
 from mindgap.store.identity import IN_NAME
 from mindgap.store.record import Record
-from mindgap.store.summary import OWN_LOOP, Description, Platform, Summary, has_accuracy
+from mindgap.store.summary import OWN_LOOP, Description, Platform, Summary, has_accuracy, minima_in_words
 from mindgap.support.console import notice, out, say
 from mindgap.support.files import write_json
 
@@ -75,6 +75,8 @@ def _show_metrics(summary: Summary) -> None:
     for readout, metrics in by_readout.items():
         figures = ", ".join(f"{TERMS[key].name} {_cell(metrics.get(key))}" for key in keys)
         say(f"{role(readout, served)}: {figures}" if len(by_readout) > 1 else figures)
+    if switched:
+        say(minima_in_words([summary]))
     also = ["recovery_steps"] * switched + ["live"] * (served != LIVE)
     out.print("", *(in_words([term]) for term in terms(*keys, *also)), sep="\n", style="dim")
 

@@ -14,6 +14,7 @@ from mindgap.store.summary import OWN_LOOP, Config, Description
 INCIDENTAL = (
     "accelerator",
     "benchmark.cpu_hint",
+    "benchmark.resnet_width",  # model.width has what was used
     "checkpoint_seconds",
     "compile",
     "data.allow_sample",

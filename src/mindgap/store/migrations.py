@@ -10,7 +10,7 @@ from mindgap.metrics.accuracy import all_metrics, undefined_metrics
 from mindgap.metrics.history import Row, curves
 from mindgap.support.errors import UserError
 
-FORMAT = 3
+FORMAT = 4
 Stored = dict[str, Any]
 
 _MOVED_MODULES = {
@@ -32,10 +32,12 @@ _IMPLIED: Stored = {
     "protect": {},
     "one_mean": False,
     "compile": False,
-    "eval": {"final_test": False, "follow": False},
+    "eval": {"final_test": False},
 }
 # Up to format 2, timm's and torchvision's models got their images so, whatever their library does.
 _STRETCHED: Stored = {"crop": 1.0, "crop_mode": "stretch", "interpolation": "bilinear"}
+# Settings whose defaults changed after format 3.
+_NEW_DEFAULTS = ("model.width", "readouts.ncm.normalize", "readouts.ema_ncm.normalize")
 _FROM_ROWS = ("negative_flips", "flips_per_switch", "final_test_acc")  # the metrics that a history does not give
 
 
@@ -49,8 +51,14 @@ def check_format(content: Any, path: Path | str) -> None:
 
 def upgrade_description(run: Stored, history: Callable[[Stored], list[Row]]) -> Stored:
     """`run.json` or `summary.json`."""
-    if run["format"] == FORMAT:
-        return run
+    if run["format"] < 3:
+        _to_format_3(run, history)
+    if run["format"] < 4:
+        _to_format_4(run)
+    return run
+
+
+def _to_format_3(run: Stored, history: Callable[[Stored], list[Row]]) -> None:
     if run["benchmark"] != "own_loop":
         run["config"] = config = _filled(_moved(run["config"]), _IMPLIED)
         if run["format"] == 1:
@@ -60,12 +68,44 @@ def upgrade_description(run: Stored, history: Callable[[Stored], list[Row]]) -> 
             config["precondition"]["on_gradient"] = True
         if config["model"]["_target_"].endswith(("adopted.from_timm", "adopted.from_torchvision")):
             config["model"] |= {key: value for key, value in _STRETCHED.items() if config["model"].get(key) is None}
-        run["defaults"] = _harmless_defaults(run) | ({} if "status" in run else _defaults_to_go_on(run))
+        run["defaults"] = {} if "status" in run else _defaults_to_go_on(run)
         if "status" in run and (fault := _fault(run)):
-            run["fingerprints"]["fault"], run["notes"] = fault, [*run.get("notes", ()), fault]
+            _mark_as_outdated(run, fault)
     if "by_readout" in run:
         _add_metrics(run, history)
-    return run
+
+
+def _to_format_4(run: Stored) -> None:
+    """The search replaced `eval.follow` and `eval.exact`, and some defaults changed."""
+    schedule = run["config"]["eval"]
+    followed = schedule.pop("follow", False) or "eval.follow" in run.get("defaults", ())
+    schedule.pop("exact", None)
+    schedule |= {"search": False, "search_budget": 1}
+    if run["benchmark"] == "own_loop":
+        return
+    explicit = set(run.get("explicit", ()))
+    defaults = {key: value for key, value in run.get("defaults", {}).items() if not key.startswith("eval.")}
+    if followed or not explicit & {"eval.dense", "eval.follow"}:  # the user did not ask for a fixed schedule
+        defaults |= {"eval.search": False, "eval.dense": schedule["dense"]}
+    if "status" not in run:
+        stored = {key: _value_at(run["config"], key) for key in _NEW_DEFAULTS if key not in explicit}
+        defaults |= {key: value for key, value in stored.items() if value is not None}
+    elif fault := _fault_before_format_4(run):
+        _mark_as_outdated(run, fault)
+    run["defaults"] = defaults
+
+
+def _value_at(config: Stored, key: str) -> Any:
+    node: Any = config
+    for name in key.split("."):
+        node = node.get(name) if isinstance(node, dict) else None
+    return node
+
+
+def _mark_as_outdated(run: Stored, fault: str) -> None:
+    """Such a run opens, but is not reused."""
+    run["fingerprints"].setdefault("fault", fault)
+    run["notes"] = [*run.get("notes", ()), fault]
 
 
 def upgrade_model(saved: Stored, path: Path) -> Stored:
@@ -95,6 +135,7 @@ def upgrade_checkpoint(saved: Stored, path: Path) -> Stored:
     saved.setdefault("facts", {"native_size": True, "data_classes_only": True} if saved["format"] == 1 else {})
     if record := saved.get("record"):  # without the first two, flips count from the next switch on
         saved["record"] = {"measures": [], "classes": [], "was_right": {}, "flips": {}, "final_test_acc": {}} | record
+        saved["record"].setdefault("search", None)
     if saved["format"] < 3:  # a plugin had only its buffers kept
         saved["attributes"] = {"plugins": {}, "trained": [], "wiring": {"settings": {}, "trains": []}}
     if extra := saved.get("strategy", {}).get("_extra_state"):
@@ -103,6 +144,15 @@ def upgrade_checkpoint(saved: Stored, path: Path) -> Stored:
     if evaluation := saved.get("Evaluation"):
         evaluation.setdefault("before", None)
     return saved
+
+
+def upgrade_watcher(saved: Any) -> Any:
+    """`Watcher.state_dict()`."""
+    check_format(saved, "The watcher's state")
+    if saved["format"] >= 4:
+        return saved
+    *_, stopped, has_classes = saved["following"]
+    return {**saved, "stopped": stopped, "has_classes": has_classes, "record": saved["record"] | {"search": None}}
 
 
 def upgrade_stabilizer(saved: Any) -> Any:
@@ -143,14 +193,6 @@ def _filled(node: Stored, implied: Stored) -> Stored:
     return implied | node | nested
 
 
-def _harmless_defaults(run: Stored) -> Stored:
-    """A finished run is reused under these, since today's would have shown the same."""
-    missed_the_bottom = any("may be deeper" in note for note in run.get("notes", ()))
-    defaults = {} if missed_the_bottom or "eval.dense" in run.get("explicit", ()) else {"eval.follow": False}
-    screened = run.get("eval_path") == "screened"
-    return defaults | ({} if screened or run["config"]["eval"]["exact"] else {"eval.exact": False})
-
-
 def _defaults_to_go_on(run: Stored) -> Stored:
     defaults = {"data.unseen": True, "data.split": run["split"], "scores_trained_rows": True} | _recipe_then(run)
     if (model := run["config"]["model"]).get("crop_mode") == "stretch":
@@ -164,7 +206,7 @@ def _damped_a_rescaled_gradient(config: Stored) -> bool:
 
 
 def _fault(run: Stored) -> str | None:
-    """What a later fix would change of this finished run's results. Such a run opens, but is not reused."""
+    """What a later fix would change of this finished run's results."""
     config, model = run["config"], run["config"]["model"]
     is_narrow = model["_target_"].endswith("networks.ResNet18") and model.get("width", 20) < 8
     if run["format"] == 1 and is_narrow and run.get("device") == "cpu":
@@ -176,6 +218,15 @@ def _fault(run: Stored) -> str | None:
     is_averaged = any(readout.get("averaged") for readout in config["readouts"].values())
     if is_averaged and run["head"] == "cosine" and config.get("mask_unseen"):
         return "Before version 0.3, a new class's untrained row could take the answers of an averaged cosine head."
+    return None
+
+
+def _fault_before_format_4(run: Stored) -> str | None:
+    if run.get("eval_path") == "screened":
+        return "Before version 0.4, screening forecast most of these predictions, so a count may be off by an example."
+    config = run["config"]
+    if config["choices"]["optimizer"] == "muon" and config.get("precision", "32-true") != "32-true":
+        return "Before version 0.4, Muon's own arithmetic ran in 16 bits, which made some of its steps too large."
     return None
 
 

@@ -1,7 +1,7 @@
 """What a run has observed so far. Callbacks write to it; the run folder and the loggers are written from it."""
 
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -9,9 +9,10 @@ from typing import Any
 import numpy as np
 
 from mindgap.metrics.accuracy import all_metrics, flip_rate, has_collapsed, undefined_metrics
-from mindgap.metrics.dips import Falls, unresolved_dip
+from mindgap.metrics.dips import unresolved_dip
 from mindgap.metrics.history import LIVE, Row, curves
 from mindgap.metrics.measures import Measured, summarise
+from mindgap.metrics.search import Search, SearchSummary
 from mindgap.store.folder import CLASSES, SCALARS, write_history, write_measures
 from mindgap.store.predictions import Prediction, write_predictions
 from mindgap.store.summary import OWN_LOOP, Description, Summary
@@ -46,7 +47,7 @@ class Record:
     flips: dict[int, dict[str, float]] = field(default_factory=dict)  # by the task that caused them, then read-out
     final_test_acc: dict[str, float] = field(default_factory=dict)  # by read-out
     predictions: list[Prediction] = field(default_factory=list)
-    falls: Falls = field(default_factory=Falls)
+    search: Search | None = None  # None under a fixed schedule
     notes: list[str] = field(default_factory=list)  # what the user should know about these figures
 
     def add(self, look: Look) -> None:
@@ -60,7 +61,7 @@ class Record:
             for readout, values in by_readout.items()
             for name, value in values.items()
         ]
-        self._extend(
+        self.history.extend(
             Row(look.step, look.task, index + 1, name, int((answers[index] == labels).sum()), len(labels))
             for index, labels in enumerate(look.labels)
             for name, answers in look.answers.items()
@@ -72,11 +73,6 @@ class Record:
         for name, answers in look.answers.items():
             right = labels[np.concatenate(answers[: look.task]) == labels]
             self.classes[look.step, name] = [np.bincount(right, minlength=classes).tolist(), totals]
-
-    def _extend(self, rows: Iterable[Row]) -> None:
-        for row in rows:
-            self.history.append(row)
-            self.falls.see(row)
 
     def end_task(self, look: Look) -> None:
         """Count the flips and notice a collapse. The rows are in the order of the last such look."""
@@ -90,13 +86,16 @@ class Record:
 
     def summary(self, description: Description) -> Summary:
         by_readout, notes = {name: undefined_metrics() for name in self.readouts}, list(self.notes)
+        # A repair is described by its update's summary, and keeps that search.
+        search: Any = self.search.summary() if self.search else description.get("search")
         if self.diverged_at is None and self.history:
             tasks = range(2, max(row.train_task for row in self.history) + 1)
+            found = search["steps"] if search else []
             for name in self.readouts:
                 flips = [self.flips.get(task, {}).get(name) for task in tasks]
-                by_readout[name] = all_metrics(curves(self.history, name), flips, self.final_test_acc.get(name))
-            setting = "dense" if description["benchmark"] == OWN_LOOP else "eval.dense"
-            notes += filter(None, [unresolved_dip(curves(self.history, self.readouts[0]), setting)])
+                by_readout[name] = all_metrics(curves(self.history, name), flips, self.final_test_acc.get(name), found)
+            if doubt := self._doubt_about_minima(search, "" if description["benchmark"] == OWN_LOOP else "eval."):
+                notes.append(doubt)
         at_every_look = {row.step for row in self.measures} >= {row.step for row in self.history}
         measured = self.measures and at_every_look and self.diverged_at is None
         measures = summarise(self.measures, self.readouts[0], self.directions, self.new_before) if measured else {}
@@ -113,7 +112,20 @@ class Record:
         }
         if measures:
             summary["measures"] = measures
+        if search:
+            summary["search"] = search
         return summary
+
+    def _doubt_about_minima(self, search: SearchSummary | None, prefix: str) -> str | None:
+        """`prefix` comes before the name of a setting, as the user would write it."""
+        if search is None:
+            return unresolved_dip(curves(self.history, self.readouts[0]), f"{prefix}dense")
+        if search["stride"] in (None, 1):
+            return None
+        return (
+            "The search's budget did not let it test every step, so a dip may be deeper than reported. "
+            f"Raise {prefix}search_budget, or set it to {'null' if prefix else 'None'} for no limit."
+        )
 
     def write(self, folder: Path, class_names: Sequence[str] = ()) -> None:
         write_history(folder / "history.csv", self.history)
@@ -139,10 +151,11 @@ class Record:
             "was_right": {name: flags.tolist() for name, flags in self.was_right.items()},
             "flips": self.flips,
             "final_test_acc": self.final_test_acc,
+            "search": self.search.state_dict() if self.search else None,
         }
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        self._extend(Row(*row) for row in state["history"])
+        self.history += [Row(*row) for row in state["history"]]
         self.measures += [Measured(*row) for row in state["measures"]]
         self.classes.update(state["classes"])
         self.scalars.update(state["scalars"])
@@ -150,3 +163,5 @@ class Record:
         self.collapsed_at = state["collapsed_at"]
         self.final_test_acc, self.flips = state["final_test_acc"], state["flips"]
         self.was_right = {name: np.array(flags) for name, flags in state["was_right"].items()}
+        if self.search:
+            self.search.load_state_dict(state["search"])

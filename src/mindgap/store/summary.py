@@ -1,7 +1,7 @@
 """What `run.json` and `summary.json` hold. docs/run-folder.md explains each key."""
 
 import json
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import cache
 from pathlib import Path
 from typing import Any, Literal
@@ -13,6 +13,7 @@ from mindgap import __version__
 from mindgap.metrics.accuracy import Metrics
 from mindgap.metrics.history import Row
 from mindgap.metrics.measures import Measure
+from mindgap.metrics.search import SearchSummary
 from mindgap.store.migrations import FORMAT, check_format, upgrade_description
 from mindgap.support.errors import UserError
 
@@ -96,11 +97,39 @@ class Summary(Description, Platform):
     seconds: dict[str, float]
     notes: NotRequired[list[str]]
     measures: NotRequired[dict[str, Measure]]
+    search: NotRequired[SearchSummary]
 
 
 def has_accuracy(summary: Summary) -> bool:
     """Whether the run's targets were classes."""
     return "measures" not in summary or summary["metrics"]["final_acc"] is not None
+
+
+def origin_of_minima(summary: Summary) -> Literal["every step", "search", "fixed schedule"]:
+    """Which steps a run's lowest accuracies were taken from."""
+    first_task, *later_tasks = summary["steps"]
+    if "looks" in summary:  # a log from elsewhere
+        at_every_step = set(range(first_task + 1, sum(summary["steps"]) + 1)) <= set(summary["looks"])
+    else:
+        every, dense = summary["config"]["eval"]["every"], summary["config"]["eval"]["dense"]
+        at_every_step = every == 1 or (isinstance(dense, int) and dense >= max(later_tasks, default=0))
+    if at_every_step:
+        return "every step"
+    return "search" if "search" in summary else "fixed schedule"
+
+
+def minima_in_words(summaries: Sequence[Summary]) -> str:
+    """A sentence on that, for runs with the same evaluation settings."""
+    origin = origin_of_minima(summaries[0])
+    if origin == "every step":
+        return "Minima come from a full evaluation at every step."
+    if origin == "fixed schedule":
+        return "Minima come from a fixed schedule, which can miss a dip between two evaluations."
+    searches = [summary["search"] for summary in summaries]
+    stride = max(search["stride"] or 1 for search in searches)
+    if stride > 1:
+        return f"Minima come from a search whose budget left up to {stride} steps between two tests."
+    return f"Minima come from a search that tested every step, to within {searches[0]['tolerance']:g} points."
 
 
 def describe(**facts: Unpack[Facts]) -> Description:

@@ -1,6 +1,8 @@
-"""The plain way to get a network's answers on the test rows. `fast.py` has quicker ones behind the same interface."""
+"""The plain way to get a network's answers on the test rows. `fast.py` has a quicker one behind the same interface."""
 
-from typing import Any, NamedTuple
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -8,7 +10,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from mindgap.data.examples import Examples
-from mindgap.methods.readouts import Readout, Scorer, embed
+from mindgap.methods.readouts import Readout, Scorer, embed, margins_of
 from mindgap.models.classifier import Classifier
 from mindgap.models.observing import observing
 from mindgap.support.errors import Diverged
@@ -18,7 +20,8 @@ class Scored(NamedTuple):
     """One task's test rows, by one read-out."""
 
     answers: Tensor
-    loss: float | None  # the mean cross-entropy, if every row was computed
+    loss: float  # the mean cross-entropy
+    margins: Tensor
 
 
 class Evaluator:
@@ -30,34 +33,49 @@ class Evaluator:
         self, network: Classifier, readouts: dict[str, Readout], train: Examples, test: Examples, scale: float = 1.0
     ) -> None:
         self.network, self.readouts, self.train, self.test, self.scale = network, readouts, train, test, scale
+        self.uses_memory = any(readout.uses_memory for readout in readouts.values())
         # Probes and preconditioners take their chunks from the same examples, for the same network.
         train.row_values = test.row_values = network.backbone.row_values
 
-    def predict(self, tasks: int, memory_rows: np.ndarray, task_end: bool) -> list[dict[str, Scored]]:
+    def predict(self, tasks: int, memory_rows: np.ndarray) -> list[dict[str, Scored]]:
         """For each of the first `tasks` tasks, by read-out."""
-        if not any(readout.uses_memory for readout in self.readouts.values()):
-            memory_rows = memory_rows[:0]
         with observing(self.network):
             backbone = self.backbone()
-            self.memory = embed(backbone, self.network.backbone.width, self.train.chunks(memory_rows))
-            scorers = {name: readout.fit(self.network, *self.memory) for name, readout in self.readouts.items()}
-            return [self.predict_task(task, backbone, scorers, task_end) for task in range(1, tasks + 1)]
+            scorers = self._fit_readouts(backbone, memory_rows)
+            return [self._predict_task(task, backbone, scorers) for task in range(1, tasks + 1)]
+
+    @contextmanager
+    def sampling(self, memory_rows: np.ndarray) -> Iterator[Callable[[np.ndarray], dict[str, Tensor]]]:
+        """Yield a function from the numbers of some test examples to their margins, by read-out."""
+        with observing(self.network):
+            backbone = self.network.backbone  # for so few examples, making a quicker copy does not pay
+            scorers = self._fit_readouts(backbone, memory_rows)
+
+            def margins(examples: np.ndarray) -> dict[str, Tensor]:
+                labels = self.test.labels_of(examples)
+                by_readout = self._scores(examples, backbone, scorers)
+                return {name: margins_of(scores, labels) for name, scores in by_readout.items()}
+
+            yield margins
 
     def backbone(self) -> nn.Module:
         return self.network.backbone
 
-    def predict_task(
-        self, task: int, backbone: nn.Module, scorers: dict[str, Scorer], task_end: bool
-    ) -> dict[str, Scored]:
-        scores = self.scores(self.test.rows(task), backbone, scorers)
-        return {name: self.scored(task, values, scorers[name]) for name, values in scores.items()}
+    def _fit_readouts(self, backbone: nn.Module, memory_rows: np.ndarray) -> dict[str, Scorer]:
+        chunks = self.train.chunks(memory_rows if self.uses_memory else memory_rows[:0])
+        self.memory = embed(backbone, self.network.backbone.width, chunks)
+        return {name: readout.fit(self.network, *self.memory) for name, readout in self.readouts.items()}
 
-    def scored(self, task: int, scores: Tensor, scorer: Scorer) -> Scored:
+    def _predict_task(self, task: int, backbone: nn.Module, scorers: dict[str, Scorer]) -> dict[str, Scored]:
         labels = self.test.labels[self.test.bounds[task - 1] : self.test.bounds[task]]
-        logits = scores.float() * (self.scale if scorer == self.network.scores else 1)
-        return Scored(scores.argmax(dim=1), float(F.cross_entropy(logits, labels)))
+        scored = {}
+        for name, scores in self._scores(self.test.rows(task), backbone, scorers).items():
+            logits = scores.float() * (self.scale if scorers[name] == self.network.scores else 1)
+            loss = float(F.cross_entropy(logits, labels))
+            scored[name] = Scored(scores.argmax(dim=1), loss, margins_of(scores, labels))
+        return scored
 
-    def scores(self, rows: np.ndarray, backbone: nn.Module, scorers: dict[str, Scorer]) -> dict[str, Tensor]:
+    def _scores(self, rows: np.ndarray, backbone: nn.Module, scorers: dict[str, Scorer]) -> dict[str, Tensor]:
         pieces: dict[str, list[Tensor]] = {name: [] for name in scorers}
         for inputs, _ in self.test.chunks(rows):
             features = backbone(inputs)
@@ -67,9 +85,3 @@ class Evaluator:
         if not all(values.amax(dim=1).isfinite().all() for values in scores.values()):
             raise Diverged("the network's output")
         return scores
-
-    def state_dict(self) -> dict[Any, Any]:
-        return {}
-
-    def load_state_dict(self, state: dict[Any, Any]) -> None:
-        pass

@@ -3,30 +3,19 @@
 import copy
 from typing import Any
 
-import numpy as np
 import torch
 from torch import nn
 from torch.nn.utils import fuse_conv_bn_eval
 
-from mindgap.data.examples import Examples
-from mindgap.methods.readouts import Readout
 from mindgap.models.classifier import Classifier
 from mindgap.models.kernels import trains_channels_last
-from mindgap.models.networks import MLP, ResNet18
+from mindgap.models.networks import ResNet18
 from mindgap.training.evaluators import Evaluator
-from mindgap.training.screening import ScreenedEvaluator
-
-SCREENED_FROM_ROWS = 5000  # a smaller test set has too few rows to show how far the others can move
-SCREENED_TO_CLASSES = 100  # screening keeps every row's scores
 
 
-def choose_evaluator(network: Classifier, readouts: dict[str, Readout], test: Examples, exact: bool) -> type[Evaluator]:
-    device, backbone = test.labels.device.type, type(network.backbone)
-    only_heads = all(type(readout) is Readout for readout in readouts.values())
-    sizes_suit = min(np.diff(test.bounds)) >= SCREENED_FROM_ROWS and len(network.classes) <= SCREENED_TO_CLASSES
-    if not exact and backbone is MLP and device == "cpu" and only_heads and sizes_suit:
-        return ScreenedEvaluator
-    return FoldedEvaluator if backbone is ResNet18 and device in ("cpu", "cuda") else Evaluator
+def choose_evaluator(network: Classifier, device: torch.device) -> type[Evaluator]:
+    can_fold = type(network.backbone) is ResNet18 and device.type in ("cpu", "cuda")
+    return FoldedEvaluator if can_fold else Evaluator
 
 
 def use_fast_layout(network: Classifier, device: torch.device) -> None:

@@ -1,0 +1,16 @@
+# @package _global_
+# The AAR paper's CIFAR-100, cut down for a laptop. It keeps the network's full width, which the gap depends on.
+defaults:
+  - override /model: resnet18_lite
+
+benchmark:
+  source: cifar100
+  task_count: 20
+tasks: 6
+steps: 600
+eval:
+  every: 100
+batch_size: 50
+replay_size: 50
+memory_size: 600
+augment: true
