@@ -50,7 +50,7 @@ def jobs(*arguments, **places):
         ("--info searchpath", "conf"),
         ("--hydra-help", "hydra/launcher"),
         ("--cfg job -p eval eval.dense=7", "dense: 7"),
-        ("--cfg job --resolve -p loss strategy=aar", "s_min: 10"),
+        ("--cfg job --resolve -p loss strategy=aar", "s_min: 2"),
         ("--cfg hydra -p hydra.launcher hydra/launcher=slurm", "mem_gb"),
         ("-sc install=bash", "hydra_bash_completion"),
     ],

@@ -27,7 +27,7 @@ def no_pictures(monkeypatch, no_figures):
 
 
 @pytest.mark.usefixtures("no_figures")
-@pytest.mark.parametrize(("strategy", "scale"), [("er", 1), ("angular", 10)])
+@pytest.mark.parametrize(("strategy", "scale"), [("er", 1), ("angular", 3)])
 def test_every_look_has_its_loss_and_its_classes(strategy, scale):
     own = [*RUN[:1], f"strategy={strategy}", *RUN[2:], "eval.rows=25"]
     run, (trained, data) = mindgap.train(Finished.small(*own), "run"), assembled(*own)

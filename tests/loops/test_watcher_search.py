@@ -33,6 +33,10 @@ SOURCES = {
     "tensors": lambda: (INPUTS, LABELS),
     "mapping": lambda: {"inputs": INPUTS, "labels": LABELS},
     "batches": lambda: list(zip(INPUTS.split(300), LABELS.split(300), strict=True)),
+    "numpy labels": lambda: (INPUTS, LABELS.numpy()),
+    "batches with names": lambda: [
+        {"inputs": part, "labels": LABELS[:500], "id": ["a"] * 500} for part in INPUTS.split(500)
+    ],
     "loader": lambda: DataLoader(TensorDataset(INPUTS, LABELS), 500, shuffle=True),
     "loader that drops": lambda: DataLoader(
         TensorDataset(INPUTS.repeat(2, 1)[:2100], LABELS.repeat(2)[:2100]), 500, drop_last=True
@@ -97,12 +101,14 @@ def test_a_limit_is_noticed_at_that_step():
     assert watcher.steps[-1] == 73
 
 
-def test_a_stream_is_evaluated_in_full_as_often_as_the_budget_allows():
+def test_a_stream_is_evaluated_in_full_as_often_as_the_budget_allows(capsys):
     unlimited = watch(DataLoader(Streamed(), batch_size=None), search_budget=None)
     assert (unlimited["metrics"]["worst_drop"], unlimited["search"]["share"]) == (10, 1)
     limited = watch(DataLoader(Streamed(), batch_size=None))
-    assert len(limited["search"]["steps"]) == 5  # training is worth 100 × 64 × 3 examples, and each takes 4,000
+    # Training is worth 100 × 64 × 3 examples, and an evaluation takes 4,000. Eleven more are scheduled.
+    assert limited["search"]["share"] == (5 + 11) / 100
     assert "search_budget" in limited["notes"][0]
+    assert "search_budget" in capsys.readouterr().err
 
 
 def test_so_is_a_regression():
@@ -116,7 +122,9 @@ def test_a_resumed_watcher_searches_as_an_unbroken_one():
     assert (resumed["search"], resumed["metrics"]) == (unbroken["search"], unbroken["metrics"])
 
 
-@pytest.mark.parametrize("options", [{"search": "yes"}, {"search_budget": 0}, {"search_budget": "1"}])
+@pytest.mark.parametrize(
+    "options", [{"search": "yes"}, {"search_budget": 0}, {"search_budget": "1"}, {"search_budget": 2, "dense": 5}]
+)
 def test_bad_arguments_are_named(options):
     with pytest.raises(mindgap.UserError, match=next(iter(options))):
         mindgap.Watcher(Threshold(), [(INPUTS, LABELS)], "run", **options)

@@ -25,6 +25,10 @@ def with_the_defaults_of_format_3(line):
         line += " readouts.ncm.normalize=false"
     if "ema_ncm" in line:
         line += " readouts.ema_ncm.normalize=false"
+    if "strategy=aar" in line:
+        line += " s_min=10 s_max=20 class_weight_length=null"
+    if "strategy=angular" in line:
+        line += " scale=10 class_weight_length=null"
     return line
 
 

@@ -75,17 +75,20 @@ def test_under_its_default_name_a_stopped_run_goes_on_and_a_finished_one_is_sear
     before = contents("outputs/rotated_mnist")
     run(f"train {cases.UNNAMED['stopped']}")
     assert "Resuming from step" in capsys.readouterr().err
-    run(f"train {cases.UNNAMED['finished']} eval.search=false")
-    assert "already made" in capsys.readouterr().err
     run(f"train {cases.UNNAMED['finished']}")
     assert sorted("search" in Finished(path).summary for path in Path("outputs/rotated_mnist").iterdir()) == [0, 1]
     assert before.items() <= contents("outputs/rotated_mnist").items()
 
 
-def test_a_sweep_with_its_fixed_schedule_is_reused_and_pools_with_new_seeds(capsys):
-    run(f"train {cases.SWEEP.replace('seed=0,1', 'seed=0,1,2')} eval.search=false")
+def test_runs_that_followed_a_fall_are_not_pooled_with_a_fixed_schedule(capsys):
+    run(f"train {cases.SWEEP.replace('seed=0,1', 'seed=1')} eval.search=false")
     assert "of which 1 to run" in capsys.readouterr().err
-    assert set(mindgap.report_tables("sweep")["summary"]["n"]) == {3}
+    assert sorted(mindgap.report_tables("sweep")["runs"]["benchmark"].value_counts()) == [1, 2]
+
+
+def test_a_run_with_a_fixed_schedule_pools_with_a_new_seed():
+    train(f"{with_the_defaults_of_format_3(cases.FINISHED['fixed'])} seed=1", "new")
+    assert set(mindgap.report_tables("runs/fixed", "new")["summary"]["n"]) == {2}
 
 
 def test_everything_is_reported():

@@ -69,6 +69,38 @@ def test_the_mlp_gets_a_teacher_where_tasks_add_classes(typed, parts):
 def test_a_recipe_can_be_named():
     scratch = Composer().request([*PRETRAINED, "recipe=scratch"]).settings
     assert (scratch.protect, scratch.choices["precondition"], scratch.lr) == ({}, "lpr_adaptive", 0.03)
-    for typed, cause in {"recipe=fast": "auto, scratch, single_pass, trained", "refresh=3": "lpr_adaptive"}.items():
+    for typed, cause in {
+        "recipe=fast": "auto, angular, scratch, single_pass, trained",
+        "refresh=3": "lpr_adaptive",
+    }.items():
         with pytest.raises(UserError, match=cause):
             Composer().request([*PRETRAINED, typed])
+
+
+@pytest.mark.parametrize(
+    ("typed", "expected"),
+    [
+        ("benchmark=split_mnist", (2, 4, 3, 0.01)),
+        ("benchmark=split_mnist lr=0.1 s_max=8 class_weight_length=null", (2, 8, None, 0.1)),
+        ("benchmark=rotated_mnist", (2, 4, 3, 0.1)),
+    ],
+)
+def test_aar_fits_what_its_paper_leaves_open_to_the_mlp(typed, expected):
+    settings = Composer().request(f"strategy=aar {typed}".split()).settings
+    assert (settings.s_min, settings.s_max, settings.class_weight_length, settings.lr) == expected
+
+
+def test_longer_class_weights_start_with_the_same_predictions():
+    plans = (Planner().plan(Composer().request(["strategy=angular", f"class_weight_length={n}"])) for n in (3, "null"))
+    longer, usual = (assemble(plan)[0].model for plan in plans)
+    inputs = torch.rand(5, 1, 28, 28)
+    torch.testing.assert_close(longer.head.weight.norm(dim=1), torch.full((10,), 3.0))
+    torch.testing.assert_close(longer(inputs), usual(inputs))
+
+
+@pytest.mark.parametrize(
+    ("typed", "width"),
+    [("cifar100", 64), ("mini_imagenet", 64), ("clrs", 64), ("cifar100_lite", 64), ("cifar100_small", 20)],
+)
+def test_the_papers_benchmarks_have_the_full_width(typed, width):
+    assert Composer().request([f"benchmark={typed}"]).settings.model["width"] == width

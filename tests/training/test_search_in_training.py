@@ -7,8 +7,10 @@ from weeks import write_week
 
 import mindgap
 from mindgap.cli.main import run_command
+from mindgap.config.composer import Composer
 from mindgap.report.contents import Report
 from mindgap.report.plots.details import curves_figure
+from mindgap.run.grid import expand
 
 SLOW_FALL = ["benchmark=split_mnist", "strategy=er", "steps=150", "lr=0.01", "replay_size=1", "eval.every=150"]
 UNLIMITED = "eval.search_budget=null"
@@ -103,6 +105,20 @@ def test_seeds_that_were_evaluated_at_different_steps_are_pooled_and_drawn(train
     assert line.get_ydata()[-1] == pytest.approx(np.mean([run.metrics["final_acc_per_task"][0] for run in runs]))
 
 
+def test_lines_join_scheduled_evaluations_and_the_bottom_is_a_mark(train):
+    searched, fixed = train(*SLOW_FALL, UNLIMITED), train(*SLOW_FALL, "eval.dense=10")
+    drawn, plain = (curves_figure(Report([run.folder]).blocks[0].settings) for run in (searched, fixed))
+    for panel in (0, 1):
+        np.testing.assert_array_equal(*(figure.axes[panel].lines[0].get_xydata() for figure in (drawn, plain)))
+    (bottom,) = drawn.axes[1].collections[0].get_offsets()
+    assert bottom[1] == searched.metrics["worst_drop"] > fixed.metrics["worst_drop"]
+
+
+def test_a_budget_without_a_search_is_refused_and_a_sweep_leaves_it_out(refusal):
+    assert "Add eval.search=true" in refusal("train", "eval.dense=5", "eval.search_budget=2")
+    assert len(expand(Composer(), ["eval.search=true,false", "eval.search_budget=0.1,null"])) == 3
+
+
 def test_a_report_says_where_the_minima_come_from_and_keeps_them_apart(train):
     origins = {UNLIMITED: "search", "eval.dense=3": "fixed schedule", "eval.every=1": "every step"}
     folders = {train("steps=20", override).folder: origin for override, origin in origins.items()}
@@ -121,6 +137,8 @@ def test_an_update_searches_unless_it_is_given_a_fixed_schedule(no_figures):
         assert run_command(["update", "first", "w1", "--out", name, *typed]) == 0
     assert "search" in Finished("searched").summary
     assert steps_of(Finished("fixed")) == {0, 1, 2, 25, 30}
+    timeline = mindgap.report_tables("searched", "fixed")["timeline"].set_index("run")["minima"]
+    assert (timeline["searched"], timeline["fixed"]) == ("search", "fixed schedule")
 
 
 @pytest.mark.parametrize("override", ["eval.search_budget=0", "eval.search=often", "eval.follow=false"])

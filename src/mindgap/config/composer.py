@@ -26,7 +26,7 @@ from mindgap.config.hydra_app import (
 from mindgap.config.hydra_jobs import Job, job_config
 from mindgap.config.plain import SLOTS, plain_config, register_resolvers
 from mindgap.config.recipes import pick_recipe, recipe_cases
-from mindgap.config.settings import PART_ARGUMENTS, Settings, read_settings
+from mindgap.config.settings import PART_ARGUMENTS, Eval, Settings, read_settings
 from mindgap.metrics.search import default_dense
 from mindgap.store.identity import Flat, flatten, run_name
 from mindgap.store.summary import Config
@@ -115,10 +115,7 @@ class Composer:
         composition, cfg = self._apply(wishes, presets)
         inherited = {key for key in wishes.inherited if self.is_group(key) or _has(cfg, key)}
         chosen = self._set_by_files(composition) | {_meant(cfg, self.app.parse(line).key) for line in wishes.typed}
-        if _has(cfg, "eval.search") and cfg.eval.search is None:
-            cfg.eval.search = "eval.dense" not in chosen
-        if _has(cfg, "eval.dense") and cfg.eval.dense is None:
-            cfg.eval.dense = default_dense(cfg.eval.get("search", False))
+        _settle_evaluation(cfg, chosen, self._set_by_files(composition))
         job = _job(cfg, composition, [*presets, *wishes.typed])
         return Request(read_settings(_resolved(cfg, composition)), wishes, presets, sorted(chosen | inherited), job)
 
@@ -199,7 +196,7 @@ class Composer:
                 self.app.apply(line, cfg)
         from_files = self._set_by_files(composition)
         for key, value in (wishes.defaults | wishes.inherited).items():
-            free = ("model.", "protect.", "data.columns.", *["precondition."] * (key in wishes.defaults))
+            free = ("model.", "protect.", "data.columns.", *["precondition.", "eval."] * (key in wishes.defaults))
             applies = key.startswith(free) or _has(cfg, key)
             if applies and not self.is_group(key) and key not in from_files:
                 OmegaConf.update(cfg, key, literal(value), merge=False, force_add=True)
@@ -259,6 +256,23 @@ class Composer:
                 for key in set(re.findall(r"^(\w+):", text, re.MULTILINE)) - {"defaults", *GROUPS}:
                     keys.setdefault(key, []).append(f"{file.parent.name}={file.stem}")
         return keys
+
+
+def _settle_evaluation(cfg: DictConfig, chosen: set[str], from_files: set[str]) -> None:
+    """Fill in the `eval` settings whose defaults depend on each other, and refuse those that would have no effect."""
+    for key in sorted(from_files):
+        if key.startswith("eval.") and key.removeprefix("eval.") not in Eval.model_fields:
+            raise UserError(f"{key}: there is no such setting. --help lists them all.")
+    if not all(_has(cfg, f"eval.{name}") for name in ("search", "search_budget", "dense")):
+        return  # checking the settings names the one that was removed
+    if cfg.eval.search is None:
+        cfg.eval.search = "eval.dense" not in chosen
+    if cfg.eval.dense is None:
+        cfg.eval.dense = default_dense(cfg.eval.search)
+    if cfg.eval.search is False:
+        if "eval.search_budget" in chosen - from_files:
+            raise UnusedKey("eval.search_budget", "this run has a fixed schedule. Add eval.search=true.")
+        cfg.eval.search_budget = 1  # so that an unused value does not tell two runs apart
 
 
 def _job(cfg: DictConfig, composition: Composition, lines: list[str]) -> Job:

@@ -85,12 +85,10 @@ class Benchmark(_Section):
 
 
 class Eval(_Section):
-    model_config = ConfigDict(extra="forbid")  # a key from a user's file must not be ignored in silence
-
     every: Count
     dense: Dense
     search: Flag
-    search_budget: Positive | None
+    search_budget: Annotated[Positive | None, must_be("a number above 0, or null for no limit")]
     rows: Count | None = None
     final_test: Flag = False
 
@@ -278,8 +276,6 @@ def _refusal(error: ValidationError, key: str | None = None) -> UserError:
     key = key or ".".join(map(str, first["loc"]))
     if first["type"] == "missing":
         return UserError(f"~{key}: this setting cannot be removed. Give it a value.")
-    if first["type"] == "extra_forbidden":
-        return UserError(f"{key}: there is no such setting. --help lists them all.")
     return UserError(f"{key}={first['input']}: {first['msg']}.")
 
 

@@ -80,6 +80,8 @@ def _schedule(every: int, dense: int | None, search: bool | None, budget: float 
     if budget is not None and not (isinstance(budget, Real) and 0 < float(budget) < math.inf):
         raise UserError(f"search_budget={budget!r}: must be a number above 0, or None for no limit.")
     search = dense is None if search is None else bool(search)
+    if not search and budget != 1:
+        raise UserError(f"search_budget={budget}: this Watcher has a fixed schedule. Add search=True.")
     every = whole("every", every)
     dense = default_dense(search) if dense is None else whole("dense", dense)
     if every < 1 or dense < 0:

@@ -1,7 +1,7 @@
 """Taking chosen examples out of a user's test set, in the form of its own batches."""
 
 from collections.abc import Mapping
-from itertools import groupby
+from itertools import chain, groupby
 from typing import Any
 
 import numpy as np
@@ -38,14 +38,15 @@ def take_examples(source: Source, model: nn.Module, examples: np.ndarray) -> Sou
     for batch, size in zip(batches, sizes, strict=True):
         inside = examples[(start <= examples) & (examples < start + size)] - start
         if len(inside):
-            taken.append(_indexed(batch, torch.from_numpy(inside)))
+            taken.append(_indexed(batch, inside))
         start += size
     # One pass for each of the user's batches would be slow. But no pass gets more examples than in a full evaluation.
     largest = min(max(sizes), CHUNK_ROWS)
     joined = []
     for _, alike in groupby(taken, key=_layout):
-        whole = tree_map(lambda *tensors: torch.cat(tensors), *alike)
-        joined += [_indexed(whole, slice(first, first + largest)) for first in range(0, _size_of(whole), largest)]
+        whole = tree_map(_joined, *alike, is_leaf=_is_column)
+        numbers = np.arange(_size_of(whole))
+        joined += [_indexed(whole, numbers[first : first + largest]) for first in numbers[::largest]]
     return joined
 
 
@@ -60,21 +61,35 @@ def _batches_in_memory(source: Source, model: nn.Module) -> list[Any]:
     return [dict(batch) if isinstance(batch, Mapping) else batch for batch in batches]
 
 
+def _is_column(value: Any) -> bool:
+    """Whether it has an entry for each example: a tensor, an array, or a list of texts or numbers."""
+    if isinstance(value, list):
+        return bool(value) and isinstance(value[0], str | int | float)
+    if isinstance(value, Tensor):
+        return value.ndim > 0 and value.layout == torch.strided
+    return isinstance(value, np.ndarray) and value.ndim > 0
+
+
 def _size_of(batch: Any) -> int:
-    """0 unless the batch consists of tensors that all have one entry for each example."""
-    lengths = {len(leaf) if _can_index(leaf) else 0 for leaf in tree_leaves(batch)}
+    """0 unless the batch consists of columns of one length."""
+    lengths = {len(leaf) if _is_column(leaf) else 0 for leaf in tree_leaves(batch, is_leaf=_is_column)}
     return lengths.pop() if len(lengths) == 1 else 0
 
 
-def _can_index(leaf: Any) -> bool:
-    return isinstance(leaf, Tensor) and leaf.ndim > 0 and leaf.layout == torch.strided
+def _indexed(batch: Any, index: np.ndarray) -> Any:
+    def take(column: Any) -> Any:
+        return [column[number] for number in index] if isinstance(column, list) else column[index]
+
+    return tree_map(take, batch, is_leaf=_is_column)
 
 
-def _indexed(batch: Any, index: Tensor | slice) -> Any:
-    return tree_map(lambda tensor: tensor[index], batch)
+def _joined(*columns: Any) -> Any:
+    if isinstance(columns[0], list):
+        return list(chain(*columns))
+    return torch.cat(columns) if isinstance(columns[0], Tensor) else np.concatenate(columns)
 
 
 def _layout(batch: Any) -> object:
     """Batches with the same layout can be joined."""
-    tensors, structure = tree_flatten(batch)
-    return structure, [(tensor.shape[1:], tensor.dtype, tensor.device) for tensor in tensors]
+    columns, structure = tree_flatten(batch, is_leaf=_is_column)
+    return structure, [None if isinstance(column, list) else (column.shape[1:], column.dtype) for column in columns]

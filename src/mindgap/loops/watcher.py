@@ -10,7 +10,7 @@ import numpy as np
 from torch import Tensor, nn
 
 from mindgap.loops.answers import Answers
-from mindgap.loops.arguments import describe_watched, distinct_names, named_tasks, positive
+from mindgap.loops.arguments import describe_watched, distinct_names, named_tasks, positive, whole
 from mindgap.loops.batches import Source, unwrapped
 from mindgap.loops.drops import DropLimits, largest_drops
 from mindgap.loops.exam import Network, Predict
@@ -23,7 +23,7 @@ from mindgap.loops.prompts import Prompts
 from mindgap.loops.user_metrics import Metrics
 from mindgap.metrics.history import LIVE
 from mindgap.metrics.measures import KL
-from mindgap.metrics.search import Cost, Search, default_dense
+from mindgap.metrics.search import SKIPPED_STEPS, Cost, Search, default_dense
 from mindgap.store.identity import digest
 from mindgap.store.migrations import FORMAT, upgrade_watcher
 from mindgap.store.record import Look, Record
@@ -112,7 +112,7 @@ class Watcher:
         """Call this after every update. `examples` is how many it trained on, which sets the search's budget. By
         default that is taken to be the size of the first test batch, or 64 if that is less."""
         self._check_running()
-        examples = self._assumed_batch_size if examples is None else positive("examples", examples)
+        examples = self._assumed_batch_size if examples is None else positive("examples", whole("examples", examples))
         self.steps[-1] += 1
         if self._record.search:
             # The processes' batches may differ, and they have to agree on when to evaluate.
@@ -168,7 +168,8 @@ class Watcher:
         if state["prompts"][1] and list(state["prompts"][0]) != self._prompts.texts:
             raise UserError("This state was saved with other `prompts`, or another tokenizer. Give the same.")
         if self._schedule["search"] and state["record"]["search"] is None:  # a run keeps to its fixed schedule
-            self._schedule |= {"search": False, "dense": max(self._schedule["dense"], default_dense(False))}
+            dense = max(self._schedule["dense"], default_dense(search=False))
+            self._schedule |= {"search": False, "search_budget": 1, "dense": dense}
         self._record = record = self._new_record(self._record.readouts)
         record.load_state_dict(state["record"])
         record.diverged_at, notes, directions, record.new_before = state["rest"]
@@ -359,6 +360,8 @@ class Watcher:
             description["stopped"] = self.stopped
         self._reference = {}
         self.summary = self._files.write_results(record) if self._files else record.summary(description)
+        if SKIPPED_STEPS in self.summary["notes"]:
+            self.warn(SKIPPED_STEPS)
 
     def note(self, text: str) -> None:
         """For the summary and its pages too."""

@@ -146,14 +146,11 @@ def wc_acc(curves: Curves) -> float | None:
     return None if lowest is None else _number(curves.accuracy[-1, -1] / tasks + (1 - 1 / tasks) * lowest)
 
 
-def anytime_acc(curves: Curves, found_by_search: Sequence[int] = ()) -> float | None:
-    """Mean accuracy on the tasks seen so far, each evaluation weighted by the steps since the one before.
-
-    Steps that were evaluated because accuracy was low there would pull the mean down, so they are left out."""
-    scheduled = ~np.isin(curves.steps, found_by_search)
-    weights = np.diff(curves.steps[scheduled], prepend=0)
-    means = np.nanmean(curves.accuracy[scheduled], axis=1)
-    return _number(np.average(means, weights=weights)) if weights.any() else None
+def anytime_acc(curves: Curves) -> float | None:
+    """Mean accuracy on the tasks seen so far, each evaluation weighted by the steps since the one before."""
+    curves = curves.without_lows()
+    weights = np.diff(curves.steps, prepend=0)
+    return _number(np.average(np.nanmean(curves.accuracy, axis=1), weights=weights)) if weights.any() else None
 
 
 def forgetting(curves: Curves) -> float | None:
@@ -179,10 +176,7 @@ def windowed(curves: Curves, window: int, rises: bool = False) -> float | None:
 
 
 def all_metrics(
-    curves: Curves,
-    flips_per_switch: Sequence[float | None] = (),
-    final_test_acc: float | None = None,
-    found_by_search: Sequence[int] = (),
+    curves: Curves, flips_per_switch: Sequence[float | None] = (), final_test_acc: float | None = None
 ) -> Metrics:
     """Every metric of a finished run. The curves alone give all but the two that are passed in."""
     gaps, drops = gap_per_task(curves), worst_drop_per_switch(curves)
@@ -196,7 +190,7 @@ def all_metrics(
         "final_test_acc": final_test_acc,
         "min_acc": min_acc(curves),
         "wc_acc": wc_acc(curves),
-        "anytime_acc": anytime_acc(curves, found_by_search),
+        "anytime_acc": anytime_acc(curves),
         "forgetting": forgetting(curves),
         "final_acc_per_task": [_number(value) for value in curves.accuracy[-1]],
         "task_end_acc": [_number(value) for value in curves.accuracy[curves.ends].diagonal()],

@@ -17,6 +17,20 @@ from mindgap.metrics.history import Curves
 class Dip(NamedTuple):
     since: np.ndarray  # (looks,) updates since the switch, from 0
     drop: np.ndarray  # (looks,) points below the level before the switch, of the task that is furthest below it
+    # The two arrays leave out the search's lows. If one of those is the bottom, this is its step and its drop.
+    bottom: tuple[int, float] | None = None
+
+    @property
+    def depth(self) -> float:
+        return self.bottom[1] if self.bottom else float(self.drop.max())
+
+
+def _dip(curves: Curves, switch: int, since: np.ndarray, drop: np.ndarray) -> Dip:
+    """From the drops after a `switch`, which counts from 1. Some may be NaN."""
+    is_low = np.isin(since + curves.steps[curves.ends[switch - 1]], curves.lows)
+    on_line, lowest = ~np.isnan(drop) & ~is_low, np.nanargmax(drop)
+    bottom = (int(since[lowest]), float(drop[lowest])) if is_low[lowest] and drop[lowest] > 0 else None
+    return Dip(np.append(0, since[on_line]), np.append(0, drop[on_line]), bottom)
 
 
 def dips(curves: Curves) -> dict[int, Dip]:
@@ -24,33 +38,33 @@ def dips(curves: Curves) -> dict[int, Dip]:
     found = {}
     for task, (since, drops) in enumerate(drops_after_switches(curves), start=2):
         deepest = np.fmax.reduce(drops, axis=1, initial=np.nan)
-        if (known := ~np.isnan(deepest)).any():
-            found[task] = Dip(np.append(0, since[known]), np.append(0, deepest[known]))
+        if not np.isnan(deepest).all():
+            found[task] = _dip(curves, task - 1, since, deepest)
     return found
 
 
 def dips_of_tasks(curves: Curves) -> dict[int, Dip]:
     """By the number of the task that falls: its drop after the switch at which that is deepest."""
     found: dict[int, Dip] = {}
-    for since, drops in drops_after_switches(curves):
+    for switch, (since, drops) in enumerate(drops_after_switches(curves), start=1):
         for task, drop in enumerate(drops.T, start=1):
-            if (known := ~np.isnan(drop)).any() and (task not in found or drop[known].max() > found[task].drop.max()):
-                found[task] = Dip(np.append(0, since[known]), np.append(0, drop[known]))
+            if not np.isnan(drop).all() and (task not in found or np.nanmax(drop) > found[task].depth):
+                found[task] = _dip(curves, switch, since, drop)
     return found
 
 
 def aligned(several: Sequence[Dip]) -> tuple[np.ndarray, np.ndarray]:
     """The steps at which any was seen, and each one's drop there: straight between its looks, NaN after its last."""
     since = np.unique(np.concatenate([dip.since for dip in several]))
-    return since, np.array([np.interp(since, *dip, right=np.nan) for dip in several])
+    return since, np.array([np.interp(since, dip.since, dip.drop, right=np.nan) for dip in several])
 
 
 def deepest(curves: Curves) -> Dip | None:
-    """At each step, the largest drop over all switches. Its peak is `worst_drop`, if anything fell."""
+    """At each step, the largest drop over all switches. Its depth is `worst_drop`, if anything fell."""
     if not (by_task := dips(curves)):
         return None
     since, drops = aligned(list(by_task.values()))
-    return Dip(since, np.nanmax(drops, axis=0))
+    return Dip(since, np.nanmax(drops, axis=0), max(by_task.values(), key=lambda dip: dip.depth).bottom)
 
 
 def gain_on_new_tasks(curves: Curves) -> float | None:

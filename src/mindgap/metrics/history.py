@@ -1,7 +1,7 @@
 """The counts of every evaluation, from which all metrics and figures follow."""
 
-from collections.abc import Iterable
-from dataclasses import dataclass
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 import numpy as np
@@ -25,6 +25,7 @@ class Curves:
     steps: np.ndarray  # (looks,)
     train_task: np.ndarray  # (looks,)
     accuracy: np.ndarray  # (looks, tasks)
+    lows: Sequence[int] = ()  # the steps that were evaluated because the search found a new low there
 
     @classmethod
     def from_columns(
@@ -35,6 +36,11 @@ class Curves:
         table = np.full((len(steps), train_task.max(initial=0)), np.nan)
         table[look[seen], eval_task[seen] - 1] = accuracy[seen]
         return cls(steps, train_task[first], table)
+
+    def without_lows(self) -> "Curves":
+        """For means and lines, which steps that were chosen for being low would pull down."""
+        kept = ~np.isin(self.steps, self.lows)
+        return Curves(self.steps[kept], self.train_task[kept], self.accuracy[kept])
 
     def at(self, steps: np.ndarray) -> np.ndarray:
         """The accuracies at other steps, straight between the looks."""
@@ -49,7 +55,7 @@ class Curves:
         return np.maximum(looks, 0)
 
 
-def curves(rows: Iterable[Row], readout: str) -> Curves:
+def curves(rows: Iterable[Row], readout: str, lows: Sequence[int] = ()) -> Curves:
     numbers = [(r.step, r.train_task, r.eval_task, r.correct, r.total) for r in rows if r.readout == readout]
     step, train_task, eval_task, correct, total = np.array(numbers, dtype=np.int64).reshape(-1, 5).T
-    return Curves.from_columns(step, train_task, eval_task, 100 * correct / total)
+    return replace(Curves.from_columns(step, train_task, eval_task, 100 * correct / total), lows=lows)

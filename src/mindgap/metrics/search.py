@@ -24,6 +24,10 @@ SMALLEST_SAMPLE = 32
 STANDARD_ERRORS = 2.5
 RANK_OFFSET = 10  # the example that is k-th closest to the decision boundary is drawn with weight 1 / (k + this)
 PASSES_PER_UPDATE = 3  # training on an example costs about as much as scoring it three times
+SKIPPED_STEPS = (
+    "The search's budget did not let it test every step, so a dip may be deeper than reported. "
+    "To test them all, set eval.search_budget=null, or a Watcher's search_budget=None."
+)
 
 # Gets the numbers of some test examples by task, and gives each task's margins. None asks for a full evaluation.
 ScoreSamples = Callable[[Mapping[int, np.ndarray]], Iterable[np.ndarray | None]]
@@ -38,7 +42,7 @@ class SearchSummary(TypedDict):
     tolerance: float
     stride: int | None  # the most steps from one test or evaluation to the next. None if there was no switch.
     share: float | None  # the test examples scored, over those of a full evaluation at every step
-    steps: list[int]  # those that were evaluated only because the search asked for it
+    steps: list[int]  # those that were evaluated because a sample showed a new low
 
 
 class Cost(NamedTuple):
@@ -114,7 +118,7 @@ class Search:
     every evaluation. `budget` is the most work that it may add, as a multiple of training's, or None for no limit."""
 
     budget: float | None
-    found: list[int] = field(default_factory=list)  # the steps that were evaluated only because the search asked
+    found: list[int] = field(default_factory=list)  # the steps at which a sample showed a new low
     # Since the latest switch, for each earlier task:
     baselines: dict[int, Baseline] = field(default_factory=dict)  # empty if the test sets cannot be sampled
     lowest: dict[int, np.ndarray] = field(default_factory=dict)  # the fewest right predictions, by read-out
@@ -145,10 +149,11 @@ class Search:
             if not self._is_within_budget(updates_left):
                 return False
             self._note_test(step, task)
-            if self.baselines and not self._finds_new_low(step, cost, score):
-                return False
+            if self.baselines:
+                if not self._finds_new_low(step, cost, score):
+                    return False
+                self.found.append(step)
         self.search_work += cost.per_step + cost.per_example * self.evaluated_examples
-        self.found.append(step)
         return True
 
     def see_evaluation(self, step: int, task: int, examples: int, margins: Sequence[np.ndarray] = ()) -> None:

@@ -14,7 +14,7 @@ from mindgap.metrics.measures import Measured
 from mindgap.report.logs.curves import read_curves
 from mindgap.store.folder import SUPERSEDED, RunFolder
 from mindgap.store.record import Record
-from mindgap.store.summary import Summary, describe
+from mindgap.store.summary import Summary, describe, lows_of
 from mindgap.support.errors import UserError
 
 LOGGED = "logged elsewhere"  # the benchmark of a CSV file
@@ -66,7 +66,7 @@ def _read_folder(folder: RunFolder) -> FoundRun:
         measures = folder.measures()
     except UserError as error:
         return FoundRun(folder.path, "unreadable", str(error))
-    by_readout = {readout: curves(history, readout) for readout in summary["by_readout"] if history}
+    by_readout = {readout: curves(history, readout, lows_of(summary)) for readout in summary["by_readout"] if history}
     step = summary["diverged_at"] or summary["collapsed_at"]
     return FoundRun(folder.path, summary["status"], f"at step {step}" if step else "", summary, by_readout, measures)
 

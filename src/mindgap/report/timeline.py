@@ -19,6 +19,7 @@ from mindgap.report.table import ReportTable, counted, number
 from mindgap.store.folder import RunFolder
 from mindgap.store.identity import settings, under
 from mindgap.store.predictions import Prediction, verified_predictions
+from mindgap.store.summary import origin_of_minima
 from mindgap.store.verdict import read_verdict
 from mindgap.support.console import listed
 from mindgap.support.errors import UserError
@@ -49,6 +50,7 @@ class ChainTimeline:
             names["parent"] = run_name(week.parent, root) if week.parent else None
             names["status"] = week.run.status if week.run else "not found"
             names |= {"settings": _settings(week), "check": self._verdict_of(week.run)}
+            names["minima"] = origin_of_minima(week.run.summary) if week.number and week.run else None
             updates.append(names | _figures(week, own))
         self.updates = pd.DataFrame(updates).astype(dict.fromkeys(_COLUMNS, float))
         self.tasks = pd.DataFrame(tasks)
@@ -84,11 +86,16 @@ class ChainTimeline:
         text = text.assign(**{term.name: self.updates[key].map(number) for key, term in used.items()})
         text["folder"] = self.updates["run"].fillna("not found")
         text = text.assign(settings=self.updates["settings"].fillna("–"), check=self.updates["check"].fillna("not run"))
+        text["drops from"] = self.updates["minima"].fillna("–")
         note = "A row for each model, oldest first."
         if len(self.chain.runs) < len(self.chain.weeks):
             note += " Where a folder was not found, the accuracy is what the next update measured at its start."
         table = Table(
-            self.chain.title, text.to_dict("records"), note, list(used.values()), words=["folder", "settings", "check"]
+            self.chain.title,
+            text.to_dict("records"),
+            note,
+            list(used.values()),
+            words=["folder", "settings", "check", "drops from"],
         )
         by_update = ReportTable("timeline", self.updates, table)
         return [by_update, self._by_task()] if len(self.tasks) else [by_update]

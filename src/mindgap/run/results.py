@@ -12,7 +12,7 @@ from mindgap.metrics.history import LIVE, curves
 from mindgap.store.folder import RunFolder
 from mindgap.store.identity import IN_NAME
 from mindgap.store.record import Record
-from mindgap.store.summary import OWN_LOOP, Description, Platform, Summary, has_accuracy, minima_in_words
+from mindgap.store.summary import OWN_LOOP, Description, Platform, Summary, has_accuracy, lows_of, minima_in_words
 from mindgap.support.console import notice, out, say
 from mindgap.support.files import write_json
 
@@ -40,7 +40,8 @@ def write_results(
     summary.update(platform or {})  # type: ignore[typeddict-item]
     record.write(folder.path, description.get("classes", ()))
     heading = title(summary) + ("" if summary["status"] == "complete" else f"\n{summary['status'].upper()}")
-    by_readout = {name: curves(record.history, name) for name in dict.fromkeys([summary["readout"], LIVE])}
+    readouts = dict.fromkeys([summary["readout"], LIVE])
+    by_readout = {name: curves(record.history, name, lows_of(summary)) for name in readouts}
     if has_accuracy(summary):
         save(accuracy_figure(by_readout, heading, summary["task_names"]), folder / "accuracy.png")
     if "measures" in summary and summary["benchmark"] == OWN_LOOP:

@@ -37,7 +37,7 @@ _IMPLIED: Stored = {
 # Up to format 2, timm's and torchvision's models got their images so, whatever their library does.
 _STRETCHED: Stored = {"crop": 1.0, "crop_mode": "stretch", "interpolation": "bilinear"}
 # Settings whose defaults changed after format 3.
-_NEW_DEFAULTS = ("model.width", "readouts.ncm.normalize", "readouts.ema_ncm.normalize")
+_NEW_DEFAULTS = ("model.width", "readouts.ncm.normalize", "readouts.ema_ncm.normalize", "scale", "s_min", "s_max")
 _FROM_ROWS = ("negative_flips", "flips_per_switch", "final_test_acc")  # the metrics that a history does not give
 
 
@@ -78,18 +78,23 @@ def _to_format_3(run: Stored, history: Callable[[Stored], list[Row]]) -> None:
 def _to_format_4(run: Stored) -> None:
     """The search replaced `eval.follow` and `eval.exact`, and some defaults changed."""
     schedule = run["config"]["eval"]
-    followed = schedule.pop("follow", False) or "eval.follow" in run.get("defaults", ())
+    if not (followed := schedule.get("follow")):  # a run that followed keeps the key, so that reports keep it apart
+        schedule.pop("follow", None)
     schedule.pop("exact", None)
     schedule |= {"search": False, "search_budget": 1}
     if run["benchmark"] == "own_loop":
         return
     explicit = set(run.get("explicit", ()))
     defaults = {key: value for key, value in run.get("defaults", {}).items() if not key.startswith("eval.")}
-    if followed or not explicit & {"eval.dense", "eval.follow"}:  # the user did not ask for a fixed schedule
-        defaults |= {"eval.search": False, "eval.dense": schedule["dense"]}
+    chose_fixed_schedule = explicit & {"eval.dense", "eval.follow"} and "eval.follow" not in run.get("defaults", ())
+    if followed or not chose_fixed_schedule:
+        defaults |= {f"eval.{key}": schedule[key] for key in ("search", "dense", "follow") if key in schedule}
     if "status" not in run:
         stored = {key: _value_at(run["config"], key) for key in _NEW_DEFAULTS if key not in explicit}
         defaults |= {key: value for key, value in stored.items() if value is not None}
+        if run["strategy"] in ("aar", "angular"):
+            defaults["class_weight_length"] = None
+            defaults |= {} if "lr" in explicit else {"lr": run["config"]["lr"]}
     elif fault := _fault_before_format_4(run):
         _mark_as_outdated(run, fault)
     run["defaults"] = defaults

@@ -12,7 +12,7 @@ from mindgap.metrics.accuracy import all_metrics, flip_rate, has_collapsed, unde
 from mindgap.metrics.dips import unresolved_dip
 from mindgap.metrics.history import LIVE, Row, curves
 from mindgap.metrics.measures import Measured, summarise
-from mindgap.metrics.search import Search, SearchSummary
+from mindgap.metrics.search import SKIPPED_STEPS, Search
 from mindgap.store.folder import CLASSES, SCALARS, write_history, write_measures
 from mindgap.store.predictions import Prediction, write_predictions
 from mindgap.store.summary import OWN_LOOP, Description, Summary
@@ -90,12 +90,15 @@ class Record:
         search: Any = self.search.summary() if self.search else description.get("search")
         if self.diverged_at is None and self.history:
             tasks = range(2, max(row.train_task for row in self.history) + 1)
-            found = search["steps"] if search else []
+            lows = search["steps"] if search else []
             for name in self.readouts:
                 flips = [self.flips.get(task, {}).get(name) for task in tasks]
-                by_readout[name] = all_metrics(curves(self.history, name), flips, self.final_test_acc.get(name), found)
-            if doubt := self._doubt_about_minima(search, "" if description["benchmark"] == OWN_LOOP else "eval."):
-                notes.append(doubt)
+                by_readout[name] = all_metrics(curves(self.history, name, lows), flips, self.final_test_acc.get(name))
+            if search is None:
+                setting = "dense" if description["benchmark"] == OWN_LOOP else "eval.dense"
+                notes += filter(None, [unresolved_dip(curves(self.history, self.readouts[0]), setting)])
+            elif search["stride"] not in (None, 1):
+                notes.append(SKIPPED_STEPS)
         at_every_look = {row.step for row in self.measures} >= {row.step for row in self.history}
         measured = self.measures and at_every_look and self.diverged_at is None
         measures = summarise(self.measures, self.readouts[0], self.directions, self.new_before) if measured else {}
@@ -115,17 +118,6 @@ class Record:
         if search:
             summary["search"] = search
         return summary
-
-    def _doubt_about_minima(self, search: SearchSummary | None, prefix: str) -> str | None:
-        """`prefix` comes before the name of a setting, as the user would write it."""
-        if search is None:
-            return unresolved_dip(curves(self.history, self.readouts[0]), f"{prefix}dense")
-        if search["stride"] in (None, 1):
-            return None
-        return (
-            "The search's budget did not let it test every step, so a dip may be deeper than reported. "
-            f"Raise {prefix}search_budget, or set it to {'null' if prefix else 'None'} for no limit."
-        )
 
     def write(self, folder: Path, class_names: Sequence[str] = ()) -> None:
         write_history(folder / "history.csv", self.history)

@@ -105,6 +105,11 @@ def has_accuracy(summary: Summary) -> bool:
     return "measures" not in summary or summary["metrics"]["final_acc"] is not None
 
 
+def lows_of(summary: Summary) -> list[int]:
+    """The steps that were evaluated because the search found a new low there."""
+    return summary["search"]["steps"] if "search" in summary else []
+
+
 def origin_of_minima(summary: Summary) -> Literal["every step", "search", "fixed schedule"]:
     """Which steps a run's lowest accuracies were taken from."""
     first_task, *later_tasks = summary["steps"]
@@ -129,7 +134,7 @@ def minima_in_words(summaries: Sequence[Summary]) -> str:
     stride = max(search["stride"] or 1 for search in searches)
     if stride > 1:
         return f"Minima come from a search whose budget left up to {stride} steps between two tests."
-    return f"Minima come from a search that tested every step, to within {searches[0]['tolerance']:g} points."
+    return f"Minima come from a search that tested every step, with a tolerance of {searches[0]['tolerance']:g} points."
 
 
 def describe(**facts: Unpack[Facts]) -> Description:

@@ -8,6 +8,7 @@ import numpy as np
 from matplotlib.artist import Artist
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
+from matplotlib.lines import Line2D
 from matplotlib.ticker import MaxNLocator
 
 from mindgap.metrics.dips import Dip, aligned, dips
@@ -32,13 +33,17 @@ LIVE_LINE: dict[str, Any] = {"linestyle": (0, (1, 1.2)), "linewidth": 1.1}
 
 
 def draw_accuracy(axes: Axes, runs: Sequence[Curves]) -> None:
-    """Accuracy per task. Several runs give their mean, in a band of ±1 SD."""
-    steps = np.unique(np.concatenate([run.steps for run in runs]))
-    stack = np.stack([run.at(steps) for run in runs])
+    """Accuracy per task. Several runs give their mean, in a band of ±1 SD. The search's lows are dots."""
+    scheduled = [run.without_lows() for run in runs]
+    steps = np.unique(np.concatenate([run.steps for run in scheduled]))
+    stack = np.stack([run.at(steps) for run in scheduled])
     for task in range(tasks := stack.shape[2]):
         known = np.isfinite(stack[:, :, task]).all(axis=0)
         x, values, style = steps[known], stack[:, known, task], line_style(task, tasks)
         axes.plot(x, mean := values.mean(axis=0), marker="o" if len(x) < 3 else None, markersize=3, **style)
+        for run in runs:
+            is_low = np.isin(run.steps, run.lows)
+            axes.scatter(run.steps[is_low], run.accuracy[is_low, task], s=2, color=style["color"], linewidths=0)
         if len(runs) > 1 and tasks <= len(COLOURS):
             band = np.clip(mean + np.outer([-1, 1], values.std(axis=0, ddof=1)), 0, 100)
             axes.fill_between(x, *band, color=style["color"], alpha=0.18, linewidth=0)
@@ -50,8 +55,10 @@ def draw_accuracy(axes: Axes, runs: Sequence[Curves]) -> None:
 
 
 def draw_dip(axes: Axes, seeds: Sequence[Dip], band: bool = False, **style: Any) -> Artist:
-    """The mean over seeds, in a band from the least to the most."""
+    """The mean over seeds, in a band from the least to the most. A cross is a bottom that the search found."""
     since, drops = aligned(seeds)
+    if bottoms := [seed.bottom for seed in seeds if seed.bottom]:
+        axes.scatter(*zip(*bottoms, strict=True), s=10, marker="x", color=style["color"], linewidths=0.7, zorder=3)
     if band and len(seeds) > 1:
         axes.fill_between(since, drops.min(axis=0), drops.max(axis=0), color=style["color"], alpha=0.15, linewidth=0)
     return axes.plot(since, drops.mean(axis=0), **style)[0]
@@ -81,7 +88,7 @@ def accuracy_figure(by_readout: Mapping[str, Curves], title: str, task_names: Se
     """One run: accuracy per task by each read-out, the served one first, and the drop at the worst switches."""
     served = next(iter(by_readout))
     by_task = {readout: dips(curves) for readout, curves in by_readout.items()}
-    worst = sorted(by_task[served], key=lambda task: -by_task[served][task].drop.max())[:SWITCHES_SHOWN]
+    worst = sorted(by_task[served], key=lambda task: -by_task[served][task].depth)[:SWITCHES_SHOWN]
     figure = Figure(figsize=(PAGE, 4.3 if worst else 2.6), layout="constrained")
     figure.suptitle(plain("\n".join(fill(line, 95) for line in title.splitlines())))
     grid = figure.add_gridspec(2, height_ratios=[4, 3]) if worst else figure.add_gridspec(1)
@@ -106,6 +113,8 @@ def accuracy_figure(by_readout: Mapping[str, Curves], title: str, task_names: Se
         panels[0].set_ylabel(f"drop of the hardest-hit\nearlier task (points){some}")
         if len(lines) > 1:
             entries += [(line, f"drop, {role(readout, served)}") for readout, line in lines.items()]
+    if by_readout[served].lows:
+        entries += [(Line2D([], [], color="0.2", linestyle="none", marker="x", markersize=3), "found by the search")]
     if entries:
         legend_below(figure, entries)
     return figure

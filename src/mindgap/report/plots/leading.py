@@ -8,7 +8,7 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 
-from mindgap.metrics.dips import Dip, aligned, deepest
+from mindgap.metrics.dips import Dip, deepest
 from mindgap.metrics.history import LIVE
 from mindgap.report.grouping import Setting
 from mindgap.report.plots.accuracy import LIVE_LINE, draw_dip, drop_axes
@@ -52,7 +52,7 @@ def drop_figure(settings: list[Setting], wide: bool = False) -> Figure:
         if _has_own_live(setting, settings):
             lines.append((f"{setting.label}, live", _dips(setting, LIVE), {"color": colour, **LIVE_LINE}))
     lines = [line for line in lines if line[1]]
-    depths = [np.nanmax(aligned(seeds)[1].mean(axis=0)) for _, seeds, _ in lines]
+    depths = [np.mean([seed.depth for seed in seeds]) for _, seeds, _ in lines]
     small = [line for line, depth in zip(lines, depths, strict=True) if max(1, depth) * CLOSE_UP_RATIO < max(depths)]
     size = (PAGE, 2.3) if wide else (COLUMN, 3.1 if small else 2.2)
     figure = Figure(figsize=size, layout="constrained")

@@ -16,6 +16,7 @@ from mindgap.report.plots.measures import CAPTION, Run, measures_figure
 from mindgap.report.plots.style import COLOURS, strategy_colour
 from mindgap.report.ranking import featured, leaders
 from mindgap.report.significance import baselines
+from mindgap.store.summary import lows_of
 
 CURVES_FOR_ALL_UP_TO, RECOVERY_FOR_ALL_UP_TO = 12, 40
 ROWS_PER_FIGURE = 4
@@ -32,6 +33,7 @@ _CAPTIONS = {
     + in_words(terms("worst_drop", "final_acc")),
     "recovery": f"A mark for each seed, switch and earlier task. {in_words(terms('recovery_steps'))}",
 }
+_LOWS = " Lines join the scheduled evaluations. Dots and crosses are single seeds' lows, which the search found."
 _CHOSEN = " For each strategy and η, the setting that drops least within a point of the best final accuracy."
 
 
@@ -64,12 +66,13 @@ def _measured(settings: list[Setting]) -> dict[str, list[Run]]:
 
 def _of_block(block: Block, baseline: str | None) -> Iterator[tuple[str, str, Figure]]:
     shown = featured(block, baseline)
+    about_lows = _LOWS if any(lows_of(run.summary) for setting in block.settings for run in setting.runs) else ""
     if lines := _measured(shown if block.has_accuracy and shown else block.main[: len(COLOURS)]):
         colours = {setting.label: strategy_colour(setting.strategy) for setting in block.main}
         name = "measures" if block.is_own_loop else "loss"
         yield name, f"{CAPTION} Lines are means over seeds.", measures_figure(lines, colours=colours)
     if any(setting.curves() for setting in shown):
-        yield "drop", _CAPTIONS["drop"], drop_figure(shown)
+        yield "drop", _CAPTIONS["drop"] + about_lows, drop_figure(shown)
     settings = [setting for setting in block.settings if setting.complete]
     if switching := [setting for setting in settings if setting.by_seed("worst_drop")]:
         yield "trade_off", _CAPTIONS["trade_off"], trade_off_figure(switching, shown)
@@ -81,7 +84,7 @@ def _of_block(block: Block, baseline: str | None) -> Iterator[tuple[str, str, Fi
     best = leaders(block.main, lambda setting: (setting.strategy, str(setting.values.get("lr"))))
     chosen = [setting for setting in (settings if len(settings) <= CURVES_FOR_ALL_UP_TO else best) if setting.curves()]
     chosen.sort(key=lambda setting: sortable(setting.values.get("lr", 0)))
-    caption = _CAPTIONS["curves"] + _CHOSEN * (len(settings) > CURVES_FOR_ALL_UP_TO)
+    caption = _CAPTIONS["curves"] + about_lows + _CHOSEN * (len(settings) > CURVES_FOR_ALL_UP_TO)
     pages = math.ceil(len(chosen) / ROWS_PER_FIGURE)
     for page in range(pages):
         rows = chosen[page * len(chosen) // pages : (page + 1) * len(chosen) // pages]

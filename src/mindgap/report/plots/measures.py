@@ -1,6 +1,7 @@
 """Measures other than accuracy: what happens to the earlier tasks, beside what the new one gains."""
 
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from textwrap import fill
 
 import numpy as np
@@ -8,7 +9,7 @@ from matplotlib.figure import Figure
 
 from mindgap.metrics.measures import KL, LOSS, PERPLEXITY, Measured, deepest_drops, measure_curves
 from mindgap.report.plots.style import PAGE, for_print, legend_below, line_style, plain, shortened, tidy, whole_numbers
-from mindgap.store.summary import Summary, has_accuracy
+from mindgap.store.summary import Summary, has_accuracy, lows_of
 
 MEASURES_SHOWN = 4
 CAPTION = (
@@ -62,7 +63,7 @@ def _in_nats(lines: Mapping[str, Sequence[Run]]) -> bool:
 def _courses(run: Run, name: str, higher: bool) -> tuple[tuple[np.ndarray, np.ndarray], ...]:
     """Steps and values: of the drop, and of the task in training. Both start at the first switch if they can."""
     summary, rows, readout = run
-    curves = measure_curves(rows, readout, name)
+    curves = replace(measure_curves(rows, readout, name), lows=lows_of(summary)).without_lows()
     steps, drops = deepest_drops(curves, name, higher)
     if len(steps):
         steps, drops = np.append(curves.steps[curves.ends[0]], steps), np.append(0, drops)

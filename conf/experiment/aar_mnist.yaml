@@ -1,0 +1,20 @@
+# @package _global_
+# The AAR paper's strategies on Split-MNIST, each with its defaults.
+# `ncm` trains as `er` does and records its head too, so one run gives both rows.
+sweep:
+  name: aar_mnist
+  baseline: er
+  variants:
+    - strategy=ncm
+    - strategy=ace
+    - strategy=angular
+    - strategy=aar
+data:
+  allow_sample: false
+eval:
+  search_budget: null
+hydra:
+  sweeper:
+    params:
+      benchmark: split_mnist
+      seed: range(5)
