@@ -17,13 +17,14 @@ from mindgap.report.write import write_report
 ROOT = Path(__file__).resolve().parents[1]
 BASELINES = {
     "thesis": "joint",
-    "aar_cifar100": "ncm",
+    "aar_cifar100": "er",
+    "aar_lite": "er",
+    "aar_mnist": "er",
     "cifar100_online": "er",
     "cifar100_survey": "er",
     "de_lange": "er",
     "steady": "joint",
     "steady_ablation": "steady lr=1",
-    "steady_every_step": "steady",
 }
 
 

@@ -3,16 +3,14 @@
 # `ncm` trains as `er` does and records its head too, so one run gives both rows.
 sweep:
   name: aar_paper
-  baseline: ncm
+  baseline: er
   variants:
     - strategy=ncm
     - strategy=ace
-    - strategy=angular scale=5
-    - strategy=aar s_min=2 s_max=5  # the scales come from aar_cifar_scales
-data:
-  allow_sample: false
+    - strategy=angular
+    - strategy=aar
 eval:
-  search: false
+  search_budget: null  # a limit would test some strategies more often than others
 hydra:
   sweeper:
     params:

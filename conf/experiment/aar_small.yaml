@@ -1,5 +1,5 @@
 # @package _global_
-# The AAR paper's strategies and the original LPR, sized for a CPU. Also try benchmark=split_mnist seed="range(10)".
+# The AAR paper's strategies and the original LPR, sized for a CPU. The network is narrow, so its gap is small.
 # `ncm` trains as `er` does and records its head too, so one run gives both rows.
 sweep:
   name: aar_small
@@ -12,8 +12,6 @@ sweep:
     - strategy=lpr_online
 data:
   allow_sample: false
-eval:
-  search: false
 hydra:
   sweeper:
     params:

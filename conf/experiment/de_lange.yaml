@@ -9,15 +9,15 @@ sweep:
   name: de_lange
   baseline: er
   variants:
-    - strategy=ncm readouts=[ncm,ema_ncm,ema]  # its head is that of `er`
+    - strategy=ncm readouts=[ncm,ema_ncm,ema] readouts.ncm.normalize=false readouts.ema_ncm.normalize=false  # its head is that of `er`
     - strategy=steady
     - strategy=finetune readouts=[head,ema]
     - strategy=joint readouts=[head,ema]
     - strategy=lpr readouts=[head,ema]
     - strategy=lpr_online readouts=[head,ema]
     - strategy=ace readouts=[head,ema] memory=balanced  # only replayed rows of a new class can raise it
-    - strategy=angular readouts=[head,ema]
-    - strategy=aar readouts=[head,ema]
+    - strategy=angular readouts=[head,ema] scale=10 class_weight_length=null
+    - strategy=aar readouts=[head,ema] s_min=10 s_max=20 class_weight_length=null
     - strategy=derpp readouts=[head,ema]
     - strategy=agem readouts=[head,ema]
     - strategy=gem readouts=[head,ema]
@@ -34,6 +34,7 @@ data:
   allow_sample: false
 eval:
   every: 1
+  search: false
   rows: 1000
 hydra:
   sweeper:

@@ -81,11 +81,11 @@ def test_sweeps_expand_to_distinct_jobs(overrides, count):
     assert len({job.name for job in expand(Composer(), overrides.split())}) == count
 
 
-@pytest.mark.parametrize("name", ["aar_paper", "aar_cifar100"])
+@pytest.mark.parametrize("name", ["aar_paper", "aar_cifar100", "aar_lite"])
 def test_sweeps_of_the_aar_protocol_use_the_chosen_scales(name):
     jobs = expand(Composer(), [f"experiment={name}", "benchmark=cifar100", "seed=0", "strategy=angular,aar,steady"])
     angular, aar, steady = (job.request.settings.loss for job in jobs)
-    assert (angular["scale"], aar["s_min"], aar["s_max"]) == (5, 2, 5)
+    assert (angular["scale"], aar["s_min"], aar["s_max"]) == (5, 5, 10)
     assert steady["scale"] == 10  # its own
 
 

@@ -107,6 +107,21 @@ def under_lightning(folder):
     return results(watch.watcher, model)
 
 
+def searched(folder):
+    """The search samples a dip of one step, with batches of another size in each process."""
+    model = nn.Linear(1, 2)
+    model.load_state_dict({"weight": torch.tensor([[0.0], [1.0]]), "bias": torch.zeros(2)})
+    test_set = torch.arange(500.0)[:, None] + 0.5, torch.ones(500, dtype=torch.long)
+    watcher = mindgap.Watcher(model, [test_set, test_set], folder)
+    watcher.end_task()
+    for step in range(1, 31):
+        model.bias.data[0] = 100 if step == 23 else 50 - step / 100
+        watcher.step(examples=64 - 60 * RANK)
+    watcher.end_task()
+    assert watcher.summary["search"]["steps"] == [23]
+    return results(watcher, model, share=watcher.summary["search"]["share"])
+
+
 def other_rows():
     try:
         mindgap.Watcher(built("bert"), [share(tiny.rows("bert", 0))], "other").end_task()
@@ -124,6 +139,7 @@ def main():
     }
     found |= {f"{family} trainer": under_trainer(family, f"{COUNT}/{family}") for family in ("gpt2", "bert")}
     found |= {"lightning": under_lightning(f"{COUNT}/lightning"), "other rows": other_rows()}
+    found["search"] = searched(f"{COUNT}/search")
     Path(f"{RANK}-of-{COUNT}.json").write_text(json.dumps(found))
 
 

@@ -78,16 +78,21 @@ def _to_format_3(run: Stored, history: Callable[[Stored], list[Row]]) -> None:
 def _to_format_4(run: Stored) -> None:
     """The search replaced `eval.follow` and `eval.exact`, and some defaults changed."""
     schedule = run["config"]["eval"]
-    if not (followed := schedule.get("follow")):  # a run that followed keeps the key, so that reports keep it apart
+    explicit = set(run.get("explicit", ()))
+    had_default_schedule = (
+        schedule.get("follow")
+        or "eval.follow" in run.get("defaults", ())
+        or not explicit & {"eval.dense", "eval.follow"}
+    )
+    followed = schedule.get("follow") and schedule["every"] > 1
+    if not followed:  # a run that followed falls keeps the key, so that reports keep it apart
         schedule.pop("follow", None)
     schedule.pop("exact", None)
     schedule |= {"search": False, "search_budget": 1}
     if run["benchmark"] == "own_loop":
         return
-    explicit = set(run.get("explicit", ()))
     defaults = {key: value for key, value in run.get("defaults", {}).items() if not key.startswith("eval.")}
-    chose_fixed_schedule = explicit & {"eval.dense", "eval.follow"} and "eval.follow" not in run.get("defaults", ())
-    if followed or not chose_fixed_schedule:
+    if had_default_schedule:
         defaults |= {f"eval.{key}": schedule[key] for key in ("search", "dense", "follow") if key in schedule}
     if "status" not in run:
         stored = {key: _value_at(run["config"], key) for key in _NEW_DEFAULTS if key not in explicit}

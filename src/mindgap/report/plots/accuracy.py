@@ -58,7 +58,8 @@ def draw_dip(axes: Axes, seeds: Sequence[Dip], band: bool = False, **style: Any)
     """The mean over seeds, in a band from the least to the most. A cross is a bottom that the search found."""
     since, drops = aligned(seeds)
     if bottoms := [seed.bottom for seed in seeds if seed.bottom]:
-        axes.scatter(*zip(*bottoms, strict=True), s=10, marker="x", color=style["color"], linewidths=0.7, zorder=3)
+        steps, depths = zip(*bottoms, strict=True)
+        axes.scatter(steps, depths, s=10, marker="x", color=style["color"], linewidths=0.7, zorder=3)
     if band and len(seeds) > 1:
         axes.fill_between(since, drops.min(axis=0), drops.max(axis=0), color=style["color"], alpha=0.15, linewidth=0)
     return axes.plot(since, drops.mean(axis=0), **style)[0]

@@ -1,5 +1,6 @@
 """The figures that give the answer: the drop and what a small one costs, with one colour a strategy; and a timeline."""
 
+from statistics import fmean
 from typing import Any
 
 import numpy as np
@@ -52,7 +53,7 @@ def drop_figure(settings: list[Setting], wide: bool = False) -> Figure:
         if _has_own_live(setting, settings):
             lines.append((f"{setting.label}, live", _dips(setting, LIVE), {"color": colour, **LIVE_LINE}))
     lines = [line for line in lines if line[1]]
-    depths = [np.mean([seed.depth for seed in seeds]) for _, seeds, _ in lines]
+    depths = [fmean(seed.depth for seed in seeds) for _, seeds, _ in lines]
     small = [line for line, depth in zip(lines, depths, strict=True) if max(1, depth) * CLOSE_UP_RATIO < max(depths)]
     size = (PAGE, 2.3) if wide else (COLUMN, 3.1 if small else 2.2)
     figure = Figure(figsize=size, layout="constrained")

@@ -33,7 +33,10 @@ _CAPTIONS = {
     + in_words(terms("worst_drop", "final_acc")),
     "recovery": f"A mark for each seed, switch and earlier task. {in_words(terms('recovery_steps'))}",
 }
-_LOWS = " Lines join the scheduled evaluations. Dots and crosses are single seeds' lows, which the search found."
+_LOWS = (
+    " Lines join the scheduled evaluations. Any dots are evaluations that the search asked for, and a cross is the "
+    "bottom that it found in one seed."
+)
 _CHOSEN = " For each strategy and η, the setting that drops least within a point of the best final accuracy."
 
 
