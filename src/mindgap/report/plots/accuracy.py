@@ -65,6 +65,11 @@ def draw_dip(axes: Axes, seeds: Sequence[Dip], band: bool = False, **style: Any)
     return axes.plot(since, drops.mean(axis=0), **style)[0]
 
 
+def search_key() -> tuple[Artist, str]:
+    """The legend's entry for the crosses."""
+    return Line2D([], [], color="0.2", linestyle="none", marker="x", markersize=3), "bottom found by the search"
+
+
 def since_the_switch(axes: Axes) -> None:
     """Make a drawn panel logarithmic in time, since a dip is over so soon."""
     last = max(1, axes.dataLim.x1)
@@ -114,8 +119,8 @@ def accuracy_figure(by_readout: Mapping[str, Curves], title: str, task_names: Se
         panels[0].set_ylabel(f"drop of the hardest-hit\nearlier task (points){some}")
         if len(lines) > 1:
             entries += [(line, f"drop, {role(readout, served)}") for readout, line in lines.items()]
-    if by_readout[served].lows:
-        entries += [(Line2D([], [], color="0.2", linestyle="none", marker="x", markersize=3), "found by the search")]
+    if any(by_switch[task].bottom for by_switch in by_task.values() for task in worst):
+        entries += [search_key()]
     if entries:
         legend_below(figure, entries)
     return figure

@@ -12,7 +12,7 @@ from matplotlib.ticker import MaxNLocator
 from mindgap.metrics.dips import Dip, deepest
 from mindgap.metrics.history import LIVE
 from mindgap.report.grouping import Setting
-from mindgap.report.plots.accuracy import LIVE_LINE, draw_dip, drop_axes
+from mindgap.report.plots.accuracy import LIVE_LINE, draw_dip, drop_axes, search_key
 from mindgap.report.plots.style import (
     COLOURS,
     COLUMN,
@@ -60,6 +60,8 @@ def drop_figure(settings: list[Setting], wide: bool = False) -> Figure:
     count = 2 if small else 1
     panels = np.ravel(figure.subplots(1, count) if wide else figure.subplots(count, height_ratios=[3, 2][:count]))
     entries = [(draw_dip(panels[0], seeds, **style), label) for label, seeds, style in lines]
+    if any(seed.bottom for _, seeds, _ in lines for seed in seeds):
+        entries.append(search_key())
     drop_axes(panels[0])
     if small:
         for _, seeds, style in small:
