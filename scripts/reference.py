@@ -19,7 +19,7 @@ BASELINES = {
     "thesis": "joint",
     "aar_cifar100": "er",
     "aar_lite": "er",
-    "aar_mnist": "er",
+    "aar_mnist": "er lr=0.1",
     "cifar100_online": "er",
     "cifar100_survey": "er",
     "de_lange": "er",

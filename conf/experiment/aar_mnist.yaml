@@ -3,12 +3,13 @@
 # `ncm` trains as `er` does and records its head too, so one run gives both rows.
 sweep:
   name: aar_mnist
-  baseline: er
+  baseline: er lr=0.1
   variants:
     - strategy=ncm
     - strategy=ace
     - strategy=angular
     - strategy=aar
+    - strategy=er lr=0.01  # at the rate that `angular` and `aar` choose
 data:
   allow_sample: false
 eval:

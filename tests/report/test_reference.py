@@ -12,7 +12,7 @@ from mindgap.report.runs import find_runs
 
 REFERENCE = ROOT / "multirun" / "reference"
 METRICS = ["final_acc", "stability_gap", "worst_drop", "wc_acc"]
-BASELINES = {"steady_ablation": "steady lr=1"}
+BASELINES = {"steady_ablation": "steady lr=1", "aar_mnist": "er lr=0.1"}
 SWEEPS = sorted(path.name for path in REFERENCE.iterdir() if path.is_dir())
 QUICK = ("aar_cifar100", "steady")
 
