@@ -10,7 +10,8 @@ import mindgap
 from mindgap.methods.new_classes import turn_away
 from mindgap.models.classifier import CosineHead
 
-SLOW_AVERAGE = ["strategy=angular", "readouts=[ema]", "average_decay=0.999", "eval.every=1"]
+FAST_HEAD = ["scale=10", "class_weight_length=null"]  # with these, unmasking makes the live network fall
+SLOW_AVERAGE = ["strategy=angular", *FAST_HEAD, "readouts=[ema]", "average_decay=0.999", "eval.every=1"]
 DIGITS = ["benchmark=split_mnist", "lr=0.003", "model.hidden=[24,4]", "steps=40", "seed=2"]
 
 
@@ -38,11 +39,11 @@ def test_unmasking_costs_the_average_nothing_and_changes_no_update(train):
     run = train(*DIGITS, "mask_unseen=true", *SLOW_AVERAGE)
     assert old_task(run, "head", 41) < old_task(run, "head", 40) - 20
     assert old_task(run, "ema", 41) == pytest.approx(old_task(run, "ema", 40), abs=5)
-    assert run.same_weights(train(*DIGITS, "mask_unseen=true", "strategy=angular"))
+    assert run.same_weights(train(*DIGITS, "mask_unseen=true", "strategy=angular", *FAST_HEAD))
 
 
 def test_nor_do_the_classes_that_a_loaded_model_lacks(train):
-    first = train(*DIGITS, "mask_unseen=true", "tasks=1", "strategy=angular")
+    first = train(*DIGITS, "mask_unseen=true", "tasks=1", "strategy=angular", *FAST_HEAD)
     run = train(*DIGITS[:3], f"init={first.folder}", "steps=[0,2]", "seed=2", *SLOW_AVERAGE)
     assert old_task(run, "head", 1) < old_task(run, "head", 0) - 20
     assert old_task(run, "ema", 1) == pytest.approx(old_task(run, "ema", 0), abs=5)

@@ -38,7 +38,7 @@ def test_the_plain_constructor_has_no_presets():
 
 
 def test_python_refuses_what_the_command_refuses():
-    assert AAR(network("cosine")).loss.s_max == 20
+    assert AAR(network("cosine")).loss.s_max == 10
     for build, cause in {
         lambda: AAR(network()): "cosine head",
         lambda: Steady(network(), lr=-1): "lr=-1",

@@ -152,7 +152,7 @@ def test_run_folder_and_probes(tmp_path):
     }
     assert {path.stem for path in folder.glob("probes/*.png")} == {"cka", "norms", "tsne"}
     assert (folder / "history.csv").read_text().startswith("step,train_task,eval_task,readout,correct,total\n")
-    assert "13,scale/incoming,10.0\n" in (folder / "scalars.csv").read_text()
+    assert "13,scale/incoming,2.0\n" in (folder / "scalars.csv").read_text()
     summary = json.loads((folder / "summary.json").read_text())
     assert (summary["format"], summary["mindgap"]) == (4, mindgap.__version__)
     assert {"setup", "training", "evaluation"} <= set(summary["seconds"])

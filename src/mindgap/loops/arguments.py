@@ -67,9 +67,9 @@ def describe_watched(
     seed = whole("seed", seed)
     if given.get("seed", seed) != seed:
         warnings.warn(f"The run is recorded with seed={seed}, not with its config's. Pass seed= too.", stacklevel=1)
-    own = {"seed": seed, "eval": _schedule(every, dense, search, search_budget)}
+    settings = {"seed": seed, "eval": _schedule(every, dense, search, search_budget)}
     return describe(
-        strategy=plain_name, benchmark=OWN_LOOP, seed=seed, task_names=[], config=given | own, fingerprints={}
+        strategy=plain_name, benchmark=OWN_LOOP, seed=seed, task_names=[], config=given | settings, fingerprints={}
     )
 
 
