@@ -1,4 +1,4 @@
-"""The plain way to get a network's predictions on the test examples. `fast.py` has a quicker one behind the same interface."""
+"""The plain way to get a network's predictions on test examples. `fast.py` has a quicker one with this interface."""
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
