@@ -114,8 +114,9 @@ class Composer:
         presets = self.presets(wishes) if with_recipe else []
         composition, cfg = self._apply(wishes, presets)
         inherited = {key for key in wishes.inherited if self.is_group(key) or _has(cfg, key)}
-        chosen = self._set_by_files(composition) | {_meant(cfg, self.app.parse(line).key) for line in wishes.typed}
-        _settle_evaluation(cfg, chosen, self._set_by_files(composition))
+        from_files = self._set_by_files(composition)
+        chosen = from_files | {_meant(cfg, self.app.parse(line).key) for line in wishes.typed}
+        _settle_evaluation(cfg, chosen, from_files)
         job = _job(cfg, composition, [*presets, *wishes.typed])
         return Request(read_settings(_resolved(cfg, composition)), wishes, presets, sorted(chosen | inherited), job)
 
@@ -196,8 +197,10 @@ class Composer:
                 self.app.apply(line, cfg)
         from_files = self._set_by_files(composition)
         for key, value in (wishes.defaults | wishes.inherited).items():
-            free = ("model.", "protect.", "data.columns.", *["precondition.", "eval."] * (key in wishes.defaults))
-            applies = key.startswith(free) or _has(cfg, key)
+            may_be_added = ["model.", "protect.", "data.columns."]
+            if key in wishes.defaults:  # a stored run may have had a setting that today's files lack
+                may_be_added += ["precondition.", "eval."]
+            applies = key.startswith(tuple(may_be_added)) or _has(cfg, key)
             if applies and not self.is_group(key) and key not in from_files:
                 OmegaConf.update(cfg, key, literal(value), merge=False, force_add=True)
         OmegaConf.set_struct(cfg, True)

@@ -100,8 +100,8 @@ class Examiner:
         live = networks[LIVE]
         distinct = {LIVE: live} if networks.get(SERVED) is live else networks
         with leaving_randomness_alone(self.test_sets[task - 1]):
-            exam = Exam(self._caller(task, live.module), distinct, None, {}, True, False)
-            answers = self._answer(task, exam, False, examples)
+            exam = Exam(self._caller(task, live.module), distinct, None, metrics={}, classes=True, trial=False)
+            answers = self._answer(task, exam, identify=False, examples=examples)
         return answers.margins if answers.finite and len(answers.labels) == len(examples) else None
 
     def _caller(self, task: int, live: nn.Module) -> Caller:

@@ -82,16 +82,17 @@ class WatcherCallback(Follower, Callback):
         if trainer.global_step != self._global_step:  # else gradients are still accumulating
             self._global_step = trainer.global_step
             ends_epochs = trainer.is_last_batch and trainer.current_epoch + 1 == trainer.max_epochs
-            if self._count_update(
-                self._examples_in_update(batch), is_last=ends_epochs or trainer.global_step == trainer.max_steps
-            ):
+            is_last = ends_epochs or trainer.global_step == trainer.max_steps
+            if self._count_update(self._examples_in_update(batch), is_last):
                 trainer.should_stop = True
         self.on_train_epoch_end(trainer)
 
     def _examples_in_update(self, batch: Any) -> int | None:
-        tensors = (leaf for leaf in tree_leaves(batch) if isinstance(leaf, torch.Tensor) and leaf.ndim)
-        size = len(next(tensors, ()))
-        return size * self._trainer.accumulate_grad_batches * self._trainer.world_size or None
+        """None if the batch has no tensor that shows its size."""
+        tensors = [leaf for leaf in tree_leaves(batch) if isinstance(leaf, torch.Tensor) and leaf.ndim]
+        if not tensors or not len(tensors[0]):
+            return None
+        return len(tensors[0]) * self._trainer.accumulate_grad_batches * self._trainer.world_size
 
     def on_train_epoch_end(self, trainer: Trainer, *_: Any, **__: Any) -> None:
         """Wherever another callback may have stopped the fit, and a last checkpoint follows."""

@@ -38,7 +38,7 @@ class Curves:
         return cls(steps, train_task[first], table)
 
     def without_lows(self) -> "Curves":
-        """For means and lines, which steps that were chosen for being low would pull down."""
+        """Leave out the search's lows. They were chosen for being low, so they would pull a mean or a line down."""
         kept = ~np.isin(self.steps, self.lows)
         return Curves(self.steps[kept], self.train_task[kept], self.accuracy[kept])
 

@@ -70,7 +70,9 @@ class Baseline:
 
 
 class Sample:
-    """A growing priority sample (Duffield et al. 2007) of one task's test examples, at one step."""
+    """A growing priority sample of one task's test examples, at one step.
+
+    Each example's priority is a uniform draw divided by its weight, and the sample holds those with the lowest."""
 
     def __init__(self, baseline: Baseline, first_size: int, rng: np.random.Generator) -> None:
         self.baseline = baseline
@@ -104,7 +106,8 @@ class Sample:
         # A sample with no change does not prove that there is none. So the variance counts one more change, among
         # the examples whose margin is small enough for the shifts seen. If most did not shift, that tells nothing.
         shifts = np.abs(now - before)
-        reach = np.where(2 * np.count_nonzero(shifts, axis=1) > len(drawn), shifts.max(axis=1), np.inf)
+        most_shifted = np.count_nonzero(shifts, axis=1) > len(drawn) / 2
+        reach = np.where(most_shifted, shifts.max(axis=1), np.inf)
         could_change = np.abs(before) <= reach[:, None]
         one_more = could_change / np.maximum(1, could_change.sum(axis=1, keepdims=True))
         variance = (np.abs(changes) + one_more) @ ((1 - chances) / chances**2)
@@ -145,7 +148,8 @@ class Search:
         """Whether to evaluate in full after this update. `task` is in training, for about `updates_left` more."""
         if task == 1:
             return False
-        if task == self.evaluated_task:  # the first evaluation after a switch sets the lows to beat
+        # With no evaluation since the switch there is no low to beat yet, so the step is evaluated without a test.
+        if task == self.evaluated_task:
             if not self._is_within_budget(updates_left):
                 return False
             self._note_test(step, task)

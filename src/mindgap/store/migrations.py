@@ -99,7 +99,8 @@ def _to_format_4(run: Stored) -> None:
         defaults |= {key: value for key, value in stored.items() if value is not None}
         if run["strategy"] in ("aar", "angular"):
             defaults["class_weight_length"] = None
-            defaults |= {} if "lr" in explicit else {"lr": run["config"]["lr"]}
+            if "lr" not in explicit:
+                defaults["lr"] = run["config"]["lr"]
     elif fault := _fault_before_format_4(run):
         _mark_as_outdated(run, fault)
     run["defaults"] = defaults
