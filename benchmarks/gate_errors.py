@@ -2,9 +2,9 @@
 
 import numpy as np
 
-from mindgap.deploy.check.answers import Answers
-from mindgap.deploy.check.evidence import Evidence
-from mindgap.deploy.check.judgement import judge
+from mindgap.deploy.gate.evidence import Evidence
+from mindgap.deploy.gate.judgement import judge
+from mindgap.deploy.gate.predictions import Answers
 
 TRIALS, ACCURACY, CHURN, CLASS_ROWS = 1000, 0.85, 0.01, 40
 CASES = ("as good as before", "loses 5 points", "loses half a class")

@@ -22,9 +22,9 @@ import transformers
 from pretrained_loops import Banking, VitWithLora
 from pretrained_pacs import Pacs, bf16
 
-from mindgap.loops.batches import read_batch
-from mindgap.loops.pairing import scores_of
-from mindgap.models.observing import observing
+from mindgap.loops.evaluation.batches import read_batch
+from mindgap.loops.evaluation.label_alignment import scores_of
+from mindgap.models.eval_mode import eval_mode
 from mindgap.support.process import keep_freed_memory
 
 TASKS = {"pacs": Pacs, "banking": Banking, "vit_lora": VitWithLora}
@@ -46,7 +46,7 @@ LOOKS = {
 
 
 def right(model, batches):
-    with observing(model), bf16():
+    with eval_mode(model), bf16():
         read = (read_batch(batch, model) for batch in batches)
         return torch.cat([scores_of(own.output_of(model)).argmax(dim=1) == own.labels for own in read])
 

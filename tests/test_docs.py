@@ -22,7 +22,7 @@ from weeks import write_week
 
 import mindgap
 from mindgap.cli.main import COMMANDS, parser_of, run_command
-from mindgap.deploy.check.limits import KINDS, flag
+from mindgap.deploy.gate.limits import KINDS, flag
 
 # The gate's page goes on from the runs that the others make.
 DOCS = sorted((ROOT / "docs").glob("*.md"), key=lambda page: (page.stem == "gate", page))

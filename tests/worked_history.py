@@ -1,7 +1,7 @@
 """A history whose metrics were worked out by hand."""
 
 from mindgap.metrics.accuracy import all_metrics
-from mindgap.metrics.history import Row, curves
+from mindgap.metrics.history import HistoryRow, curves
 
 # Three tasks that end at steps 10, 30 and 50: {step: the accuracy of each seen task}.
 WORKED = {5: [60], 10: [90], 11: [70, 20], 12: [50, 30], **{t: [80, 40] for t in range(13, 21)}}
@@ -9,7 +9,9 @@ WORKED |= {25: [89, 60], 30: [92, 80], **{t: [93, 79, 10] for t in range(31, 41)
 
 
 def rows(table):
-    return [Row(t, len(seen), i, "head", a, 100) for t, seen in table.items() for i, a in enumerate(seen, start=1)]
+    return [
+        HistoryRow(t, len(seen), i, "head", a, 100) for t, seen in table.items() for i, a in enumerate(seen, start=1)
+    ]
 
 
 def metrics(table):

@@ -4,10 +4,10 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from mindgap.deploy.explain import explain as explain
-    from mindgap.loops.huggingface import TrainerWatcher as TrainerWatcher
+    from mindgap.explanation.api import explain as explain
+    from mindgap.loops.callbacks.huggingface import TrainerWatcher as TrainerWatcher
+    from mindgap.loops.callbacks.lightning import WatcherCallback as WatcherCallback
     from mindgap.loops.language import sample_memory as sample_memory
-    from mindgap.loops.lightning import WatcherCallback as WatcherCallback
     from mindgap.loops.lpr import LPR as LPR
     from mindgap.loops.stabilizer import Stabilizer as Stabilizer
     from mindgap.loops.watcher import Watcher as Watcher
@@ -34,10 +34,10 @@ if TYPE_CHECKING:
 __version__ = "0.4.0"
 # Imported on first use, so that the command line and reports do not wait for torch.
 _HOMES = {
-    "explain": "deploy.explain",
-    "TrainerWatcher": "loops.huggingface",
+    "explain": "explanation.api",
+    "TrainerWatcher": "loops.callbacks.huggingface",
     "sample_memory": "loops.language",
-    "WatcherCallback": "loops.lightning",
+    "WatcherCallback": "loops.callbacks.lightning",
     "LPR": "loops.lpr",
     "Stabilizer": "loops.stabilizer",
     "Watcher": "loops.watcher",

@@ -3,7 +3,7 @@
 import pytest
 
 from mindgap import UserError
-from mindgap.data.listing.rows import list_rows
+from mindgap.data.listing.examples import list_rows
 
 TRAIN, TEST, ALL = (1, 2, 3, 4), (5, 6), range(1, 7)
 

@@ -15,7 +15,7 @@ from weeks import QUIET, adopted, update, write_week
 
 import mindgap
 from mindgap.cli.main import run_command
-from mindgap.metrics.history import Row
+from mindgap.metrics.history import HistoryRow
 from mindgap.report import render
 from mindgap.run.results import write_results
 from mindgap.store.folder import RunFolder
@@ -34,7 +34,7 @@ def stored(folder="run", scale=1, horse="horse", predictions=True, **record):
     new = [("dog", horse, "dog")] * 6 + [("dog", horse, horse)] * 4
     answers = [Prediction(task, f"{HOSTILE}.png", *row) for task, own in ((1, rows), (2, new)) for row in own * scale]
     looks = [(0, 1, 1, 95, 100), (1, 2, 1, 70, 100), (1, 2, 2, 1, 10), (2, 2, 1, 87, 100), (2, 2, 2, 6, 10)]
-    history = [Row(step, k, i, "head", right * scale, total * scale) for step, k, i, right, total in looks]
+    history = [HistoryRow(step, k, i, "head", right * scale, total * scale) for step, k, i, right, total in looks]
     facts = {"strategy": "mine", "benchmark": "own_loop", "seed": 0, "config": {}, "fingerprints": {}}
     Path(folder).mkdir()
     description = describe(**facts, task_names=["old", "new"], steps=[0, 2], classes=["dog", horse])
@@ -174,7 +174,7 @@ def test_the_last_task_may_have_no_earlier_answers():
     folder = RunFolder(Path("run"))
     lines = [line._replace(before="") if line.task == 2 else line for line in verified_predictions(folder)]
     write_predictions(folder / "predictions.csv", lines)
-    assert verified_predictions(folder, [Row(0, 1, 2, "head", 3, 10), *folder.history()]) == lines
+    assert verified_predictions(folder, [HistoryRow(0, 1, 2, "head", 3, 10), *folder.history()]) == lines
     assert checked(only("--max-flips 10"))["passed"]
 
 

@@ -17,7 +17,7 @@ from torchvision.transforms import functional
 
 import mindgap
 from mindgap.cli.main import run_command
-from mindgap.deploy import export_formats
+from mindgap.deploy.export import formats as export_formats
 from mindgap.store.predictions import read_predictions, write_predictions
 
 TIMM = ["model=timm/test_resnet", "model.pretrained=false", "model.input_size=16", "steps=6"]
@@ -174,7 +174,7 @@ def test_a_full_disk_is_named_and_leaves_nothing(train):
     script = (
         "import resource, signal; signal.signal(signal.SIGXFSZ, signal.SIG_IGN); from mindgap.cli.main import main; "
     )
-    script += "import mindgap.deploy.export; resource.setrlimit(resource.RLIMIT_FSIZE, (2000, 2000)); main()"
+    script += "import mindgap.deploy.export.api; resource.setrlimit(resource.RLIMIT_FSIZE, (2000, 2000)); main()"
     arguments = [sys.executable, "-c", script, "export", folder, "--out", "out/model.pt2", "--force"]
     result = subprocess.run(arguments, capture_output=True, text=True)
     assert (result.returncode, "File too large" in result.stderr, list(Path().glob("out/*"))) == (1, True, [])

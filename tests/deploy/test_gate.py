@@ -14,9 +14,9 @@ from weeks import QUIET, update
 
 import mindgap
 from mindgap.cli.main import run_command
-from mindgap.deploy.check.answers import Answers
-from mindgap.deploy.check.evidence import Evidence
-from mindgap.deploy.check.judgement import judge
+from mindgap.deploy.gate.evidence import Evidence
+from mindgap.deploy.gate.judgement import judge
+from mindgap.deploy.gate.predictions import Answers
 from mindgap.metrics.statistics import beyond_chance
 from mindgap.store.kept import read_kept
 from mindgap.store.predictions import read_predictions

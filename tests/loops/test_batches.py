@@ -5,8 +5,8 @@ from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
 
 from mindgap import UserError
-from mindgap.loops.batches import batches_of, read_batch
-from mindgap.loops.pairing import find_pairing
+from mindgap.loops.evaluation.batches import batches_of, read_batch
+from mindgap.loops.evaluation.label_alignment import find_pairing
 
 X, Y = torch.arange(20.0).view(5, 4), torch.tensor([0, 1, 2, 1, 0])
 IDS = torch.tensor([[3, 4, 5, 6], [0, 0, 7, 8]])

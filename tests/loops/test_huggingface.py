@@ -9,7 +9,7 @@ import torch
 from torch.utils.data import DataLoader, Dataset, SequentialSampler
 
 import mindgap
-from mindgap.loops.huggingface import TrainerWatcher
+from mindgap.loops.callbacks.huggingface import TrainerWatcher
 from mindgap.loops.stabilizer import Stabilizer
 from mindgap.store.folder import read_history
 
@@ -175,5 +175,5 @@ def test_refusals():
 @pytest.mark.slow
 def test_transformers_stays_optional():
     code = "import sys, lightning; sys.modules['transformers'] = sys.modules['peft'] = None\n"
-    code += "from mindgap import *; import mindgap.loops.huggingface"
+    code += "from mindgap import *; import mindgap.loops.callbacks.huggingface"
     assert subprocess.run([sys.executable, "-c", code]).returncode == 0

@@ -5,8 +5,8 @@ from hypothesis import strategies as st
 from worked_history import WORKED, metrics, rows
 
 from mindgap.metrics.accuracy import all_metrics, gap_seen_at, has_collapsed
-from mindgap.metrics.dips import recoveries, recovery_in_words
-from mindgap.metrics.history import Curves, Row, curves
+from mindgap.metrics.drops import recoveries, recovery_in_words
+from mindgap.metrics.history import Curves, HistoryRow, curves
 
 
 def test_history_worked_by_hand():
@@ -84,8 +84,8 @@ def test_collapse_needs_varied_labels():
     ],
 )
 def test_recovered_means_seen_to_stay_back(later, steps, words):
-    rows = [Row(0, 1, 1, "head", 900, 1000)]
-    rows += [Row(step, 2, task, "head", int(10 * own), 1000) for step, own in later.items() for task in (1, 2)]
+    rows = [HistoryRow(0, 1, 1, "head", 900, 1000)]
+    rows += [HistoryRow(step, 2, task, "head", int(10 * own), 1000) for step, own in later.items() for task in (1, 2)]
     metrics = all_metrics(curves(rows, "head"))
     assert (metrics["recovery_steps"], metrics["safe_after"]) == ([[steps]], [steps])
     assert recovery_in_words(recoveries(metrics)) == words

@@ -1,6 +1,6 @@
 from worked_history import metrics, rows
 
-from mindgap.metrics.dips import unresolved_dip
+from mindgap.metrics.drops import unresolved_dip
 from mindgap.metrics.history import curves
 
 

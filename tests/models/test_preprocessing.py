@@ -22,11 +22,11 @@ import mindgap
 from mindgap.cli.main import run_command
 from mindgap.config.composer import Composer
 from mindgap.data.decoding import as_array, read_image
-from mindgap.data.framing import CROP_MODES, INTERPOLATIONS
+from mindgap.data.resize_crop import CROP_MODES, INTERPOLATIONS
 from mindgap.data.sources import load_dataset
 from mindgap.models.libraries import library_preprocessing
 from mindgap.models.preparation import Prepare, crop_for, framing_of
-from mindgap.run.earlier import request_run
+from mindgap.run.init_from import request_run
 from mindgap.store.kept import read_kept
 from mindgap.store.migrations import upgrade_description
 from mindgap.store.predictions import read_predictions

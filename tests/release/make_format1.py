@@ -18,7 +18,7 @@ from release_cases import CURVES, FINISHED, STOPPED, SWEEP, queries, write_input
 import mindgap
 from mindgap.cli.main import COMMANDS, _parser, run_command
 from mindgap.training import strategies
-from mindgap.training.checkpoint import Checkpoints
+from mindgap.training.callbacks.checkpoint import Checkpoints
 
 ARCHIVE = Path(__file__).resolve().with_name("format1.tar.xz")
 CHECKOUT = Path(mindgap.__file__).parents[2]

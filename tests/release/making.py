@@ -8,7 +8,7 @@ from unittest.mock import patch
 import torch
 
 from mindgap.cli.main import run_command
-from mindgap.training.checkpoint import Checkpoints
+from mindgap.training.callbacks.checkpoint import Checkpoints
 
 
 def run(line, code=0):

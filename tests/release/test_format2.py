@@ -16,7 +16,7 @@ from stored import assert_outcome, contents, run, train, with_the_defaults_of_fo
 import mindgap
 from mindgap.cli.main import run_command
 from mindgap.store.migrations import upgrade_description
-from mindgap.training.checkpoint import Checkpoints
+from mindgap.training.callbacks.checkpoint import Checkpoints
 
 FORMAT = 2
 pytestmark = pytest.mark.usefixtures("released")

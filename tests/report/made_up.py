@@ -8,9 +8,9 @@ import numpy as np
 
 from mindgap.config.composer import Composer
 from mindgap.data.timeline import Timeline
-from mindgap.metrics.history import Row
+from mindgap.metrics.history import HistoryRow
 from mindgap.store.predictions import Prediction
-from mindgap.store.record import Look, Record
+from mindgap.store.record import EvaluationResult, Record
 from mindgap.store.summary import describe
 from mindgap.support.files import write_json
 
@@ -37,7 +37,7 @@ def record_of(steps, accuracy, readouts=("head",), every=10**6, rows=10000, **st
     for step in timeline.looks(every, 10):
         task, done, _ = timeline.after(step)
         record.history += [
-            Row(step, task, seen, readout, round(rows / 100 * accuracy(task, done, seen, readout)), rows)
+            HistoryRow(step, task, seen, readout, round(rows / 100 * accuracy(task, done, seen, readout)), rows)
             for seen in range(1, task + 1)
             for readout in readouts
         ]
@@ -88,10 +88,12 @@ def write_update(folder, lineage, names, before, after, dip=0, **state):
     record, rows = record_of(steps, accuracy, ("ema", "head"), rows=100, **state), np.arange(100)
     was_right, is_right = [rows < count for count in before], [rows >= 100 - count for count in after]
     if lineage:
-        record.history[:0] = [Row(0, len(names) - 1, len(names), name, before[-1], 100) for name in record.readouts]
+        record.history[:0] = [
+            HistoryRow(0, len(names) - 1, len(names), name, before[-1], 100) for name in record.readouts
+        ]
         for task, flags in ((len(names) - 1, was_right), (len(names), is_right)):
             answers = {key: [own.astype(int) for own in flags] for key in record.readouts}
-            record.end_task(Look(0, task, [np.ones(100, int)] * len(names), answers))
+            record.end_task(EvaluationResult(0, task, [np.ones(100, int)] * len(names), answers))
     record.predictions = [
         Prediction(task, str(row), "cat", *("cat" if flags[row] else "dog" for flags in both))
         for task, both in enumerate(zip(was_right, is_right, strict=True), start=1)

@@ -12,7 +12,7 @@ from matplotlib.font_manager import fontManager
 from report.made_up import record_of, write_own, write_run, write_update
 
 from mindgap.metrics.accuracy import all_metrics
-from mindgap.metrics.dips import deepest
+from mindgap.metrics.drops import deepest
 from mindgap.metrics.history import curves
 from mindgap.report.contents import Report
 from mindgap.report.plots import accuracy_figure, save

@@ -4,7 +4,7 @@ from pathlib import Path
 
 import pytest
 
-from mindgap.metrics.history import Row
+from mindgap.metrics.history import HistoryRow
 from mindgap.store.folder import read_history, write_history
 from mindgap.store.predictions import Prediction, read_predictions, write_predictions
 from mindgap.support.errors import UserError
@@ -12,7 +12,7 @@ from mindgap.support.errors import UserError
 pytestmark = pytest.mark.parametrize(
     ("write", "read", "record"),
     [
-        (write_history, read_history, Row(3, 2, 1, "head", 7, 10)),
+        (write_history, read_history, HistoryRow(3, 2, 1, "head", 7, 10)),
         (write_predictions, read_predictions, Prediction(1, "a,b.png", "=é", "", "-")),
     ],
 )

@@ -4,13 +4,13 @@ from helpers import PLUGINS
 
 from mindgap.models.networks import ResNet18
 from mindgap.training.evaluators import Evaluator
-from mindgap.training.fast import use_fast_layout
+from mindgap.training.folded_evaluator import use_fast_layout
 
 
 def test_folding_keeps_the_counts(train, monkeypatch):
     options = "strategy=ncm", "benchmark=split_mnist", "model=resnet18", "model.width=4", "steps=5", "eval.every=1"
     folded = train(*options)
-    monkeypatch.setattr("mindgap.training.evaluation.choose_evaluator", lambda *_: Evaluator)
+    monkeypatch.setattr("mindgap.training.callbacks.evaluation.choose_evaluator", lambda *_: Evaluator)
     plain = train(*options)
     assert (folded.summary["eval_path"], plain.summary["eval_path"]) == ("folded", "plain")
     assert folded.history == plain.history

@@ -12,7 +12,7 @@ from mindgap.config.composer import Composer
 from mindgap.config.parts import strategy_arguments
 from mindgap.methods.protect.protections import ALL, Protections
 from mindgap.support.errors import Interrupted
-from mindgap.training.checkpoint import Checkpoints
+from mindgap.training.callbacks.checkpoint import Checkpoints
 
 PRETRAINED = ["benchmark=split_mnist", "model=timm/resnet18"]
 COMPOSER = Composer()

@@ -27,7 +27,7 @@ def stop_at(step, *overrides, folder="stopped"):
     """Time runs out at that step."""
     with pytest.MonkeyPatch.context() as patch:
         deadline = property(lambda own: 0 if own.strategy.step == step else np.inf, lambda *_: None)
-        patch.setattr("mindgap.training.checkpoint.Checkpoints.deadline", deadline, raising=False)
+        patch.setattr("mindgap.training.callbacks.checkpoint.Checkpoints.deadline", deadline, raising=False)
         assert run_command(["train", *Finished.small(*overrides), f"hydra.run.dir={folder}"]) == 124
 
 

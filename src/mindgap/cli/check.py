@@ -6,9 +6,9 @@ from contextlib import suppress
 from typing import Any
 
 from mindgap.cli.gate import add_gate_flags, deliver, read_gate_flags
-from mindgap.deploy.check.limits import KINDS
-from mindgap.deploy.check.measures import FLAG
-from mindgap.deploy.check.runs import check
+from mindgap.deploy.gate.limits import KINDS
+from mindgap.deploy.gate.measures import FLAG
+from mindgap.deploy.gate.runs import check
 from mindgap.support.errors import UserError
 from mindgap.support.files import absolute
 
@@ -25,7 +25,7 @@ def parser(**options: Any) -> argparse.ArgumentParser:
 
 
 def run(flags: argparse.Namespace) -> int:
-    from mindgap.deploy.check.pages import refuse_foreign_pages  # imports matplotlib
+    from mindgap.deploy.gate.pages import refuse_foreign_pages  # imports matplotlib
 
     limits, out = read_gate_flags(flags), flags.out or flags.run
     refuse_foreign_pages(out)

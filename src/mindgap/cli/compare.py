@@ -5,12 +5,12 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from mindgap.cli.gate import add_gate_flags, deliver, read_gate_flags
-from mindgap.deploy.check.limits import KINDS
+from mindgap.deploy.gate.limits import KINDS
 from mindgap.support.errors import UserError
 from mindgap.support.files import absolute
 
 if TYPE_CHECKING:
-    from mindgap.deploy.compare import Side
+    from mindgap.deploy.gate.compare import Side
 
 
 def parser(**options: Any) -> argparse.ArgumentParser:
@@ -25,13 +25,13 @@ def parser(**options: Any) -> argparse.ArgumentParser:
 
 
 def run(flags: argparse.Namespace) -> int:
-    from mindgap.deploy.answer_tables import is_table
-    from mindgap.deploy.check.pages import refuse_foreign_pages
-    from mindgap.deploy.compare import compare
+    from mindgap.deploy.gate.compare import compare
+    from mindgap.deploy.gate.pages import refuse_foreign_pages
+    from mindgap.deploy.gate.prediction_tables import is_table
 
     def side(name: str, path: Path) -> "Side":
         from mindgap.config.command_line import read_command_line
-        from mindgap.deploy.compared_models import side_of_model  # imports torch
+        from mindgap.deploy.gate.compared_models import side_of_model  # imports torch
 
         composer, overrides, _ = read_command_line(flags.overrides, config_dir=flags.config_dir)
         return side_of_model(composer, overrides, flags.data, flags.trust, name, path)

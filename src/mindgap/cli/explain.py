@@ -19,7 +19,7 @@ def parser(**options: Any) -> argparse.ArgumentParser:
 
 
 def run(flags: argparse.Namespace) -> int:
-    from mindgap.deploy.explain import explain
+    from mindgap.explanation.api import explain
 
     options = {name: getattr(flags, name) for name in ("readout", "out", "config_dir", "trust")}
     findings = explain(flags.run, flags.switch, **options)

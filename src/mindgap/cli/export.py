@@ -20,7 +20,7 @@ def parser(**options: Any) -> argparse.ArgumentParser:
 
 
 def run(flags: argparse.Namespace) -> int:
-    from mindgap.deploy.export import export
+    from mindgap.deploy.export.api import export
 
     add_import_paths([*filter(None, [flags.config_dir]), Path.cwd()])
     say(export(flags.run, flags.out, trust=flags.trust, force=flags.force))

@@ -5,8 +5,8 @@ from collections.abc import Iterable
 from contextlib import suppress
 from pathlib import Path
 
-from mindgap.deploy.check.judgement import Judgement
-from mindgap.deploy.check.limits import KINDS, Limits, flag
+from mindgap.deploy.gate.judgement import Judgement
+from mindgap.deploy.gate.limits import KINDS, Limits, flag
 from mindgap.store.verdict import write_verdict
 from mindgap.support.console import say
 from mindgap.support.errors import UserError
@@ -39,7 +39,7 @@ def _limit(name: str, text: str) -> float | None:
 
 def deliver(judgement: Judgement, flags: argparse.Namespace, out: Path, run: Path | None = None) -> int:
     """Show the verdict and write its pages. The `run` that it is of remembers it."""
-    from mindgap.deploy.check.pages import remove_pages, show, write_pages  # imports matplotlib
+    from mindgap.deploy.gate.pages import remove_pages, show, write_pages  # imports matplotlib
 
     judgement.allows_undecided = flags.allow_undecided
     show(judgement)

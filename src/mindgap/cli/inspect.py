@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from mindgap.config.command_line import read_command_line
-from mindgap.run.earlier import request_run
+from mindgap.run.init_from import request_run
 from mindgap.run.plan import Planner
 from mindgap.run.preview import preview
 from mindgap.support.files import absolute

@@ -4,7 +4,7 @@ import argparse
 from typing import Any
 
 from mindgap.cli.gate import add_gate_flags, deliver, read_gate_flags
-from mindgap.deploy.check.limits import KINDS
+from mindgap.deploy.gate.limits import KINDS
 from mindgap.support.files import absolute
 
 
@@ -17,8 +17,8 @@ def parser(**options: Any) -> argparse.ArgumentParser:
 
 
 def run(flags: argparse.Namespace) -> int:
-    from mindgap.deploy.check.pages import show
-    from mindgap.deploy.repair import repair  # imports torch
+    from mindgap.deploy.gate.pages import show
+    from mindgap.deploy.gate.repair import repair  # imports torch
 
     judgement = repair(flags.run, flags.out, read_gate_flags(flags), flags.trust)
     if judgement.failures:

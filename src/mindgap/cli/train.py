@@ -23,7 +23,7 @@ def run(flags: argparse.Namespace) -> int:
         from mindgap.run.sweep import sweep
 
         return sweep(composer, overrides)
-    from mindgap.run.earlier import request_run
+    from mindgap.run.init_from import request_run
     from mindgap.run.job import run_request
     from mindgap.run.results import show
 

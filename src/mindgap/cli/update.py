@@ -19,7 +19,7 @@ def parser(**options: Any) -> argparse.ArgumentParser:
 
 def run(flags: argparse.Namespace) -> int:
     from mindgap.config.command_line import read_command_line
-    from mindgap.deploy.update import update
+    from mindgap.deploy.update.api import update
     from mindgap.run.results import show
 
     if not flags.data.exists():

@@ -8,7 +8,7 @@ from hydra.types import RunMode
 from omegaconf import OmegaConf
 
 from mindgap.config.arguments import as_override, expand_model
-from mindgap.config.composer import GROUPS, Composer, Wishes
+from mindgap.config.composer import GROUPS, Composer, Overrides
 from mindgap.support.console import say
 from mindgap.support.errors import UserError
 from mindgap.support.files import absolute
@@ -46,7 +46,7 @@ def answer_question(composer: Composer, overrides: list[str], flags: argparse.Na
     if flags.shell_completion or flags.hydra_help:
         composer.app.show(flags, overrides)
     elif flags.help or flags.cfg or flags.info:
-        wishes = Wishes(expand_model(overrides))
+        wishes = Overrides(expand_model(overrides))
         presets = composer.presets(wishes)
         cfg = composer.unchecked(wishes, presets)  # for its errors of one line, too
         if not flags.help:

@@ -44,7 +44,7 @@ class UnusedKey(UserError):
 
 
 @dataclass(frozen=True)
-class Wishes:
+class Overrides:
     """What a run is asked to be. Each field wins over the ones below it, and all win over a recipe."""
 
     typed: Sequence[str]
@@ -55,16 +55,16 @@ class Wishes:
 
 
 @dataclass(frozen=True)
-class Request:
+class ResolvedConfig:
     """One run, as it was asked for."""
 
     settings: Settings
-    wishes: Wishes
+    wishes: Overrides
     presets: list[str]  # what the recipe chose
     explicit: list[str]  # the keys that the user chose
     job: Job
 
-    def changed(self, **values: Any) -> "Request":
+    def changed(self, **values: Any) -> "ResolvedConfig":
         """With other values for some top-level keys."""
         job = replace(self.job, values=self.job.values | values)
         return replace(self, settings=read_settings(self.settings.config | values), job=job)
@@ -108,8 +108,8 @@ class Composer:
         """Where `_target_` may find the user's modules."""
         return [Path.cwd(), *(folder for folder in self.app.folders() if folder != config_dir())]
 
-    def request(self, wishes: Wishes | Sequence[str], with_recipe: bool = True) -> Request:
-        wishes = wishes if isinstance(wishes, Wishes) else Wishes(wishes)
+    def request(self, wishes: Overrides | Sequence[str], with_recipe: bool = True) -> ResolvedConfig:
+        wishes = wishes if isinstance(wishes, Overrides) else Overrides(wishes)
         wishes = replace(wishes, typed=expand_model(wishes.typed))
         presets = self.presets(wishes) if with_recipe else []
         composition, cfg = self._apply(wishes, presets)
@@ -118,20 +118,22 @@ class Composer:
         chosen = from_files | {_meant(cfg, self.app.parse(line).key) for line in wishes.typed}
         _settle_evaluation(cfg, chosen, from_files)
         job = _job(cfg, composition, [*presets, *wishes.typed])
-        return Request(read_settings(_resolved(cfg, composition)), wishes, presets, sorted(chosen | inherited), job)
+        return ResolvedConfig(
+            read_settings(_resolved(cfg, composition)), wishes, presets, sorted(chosen | inherited), job
+        )
 
-    def unchecked(self, wishes: Wishes, presets: list[str]) -> DictConfig:
+    def unchecked(self, wishes: Overrides, presets: list[str]) -> DictConfig:
         """For showing values, some of which may be missing."""
         return self._apply(wishes, presets)[1]
 
-    def peek(self, wishes: Wishes, key: str) -> Any:
+    def peek(self, wishes: Overrides, key: str) -> Any:
         """A value that no recipe changes, where other choices depend on it. None unless the user has set it."""
         if key not in self.explicit_keys(wishes):
             return None
         composition, cfg = self._apply(wishes, [], lenient=True)
         return _resolved(cfg, composition).get(key)
 
-    def presets(self, wishes: Wishes) -> list[str]:
+    def presets(self, wishes: Overrides) -> list[str]:
         """What the strategy's recipe sets, short of what the user has set."""
         if "recipe" not in self.composition(wishes).values:
             return []
@@ -152,12 +154,12 @@ class Composer:
         known = flatten(self.composition(wishes, list(lines.values())).values)
         return [line for key, line in lines.items() if self.is_group(key) or key in known]
 
-    def explicit_keys(self, wishes: Wishes) -> set[str]:
+    def explicit_keys(self, wishes: Overrides) -> set[str]:
         """The keys that are typed, inherited, or set by a named sweep or a file of the user's."""
         typed = {self.app.parse(line).key for line in wishes.typed}
         return typed | set(wishes.inherited) | self._set_by_files(self.composition(wishes))
 
-    def composition(self, wishes: Wishes, presets: Sequence[str] = ()) -> Composition:
+    def composition(self, wishes: Overrides, presets: Sequence[str] = ()) -> Composition:
         given = {key: value for key, value in (wishes.defaults | wishes.inherited).items() if self.is_group(key)}
         options = (f"{key}=[{','.join(v)}]" if isinstance(v, list) else f"{key}={v}" for key, v in given.items())
         overrides = [self.app.parse(line) for line in (*presets, *options, *wishes.typed)]
@@ -170,7 +172,7 @@ class Composer:
         hydras = (o.line for o in overrides if o.key.startswith("hydra.") and o.key != "hydra.run.dir")
         return self.app.compose((*(choice.line for _, choice in sorted(choices.items())), *hydras))
 
-    def hydra_config(self, request: Request) -> DictConfig:
+    def hydra_config(self, request: ResolvedConfig) -> DictConfig:
         """The whole config, for Hydra to run."""
         cfg = job_config(self.composition(request.wishes, request.presets).hydra, request.job)
         for override in map(self.app.parse, request.wishes.typed):
@@ -179,7 +181,7 @@ class Composer:
         OmegaConf.get_cache(cfg)["run_name"] = run_name(request.settings.config)
         return cfg
 
-    def job_folder(self, request: Request, number: int) -> str:
+    def job_folder(self, request: ResolvedConfig, number: int) -> str:
         """Its name within the sweep's folder."""
         cfg = self.hydra_config(request)
         cfg.hydra.job.num, cfg.hydra.job.id = number, str(number)
@@ -189,7 +191,7 @@ class Composer:
     def is_group(self, key: str) -> bool:
         return key in self.app.groups or "/" in key
 
-    def _apply(self, wishes: Wishes, presets: list[str], lenient: bool = False) -> tuple[Composition, DictConfig]:
+    def _apply(self, wishes: Overrides, presets: list[str], lenient: bool = False) -> tuple[Composition, DictConfig]:
         composition = self.composition(wishes, presets)
         cfg = OmegaConf.create(composition.values)
         for line in presets:

@@ -8,7 +8,7 @@ from typing import Annotated, Any, Literal, get_args
 from pydantic import BaseModel, ConfigDict, Field, TypeAdapter, ValidationError, WrapValidator
 from pydantic_core import PydanticCustomError
 
-from mindgap.data.framing import CROP_MODES, INTERPOLATIONS
+from mindgap.data.resize_crop import CROP_MODES, INTERPOLATIONS
 from mindgap.data.sources import SOURCES
 from mindgap.data.tasks import CUTS
 from mindgap.store.identity import flatten

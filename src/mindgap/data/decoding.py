@@ -8,9 +8,9 @@ from pathlib import Path
 import numpy as np
 from PIL import Image, ImageOps, UnidentifiedImageError
 
-from mindgap.data.framing import Framing
 from mindgap.data.keys import content_key
 from mindgap.data.pixels import to_bytes
+from mindgap.data.resize_crop import ResizeCrop
 from mindgap.support.errors import UserError
 
 MAX_PIXELS = 150_000_000
@@ -69,7 +69,7 @@ def full_scale(image: Image.Image) -> tuple[int, float]:
     return white, high
 
 
-def as_array(image: Image.Image, shape: Sequence[int], framing: Framing | None = None) -> np.ndarray:
+def as_array(image: Image.Image, shape: Sequence[int], framing: ResizeCrop | None = None) -> np.ndarray:
     """(C, H, W) bytes: upright, and on white where transparent. Without a `framing`, the image is scaled to cover
     H × W and cropped about the centre."""
     channels, height, width = shape

@@ -15,10 +15,10 @@ from rich.progress import track
 from mindgap.data.cache import Built, cached
 from mindgap.data.dataset import Dataset
 from mindgap.data.decoding import as_array, full_scale, image_key, is_deep, opened, read_header
-from mindgap.data.framing import Framing
 from mindgap.data.labels import encode_classes, encode_tasks, readable, spellings, used_splits
 from mindgap.data.listing.tree import MAX_IMAGES, Item
 from mindgap.data.pixels import check_brightness
+from mindgap.data.resize_crop import ResizeCrop
 from mindgap.store.identity import digest
 from mindgap.support.console import err, notice
 from mindgap.support.errors import UserError
@@ -35,7 +35,7 @@ class Decoding:
     side: int | None
     largest: int
     shape: tuple[int, ...] | None = None  # (C, H, W) of an existing model
-    framing: Framing | None = None
+    framing: ResizeCrop | None = None
 
     @property
     def fixed_shape(self) -> tuple[int, ...] | None:
@@ -47,7 +47,7 @@ class _FramedOnDemand:
 
     ndim, dtype = 4, np.dtype(np.uint8)
 
-    def __init__(self, small: np.ndarray, shape: tuple[int, ...], framing: Framing | None) -> None:
+    def __init__(self, small: np.ndarray, shape: tuple[int, ...], framing: ResizeCrop | None) -> None:
         self.small, self.shape, self.framing = small, (len(small), *shape), framing
 
     def __len__(self) -> int:
@@ -130,7 +130,7 @@ def _cached_shape(files: Sequence[Path], decoding: Decoding) -> tuple[int, ...]:
 
 
 def _decode(
-    files: Sequence[Path], shape: tuple[int, ...], framing: Framing | None, facts: dict[str, Any]
+    files: Sequence[Path], shape: tuple[int, ...], framing: ResizeCrop | None, facts: dict[str, Any]
 ) -> Iterator[np.ndarray]:
     """Each image's pixels. `facts` gets their keys and, for each scale of deep images, the brightest and its file."""
 

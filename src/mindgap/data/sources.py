@@ -5,16 +5,16 @@ from pathlib import Path
 
 from mindgap.data.dataset import Dataset
 from mindgap.data.download import Unavailable
-from mindgap.data.framing import Framing
 from mindgap.data.images import Decoding, to_dataset
+from mindgap.data.listing.examples import list_rows
 from mindgap.data.listing.folders import LAYOUTS
 from mindgap.data.listing.lists import TABLES
-from mindgap.data.listing.rows import list_rows
 from mindgap.data.readers.arrays import load_arrays
 from mindgap.data.readers.cifar import load_cifar100
 from mindgap.data.readers.clrs import load_clrs
 from mindgap.data.readers.mini_imagenet import load_mini_imagenet
 from mindgap.data.readers.mnist import load_mnist, load_sample
+from mindgap.data.resize_crop import ResizeCrop
 from mindgap.support.console import notice
 from mindgap.support.errors import OTHER_DATA, UserError
 
@@ -34,7 +34,7 @@ def load_dataset(
     resplit: bool = False,
     columns: Mapping[str, str] | None = None,
     shape: tuple[int, ...] | None = None,
-    framing: Framing | None = None,
+    framing: ResizeCrop | None = None,
 ) -> Dataset:
     """`shape` is that of an existing model's inputs: users' image files are decoded to it, and one class is enough.
     `framing` is how a model wants such files scaled and cropped.

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field, replace
 import numpy as np
 
 from mindgap.data.dataset import Dataset
-from mindgap.data.sides import choose_sides, moved_note, side_notes
+from mindgap.data.train_test_split import choose_sides, moved_note, side_notes
 from mindgap.store.identity import digest
 from mindgap.support.errors import UserError
 from mindgap.support.randomness import generator

@@ -16,7 +16,7 @@ from pydantic_core import PydanticSerializationError, to_json
 from torch import Tensor
 from torch.utils.data import DataLoader
 
-from mindgap.loops.batches import Source
+from mindgap.loops.evaluation.batches import Source
 from mindgap.metrics.search import default_dense
 from mindgap.store.summary import OWN_LOOP, Description, describe
 from mindgap.support.errors import UserError

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from mindgap.loops.answers import Answers
+from mindgap.loops.evaluation.results import Answers
 from mindgap.metrics.history import LIVE
 from mindgap.metrics.measures import ACCURACY, KL, drop, require_reachable
 from mindgap.support.console import listed

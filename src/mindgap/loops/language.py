@@ -10,8 +10,8 @@ from torch import Tensor, nn
 from torch.nn.utils.rnn import pad_sequence
 
 from mindgap.loops.arguments import positive, texts
-from mindgap.loops.batches import Sampled, unwrapped
-from mindgap.methods.calls import IGNORED, device_of, inspecting
+from mindgap.loops.evaluation.batches import Sampled, unwrapped
+from mindgap.methods.calls import IGNORED, device_of, eager_eval_mode
 from mindgap.support.errors import UserError
 
 BATCH_ROWS = 2  # and so the rows that a Stabilizer replays in a step
@@ -37,7 +37,7 @@ def sample_memory(
     """
     rows, length = positive("rows", rows), positive("length", length)
     writer = Writer(model, tokenizer, torch.Generator().manual_seed(seed))
-    with inspecting(unwrapped(model)):
+    with eager_eval_mode(unwrapped(model)):
         if prompts is not None:
             prompted, free = list(map(writer.opening, islice(cycle(texts("prompts", prompts)), rows))), []
         elif writer.has_encoder:
@@ -59,7 +59,7 @@ def writing_part(model: nn.Module) -> Any:
 
 
 class Writer:
-    """Draws each token with the `generator`, or else takes the likeliest. Use it while `inspecting` the model."""
+    """Draws each token with the `generator`, or else takes the likeliest. Use it while `eager_eval_mode` the model."""
 
     def __init__(self, model: nn.Module, tokenizer: Any, generator: torch.Generator | None = None) -> None:
         self.model = writing_part(model)

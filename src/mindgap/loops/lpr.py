@@ -1,7 +1,7 @@
 """Layerwise Proximal Replay as a hook on any torch optimizer."""
 
-from mindgap.loops.batches import Source, batches_of, unwrapped
-from mindgap.loops.pairing import with_labels
+from mindgap.loops.evaluation.batches import Source, batches_of, unwrapped
+from mindgap.loops.evaluation.label_alignment import with_labels
 from mindgap.methods.lpr.dense import DenseLPR
 
 

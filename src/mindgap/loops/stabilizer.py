@@ -14,16 +14,24 @@ from torch.optim import Optimizer
 from typing_extensions import TypedDict
 
 from mindgap.loops.arguments import positive
-from mindgap.loops.batches import Source, batches_of, unwrapped
-from mindgap.loops.pairing import NotClasses, Pairing, alike, find_pairing, is_language_model, scores_of, shaped_like
-from mindgap.loops.precision import in_32_bits
-from mindgap.loops.processes import from_all, from_first, portable, process_count, refuse_unknown_sharding
-from mindgap.loops.reading import CHUNK_TOKENS, row_keys
+from mindgap.loops.distributed import from_all, from_first, portable, process_count, refuse_unknown_sharding
+from mindgap.loops.ema import ServedCopy, require_own_weights, samples_of
+from mindgap.loops.evaluation.batches import Source, batches_of, unwrapped
+from mindgap.loops.evaluation.label_alignment import (
+    LabelAlignment,
+    NotClasses,
+    alike,
+    find_pairing,
+    is_language_model,
+    scores_of,
+    shaped_like,
+)
+from mindgap.loops.evaluation.precision import in_32_bits
+from mindgap.loops.evaluation.test_sets import CHUNK_TOKENS, row_keys
 from mindgap.loops.recipes import recipe_for
-from mindgap.loops.rehearsal import PASS_TOKENS, Rehearsal
-from mindgap.loops.served import ServedCopy, require_own_weights, samples_of
+from mindgap.loops.replay_buffer import PASS_TOKENS, ReplayBuffer
 from mindgap.methods.averaging import decay_for, tensors_of
-from mindgap.methods.calls import IGNORED, ModelBatch, device_of, innermost, inspecting, overflowed
+from mindgap.methods.calls import IGNORED, ModelBatch, device_of, eager_eval_mode, innermost, overflowed
 from mindgap.methods.protect.protections import ALL, Protections, thaw_statistics
 from mindgap.methods.protect.protector import Protector, ProtectorState
 from mindgap.methods.steps import StepHooks
@@ -98,11 +106,11 @@ class Stabilizer:
         if earlier := attached_to(self._optimizer):  # two would each change every update
             earlier.remove()
         vars(self._optimizer)[ATTACHED] = self
-        self._pairing, self._recipe = Pairing(), "classes"
+        self._pairing, self._recipe = LabelAlignment(), "classes"
         self._protector = _SharedProtector(self._model, self._optimizer, chosen, self._scoring)
         self._unseen_changes: set[float] = set()
         self._average = ServedCopy(self._model)
-        self._memory, self._replay_size, self._draws = Rehearsal(), 0, 0
+        self._memory, self._replay_size, self._draws = ReplayBuffer(), 0, 0
         self.decay: float | None = None  # of the average, once a task has begun
         self._hook = StepHooks(self._optimizer, before=self._before_step, after=self._after_step)
 
@@ -138,7 +146,7 @@ class Stabilizer:
                 if averages:
                     self._average.verify(lambda model: scores_of(self._pairing.call(model, first)))
             pad_token = getattr(getattr(self._model, "config", None), "pad_token_id", None) or 0
-            rehearsal = Rehearsal.of(batches, pad_token, self._agree, generator(self._seed, "memory"))
+            rehearsal = ReplayBuffer.of(batches, pad_token, self._agree, generator(self._seed, "memory"))
             size = self._asked_size or (len(next(batches[0].cut(MAX_REPLAY_ROWS, CHUNK_TOKENS))) if batches else 0)
             self._protector.start_task(
                 rehearsal.in_order(max(size, 8)), len(rehearsal), self._model, weights=self._average.weights()
@@ -193,9 +201,9 @@ class Stabilizer:
             raise UserError("This state was saved with another `loss`. Give the Stabilizer the same.")
         self._average.load_state_dict(state["served"])
         shelves = [ModelBatch(*shelf).to(torch.device("cpu")) for shelf in state["memory"]]
-        self._memory = Rehearsal(shelves, state["elastic"])
+        self._memory = ReplayBuffer(shelves, state["elastic"])
         saved = state["pairing"]
-        self._pairing = Pairing(**saved) if saved else find_pairing(self._model, self._memory.in_order(8))
+        self._pairing = LabelAlignment(**saved) if saved else find_pairing(self._model, self._memory.in_order(8))
         self._use(state["recipe"])
         self._protector.load_state_dict(state["protector"])
         self.decay, self._replay_size, self._draws = state["decay"], state["replay_size"], state["draws"]
@@ -224,7 +232,7 @@ class Stabilizer:
         self._pairing = find_pairing(self._model, pieces)
         if self._loss:
             return self._use("values")
-        with inspecting(self._model):
+        with eager_eval_mode(self._model):
             scores, _ = self._scoring(self._model, pieces[0].to(device_of(self._model)))
         self._use("language" if is_language_model(self._model, scores) else "classes")
 
@@ -258,7 +266,7 @@ class Stabilizer:
     def _agree(self, one: ModelBatch, other: ModelBatch, order: Tensor) -> bool:
         device, outputs = device_of(self._model), []
         for batch, rows in ((one, order), (other, slice(None))):
-            with inspecting(self._model):
+            with eager_eval_mode(self._model):
                 scores, labels = self._protector.probe_scores(batch.to(device))
             outputs.append(scores[rows][labels[rows] != IGNORED])
         return from_first(alike(outputs[0], outputs[1], self._model))

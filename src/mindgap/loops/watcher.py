@@ -9,24 +9,24 @@ from typing import Any
 import numpy as np
 from torch import Tensor, nn
 
-from mindgap.loops.answers import Answers
 from mindgap.loops.arguments import describe_watched, distinct_names, named_tasks, positive, whole
-from mindgap.loops.batches import Source, unwrapped
+from mindgap.loops.distributed import from_first, portable, rank, refuse_unknown_sharding
 from mindgap.loops.drops import DropLimits, largest_drops
-from mindgap.loops.exam import Network, Predict
-from mindgap.loops.examiner import Examiner
+from mindgap.loops.evaluation.batch_scorer import Network, Predict
+from mindgap.loops.evaluation.batches import Source, unwrapped
+from mindgap.loops.evaluation.evaluator import Evaluator
+from mindgap.loops.evaluation.networks import SERVED, frozen_copy, networks_of, still_fits, verify_networks
+from mindgap.loops.evaluation.prompts import Prompts
+from mindgap.loops.evaluation.results import Answers
+from mindgap.loops.evaluation.trainer_adapter import TrainerAdapter
+from mindgap.loops.evaluation.user_metrics import Metrics
 from mindgap.loops.files import WatcherFiles
-from mindgap.loops.host import Host
-from mindgap.loops.networks import SERVED, frozen_copy, networks_of, still_fits, verify_networks
-from mindgap.loops.processes import from_first, portable, rank, refuse_unknown_sharding
-from mindgap.loops.prompts import Prompts
-from mindgap.loops.user_metrics import Metrics
 from mindgap.metrics.history import LIVE
 from mindgap.metrics.measures import KL
 from mindgap.metrics.search import SKIPPED_STEPS, Cost, Search, default_dense
 from mindgap.store.identity import digest
 from mindgap.store.migrations import FORMAT, upgrade_watcher
-from mindgap.store.record import Look, Record
+from mindgap.store.record import EvaluationResult, Record
 from mindgap.store.summary import Summary
 from mindgap.support.console import notice
 from mindgap.support.errors import UserError
@@ -82,7 +82,7 @@ class Watcher:
         max_drop: Mapping[str, float] | None = None,
         prompts: Sequence[str] | None = None,
         tokenizer: Any = None,
-        _host: Host | None = None,
+        _host: TrainerAdapter | None = None,
     ) -> None:
         self._test_sets, names = named_tasks(test_sets, task_names)
         if not isinstance(model, nn.Module) or not isinstance(served, nn.Module | None):
@@ -95,8 +95,8 @@ class Watcher:
         self._description = describe_watched(name, seed, config, every, dense, search, search_budget)
         self._description["task_names"], self._schedule = names, self._description["config"]["eval"]
         self._class_names = None if class_names is None else distinct_names("class_names", class_names)
-        self._limits, self._host = DropLimits({} if max_drop is None else max_drop), _host or Host()
-        self._examiner = Examiner(self._test_sets, metrics, predict, self._host)
+        self._limits, self._host = DropLimits({} if max_drop is None else max_drop), _host or TrainerAdapter()
+        self._examiner = Evaluator(self._test_sets, metrics, predict, self._host)
         self._prompts = Prompts(unwrapped(model), tokenizer, prompts)
         self._record = self._new_record([LIVE] if served is None else [SERVED, LIVE])
         self.steps = [0]  # of each task so far
@@ -301,10 +301,10 @@ class Watcher:
             self.stopped = breach
             self.note(f"The run was stopped. {breach}")
 
-    def _as_look(self, answers: list[Answers]) -> Look:
+    def _as_look(self, answers: list[Answers]) -> EvaluationResult:
         predicted = {name: [own.predicted[name] for own in answers] for name in answers[0].predicted}
         labels, measures = [own.labels for own in answers], [own.measures for own in answers]
-        return Look(sum(self.steps), len(answers), labels, predicted, measures)
+        return EvaluationResult(sum(self.steps), len(answers), labels, predicted, measures)
 
     def _begin_next_task(self, answers: list[Answers]) -> None:
         self._at_switch, self._reference, self._record.new_before = answers, {}, {}

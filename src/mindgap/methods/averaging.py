@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from mindgap.models.observing import borrowing, has_own_modes, restoring
+from mindgap.models.eval_mode import has_own_modes, preserve_state, swap_weights
 from mindgap.models.shards import local, sharded_modules
 
 WINDOWS_PER_TASK = 12
@@ -75,7 +75,7 @@ class BorrowedForward:
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         weights = averaged_weights(self.copied, self.original)
-        with borrowing(self.original, weights), torch.compiler.set_stance("force_eager"):
+        with swap_weights(self.original, weights), torch.compiler.set_stance("force_eager"):
             return (self.call or self.original.forward)(*args, **kwargs)
 
     def __reduce__(self) -> tuple:
@@ -102,7 +102,7 @@ def _written_by_modes(model: nn.Module) -> set[int]:
     """The storages that `train()` or `eval()` writes to, as where an adapter is merged."""
     if not has_own_modes(model):
         return set()
-    with torch.no_grad(), restoring(model) as writes:
+    with torch.no_grad(), preserve_state(model) as writes:
         before = [(parameter, _storage(parameter)) for parameter in model.parameters()]
         with writes:
             model.train().eval()

@@ -12,7 +12,7 @@ from torch.optim import Optimizer
 from torch.utils._pytree import tree_leaves, tree_map
 from torch.utils.hooks import RemovableHandle
 
-from mindgap.models.observing import Weights, observing
+from mindgap.models.eval_mode import Weights, eval_mode
 from mindgap.support.errors import UserError
 
 IGNORED = -100  # the label of a token that is not scored, in torch and in transformers
@@ -106,12 +106,12 @@ def on_input(layer: nn.Module, collect: Callable[[Tensor], None]) -> RemovableHa
 
 
 @contextmanager
-def inspecting(
+def eager_eval_mode(
     model: nn.Module, hooks: Iterable[RemovableHandle] = (), weights: Weights | None = None
 ) -> Iterator[None]:
-    """`observing`, without compiled code, which would ignore the `hooks`. They are removed afterwards."""
+    """`eval_mode`, without compiled code, which would ignore the `hooks`. They are removed afterwards."""
     try:
-        with observing(model, weights), torch.compiler.set_stance("force_eager"):
+        with eval_mode(model, weights), torch.compiler.set_stance("force_eager"):
             yield
     finally:
         for hook in hooks:
@@ -135,7 +135,7 @@ def read_memory(
         collect(name, inputs, batch)
 
     rows = 0
-    with inspecting(model, [watch(layer, partial(with_batch, name)) for name, layer in layers.items()]):
+    with eager_eval_mode(model, [watch(layer, partial(with_batch, name)) for name, layer in layers.items()]):
         for batch in memory:
             run(batch)
             rows += len(batch)

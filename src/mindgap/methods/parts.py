@@ -12,7 +12,7 @@ from mindgap.methods.context import Batch, Context
 from mindgap.methods.losses import Loss, logit_scale
 from mindgap.methods.streams import NO_ROWS
 from mindgap.models.classifier import Classifier
-from mindgap.models.observing import observing
+from mindgap.models.eval_mode import eval_mode
 from mindgap.support.errors import UserError
 
 
@@ -113,7 +113,7 @@ def follow_memory(part: Part, step: int, outputs: Tensor | None = None, batch: B
         found.append((slots[in_batch], own[places.to(own.device)]))
         slots = slots[~in_batch]
     if len(slots):  # they enter at the start or at a task's end, so the model is run for them
-        with observing(part.model):
+        with eval_mode(part.model):
             for chunk in context.train.split(slots):
                 entering = context.batch(stored[chunk], NO_ROWS, step, None)
                 found.append((chunk, _remembered(part, part.model(entering.inputs), entering)))

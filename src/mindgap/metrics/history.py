@@ -9,7 +9,7 @@ import numpy as np
 LIVE = "head"  # the read-out of the live network, which every run records
 
 
-class Row(NamedTuple):
+class HistoryRow(NamedTuple):
     step: int
     train_task: int
     eval_task: int
@@ -55,7 +55,7 @@ class Curves:
         return np.maximum(looks, 0)
 
 
-def curves(rows: Iterable[Row], readout: str, lows: Sequence[int] = ()) -> Curves:
+def curves(rows: Iterable[HistoryRow], readout: str, lows: Sequence[int] = ()) -> Curves:
     numbers = [(r.step, r.train_task, r.eval_task, r.correct, r.total) for r in rows if r.readout == readout]
     step, train_task, eval_task, correct, total = np.array(numbers, dtype=np.int64).reshape(-1, 5).T
     return replace(Curves.from_columns(step, train_task, eval_task, 100 * correct / total), lows=lows)

@@ -10,8 +10,8 @@ from torch import Tensor, nn
 
 from mindgap.models import heads
 from mindgap.models.classifier import HEADS, Backbone
+from mindgap.models.eval_mode import eval_mode
 from mindgap.models.libraries import Origin, timm_model, torchvision_model
-from mindgap.models.observing import observing
 from mindgap.models.preparation import Prepare
 from mindgap.support.errors import UserError
 
@@ -32,7 +32,7 @@ class Adopted(Backbone):
         self.taken: dict[str, nn.Module] = {}  # the head's layers, by their names in this backbone
         self.found = heads.Head()
         try:
-            with observing(self):
+            with eval_mode(self):
                 anatomy = heads.dissect(self, self.probe)
         except UserError:
             raise

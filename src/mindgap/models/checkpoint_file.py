@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from mindgap.data.framing import CROP_MODES, INTERPOLATIONS
+from mindgap.data.resize_crop import CROP_MODES, INTERPOLATIONS
 from mindgap.models.preparation import Preprocessing, crop_for
 from mindgap.store.inert_pickle import Inert
 from mindgap.store.migrations import upgrade_export, upgrade_model

@@ -9,9 +9,9 @@ from torch import Tensor, nn
 from mindgap.models import heads
 from mindgap.models.adopted import Adopted
 from mindgap.models.checkpoint_file import Checkpoint, Match, State, find_weights, not_of_this_model
-from mindgap.models.class_rows import StoredHead, load_rows, row_names
+from mindgap.models.class_weights import StoredHead, load_rows, row_names
 from mindgap.models.classifier import Classifier
-from mindgap.models.observing import observing
+from mindgap.models.eval_mode import eval_mode
 from mindgap.models.preparation import as_overrides
 from mindgap.models.weights import (
     NEVER_PREDICTS,
@@ -148,9 +148,9 @@ def _checked_head(network: Classifier, backbone: Adopted, checkpoint: Checkpoint
     if backbone.found.stays:
         return StoredHead({key: value.clone() for key, value in network.class_rows().items()})
     weight, bias = backbone.taken_head()
-    with observing(backbone):
+    with eval_mode(backbone):
         scores = F.linear(backbone(backbone.probe_rows()), weight, bias)
-    with backbone.whole(), observing(backbone):
+    with backbone.whole(), eval_mode(backbone):
         same = heads.same_scores(backbone.probe(), scores)
         if not same and not heads.keeps_answers(backbone, backbone.probe, backbone.found.layers[-1], scores.shape):
             raise UserError(
@@ -183,7 +183,7 @@ def _announce_preprocessing(network: Classifier, checkpoint: Checkpoint) -> None
 def _require_prepared_as_stated(backbone: Adopted, checkpoint: Checkpoint) -> None:
     """A module of the user's own prepares its images itself. What reaches its first weights shows whether it does."""
     stated, rows = checkpoint.preprocessing(), backbone.probe_rows()
-    with observing(backbone):
+    with eval_mode(backbone):
         reached = heads.first_inputs(backbone, backbone.probe)
     if reached is None:
         return

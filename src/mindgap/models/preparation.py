@@ -10,7 +10,7 @@ from pydantic import Field, TypeAdapter, ValidationError
 from torch import Tensor, nn
 from typing_extensions import TypedDict
 
-from mindgap.data.framing import Framing
+from mindgap.data.resize_crop import ResizeCrop
 from mindgap.models.classifier import Classifier
 from mindgap.support.errors import UserError
 
@@ -23,7 +23,7 @@ class Preprocessing(TypedDict, total=False):
 
     size: Annotated[list[int], Field(min_length=2, max_length=2)]  # height and width
     crop: float  # the image is scaled to size / crop, rounded down, and its centre is kept
-    crop_mode: Word  # as in `Framing`; or stretch, which scales files twice: to the data's own size, then to this
+    crop_mode: Word  # as in `ResizeCrop`; or stretch, which scales files twice: to the data's own size, then to this
     interpolation: Word
     mean: list[float]
     std: list[float]
@@ -72,7 +72,7 @@ def _are_numbers(values: object) -> bool:
     return isinstance(values, Sequence) and bool(values) and all(isinstance(value, int | float) for value in values)
 
 
-def framing_of(preprocessing: Preprocessing, rows: Sequence[int] | None = None) -> Framing | None:
+def framing_of(preprocessing: Preprocessing, rows: Sequence[int] | None = None) -> ResizeCrop | None:
     """The model's own. Or, for a network that scales `rows` of that height and width itself, the one that makes such a
     row of a file and keeps all that the model will see."""
     if (mode := preprocessing.get("crop_mode", "stretch")) == "stretch":
@@ -80,7 +80,7 @@ def framing_of(preprocessing: Preprocessing, rows: Sequence[int] | None = None) 
     (height, width), crop = (rows, 1) if rows else (preprocessing["size"], preprocessing["crop"])
     fill = tuple(round(255 * value) * (mode == "border") for value in preprocessing["mean"])
     resize = int(height / crop), int(width / crop)
-    return Framing((height, width), resize, mode, preprocessing["interpolation"], fill)
+    return ResizeCrop((height, width), resize, mode, preprocessing["interpolation"], fill)
 
 
 class Prepare(nn.Module):
@@ -113,13 +113,13 @@ def _per_channel(values: Sequence[float]) -> Tensor:
 
 
 class _Frame(nn.Module):
-    """A `Framing` as two products with Pillow's own weights, which every device and runtime computes alike."""
+    """A `ResizeCrop` as two products with Pillow's own weights, which every device and runtime computes alike."""
 
     down: Tensor
     across: Tensor
     margin: Tensor | None
 
-    def __init__(self, framing: Framing, height: int, width: int) -> None:
+    def __init__(self, framing: ResizeCrop, height: int, width: int) -> None:
         super().__init__()
         down, across = (torch.from_numpy(np.array(framing.along(axis, height, width))) for axis in (0, 1))
         outside = ~(down.any(dim=1)[:, None] & across.any(dim=1))

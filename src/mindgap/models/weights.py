@@ -10,7 +10,7 @@ from torch import nn
 
 from mindgap.models.adopted import Adopted
 from mindgap.models.checkpoint_file import State, require_shapes
-from mindgap.models.class_rows import StoredHead
+from mindgap.models.class_weights import StoredHead
 from mindgap.models.classifier import Classifier
 from mindgap.support.console import listed
 from mindgap.support.errors import UserError

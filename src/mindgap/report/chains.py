@@ -8,7 +8,7 @@ from mindgap.report.runs import FoundRun
 
 
 @dataclass(frozen=True, eq=False)
-class Week:
+class ChainNode:
     """One model of a chain: the one that it starts from, or an attempt at an update."""
 
     number: int  # of updates so far
@@ -21,10 +21,10 @@ class Week:
 
 @dataclass(frozen=True, eq=False)
 class Chain:
-    weeks: list[Week]  # by number, the one in line first
+    weeks: list[ChainNode]  # by number, the one in line first
 
     @property
-    def line(self) -> list[Week]:
+    def line(self) -> list[ChainNode]:
         return [week for week in self.weeks if week.in_line]
 
     @property
@@ -61,10 +61,10 @@ def _chain(updates: list[FoundRun], by_id: dict[str, FoundRun]) -> Chain:
     for number, (name, run, parent, child) in enumerate(
         zip(names, line, [None, *line], [*line[1:], None], strict=False)
     ):
-        weeks.append(Week(number, name, run, parent, True, _at_end(run) if run else _at_start(child)))
+        weeks.append(ChainNode(number, name, run, parent, True, _at_end(run) if run else _at_start(child)))
     for run in sorted((run for run in updates if run not in line), key=lambda run: run.path):
         name, parent = run.summary["task_names"][-1], by_id.get(lineage(run)[-1])
-        weeks.append(Week(len(lineage(run)), name, run, parent, False, _at_end(run)))
+        weeks.append(ChainNode(len(lineage(run)), name, run, parent, False, _at_end(run)))
     return Chain(sorted(weeks, key=lambda week: week.number))
 
 

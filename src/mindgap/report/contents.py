@@ -10,7 +10,7 @@ from pathlib import Path
 import pandas as pd
 
 from mindgap.report.chains import find_chains, lineage
-from mindgap.report.grouping import Block, confounds, group, rename
+from mindgap.report.grouping import ComparisonGroup, confounds, group, rename
 from mindgap.report.measures import measures_table
 from mindgap.report.overview import METRICS, per_task_table, problems_table, run_name, runs_frame, summary_table
 from mindgap.report.page import Verdict
@@ -24,7 +24,7 @@ from mindgap.store.summary import has_accuracy
 from mindgap.support.console import listed
 from mindgap.support.errors import UserError
 
-Subject = Block | ChainTimeline  # what has a verdict and figures of its own
+Subject = ComparisonGroup | ChainTimeline  # what has a verdict and figures of its own
 
 
 class Report:

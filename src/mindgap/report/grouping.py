@@ -50,7 +50,7 @@ _CONDITIONS = (
 
 
 @dataclass(eq=False)
-class Setting:
+class RunGroup:
     strategy: str
     readout: str
     values: Flat
@@ -109,15 +109,15 @@ class Setting:
 
 
 @dataclass(eq=False)
-class Block:
+class ComparisonGroup:
     """Settings with the same data, tasks and evaluation schedule."""
 
     protocol: Flat
-    settings: list[Setting]
+    settings: list[RunGroup]
     title: str = ""
 
     @property
-    def main(self) -> list[Setting]:
+    def main(self) -> list[RunGroup]:
         return [setting for setting in self.settings if setting.main]
 
     @property
@@ -132,14 +132,14 @@ class Block:
         return minima_in_words([run.summary for setting in self.settings for run in setting.runs])
 
 
-def group(runs: Iterable[FoundRun]) -> tuple[list[Block], list[str]]:
+def group(runs: Iterable[FoundRun]) -> tuple[list[ComparisonGroup], list[str]]:
     """The blocks, and notes on what was not pooled and why."""
-    blocks: dict[str, Block] = {}
-    known: dict[str, Setting] = {}
+    blocks: dict[str, ComparisonGroup] = {}
+    known: dict[str, RunGroup] = {}
     repeated: set[FoundRun] = set()
     for run in sorted((run for run in runs if run.summary), key=lambda run: run.summary["seed"]):
         protocol, values = _describe(run.summary)
-        block = blocks.setdefault(digest(protocol), Block(protocol, []))
+        block = blocks.setdefault(digest(protocol), ComparisonGroup(protocol, []))
         for readout in run.summary["by_readout"]:
             new = _setting(run.summary, readout, values)
             setting = known.setdefault(digest([protocol, new.strategy, readout, new.values], 32), new)
@@ -157,7 +157,7 @@ def group(runs: Iterable[FoundRun]) -> tuple[list[Block], list[str]]:
     return list(blocks.values()), notes
 
 
-def rename(blocks: list[Block], names: Mapping[str, str]) -> None:
+def rename(blocks: list[ComparisonGroup], names: Mapping[str, str]) -> None:
     """`names` are by a setting's label, which its other read-outs follow, or by a strategy."""
     labels = [(setting, setting.label) for block in blocks for setting in block.settings]
     if unknown := names.keys() - {own for setting, label in labels for own in (label, setting.strategy)}:
@@ -187,19 +187,19 @@ def _describe(summary: Summary) -> tuple[Flat, Flat]:
     return protocol, {key: value for key, value in values.items() if key not in protocol}
 
 
-def _setting(summary: Summary, readout: str, values: Flat) -> Setting:
+def _setting(summary: Summary, readout: str, values: Flat) -> RunGroup:
     if summary["benchmark"] in (OWN_LOOP, LOGGED):
-        return Setting(summary["strategy"], readout, values, readout == summary["readout"])
+        return RunGroup(summary["strategy"], readout, values, readout == summary["readout"])
     node = summary["config"].get("readouts", {}).get(readout, {})
     own = {f"readouts.{readout}.{key}": value for key, value in node.items() if key != "_target_"}
     own |= {"average_decay": summary["config"].get("average_decay")} if node.get("averaged") else {}
     alias = _ALIASES.get((summary["strategy"], readout))
     main = bool(alias) or readout == summary["readout"]
     strategy = alias if main else _AVERAGED_ALIASES.get((summary["strategy"], readout))
-    return Setting(strategy or summary["strategy"], readout, values | own, main)
+    return RunGroup(strategy or summary["strategy"], readout, values | own, main)
 
 
-def _name_settings(block: list[Setting]) -> None:
+def _name_settings(block: list[RunGroup]) -> None:
     """Show the papers' settings wherever they vary, and whatever else tells one strategy's settings apart."""
     usual = [key for key in IN_NAME if len({str(s.values[key]) for s in block if key in s.values}) > 1]
     alike = defaultdict(list)
@@ -227,7 +227,7 @@ def _name_settings(block: list[Setting]) -> None:
     block.sort(key=lambda s: (s.strategy, [sortable(value) for value in s.shown.values()], not s.main))
 
 
-def _distinct(members: list[Setting], keys: list[str]) -> int:
+def _distinct(members: list[RunGroup], keys: list[str]) -> int:
     return len({str([setting.values.get(key) for key in keys]) for setting in members})
 
 
@@ -235,7 +235,7 @@ def sortable(value: Any) -> tuple[float, str]:
     return (value, "") if isinstance(value, int | float) else (0, str(value))
 
 
-def _name_blocks(blocks: list[Block]) -> list[str]:
+def _name_blocks(blocks: list[ComparisonGroup]) -> list[str]:
     notes = {}
     for block in blocks:
         name = block.protocol["benchmark"]
@@ -252,7 +252,7 @@ def _name_blocks(blocks: list[Block]) -> list[str]:
     return list(notes.values())
 
 
-def confounds(block: Block) -> Iterator[str]:
+def confounds(block: ComparisonGroup) -> Iterator[str]:
     """Notes on the conditions that differ between a block's settings, where no label says so."""
     settings = block.main
     for condition in _CONDITIONS:
@@ -265,7 +265,7 @@ def confounds(block: Block) -> Iterator[str]:
             yield f"On {block.title}, the settings also differ in {condition}. {who_has_what}"
 
 
-def _as_typed(key: str, part: Flat, setting: Setting) -> str:
+def _as_typed(key: str, part: Flat, setting: RunGroup) -> str:
     slot = key.removesuffix("._target_")
     is_named = slot != key and str(part.get(key)).startswith("mindgap.methods.")
     return f"{slot}={setting.values.get(f'choices.{slot}')}" if is_named else f"{key}={part.get(key, 'null')}"

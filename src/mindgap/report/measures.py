@@ -6,14 +6,14 @@ import pandas as pd
 
 from mindgap.metrics.measures import KL, PERPLEXITY
 from mindgap.metrics.statistics import Estimate, estimate
-from mindgap.report.grouping import Block, Setting
+from mindgap.report.grouping import ComparisonGroup, RunGroup
 from mindgap.report.measure_words import HEADINGS, NOTE, answers_table, figures_of
 from mindgap.report.overview import identity
 from mindgap.report.page import Table
 from mindgap.report.table import ReportTable, columns, significant
 
 
-def estimates(setting: Setting, spread: str = "sd") -> dict[str, dict[str, Estimate]]:
+def estimates(setting: RunGroup, spread: str = "sd") -> dict[str, dict[str, Estimate]]:
     """By measure, over the seeds."""
     by_run = [run.summary.get("measures", {}) for run in setting.complete]
     found = {}
@@ -23,7 +23,7 @@ def estimates(setting: Setting, spread: str = "sd") -> dict[str, dict[str, Estim
     return found
 
 
-def measures_table(block: Block, spread: str) -> ReportTable:
+def measures_table(block: ComparisonGroup, spread: str) -> ReportTable:
     rows, text = [], []
     for setting in block.main:
         for name, values in estimates(setting, spread).items():
@@ -41,7 +41,7 @@ def _cell(value: Estimate) -> str:
     return significant(value.mean) + (f" ± {significant(value.spread)}" if value.n > 1 else "")
 
 
-def in_sentences(settings: Sequence[Setting]) -> list[str]:
+def in_sentences(settings: Sequence[RunGroup]) -> list[str]:
     """One for each setting, about its first measure."""
     sentences = []
     for setting in settings:
@@ -55,7 +55,7 @@ def in_sentences(settings: Sequence[Setting]) -> list[str]:
     return sentences
 
 
-def answers_tables(block: Block) -> list[Table]:
+def answers_tables(block: ComparisonGroup) -> list[Table]:
     """Of each setting's first seed."""
     firsts = ((setting, setting.runs[0].summary.get("prompts")) for setting in block.main)
     return [

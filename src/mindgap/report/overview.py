@@ -8,10 +8,10 @@ from typing import Any
 import pandas as pd
 
 from mindgap.data.labels import readable
-from mindgap.metrics.dips import recoveries, recovery_in_words
+from mindgap.metrics.drops import recoveries, recovery_in_words
 from mindgap.metrics.glossary import TERMS, Term, terms
 from mindgap.metrics.statistics import Estimate, estimate
-from mindgap.report.grouping import Block, Setting
+from mindgap.report.grouping import ComparisonGroup, RunGroup
 from mindgap.report.page import Table
 from mindgap.report.paper import paper_table
 from mindgap.report.runs import FoundRun
@@ -30,13 +30,13 @@ _STATUSES = (
 )
 
 
-def identity(block: Block, setting: Setting) -> dict[str, Any]:
+def identity(block: ComparisonGroup, setting: RunGroup) -> dict[str, Any]:
     usual = {key: setting.values[key] for key in ("lr", "omega") if key in setting.values}
     names = {"benchmark": block.title, "setting": setting.label, "strategy": setting.strategy}
     return names | usual | setting.varied | {"readout": setting.readout}
 
 
-def runs_frame(blocks: list[Block], root: Path) -> pd.DataFrame:
+def runs_frame(blocks: list[ComparisonGroup], root: Path) -> pd.DataFrame:
     rows = []
     for block, setting, run in ((b, s, run) for b in blocks for s in b.settings for run in s.runs):
         metrics = setting.metrics(run)
@@ -49,7 +49,7 @@ def runs_frame(blocks: list[Block], root: Path) -> pd.DataFrame:
     return pd.DataFrame(rows)
 
 
-def summary_table(block: Block, spread: str, chosen: Sequence[str] = ()) -> ReportTable:
+def summary_table(block: ComparisonGroup, spread: str, chosen: Sequence[str] = ()) -> ReportTable:
     rows, text = [], []
     failures = any(setting.failures for setting in block.settings)
     used = chosen or [name for name in METRICS if any(setting.by_seed(name) for setting in block.settings)]
@@ -72,13 +72,13 @@ def summary_table(block: Block, spread: str, chosen: Sequence[str] = ()) -> Repo
     return ReportTable("summary", pd.DataFrame(rows), table, paper=paper_table(block, spread, chosen))
 
 
-def _gap_range(setting: Setting) -> str:
+def _gap_range(setting: RunGroup) -> str:
     """A mean near 0 can be made of a large rise and a large fall."""
     gaps = setting.pooled_gaps()
     return f" ({number(min(gaps))} to {number(max(gaps))})" if len(gaps) > 1 else ""
 
 
-def per_task_table(block: Block, spread: str) -> ReportTable:
+def per_task_table(block: ComparisonGroup, spread: str) -> ReportTable:
     """The page gives what later tasks did to each task. The file also has what each did to the earlier ones."""
     rows, text = [], []
     for setting in block.settings:

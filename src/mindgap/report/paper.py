@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from mindgap.metrics.glossary import TERMS
 from mindgap.metrics.history import LIVE
-from mindgap.report.grouping import Block, Setting
+from mindgap.report.grouping import ComparisonGroup, RunGroup
 from mindgap.report.page import Table
 from mindgap.report.table import cell
 
@@ -17,7 +17,7 @@ _SYMBOLS = {"lr": "η", "omega": "ω", "omega0": "ω₀", "scale": "s"}
 _READOUTS = {LIVE: "live", "ema": "averaged", "ncm": "NCM", "ema_ncm": "averaged NCM"}
 
 
-def paper_table(block: Block, spread: str, columns: Sequence[str]) -> Table:
+def paper_table(block: ComparisonGroup, spread: str, columns: Sequence[str]) -> Table:
     """Without `columns`, those of the usual ones that have a value."""
     columns = columns or [name for name in COLUMNS if any(setting.by_seed(name) for setting in block.settings)]
     seeds = max(len(setting.complete) for setting in block.settings)
@@ -35,7 +35,7 @@ def _heading(metric: str) -> str:
     return name[0].upper() + name[1:] if name.islower() else name
 
 
-def _name(setting: Setting) -> str:
+def _name(setting: RunGroup) -> str:
     key = "ema" if (setting.strategy, setting.readout) == ("ncm", "ema_ncm") else setting.readout
     readout = "" if setting.main else f", {_READOUTS.get(key, key)}"
     failed = f" ({setting.failures} of {len(setting.runs)} failed)" if setting.failures else ""
@@ -46,5 +46,5 @@ def _name(setting: Setting) -> str:
     return method + (f" ({details})" if details else "") + readout + failed
 
 
-def _symbol(key: str, setting: Setting) -> str:
+def _symbol(key: str, setting: RunGroup) -> str:
     return _SYMBOLS.get(key) or key.removeprefix("parts.").removeprefix(f"{setting.strategy}.").replace("_", " ")

@@ -4,8 +4,8 @@ from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterable
 from statistics import fmean
 
-from mindgap.metrics.dips import gain_on_new_tasks
-from mindgap.report.grouping import Block, Setting
+from mindgap.metrics.drops import gain_on_new_tasks
+from mindgap.report.grouping import ComparisonGroup, RunGroup
 from mindgap.report.significance import baselines, counterpart
 from mindgap.report.table import number
 
@@ -14,12 +14,12 @@ FEATURED = 7  # as many as there are colours
 _NEAR_CHANCE, _LEAST_GAIN, _ALREADY_KNOWN = 2.0, 1.0, 90.0
 
 
-def measured(settings: Iterable[Setting]) -> list[Setting]:
+def measured(settings: Iterable[RunGroup]) -> list[RunGroup]:
     """Those with a worst drop, the smallest first."""
     return sorted((s for s in settings if s.by_seed("worst_drop")), key=lambda s: s.mean("worst_drop"))
 
 
-def idleness(setting: Setting) -> str:
+def idleness(setting: RunGroup) -> str:
     """The evidence that a setting does not learn, which is the easiest way not to drop. Empty if there is none."""
     classes, final = len(setting.runs[0].summary.get("classes", ())), setting.mean("final_acc")
     if classes > 1 and final < 100 / classes + _NEAR_CHANCE:
@@ -34,21 +34,21 @@ def idleness(setting: Setting) -> str:
     return ""
 
 
-def contenders(settings: Iterable[Setting]) -> list[Setting]:
+def contenders(settings: Iterable[RunGroup]) -> list[RunGroup]:
     """The measured settings that learn and never failed; or, if there are none, the nearest thing."""
     everyone = measured(settings)
     learning = [setting for setting in everyone if not idleness(setting)] or everyone
     return [setting for setting in learning if not setting.failures] or learning
 
 
-def leader(settings: Iterable[Setting]) -> Setting | None:
+def leader(settings: Iterable[RunGroup]) -> RunGroup | None:
     """The smallest worst drop among the contenders that end within a point of the best of them."""
     field = contenders(settings)
     top = max((setting.mean("final_acc") for setting in field), default=0)
     return next((setting for setting in field if setting.mean("final_acc") >= top - CLOSE), None)
 
 
-def leaders(settings: Iterable[Setting], kind: Callable[[Setting], Hashable]) -> list[Setting]:
+def leaders(settings: Iterable[RunGroup], kind: Callable[[RunGroup], Hashable]) -> list[RunGroup]:
     """One setting of each kind."""
     alike = defaultdict(list)
     for setting in settings:
@@ -56,14 +56,14 @@ def leaders(settings: Iterable[Setting], kind: Callable[[Setting], Hashable]) ->
     return [leader(members) or members[0] for members in alike.values()]
 
 
-def references(block: Block, baseline: str | None) -> list[Setting]:
+def references(block: ComparisonGroup, baseline: str | None) -> list[RunGroup]:
     """What the verdict compares with: the baselines, or without any to tell from the rest, the leader."""
     found = [setting for setting in baselines(block, baseline) if setting.by_seed("worst_drop")]
     first = leader(block.main)
     return found if 0 < len(found) < len(measured(block.main)) else [first] if first else []
 
 
-def featured(block: Block, baseline: str | None) -> list[Setting]:
+def featured(block: ComparisonGroup, baseline: str | None) -> list[RunGroup]:
     """The settings of the first screen, the leader first. Of many, these are the best of each strategy."""
     everyone = measured(block.main)
     if (first := leader(everyone)) is None:

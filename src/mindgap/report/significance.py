@@ -8,7 +8,7 @@ import pandas as pd
 
 from mindgap.metrics.glossary import TERMS, terms
 from mindgap.metrics.statistics import Paired, holm, paired, welch
-from mindgap.report.grouping import Block, Setting
+from mindgap.report.grouping import ComparisonGroup, RunGroup
 from mindgap.report.overview import identity
 from mindgap.report.page import Table
 from mindgap.report.table import ReportTable, number, p_value
@@ -18,7 +18,7 @@ USUAL_BASELINES = ("joint", "ncm", "er", "finetune")
 SIGNIFICANT = 0.05
 
 
-def baselines(block: Block, name: str | None) -> list[Setting]:
+def baselines(block: ComparisonGroup, name: str | None) -> list[RunGroup]:
     """The settings of the strategy `name`, or the one with that label."""
     for wanted in [name] if name else USUAL_BASELINES:
         if found := [setting for setting in block.main if wanted in (setting.strategy, setting.label)]:
@@ -26,17 +26,17 @@ def baselines(block: Block, name: str | None) -> list[Setting]:
     return []
 
 
-def counterpart(setting: Setting, candidates: list[Setting]) -> Setting:
+def counterpart(setting: RunGroup, candidates: list[RunGroup]) -> RunGroup:
     """The baseline with the same learning rate, and otherwise with the fewest differences."""
 
-    def distance(other: Setting) -> tuple[bool, int]:
+    def distance(other: RunGroup) -> tuple[bool, int]:
         differing = [key for key, value in other.values.items() if setting.values.get(key, value) != value]
         return "lr" in differing, len(differing)
 
     return min(candidates, key=distance)
 
 
-def welch_p(setting: Setting, baseline: Setting, metric: str) -> float:
+def welch_p(setting: RunGroup, baseline: RunGroup, metric: str) -> float:
     ours, theirs = (
         side.pooled_gaps() if metric == "stability_gap" else list(side.by_seed(metric).values())
         for side in (setting, baseline)
@@ -46,8 +46,8 @@ def welch_p(setting: Setting, baseline: Setting, metric: str) -> float:
 
 @dataclass(frozen=True)
 class Comparison:
-    setting: Setting
-    baseline: Setting
+    setting: RunGroup
+    baseline: RunGroup
     metric: str
     seeds: int  # that both have
     paired: Paired
@@ -83,7 +83,7 @@ class Comparison:
         return f"{words} ({self.doubt})" if self.doubt else words
 
 
-def compare(settings: list[Setting], candidates: list[Setting], metric: str) -> list[Comparison]:
+def compare(settings: list[RunGroup], candidates: list[RunGroup], metric: str) -> list[Comparison]:
     """Each setting against its counterpart among the `candidates`. Holm's correction is over those that share one."""
     families = defaultdict(list)
     for setting in (setting for setting in settings if candidates and setting not in candidates):
@@ -99,7 +99,7 @@ def compare(settings: list[Setting], candidates: list[Setting], metric: str) -> 
     return found
 
 
-def tests_table(block: Block, baseline_name: str | None) -> ReportTable:
+def tests_table(block: ComparisonGroup, baseline_name: str | None) -> ReportTable:
     candidates = baselines(block, baseline_name)
     by_metric = {metric: compare(block.main, candidates, metric) for metric in HIGHER_IS_BETTER}
     tests = [test for own in by_metric.values() for test in own]

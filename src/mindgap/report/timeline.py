@@ -11,7 +11,7 @@ import pandas as pd
 from mindgap.metrics.accuracy import flip_rate
 from mindgap.metrics.glossary import TERMS, Term
 from mindgap.metrics.history import LIVE
-from mindgap.report.chains import Chain, Week
+from mindgap.report.chains import Chain, ChainNode
 from mindgap.report.overview import run_name
 from mindgap.report.page import Table, Verdict
 from mindgap.report.runs import FoundRun
@@ -63,7 +63,7 @@ class ChainTimeline:
             return None
         return last.headline.partition(":")[0] if last else None
 
-    def _tasks(self, week: Week) -> pd.DataFrame:
+    def _tasks(self, week: ChainNode) -> pd.DataFrame:
         names = (week.run or self.chain.line[-1].run).summary["task_names"]  # type: ignore[union-attr]
         frame = pd.DataFrame({"task": range(1, len(week.accuracy) + 1), "task_name": names[: len(week.accuracy)]})
         frame = frame.assign(before=math.nan, after=np.array(week.accuracy, float), worst_drop=math.nan, flips=math.nan)
@@ -158,14 +158,14 @@ class ChainTimeline:
             yield f"No folder was found for {listed(list(gone['name']))}, so those dips and flips are unknown."
 
 
-def _label(week: Week) -> str:
+def _label(week: ChainNode) -> str:
     status = week.run.status if week.run and week.run.status != "complete" else ""
     attempt = f"other attempt: {week.run.path.name}" if week.run and not week.in_line else ""
     remarks = [words for words in ("start" * (not week.number), attempt, status) if words]
     return week.name + (f" ({', '.join(remarks)})" if remarks else "")
 
 
-def _settings(week: Week) -> str | None:
+def _settings(week: ChainNode) -> str | None:
     """The strategy, and what was chosen otherwise than for the model before."""
     if not (week.number and week.run):
         return None
@@ -182,7 +182,7 @@ def _settings(week: Week) -> str | None:
     return " ".join([summary["strategy"], f"steps={summary['steps'][-1]}", *changed[:MOST_SETTINGS], *repaired])
 
 
-def _figures(week: Week, tasks: pd.DataFrame) -> dict[str, Any]:
+def _figures(week: ChainNode, tasks: pd.DataFrame) -> dict[str, Any]:
     figures: dict[str, Any] = dict.fromkeys(_COLUMNS) | {"mean_acc": tasks["after"].mean()}
     if week.number and len(tasks):
         figures |= {"new_before": tasks["before"].iloc[-1], "new_after": tasks["after"].iloc[-1]}

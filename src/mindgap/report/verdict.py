@@ -2,11 +2,11 @@
 
 from collections.abc import Iterator
 
-from mindgap.metrics.dips import recoveries
+from mindgap.metrics.drops import recoveries
 from mindgap.metrics.glossary import terms
 from mindgap.metrics.history import LIVE
 from mindgap.metrics.statistics import estimate
-from mindgap.report.grouping import Block, Setting
+from mindgap.report.grouping import ComparisonGroup, RunGroup
 from mindgap.report.measures import in_sentences
 from mindgap.report.page import Verdict
 from mindgap.report.ranking import CLOSE, FEATURED, contenders, featured, idleness, measured, references
@@ -17,7 +17,7 @@ from mindgap.support.console import listed
 FEW_SEEDS = 3
 
 
-def verdict(block: Block, baseline: str | None) -> Verdict:
+def verdict(block: ComparisonGroup, baseline: str | None) -> Verdict:
     shown, cautions = featured(block, baseline), list(_cautions(block))
     measured_by = in_sentences(block.main[:FEATURED])
     if measured_by and (not block.has_accuracy or block.main[0].runs[0].summary.get("language")):
@@ -40,15 +40,15 @@ def verdict(block: Block, baseline: str | None) -> Verdict:
     return Verdict(block.title, _answer(first, measured(block.main)), points, cautions, used)
 
 
-def _drop(setting: Setting) -> str:
+def _drop(setting: RunGroup) -> str:
     return f"{number(setting.mean('worst_drop'))} points"
 
 
-def _final(setting: Setting) -> str:
+def _final(setting: RunGroup) -> str:
     return f"{number(setting.mean('final_acc'))}%"
 
 
-def _answer(first: Setting, everyone: list[Setting]) -> str:
+def _answer(first: RunGroup, everyone: list[RunGroup]) -> str:
     figures = f"a worst drop of {_drop(first)} and a final accuracy of {_final(first)}"
     if idleness(first):
         who = "No setting learns" if len(everyone) > 1 else f"{first.label} does not learn"
@@ -73,7 +73,7 @@ def _answer(first: Setting, everyone: list[Setting]) -> str:
     return f"{among}{first.label} {rank}, with {figures}. {_lead(first, field[1], everyone)}"
 
 
-def _lead(first: Setting, second: Setting, everyone: list[Setting]) -> str:
+def _lead(first: RunGroup, second: RunGroup, everyone: list[RunGroup]) -> str:
     (test,) = (test for test in compare(everyone, [first], "worst_drop") if test.setting is second)
     if first.mean("worst_drop") > second.mean("worst_drop") - 0.005:
         return f"{second.label} drops just as little."
@@ -86,7 +86,7 @@ def _lead(first: Setting, second: Setting, everyone: list[Setting]) -> str:
     return f"Next is {second.label} at {_drop(second)}; {how}."
 
 
-def _against_references(block: Block, shown: list[Setting], candidates: list[Setting]) -> Iterator[str]:
+def _against_references(block: ComparisonGroup, shown: list[RunGroup], candidates: list[RunGroup]) -> Iterator[str]:
     drops, finals = (
         {test.setting: test for test in compare(block.main, candidates, metric)}
         for metric in ("worst_drop", "final_acc")
@@ -99,7 +99,7 @@ def _against_references(block: Block, shown: list[Setting], candidates: list[Set
         )
 
 
-def _recovery(setting: Setting) -> Iterator[str]:
+def _recovery(setting: RunGroup) -> Iterator[str]:
     metrics = [run.summary["by_readout"][setting.readout] for run in setting.complete]
     cases = [steps for own in metrics for steps in recoveries(own)]
     if never := cases.count(None):
@@ -109,7 +109,7 @@ def _recovery(setting: Setting) -> Iterator[str]:
         )
 
 
-def _cautions(block: Block) -> Iterator[str]:
+def _cautions(block: ComparisonGroup) -> Iterator[str]:
     everyone = measured(block.main)
     if block.protocol["benchmark"].endswith("_sample"):
         yield "These runs use a SAMPLE of 5,000 digits, and are no paper's experiment."

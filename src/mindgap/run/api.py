@@ -13,9 +13,9 @@ import torch
 from mindgap.config.command_line import read_command_line
 from mindgap.config.hydra_app import apart_from_the_callers_hydra
 from mindgap.metrics.accuracy import Metrics
-from mindgap.metrics.history import Row
+from mindgap.metrics.history import HistoryRow
 from mindgap.metrics.measures import Measured
-from mindgap.run.earlier import request_run
+from mindgap.run.init_from import request_run
 from mindgap.run.job import run_request
 from mindgap.store.folder import CLASSES, RunFolder
 from mindgap.store.summary import Summary
@@ -40,7 +40,7 @@ class Run:
     @property
     def history(self) -> pd.DataFrame:
         """Every look's counts, with the `accuracy` in percent."""
-        frame = pd.DataFrame(RunFolder(self.folder).history(), columns=Row._fields)
+        frame = pd.DataFrame(RunFolder(self.folder).history(), columns=HistoryRow._fields)
         return frame.assign(accuracy=100 * frame["correct"] / frame["total"])
 
     @property

@@ -15,7 +15,7 @@ from mindgap.config.parts import make
 from mindgap.config.settings import in_seconds
 from mindgap.run.assemble import assemble
 from mindgap.run.hardware import describe_platform, make_trainer, true_fp32
-from mindgap.run.mirrors import make_mirror
+from mindgap.run.loggers import make_mirror
 from mindgap.run.plan import Plan
 from mindgap.run.results import title, write_results
 from mindgap.run.trained import save_trained
@@ -25,11 +25,11 @@ from mindgap.store.record import Record
 from mindgap.store.summary import Summary
 from mindgap.support.console import notice
 from mindgap.support.errors import Diverged
-from mindgap.training.checkpoint import Checkpoints
-from mindgap.training.evaluation import Evaluation, FinalTest
-from mindgap.training.keeping import Keeper, rows_to_keep
+from mindgap.training.callbacks.checkpoint import Checkpoints
+from mindgap.training.callbacks.evaluation import Evaluation, FinalTest
+from mindgap.training.callbacks.progress import ProgressDisplay
+from mindgap.training.callbacks.snapshot import SnapshotCallback, rows_to_keep
 from mindgap.training.probes import PluginRecorder, recorder_for
-from mindgap.training.progress import ProgressDisplay
 from mindgap.training.strategy import Strategy
 
 
@@ -43,7 +43,7 @@ def fit(plan: Plan, folder: RunFolder, *, started: float, stop_file: Path | None
     own_data = settings.benchmark.source == "folder"
     evaluation = Evaluation(record, settings.eval, own_data=own_data, served_before=plan.served_before)
     final_test = FinalTest(record) if settings.eval.final_test and settings.data.validation else None
-    keeper = Keeper(record) if own_data and not quiet else None  # a sweep's jobs would fill a disk
+    keeper = SnapshotCallback(record) if own_data and not quiet else None  # a sweep's jobs would fill a disk
     probes = [recorder_for(name, make(node), record, evaluation) for name, node in settings.probes.items()]
     plugins = {own.name: own.probe for own in probes if isinstance(own, PluginRecorder)}
     deadline = started + in_seconds(settings.max_time or math.inf)

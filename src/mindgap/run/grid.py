@@ -3,8 +3,8 @@
 from dataclasses import dataclass
 from itertools import product
 
-from mindgap.config.composer import Composer, Request, UnusedKey, Wishes
-from mindgap.run.earlier import request_run
+from mindgap.config.composer import Composer, Overrides, ResolvedConfig, UnusedKey
+from mindgap.run.init_from import request_run
 from mindgap.store.identity import run_name
 from mindgap.support.errors import UserError
 
@@ -14,14 +14,16 @@ Choice = dict[str, str]  # a job's overrides, by key
 @dataclass(frozen=True)
 class GridPoint:
     name: str  # its folder within the sweep's
-    request: Request
+    request: ResolvedConfig
 
 
 def expand(composer: Composer, overrides: list[str]) -> list[GridPoint]:
     """The command line's grid within the named sweep's, if there is one. A job leaves out a setting that only other
     jobs use, so `strategy=joint,lpr omega=0.1,1` runs `joint` once."""
     typed = _axes(composer, overrides)
-    named = composer.composition(Wishes([v[0] for key, v in typed.items() if key.startswith(("experiment", "hydra"))]))
+    named = composer.composition(
+        Overrides([v[0] for key, v in typed.items() if key.startswith(("experiment", "hydra"))])
+    )
     grid = named.hydra.hydra.sweeper.params or {}
     axes = _axes(composer, [f"{key}={value}" for key, value in grid.items()]) | typed
     cases = named.values["sweep"]["variants"]
@@ -58,7 +60,9 @@ def _axes(composer: Composer, overrides: list[str]) -> dict[str, list[str]]:
     return axes
 
 
-def _request_what_applies(composer: Composer, choice: Choice, unused: dict[str, UnusedKey]) -> tuple[Choice, Request]:
+def _request_what_applies(
+    composer: Composer, choice: Choice, unused: dict[str, UnusedKey]
+) -> tuple[Choice, ResolvedConfig]:
     try:
         return choice, request_run(composer, list(choice.values()))
     except UnusedKey as error:

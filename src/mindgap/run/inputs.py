@@ -4,7 +4,7 @@ from pathlib import Path
 
 from mindgap.config.settings import Node, Settings
 from mindgap.data.dataset import Dataset
-from mindgap.data.framing import Framing
+from mindgap.data.resize_crop import ResizeCrop
 from mindgap.data.sources import holds_arrays, load_dataset
 from mindgap.support.process import data_root
 
@@ -27,7 +27,7 @@ def frames_files(settings: Settings) -> bool:
     return once and reads_image_files(settings) and library_of(settings.model) is not None
 
 
-def _framing(settings: Settings) -> Framing | None:
+def _framing(settings: Settings) -> ResizeCrop | None:
     if not (library := library_of(settings.model)) or not reads_image_files(settings):
         return None
     from mindgap.models.libraries import library_preprocessing  # imports torch

@@ -5,10 +5,10 @@ import time
 from pathlib import Path
 from typing import Any
 
-from mindgap.config.composer import Composer, Request
+from mindgap.config.composer import Composer, ResolvedConfig
 from mindgap.config.hydra_app import resolving
 from mindgap.config.hydra_jobs import run_job
-from mindgap.run.earlier import init_files
+from mindgap.run.init_from import init_files
 from mindgap.run.plan import Plan, Planner
 from mindgap.store.folder import RESULTS, RunFolder
 from mindgap.store.identity import INPUTS, changed_inputs, differences
@@ -20,7 +20,7 @@ from mindgap.support.process import offline
 
 
 def run_request(
-    composer: Composer, request: Request, path: Path | None = None, *, configure_logging: bool = True
+    composer: Composer, request: ResolvedConfig, path: Path | None = None, *, configure_logging: bool = True
 ) -> tuple[Summary, RunFolder]:
     """A single run, as a job of Hydra's: in `path`, or else in `hydra.run.dir`."""
     with resolving(cfg := composer.hydra_config(request)):

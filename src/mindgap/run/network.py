@@ -15,13 +15,13 @@ from mindgap.data.examples import Examples
 from mindgap.methods.readouts import NearestClassMean, Readout
 from mindgap.models.adopted import Adopted
 from mindgap.models.checkpoint_file import ANY_WEIGHTS, Checkpoint
-from mindgap.models.class_rows import load_rows, row_names
+from mindgap.models.class_weights import load_rows, row_names
 from mindgap.models.classifier import Backbone, Classifier
 from mindgap.models.importer import import_weights
 from mindgap.models.libraries import obeying_offline
 from mindgap.models.preparation import Preprocessing, as_overrides, as_settings, from_settings, preprocessing
 from mindgap.models.weights import follow_layout, load_backbone, replacing_head
-from mindgap.run.earlier import init_description, init_files
+from mindgap.run.init_from import init_description, init_files
 from mindgap.run.inputs import frames_files, library_of, reads_image_files
 from mindgap.run.plan import Plan
 from mindgap.run.trained import input_range, linear_form

@@ -10,12 +10,12 @@ from pathlib import Path
 
 import numpy as np
 
-from mindgap.config.composer import Composer, Request
+from mindgap.config.composer import Composer, ResolvedConfig
 from mindgap.config.settings import Settings, read_settings
 from mindgap.data.labels import readable
 from mindgap.data.tasks import TaskSequence, cut_into_tasks
 from mindgap.run import fingerprints
-from mindgap.run.earlier import init_files, init_run
+from mindgap.run.init_from import init_files, init_run
 from mindgap.run.inputs import DataReader, reads_image_files
 from mindgap.run.results import SAMPLE_WARNING
 from mindgap.store.folder import RunFolder
@@ -29,7 +29,7 @@ _NO_KEYS = np.empty(0, np.uint64)
 
 @dataclass(frozen=True)
 class Plan:
-    request: Request
+    request: ResolvedConfig
     sequence: TaskSequence
     description: Description
     notes: list[str]  # what the user should know before it starts
@@ -54,7 +54,7 @@ def data_form(settings: Settings) -> str:
     return "files" if reads_image_files(settings) else "arrays"
 
 
-def plan_of(request: Request, sequence: TaskSequence, data_fingerprint: str, split: str) -> Plan:
+def plan_of(request: ResolvedConfig, sequence: TaskSequence, data_fingerprint: str, split: str) -> Plan:
     settings, config, dataset, notes = request.settings, request.settings.config, sequence.dataset, list(sequence.notes)
     if settings.augment and dataset.inputs.ndim != 4:
         raise UserError("augment=true needs images, but the data are feature vectors.")
@@ -90,7 +90,7 @@ def plan_of(request: Request, sequence: TaskSequence, data_fingerprint: str, spl
     return Plan(request, sequence, description, notes)
 
 
-def as_it_began(composer: Composer, request: Request, earlier: Description | None) -> Request:
+def as_it_began(composer: Composer, request: ResolvedConfig, earlier: Description | None) -> ResolvedConfig:
     """The request under the defaults that `earlier` began with, if that makes it the same run."""
     if earlier and (defaults := earlier.get("defaults")):
         with suppress(UserError):
@@ -105,7 +105,7 @@ class Planner:
         self._reader = DataReader()
         self._description = cache(RunFolder.description)  # every job of a sweep looks at its neighbours
 
-    def place(self, composer: Composer, request: Request, folder: Path) -> tuple[Plan, RunFolder]:
+    def place(self, composer: Composer, request: ResolvedConfig, folder: Path) -> tuple[Plan, RunFolder]:
         """The plan, and its folder. Where that has its default name and is new, the run may lie beside it under
         another name, from before its data moved or a default changed."""
         asked, config = RunFolder(folder), request.settings.config
@@ -127,7 +127,7 @@ class Planner:
                 return plan, asked
         return self.plan(request, earlier), asked
 
-    def plan(self, request: Request, earlier: Description | None = None) -> Plan:
+    def plan(self, request: ResolvedConfig, earlier: Description | None = None) -> Plan:
         """Unless `data.split` says otherwise, data that `earlier` or the `init` run has used keep that run's split."""
         settings, init = request.settings, init_run(request.settings.init)
         init_files(settings)  # a misspelt name is the first thing to say

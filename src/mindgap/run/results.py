@@ -6,7 +6,7 @@ from rich import box
 from rich.table import Table
 
 from mindgap.metrics.accuracy import Metrics
-from mindgap.metrics.dips import recoveries, recovery_in_words
+from mindgap.metrics.drops import recoveries, recovery_in_words
 from mindgap.metrics.glossary import TERMS, in_words, role, terms
 from mindgap.metrics.history import LIVE, curves
 from mindgap.store.folder import RunFolder

@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-from mindgap.config.composer import Composer, Request
+from mindgap.config.composer import Composer, ResolvedConfig
 from mindgap.config.hydra_app import resolving
 from mindgap.config.hydra_jobs import Launcher
 from mindgap.config.settings import in_seconds
@@ -57,7 +57,7 @@ def sweep(composer: Composer, overrides: list[str]) -> int:
     return int(any(folder.state() != "done" for folder in folders.values()))
 
 
-def _in_group(request: Request, group: str) -> Request:
+def _in_group(request: ResolvedConfig, group: str) -> ResolvedConfig:
     """W&B groups a sweep's runs under its folder's name, unless the user has named a group."""
     wandb = request.settings.config["wandb"]
     return request.changed(wandb=wandb | {"group": wandb.get("group") or os.environ.get("WANDB_RUN_GROUP") or group})

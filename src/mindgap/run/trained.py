@@ -12,11 +12,11 @@ from torch import Tensor, nn
 
 from mindgap.data.decoding import as_array, read_image
 from mindgap.data.examples import chunk_rows
-from mindgap.data.framing import Framing
 from mindgap.data.pixels import to_fractions, whole_as_bytes
+from mindgap.data.resize_crop import ResizeCrop
 from mindgap.methods.readouts import NearestClassMean, Readout
 from mindgap.models.classifier import Classifier, CosineHead, unit_length
-from mindgap.models.observing import observing
+from mindgap.models.eval_mode import eval_mode
 from mindgap.models.preparation import framing_of, preprocessing
 from mindgap.models.weights import follow_layout
 from mindgap.store.migrations import FORMAT
@@ -36,7 +36,7 @@ def save_trained(
     save_tensors(path, content | {"state_dict": read_out.settled_state(), "live_state_dict": live.settled_state()})
 
 
-def file_framing(saved: Mapping[str, Any]) -> Framing | None:
+def file_framing(saved: Mapping[str, Any]) -> ResizeCrop | None:
     """How an image file becomes a row for the model in this `model.pt`."""
     return framing_of(saved.get("preprocessing", {}), None if saved.get("framed") else saved["shape"][1:])
 
@@ -100,7 +100,7 @@ class TrainedModel(nn.Module):
     def answers(self, inputs: np.ndarray, rows: np.ndarray) -> np.ndarray:
         """The places in `classes` for some rows of an array in the run's own form, which may lie on disk."""
         places = [np.empty(0, np.int64)]
-        with observing(self):
+        with eval_mode(self):
             for start in range(0, len(rows), self.chunk_rows):
                 chunk = torch.from_numpy(inputs[rows[start : start + self.chunk_rows]]).to(self.features.device)
                 places.append(self(chunk).argmax(dim=1).cpu().numpy())

@@ -12,7 +12,7 @@ from pathlib import Path
 
 from filelock import FileLock, Timeout
 
-from mindgap.config.composer import Request
+from mindgap.config.composer import ResolvedConfig
 from mindgap.metrics.accuracy import Metrics
 from mindgap.run.job import execute, reconcile
 from mindgap.run.plan import Planner
@@ -27,7 +27,7 @@ _planner = Planner()  # joblib reuses its workers, and they keep the data
 class Worker:
     """Leaves a job's outcome in its folder. Hydra catches what it raises, so one failure does not end the others."""
 
-    requests: dict[str, Request]  # by job name
+    requests: dict[str, ResolvedConfig]  # by job name
     import_paths: list[Path]
     stop_file: Path  # in the sweep's folder
 
@@ -71,7 +71,7 @@ def gpu_count() -> int:
 
 
 @contextmanager
-def with_a_gpu(request: Request, sweep: Path) -> Iterator[Request]:
+def with_a_gpu(request: ResolvedConfig, sweep: Path) -> Iterator[ResolvedConfig]:
     """The request, on the least busy GPU unless it names one. A scheduler gives each job its own anyway."""
     settings = request.settings
     free_to_choose = settings.device is None and settings.accelerator in ("auto", "gpu", "cuda")

@@ -12,7 +12,7 @@ from typing import Any
 
 from filelock import FileLock, Timeout
 
-from mindgap.metrics.history import Row
+from mindgap.metrics.history import HistoryRow
 from mindgap.metrics.measures import Measured
 from mindgap.store.predictions import Prediction
 from mindgap.store.summary import OWN_LOOP, Description, Summary, has_accuracy, read_checked
@@ -33,7 +33,7 @@ _ONLY_ADDED_TO = ("wandb", "logs")
 SCALARS = ("step", "name", "value")
 CLASSES = ("step", "readout", "class", "correct", "total")
 _HEADERS: dict[str, Sequence[str]] = {
-    "history.csv": Row._fields,
+    "history.csv": HistoryRow._fields,
     "scalars.csv": SCALARS,
     "predictions.csv": Prediction._fields,
     "measures.csv": Measured._fields,
@@ -59,7 +59,7 @@ class RunFolder:
         return self.summary() or self._read("run.json", Description)
 
     def _read(self, name: str, shape: type) -> Any:
-        def history(summary: Summary) -> list[Row]:
+        def history(summary: Summary) -> list[HistoryRow]:
             with suppress(OSError, UserError):  # whoever needs the file itself says what is wrong with it
                 check_whole(self / "history.csv", summary)
                 return read_history(self / "history.csv")
@@ -77,7 +77,7 @@ class RunFolder:
             remedy = "Each test set's task has to end: by end_task(), or by a callback's `switches`, such as [0]."
         raise UserError(f"{self.path} has not finished. {remedy}")
 
-    def history(self) -> list[Row]:
+    def history(self) -> list[HistoryRow]:
         if summary := self.summary():
             check_whole(self / "history.csv", summary)
         return read_history(self / "history.csv")
@@ -180,20 +180,20 @@ class RunFolder:
         return target
 
 
-def write_history(path: Path, rows: Iterable[Row]) -> None:
-    write_csv(path, Row._fields, rows)
+def write_history(path: Path, rows: Iterable[HistoryRow]) -> None:
+    write_csv(path, HistoryRow._fields, rows)
 
 
 def write_measures(path: Path, rows: Iterable[Measured]) -> None:
     write_csv(path, Measured._fields, (row._replace(name=as_cell(row.name)) for row in rows))
 
 
-def read_history(path: Path) -> list[Row]:
-    def row(cells: list[str]) -> Row:
+def read_history(path: Path) -> list[HistoryRow]:
+    def row(cells: list[str]) -> HistoryRow:
         step, task, eval_task, readout, correct, total = cells
-        return Row(int(step), int(task), int(eval_task), readout, int(correct), int(total))
+        return HistoryRow(int(step), int(task), int(eval_task), readout, int(correct), int(total))
 
-    return read_csv(path, Row._fields, row)
+    return read_csv(path, HistoryRow._fields, row)
 
 
 def check_whole(path: Path, summary: Summary) -> None:

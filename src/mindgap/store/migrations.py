@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from mindgap.metrics.accuracy import all_metrics, undefined_metrics
-from mindgap.metrics.history import Row, curves
+from mindgap.metrics.history import HistoryRow, curves
 from mindgap.support.errors import UserError
 
 FORMAT = 4
@@ -49,7 +49,7 @@ def check_format(content: Any, path: Path | str) -> None:
         raise UserError(f"{path} has format {found}, and this mindgap reads up to {FORMAT}. Upgrade mindgap.")
 
 
-def upgrade_description(run: Stored, history: Callable[[Stored], list[Row]]) -> Stored:
+def upgrade_description(run: Stored, history: Callable[[Stored], list[HistoryRow]]) -> Stored:
     """`run.json` or `summary.json`."""
     if run["format"] < 3:
         _to_format_3(run, history)
@@ -58,7 +58,7 @@ def upgrade_description(run: Stored, history: Callable[[Stored], list[Row]]) -> 
     return run
 
 
-def _to_format_3(run: Stored, history: Callable[[Stored], list[Row]]) -> None:
+def _to_format_3(run: Stored, history: Callable[[Stored], list[HistoryRow]]) -> None:
     if run["benchmark"] != "own_loop":
         run["config"] = config = _filled(_moved(run["config"]), _IMPLIED)
         if run["format"] == 1:
@@ -255,7 +255,7 @@ def _recipe_then(run: Stored) -> Stored:
     return then
 
 
-def _add_metrics(run: Stored, history: Callable[[Stored], list[Row]]) -> None:
+def _add_metrics(run: Stored, history: Callable[[Stored], list[HistoryRow]]) -> None:
     """Some were added, and recovery has come to mean that a task stays back."""
     rows = history(run) if run["status"] != "diverged" else []
     for readout, metrics in run["by_readout"].items():

@@ -6,7 +6,7 @@ from math import isclose
 from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple
 
-from mindgap.metrics.history import Row
+from mindgap.metrics.history import HistoryRow
 from mindgap.support.errors import UserError
 from mindgap.support.files import as_cell, from_cell, read_csv, write_csv
 
@@ -36,7 +36,7 @@ def read_predictions(path: Path) -> list[Prediction]:
     return read_csv(path, Prediction._fields, prediction)
 
 
-def verified_predictions(folder: "RunFolder", history: Sequence[Row] | None = None) -> list[Prediction]:
+def verified_predictions(folder: "RunFolder", history: Sequence[HistoryRow] | None = None) -> list[Prediction]:
     """A finished run's predictions, or none if it has no such file. Raises unless they give the run's own figures.
 
     `history` saves reading that again. A folder without one is held to its summary alone."""

@@ -9,8 +9,8 @@ from typing import Any
 import numpy as np
 
 from mindgap.metrics.accuracy import all_metrics, flip_rate, has_collapsed, undefined_metrics
-from mindgap.metrics.dips import unresolved_dip
-from mindgap.metrics.history import LIVE, Row, curves
+from mindgap.metrics.drops import unresolved_dip
+from mindgap.metrics.history import LIVE, HistoryRow, curves
 from mindgap.metrics.measures import Measured, summarise
 from mindgap.metrics.search import SKIPPED_STEPS, Search
 from mindgap.store.folder import CLASSES, SCALARS, write_history, write_measures
@@ -20,7 +20,7 @@ from mindgap.support.files import as_cell, write_csv
 
 
 @dataclass(frozen=True)
-class Look:
+class EvaluationResult:
     """One evaluation after `step` updates, while `task` is in training. Each list has an array for each scored task."""
 
     step: int
@@ -33,7 +33,7 @@ class Look:
 @dataclass
 class Record:
     readouts: list[str] = field(default_factory=lambda: [LIVE])  # the first is the one the run predicts with
-    history: list[Row] = field(default_factory=list)
+    history: list[HistoryRow] = field(default_factory=list)
     measures: list[Measured] = field(default_factory=list)
     # By step and read-out: for each class, its right rows and all of its rows in the tasks so far.
     classes: dict[tuple[int, str], list[list[int]]] = field(default_factory=dict)
@@ -50,7 +50,7 @@ class Record:
     search: Search | None = None  # None under a fixed schedule
     notes: list[str] = field(default_factory=list)  # what the user should know about these figures
 
-    def add(self, look: Look) -> None:
+    def add(self, look: EvaluationResult) -> None:
         """A second look at one step replaces the first, since the weights may have been changed between them."""
         for rows in (self.history, self.measures):
             while rows and rows[-1].step == look.step:
@@ -62,19 +62,19 @@ class Record:
             for name, value in values.items()
         ]
         self.history.extend(
-            Row(look.step, look.task, index + 1, name, int((answers[index] == labels).sum()), len(labels))
+            HistoryRow(look.step, look.task, index + 1, name, int((answers[index] == labels).sum()), len(labels))
             for index, labels in enumerate(look.labels)
             for name, answers in look.answers.items()
         )
 
-    def count_classes(self, look: Look, classes: int) -> None:
+    def count_classes(self, look: EvaluationResult, classes: int) -> None:
         labels = np.concatenate(look.labels[: look.task])
         totals = np.bincount(labels, minlength=classes).tolist()
         for name, answers in look.answers.items():
             right = labels[np.concatenate(answers[: look.task]) == labels]
             self.classes[look.step, name] = [np.bincount(right, minlength=classes).tolist(), totals]
 
-    def end_task(self, look: Look) -> None:
+    def end_task(self, look: EvaluationResult) -> None:
         """Count the flips and notice a collapse. The rows are in the order of the last such look."""
         labels = np.concatenate(look.labels[: look.task])
         answers = {name: np.concatenate(own[: look.task]) for name, own in look.answers.items()}
@@ -147,7 +147,7 @@ class Record:
         }
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        self.history += [Row(*row) for row in state["history"]]
+        self.history += [HistoryRow(*row) for row in state["history"]]
         self.measures += [Measured(*row) for row in state["measures"]]
         self.classes.update(state["classes"])
         self.scalars.update(state["scalars"])

@@ -11,7 +11,7 @@ from typing_extensions import NotRequired, TypedDict, Unpack
 
 from mindgap import __version__
 from mindgap.metrics.accuracy import Metrics
-from mindgap.metrics.history import Row
+from mindgap.metrics.history import HistoryRow
 from mindgap.metrics.measures import Measure
 from mindgap.metrics.search import SearchSummary
 from mindgap.store.migrations import FORMAT, check_format, upgrade_description
@@ -40,7 +40,7 @@ class Prompted(TypedDict):
     surprise: float  # the most that the loss of a token of `before` has risen, in nats
 
 
-class Facts(TypedDict):
+class RunMetadata(TypedDict):
     strategy: str
     benchmark: str
     seed: int
@@ -69,7 +69,7 @@ class Facts(TypedDict):
     defaults: NotRequired[dict[str, Any]]  # those that it began under, where they have changed since
 
 
-class Description(Facts):
+class Description(RunMetadata):
     """What is known of a run from its start."""
 
     format: int
@@ -137,11 +137,11 @@ def minima_in_words(summaries: Sequence[Summary]) -> str:
     return f"Minima come from a search that tested every step, with a tolerance of {searches[0]['tolerance']:g} points."
 
 
-def describe(**facts: Unpack[Facts]) -> Description:
+def describe(**facts: Unpack[RunMetadata]) -> Description:
     return {"format": FORMAT, "mindgap": __version__, **facts}
 
 
-def read_checked(path: Path, shape: type, history: Callable[[Any], list[Row]]) -> Any:
+def read_checked(path: Path, shape: type, history: Callable[[Any], list[HistoryRow]]) -> Any:
     """The `Description` or `Summary` in `path`, in today's format, or None if there is no such file."""
     if not path.exists():
         return None

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from mindgap.data.examples import Examples
 from mindgap.methods.readouts import Readout, Scorer, embed, margins_of
 from mindgap.models.classifier import Classifier
-from mindgap.models.observing import observing
+from mindgap.models.eval_mode import eval_mode
 from mindgap.support.errors import Diverged
 
 
@@ -39,7 +39,7 @@ class Evaluator:
 
     def predict(self, tasks: int, memory_rows: np.ndarray) -> list[dict[str, Scored]]:
         """For each of the first `tasks` tasks, by read-out."""
-        with observing(self.network):
+        with eval_mode(self.network):
             backbone = self.backbone()
             scorers = self._fit_readouts(backbone, memory_rows)
             return [self._predict_task(task, backbone, scorers) for task in range(1, tasks + 1)]
@@ -47,7 +47,7 @@ class Evaluator:
     @contextmanager
     def sampling(self, memory_rows: np.ndarray) -> Iterator[Callable[[np.ndarray], dict[str, Tensor]]]:
         """Yield a function from the numbers of some test examples to their margins, by read-out."""
-        with observing(self.network):
+        with eval_mode(self.network):
             backbone = self.network.backbone  # for so few examples, making a quicker copy does not pay
             scorers = self._fit_readouts(backbone, memory_rows)
 

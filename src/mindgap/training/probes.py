@@ -13,18 +13,18 @@ from torch import Tensor
 from mindgap.methods.parts import Probe, numbers_by_name
 from mindgap.methods.readouts import embed
 from mindgap.models.classifier import unit_length
-from mindgap.models.observing import checksums, observing, written_since
+from mindgap.models.eval_mode import checksums, eval_mode, written_since
 from mindgap.report.plots import probes as probe_figures
 from mindgap.store.record import Record
 from mindgap.support.errors import UserError
 from mindgap.support.files import as_cell, write_csv
 from mindgap.support.randomness import generator
-from mindgap.training.evaluation import Evaluation
-from mindgap.training.observer import Observer
+from mindgap.training.callbacks.base import StepCallback
+from mindgap.training.callbacks.evaluation import Evaluation
 from mindgap.training.random_state import leaving_randomness_alone
 
 
-class Recorder(Observer):
+class Recorder(StepCallback):
     """Looks at no more than `rows` rows at a time. `state` is checkpointed."""
 
     clock = "probes"
@@ -48,7 +48,7 @@ class Recorder(Observer):
 
     def features(self, rows: np.ndarray) -> tuple[Tensor, Tensor]:
         backbone = self.strategy.model.backbone
-        with observing(self.strategy.model):
+        with eval_mode(self.strategy.model):
             features, labels = embed(backbone, backbone.width, self.data.train.chunks(rows))
         return features.cpu(), labels.cpu()
 
@@ -94,7 +94,7 @@ class PluginRecorder(Recorder):
         model, source = self.strategy.model, f"{type(self.probe).__name__}.measure"
         before, gradients = checksums(model), [(weight, weight.grad) for weight in model.parameters()]
         model.zero_grad()  # or its `backward` would add to the latest update's
-        with leaving_randomness_alone(), observing(model):
+        with leaving_randomness_alone(), eval_mode(model):
             values = self.probe.measure(step)
         for weight, gradient in gradients:
             weight.grad = gradient

@@ -23,11 +23,11 @@ from mindgap.methods.stack import Stack
 from mindgap.methods.streams import Stream
 from mindgap.metrics.history import LIVE
 from mindgap.models.classifier import Classifier, CosineHead
-from mindgap.models.observing import observing
+from mindgap.models.eval_mode import eval_mode
 from mindgap.support.errors import Diverged, UserError
 from mindgap.support.randomness import generator
 from mindgap.training.compiled import CompiledPass
-from mindgap.training.fast import use_fast_layout
+from mindgap.training.folded_evaluator import use_fast_layout
 
 CHECK_EVERY_ON_ACCELERATOR = 50  # reading the loss makes the host wait for the device
 LOWEST_SCALE = 2.0**-16  # of the loss under 16-mixed. Gradients that overflow even then have diverged.
@@ -174,7 +174,7 @@ class Strategy(LightningModule):
         """The live network is left as its method defines it."""
         average, stored = self.averaged, self.context.memory.rows(step)
         if average and average.has_cosine_rows() and len(stored) and new.any():
-            with observing(average):
+            with eval_mode(average):
                 features, _ = embed(average.backbone, average.backbone.width, self.context.train.chunks(stored))
             with torch.autocast(self.device.type, enabled=False):  # as it will be scored
                 turn_away(average.head, new, known, features)

@@ -8,8 +8,8 @@ from mindgap.data.cache import Built, cached
 from mindgap.data.dataset import Dataset
 from mindgap.data.images import Decoding, to_dataset
 from mindgap.data.labels import natural
+from mindgap.data.listing.examples import list_rows
 from mindgap.data.listing.lists import read_list
-from mindgap.data.listing.rows import list_rows
 from mindgap.data.listing.tree import Finder, Item
 from mindgap.store.inert_pickle import read_pickle
 from mindgap.support.console import notice

@@ -6,7 +6,7 @@ from torch import Tensor
 
 from mindgap.methods.context import Batch
 from mindgap.methods.parts import Part
-from mindgap.models.observing import observing
+from mindgap.models.eval_mode import eval_mode
 
 
 class EWC(Part):
@@ -41,7 +41,7 @@ class EWC(Part):
         """With random signs s, the gradient of Σ s √p log p has the mean square Σ p (∇ log p)²: one pass for a row."""
         drawn = np.resize(self.rng.permutation(self.context.train.rows(task)), self.rows)  # a small task's, repeated
         sums = [torch.zeros_like(weight) for weight in self.weights]
-        with observing(self.model), torch.enable_grad():
+        with eval_mode(self.model), torch.enable_grad():
             for row in drawn[:, None]:
                 log_p = self.logits(self.model(self.context.train.fetch(row)[0]))[0].log_softmax(dim=0)
                 signs = torch.from_numpy(self.rng.choice([-1, 1], len(log_p))).to(log_p.device)

@@ -10,14 +10,14 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 from typing_extensions import TypedDict
 
-from mindgap.methods.calls import IGNORED, ModelBatch, Scoring, device_of, inspecting, overflowed
+from mindgap.methods.calls import IGNORED, ModelBatch, Scoring, device_of, eager_eval_mode, overflowed
 from mindgap.methods.lpr.low_rank import damp, dampable_layers, damps_rows_apart
 from mindgap.methods.protect.editing import editing
 from mindgap.methods.protect.outputs import Logits, Outputs
 from mindgap.methods.protect.protections import Protections, StepLimit, freeze_statistics, thaw_statistics
 from mindgap.methods.protect.survey import MemorySurvey, survey_memory
 from mindgap.methods.steps import StepHooks
-from mindgap.models.observing import Weights, borrowing
+from mindgap.models.eval_mode import Weights, swap_weights
 from mindgap.models.shards import local
 from mindgap.support.errors import UserError
 
@@ -57,7 +57,7 @@ class Protector:
         `absent` marks the classes that it knows, and of which no row will come."""
         names = dampable_layers(self.model) if self.protections.rank else {}
         layers = {name: deployed.get_submodule(name) for name in names}
-        with borrowing(deployed, weights):
+        with swap_weights(deployed, weights):
             survey = survey_memory(deployed, memory, rows, layers, self.scoring, self.protections, self.kind)
         if absent is not None and absent.any() and survey["probe"]:
             survey["absent_classes"] = absent
@@ -146,7 +146,7 @@ class Protector:
 
     def _probe_outputs(self) -> Tensor:
         assert self._probe
-        with inspecting(self.model):
+        with eager_eval_mode(self.model):
             scores, labels = self.probe_scores(self._probe.to(device_of(self.model)))
         return self.scale * scores[labels != IGNORED].float()
 

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from mindgap.report.grouping import Block, Setting
+from mindgap.report.grouping import ComparisonGroup, RunGroup
 from mindgap.store.identity import under
 from mindgap.store.summary import Summary
 
@@ -60,7 +60,7 @@ _AAR_STEPS_AND_ROWS = {
 }
 
 
-def published(block: Block, setting: Setting, metric: str) -> float | None:
+def published(block: ComparisonGroup, setting: RunGroup, metric: str) -> float | None:
     """The paper's mean, if the setting follows its protocol."""
     values, summary = block.protocol | setting.values, setting.runs[0].summary
     if setting.readout != ("ncm" if setting.strategy == "ncm" else "head"):

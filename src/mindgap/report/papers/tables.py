@@ -11,7 +11,7 @@ import pandas as pd
 from mindgap.metrics.accuracy import gap_seen_at
 from mindgap.metrics.glossary import terms
 from mindgap.metrics.statistics import Estimate, estimate
-from mindgap.report.grouping import Block, Setting
+from mindgap.report.grouping import ComparisonGroup, RunGroup
 from mindgap.report.overview import identity
 from mindgap.report.page import Table
 from mindgap.report.papers.published import AAR_STRATEGIES, published
@@ -24,12 +24,12 @@ THESIS_LOOKS = (1, 5, 10)  # the steps after a switch at which the thesis's code
 class Entry(NamedTuple):
     row: str
     column: str
-    block: Block
-    setting: Setting
+    block: ComparisonGroup
+    setting: RunGroup
     metric: str
 
 
-def _best(settings: Iterable[Setting]) -> Setting | None:
+def _best(settings: Iterable[RunGroup]) -> RunGroup | None:
     """The lowest gap among the settings with the smallest share of collapsed and diverged runs."""
     return min(
         (setting for setting in settings if setting.by_seed("stability_gap")),
@@ -38,11 +38,11 @@ def _best(settings: Iterable[Setting]) -> Setting | None:
     )
 
 
-def omega_grid(block: Block) -> list[Setting]:
+def omega_grid(block: ComparisonGroup) -> list[RunGroup]:
     return [setting for setting in block.main if _has_numbers(setting, "lr", "omega")]
 
 
-def _has_numbers(setting: Setting, *keys: str) -> bool:
+def _has_numbers(setting: RunGroup, *keys: str) -> bool:
     return all(isinstance(setting.values.get(key), int | float) for key in keys)
 
 
@@ -52,13 +52,13 @@ def shown_if_published(tables: list[ReportTable]) -> list[ReportTable]:
     return [replace(table, shown=follows) for table in tables]
 
 
-def thesis_tables(block: Block, spread: str) -> Iterator[ReportTable]:
+def thesis_tables(block: ComparisonGroup, spread: str) -> Iterator[ReportTable]:
     joint = [setting for setting in block.main if setting.strategy == "joint" and _has_numbers(setting, "lr")]
     grid = joint + [s for s in omega_grid(block) if s not in joint and s.strategy != "steady"]  # its ω is another
     if not joint or grid == joint:
         return
 
-    def by_lr(settings: list[Setting], metric: str) -> list[Entry]:
+    def by_lr(settings: list[RunGroup], metric: str) -> list[Entry]:
         ordered = sorted(settings, key=lambda setting: setting.values["lr"])
         return [Entry(_without_lr(s), f"η = {s.values['lr']}", block, s, metric) for s in ordered]
 
@@ -75,7 +75,7 @@ def thesis_tables(block: Block, spread: str) -> Iterator[ReportTable]:
     yield _pivot("thesis_5", "Thesis, Table 5: the gap", by_lr(grid, "stability_gap"), spread)
 
 
-def aar_tables(blocks: list[Block], spread: str) -> Iterator[ReportTable]:
+def aar_tables(blocks: list[ComparisonGroup], spread: str) -> Iterator[ReportTable]:
     """A column for each block that has two or more of the paper's strategies."""
     members = [
         (block, setting)
@@ -90,11 +90,11 @@ def aar_tables(blocks: list[Block], spread: str) -> Iterator[ReportTable]:
             yield _pivot(f"aar_{table}", f"AAR paper, Table {table}: {words}", entries, spread)
 
 
-def _without_lr(setting: Setting) -> str:
+def _without_lr(setting: RunGroup) -> str:
     return " ".join([setting.strategy, *(f"{key}={value}" for key, value in setting.shown.items() if key != "lr")])
 
 
-def _measure(setting: Setting, metric: str, spread: str) -> Estimate:
+def _measure(setting: RunGroup, metric: str, spread: str) -> Estimate:
     if metric.startswith("task_end_acc_"):
         task = int(metric.rpartition("_")[2])
         return estimate([setting.metrics(run)["task_end_acc"][task - 1] for run in setting.complete], spread)
@@ -129,7 +129,9 @@ def _pivot(name: str, title: str, entries: list[Entry], spread: str) -> ReportTa
     return ReportTable(name, frame, Table(title, list(text.values()), note, used))
 
 
-def _best_omega(block: Block, joint: list[Setting], preconditioned: list[Setting], spread: str) -> ReportTable:
+def _best_omega(
+    block: ComparisonGroup, joint: list[RunGroup], preconditioned: list[RunGroup], spread: str
+) -> ReportTable:
     candidates = defaultdict(list)
     for setting in preconditioned:
         candidates[setting.strategy, counterpart(setting, joint), setting.values["lr"]].append(setting)
@@ -153,7 +155,7 @@ def _best_omega(block: Block, joint: list[Setting], preconditioned: list[Setting
     return ReportTable("thesis_2", pd.DataFrame(rows), table)
 
 
-def sparse_table(block: Block, spread: str) -> ReportTable:
+def sparse_table(block: ComparisonGroup, spread: str) -> ReportTable:
     """How much of the gap goes unseen at `THESIS_LOOKS`. Empty without `lpr_released`, which reproduces the thesis."""
     rows, text = [], []
     reproduces = any(setting.strategy == "lpr_released" for setting in block.main)

@@ -11,7 +11,7 @@ from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
 from matplotlib.ticker import MaxNLocator
 
-from mindgap.metrics.dips import Dip, aligned, dips
+from mindgap.metrics.drops import DropCurve, aligned, dips
 from mindgap.metrics.glossary import role
 from mindgap.metrics.history import Curves
 from mindgap.report.plots.style import (
@@ -54,7 +54,7 @@ def draw_accuracy(axes: Axes, runs: Sequence[Curves]) -> None:
     tidy(axes, xlabel="step", ylabel="accuracy (%)")
 
 
-def draw_dip(axes: Axes, seeds: Sequence[Dip], band: bool = False, **style: Any) -> Artist:
+def draw_dip(axes: Axes, seeds: Sequence[DropCurve], band: bool = False, **style: Any) -> Artist:
     """The mean over seeds, in a band from the least to the most. A cross is a bottom that the search found."""
     since, drops = aligned(seeds)
     if bottoms := [seed.bottom for seed in seeds if seed.bottom]:

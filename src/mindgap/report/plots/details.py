@@ -6,8 +6,8 @@ import numpy as np
 from matplotlib.colors import Normalize, SymLogNorm
 from matplotlib.figure import Figure
 
-from mindgap.metrics.dips import dips_of_tasks, recoveries
-from mindgap.report.grouping import Setting
+from mindgap.metrics.drops import dips_of_tasks, recoveries
+from mindgap.report.grouping import RunGroup
 from mindgap.report.plots.accuracy import draw_accuracy, draw_dip, drop_axes
 from mindgap.report.plots.style import (
     COLOURS,
@@ -26,7 +26,7 @@ from mindgap.report.table import number
 
 
 @for_print
-def curves_figure(settings: Sequence[Setting]) -> Figure:
+def curves_figure(settings: Sequence[RunGroup]) -> Figure:
     """A row for each setting: the whole run on a shared scale, and each task's drop on its own."""
     by_task = [[dips_of_tasks(curves) for curves in setting.curves()] for setting in settings]
     tasks, widths = settings[0].curves()[0].accuracy.shape[1], [2, 1] if by_task[0][0] else [1]
@@ -49,12 +49,12 @@ def curves_figure(settings: Sequence[Setting]) -> Figure:
     return figure
 
 
-def grid_cell(setting: Setting) -> tuple[float, float]:
+def grid_cell(setting: RunGroup) -> tuple[float, float]:
     return setting.values["lr"], setting.values["omega"]
 
 
 @for_print
-def heat_maps(grid: list[Setting], baselines: list[Setting]) -> Figure:
+def heat_maps(grid: list[RunGroup], baselines: list[RunGroup]) -> Figure:
     """The baseline at each η is the first column. Lighter is better in both panels."""
     rates, omegas = (sorted(set(values)) for values in zip(*map(grid_cell, grid), strict=True))
     places = {}
@@ -89,7 +89,7 @@ def heat_maps(grid: list[Setting], baselines: list[Setting]) -> Figure:
 
 
 @for_print
-def recovery_figure(settings: list[Setting]) -> Figure:
+def recovery_figure(settings: list[RunGroup]) -> Figure:
     figure = Figure(figsize=(PAGE, 0.6 + 0.16 * len(settings)), layout="constrained")
     axes = figure.add_subplot()
     for row, setting in enumerate(settings):

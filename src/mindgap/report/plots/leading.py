@@ -9,9 +9,9 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 
-from mindgap.metrics.dips import Dip, deepest
+from mindgap.metrics.drops import DropCurve, deepest
 from mindgap.metrics.history import LIVE
-from mindgap.report.grouping import Setting
+from mindgap.report.grouping import RunGroup
 from mindgap.report.plots.accuracy import LIVE_LINE, draw_dip, drop_axes, search_key
 from mindgap.report.plots.style import (
     COLOURS,
@@ -36,9 +36,9 @@ SOLID_OR_DASHED = ("-", "--", "-.")  # dots are for live networks
 
 
 @for_print
-def drop_figure(settings: list[Setting], wide: bool = False) -> Figure:
+def drop_figure(settings: list[RunGroup], wide: bool = False) -> Figure:
     """All settings overlaid, each live network beside what it serves. Small dips also get a close-up."""
-    lines: list[tuple[str, list[Dip], dict[str, Any]]] = []
+    lines: list[tuple[str, list[DropCurve], dict[str, Any]]] = []
     for index, setting in enumerate(settings):
         colour, alike = strategy_colour(setting.strategy), sum(s.strategy == setting.strategy for s in settings[:index])
         served = {
@@ -73,21 +73,21 @@ def drop_figure(settings: list[Setting], wide: bool = False) -> Figure:
     return figure
 
 
-def _dips(setting: Setting, readout: str) -> list[Dip]:
+def _dips(setting: RunGroup, readout: str) -> list[DropCurve]:
     return [dip for curves in setting.curves(readout) if (dip := deepest(curves))]
 
 
-def _has_own_live(setting: Setting, shown: list[Setting]) -> bool:
+def _has_own_live(setting: RunGroup, shown: list[RunGroup]) -> bool:
     """The live network of `ncm` is already there, as `er`."""
     return not any(other.readout == LIVE and other.runs == setting.runs for other in shown)
 
 
-def _label(setting: Setting) -> str:
+def _label(setting: RunGroup) -> str:
     return setting.label + (f" ({setting.failures} of {len(setting.runs)} failed)" if setting.failures else "")
 
 
 @for_print
-def trade_off_figure(settings: list[Setting], featured: list[Setting]) -> Figure:
+def trade_off_figure(settings: list[RunGroup], featured: list[RunGroup]) -> Figure:
     """The `featured` settings by name, and the others in grey."""
     figure = Figure(figsize=(COLUMN, 2.4), layout="constrained")
     axes, entries = figure.add_subplot(), []
@@ -123,7 +123,7 @@ def trade_off_figure(settings: list[Setting], featured: list[Setting]) -> Figure
     return figure
 
 
-def _points(axes: Axes, settings: list[Setting], **style: Any) -> Artist:
+def _points(axes: Axes, settings: list[RunGroup], **style: Any) -> Artist:
     drops, finals = ([setting.mean(metric) for setting in settings] for metric in ("worst_drop", "final_acc"))
     return axes.plot(drops, finals, linestyle="none", markeredgewidth=0.8, **style)[0]
 

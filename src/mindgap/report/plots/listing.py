@@ -8,7 +8,7 @@ from matplotlib.figure import Figure
 
 from mindgap.metrics.glossary import in_words, terms
 from mindgap.report.contents import Report, Subject
-from mindgap.report.grouping import Block, Setting, sortable
+from mindgap.report.grouping import ComparisonGroup, RunGroup, sortable
 from mindgap.report.papers.tables import omega_grid
 from mindgap.report.plots.details import curves_figure, grid_cell, heat_maps, recovery_figure
 from mindgap.report.plots.leading import drop_figure, timeline_figure, trade_off_figure
@@ -57,7 +57,7 @@ def figures(report: Report) -> Iterator[Plot]:
             yield Plot(block, name, caption, figure)
 
 
-def _measured(settings: list[Setting]) -> dict[str, list[Run]]:
+def _measured(settings: list[RunGroup]) -> dict[str, list[Run]]:
     lines: dict[str, list[Run]] = {
         s.label: [
             (run.summary, run.measures, s.readout) for run in s.complete if run.measures and "measures" in run.summary
@@ -67,7 +67,7 @@ def _measured(settings: list[Setting]) -> dict[str, list[Run]]:
     return {label: runs for label, runs in lines.items() if runs}
 
 
-def _of_block(block: Block, baseline: str | None) -> Iterator[tuple[str, str, Figure]]:
+def _of_block(block: ComparisonGroup, baseline: str | None) -> Iterator[tuple[str, str, Figure]]:
     shown = featured(block, baseline)
     about_lows = _LOWS if any(lows_of(run.summary) for setting in block.settings for run in setting.runs) else ""
     if lines := _measured(shown if block.has_accuracy and shown else block.main[: len(COLOURS)]):

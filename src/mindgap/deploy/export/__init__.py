@@ -1,0 +1,1 @@
+"""`mindgap export`: write a finished model as one file for serving."""

@@ -1,0 +1,1 @@
+"""The release gate: `mindgap check`, `mindgap compare` and `mindgap repair`."""

@@ -1,0 +1,1 @@
+"""`mindgap update`: train a finished model on one more task."""

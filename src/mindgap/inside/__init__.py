@@ -1,1 +1,0 @@
-"""Looking inside one switch: what fell, which layers did it, and whether it had to."""

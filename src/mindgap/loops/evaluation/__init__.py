@@ -1,0 +1,1 @@
+"""Evaluating a user's model on the user's own test sets."""

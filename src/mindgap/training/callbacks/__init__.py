@@ -1,0 +1,1 @@
+"""The Lightning callbacks that evaluate, checkpoint and log a run."""
