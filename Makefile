@@ -3,7 +3,7 @@ PYTHON ?= .venv/bin/python
 INSTALLED := $(if $(filter .venv/bin/python,$(PYTHON)),.venv/.installed)
 SWEEPS := $(basename $(notdir $(wildcard conf/experiment/*.yaml)))
 
-.PHONY: run install test test-slow lint bench bench-scale $(SWEEPS)
+.PHONY: run install test test-slow lint docs bench bench-scale $(SWEEPS)
 
 run: $(INSTALLED)
 	$(PYTHON) -m src.train strategy=lpr lr=0.5 omega=0.01 $(ARGS)
@@ -26,6 +26,15 @@ lint: $(INSTALLED)
 	$(PYTHON) -m ruff format --check .
 	$(PYTHON) -m mypy
 	$(PYTHON) -c 'from importlinter.cli import lint_imports_command as lint; lint()'
+
+docs: $(INSTALLED)
+	$(PYTHON) scripts/generate_reference.py
+	rm -rf build/manual
+	mkdir -p build/manual/benchmarks build/manual/multirun
+	cp -r README.md CHANGELOG.md CONTRIBUTING.md CITATION.cff docs examples build/manual
+	cp -r benchmarks/results build/manual/benchmarks
+	cp multirun/README.md build/manual/multirun
+	$(PYTHON) -m zensical build --clean --strict
 
 bench: $(INSTALLED)
 	$(PYTHON) benchmarks/compare.py $(ARGS)

@@ -1,36 +1,45 @@
 """The manual's commands and Python blocks run, its Python names exist, and its links lead somewhere.
 
-The manual is followed from its first page to its last in one folder, on tiny stand-ins for the files that it names."""
+Each group of pages is followed from top to bottom in one folder, on tiny stand-ins for the files that it names.
+"""
 
+import os
 import pickle
 import re
+import runpy
 import shlex
 import shutil
 import sys
 from pathlib import Path
 from types import ModuleType
 
+import nbclient
+import nbformat
 import numpy as np
 import pytest
 import tiny
 import torch
-import torchmetrics
 from helpers import ROOT, write_images
-from torch import nn
-from torch.utils.data import DataLoader, TensorDataset
 from weeks import write_week
 
 import mindgap
 from mindgap.cli.main import COMMANDS, parser_of, run_command
 from mindgap.deploy.gate.limits import KINDS, flag
 
-# The gate's page goes on from the runs that the others make.
-DOCS = sorted((ROOT / "docs").glob("*.md"), key=lambda page: (page.stem == "gate", page))
-PAGES = [ROOT / "README.md", *DOCS, ROOT / "multirun" / "README.md"]
-OWN_LOOP = ROOT / "docs" / "loops.md", ROOT / "docs" / "language.md"
+DOCS = ROOT / "docs"
+PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", ROOT / "multirun" / "README.md", *sorted(DOCS.rglob("*.md"))]
+# A later page of a group uses the runs that the earlier ones made.
+GROUPS = {
+    "research": ["start/tutorial", "guides/compare-methods", "guides/look-inside", "guides/logging"],
+    "plugins": ["guides/add-a-method"],
+    "own_data": ["guides/your-data", "guides/your-model"],
+    "deployment": ["guides/update-a-model", "guides/export", "guides/gate-a-release", "../README"],
+    "results": ["results/lpr", "results/aar", "results/steady", "results/baselines", "../multirun/README"],
+}
 STEP = re.compile(
     r"^```python\n(?P<python>(?s:.*?))^```"
-    rf"|(?:^|`|- run: |runs: )mindgap (?P<command>(?:{'|'.join(COMMANDS)}) [^`#\n]+)",
+    r"|^python (?P<script>examples/\S+)"
+    rf"|(?:^|- run: |runs: )mindgap (?P<command>(?:{'|'.join(COMMANDS)}) [^`#\n]+)",
     re.MULTILINE,
 )
 # These need a cluster, a W&B account or a shell.
@@ -39,14 +48,13 @@ ONLY_PARSED = {
     "dashboard --entity my-team --project mindgap",
     "train -sc install=bash",
 }
-# The papers' sweeps, the reports on them, and the two longest runs behind the results.
-SLOW = re.compile(r"(experiment=|multirun/)(thesis|aar_|de_lange)|benchmark=cifar100_(online|survey)|-m .*probes=all")
+SLOW = re.compile(r"experiment=thesis")
 TINY_TIMM = "test_resnet"
 
 
 def text_of(page):
     text = page.read_text("utf-8").replace("\\\n", "").replace("python -m src.", "mindgap ")
-    return re.sub(r'eval "\$\((.*)\)"', r"\1", text)
+    return re.sub(r'`eval "\$\((.*)\)"`', r"\n\1\n", text)
 
 
 def steps_of(*pages):
@@ -61,15 +69,17 @@ def shrunk(command, arguments):
     benchmark, model = given.get("benchmark", ""), given.get("model", "")
     sizes = {"steps": 2, "batch_size": 8, "replay_size": 8, "memory_size": 40, "accelerator": "cpu"}
     sizes["logger"] = given.get("logger", "none")
-    if given.get("steps") == "0" or benchmark in ("cifar100_online", "cifar100_survey"):
+    if given.get("steps") == "0" or given.get("experiment") in ("cifar100_online", "cifar100_survey"):
         del sizes["steps"]
     if "-m" in arguments:
         sizes |= {"seed": 0, "hydra.launcher.n_jobs": 1}
     if command != "update" and benchmark != "folder":
         sizes["tasks"] = 2
-        if not model:
-            sizes |= {"model.width": 4} if "cifar" in benchmark else {"model.hidden": "[8,8]"}
-    if model:
+        if not model and "cifar" in benchmark + given.get("experiment", ""):
+            sizes["model.width"] = 4
+        elif not model:
+            sizes["model.hidden"] = "[8,8]"
+    if "/" in model:
         sizes |= {"model.pretrained": "false", "model.input_size": 32}
     if model.startswith("timm/"):
         sizes["model"] = f"timm/{TINY_TIMM}"
@@ -114,8 +124,6 @@ def stand_ins(digits, monkeypatch, no_figures):
     for week in ("weeks/train", "weeks/test", *(f"arrivals/w{number}" for number in range(1, 5))):
         write_week(week, count=10)
     write_week("held-out", count=2)
-    for name, heading in (("old", "prediction"), ("new", "prediction"), ("labels", "label")):
-        Path(f"{name}.csv").write_text(f"id,{heading}\n1,cat\n2,dog\n")
     torch.save(timm.create_model(TINY_TIMM, num_classes=3).state_dict(), "deployed.pt")
 
     looks = ((step, task) for step in range(250, 1501, 250) for task in (1, 2, 3) if step > 500 * (task - 1))
@@ -126,64 +134,94 @@ def stand_ins(digits, monkeypatch, no_figures):
     monkeypatch.setattr(mindgap, "train", lambda overrides, **more: full_size(shrunk("train", overrides), **more))
 
 
-def own_loop():
-    model = nn.Linear(4, 2)
-    old, new, memory = ((torch.randn(8, 4), torch.arange(8) % 2) for _ in range(3))
-    return {
-        "model": model,
-        "optimizer": torch.optim.SGD(model.parameters(), lr=0.1),
-        "my_loss": lambda batch: nn.functional.cross_entropy(model(batch[0]), batch[1]),
-        "loader": DataLoader(TensorDataset(*new), batch_size=4),
-        "memory": memory,
-        "old_test": old,
-        "new_test": new,
-        "test_sets": [old, new],
-    }
+@pytest.fixture
+def script(monkeypatch):
+    """The variables of an empty `__main__`, in which a page's Python blocks run."""
+    module = ModuleType("__main__")
+    monkeypatch.setitem(sys.modules, "__main__", module)
+    return vars(module)
 
 
-def hugging_face():
+def write_plugin_folder(page):
+    """Write `my_plugins/` from the blocks of the guide, as its reader does."""
+    text = text_of(page)
+    files = {"my_plugins/anchor.py": re.search(r"```python\n(.*?)\nsettings = ", text, re.DOTALL)[1]}
+    for block in re.findall(r"```yaml\n(.*?)```", text, re.DOTALL):
+        files[re.search(r"my_plugins/\S+\.yaml", block)[0]] = block
+    for name, content in files.items():
+        Path(name).parent.mkdir(parents=True, exist_ok=True)
+        Path(name).write_text(content)
+
+
+@pytest.mark.skipif(torch.__version__ < "2.7", reason="the manual exports to ONNX, which torch 2.6 cannot")
+@pytest.mark.parametrize(
+    "group", [pytest.param(name, marks=pytest.mark.slow) if name == "results" else name for name in GROUPS]
+)
+def test_the_manual_runs(group, stand_ins, script):
+    pages = [DOCS / f"{name}.md" for name in GROUPS[group]]
+    if group == "plugins":
+        write_plugin_folder(pages[0])
+    for kind, text in steps_of(*pages):
+        if kind == "python":
+            exec(text, script)
+        elif kind == "script":
+            runpy.run_path(str(ROOT / text))
+        elif text not in ONLY_PARSED and (group == "results" or not SLOW.search(text)):
+            run(text)
+
+
+def test_every_page_with_code_is_run():
+    covered = {(DOCS / f"{name}.md").resolve() for names in GROUPS.values() for name in names}
+    covered |= {DOCS / "guides" / "own-loop.md", DOCS / "guides" / "language-models.md"}
+    generated = DOCS / "reference" / "commands.md"
+    assert {page for page in PAGES if steps_of(page)} - {generated} <= covered
+
+
+def hugging_face_names():
+    """What the guide's two lines about the Trainer take for granted."""
     transformers = pytest.importorskip("transformers")
     sizes = {"hidden_size": 8, "num_hidden_layers": 1, "num_attention_heads": 1, "intermediate_size": 8}
-    rows = [{"input_ids": [1, 2 + number], "label": number % 2} for number in range(8)]
-    return dict.fromkeys(("old_test", "new_test", "old_rows", "new_rows"), rows) | {
+    examples = [{"input_ids": [1, 2 + number], "label": number % 2} for number in range(8)]
+    return dict.fromkeys(("old_test", "new_test", "old_examples", "new_examples"), examples) | {
         "model": transformers.BertForSequenceClassification(transformers.BertConfig(vocab_size=12, **sizes)),
         "Trainer": transformers.Trainer,
         "arguments": transformers.TrainingArguments("out", use_cpu=True, report_to="none", save_strategy="no"),
     }
 
 
-def language_model():
-    model, texts = tiny.build("llama"), ["a b c", "d e f g"]
-    return {
-        "model": model,
-        "tokenizer": tiny.tokenizer(),
-        "optimizer": torch.optim.SGD(model.parameters()),
-        "general": texts,
-        "domain": texts,
-        "rows": tiny.datasets.Dataset.from_dict({"text": texts}),
-        "SFTTrainer": tiny.trl.SFTTrainer,
-        "arguments": tiny.trl.SFTConfig("out", use_cpu=True, bf16=False, save_strategy="no"),
-    }
+def test_the_guide_to_your_own_loop_runs(script, no_figures):
+    for _, text in steps_of(DOCS / "guides" / "own-loop.md"):
+        exec(text, script | hugging_face_names() if "TrainerWatcher" in text else script)
+    assert script["metrics"]["worst_drop"] < 5
+    assert min(script["metrics"]["final_acc_per_task"]) > 75
 
 
-@pytest.mark.skipif(torch.__version__ < "2.7", reason="the manual exports to ONNX, which torch 2.6 cannot")
-@pytest.mark.parametrize("whole", [False, pytest.param(True, marks=pytest.mark.slow)], ids=["quick", "whole"])
-def test_the_manual_runs(whole, stand_ins, monkeypatch):
-    monkeypatch.setitem(sys.modules, "__main__", notebook := ModuleType("__main__"))
-    for kind, text in steps_of(*(page for page in PAGES if page not in OWN_LOOP)):
-        if kind == "python":
-            vars(notebook).update(own_loop(), mindgap=mindgap)
-            exec(text, vars(notebook))
-        elif text not in ONLY_PARSED and (whole or not SLOW.search(text)):
-            run(text)
+def test_the_guide_to_language_models_runs(script, no_figures):
+    # `from_pretrained` takes a folder of that name before it asks the Hub.
+    tiny.build("llama").save_pretrained("distilgpt2")
+    tiny.tokenizer().save_pretrained("distilgpt2")
+    for _, text in steps_of(DOCS / "guides" / "language-models.md"):
+        exec(text, script)
+    assert run_command(["check", "outputs/language"]) in (0, 1, 3)
 
 
-@pytest.mark.parametrize("step", steps_of(*OWN_LOOP), ids=lambda step: step[1].split()[0])
-def test_your_own_loop_runs(step, no_figures):
-    kind, text = step
-    assert kind == "python"
-    names = language_model if "tokenizer" in text else hugging_face if "Trainer(" in text else own_loop
-    exec(text, {"mindgap": mindgap, "torchmetrics": torchmetrics, "F": nn.functional} | names())
+def test_the_tutorial_notebook_runs(tmp_path):
+    notebook = nbformat.read(DOCS / "start" / "tutorial.ipynb", as_version=4)
+    for cell in notebook.cells:
+        cell.source = cell.source.replace('"steps=300"', '"steps=3", "model.hidden=[8,8]", "accelerator=cpu"')
+        cell.source = cell.source.replace("*grid", '*grid, "hydra.launcher.n_jobs=1"')
+    environment = os.environ | {"IPYTHONDIR": str(tmp_path / "ipython")}
+    nbclient.NotebookClient(notebook, timeout=240).execute(cwd=tmp_path, env=environment)
+
+    outputs = [output for cell in notebook.cells for output in cell.get("outputs", [])]
+    assert sum("image/png" in output.get("data", {}) for output in outputs) == 3
+    assert len(list(tmp_path.glob("multirun/tutorial/*/*/summary.json"))) == 8
+
+
+def test_the_api_reference_has_every_public_name():
+    assert sorted(re.findall(r"^::: mindgap\.(\w+)", text_of(DOCS / "reference" / "api.md"), re.MULTILINE)) == sorted(
+        mindgap.__all__
+    )
 
 
 @pytest.mark.parametrize("line", sorted(ONLY_PARSED))
