@@ -1,1 +1,1 @@
-"""What any program needs: errors, the console, files."""
+"""General helpers that the rest of mindgap builds on: errors, console output, files and reading tables."""

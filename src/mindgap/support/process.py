@@ -1,4 +1,4 @@
-"""The process that mindgap runs in: its environment, import path and allocator."""
+"""The process that mindgap runs in: its environment variables, import path and memory allocator."""
 
 import os
 import sys
@@ -8,52 +8,63 @@ from pathlib import Path
 
 from platformdirs import user_cache_path
 
+# Parameters of glibc's mallopt, from malloc.h.
+_M_TRIM_THRESHOLD = -1
+_M_MMAP_THRESHOLD = -3
+
 
 def offline() -> bool:
-    """`MINDGAP_OFFLINE=1` means that nothing touches the network."""
+    """Return whether `MINDGAP_OFFLINE` is set, in which case nothing may use the network."""
     return os.environ.get("MINDGAP_OFFLINE", "").lower() not in ("", "0", "false", "no")
 
 
 def data_root(configured: str | None) -> Path:
+    """Return the folder for data sets and caches: `data.root`, else `$MINDGAP_DATA`, else the user's cache folder."""
     return Path(configured or os.environ.get("MINDGAP_DATA") or user_cache_path("mindgap")).expanduser()
 
 
 def add_import_paths(folders: list[Path]) -> None:
-    """Let `_target_` name the user's modules, here and in a sweep's workers, without shadowing installed ones."""
+    """Append folders to `sys.path`, so that a config's `_target_` can name the user's modules in them.
+
+    They go last, so that they never shadow an installed package. A sweep's workers call this too.
+    """
     sys.path.extend([str(folder) for folder in folders if str(folder) not in sys.path])
 
 
-_TRIM_THRESHOLD, _MMAP_THRESHOLD = -1, -3  # from malloc.h
-
-
 def keep_freed_memory() -> None:
-    """Otherwise every step hands its activations back to the system, and faults them in again page by page.
+    """Tell glibc to keep freed memory for reuse, instead of returning it to the operating system.
 
-    This cannot be undone, so it is only for processes that are mindgap's own."""
+    Otherwise every training step returns the memory of its activations, and the next step faults it in again page by
+    page. The change cannot be undone, so call this only in processes that mindgap started. Without glibc, it does
+    nothing.
+    """
     import ctypes
 
-    if sys.platform == "linux" and hasattr(libc := ctypes.CDLL(None), "mallopt"):
-        libc.mallopt(_MMAP_THRESHOLD, 2**25)  # the most that glibc allows
-        libc.mallopt(_TRIM_THRESHOLD, 2**30)
+    if sys.platform == "linux":
+        libc = ctypes.CDLL(None)
+        if hasattr(libc, "mallopt"):
+            libc.mallopt(_M_MMAP_THRESHOLD, 2**25)  # the most that glibc allows
+            libc.mallopt(_M_TRIM_THRESHOLD, 2**30)
 
 
 @contextmanager
 def replaced(owner: object, name: str, value: object) -> Iterator[None]:
-    before = getattr(owner, name)
+    """Set the attribute `name` of `owner` to `value` inside the `with` block, and restore it afterwards."""
+    original = getattr(owner, name)
     setattr(owner, name, value)
     try:
         yield
     finally:
-        setattr(owner, name, before)
+        setattr(owner, name, original)
 
 
 @contextmanager
 def leaving_environment() -> Iterator[None]:
-    """Afterwards, the environment variables are as they were."""
-    before = dict(os.environ)
+    """Undo any change that the `with` block makes to the environment variables."""
+    original = dict(os.environ)
     try:
         yield
     finally:
-        for name in os.environ.keys() - before.keys():
-            del os.environ[name]
-        os.environ.update(before)
+        for added_name in os.environ.keys() - original.keys():
+            del os.environ[added_name]
+        os.environ.update(original)

@@ -1,6 +1,8 @@
-"""The one reader of tables as people really save them: it finds the delimiter and the header, and gives cells of text.
+"""Reading tables as people really save them, whatever their encoding, delimiter, title lines and blank rows.
 
-A caller says how to know its header, finds its columns with `matching`, and their numbers with `numbers.py`."""
+The caller tells `read_sheet` how to recognise the header, and gets a `Sheet` whose cells are all text. It can then
+find columns by their headings, and parse numbers with `mindgap.support.numbers`.
+"""
 
 import csv
 import io
@@ -22,173 +24,252 @@ if TYPE_CHECKING:
     import pandas as pd
 
 DELIMITERS = ",;\t|"
-HEADER_WITHIN_ROWS = 50
+HEADER_WITHIN_ROWS = 50  # how many non-blank rows are searched for the start of the table
 MAX_BYTES = 2**30
 _ENCODINGS = ["utf_8", "utf_16", "utf_32", "cp1252"]
-_END = "end"  # a last row of our own, which an open quote would swallow
+_SENTINEL_ROW = "end"
 
 
 @dataclass(frozen=True)
 class Sheet:
+    """A table from a user's file.
+
+    Attributes:
+        path: The file.
+        headings: Each column's heading. If the file has no header, they are "1", "2" and so on.
+        cells: The stripped text of each cell. The index is the line number in the file, and the columns are numbered
+            from 0, like `headings`.
+        delimiter: The character between the cells.
+    """
+
     path: Path
-    headings: list[str]  # 1, 2, and so on, where the file has no header
-    cells: "pd.DataFrame"  # stripped text, by line number and by the place of the heading
+    headings: list[str]
+    cells: "pd.DataFrame"
     delimiter: str = ","
 
     def error(self, line: int, problem: str) -> UserError:
+        """Return an error that names the file and the line. `problem` has no full stop at its end."""
         return UserError(f"{self.path}, line {line}: {problem}.")
 
-    def only(self, places: list[int], role: str, remedy: str = "Rename one") -> int:
-        """The one column that can have this role."""
-        if len(places) > 1:
-            names = " and ".join(self.headings[place] for place in places[:2])
+    def only(self, columns: list[int], role: str, remedy: str = "Rename one of them") -> int:
+        """Return the only column in `columns`, or raise if several compete for a `role` such as "label"."""
+        if len(columns) > 1:
+            names = " and ".join(self.headings[column] for column in columns[:2])
             raise UserError(f"{self.path}: the columns {names} could both be the {role}. {remedy}.")
-        return places[0]
+        return columns[0]
 
 
 def slug(heading: str) -> str:
-    """A heading in lower case, with underscores between its words."""
+    """Return a heading in lower case with underscores between its words: "File-Name" becomes "file_name"."""
     return re.sub(r"[\W_]+", "_", heading.lower()).strip("_")
 
 
 def matching(headings: Sequence[str], patterns: Iterable[str], taken: Collection[str] = ()) -> list[int]:
-    """The columns that can have a role, given `patterns` for the slug of its heading from the surest to the least sure.
-    The first pattern that fits any decides. Slugs that are `taken` fit none."""
+    """Return the columns whose headings match the first of `patterns` that matches any heading.
+
+    Headings are compared in lower case, with underscores between their words.
+
+    Args:
+        headings: The table's headings.
+        patterns: Regular expressions for a whole heading, from the most reliable to the least.
+        taken: Headings, in that same form, that are in use for something else and must not match.
+    """
     names = [slug(heading) for heading in headings]
     for pattern in patterns:
-        if places := [place for place, name in enumerate(names) if re.fullmatch(pattern, name) and name not in taken]:
-            return places
+        columns = [column for column, name in enumerate(names) if re.fullmatch(pattern, name) and name not in taken]
+        if columns:
+            return columns
     return []
 
 
 def read_text(path: Path) -> str:
-    """A file's text, with one kind of line end and of accent."""
+    """Return a file's text in whichever encoding it has, with Unix line ends and composed accents (NFC)."""
     if path.stat().st_size > MAX_BYTES:
         raise UserError(f"{path} is larger than {MAX_BYTES // 2**30} GiB, the limit for a text file.")
-    # Names and numbers are no prose. With a sample of one character, what decodes counts, not what looks likely.
-    match = from_bytes(
+    # The detector prefers encodings whose result looks like prose, which names and numbers do not. A sample of one
+    # character turns that off, so that all that matters is whether the file decodes.
+    decoded = from_bytes(
         path.read_bytes(), steps=1, chunk_size=1, threshold=100, cp_isolation=_ENCODINGS, preemptive_behaviour=False
     ).best()
-    if match is None:
-        raise UserError(f"{path} is a workbook or not in UTF-8, UTF-16 or Windows-1252. Save it as CSV in UTF-8.")
-    text = re.sub("[\0\x1a\ufeff]", "", str(match))
+    if decoded is None:
+        raise UserError(
+            f"{path} is not text in UTF-8, UTF-16 or Windows-1252. It may be a workbook from a spreadsheet program. "
+            "Save it as CSV in UTF-8."
+        )
+    text = re.sub("[\0\x1a\ufeff]", "", str(decoded))  # NUL, the end-of-file mark of DOS, and byte order marks
     return unicodedata.normalize("NFC", text.replace("\r\n", "\n").replace("\r", "\n"))
 
 
 def read_sheet(
     path: Path, is_header: Callable[[list[str]], bool], is_key: Callable[[str], bool] | None = None
 ) -> Sheet | None:
-    """The table under the first line that `is_header`, without blank rows. Failing that, the table that starts at the
-    first line with a cell that `is_key`, such as a file's name. None if the file has neither."""
+    """Read a delimited text file as a table, without its title lines and blank rows.
+
+    Args:
+        path: The file.
+        is_header: Tells whether a line's cells are the header. The table is what follows the first such line.
+        is_key: Tells whether a cell identifies a row of data, as an image's file name does. If no line is a header,
+            the table starts at the first line with such a cell.
+
+    Returns:
+        The table, or None if the file has neither a header nor a key.
+    """
     text = read_text(path)
-    for line in _first_lines(text, DELIMITERS):
+    for line in _split_first_lines(text, DELIMITERS):
         if is_header(line.cells):
-            return _delimited(path, text, line.delimiter, line.number + 1, line.cells, headed=True)
-    return _from_first_key(path, text, is_key) if is_key else None
+            return _read_delimited(path, text, line.delimiter, line.number + 1, line.cells, has_header=True)
+    return _read_from_first_key(path, text, is_key) if is_key else None
 
 
 def read_json_lines(path: Path) -> Sheet:
-    """A table of one JSON object a line, with their keys as its headings."""
+    """Read a file with one JSON object on each line as a table, whose headings are the objects' keys."""
     import pandas as pd  # slow to import
 
-    rows = {}
-    for number, line in enumerate(read_text(path).split("\n"), start=1):
+    rows_by_line = {}
+    for line_number, line in enumerate(read_text(path).split("\n"), start=1):
+        if not line.strip():
+            continue
         try:
-            if line.strip():
-                rows[number] = {key: str(value).strip() for key, value in json.loads(line).items() if value is not None}
+            fields = json.loads(line).items()
+            rows_by_line[line_number] = {key: str(value).strip() for key, value in fields if value is not None}
         except (ValueError, AttributeError) as error:
-            raise UserError(f"{path}, line {number}: this is no JSON object. Put one on each line.") from error
-    cells = pd.DataFrame(list(rows.values()), list(rows), dtype=object).fillna("")
+            raise UserError(
+                f"{path}, line {line_number}: this is not a JSON object. Put one complete object on each line."
+            ) from error
+    cells = pd.DataFrame(list(rows_by_line.values()), list(rows_by_line), dtype=object).fillna("")
     return Sheet(path, list(cells), cells.set_axis(range(cells.shape[1]), axis=1))
 
 
 class _Line(NamedTuple):
+    """One line of a file, split at a candidate delimiter."""
+
     delimiter: str
     number: int
     cells: list[str]
 
     def numbered_headings(self) -> list[str]:
-        return [str(place + 1) for place in range(len(self.cells))]
+        """Return "1", "2" and so on, as the headings of a table that starts with this line and has no header."""
+        return [str(column + 1) for column in range(len(self.cells))]
 
-    def can_head(self, row: "_Line") -> bool:
-        """A title has one cell, and a header is as wide as its rows."""
-        return self.delimiter == row.delimiter and len(self.cells) == len(row.cells) and sum(map(bool, self.cells)) > 1
+    def can_be_header_of(self, row: "_Line") -> bool:
+        """Return whether this line is as wide as `row` and, unlike a title, has more than one filled cell."""
+        filled_cells = sum(map(bool, self.cells))
+        return self.delimiter == row.delimiter and len(self.cells) == len(row.cells) and filled_cells > 1
 
 
-def _first_lines(text: str, delimiters: str) -> Iterator[_Line]:
-    """Those that are not blank, as each delimiter in turn would cut them."""
-    found = islice(re.finditer(r"^.*\S.*$", text, re.MULTILINE), 4 * HEADER_WITHIN_ROWS)
-    texts = {text.count("\n", 0, line.start()) + 1: line[0][: csv.field_size_limit()] for line in found}
+def _split_first_lines(text: str, delimiters: str) -> Iterator[_Line]:
+    """Yield the first non-blank lines split at the first delimiter, then the same lines split at the next one."""
+    # Take spare lines, because those that hold only delimiters turn out to be blank too.
+    matches = islice(re.finditer(r"^.*\S.*$", text, re.MULTILINE), 4 * HEADER_WITHIN_ROWS)
+    lines_by_number = {}
+    for match in matches:
+        line_number = text.count("\n", 0, match.start()) + 1
+        lines_by_number[line_number] = match[0][: csv.field_size_limit()]
+
     for delimiter in delimiters:
-        rows = (next(csv.reader([line], delimiter=delimiter, skipinitialspace=True)) for line in texts.values())
-        lines = (_Line(delimiter, n, [cell.strip() for cell in row]) for n, row in zip(texts, rows, strict=True))
-        yield from islice((line for line in lines if any(line.cells)), HEADER_WITHIN_ROWS)
+        yielded = 0
+        for line_number, line in lines_by_number.items():
+            row = next(csv.reader([line], delimiter=delimiter, skipinitialspace=True))
+            cells = [cell.strip() for cell in row]
+            if any(cells):
+                yield _Line(delimiter, line_number, cells)
+                yielded += 1
+            if yielded == HEADER_WITHIN_ROWS:
+                break
 
 
-def _from_first_key(path: Path, text: str, is_key: Callable[[str], bool]) -> Sheet | None:
-    """Tries delimiters, then a key alone or with one word after it, then spaces as the delimiter."""
-    above = None
-    for line in _first_lines(text, DELIMITERS):
+def _read_from_first_key(path: Path, text: str, is_key: Callable[[str], bool]) -> Sheet | None:
+    """Read a table without a known header, from the first line with a cell that `is_key`. None if there is none."""
+    # Delimited cells, as in "1.jpg;cat". The line above may be a header with unfamiliar headings.
+    previous = None
+    for line in _split_first_lines(text, DELIMITERS):
         if len(line.cells) > 1 and any(map(is_key, line.cells)):
-            header = above.cells if above and above.can_head(line) else None
-            return _delimited(path, text, line.delimiter, line.number, header or line.numbered_headings(), bool(header))
-        above = line
-    for line in _first_lines(text, "\t"):
-        if is_key(whole := "\t".join(line.cells).strip()):
-            return _delimited(path, text, "\t", line.number, ["1"])
-        if len(words := whole.rsplit(maxsplit=1)) == 2 and is_key(words[0]):
-            return _pairs(path, text, line.number)
-    for line in _first_lines(text, " "):
+            if previous and previous.can_be_header_of(line):
+                return _read_delimited(path, text, line.delimiter, line.number, previous.cells, has_header=True)
+            return _read_delimited(path, text, line.delimiter, line.number, line.numbered_headings())
+        previous = line
+
+    # A key that may contain spaces, either alone or followed by one word, as in "my cat/1.jpg 0".
+    for line in _split_first_lines(text, "\t"):
+        whole_line = "\t".join(line.cells).strip()
+        if is_key(whole_line):
+            return _read_delimited(path, text, "\t", line.number, ["1"])
+        words = whole_line.rsplit(maxsplit=1)
+        if len(words) == 2 and is_key(words[0]):
+            return _read_pairs(path, text, line.number)
+
+    # Cells separated by spaces, as in "1.jpg 0 2 1".
+    for line in _split_first_lines(text, " "):
         if is_key(line.cells[0]):
-            return _delimited(path, text, " ", line.number, line.numbered_headings())
+            return _read_delimited(path, text, " ", line.number, line.numbered_headings())
     return None
 
 
-def _delimited(path: Path, text: str, delimiter: str, start: int, headings: list[str], headed: bool = False) -> Sheet:
-    width, numbers, cells = len(headings), list[int](), list[str]()
-    for number, row in _rows(path, text, delimiter, start):
-        beyond = row[width:]
+def _read_delimited(
+    path: Path, text: str, delimiter: str, first_line: int, headings: list[str], has_header: bool = False
+) -> Sheet:
+    """Read the rows from `first_line` on. Short rows are padded, blank ones skipped, and long ones refused."""
+    width = len(headings)
+    line_numbers: list[int] = []
+    cells: list[str] = []
+    for line_number, row in _parse_rows(path, text, delimiter, first_line):
+        surplus = row[width:]
         row = row[:width] + [""] * (width - len(row))
-        if headed and row == headings:  # files that were joined repeat their header
+        if has_header and row == headings:  # Files that were concatenated repeat their header.
             continue
-        if any(beyond):
-            count = width + max(place for place, cell in enumerate(beyond, start=1) if cell)
-            problem = f"{count} cells under {width} headings. Quote cells with {delimiter!r}"
-            raise UserError(f"{path}, line {number}: {problem}.")
+        if any(surplus):
+            cell_count = width + max(position for position, cell in enumerate(surplus, start=1) if cell)
+            raise UserError(
+                f"{path}, line {line_number}: {cell_count} cells are more than the {width} that the table has room "
+                f"for. If a cell contains {delimiter!r}, put it in double quotes."
+            )
         if any(row):
-            numbers.append(number)
+            line_numbers.append(line_number)
             cells += row
-    if not numbers:
+    if not line_numbers:
         raise UserError(f"{path} has no rows under its header.")
-    return Sheet(path, headings, _frame(numbers, cells), delimiter)
+    return Sheet(path, headings, _build_frame(line_numbers, cells), delimiter)
 
 
-def _rows(path: Path, text: str, delimiter: str, start: int) -> Iterator[tuple[int, list[str]]]:
-    """From line `start` on, each row's first line and its stripped cells. A quoted cell may span lines."""
-    body = "".join(text.split("\n", start - 1)[start - 1 :])
-    # Not pandas.read_csv: before version 3, it can overflow its buffer on rows of unequal length.
-    reader = csv.reader(io.StringIO(f"{body}\n{_END}"), delimiter=delimiter, skipinitialspace=True)
-    number, last = start, start + body.count("\n") + 1
+def _parse_rows(path: Path, text: str, delimiter: str, first_line: int) -> Iterator[tuple[int, list[str]]]:
+    """Yield (line number, stripped cells) for each row from `first_line` on. A quoted cell may span several lines."""
+    body = "".join(text.split("\n", first_line - 1)[first_line - 1 :])
+    last_line = first_line + body.count("\n")
+    # pandas.read_csv is not used, because before version 3 it can overflow its buffer on rows of unequal length.
+    # The sentinel row reveals a quote that is never closed, which would swallow it.
+    reader = csv.reader(io.StringIO(f"{body}\n{_SENTINEL_ROW}"), delimiter=delimiter, skipinitialspace=True)
+    row_start = first_line
     try:
         for row in reader:
-            if (following := start + reader.line_num) <= last:
-                yield number, list(map(str.strip, row))
-            elif row != [_END]:
-                raise csv.Error(f"a quote in line {number} is never closed")
-            number = following
+            row_end = first_line + reader.line_num - 1
+            if row_end <= last_line:
+                yield row_start, list(map(str.strip, row))
+            elif row != [_SENTINEL_ROW]:
+                raise csv.Error(f"a quote in line {row_start} is never closed")
+            row_start = row_end + 1
     except csv.Error as error:
-        raise UserError(f"{path} is no table: {error}. Check its quotes and delimiters.") from error
+        raise UserError(f"{path} cannot be read as a table: {error}. Check its quotes and delimiters.") from error
 
 
-def _pairs(path: Path, text: str, start: int) -> Sheet:
-    """Each line from `start` on, cut in two at its last white space."""
-    lines = {n: line.strip() for n, line in enumerate(text.split("\n"), start=1) if n >= start and line.strip()}
-    cells = [cell for line in lines.values() for cell in [*line.rsplit(maxsplit=1), ""][:2]]
-    return Sheet(path, ["1", "2"], _frame(list(lines), cells), " ")
+def _read_pairs(path: Path, text: str, first_line: int) -> Sheet:
+    """Read a table of two columns, by cutting each line from `first_line` on at its last white space."""
+    line_numbers = []
+    cells = []
+    for line_number, line in enumerate(text.split("\n"), start=1):
+        if line_number < first_line or not line.strip():
+            continue
+        pair = line.strip().rsplit(maxsplit=1)
+        line_numbers.append(line_number)
+        cells += pair if len(pair) == 2 else [pair[0], ""]
+    return Sheet(path, ["1", "2"], _build_frame(line_numbers, cells), " ")
 
 
-def _frame(numbers: list[int], cells: list[str]) -> "pd.DataFrame":
-    """From one flat list, since a list for each of a million rows keeps the garbage collector busy."""
+def _build_frame(line_numbers: list[int], cells: list[str]) -> "pd.DataFrame":
+    """Return a frame indexed by line number, given all cells row by row in one flat list.
+
+    The list is flat because a list for each of a million rows would keep the garbage collector busy.
+    """
     import pandas as pd
 
-    return pd.DataFrame(np.array(cells, dtype=object).reshape(len(numbers), -1), np.array(numbers), dtype=object)
+    table = np.array(cells, dtype=object).reshape(len(line_numbers), -1)
+    return pd.DataFrame(table, np.array(line_numbers), dtype=object)
