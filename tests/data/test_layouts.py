@@ -184,7 +184,9 @@ REFUSED = {
         says=r"list\.txt .*data\.columns",
     ),
     "Flowers": case("jpg/{n}.jpg segmim/{n}.jpg", {"imagelabels.mat": ""}, says=r"imagelabels\.mat"),
-    "Dogs vs. Cats": case("train/{c}.{n}.jpg test1/{n}.jpg", says="no class folders.*name is no label"),
+    "Dogs vs. Cats": case(
+        "train/{c}.{n}.jpg test1/{n}.jpg", says="no class folders.*never taken from the names of image files"
+    ),
     "YOLO": case(
         "train/images/{n}.jpg valid/images/{n}.jpg", {"train/labels/1.txt": "0 .5 .5 1 1"}, says="no class folders"
     ),

@@ -112,7 +112,7 @@ def test_cache_is_built_once_mapped_and_renewed(tmp_path, load, capsys):
 
 def test_training_from_the_mapped_cache_gives_the_same(tmp_path, train, monkeypatch):
     write_images(tmp_path / "data", "abcd", count=10)
-    monkeypatch.setattr("mindgap.data.images.BLOCK", 7)
+    monkeypatch.setattr("mindgap.data.images.IMAGES_DECODED_AT_ONCE", 7)
     options = "benchmark=folder", "data.path=data", "strategy=er", "augment=true", "benchmark.cut=permutation"
     resident = train(*options)
     monkeypatch.setattr("mindgap.data.examples.RESIDENT_BYTES", 0)
@@ -213,11 +213,11 @@ def test_feature_vectors_train(tmp_path, train):
     ("arrays", "cause"),
     [
         ({"x": np.zeros((4, 2)), "y": [0, 1, 0]}, "4 inputs but 3 labels"),
-        ({"x": [[0.0], [np.nan]], "y": [0, 1]}, "row 1 .* not finite"),
+        ({"x": [[0.0], [np.nan]], "y": [0, 1]}, "example 1 .* not finite"),
         ({"x": np.zeros((2, 2)), "y": np.array(["a", None])}, "could run code"),
-        ({"x": np.zeros((2, 2)), "y": [0.5, 1]}, "one label"),
-        ({"x": np.eye(4), "y": [0, 1, 2, -1]}, "marks rows without a label"),
-        ({"x": np.eye(12), "y": np.arange(12)}, "12 labels for 12 rows"),
+        ({"x": np.zeros((2, 2)), "y": [0.5, 1]}, "exactly one label"),
+        ({"x": np.eye(4), "y": [0, 1, 2, -1]}, "marks examples without a class"),
+        ({"x": np.eye(12), "y": np.arange(12)}, "12 different labels for 12 examples"),
         ({"pictures": np.zeros((2, 2))}, "has the arrays pictures"),
     ],
 )

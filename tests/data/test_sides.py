@@ -1,6 +1,7 @@
 """A row keeps its side, and the user hears of whatever would make the scores mislead."""
 
 import hashlib
+import re
 import tempfile
 from pathlib import Path
 
@@ -78,7 +79,7 @@ def test_tiny_data_train_and_a_departure_is_announced(seed, per_class, cut):
     moved = test ^ set(np.flatnonzero(dataset.is_test))
     assert (train | test, train & test) == (set(rows), set())
     assert len(moved) <= 2
-    assert any(f"{len(moved)} changed sides" in note for note in sequence.notes) == bool(moved)
+    assert any(re.search(f"so {len(moved)} examples? moved", note) for note in sequence.notes) == bool(moved)
 
 
 def test_tags_do_not_move_a_jpeg(tmp_path, load):
@@ -102,7 +103,7 @@ def test_a_class_of_copies_trains_and_is_not_scored():
     (task,) = cut_into_tasks(dataset, "class", trained=NOTHING).tasks
     assert ((labels[task.train] == 0).sum(), set(labels[task.test])) == (80, {1})
     only_copies = Dataset(np.eye(2, dtype=np.float32)[labels], labels, ["a", "b"]).with_split(0.2, "stable")
-    with pytest.raises(UserError, match="trains on all 40 test rows"):
+    with pytest.raises(UserError, match="trains on all 40 test examples"):
         cut_into_tasks(only_copies, "class", trained=NOTHING)
 
 
@@ -114,14 +115,17 @@ def test_test_rows_that_are_training_rows_are_not_scored(tmp_path, load):
     sequence = cut_into_tasks(dataset, "class", trained=NOTHING)
     assert not dataset.held_out
     assert [dataset.names[row] for row in sequence.tasks[0].test] == ["test/b/0.png"]
-    assert "3 test rows are not scored, because the model is trained on them." in sequence.notes
+    assert "Leaving 3 test examples out of the scores, because the model is also trained on them." in sequence.notes
 
 
 def test_a_class_on_one_side_is_named(tmp_path, load):
     write_images(tmp_path / "data", ["train/cat", "train/dog", "test/cats", "test/dog"])
     untrained, untested = cut_into_tasks(load("data"), "class").notes
-    assert "without any training row so far: 'cats'. If 'cats' is 'cat', spell them alike" in untrained
-    assert "no test row, so no score covers them: 'cat'" in untested
+    assert (
+        "before the model has trained on any example of them: 'cats'. If 'cats' is 'cat', spell them the same"
+        in untrained
+    )
+    assert "no test examples, so no score covers them: 'cat'" in untested
     with pytest.raises(UserError, match=r"Task 'cats?' has .* spelling"):
         cut_into_tasks(load("data"), "class", task_count=3)
 

@@ -3,7 +3,7 @@
 import pytest
 
 from mindgap import UserError
-from mindgap.data.listing.examples import list_rows
+from mindgap.data.listing.examples import list_examples
 
 TRAIN, TEST, ALL = (1, 2, 3, 4), (5, 6), range(1, 7)
 
@@ -72,7 +72,7 @@ REFUSED = {
     "a column of folds": (CLASSES, {"folds.csv": lines(CLASSES + ",{n}", header="path,fold")}, ".", r"folds\.csv"),
     "JSON": (CLASSES, {"splits.json": "{}"}, ".", r"splits\.json"),
     "folds": (CLASSES, both("{}1.txt", CLASSES) | {"test2.txt": lines(CLASSES, [1])}, ".", r"test2\.txt has"),
-    "numbered sides": (CLASSES, {"split.txt": lines(CLASSES + " {t}")}, ".", r"split\.txt .* which side"),
+    "numbered sides": (CLASSES, {"split.txt": lines(CLASSES + " {t}")}, ".", r"split\.txt .* which split"),
     "an unknown side": (CLASSES, {"l.csv": lines(CLASSES + ",{s}ish", header="path,split")}, ".", "line 2: the split"),
     "a missing image": (CLASSES, {"test.txt": lines(CLASSES, [4, 5, 6, 7])}, ".", "line 4: there is no file"),
     "only the training side": (CLASSES, {"train.txt": lines(CLASSES, TRAIN)}, ".", r"train\.txt lists some"),
@@ -86,7 +86,7 @@ REFUSED = {
         "{s}/{n}.jpg",
         {"l.csv": lines("{s}/{n}.jpg,{c}") + "more/7.jpg,cat", "more/7.jpg": ""},
         "l.csv",
-        "on no side",
+        "in no split",
     ),
     "a split as tasks": ("{s}_{w}_{n}/" + CLASSES, {}, ".", "a task or a split"),
 }
@@ -100,17 +100,17 @@ def sides(items):
 def test_the_split_is_used(name, tmp_path):
     images, files, at = USED[name]
     build(tmp_path, images, files)
-    items = list_rows(tmp_path / at, {})
+    items = list_examples(tmp_path / at, {})
     assert sides(items) == [(n, "train") for n in TRAIN] + [(n, "test") for n in TEST]
     assert len({(int(item.path[-5]) % 2, item.label) for item in items}) == 2
-    assert not any(item.split for item in list_rows(tmp_path / at, {}, resplit=True))
+    assert not any(item.split for item in list_examples(tmp_path / at, {}, resplit=True))
 
 
 @pytest.mark.parametrize("name", NONE)
 def test_there_is_no_split(name, tmp_path):
     images, files, at = NONE[name]
     build(tmp_path, images, files)
-    assert list_rows(tmp_path / at, {}) == list_rows(tmp_path / at, {}, resplit=True)
+    assert list_examples(tmp_path / at, {}) == list_examples(tmp_path / at, {}, resplit=True)
 
 
 @pytest.mark.parametrize("name", REFUSED)
@@ -118,23 +118,23 @@ def test_the_data_are_refused_unless_split_anew(name, tmp_path):
     images, files, at, cause = REFUSED[name]
     build(tmp_path, images, files)
     with pytest.raises(UserError, match=cause):
-        list_rows(tmp_path / at, {})
-    assert not any(item.split for item in list_rows(tmp_path / at, {}, resplit=True))
+        list_examples(tmp_path / at, {})
+    assert not any(item.split for item in list_examples(tmp_path / at, {}, resplit=True))
 
 
 def test_tasks_beside_class_folders_are_used_in_their_order(tmp_path):
     build(tmp_path, CLASSES, {"l.csv": lines(CLASSES + ",{w},{s}", header="path,task,split")})
-    found = [f"{item.path[-5]},{item.label},{item.task},{item.split}" for item in list_rows(tmp_path, {})]
+    found = [f"{item.path[-5]},{item.label},{item.task},{item.split}" for item in list_examples(tmp_path, {})]
     assert found == lines("{n},{c},{w},{s}").split()
 
 
 def test_images_on_neither_side_are_left_out(tmp_path, capsys):
     build(tmp_path, CLASSES, both("{}.txt", CLASSES) | {"dog/7.jpg": ""})
-    assert [n for n, _ in sides(list_rows(tmp_path, {}))] == list(ALL)
-    assert "Skipping 1 images" in capsys.readouterr().err
+    assert [n for n, _ in sides(list_examples(tmp_path, {}))] == list(ALL)
+    assert "Skipping 1 image that" in capsys.readouterr().err
 
 
 def test_a_list_that_contradicts_the_folders_is_refused(tmp_path):
     build(tmp_path, "{s}/" + CLASSES, {"l.csv": lines("{s}/" + CLASSES + ",test", header="path,split")})
     with pytest.raises(UserError, match=r"l\.csv has .* in test"):
-        list_rows(tmp_path, {})
+        list_examples(tmp_path, {})

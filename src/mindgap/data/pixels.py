@@ -1,4 +1,4 @@
-"""Between bytes, as images are stored, and fractions from 0 to 1, as models take them."""
+"""Converting pixels between bytes, in which images are stored, and floats from 0 to 1, which models take."""
 
 from typing import TYPE_CHECKING, TypeVar
 
@@ -10,21 +10,22 @@ if TYPE_CHECKING:
     from torch import Tensor
 
 WHITE_16_BIT = 65535
-FEWEST_LEVELS = 65  # a 14-bit sensor's values come to this many, unless they are scaled up
+# Images with no more grey levels than this are refused. A 14-bit sensor's values give this many, unless scaled up.
+TOO_FEW_GREY_LEVELS = 65
 Pixels = TypeVar("Pixels", np.ndarray, "Tensor")
 
 
 def to_fractions(values: Pixels) -> Pixels:
-    """Bytes as float32 from 0 to 1. Any other type is left as it is."""
+    """Convert uint8 pixels to float32 from 0 to 1. Values of any other dtype are returned as they are."""
     if isinstance(values, np.ndarray | np.generic):
         return values / np.float32(255) if values.dtype == np.uint8 else values
-    import torch  # slow to import, but whoever has a tensor has done so
+    import torch  # slow to import, but a caller with a tensor has imported it already
 
     return values.float().div_(255) if values.dtype == torch.uint8 else values
 
 
 def to_bytes(values: Pixels, white: int = 1) -> Pixels:
-    """Values from 0 to `white` as the nearest bytes. Those outside are clipped, and NaN is black."""
+    """Convert pixels from 0 to `white` to the nearest uint8. Values outside are clipped, and NaN becomes black."""
     if isinstance(values, np.ndarray):
         scaled = np.nan_to_num(values.astype(np.float32, copy=False) * (255 / white), copy=False)
         return scaled.round(out=scaled).clip(0, 255, out=scaled).astype(np.uint8)
@@ -32,24 +33,28 @@ def to_bytes(values: Pixels, white: int = 1) -> Pixels:
 
 
 def is_16_bit(images: np.ndarray) -> bool:
-    """Whether they use more than 8 of their 16 bits. Else they are bytes in a wider type."""
+    """Return whether images are uint16 with a value above 255, as opposed to 8-bit images stored in a wider type."""
     return bool(images.dtype == np.uint16 and images.max() > 255)
 
 
 def whole_as_bytes(images: np.ndarray) -> np.ndarray:
-    """16-bit images, and whole numbers up to 255 in any type, as bytes. Others, even 0s and 1s, stay as they are."""
+    """Convert images to uint8 if they are 16-bit, or hold whole numbers from 0 to 255 in any dtype.
+
+    Other images are returned as they are. That includes images of only 0s and 1s, in which 1 is white.
+    """
     if images.dtype == np.uint8:
         return images
     if is_16_bit(images):
         return to_bytes(images, WHITE_16_BIT)
-    is_bytes = images.min() >= 0 and 1 < images.max() <= 255 and not (images % 1).any()
-    return images.astype(np.uint8) if is_bytes else images
+    holds_bytes = images.min() >= 0 and 1 < images.max() <= 255 and not (images % 1).any()
+    return images.astype(np.uint8) if holds_bytes else images
 
 
 def check_brightness(brightest: float, white: int, source: object) -> None:
-    """Deep images become bytes, so those that use little of their range lose their content."""
-    if (levels := round(255 * brightest / white) + 1) <= FEWEST_LEVELS:
+    """Raise if images use so little of the range from 0 to `white` that they would lose their content as bytes."""
+    grey_levels = round(255 * brightest / white) + 1
+    if grey_levels <= TOO_FEW_GREY_LEVELS:
         raise UserError(
-            f"{source}: the brightest value is {brightest:g} of {white:,}, which leaves {levels} of 256 grey levels. "
-            f"Scale the images to fill 0–{white:,}."
+            f"{source}: the images are too dark. Their brightest value is {brightest:g} of {white:,}, which leaves "
+            f"{grey_levels} of 256 grey levels once they are converted to 8 bits. Scale them to fill 0–{white:,}."
         )

@@ -9,6 +9,7 @@ import numpy as np
 from mindgap.data.dataset import Dataset
 from mindgap.data.train_test_split import choose_sides, moved_note, side_notes
 from mindgap.store.identity import digest
+from mindgap.support.console import count_of
 from mindgap.support.errors import UserError
 from mindgap.support.randomness import generator
 
@@ -16,28 +17,64 @@ CUTS = ("auto", "class", "rotation", "permutation", "random", "given")
 DEFAULT_TASK_COUNT = 5
 
 
+def _no_indices() -> np.ndarray:
+    return np.empty(0, np.int64)
+
+
 @dataclass(frozen=True)
 class Task:
+    """One task: some examples of a data set, and how to transform their inputs.
+
+    Attributes:
+        name: The name that tables and figures show, such as "60°" or "cat, dog".
+        train: The indices in the data set of the examples to train on.
+        test: The indices of the examples to score. With `data.validation`, these are validation examples.
+        angle: The degrees by which the task's images are rotated counter-clockwise, or None.
+        permutation: The order into which the task's pixels or features are shuffled, or None.
+        unscored: The indices of the real test examples, if `test` holds validation examples. Otherwise it is empty.
+    """
+
     name: str
-    train: np.ndarray  # rows of the data set
+    train: np.ndarray
     test: np.ndarray
     angle: float | None = None
-    permutation: np.ndarray | None = None  # of the pixels, or of a vector's features
-    # The real test rows, where `test` holds validation rows.
-    unscored: np.ndarray = field(default_factory=lambda: np.empty(0, np.int64))
+    permutation: np.ndarray | None = None
+    unscored: np.ndarray = field(default_factory=_no_indices)
 
 
 @dataclass(frozen=True)
 class TaskSequence:
+    """A data set, and the tasks that a run learns from it one after another.
+
+    Attributes:
+        dataset: All the examples. `dataset.classes` has the class names.
+        tasks: The tasks in the order of training. Task k, counting from 1, is `tasks[k - 1]`.
+        class_incremental: Whether no class is trained on in more than one of the benchmark's tasks.
+        notes: Notices about the data, to show to the user before training.
+        trained: The keys (content hashes) of all examples that these tasks, or the model before them, train on. None
+            if they are not tracked.
+        left_out: The indices of the test examples that are not scored, because their keys are in `trained`.
+    """
+
     dataset: Dataset
     tasks: list[Task]
     class_incremental: bool
-    notes: list[str] = field(default_factory=list)  # what the user should know about the rows
-    trained: np.ndarray | None = None  # the keys of the rows that these tasks, or a model before them, train on
-    left_out: np.ndarray = field(default_factory=lambda: np.empty(0, np.int64))  # test rows with such a key
+    notes: list[str] = field(default_factory=list)
+    trained: np.ndarray | None = None
+    left_out: np.ndarray = field(default_factory=_no_indices)
 
-    def fingerprint(self, of_dataset: str) -> str:
-        return digest([of_dataset, self.left_out.tolist()], 16) if len(self.left_out) else of_dataset
+    def fingerprint(self, dataset_fingerprint: str) -> str:
+        """Return a hash that identifies the data, and also which test examples are left out.
+
+        Args:
+            dataset_fingerprint: The result of `dataset.fingerprint()`, which is slow to compute again.
+
+        Returns:
+            The hash. It is `dataset_fingerprint` itself if nothing is left out.
+        """
+        if len(self.left_out) == 0:
+            return dataset_fingerprint
+        return digest([dataset_fingerprint, self.left_out.tolist()], 16)
 
 
 def cut_into_tasks(
@@ -55,108 +92,218 @@ def cut_into_tasks(
     trained: np.ndarray | None = None,
     test_rows: int | None = None,
 ) -> TaskSequence:
-    """The `first` tasks of the cut. With `validation`, that share of the training rows stands in for the test rows.
+    """Cut a data set into tasks, each with examples to train on and examples to score.
 
-    Given the keys of the rows that the model has `trained` on, if any, neither those nor a copy of a training row
-    is scored."""
+    Args:
+        dataset: A data set whose test examples are marked.
+        cut: What a task is. "class": a group of classes. "rotation": all images at one angle. "permutation": all
+            examples under one order of their pixels. "random": an even share of every class. "given": one of the
+            data's own task labels. "auto": "given" if the data have task labels, and otherwise "class".
+        seed: Decides the order of the classes, the permutations and the random shares.
+        task_count: The number of tasks for the cuts "class", "permutation" and "random".
+        angles: Each task's rotation in degrees, for the cut "rotation".
+        order: The names of the tasks to use, in the order of training. None keeps them all in their order.
+        shuffle_classes: Whether the cut "class" shuffles the classes before it groups them.
+        first: Keep only this many tasks, from the first on.
+        validation: The share of the training examples to hold out, and to score in place of the test examples.
+        split: How to choose validation examples: "stable" by their content, or "shuffled" as a share of each class.
+        trained: The keys (content hashes) of the examples that the model has already been trained on. If this is not
+            None, even if it is empty, neither those nor copies of these tasks' training examples are scored.
+        test_rows: Score at most this many examples of each task.
+    """
     if cut == "auto":
         cut = "class" if dataset.domains is None else "given"
-    count, side = task_count or DEFAULT_TASK_COUNT, "validation" if validation else "test"
-    names, member = _membership(dataset, cut, seed, task_count, shuffle_classes)
-    train, test, moved = choose_sides(dataset, member, validation, split)
-    unscored = np.flatnonzero(dataset.is_test) if validation and dataset.is_test is not None else test[:0]
+    scored_split = "validation" if validation else "test"
+    names, task_of_example = _assign_examples_to_tasks(dataset, cut, seed, task_count, shuffle_classes)
+    train, test, moved = choose_sides(dataset, task_of_example, validation, split)
+    unscored = np.flatnonzero(dataset.is_test) if validation and dataset.is_test is not None else _no_indices()
+    all_examples = Task("", train, test, unscored=unscored)
+
     if cut == "rotation":
-        if dataset.inputs.ndim != 4:
-            raise UserError("benchmark.cut=rotation needs images, but the data are feature vectors.")
-        tasks = [Task(f"{angle:g}°", train, test, float(angle), None, unscored) for angle in angles]
+        tasks = _build_rotated_tasks(dataset, all_examples, angles)
     elif cut == "permutation":
-        size = int(np.prod(dataset.inputs.shape[-2:])) if dataset.inputs.ndim == 4 else dataset.inputs.shape[1]
-        orders = [generator(seed, "permutation", k).permutation(size) if k else None for k in range(count)]
-        names = ["original", *(f"permutation {k}" for k in range(1, count))]
-        tasks = [Task(name, train, test, None, own, unscored) for name, own in zip(names, orders, strict=True)]
+        tasks = _build_permuted_tasks(dataset, all_examples, task_count or DEFAULT_TASK_COUNT, seed)
     else:
-        sides = [[rows[member[rows] == k] for rows in (train, test, unscored)] for k in range(len(names))]
-        tasks = [Task(name, own[0], own[1], unscored=own[2]) for name, own in zip(names, sides, strict=True)]
+        tasks = _build_disjoint_tasks(all_examples, names, task_of_example)
     if order is not None:
-        tasks = _in_order(tasks, order)
+        tasks = _select_tasks_by_name(tasks, order)
     if first is not None and first > len(tasks):
         raise UserError(f"tasks={first}: this benchmark has {len(tasks)} tasks, so 1 to {len(tasks)} are allowed.")
-    classes = np.concatenate([np.unique(dataset.labels[task.train]) for task in {id(t): t for t in tasks}.values()])
-    tasks, left_out = tasks[:first], test[:0]
+    class_incremental = _is_class_incremental(dataset, tasks)
+    tasks = tasks[:first]
+
+    left_out = _no_indices()
     if trained is not None:
-        tasks, trained, left_out = _scoring_only_new_rows(tasks, dataset.row_keys(), trained, side)
-    for task in tasks:
-        if not len(task.train) or not len(task.test):
-            raise UserError(
-                f"Task '{task.name}' has {len(task.train)} training rows and {len(task.test)} {side} rows. "
-                "It needs both: add rows, check the spelling of its classes, or use fewer tasks."
-            )
-    notes = side_notes(dataset, [(task.train, task.test) for task in tasks], side)
-    if test_rows:  # by no seed, so that all runs are scored on the same rows
-        tasks = [replace(t, test=np.sort(generator(0, "scored rows").permutation(t.test)[:test_rows])) for t in tasks]
-    notes += [moved_note(dataset, moved, side)] if len(moved) else []
+        keys = dataset.row_keys()
+        trained = np.union1d(trained, keys[np.concatenate([task.train for task in tasks])])
+        tasks, left_out = _leave_out_trained_examples(tasks, np.isin(keys, trained), scored_split)
+    _check_tasks_have_both_splits(tasks, scored_split)
+
+    notes = side_notes(dataset, [(task.train, task.test) for task in tasks], scored_split)
+    if len(moved):
+        notes.append(moved_note(dataset, moved, scored_split))
     if len(left_out):
-        notes.append(f"{len(left_out)} {side} rows are not scored, because the model is trained on them.")
-    return TaskSequence(dataset, tasks, len(set(classes)) == len(classes), notes, trained, left_out)
-
-
-def _in_order(tasks: list[Task], order: Sequence[str]) -> list[Task]:
-    """A name such as `0, 1` comes in pieces unless it was in quotes, and so does a list such as `0, 1; 2, 3`."""
-
-    def pieces(*names: str) -> tuple[str, ...]:
-        return tuple(piece.strip() for name in names for piece in re.split("[,;]", name))
-
-    by_name, by_pieces = {task.name: task for task in tasks}, {pieces(task.name): task for task in tasks}
-    if all(name in by_name for name in order):
-        return [by_name[name] for name in order]
-    rest, found = pieces(*order), []
-    while rest:
-        if not (match := max((own for own in by_pieces if rest[: len(own)] == own), key=len, default=None)):
-            raise UserError(f"benchmark.order: there is no task {rest[0]!r}. The tasks are: {'; '.join(by_name)}.")
-        found.append(by_pieces[match])
-        rest = rest[len(match) :]
-    return found
-
-
-def _scoring_only_new_rows(
-    tasks: list[Task], keys: np.ndarray, trained: np.ndarray, side: str
-) -> tuple[list[Task], np.ndarray, np.ndarray]:
-    """Also all keys that are trained on, and the rows that were left out."""
-    trained = np.union1d(trained, keys[np.concatenate([task.train for task in tasks])])
-    known = np.isin(keys, trained)
-    for task in (task for task in tasks if len(task.test) and known[task.test].all()):
-        raise UserError(
-            f"The model trains on all {len(task.test)} {side} rows of task '{task.name}', or on copies of them, so "
-            "their score would mean nothing. Add rows that are new to it."
+        notes.append(
+            f"Leaving {count_of(len(left_out), f'{scored_split} example')} out of the scores, because the model is "
+            "also trained on them."
         )
-    left_out = np.unique(np.concatenate([task.test[known[task.test]] for task in tasks]))
-    kept = [replace(t, test=t.test[~known[t.test]], unscored=t.unscored[~known[t.unscored]]) for t in tasks]
-    return kept, trained, left_out
+    if test_rows:
+        tasks = [_limit_test_examples(task, test_rows) for task in tasks]
+    return TaskSequence(dataset, tasks, class_incremental, notes, trained, left_out)
 
 
-def _membership(
+def _assign_examples_to_tasks(
     dataset: Dataset, cut: str, seed: int, task_count: int | None, shuffle_classes: bool
 ) -> tuple[list[str], np.ndarray]:
-    """The tasks' names, and each row's task."""
-    if cut in ("rotation", "permutation"):  # every task has all the rows
+    """Return the tasks' names, and each example's task as an index into them.
+
+    Under rotation and permutation every task has all the examples, so there are no names and every index is 0.
+    """
+    if cut in ("rotation", "permutation"):
         return [], np.zeros_like(dataset.labels)
     if cut == "given":
         if dataset.domains is None:
-            raise UserError("benchmark.cut=given needs task labels: a folder per task, or a task column or array.")
+            raise UserError(
+                "benchmark.cut=given needs task labels, and the data have none. Add a folder for each task, a task "
+                "column or a task array, or choose another benchmark.cut."
+            )
         return dataset.domain_names, dataset.domains
     if cut == "random":
-        assert dataset.is_test is not None
-        count, rows = task_count or DEFAULT_TASK_COUNT, len(dataset.labels)
-        # Dealt out like cards, so that every task gets its share of each class on both sides of the split.
-        order = np.lexsort((generator(seed, "random cut").permutation(rows), dataset.labels, dataset.is_test))
-        return [f"part {k + 1}" for k in range(count)], np.argsort(order) % count
-    classes = len(dataset.classes)
-    count = task_count or max(1, min(DEFAULT_TASK_COUNT, classes // 2))
-    if count > classes:
-        raise UserError(f"benchmark.task_count={count}: the data have {classes} classes, so at most that is allowed.")
-    order = generator(seed, "class order").permutation(classes) if shuffle_classes else np.arange(classes)
-    groups = np.array_split(order, count)
-    task_of_class = np.empty(classes, dtype=np.int64)
-    for k, group in enumerate(groups):
-        task_of_class[group] = k
-    return [", ".join(dataset.classes[c] for c in group) for group in groups], task_of_class[dataset.labels]
+        return _assign_at_random(dataset, seed, task_count or DEFAULT_TASK_COUNT)
+    return _assign_by_class(dataset, seed, task_count, shuffle_classes)
+
+
+def _assign_at_random(dataset: Dataset, seed: int, task_count: int) -> tuple[list[str], np.ndarray]:
+    """Return task names and each example's task, such that every task has an even share of each class and split."""
+    assert dataset.is_test is not None
+    # Sort by split, then by class, then at random, and deal the examples out like cards.
+    tie_breaker = generator(seed, "random cut").permutation(len(dataset.labels))
+    dealing_order = np.lexsort((tie_breaker, dataset.labels, dataset.is_test))
+    names = [f"part {number}" for number in range(1, task_count + 1)]
+    return names, np.argsort(dealing_order) % task_count
+
+
+def _assign_by_class(
+    dataset: Dataset, seed: int, task_count: int | None, shuffle_classes: bool
+) -> tuple[list[str], np.ndarray]:
+    """Return task names and each example's task, such that every task has its own group of classes."""
+    class_count = len(dataset.classes)
+    if not task_count:  # By default, a task has at least two classes.
+        task_count = max(1, min(DEFAULT_TASK_COUNT, class_count // 2))
+    if task_count > class_count:
+        raise UserError(
+            f"benchmark.task_count={task_count}: the data have {class_count} classes, and each task needs at least "
+            f"one. Ask for {class_count} tasks or fewer."
+        )
+    class_order = generator(seed, "class order").permutation(class_count) if shuffle_classes else np.arange(class_count)
+    names = []
+    task_of_class = np.empty(class_count, dtype=np.int64)
+    for task_index, task_classes in enumerate(np.array_split(class_order, task_count)):
+        task_of_class[task_classes] = task_index
+        names.append(", ".join(dataset.classes[label] for label in task_classes))
+    return names, task_of_class[dataset.labels]
+
+
+def _build_rotated_tasks(dataset: Dataset, all_examples: Task, angles: Sequence[float]) -> list[Task]:
+    """Return a task for each angle, each with all the examples."""
+    if dataset.inputs.ndim != 4:
+        raise UserError("benchmark.cut=rotation needs images, but the data are feature vectors. Choose another cut.")
+    return [replace(all_examples, name=f"{angle:g}°", angle=float(angle)) for angle in angles]
+
+
+def _build_permuted_tasks(dataset: Dataset, all_examples: Task, task_count: int, seed: int) -> list[Task]:
+    """Return tasks that each have all the examples, with their pixels in another order. The first is unchanged."""
+    is_images = dataset.inputs.ndim == 4
+    size = int(np.prod(dataset.inputs.shape[-2:])) if is_images else dataset.inputs.shape[1]
+    tasks = [replace(all_examples, name="original")]
+    for number in range(1, task_count):
+        permutation = generator(seed, "permutation", number).permutation(size)
+        tasks.append(replace(all_examples, name=f"permutation {number}", permutation=permutation))
+    return tasks
+
+
+def _build_disjoint_tasks(all_examples: Task, names: list[str], task_of_example: np.ndarray) -> list[Task]:
+    """Return a task for each name, with the examples that `task_of_example` assigns to it."""
+    tasks = []
+    for task_index, name in enumerate(names):
+        train, test, unscored = (
+            indices[task_of_example[indices] == task_index]
+            for indices in (all_examples.train, all_examples.test, all_examples.unscored)
+        )
+        tasks.append(Task(name, train, test, unscored=unscored))
+    return tasks
+
+
+def _select_tasks_by_name(tasks: list[Task], names: Sequence[str]) -> list[Task]:
+    """Return the tasks that `benchmark.order` names, in its order.
+
+    A task's name may contain commas, and the command line cuts it there unless it is in quotes. So the tasks "0, 1"
+    and "2, 3" may arrive as ["0", "1", "2", "3"], or as ["0", "1; 2", "3"]. Such pieces are put back together.
+    """
+
+    def cut_into_pieces(*texts: str) -> tuple[str, ...]:
+        return tuple(piece.strip() for text in texts for piece in re.split("[,;]", text))
+
+    task_by_name = {task.name: task for task in tasks}
+    if all(name in task_by_name for name in names):
+        return [task_by_name[name] for name in names]
+
+    task_by_pieces = {cut_into_pieces(task.name): task for task in tasks}
+    remaining = cut_into_pieces(*names)
+    selected = []
+    while remaining:
+        matches = [pieces for pieces in task_by_pieces if remaining[: len(pieces)] == pieces]
+        if not matches:
+            raise UserError(
+                f"benchmark.order: there is no task {remaining[0]!r}. The tasks are: {'; '.join(task_by_name)}."
+            )
+        longest_match = max(matches, key=len)
+        selected.append(task_by_pieces[longest_match])
+        remaining = remaining[len(longest_match) :]
+    return selected
+
+
+def _is_class_incremental(dataset: Dataset, tasks: list[Task]) -> bool:
+    """Return whether no two tasks train on the same class. A task that `benchmark.order` repeats counts once."""
+    distinct_tasks = {id(task): task for task in tasks}.values()
+    classes = np.concatenate([np.unique(dataset.labels[task.train]) for task in distinct_tasks])
+    return len(set(classes)) == len(classes)
+
+
+def _leave_out_trained_examples(
+    tasks: list[Task], is_trained: np.ndarray, scored_split: str
+) -> tuple[list[Task], np.ndarray]:
+    """Return the tasks without the test examples that the model trains on, and the indices of those examples.
+
+    `is_trained` is a mask over the whole data set. This raises if it leaves a task with nothing to score.
+    """
+    for task in tasks:
+        if len(task.test) and is_trained[task.test].all():
+            raise UserError(
+                f"The model trains on all {len(task.test)} {scored_split} examples of task '{task.name}', or on "
+                "copies of them, so their score would mean nothing. Add examples that are new to the model."
+            )
+    left_out = np.unique(np.concatenate([task.test[is_trained[task.test]] for task in tasks]))
+    cleaned_tasks = [
+        replace(task, test=task.test[~is_trained[task.test]], unscored=task.unscored[~is_trained[task.unscored]])
+        for task in tasks
+    ]
+    return cleaned_tasks, left_out
+
+
+def _check_tasks_have_both_splits(tasks: list[Task], scored_split: str) -> None:
+    """Raise if a task has no examples to train on, or none to score."""
+    for task in tasks:
+        if len(task.train) == 0 or len(task.test) == 0:
+            raise UserError(
+                f"Task '{task.name}' has {len(task.train)} training examples and {len(task.test)} {scored_split} "
+                "examples, but it needs both kinds. Add examples, check the spelling of its classes, or use fewer "
+                "tasks."
+            )
+
+
+def _limit_test_examples(task: Task, limit: int) -> Task:
+    """Return the task with a random sample of at most `limit` of its test examples."""
+    # The run's seed is not used, so that all runs are scored on the same examples.
+    shuffled = generator(0, "scored rows").permutation(task.test)
+    return replace(task, test=np.sort(shuffled[:limit]))

@@ -1,4 +1,4 @@
-"""Where a step lies in the task sequence, and at which steps to look."""
+"""Where each training step lies in the sequence of tasks, and at which steps to evaluate."""
 
 from bisect import bisect_right
 from collections.abc import Sequence
@@ -7,7 +7,15 @@ from typing import NamedTuple
 
 
 class Position(NamedTuple):
-    """An update's place: `task` counts from 1, and `step` of the task's `length` updates are already done."""
+    """A point in training, relative to the current task. A plugin gets it as `batch.position`.
+
+    The first update of a second task of 100 steps is at `Position(task=2, step=0, length=100)`.
+
+    Attributes:
+        task: The current task, counting from 1.
+        step: How many of this task's updates are finished. It starts again from 0 in each task.
+        length: How many updates this task has in all.
+    """
 
     task: int
     step: int
@@ -15,36 +23,76 @@ class Position(NamedTuple):
 
     @property
     def progress(self) -> float:
+        """The share of this task's updates that are finished, from 0 to 1. It is 1 for a task of 0 steps."""
         return self.step / self.length if self.length else 1.0
 
 
 class Timeline:
-    """Tasks of `steps` updates each. A global step counts finished updates."""
+    """The lengths of a run's tasks, and where they start and end. A plugin gets it as `context.order.timeline`.
+
+    A *global step* is the number of updates that the run has finished, over all tasks. `Timeline([100, 50])` has
+    `starts == [0, 100]`, `ends == [100, 150]` and `switches == [100]`. Tasks count from 1, so task k is at index
+    k - 1 of these lists.
+
+    Args:
+        steps: The number of updates in each task.
+
+    Attributes:
+        steps: The number of updates in each task.
+        starts: The global step at which each task starts.
+        ends: The global step at which each task ends.
+        total: The number of updates in the whole run.
+        known: The number of leading tasks with 0 steps. They stand for what a loaded model has learned already.
+        switches: The global steps at which one task has ended and training goes on with another.
+    """
 
     def __init__(self, steps: Sequence[int]) -> None:
         self.steps = list(steps)
         self.ends = list(accumulate(steps))
         self.starts = [0, *self.ends[:-1]]
         self.total = self.ends[-1]
-        self.known = self.ends.count(0)  # leading tasks of 0 steps, which stand for what a loaded model knows
+        self.known = self.ends.count(0)
         self.switches = sorted({end for end in self.ends if end < self.total})
 
     def before(self, step: int) -> Position:
-        """The position of the update that follows `step` finished ones."""
-        index = bisect_right(self.ends, step)
-        return Position(index + 1, step - self.starts[index], self.steps[index])
+        """Return the position of the update that is about to be made.
+
+        Args:
+            step: The number of finished updates, which must be below `total`.
+
+        Returns:
+            The position. At a switch, it is the start of the new task.
+        """
+        task_index = bisect_right(self.ends, step)
+        return Position(task_index + 1, step - self.starts[task_index], self.steps[task_index])
 
     def after(self, step: int) -> Position:
-        """The position once `step` updates are finished. A task's last step belongs to that task."""
+        """Return the position that the latest update has reached.
+
+        Args:
+            step: The number of finished updates.
+
+        Returns:
+            The position. At a switch, it is the end of the old task. At step 0, it is in the last task that a loaded
+            model knows, or else in task 1.
+        """
         if step == 0:
             task = max(1, self.known)
             return Position(task, 0, self.steps[task - 1])
-        task, done, length = self.before(step - 1)
-        return Position(task, done + 1, length)
+        previous = self.before(step - 1)
+        return Position(previous.task, previous.step + 1, previous.length)
 
     def looks(self, every: int, dense: int | Sequence[int]) -> list[int]:
-        """Steps to evaluate at: every k-th, each task's last, and after a switch the first `dense` or those listed."""
+        """Return the global steps at which to evaluate. They always include the end of each task.
+
+        Args:
+            every: Evaluate at every multiple of this many steps.
+            dense: Also evaluate at each of this many steps after a switch. A list gives those offsets explicitly.
+
+        Returns:
+            The steps in increasing order.
+        """
         offsets = range(1, dense + 1) if isinstance(dense, int) else dense
-        after_switch = (end + offset for end in self.switches for offset in offsets)
-        steps = {*range(every, self.total, every), *after_switch, *self.ends}
+        after_switches = (switch + offset for switch in self.switches for offset in offsets)
+        steps = {*range(every, self.total, every), *after_switches, *self.ends}
         return sorted(step for step in steps if step <= self.total)

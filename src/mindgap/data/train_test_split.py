@@ -1,82 +1,155 @@
-"""Which rows train and which are scored, and what the user should know about that."""
+"""Choosing the examples to train on and to score, and warning the user where that choice makes scores misleading."""
 
 from collections.abc import Sequence
 from difflib import get_close_matches
+from typing import NamedTuple
 
 import numpy as np
 
-from mindgap.data.dataset import Dataset, groups, stratified
-from mindgap.data.keys import draws
-from mindgap.support.console import listed
+from mindgap.data.dataset import Dataset, groups, stratified_mask
+from mindgap.data.keys import keys_to_uniform
+from mindgap.support.console import count_of, listed
 
-_NAMED = 8  # classes in one note
+_MAX_CLASSES_IN_NOTE = 8
 
 
-def choose_sides(
-    dataset: Dataset, member: np.ndarray, validation: float, split: str
-) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    """The rows to train on, those to score, and those that are not on their own side. `member` is each row's task."""
+class SplitIndices(NamedTuple):
+    """A split of a data set, as indices into it."""
+
+    train: np.ndarray
+    scored: np.ndarray  # the test examples, or the validation examples if the run uses those instead
+    moved: np.ndarray  # those of either kind that are not in the split that their content chose
+
+
+def choose_sides(dataset: Dataset, task_of_example: np.ndarray, validation: float, method: str) -> SplitIndices:
+    """Choose the examples to train on and the examples to score.
+
+    A split by content can leave a tiny task without training examples or without scored ones, in which case a few
+    examples are moved.
+
+    Args:
+        dataset: A data set whose test examples are marked.
+        task_of_example: Each example's task.
+        validation: The share of the training examples to score in place of the test examples, or 0.
+        method: "stable" chooses validation examples by their content. Otherwise they are a share of each class.
+    """
     assert dataset.is_test is not None
-    pool = np.flatnonzero(~dataset.is_test) if validation else np.arange(len(member))
-    purpose, share = ("validation", validation) if validation else ("test", dataset.stable_share)
-    if not share or (validation and split != "stable"):
-        scored = stratified(dataset.strata()[pool], validation, purpose) if validation else dataset.is_test
-        return pool[~scored], pool[scored], pool[:0]
+    if validation:
+        pool = np.flatnonzero(~dataset.is_test)
+        scored_split = "validation"
+        share = validation
+        is_by_content = method == "stable"
+    else:
+        pool = np.arange(len(task_of_example))
+        scored_split = "test"
+        share = dataset.stable_share
+        is_by_content = bool(share)
+
+    if not is_by_content:
+        is_scored = stratified_mask(dataset.strata()[pool], share, scored_split) if validation else dataset.is_test
+        return SplitIndices(pool[~is_scored], pool[is_scored], moved=pool[:0])
+
     keys = dataset.row_keys()[pool]
-    own = draws(keys, purpose) < share if validation else dataset.is_test
-    scored = own.copy()
-    for rows in groups(dataset.strata()[pool]):
-        if len(rows) > 1 and (keys[rows] == keys[rows[0]]).all():  # copies of one row, whose class still has to train
-            scored[rows] = stratified(np.zeros(len(rows)), share, purpose)
-    for rows in groups(member[pool]):
-        if scored[rows].all() or not scored[rows].any():
-            row = _nearest_to_other_side(rows, keys, dataset.labels[pool], purpose, scored[rows[0]])
-            if row is not None:
-                scored[keys == keys[row]] = not scored[row]
-    return pool[~scored], pool[scored], pool[scored != own]
+    chosen_by_content = keys_to_uniform(keys, scored_split) < share if validation else dataset.is_test
+    is_scored = chosen_by_content.copy()
+
+    # Copies of one example all land in one split. A class that has nothing else still needs training examples.
+    for members in groups(dataset.strata()[pool]):
+        if len(members) > 1 and (keys[members] == keys[members[0]]).all():
+            is_scored[members] = stratified_mask(np.zeros(len(members)), share, scored_split)
+
+    # A task that lies wholly in one split gives one example, with its copies, to the other split.
+    for members in groups(task_of_example[pool]):
+        all_scored = bool(is_scored[members].all())
+        if all_scored or not is_scored[members].any():
+            example = _pick_example_to_move(members, keys, dataset.labels[pool], scored_split, all_scored)
+            if example is not None:
+                is_scored[keys == keys[example]] = not all_scored
+
+    return SplitIndices(pool[~is_scored], pool[is_scored], moved=pool[is_scored != chosen_by_content])
 
 
-def _nearest_to_other_side(
-    rows: np.ndarray, keys: np.ndarray, labels: np.ndarray, purpose: str, scored: bool
+def _pick_example_to_move(
+    members: np.ndarray, keys: np.ndarray, labels: np.ndarray, scored_split: str, all_scored: bool
 ) -> int | None:
-    """Of one task's rows. A class never gives up its only training row."""
-    for row in rows[np.argsort(draws(keys[rows], purpose))][:: -1 if scored else 1]:
-        peers = rows if scored else rows[labels[rows] == labels[row]]
-        if (keys[peers] != keys[row]).any():
-            return row
+    """Return the example of one task whose key came closest to putting it in the other split.
+
+    A class never gives up its only training example, and a task never gives up its only scored one. Copies count as
+    one example. The result is None if no example can move.
+
+    Args:
+        members: The task's examples, as indices into `keys` and `labels`.
+        keys: The content hash of each example.
+        labels: The class of each example.
+        scored_split: "test" or "validation".
+        all_scored: True if all the members are scored, and False if they all train.
+    """
+    # Examples with low numbers are scored, so the lowest comes closest to being scored, and the highest to training.
+    candidates = members[np.argsort(keys_to_uniform(keys[members], scored_split))]
+    if all_scored:
+        candidates = candidates[::-1]
+    for example in candidates:
+        peers = members if all_scored else members[labels[members] == labels[example]]
+        if (keys[peers] != keys[example]).any():
+            return example
     return None
 
 
-def moved_note(dataset: Dataset, moved: np.ndarray, side: str) -> str:
+def moved_note(dataset: Dataset, moved: np.ndarray, scored_split: str) -> str:
+    """Return a notice that the examples `moved` were put into the other split because the data are so few."""
     name = dataset.names[moved[0]] if dataset.names is not None else moved[0]
+    class_name = dataset.classes[dataset.labels[moved[0]]]
     return (
-        f"Too few different rows for each task to have training and {side} rows, so {len(moved)} changed sides, such "
-        f"as {name} of class {dataset.classes[dataset.labels[moved[0]]]!r}. With other data they may change back. "
-        "Add rows, or give the data a split of their own."
+        f"There are too few different examples to give every task both training and {scored_split} examples, so "
+        f"{count_of(len(moved), 'example')} moved to the other split, such as {name} of class {class_name!r}. They "
+        "may move back when the data change. Add examples, or split the data yourself."
     )
 
 
 def side_notes(
-    dataset: Dataset, sides: Sequence[tuple[np.ndarray, np.ndarray]], side: str, known: int = 0
+    dataset: Dataset, task_splits: Sequence[tuple[np.ndarray, np.ndarray]], scored_split: str, known: int = 0
 ) -> list[str]:
-    """What would make the scores mislead, given each task's training rows and scored rows. The model has learned
-    the first `known` classes before."""
-    notes, count = [], len(dataset.classes)
-    trained, tested, untrained = (np.zeros(count, bool) for _ in range(3))
-    trained[:known] = True
-    for train, test in sides:
-        trained[dataset.labels[train]] = tested[dataset.labels[test]] = True
-        untrained |= tested & ~trained
-    if untrained.any():
-        learned = [name for name, seen in zip(dataset.classes, trained, strict=True) if seen]
-        first = dataset.classes[untrained.argmax()]
-        alike = [name for name in get_close_matches(first, learned, 2, 0.8) if name != first]
-        hint = f"If {first!r} is {alike[0]!r}, spell them alike." if alike else "Add training rows."
-        notes.append(f"These classes are scored without any training row so far: {_named(dataset, untrained)}. {hint}")
-    if (untested := trained & ~tested).any():
-        notes.append(f"These classes have no {side} row, so no score covers them: {_named(dataset, untested)}.")
+    """Return notices about classes that are scored before they are trained on, or are never scored.
+
+    Args:
+        dataset: The data set.
+        task_splits: For each task in order, the indices of its training examples and of its scored examples.
+        scored_split: "test" or "validation".
+        known: How many classes, from the first on, the model has learned before these tasks.
+    """
+    class_count = len(dataset.classes)
+    is_trained = np.zeros(class_count, bool)
+    is_scored = np.zeros(class_count, bool)
+    is_scored_too_early = np.zeros(class_count, bool)
+    is_trained[:known] = True
+    for train, scored in task_splits:
+        is_trained[dataset.labels[train]] = True
+        is_scored[dataset.labels[scored]] = True
+        is_scored_too_early |= is_scored & ~is_trained
+
+    notes = []
+    if is_scored_too_early.any():
+        first_name = dataset.classes[is_scored_too_early.argmax()]
+        trained_names = [dataset.classes[index] for index in np.flatnonzero(is_trained)]
+        close_names = get_close_matches(first_name, trained_names, n=2, cutoff=0.8)
+        similar_names = [name for name in close_names if name != first_name]
+        if similar_names:
+            remedy = f"If {first_name!r} is {similar_names[0]!r}, spell them the same."
+        else:
+            remedy = "Add training examples of them."
+        notes.append(
+            "These classes are scored before the model has trained on any example of them: "
+            f"{_list_classes(dataset, is_scored_too_early)}. {remedy}"
+        )
+    is_never_scored = is_trained & ~is_scored
+    if is_never_scored.any():
+        notes.append(
+            f"These classes have no {scored_split} examples, so no score covers them: "
+            f"{_list_classes(dataset, is_never_scored)}."
+        )
     return notes
 
 
-def _named(dataset: Dataset, chosen: np.ndarray) -> str:
-    return listed([repr(dataset.classes[index]) for index in np.flatnonzero(chosen)], _NAMED)
+def _list_classes(dataset: Dataset, class_mask: np.ndarray) -> str:
+    """Return the names of the classes that a mask selects, as text for a notice."""
+    return listed([repr(dataset.classes[index]) for index in np.flatnonzero(class_mask)], _MAX_CLASSES_IN_NOTE)

@@ -1,206 +1,267 @@
-"""Images in a folder per class, with a level for the split, a level for the task, both or neither above it."""
+"""Taking images' classes, tasks and splits from the folders that they are in.
+
+There is a folder for each class. Above it there may be a level for the split, a level for the task, or both, in
+either order: `cat/1.jpg`, `train/cat/1.jpg`, `week1/train/cat/1.jpg` or `train/week1/cat/1.jpg`.
+"""
 
 import re
 from collections import Counter
-from collections.abc import Collection
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import NamedTuple
 
-from mindgap.data.labels import NO_LABEL, SPLITS, as_seen, classes_file, means_no_label, split_in, stated_classes
-from mindgap.data.listing.tree import AUXILIARY, Folder, Item
+from mindgap.data.labels import SPLITS, as_seen, classes_file, parse_name, stated_classes
+from mindgap.data.listing.errors import EmptyClass
+from mindgap.data.listing.folder_names import CONTAINER_FOLDER, FolderNames, FolderPlacement, name_matches
+from mindgap.data.listing.tree import AUXILIARY_FOLDER, Folder, ImageEntry
 from mindgap.support.console import listed
 from mindgap.support.errors import UserError
 
-LAYOUTS = "CLASS/image or TASK/CLASS/image, each with or without train/ and test/ (or val/) above the classes"
-CONTAINER = r"(jpeg|all_?)?images?|imgs?|jpe?g|png"  # says only that images are inside
-_SERIAL = r"(part|shard|chunk|batch|fold|folder|dir|split|set|images|week|day|month|session|task|video|clip)[\W_]*\d+"
-_SUBJECT = r"(patient|subject|participant|case|scan|study|series|slide|seq(uence)?)[\W_]*\d+"
-_TASK = r".*\d.*|(\w+_)?(old|new|base|novel|before|after|first|second|third|tasks?)(_\w+)?"
-_FILLERS = {"set", "data", "dataset", "images", "image", "imgs", "split"}
-_TO_PREDICT = {"pred", "predict", "prediction", "predictions", "submission", *NO_LABEL}
-Parts = tuple[str, ...]
+ACCEPTED_LAYOUTS = "CLASS/image or TASK/CLASS/image, with or without train/ and test/ (or val/) above the classes"
+# A numbered portion of the data, such as part0/ or week_3/.
+_SHARD_FOLDER = (
+    r"(part|shard|chunk|batch|fold|folder|dir|split|set|images|week|day|month|session|task|video|clip)[\W_]*\d+"
+)
+# The images of one person or recording, such as patient7/.
+_SUBJECT_FOLDER = r"(patient|subject|participant|case|scan|study|series|slide|seq(uence)?)[\W_]*\d+"
+# A name that sounds like a task: any with a digit, or one such as old/ or base_classes/.
+_TASK_FOLDER = r".*\d.*|(\w+_)?(old|new|base|novel|before|after|first|second|third|tasks?)(_\w+)?"
 
 
 @dataclass
 class Layout:
-    """What the folders' names say."""
+    """What the folders' names say about the images.
 
-    items: list[Item] = field(default_factory=list)
-    unlabelled: list[Item] = field(default_factory=list)  # in a split's folder, or at the top, but in no class's
+    Attributes:
+        entries: The images in class folders.
+        unlabelled: The images in no class folder, such as test/1.jpg. Their label is "", but a list may give one.
+        notes: Notices for the user, to show if this layout is used.
+        doubt: Why the supposed classes may not be classes, or "". It becomes an error unless a list gives the labels.
+        classes_look_like_shards: Whether the supposed classes are all named like part0 and part1.
+    """
+
+    entries: list[ImageEntry] = field(default_factory=list)
+    unlabelled: list[ImageEntry] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
-    doubt: str = ""  # why the classes may be none
-    says_little: bool = False  # whether a list's labels are the likelier ones
+    doubt: str = ""
+    classes_look_like_shards: bool = False
+
+
+class _LevelRoles(NamedTuple):
+    """Which of a path's levels name the task and the class. For ["archive", "week1", "cat"], they are 1 and 2."""
+
+    task_level: int | None
+    class_level: int
+    is_confirmed: bool  # whether classes.txt names every folder on the class level
+
+
+_PlacedFolders = list[tuple[Folder, FolderPlacement]]
 
 
 def read_layout(root: Path, folders: list[Folder]) -> Layout:
-    stated = stated_classes(root)
-    layout, names = Layout(), FolderNames(folders, stated)
-    places: dict[Parts, tuple[str, list[str]]] = {}
-    filled = []
-    for folder in (folder for folder in folders if folder.images):
-        if (place := names.place(folder.parts)) is None:
-            layout.notes[:1] = layout.notes[:1] or [
-                f"Skipping {folder.path} and its like: they hold no labelled examples."
-            ]
-        elif not place[1] or (place[0] in ("test", "val") and place[1] == ["unknown"] and names.is_alone(folder.parts)):
-            layout.unlabelled += [Item(file, "", place[0]) for file in folder.files(folder.images)]
-        else:
-            places[folder.parts] = place
-            filled.append(folder)
-    if not filled:
+    """Label the images by the names of their folders, given all the `folders` in and below `root`.
+
+    Raises:
+        EmptyClass: If a class folder has no images.
+        UserError: If the folders form none of the accepted layouts.
+    """
+    confirmed_classes = stated_classes(root)
+    names = FolderNames(folders, confirmed_classes)
+    layout = Layout()
+    class_folders = _find_class_folders(folders, names, layout)
+    if not class_folders:
         raise UserError(f"{root} has no class folders with images.")
-    ((usual, _),) = Counter((bool(split), len(levels)) for split, levels in places.values()).most_common(1)
-    for folder in filled:
-        split, levels = places[folder.parts]
-        if (bool(split), len(levels)) != usual:
-            raise UserError(f"{folder.files(folder.images)[0]} is not at the level of a class folder.")
-    task, label = _levels(root, [levels for _, levels in places.values()], usual[0], stated, layout)
-    for folder in filled:
-        split, levels = places[folder.parts]
-        name, part = levels[label], "" if task is None else levels[task]
-        layout.items += [Item(file, name, split, part) for file in folder.files(folder.images)]
-    trained = {levels[label] for split, levels in places.values() if split in ("", "train")}
-    depths = {len(parts) for parts in places}
-    for folder in (folder for folder in folders if len(folder.parts) in depths):
-        if _is_empty(folder) and trained and (place := names.place(folder.parts)):
-            beside_classes = (bool(place[0]), len(place[1])) == usual and names.has_images(folder.parts[:-1])
-            if beside_classes and place[1][label] not in trained and not _is(AUXILIARY, place[1][label]):
-                raise EmptyClass(f"{folder.path} is an empty class: it has no images. Fill it or remove it.")
+    _check_equal_depth(class_folders)
+
+    paths = [placement.levels for _, placement in class_folders]
+    roles = _choose_level_roles(root, paths, confirmed_classes)
+    classes = sorted({path[roles.class_level] for path in paths})
+    has_split = bool(class_folders[0][1].split)
+    _check_class_names(root, classes, has_split)
+    if not roles.is_confirmed:
+        _record_doubts_about_class_level(layout, root, paths, roles)
+    if not has_split:
+        layout.doubt = _doubt_about_split_among_classes(root, classes, confirmed_classes) or layout.doubt
+    _check_no_empty_class(folders, class_folders, names, roles.class_level)
+
+    for folder, (split, levels) in class_folders:
+        label = levels[roles.class_level]
+        task = "" if roles.task_level is None else levels[roles.task_level]
+        layout.entries += [ImageEntry(file, label, split, task) for file in folder.image_paths()]
     return layout
 
 
-class EmptyClass(UserError):
-    """The layout is understood, but a class's folder has no images."""
+def _find_class_folders(folders: list[Folder], names: FolderNames, layout: Layout) -> _PlacedFolders:
+    """Return the folders whose images have a class, each with what its path says.
+
+    Images without a class are added to `layout.unlabelled`. The first folder that is skipped gets a note in `layout`.
+    """
+    class_folders = []
+    skipped_folders = []
+    for folder in folders:
+        if not folder.images:
+            continue
+        placement = names.interpret_path(folder.parts)
+        if placement is None:
+            skipped_folders.append(folder.path)
+            continue
+        # Keras needs a class folder even for unlabelled images, so people put them in test/unknown/.
+        is_placeholder_class = (
+            placement.split in ("test", "val")
+            and placement.levels == ["unknown"]
+            and names.is_only_child_with_unique_name(folder.parts)
+        )
+        if not placement.levels or is_placeholder_class:
+            layout.unlabelled += [ImageEntry(file, "", placement.split) for file in folder.image_paths()]
+        else:
+            class_folders.append((folder, placement))
+    if skipped_folders:
+        layout.notes.append(
+            f"Skipping {skipped_folders[0]} and any folders like it, because their names say that they hold no "
+            "labelled examples."
+        )
+    return class_folders
+
+
+def _depth_signature(placement: FolderPlacement) -> tuple[bool, int]:
+    """Return what all class folders must have in common: whether they are in a split, and their number of levels."""
+    return bool(placement.split), len(placement.levels)
+
+
+def _check_equal_depth(class_folders: _PlacedFolders) -> None:
+    """Raise if some images are nested differently from most, as cat/more/1.jpg is beside cat/2.jpg and dog/3.jpg."""
+    signatures = Counter(_depth_signature(placement) for _, placement in class_folders)
+    usual_signature, _ = signatures.most_common(1)[0]
+    for folder, placement in class_folders:
+        if _depth_signature(placement) != usual_signature:
+            raise UserError(
+                f"{folder.image_paths()[0]} is not at the level of the other images, so its class is unclear. Move it "
+                "into a class folder."
+            )
+
+
+def _choose_level_roles(root: Path, paths: list[list[str]], confirmed_classes: set[str]) -> _LevelRoles:
+    """Decide which level of folders names the classes, and which the tasks, if any does.
+
+    Normally the deepest level whose names vary has the classes, and a varying level above it has the tasks.
+
+    Args:
+        root: The data's folder, for errors.
+        paths: The levels of each class folder, such as ["archive", "week1", "cat"]. All are equally long.
+        confirmed_classes: The names in `classes.txt`.
+    """
+    last_level = len(paths[0]) - 1
+    names_by_level = [{path[level] for path in paths} for level in range(last_level + 1)]
+    # A level with one name, such as the folder that an archive unpacks to, says nothing.
+    varying_levels = [level for level, names in enumerate(names_by_level) if len(names) > 1]
+    confirmed_levels = [
+        level for level, names in enumerate(names_by_level) if set(map(as_seen, names)) <= confirmed_classes
+    ]
+
+    if confirmed_levels:  # With "sick" and "healthy" in classes.txt, sick/p01/ has the class "sick".
+        class_level = confirmed_levels[-1]
+    elif not varying_levels:  # There is only one class.
+        class_level = last_level
+    elif all(name_matches(_SHARD_FOLDER, name) for name in names_by_level[varying_levels[-1]]):
+        class_level = last_level  # week1/cat/ and week2/cat/ have the one class "cat".
+    else:
+        class_level = varying_levels[-1]
+
+    task_levels = [level for level in varying_levels if level < class_level]
+    if len(task_levels) > 1:
+        raise UserError(
+            f"{root.joinpath(*paths[0])} is nested too deeply: its path has more levels than a task and a class."
+        )
+    return _LevelRoles(task_levels[0] if task_levels else None, class_level, bool(confirmed_levels))
+
+
+def _check_class_names(root: Path, classes: list[str], has_split: bool) -> None:
+    """Raise if the supposed classes include images/, or two splits such as train/ and test/ with no split above."""
+    named_splits = {SPLITS[name.lower()] for name in classes if name.lower() in SPLITS}
+    has_container = any(name_matches(CONTAINER_FOLDER, name) for name in classes)
+    if has_container or (len(named_splits) > 1 and not has_split):
+        raise UserError(
+            f"The folders in {root} ({listed(classes)}) are not all classes: some have a name like images, train or "
+            "test."
+        )
+
+
+def _record_doubts_about_class_level(layout: Layout, root: Path, paths: list[list[str]], roles: _LevelRoles) -> None:
+    """Set `layout.doubt` if the chosen level may not have the classes. A slight doubt only adds a note.
+
+    `paths` has the levels of each class folder, such as ["week1", "cat"].
+    """
+    task_level, class_level, _ = roles
+    classes = sorted({path[class_level] for path in paths})
+    remedy = f"To say which folders are the classes, put the name of each class on a line of {classes_file(root)}."
+
+    # part0/ and part1/, or patient1/ and patient2/.
+    layout.classes_look_like_shards = all(name_matches(_SHARD_FOLDER, name) for name in classes)
+    if layout.classes_look_like_shards or all(name_matches(_SUBJECT_FOLDER, name) for name in classes):
+        layout.doubt = f"The folders {listed(classes)} look like parts of the data, not like classes. {remedy}"
+        return
+
+    # cat/raw/ and dog/raw/ may be two classes, or two tasks with the one class "raw".
+    if class_level != len(paths[0]) - 1:
+        layout.doubt = f"The classes may be {listed(classes)}, or only {paths[0][-1]}. {remedy}"
+        return
+
+    # CLASS/SUBJECT/image, as in sick/p01/, looks just like tasks that each bring their own classes.
+    if task_level is None:
+        return
+    tasks = sorted({path[task_level] for path in paths})
+    each_class_is_in_one_task = len({(path[task_level], path[class_level]) for path in paths}) == len(classes)
+    if each_class_is_in_one_task and not all(name_matches(_TASK_FOLDER, name) for name in tasks):
+        if all(re.search(r"\d", name) for name in classes):
+            layout.doubt = f"The classes may be {listed(tasks)}, or the folders in them ({listed(classes)}). {remedy}"
+        else:  # animals/cat/ and vehicles/bus/
+            layout.notes.append(f"Taking {listed(tasks)} as the tasks, and {listed(classes)} as their classes.")
+
+
+def _doubt_about_split_among_classes(root: Path, classes: list[str], confirmed_classes: set[str]) -> str:
+    """Return a message if a supposed class is named like a split, as test/ is beside cat/ and dog/. Otherwise ""."""
+    split_names = [name for name in classes if name.lower() in SPLITS]
+    if not split_names:
+        return ""
+    name = split_names[-1]
+    # A train is a vehicle, and valid/ is a class beside invalid/.
+    is_ordinary_word = name.lower() == "train" or sum("valid" in other.lower() for other in classes) > 1
+    if is_ordinary_word or as_seen(name) in confirmed_classes:
+        return ""
+    return (
+        f"The folder {name} lies beside the classes, but is named like a split. If its images have no labels, move it "
+        f"elsewhere. If it is a class, put its name on a line of {classes_file(root)}."
+    )
+
+
+def _check_no_empty_class(
+    folders: list[Folder], class_folders: _PlacedFolders, names: FolderNames, class_level: int
+) -> None:
+    """Raise `EmptyClass` for a folder without images beside the class folders, such as owl/ beside cat/ and dog/.
+
+    An empty test/owl/ is fine if train/owl/ has images.
+    """
+    trained_classes = {
+        placement.levels[class_level] for _, placement in class_folders if placement.split in ("", "train")
+    }
+    if not trained_classes:
+        return
+    class_depths = {len(folder.parts) for folder, _ in class_folders}
+    class_signature = _depth_signature(class_folders[0][1])
+    for folder in folders:
+        if len(folder.parts) not in class_depths or not _is_empty(folder):
+            continue
+        placement = names.interpret_path(folder.parts)
+        if placement is None or _depth_signature(placement) != class_signature:
+            continue
+        name = placement.levels[class_level]
+        has_siblings_with_images = names.has_images(folder.parts[:-1])
+        if has_siblings_with_images and name not in trained_classes and not name_matches(AUXILIARY_FOLDER, name):
+            raise EmptyClass(f"{folder.path} is an empty class: it has no images. Add some, or remove the folder.")
 
 
 def _is_empty(folder: Folder) -> bool:
-    """Unlike one that holds the lists of a split."""
-    return folder.is_leaf and not folder.images and not any(split_in(Path(name).stem)[0] for name in folder.others)
-
-
-def _is(pattern: str, name: str) -> bool:
-    return bool(re.fullmatch(pattern, name.lower()))
-
-
-def _levels(
-    root: Path, paths: list[list[str]], has_split: bool, stated: set[str], layout: Layout
-) -> tuple[int | None, int]:
-    """Which level names the task, if any, and which the class."""
-    names = [sorted({path[level] for path in paths}) for level in range(len(paths[0]))]
-    serial = [all(_is(_SERIAL, name) for name in level) for level in names]
-    # A level that is the same everywhere, such as the archive's own folder, says nothing.
-    levels, last = [level for level, seen in enumerate(names) if len(seen) > 1], len(names) - 1
-    if named := [level for level, seen in enumerate(names) if set(map(as_seen, seen)) <= stated]:
-        levels = [level for level in levels if level < named[-1]] + named[-1:]
-    elif not levels or (levels[-1] != last and serial[levels[-1]]):
-        levels.append(last)
-    if len(levels) > 2:
-        raise UserError(f"{root.joinpath(*paths[0])} lies too deep.")
-    *task, label = levels
-    told = {} if has_split else {SPLITS[name.lower()]: name for name in names[label] if name.lower() in SPLITS}
-    if len(told) > 1 or any(_is(CONTAINER, name) for name in names[label]):
-        raise UserError(f"The folders in {root} ({listed(names[label])}) are not all classes.")
-    if not named:
-        _doubt_classes(root, paths, task[0] if task else None, label, layout)
-    for name in told.values():
-        # A train is a vehicle, and valid has its opposite.
-        is_word = name.lower() == "train" or sum("valid" in other.lower() for other in names[label]) > 1
-        if not is_word and as_seen(name) not in stated:
-            layout.doubt = (
-                f"The folder {name} may be no class. If its images have no labels, move it elsewhere. "
-                f"If it is a class, put its name on a line of {classes_file(root)}."
-            )
-    return (task[0] if task else None), label
-
-
-def _doubt_classes(root: Path, paths: list[list[str]], task: int | None, label: int, layout: Layout) -> None:
-    """Tells `layout` if the level `label` may not be that of the classes."""
-    classes, tasks = sorted({path[label] for path in paths}), sorted({path[task] for path in paths if task is not None})
-    # CLASS/SUBJECT/image looks just like tasks that each bring their own classes.
-    nested = task is not None and len({(path[task], path[label]) for path in paths}) == len(classes)
-    nested = nested and not all(_is(_TASK, name) for name in tasks)
-    settle = f"Put the name of each class on a line of {classes_file(root)}."
-    layout.says_little = all(_is(_SERIAL, name) for name in classes)
-    if layout.says_little or all(_is(_SUBJECT, name) for name in classes):
-        layout.doubt = f"The folders {listed(classes)} look like parts of the data, not like classes. {settle}"
-    elif label != len(paths[0]) - 1:
-        layout.doubt = f"The classes may be {listed(classes)}, or only {paths[0][-1]}. {settle}"
-    elif nested and all(re.search(r"\d", name) for name in classes):
-        layout.doubt = f"The classes may be {listed(tasks)}, or the folders in them ({listed(classes)}). {settle}"
-    elif nested:
-        layout.notes.append(f"{listed(tasks)} are the tasks, and {listed(classes)} their classes.")
-
-
-class FolderNames:
-    """What each folder's name means, which depends on its neighbours: beside bus/ and car/, train/ is a class."""
-
-    def __init__(self, folders: list[Folder], stated: Collection[str] = ()) -> None:
-        self._stated = stated  # the names that the user calls classes
-        self._children: dict[Parts, set[str]] = {}  # those with images at or below them
-        for parts in (folder.parts for folder in folders if folder.images):
-            self._children.setdefault(parts, set())
-            for depth, name in enumerate(parts):
-                self._children.setdefault(parts[:depth], set()).add(name)
-        self._meanings: dict[Parts, dict[str, tuple[str, str] | None]] = {}
-
-    def has_images(self, parts: Parts) -> bool:
-        return parts in self._children
-
-    def is_alone(self, parts: Parts) -> bool:
-        """Whether it is the only folder in its parent, and no other folder has its name."""
-        return len(self._children[parts[:-1]]) == 1 == sum(parts[-1] in names for names in self._children.values())
-
-    def place(self, parts: Parts) -> tuple[str, list[str]] | None:
-        """A folder's split and its other levels, or None if it holds no examples."""
-        split, levels = "", []
-        for depth, name in enumerate(parts):
-            if (parent := parts[:depth]) not in self._meanings:
-                self._meanings[parent] = self._read(parent)
-            if (meaning := self._meanings[parent].get(name, ("", name))) is None:
-                return None
-            if meaning[0] and split and name != parts[depth - 1]:
-                meaning = "", name
-            split = split or meaning[0]
-            levels += [meaning[1]] if meaning[1] else []
-        return split, levels
-
-    def _read(self, parent: Parts) -> dict[str, tuple[str, str] | None]:
-        """For the folders in `parent` that are no plain level: their split and what is left of their name."""
-        names = self._children.get(parent, set())
-        nested = {name for name in names if self._children[(*parent, name)]}
-        beside_data = any(
-            _is(CONTAINER, n) or (split_in(n)[0] and (n in nested or n.lower() not in SPLITS)) for n in names
-        )
-        beside_data |= len({SPLITS.get(name.lower()) for name in names} - {None}) > 1
-        skipped = set(filter(means_no_label, names))
-        if any(re.search(r"label(?!l?ed)", name.lower()) for name in names - skipped - nested) and not beside_data:
-            skipped = {name for name in skipped if name.lower() in NO_LABEL}  # torn_label/ makes no_label/ a doubt
-        if beside_data:
-            skipped |= {name for name in names if _is(AUXILIARY, name) or _TO_PREDICT & set(split_in(name)[1])}
-        skipped = {name for name in skipped if as_seen(name) not in self._stated}
-        meanings: dict[str, tuple[str, str] | None] = dict.fromkeys(skipped)
-        names = names - skipped
-        if splits := _splits(names):
-            return meanings | splits
-        for name in names:
-            repeats = len(names) == 1 and parent[-1:] == (name,) and split_in(name)[0]
-            is_top = not parent and len(names) == 1
-            if name.lower() in SPLITS and (name in nested or nested & names or is_top):
-                meanings[name] = SPLITS[name.lower()], ""
-            elif repeats or (len(names) == 1 and _is(CONTAINER, name)):  # seg_train/seg_train, n01443537/images
-                meanings[name] = "", ""
-        return meanings
-
-
-def _splits(names: set[str]) -> dict[str, tuple[str, str] | None]:
-    """Splits such as train and test, seg_train and seg_test, or week1_train and week1_test, if all `names` are such."""
-    read = {name: split_in(name) for name in names}
-    rests = {name: "_".join(word for word in words if word not in _FILLERS) for name, (_, words) in read.items()}
-    kinds = [split for split, _ in read.values()]
-    if not all(kinds) or len(set(kinds)) < 2:
-        return {}
-    if len(set(kinds)) == len(kinds) and len({re.sub(r"[\d_]+", "", rest) for rest in rests.values()}) == 1:
-        return {name: (read[name][0], "") for name in names}
-    if min(Counter(rests.values()).values()) > 1:
-        return {name: (read[name][0], re.sub(r"(?<=\D)_(?=\d)", "", rests[name])) for name in names}
-    return {}
+    """Return whether a folder has no subfolders, no images, and no file that is named for a split, as train.txt is."""
+    if not folder.is_leaf or folder.images:
+        return False
+    return not any(parse_name(Path(name).stem).split for name in folder.other_files)

@@ -1,253 +1,247 @@
-"""The user's split, and tasks, where they lie beside the labels. They are used if they have one reading, or refused."""
+"""Giving labelled images the split and the tasks that the user keeps in separate files, such as test.txt.
+
+A split that can be understood in only one way is used. Any other is refused, because ignoring it would silently train
+on the user's test images.
+"""
 
 import os
-import re
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from functools import cache
-from itertools import takewhile
 from pathlib import Path
+from typing import NamedTuple
 
-from mindgap.data.labels import SPLITS, as_seen, split_in
-from mindgap.data.listing.folders import FolderNames
-from mindgap.data.listing.lists import TABLES, BrokenSplit, Listing, NoList, read_list
-from mindgap.data.listing.tree import Finder, Folder, Item
-from mindgap.support.console import notice
+from mindgap.data.labels import parse_name
+from mindgap.data.listing.errors import BrokenSplit, NotAnImageList
+from mindgap.data.listing.finder import ImageFinder
+from mindgap.data.listing.lists import ImageList
+from mindgap.data.listing.split_files import is_surely_split_file, read_split_files, split_in_file_name
+from mindgap.data.listing.tree import ImageEntry
+from mindgap.support.console import count_of, listed, notice
 from mindgap.support.errors import UserError
-from mindgap.support.spreadsheet import read_sheet, read_text
-
-OTHER_FORMATS = (".json", ".mat", ".parquet", ".xlsx", ".xls", ".npy", ".pkl", ".yaml")
-OF_SPLITS = r"(?<![a-z])(train|test|val|dev|eval|hold_?out|held_?out|setid|folds?(?![a-z]))|split|partition"
-# Words that say nothing of what a file holds, besides its side.
-_PLAIN = r"lists?|sets?|ids?|idx|index|indices|images?|imgs?|files?|(file)?names|paths|data|labels?|annos|annotations?"
-_SIDES = r"(train(ing|val)?|test(ing)?|val(id|idation)?|dev|eval|(hold|held)(out)?|out|setid|folds?)(list|ids)?|\d+"
-_FLAGGED = "train_test_split.txt"  # of CUB and NABirds: an id of images.txt, and 1 for training
-_REMEDY = "Give the split in a list with the columns path, label and split, or set data.split=stable for a new one."
 
 
-def split_folder(items: list[Item], files: list[Path], finder: Finder) -> list[Item]:
-    """A folder's rows, with what the `files` in it tell."""
-    if named := [item.task for item in items if not item.split and split_in(item.task)[0]]:
-        raise _refusal(f"{named[0]} may be a task or a split. Name a split train and test, and a task otherwise.")
-    has_split = _has_split(items)
-    listings, problems = _read_all(files, finder)
-    items = _with_tasks(items, listings)
-    if has_split:
-        place = _identity()
-        sides = _sides([listing for listing in listings if listing.items[0].split], place)
-        for item in items if sides else ():
-            side, file = sides.get(place(item.path), (item.split, None))
-            if {side, item.split} == {"train", "test"}:
-                raise _refusal(f"{file} has {item.path} in {side}, and its folder or list has it in {item.split}.")
-        return items
-    for file, problem in problems.items():
-        if isinstance(problem, BrokenSplit) or (_is_of_split(file) and not isinstance(problem, NoList)):
-            raise _refusal(str(problem))
-    items = _with_sides(items, listings, in_folder=True)
-    if not _has_split(items) and (unread := [file for file in problems if _is_of_split(file)]):
-        raise _refusal(f"{unread[0]} may hold a split, but it is no list of these images that mindgap reads.")
-    return items
+class _ListedSplit(NamedTuple):
+    """The split that a list puts an image in, and that list's file."""
+
+    split: str
+    file: Path
 
 
-def split_list(own: Listing, columns: Mapping[str, str], finder: Finder) -> list[Item]:
-    """A list's rows, with the split of the lists beside it, or else of its images' folders."""
-    if _has_split(own.items) or _side(own.path) in ("test", "val"):
-        return own.items
-    beside = [file for file in sorted(own.path.parent.glob("[!.]*")) if file.is_file() and file != own.path]
-    beside = [file for file in beside if file.suffix.lower() in TABLES and re.search(OF_SPLITS, file.stem.lower())]
-    if _side(own.path) and (scored := _scored_beside(own, beside, columns, finder)):
-        return [item._replace(split="train") for item in own.items] + scored
-    if _has_split(items := _by_folders(own)):
-        return items
-    listings, problems = _read_all(beside, finder)
-    for problem in (problem for problem in problems.values() if isinstance(problem, BrokenSplit)):
-        raise _refusal(str(problem))
-    return _with_sides(own.items, listings, in_folder=False)
+def add_splits_to_folder(entries: list[ImageEntry], files: list[Path], finder: ImageFinder) -> list[ImageEntry]:
+    """Return a folder's images with the splits and tasks that `files`, such as train.txt and test.txt, give them."""
+    for entry in entries:
+        if not entry.split and parse_name(entry.task).split:  # train_old/cat/ and test_new/cat/
+            raise unclear_split_error(
+                f"{entry.task} may be a task or a split. Name splits just train and test, and keep those words out of "
+                "the names of tasks."
+            )
+    already_split = has_several_splits(entries)
+    image_lists, errors = read_split_files(files, finder)
+    entries = _apply_listed_tasks(entries, image_lists)
+    if already_split:
+        _check_lists_agree_with_split(entries, image_lists)
+        return entries
+
+    for file, error in errors.items():
+        is_faulty_split_file = is_surely_split_file(file) and not isinstance(error, NotAnImageList)
+        if is_faulty_split_file or isinstance(error, BrokenSplit):
+            raise unclear_split_error(str(error))
+    entries = apply_listed_splits(entries, image_lists, refuse_training_list_alone=True)
+    if not has_several_splits(entries):
+        for file in errors:
+            if is_surely_split_file(file):  # test_list.mat
+                raise unclear_split_error(
+                    f"{file} may hold a split, but mindgap cannot read it as a list of these images."
+                )
+    return entries
 
 
-def _refusal(cause: str) -> UserError:
-    return UserError(f"{cause} {_REMEDY}")
-
-
-def _has_split(items: list[Item]) -> bool:
-    return len({item.split for item in items}) > 1
-
-
-def _side(file: Path) -> str:
-    """As its name tells."""
-    return "trainval" if re.search(r"train[\W_]?val(?!.*split)", file.stem.lower()) else split_in(file.stem)[0]
-
-
-def _subject(file: Path) -> list[str]:
-    """What else its name tells: real, for real_train_list.txt."""
-    return [word for word in split_in(file.stem)[1] if not re.fullmatch(f"{_PLAIN}|train|val|trainval", word)]
-
-
-def _is_of_split(file: Path) -> bool:
-    """Whether its name leaves no doubt, unlike that of train_log.csv."""
-    name = file.stem.lower()
-    is_plain = all(re.fullmatch(_SIDES, word) for word in _subject(file))
-    return bool(re.search("split|partition", name) or (is_plain and re.search(OF_SPLITS, name)))
-
-
-def _identity() -> Callable[[str], str]:
-    """Gives one name to all the paths that reach a file through its folder."""
-    real = cache(os.path.realpath)
-    return lambda path: os.path.join(real(os.path.dirname(path)), os.path.basename(path))
-
-
-def _read_all(files: list[Path], finder: Finder) -> tuple[list[Listing], dict[Path, UserError]]:
-    listings, problems = [], dict[Path, UserError]()
-    for file in files:
-        try:
-            if file.name.lower() == _FLAGGED and file.with_name("images.txt").is_file():
-                listings.append(_read_flags(file, finder))
-            elif file.suffix.lower() in TABLES:
-                listings.append(read_list(file, {}, finder, file.parent, labelled=False))
-            else:
-                problems[file] = NoList()
-        except UserError as error:
-            problems[file] = error
-    return listings, problems
-
-
-def _read_flags(file: Path, finder: Finder) -> Listing:
-    index = file.with_name("images.txt")
-    paths = dict(pair for line in read_text(index).split("\n") if len(pair := line.strip().split(maxsplit=1)) == 2)
-    sheet = read_sheet(file, lambda _: False, paths.__contains__)
-    if sheet is None or len(sheet.headings) != 2:
-        raise BrokenSplit(f"{file} needs an id of {index} and a 1 or 0 on each line.")
-    names, sides = {"1": "train", "0": "test"} | SPLITS, dict[str, str]()
-    for line, key, flag in sheet.cells.itertuples():
-        if key not in paths or (side := names.get(flag.lower())) is None or sides.setdefault(key, side) != side:
-            raise BrokenSplit(str(sheet.error(line, f"this is not a new id of {index} with a 1 or 0")))
-    found = finder.locate(str(file.parent), [paths[key] for key in sides], "", index)[0]
-    items = [Item(path, "", side) for path, side in zip(found, sides.values(), strict=True) if path]
-    if not items:
-        raise NoList
-    return Listing(file, items, [], sheet.headings, [])
-
-
-def _sides(listings: list[Listing], place: Callable[[str], str]) -> dict[str, tuple[str, Path]]:
-    """Each listed image's side, and the file that says so."""
-    sides: dict[str, tuple[str, Path]] = {}
-    for listing in sorted(listings, key=lambda listing: _side(listing.path) == "trainval"):
-        named = _side(listing.path)
-        for item in listing.items:
-            side = item.split or named
-            other, file = sides.setdefault(place(item.path), (side.replace("trainval", "train"), listing.path))
-            if other not in (("train", "val") if side == "trainval" else (side,)):
-                raise _refusal(f"{file} has {item.path} in {other}, and {listing.path} has it in {side}.")
-    return sides
-
-
-def _with_sides(items: list[Item], listings: list[Listing], in_folder: bool) -> list[Item]:
-    """Where only the scored rows are listed, all others train. Where both sides are, the others are left out."""
-    if not listings:
-        return items
-    place = _identity()
-    places = [place(item.path) for item in items]
-    known = set(places)
-    listings = [listing for listing in listings if any(place(item.path) in known for item in listing.items)]
-    telling = [listing for listing in listings if listing.items[0].split or _side(listing.path)]
-    sides = _sides(telling, place)
-    found = {sides[key][0] if key in sides else "" for key in places}
-    if not {"train"} < found - {""}:
-        for file in (listing.path for listing in listings if listing not in telling and _is_of_split(listing.path)):
-            raise _refusal(f"{file} may hold a split, but it is unclear which side its images are on.")
-    if len(found) == 1 or (found == {"train", ""} and not in_folder):
-        return items
-    files = [listing.path for listing in telling]
-    if found == {"train", ""}:
-        raise _refusal(f"{files[0]} lists some of the images for training, and no file lists any for testing.")
-    if "train" not in found:
-        for file in (listing.path for listing in telling if not (listing.items[0].split or _is_of_split(listing.path))):
-            raise _refusal(f"{file} may list the test images. If it does, name it test{file.suffix}.")
-    rest = "" if "train" in found else "train"
-    rows = [
-        item._replace(split=sides[key][0] if key in sides else rest) for item, key in zip(items, places, strict=True)
-    ]
-    kept, unlisted = [row for row in rows if row.split], [row for row in rows if not row.split]
-    groups = {(row.task, row.label) for row in kept}
-    for row in (row for row in unlisted if (row.task, row.label) not in groups):
-        raise _refusal(f"The split in {files[0]} has neither {row.path} nor any other image of its class and task.")
-    notice(
-        f"The split comes from {', '.join(map(str, files[:3]))}{f' and {len(files) - 3} more' if files[3:] else ''}."
+def unclear_split_error(cause: str) -> UserError:
+    """Return an error that follows `cause` with the two remedies for any problem with a split."""
+    return UserError(
+        f"{cause} You can also give the split in one list with the columns path, label and split, or set "
+        "data.split=stable to have mindgap make a new split."
     )
-    if unlisted:
-        notice(f"Skipping {len(unlisted)} images that are on neither side of it, such as {unlisted[0].path}.")
-    return kept
 
 
-def _with_tasks(items: list[Item], listings: list[Listing]) -> list[Item]:
-    listings = [listing for listing in listings if listing.items[0].task]
-    if items[0].task or not listings:
-        return items
-    place, tasks = _identity(), dict[str, dict[str, None]]()
-    for item in (item for listing in listings for item in listing.items):
-        tasks.setdefault(place(item.path), {})[item.task] = None
-    by_place = {place(item.path): item for item in items}
-    for item in (item for key, item in by_place.items() if key not in tasks):
-        raise UserError(f"{listings[0].path} gives {item.path} no task. List it there, or pass the list as data.path.")
-    notice(f"The tasks come from {listings[0].path}.")
-    # In the list's order, which is that of the tasks.
-    return [by_place[key]._replace(task=task) for key, own in tasks.items() if key in by_place for task in own]
+def has_several_splits(entries: list[ImageEntry]) -> bool:
+    """Return whether the images are in more than one split."""
+    return len({entry.split for entry in entries}) > 1
 
 
-def _scored_beside(own: Listing, beside: list[Path], columns: Mapping[str, str], finder: Finder) -> list[Item]:
-    """The rows of test.csv and val.csv, for train.csv."""
-    files = [file for file in beside if _side(file) in ("test", "val")]
-    if _side(own.path) == "trainval":
-        files = [file for file in files if _side(file) == "test"]
-    paired = [_subject(file) for file in beside if _side(file).startswith("train")]
-    rows, used = list[Item](), list[Path]()
-    for file in (file for file in files if _subject(file) == _subject(own.path)):
-        if more := _scored_rows(own, file, columns, finder):
-            rows, used = rows + more, [*used, file]
-    if rows:
-        notice(f"The split comes from {own.path} and {' and '.join(map(str, used))}.")
-        return list(dict.fromkeys(rows))
-    unpaired = [file for file in files if _subject(file) not in [*paired, _subject(own.path)]]
-    for listing in _read_all(unpaired, finder)[0]:
-        if not listing.lacks_labels_of(own):
-            raise _refusal(f"{listing.path} may hold the test rows of {own.path}. If so, name the two alike.")
-    return []
+def _make_path_resolver() -> Callable[[str], str]:
+    """Return a function that gives an image the same path, however a list or a symbolic link reaches its folder.
+
+    It resolves each folder only once. A link to the file itself is not followed.
+    """
+    resolve_folder = cache(os.path.realpath)
+
+    def resolve(path: str) -> str:
+        return os.path.join(resolve_folder(os.path.dirname(path)), os.path.basename(path))
+
+    return resolve
 
 
-def _scored_rows(own: Listing, file: Path, columns: Mapping[str, str], finder: Finder) -> list[Item]:
-    """Empty if the file has no labels."""
-    try:
-        bare = read_list(file, {}, finder, file.parent, labelled=False)
-        if bare.lacks_labels_of(own):
-            return []
-        if bare.headings == own.headings and len(own.label_headings) == 1:
-            columns = {**columns, "label": own.label_headings[0]}
-        other = read_list(file, columns, finder, file.parent)
-    except NoList as error:
-        raise _refusal(f"{file} may hold the test rows of {own.path}, but its images are not found.") from error
-    except UserError as error:
-        raise _refusal(str(error)) from error
-    labels = [{as_seen(item.label) for item in listing.items} for listing in (own, other)]
-    if other.inferred and set(other.label_headings) - set(own.label_headings):
-        raise _refusal(f"{file} and {own.path} have their labels in different columns. Head both with label.")
-    if len(labels[1]) == 1 < min(len(labels[0]), len(other.items)):
-        raise _refusal(f"{file} gives all its images the label {other.items[0].label!r}, which may be a placeholder.")
-    if bool(other.items[0].task) != bool(own.items[0].task):
-        raise _refusal(f"Only one of {own.path} and {file} gives its images a task.")
-    return [item._replace(split=item.split or _side(file)) for item in other.items]
+def _collect_listed_splits(image_lists: list[ImageList], resolve: Callable[[str], str]) -> dict[str, _ListedSplit]:
+    """Return the split of each listed image by its resolved path. Raise if two lists disagree about an image.
+
+    The split comes from the list's split column, or else from its name. An image in trainval.txt trains, unless it
+    is also in val.txt.
+    """
+    listed_splits: dict[str, _ListedSplit] = {}
+    trainval_last = sorted(image_lists, key=lambda image_list: split_in_file_name(image_list.path) == "trainval")
+    for image_list in trainval_last:
+        named_split = split_in_file_name(image_list.path)
+        for entry in image_list.entries:
+            split = entry.split or named_split
+            allowed_splits = ("train", "val") if split == "trainval" else (split,)
+            first = listed_splits.setdefault(resolve(entry.path), _ListedSplit(allowed_splits[0], image_list.path))
+            if first.split not in allowed_splits:
+                raise unclear_split_error(
+                    f"{first.file} has {entry.path} in {first.split}, but {image_list.path} has it in {split}. "
+                    "Correct one of them, or move it elsewhere."
+                )
+    return listed_splits
 
 
-def _by_folders(own: Listing) -> list[Item]:
-    """The rows with the split of their folders, as in train/1.jpg and test/2.jpg."""
-    parts = {folder: Path(os.path.abspath(folder)).parts for folder in {os.path.dirname(i.path) for i in own.items}}
-    shared = sum(1 for _ in takewhile(lambda level: len(set(level)) == 1, zip(*parts.values(), strict=False)))
-    folders = [Folder(folder, whole[shared:], ["image"], [], True) for folder, whole in parts.items()]
-    names, labels = FolderNames(folders), {item.label.lower() for item in own.items}
-    sides = {folder.path: (names.place(folder.parts) or ("",))[0] for folder in folders}
-    named = {SPLITS.get(part.lower()) for folder in folders for part in folder.parts if part.lower() not in labels}
-    told = {side for side in (*sides.values(), *named) if side}
-    if not told - {"train"} or ("train" not in told and len({bool(side) for side in sides.values()}) == 1):
-        return own.items
-    if outside := [folder for folder, side in sorted(sides.items()) if not side]:
-        raise _refusal(f"{own.path} has images in the folders of a split, but those in {outside[0]} are on no side.")
-    notice(f"The split of {own.path} comes from its images' folders.")
-    return [item._replace(split=sides[os.path.dirname(item.path)]) for item in own.items]
+def _check_lists_agree_with_split(entries: list[ImageEntry], image_lists: list[ImageList]) -> None:
+    """Raise if a list's split column has a training image in test, or a test image in train."""
+    resolve = _make_path_resolver()
+    listed_splits = _collect_listed_splits([image_list for image_list in image_lists if image_list.has_splits], resolve)
+    if not listed_splits:
+        return
+    for entry in entries:
+        listed_split = listed_splits.get(resolve(entry.path))
+        if listed_split and {listed_split.split, entry.split} == {"train", "test"}:
+            raise unclear_split_error(
+                f"{listed_split.file} has {entry.path} in {listed_split.split}, but its folder or its list of labels "
+                f"has it in {entry.split}. Correct one of them."
+            )
+
+
+def apply_listed_splits(
+    entries: list[ImageEntry], image_lists: list[ImageList], refuse_training_list_alone: bool
+) -> list[ImageEntry]:
+    """Return the images with the splits that lists such as train.txt and test.txt give them.
+
+    If only test images are listed, all the others train. If both kinds are listed, unlisted images are left out.
+    If the lists do not divide these images, the images are returned as they are.
+
+    Args:
+        entries: The labelled images.
+        image_lists: Lists that may give a split. Those that name none of the images are ignored.
+        refuse_training_list_alone: Whether it is an error if some images are listed for training and none for
+            testing. Otherwise such a list is ignored.
+    """
+    if not image_lists:
+        return entries
+    resolve = _make_path_resolver()
+    paths = [resolve(entry.path) for entry in entries]
+    path_set = set(paths)
+    split_lists = []  # those whose name or split column says which split their images are in
+    unexplained_lists = []
+    for image_list in image_lists:
+        if not any(resolve(entry.path) in path_set for entry in image_list.entries):
+            continue
+        if image_list.has_splits or split_in_file_name(image_list.path):
+            split_lists.append(image_list)
+        else:
+            unexplained_lists.append(image_list)
+
+    listed_splits = _collect_listed_splits(split_lists, resolve)
+    splits = [listed_splits[path].split if path in listed_splits else "" for path in paths]  # "" if unlisted
+    distinct_splits = set(splits)
+    lists_training_images = "train" in distinct_splits
+    lists_test_images = bool(distinct_splits - {"train", ""})
+
+    if not (lists_training_images and lists_test_images):
+        _check_no_unexplained_split_file(unexplained_lists)
+    if len(distinct_splits) == 1:
+        return entries
+    if not lists_test_images:
+        if refuse_training_list_alone:
+            raise unclear_split_error(
+                f"{split_lists[0].path} lists some of the images for training, but no file lists any for testing. "
+                "List the test images in test.txt."
+            )
+        return entries
+    if not lists_training_images:
+        _check_surely_test_lists(split_lists)
+        splits = [split or "train" for split in splits]
+
+    entries = [entry._replace(split=split) for entry, split in zip(entries, splits, strict=True)]
+    return _drop_unlisted_images(entries, [image_list.path for image_list in split_lists])
+
+
+def _check_no_unexplained_split_file(unexplained_lists: list[ImageList]) -> None:
+    """Raise if one of these lists, whose images are in no known split, has a name like holdout.txt or folds.csv."""
+    for image_list in unexplained_lists:
+        if is_surely_split_file(image_list.path):
+            raise unclear_split_error(
+                f"{image_list.path} may hold a split, but it is unclear which split its images are in. If they are "
+                f"the test images, name it test{image_list.path.suffix}."
+            )
+
+
+def _check_surely_test_lists(test_lists: list[ImageList]) -> None:
+    """Raise if a list that would decide the test images on its own has a doubtful name, such as test_errors.txt."""
+    for image_list in test_lists:
+        if not image_list.has_splits and not is_surely_split_file(image_list.path):
+            raise unclear_split_error(
+                f"{image_list.path} may list the test images. If it does, name it test{image_list.path.suffix}. If "
+                "not, move it elsewhere."
+            )
+
+
+def _drop_unlisted_images(entries: list[ImageEntry], split_files: list[Path]) -> list[ImageEntry]:
+    """Return the images that have a split, and tell the user where it came from and what is left out.
+
+    Raises if that would drop a whole class from a task, as when a class was added after the lists were written.
+    """
+    listed_entries = [entry for entry in entries if entry.split]
+    unlisted_entries = [entry for entry in entries if not entry.split]
+    listed_classes = {(entry.task, entry.label) for entry in listed_entries}
+    for entry in unlisted_entries:
+        if (entry.task, entry.label) not in listed_classes:
+            raise unclear_split_error(
+                f"The split in {split_files[0]} has neither {entry.path} nor any other image of its class and task. "
+                "Add those images to it."
+            )
+    notice(f"The split comes from {listed([str(file) for file in split_files])}.")
+    if unlisted_entries:
+        notice(
+            f"Skipping {count_of(len(unlisted_entries), 'image')} that the split does not list, such as "
+            f"{unlisted_entries[0].path}."
+        )
+    return listed_entries
+
+
+def _apply_listed_tasks(entries: list[ImageEntry], image_lists: list[ImageList]) -> list[ImageEntry]:
+    """Return the images with the tasks from a list's task column, unless they have tasks already.
+
+    The result is in the lists' order, which may decide the order of the tasks. An image in two tasks appears twice.
+    """
+    task_lists = [image_list for image_list in image_lists if image_list.has_tasks]
+    if entries[0].task or not task_lists:
+        return entries
+    resolve = _make_path_resolver()
+    tasks_by_path: dict[str, list[str]] = {}
+    for image_list in task_lists:
+        for entry in image_list.entries:
+            tasks = tasks_by_path.setdefault(resolve(entry.path), [])
+            if entry.task not in tasks:
+                tasks.append(entry.task)
+
+    entry_by_path = {resolve(entry.path): entry for entry in entries}
+    for path, entry in entry_by_path.items():
+        if path not in tasks_by_path:
+            raise UserError(
+                f"{task_lists[0].path} gives the images their tasks, but does not list {entry.path}. Add that image "
+                "to it, or pass the list as data.path to use only the images that it names."
+            )
+    notice(f"The tasks come from {task_lists[0].path}.")
+    entries_with_tasks = []
+    for path, tasks in tasks_by_path.items():
+        if path in entry_by_path:
+            entries_with_tasks += [entry_by_path[path]._replace(task=task) for task in tasks]
+    return entries_with_tasks

@@ -1,1 +1,1 @@
-"""Data sets with formats of their own: the built-in ones, and arrays."""
+"""Readers for data with a format of their own: the built-in data sets, and the user's `.npz` arrays."""

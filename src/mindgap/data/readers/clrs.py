@@ -1,4 +1,4 @@
-"""CLRS: a folder of TIFFs per class, with or without its authors' lists."""
+"""Reading CLRS, a remote-sensing data set: a folder of TIFFs for each class, with or without its authors' lists."""
 
 import os
 import re
@@ -6,75 +6,122 @@ from collections import Counter
 from pathlib import Path
 
 from mindgap.data.dataset import Dataset
-from mindgap.data.images import Decoding, to_dataset
-from mindgap.data.labels import natural
-from mindgap.data.listing.tree import EXTENSIONS, Item, walk
+from mindgap.data.images import ImageSizing, build_image_dataset
+from mindgap.data.labels import natural_sort_key
+from mindgap.data.listing.tree import IMAGE_SUFFIXES, Folder, ImageEntry, walk_folders
 from mindgap.support.console import notice
 from mindgap.support.errors import UserError
 from mindgap.support.spreadsheet import read_text
 
-SIZE, TEST_SHARE = 128, 150 / 600
+IMAGE_SIZE = 128
+TEST_SHARE = 150 / 600
+_RUN_FOLDERS = "label/NC/run*"  # NC is the authors' "new classes" scenario, which has several runs.
 _ADVICE = (
-    "Accepted, at data.path or in CLRS/ under data.root: a folder of TIFFs per class, optionally with "
-    "label/NC/run<r>/train_task<k>.txt and test.txt. It has no dependable public download: ask its authors, "
-    "Li et al. (2020), CLRS: Continual Learning Benchmark for Remote Sensing Image Scene Classification."
+    "Put a folder of TIFFs for each class in CLRS/ under data.root, or at data.path. The authors' lists, "
+    "label/NC/run<r>/train_task<k>.txt and test.txt, are optional. CLRS has no dependable public download, so ask its "
+    "authors: Li et al. (2020), CLRS: Continual Learning Benchmark for Remote Sensing Image Scene Classification."
 )
-# A line's image and its folder, whatever quotes and delimiters surround them.
-_IMAGE = re.compile(rf"""(?:([^/"']*)/)?([^/"']+?(?:{"|".join(map(re.escape, EXTENSIONS))}))(?=$|[\s"',;|])""")
+# Finds the class folder and the file name in a line such as "clrs/airport/1.tif" 0, whatever its quotes and delimiters.
+_ANY_SUFFIX = "|".join(map(re.escape, IMAGE_SUFFIXES))
+_IMAGE_IN_LINE = re.compile(rf"""(?:(?P<folder>[^/"']*)/)?(?P<file>[^/"']+?(?:{_ANY_SUFFIX}))(?=$|[\s"',;|])""")
+# Images by (class folder, file name) in lower case. A file name that is unique is also under ("", file name).
+_ImageIndex = dict[tuple[str, str], ImageEntry]
 
 
-def load_clrs(root: Path, path: Path | None, size: int | None) -> Dataset:
-    folder = path or next((root / name for name in ("CLRS", "clrs") if (root / name).is_dir()), None)
-    folders = [place for place in walk(folder) if place.parts] if folder and folder.is_dir() else []
-    items = [Item(image, place.parts[-1]) for place in folders for image in place.files(place.images)]
-    if not folder or not items:
+def load_clrs(root: Path, path: Path | None, image_size: int | None) -> Dataset:
+    """Read CLRS from `path`, or else from `CLRS/` under `root`.
+
+    The authors' lists give the split and the tasks. Without them, a quarter of each class is held out for testing.
+    """
+    base = path or next((root / name for name in ("CLRS", "clrs") if (root / name).is_dir()), None)
+    subfolders = []
+    if base and base.is_dir():
+        subfolders = [folder for folder in walk_folders(base) if folder.parts]
+    entries = [ImageEntry(image, folder.parts[-1]) for folder in subfolders for image in folder.image_paths()]
+    if not base or not entries:
         raise UserError(f"There is no CLRS in {path or root}. {_ADVICE}")
-    beside_classes = {Path(place.path).parent for place in folders if place.images}
-    for place in folders:
-        if (
-            place.is_leaf
-            and not place.images
-            and Path(place.path).parent in beside_classes
-            and place.parts[-1] != "label"
-        ):
-            raise UserError(f"{place.path} is an empty class: it has no images.")
-    runs = [run for base in (folder, *beside_classes) for run in base.glob("label/NC/run*")]
-    runs = runs or [run for base in Path(os.path.abspath(folder)).parents[:2] for run in base.glob("label/NC/run*")]
-    if runs:
-        run = min(runs, key=lambda run: natural(run.name))
+    class_parents = {Path(folder.path).parent for folder in subfolders if folder.images}
+    _check_no_empty_class(subfolders, class_parents)
+
+    run = _find_first_run(base, class_parents)
+    if run:
         notice(f"The split of CLRS comes from the lists in {run}.")
-        items = _listed(items, run)
+        entries = _apply_lists(entries, run)
     else:
-        notice(f"There are no lists (label/NC/run1) with {folder}, so a quarter of each class is held out.")
-    return to_dataset(items, folder, root, Decoding(size or SIZE, SIZE)).with_split(TEST_SHARE)
+        notice(f"{base} comes without its lists (label/NC/run1), so a quarter of each class is held out for testing.")
+    sizing = ImageSizing(image_size or IMAGE_SIZE, IMAGE_SIZE)
+    return build_image_dataset(entries, base, root, sizing).with_split(TEST_SHARE)
 
 
-def _listed(items: list[Item], run: Path) -> list[Item]:
-    """The first run's split, and its tasks for `benchmark.cut=given`."""
-    names = [os.path.basename(item.path).lower() for item in items]
-    counts = Counter(names)
-    by_name = {(item.label.lower(), name): item for item, name in zip(items, names, strict=True)}
-    by_name |= {("", name): item for item, name in zip(items, names, strict=True) if counts[name] == 1}
+def _check_no_empty_class(folders: list[Folder], class_parents: set[Path]) -> None:
+    """Raise if a folder beside the class folders has no images, unless it is `label/`, which is for the lists."""
+    for folder in folders:
+        is_beside_classes = Path(folder.path).parent in class_parents
+        if is_beside_classes and folder.is_leaf and not folder.images and folder.parts[-1] != "label":
+            raise UserError(f"{folder.path} is an empty class: it has no images. Add some, or remove the folder.")
 
-    def read(file: Path) -> list[Item]:
-        found: dict[Item, None] = {}
-        for number, line in enumerate(read_text(file).split("\n"), start=1):
-            if match := _IMAGE.search(line.strip().lower().replace("\\", "/")):
-                if (item := by_name.get((match[1], match[2])) or by_name.get(("", match[2]))) is None:
-                    raise UserError(f"{file}, line {number}: there is no image {match[0]}, or there are several.")
-                found[item] = None
-            elif re.search(r"\w", line) and (found or "/" in line.replace("\\", "/")):  # a title or header may lead
-                raise UserError(f"{file}, line {number}: {line.strip()!r} names no image.")
-        if not found:
-            raise UserError(f"{file} names no image.")
-        return list(found)
 
-    tasks = sorted(run.glob("train_task*.txt"))
-    test = next((place / "test.txt" for place in (run, *run.parents[:2]) if (place / "test.txt").is_file()), None)
-    if not tasks or test is None:
-        raise UserError(f"{run} lacks train_task<k>.txt or test.txt.")
-    train = [
-        item._replace(split="train", task=file.stem.removeprefix("train_")) for file in tasks for item in read(file)
+def _find_first_run(base: Path, class_parents: set[Path]) -> Path | None:
+    """Return the folder with the lists of the authors' first run, or None if there are no lists.
+
+    `label/` is looked for in `base` and beside the class folders, and then up to two folders above `base`.
+    """
+    runs = [run for folder in (base, *class_parents) for run in folder.glob(_RUN_FOLDERS)]
+    if not runs:
+        runs = [run for folder in Path(os.path.abspath(base)).parents[:2] for run in folder.glob(_RUN_FOLDERS)]
+    return min(runs, key=lambda run: natural_sort_key(run.name), default=None)
+
+
+def _apply_lists(entries: list[ImageEntry], run: Path) -> list[ImageEntry]:
+    """Return the images that a run's lists name, with their split, and their task for `benchmark.cut=given`."""
+    train_lists = sorted(run.glob("train_task*.txt"))
+    test_candidates = (folder / "test.txt" for folder in (run, *run.parents[:2]))
+    test_list = next((file for file in test_candidates if file.is_file()), None)
+    if not train_lists or test_list is None:
+        raise UserError(f"{run} needs the lists train_task<k>.txt and test.txt, and at least one is missing.")
+
+    index = _index_images(entries)
+    train = []
+    for file in train_lists:
+        task = file.stem.removeprefix("train_")
+        train += [entry._replace(split="train", task=task) for entry in _read_list(file, index)]
+    # There is one test list for all tasks. A test image belongs to the task that trains on its class.
+    task_of_class = {entry.label: entry.task for entry in train}
+    test = [
+        entry._replace(split="test", task=task_of_class[entry.label])
+        for entry in _read_list(test_list, index)
+        if entry.label in task_of_class
     ]
-    task_of = {item.label: item.task for item in train}
-    return train + [i._replace(split="test", task=task_of[i.label]) for i in read(test) if i.label in task_of]
+    return train + test
+
+
+def _index_images(entries: list[ImageEntry]) -> _ImageIndex:
+    """Index images by (class, file name) in lower case, and also by ("", file name) where that name is unique."""
+    file_names = [os.path.basename(entry.path).lower() for entry in entries]
+    counts = Counter(file_names)
+    index = {}
+    for entry, file_name in zip(entries, file_names, strict=True):
+        index[entry.label.lower(), file_name] = entry
+        if counts[file_name] == 1:
+            index["", file_name] = entry
+    return index
+
+
+def _read_list(file: Path, index: _ImageIndex) -> list[ImageEntry]:
+    """Return the images that one of the authors' lists names, each once and in its order."""
+    entries = []
+    for line_number, line in enumerate(read_text(file).split("\n"), start=1):
+        text = line.strip().lower().replace("\\", "/")
+        match = _IMAGE_IN_LINE.search(text)
+        if match:
+            entry = index.get((match["folder"], match["file"])) or index.get(("", match["file"]))
+            if entry is None:
+                raise UserError(f"{file}, line {line_number}: there is no image {match[0]}, or there are several.")
+            entries.append(entry)
+            continue
+        may_be_title = not entries and "/" not in text
+        if re.search(r"\w", line) and not may_be_title:
+            raise UserError(f"{file}, line {line_number}: {line.strip()!r} names no image. Correct or remove the line.")
+    if not entries:
+        raise UserError(f"{file} names no image. It needs the path of an image on each line.")
+    return list(dict.fromkeys(entries))
