@@ -194,7 +194,9 @@ REFUSED = {
     "shards and Parquet": case("part0/{n}.png part1/{n}.png", {"metadata.parquet": ""}, says=r"metadata\.parquet"),
     "shards": case("part{k}/{n}.png", says=r"parts of the data.*classes\.txt"),
     "subjects": case("{c}/p{n}/1.png", says=r"may be cat, dog, or the folders in them.*classes\.txt"),
-    "one folder in each": case("{c}/raw/{n}.png", says=r"may be cat, dog, or only raw.*classes\.txt"),
+    "one folder in each": case(
+        "{c}/raw/{n}.png", says=r"cat, dog may be the classes, or .* one class raw.*classes\.txt"
+    ),
     "labels in Parquet": case("a/{n}.png b/{n}.png", {"metadata.parquet": ""}, says=r"parquet may hold the labels"),
     "a broken list of labels": case(
         "a/{n}.png b/{n}.png", {"labels.csv": table("path,label", "a/{n}.png,{c}") + "a/7.png,cat"}, says="line 8"

@@ -203,7 +203,10 @@ def _record_doubts_about_class_level(layout: Layout, root: Path, paths: list[lis
 
     # cat/raw/ and dog/raw/ may be two classes, or two tasks with the one class "raw".
     if class_level != len(paths[0]) - 1:
-        layout.doubt = f"The classes may be {listed(classes)}, or only {paths[0][-1]}. {remedy}"
+        layout.doubt = (
+            f"The folders {listed(classes)} may be the classes, or may be tasks with the one class {paths[0][-1]}. "
+            f"{remedy}"
+        )
         return
 
     # CLASS/SUBJECT/image, as in sick/p01/, looks just like tasks that each bring their own classes.

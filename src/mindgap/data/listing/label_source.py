@@ -131,7 +131,7 @@ def _explain_accepted_layouts(cause: str, label_files: _LabelFiles) -> str:
     elif label_files.unsupported:
         sentences.append(f"{label_files.unsupported[0]} may hold the labels, but mindgap does not read its format.")
     sentences.append(
-        f"Arrange the images as {ACCEPTED_LAYOUTS}, or list them in a CSV file with the columns path and label. "
+        f"mindgap accepts folders arranged as {ACCEPTED_LAYOUTS}, or a CSV file with the columns path and label. "
         "Labels are never taken from the names of image files."
     )
     return " ".join(sentences)

@@ -32,8 +32,8 @@ def add_splits_to_folder(entries: list[ImageEntry], files: list[Path], finder: I
     for entry in entries:
         if not entry.split and parse_name(entry.task).split:  # train_old/cat/ and test_new/cat/
             raise unclear_split_error(
-                f"{entry.task} may be a task or a split. Name splits just train and test, and keep those words out of "
-                "the names of tasks."
+                f"The folder name {entry.task} may be a task or a split. Name splits just train and test, and keep "
+                "those words out of the names of tasks."
             )
     already_split = has_several_splits(entries)
     image_lists, errors = read_split_files(files, finder)
