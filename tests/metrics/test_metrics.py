@@ -75,12 +75,12 @@ def test_collapse_needs_varied_labels():
 @pytest.mark.parametrize(
     ("later", "steps", "words"),
     [
-        ({1: 60, 2: 89.5, 3: 70, 4: 65}, None, "never"),
+        ({1: 60, 2: 89.5, 3: 70, 4: 65}, None, "did not recover"),
         ({1: 60, 2: 89.5, 3: 70, 4: 89, 5: 91}, 4, "within 4 steps"),
-        ({1: 90, 40: 90}, 0, "no dip"),
+        ({1: 90, 40: 90}, 0, "stayed within 1 point"),
         ({40: 90}, None, "-"),
         ({20: 90, 40: 90}, None, "-"),
-        ({40: 70}, None, "never"),
+        ({40: 70}, None, "did not recover"),
     ],
 )
 def test_recovered_means_seen_to_stay_back(later, steps, words):

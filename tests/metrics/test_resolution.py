@@ -9,8 +9,8 @@ def warning(*after_the_switch):
     return unresolved_dip(curves(rows(table), "head"))
 
 
-def test_a_dip_that_is_still_deepening_at_the_last_dense_look():
-    assert "at step 3, and the next look is 15 steps later" in warning(85, 80, 70, 88)
+def test_a_drop_that_is_still_deepening_at_the_last_dense_evaluation():
+    assert "at step 3, and the next evaluation is 15 steps later" in warning(85, 80, 70, 88)
     assert [warning(85, 70, 80, 88), warning(85, 80, 70, 60), warning(90, 90, 89.5, 90)] == [None] * 3
 
 

@@ -1,1 +1,1 @@
-"""Pure functions of a history."""
+"""Metrics and statistics, computed from a run's recorded evaluations. Nothing here needs torch."""

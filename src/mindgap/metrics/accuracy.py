@@ -1,9 +1,13 @@
-"""Metrics as pure functions of the curves, in percent. A(i, t) is task i's accuracy after t updates, and e_k the
-last step of task k. What the history does not define is None, never 0."""
+"""The accuracy metrics of a run, computed from its curves. glossary.py has their exact definitions.
+
+Accuracies are in percent, and drops in percentage points. A *switch* is the moment at which training moves from one
+task to the next. A task's *drop* is its accuracy at the latest switch minus its accuracy now, so a rise is negative.
+A metric that the history does not define is None, never 0.
+"""
 
 from collections.abc import Iterator, Sequence
 from itertools import pairwise
-from typing import Any, cast
+from typing import Any, NamedTuple, cast
 
 import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
@@ -11,13 +15,13 @@ from typing_extensions import TypedDict
 
 from mindgap.metrics.history import Curves
 
-GAP_WINDOW = 10
-RECOVERED_WITHIN = 1 + 1e-9  # one point; the rest absorbs rounding in 100·correct/total
-COLLAPSED_SHARE = 0.95
+GAP_WINDOW = 10  # The stability gap is measured over this many steps after a switch.
+RECOVERED_WITHIN = 1 + 1e-9  # A drop of up to one point counts as recovered. The 1e-9 absorbs rounding.
+COLLAPSED_SHARE = 0.95  # A network has collapsed if it predicts one class for this fraction of the examples.
 
 
 class Metrics(TypedDict):
-    """docs/metrics.md defines each. In a run that diverged, all are None."""
+    """The metrics of one read-out, as summary.json stores them. In a run that diverged, all are None."""
 
     final_acc: float | None
     stability_gap: float | None
@@ -46,179 +50,277 @@ class Metrics(TypedDict):
     wp100: float | None
 
 
-def _number(value: Any) -> float | None:
+class SwitchDrops(NamedTuple):
+    """The earlier tasks' drops at each evaluation between one switch and the end of the new task."""
+
+    steps_since_switch: np.ndarray  # (evaluations,)
+    drops: np.ndarray  # (evaluations, earlier tasks), with NaN where a task was not scored
+
+
+def max_ignoring_nan(values: np.ndarray, axis: int | None = None) -> Any:
+    """Return the maximum of the values that are not NaN, or NaN if there are none. Unlike `np.nanmax`, never warn."""
+    return np.fmax.reduce(values, axis=axis, initial=np.nan)
+
+
+def _float_or_none(value: Any) -> float | None:
     return None if np.isnan(value) else float(value)
 
 
-def _mean(values: list[float | None]) -> float | None:
-    return _number(np.mean(np.array(values, dtype=float))) if values else None
+def _mean_or_none(values: list[float | None]) -> float | None:
+    """Return the mean, or None if there are no values or any of them is None."""
+    if not values:
+        return None
+    return _float_or_none(np.mean(np.array(values, dtype=float)))
 
 
-def _largest(values: Sequence[float | None]) -> float | None:
+def _max_or_none(values: Sequence[float | None]) -> float | None:
+    """Return the largest of the values that are not None, or None if there are none."""
     return max((value for value in values if value is not None), default=None)
 
 
-def drops_after_switches(curves: Curves) -> Iterator[tuple[np.ndarray, np.ndarray]]:
-    """Per switch k: the updates since e_k at each look in task k+1, and A(i, e_k) − A(i, t) there for i ≤ k."""
-    ends = curves.ends
-    for k, (end, next_end) in enumerate(pairwise(ends), start=1):
-        looks = slice(end + 1, next_end + 1)
-        yield curves.steps[looks] - curves.steps[end], curves.accuracy[end, :k] - curves.accuracy[looks, :k]
+def drops_after_switches(curves: Curves) -> Iterator[SwitchDrops]:
+    """Yield, for each switch, how far each earlier task is below its accuracy at that switch during the new task."""
+    for earlier_tasks, (switch_index, end_index) in enumerate(pairwise(curves.ends), start=1):
+        during_new_task = slice(switch_index + 1, end_index + 1)
+        steps_since_switch = curves.steps[during_new_task] - curves.steps[switch_index]
+        drops = curves.accuracy[switch_index, :earlier_tasks] - curves.accuracy[during_new_task, :earlier_tasks]
+        yield SwitchDrops(steps_since_switch, drops)
 
 
 def gap_per_task(curves: Curves) -> list[list[float | None]]:
-    """[switch][earlier task]: the largest drop in the ten steps after the switch, if all ten were evaluated."""
-    return [
-        [_number(drop[:GAP_WINDOW].max()) if (since <= GAP_WINDOW).sum() == GAP_WINDOW else None for drop in drops.T]
-        for since, drops in drops_after_switches(curves)
-    ]
+    """Return the largest drop in the ten steps after a switch, indexed by [switch][earlier task].
+
+    A switch has None for every task unless all ten steps were evaluated.
+    """
+    gaps: list[list[float | None]] = []
+    for steps_since_switch, drops in drops_after_switches(curves):
+        if (steps_since_switch <= GAP_WINDOW).sum() == GAP_WINDOW:
+            gaps.append([_float_or_none(task_drops[:GAP_WINDOW].max()) for task_drops in drops.T])
+        else:
+            gaps.append([None] * drops.shape[1])
+    return gaps
 
 
-def gap_seen_at(curves: Curves, looks: Sequence[int]) -> list[float | None]:
-    """Per switch: task 1's largest drop at these steps after it, if all of them were evaluated."""
-    seen = (drops[np.isin(since, looks), 0] for since, drops in drops_after_switches(curves))
-    return [_number(drop.max()) if len(drop) == len(looks) else None for drop in seen]
+def gap_seen_at(curves: Curves, steps: Sequence[int]) -> list[float | None]:
+    """Return, for each switch, task 1's largest drop at only these steps after it, or None if one was not evaluated.
+
+    This is the gap that a sparser evaluation schedule would have reported.
+    """
+    gaps = []
+    for steps_since_switch, drops in drops_after_switches(curves):
+        first_task_drops = drops[np.isin(steps_since_switch, steps), 0]
+        all_evaluated = len(first_task_drops) == len(steps)
+        gaps.append(_float_or_none(first_task_drops.max()) if all_evaluated else None)
+    return gaps
 
 
 def worst_drop_per_switch(curves: Curves) -> list[float | None]:
-    return [_number(np.fmax.reduce(drops, axis=None, initial=np.nan)) for _, drops in drops_after_switches(curves)]
+    """Return, for each switch, the largest drop of any earlier task at any evaluation during the new task."""
+    return [_float_or_none(max_ignoring_nan(switch.drops)) for switch in drops_after_switches(curves)]
 
 
 def worst_drop_per_task(curves: Curves) -> list[float | None]:
-    """Each task's largest drop after any later switch. The last task has none."""
+    """Return each task's largest drop after any later switch. The last task has None."""
     worst = np.full(curves.accuracy.shape[1], np.nan)
-    for k, (_, drops) in enumerate(drops_after_switches(curves), start=1):
-        worst[:k] = np.fmax(worst[:k], np.fmax.reduce(drops, initial=np.nan))
-    return [_number(drop) for drop in worst]
+    for earlier_tasks, switch in enumerate(drops_after_switches(curves), start=1):
+        worst[:earlier_tasks] = np.fmax(worst[:earlier_tasks], max_ignoring_nan(switch.drops, axis=0))
+    return [_float_or_none(drop) for drop in worst]
 
 
 def transient_drop(curves: Curves) -> float | None:
-    """The largest part of a drop that is recovered by e_(k+1), over all switches and earlier tasks."""
-    trained = (drops.clip(min=0) for since, drops in drops_after_switches(curves) if len(since) > 1 or 1 in since)
-    return _largest([_number(np.fmax.reduce(lost - lost[-1], axis=None, initial=np.nan)) for lost in trained])
+    """Return the largest amount of a drop that is recovered by the new task's end, over all switches and tasks."""
+    recovered_per_switch = []
+    for steps_since_switch, drops in drops_after_switches(curves):
+        # A single evaluation at the task's end cannot show a recovery, unless the task has only one step.
+        if len(steps_since_switch) > 1 or 1 in steps_since_switch:
+            positive_drops = drops.clip(min=0)
+            recovered = positive_drops - positive_drops[-1]
+            recovered_per_switch.append(_float_or_none(max_ignoring_nan(recovered)))
+    return _max_or_none(recovered_per_switch)
 
 
 def flip_rate(was_right: np.ndarray, is_right: np.ndarray) -> float:
-    """Negative flips (Yan et al. 2021): the percentage of rows that were right, and are now wrong."""
+    """Return the percentage of examples that were right and are now wrong: the negative flips of Yan et al. (2021)."""
     return 100 * float(np.mean(was_right & ~is_right))
 
 
-def _saw_the_start(since: np.ndarray) -> bool:
-    """Whether these looks could have seen a dip: one is within ten steps of the switch, and not the only one."""
-    return len(since) > 0 and since[0] <= GAP_WINDOW and (len(since) > 1 or since[0] == 1)
+def _could_have_seen_a_drop(steps_since_switch: np.ndarray) -> bool:
+    """Return whether a task was evaluated early enough after a switch to rule out a passing drop.
+
+    That takes an evaluation within ten steps, and a later one unless the new task has only one step.
+    """
+    if len(steps_since_switch) == 0 or steps_since_switch[0] > GAP_WINDOW:
+        return False
+    return len(steps_since_switch) > 1 or steps_since_switch[0] == 1
 
 
-def _recovery(since: np.ndarray, drop: np.ndarray) -> int | None:
-    since, drop = since[~np.isnan(drop)], drop[~np.isnan(drop)]
-    if not len(down := np.flatnonzero(drop > RECOVERED_WITHIN)):
-        return 0 if _saw_the_start(since) else None
-    return int(since[down[-1] + 1]) if down[-1] + 1 < len(since) else None
+def _steps_until_recovered(steps_since_switch: np.ndarray, drops: np.ndarray) -> int | None:
+    """Return the first evaluated step after a switch from which on a drop stays within one point.
+
+    The result is 0 if the drop never exceeded a point. It is None if the drop still does at the last evaluation, or if
+    the evaluations came too late to tell.
+    """
+    was_scored = ~np.isnan(drops)
+    steps = steps_since_switch[was_scored]
+    indices_while_down = np.flatnonzero(drops[was_scored] > RECOVERED_WITHIN)
+    if len(indices_while_down) == 0:
+        return 0 if _could_have_seen_a_drop(steps) else None
+    recovered_index = indices_while_down[-1] + 1
+    return int(steps[recovered_index]) if recovered_index < len(steps) else None
 
 
 def recovery_steps(curves: Curves) -> list[list[int | None]]:
-    """[switch][earlier task]: updates until accuracy is within a point of A(i, e_k), and stays there to e_(k+1)."""
-    return [[_recovery(since, drop) for drop in drops.T] for since, drops in drops_after_switches(curves)]
+    """Return the updates until a task is back within a point and stays there, indexed by [switch][earlier task].
+
+    0 means that it never dropped that far. None means that it is not back, or that the evaluations cannot tell.
+    """
+    return [
+        [_steps_until_recovered(steps_since_switch, task_drops) for task_drops in drops.T]
+        for steps_since_switch, drops in drops_after_switches(curves)
+    ]
+
+
+def _is_down_at_last_evaluation(drops: np.ndarray) -> bool:
+    """Return whether the last drop that is not NaN exceeds one point."""
+    known_drops = drops[~np.isnan(drops)]
+    return len(known_drops) > 0 and bool(known_drops[-1] > RECOVERED_WITHIN)
 
 
 def not_recovered(curves: Curves) -> list[list[bool]]:
-    """[switch][earlier task]: whether it is still more than a point down at its last look in the new task."""
+    """Return whether a task is more than a point down when the new task ends, indexed by [switch][earlier task]."""
     return [
-        [bool((drop[~np.isnan(drop)][-1:] > RECOVERED_WITHIN).any()) for drop in drops.T]
-        for _, drops in drops_after_switches(curves)
+        [_is_down_at_last_evaluation(task_drops) for task_drops in switch.drops.T]
+        for switch in drops_after_switches(curves)
     ]
 
 
 def safe_after(curves: Curves) -> list[int | None]:
-    """Per switch: updates until every earlier task has recovered."""
-    deepest = ((since, np.fmax.reduce(drops, axis=1, initial=np.nan)) for since, drops in drops_after_switches(curves))
-    return [_recovery(*dip) for dip in deepest]
+    """Return, for each switch, the updates until all earlier tasks are back within a point and stay there."""
+    return [
+        _steps_until_recovered(steps_since_switch, max_ignoring_nan(drops, axis=1))
+        for steps_since_switch, drops in drops_after_switches(curves)
+    ]
 
 
 def min_acc(curves: Curves) -> float | None:
-    """Mean over tasks i before the last of the minimum of A(i, t) for t > e_i."""
-    later = (curves.accuracy[end + 1 :, i] for i, end in enumerate(curves.ends[:-1]))
-    return _mean([_number(np.fmin.reduce(values, initial=np.nan)) for values in later])
+    """Return the mean, over all tasks but the last, of a task's lowest accuracy after its training ended."""
+    minima = []
+    for task_index, end_index in enumerate(curves.ends[:-1]):
+        later_accuracies = curves.accuracy[end_index + 1 :, task_index]
+        minima.append(_float_or_none(np.fmin.reduce(later_accuracies, initial=np.nan)))
+    return _mean_or_none(minima)
 
 
 def wc_acc(curves: Curves) -> float | None:
-    """A(K, last)/K + (1 − 1/K)·min_acc."""
-    tasks, lowest = curves.accuracy.shape[1], min_acc(curves)
-    return None if lowest is None else _number(curves.accuracy[-1, -1] / tasks + (1 - 1 / tasks) * lowest)
+    """Return the worst-case accuracy: the mean of the earlier tasks' lowest accuracies and the last task's final."""
+    mean_minimum = min_acc(curves)
+    if mean_minimum is None:
+        return None
+    task_count = curves.accuracy.shape[1]
+    last_task_accuracy = curves.accuracy[-1, -1]
+    return _float_or_none(last_task_accuracy / task_count + (1 - 1 / task_count) * mean_minimum)
 
 
 def anytime_acc(curves: Curves) -> float | None:
-    """Mean accuracy on the tasks seen so far, each evaluation weighted by the steps since the one before."""
-    curves = curves.without_lows()
-    weights = np.diff(curves.steps, prepend=0)
-    return _number(np.average(np.nanmean(curves.accuracy, axis=1), weights=weights)) if weights.any() else None
+    """Return the mean accuracy on the tasks seen so far, averaged over training.
+
+    Each scheduled evaluation is weighted by the number of steps since the one before.
+    """
+    scheduled = curves.without_lows()
+    weights = np.diff(scheduled.steps, prepend=0)
+    if not weights.any():
+        return None
+    return _float_or_none(np.average(np.nanmean(scheduled.accuracy, axis=1), weights=weights))
 
 
 def forgetting(curves: Curves) -> float | None:
-    """Mean over tasks i before the last of the best A(i, e_k) for k < K, minus A(i, last)."""
-    at_ends = curves.accuracy[curves.ends]
-    return _mean([_number(at_ends[i:-1, i].max() - at_ends[-1, i]) for i in range(len(at_ends) - 1)])
+    """Return the mean, over all tasks but the last, of a task's best accuracy at any switch minus its final one."""
+    accuracy_at_ends = curves.accuracy[curves.ends]  # (task that ended, task that was scored)
+    forgotten = []
+    for task_index in range(len(accuracy_at_ends) - 1):
+        best = accuracy_at_ends[task_index:-1, task_index].max()
+        forgotten.append(_float_or_none(best - accuracy_at_ends[-1, task_index]))
+    return _mean_or_none(forgotten)
 
 
 def worst_fall(curves: Curves) -> float | None:
-    """The largest fall of any task from its own earlier peak."""
-    falls = np.fmax.accumulate(curves.accuracy) - curves.accuracy
-    return _number(np.fmax.reduce(falls, axis=None, initial=np.nan)) if len(curves.steps) > 1 else None
+    """Return the most that any task is ever below its own earlier peak, regardless of switches."""
+    if len(curves.steps) < 2:
+        return None
+    peaks_so_far = np.fmax.accumulate(curves.accuracy)
+    return _float_or_none(max_ignoring_nan(peaks_so_far - curves.accuracy))
 
 
-def windowed(curves: Curves, window: int, rises: bool = False) -> float | None:
-    """De Lange's WF, or WP: each task's largest fall, or rise, within so many consecutive looks; then the mean."""
+def windowed_change(curves: Curves, window: int, rises: bool = False) -> float | None:
+    """Return the mean over tasks of a task's largest decrease in accuracy within `window` consecutive evaluations.
+
+    This is the windowed forgetting (WF) of De Lange et al. (2023). With `rises`, it is the largest increase instead,
+    which is their windowed plasticity (WP). The result is None unless every step was evaluated.
+    """
     if len(curves.steps) < 2 or (np.diff(curves.steps, prepend=0) > 1).any():
         return None
     values = -curves.accuracy if rises else curves.accuracy
     padded = np.pad(values, ((window - 1, 0), (0, 0)), constant_values=np.nan)
-    peaks = np.fmax.reduce(sliding_window_view(padded, window, axis=0), axis=2)
-    return _mean([_number(own) for own in np.fmax.reduce(peaks - values)])
+    peaks_in_window = np.fmax.reduce(sliding_window_view(padded, window, axis=0), axis=2)
+    largest_per_task = np.fmax.reduce(peaks_in_window - values)
+    return _mean_or_none([_float_or_none(change) for change in largest_per_task])
 
 
 def all_metrics(
     curves: Curves, flips_per_switch: Sequence[float | None] = (), final_test_acc: float | None = None
 ) -> Metrics:
-    """Every metric of a finished run. The curves alone give all but the two that are passed in."""
-    gaps, drops = gap_per_task(curves), worst_drop_per_switch(curves)
-    gap_per_switch = [per_task[0] for per_task in gaps]
+    """Return every metric of a finished run.
+
+    Args:
+        curves: The accuracies of one read-out.
+        flips_per_switch: The percentage of negative flips after each switch, which needs each example's prediction.
+        final_test_acc: The final accuracy on the test split, if the curves are from the validation split.
+    """
+    gaps = gap_per_task(curves)
+    worst_drops = worst_drop_per_switch(curves)
+    first_task_gaps = [switch_gaps[0] for switch_gaps in gaps]
+    # A switch to a task of 0 steps is followed by no evaluation, and does not count towards the mean gap.
+    is_trained = np.diff(curves.ends) != 0
+    trained_gaps = [gap for gap, trained in zip(first_task_gaps, is_trained, strict=True) if trained]
     return {
-        "worst_drop": _largest(drops),
-        "final_acc": _number(curves.accuracy[-1].mean()),
-        "stability_gap": _mean([gap for gap, looks in zip(gap_per_switch, np.diff(curves.ends), strict=True) if looks]),
+        "worst_drop": _max_or_none(worst_drops),
+        "final_acc": _float_or_none(curves.accuracy[-1].mean()),
+        "stability_gap": _mean_or_none(trained_gaps),
         "transient_drop": transient_drop(curves),
-        "negative_flips": _largest(flips_per_switch),
+        "negative_flips": _max_or_none(flips_per_switch),
         "final_test_acc": final_test_acc,
         "min_acc": min_acc(curves),
         "wc_acc": wc_acc(curves),
         "anytime_acc": anytime_acc(curves),
         "forgetting": forgetting(curves),
-        "final_acc_per_task": [_number(value) for value in curves.accuracy[-1]],
-        "task_end_acc": [_number(value) for value in curves.accuracy[curves.ends].diagonal()],
-        "gap_per_switch": gap_per_switch,
+        "final_acc_per_task": [_float_or_none(value) for value in curves.accuracy[-1]],
+        "task_end_acc": [_float_or_none(value) for value in curves.accuracy[curves.ends].diagonal()],
+        "gap_per_switch": first_task_gaps,
         "gap_per_task": gaps,
-        "worst_drop_per_switch": drops,
+        "worst_drop_per_switch": worst_drops,
         "worst_drop_per_task": worst_drop_per_task(curves),
-        "flips_per_switch": list(flips_per_switch) or [None] * len(drops),
+        "flips_per_switch": list(flips_per_switch) or [None] * len(worst_drops),
         "recovery_steps": recovery_steps(curves),
         "not_recovered": not_recovered(curves),
         "safe_after": safe_after(curves),
         "worst_fall": worst_fall(curves),
-        "wf10": windowed(curves, 10),
-        "wf100": windowed(curves, 100),
-        "wp10": windowed(curves, 10, rises=True),
-        "wp100": windowed(curves, 100, rises=True),
+        "wf10": windowed_change(curves, 10),
+        "wf100": windowed_change(curves, 100),
+        "wp10": windowed_change(curves, 10, rises=True),
+        "wp100": windowed_change(curves, 100, rises=True),
     }
 
 
 def undefined_metrics() -> Metrics:
-    """The metrics of a run that did not reach its end."""
+    """Return the metrics of a run that did not reach its end, which are all None."""
     return cast(Metrics, dict.fromkeys(Metrics.__annotations__))
 
 
 def has_collapsed(predictions: np.ndarray, labels: np.ndarray) -> bool:
-    """Whether a network gives one answer for nearly all rows, although the labels differ."""
+    """Return whether a network predicts one class for nearly all examples, although their labels vary."""
+    return _fraction_of_commonest(predictions) >= COLLAPSED_SHARE > _fraction_of_commonest(labels)
 
-    def top_share(values: np.ndarray) -> float:
-        return float(np.bincount(values).max() / len(values))
 
-    return top_share(predictions) >= COLLAPSED_SHARE > top_share(labels)
+def _fraction_of_commonest(classes: np.ndarray) -> float:
+    """Return the fraction of an array of class indices that its most frequent class makes up."""
+    return float(np.bincount(classes).max() / len(classes))

@@ -1,4 +1,4 @@
-"""The course of the drop after each switch, as figures and tables show it."""
+"""How the accuracy drop develops after each switch between tasks, in the form that figures and tables show."""
 
 from collections.abc import Sequence
 from itertools import pairwise
@@ -6,112 +6,175 @@ from typing import NamedTuple
 
 import numpy as np
 
-from mindgap.metrics.accuracy import (
-    RECOVERED_WITHIN,
-    Metrics,
-    drops_after_switches,
-)
+from mindgap.metrics.accuracy import RECOVERED_WITHIN, Metrics, drops_after_switches, max_ignoring_nan
 from mindgap.metrics.history import Curves
 
 
 class DropCurve(NamedTuple):
-    since: np.ndarray  # (looks,) updates since the switch, from 0
-    drop: np.ndarray  # (looks,) points below the level before the switch, of the task that is furthest below it
-    # The two arrays leave out the search's lows. If one of those is the bottom, this is its step and its drop.
+    """An accuracy drop over the steps after a switch.
+
+    Attributes:
+        since: The updates since the switch, starting at 0, for each scheduled evaluation.
+        drop: The points below the accuracy at the switch, for each of those evaluations.
+        bottom: The updates since the switch and the drop at the deepest point, if the search for minima found that
+            point between the scheduled evaluations. Otherwise None.
+    """
+
+    since: np.ndarray
+    drop: np.ndarray
     bottom: tuple[int, float] | None = None
 
     @property
     def depth(self) -> float:
+        """The largest drop, whether it was seen at a scheduled evaluation or found by the search."""
         return self.bottom[1] if self.bottom else float(self.drop.max())
 
 
-def _dip(curves: Curves, switch: int, since: np.ndarray, drop: np.ndarray) -> DropCurve:
-    """From the drops after a `switch`, which counts from 1. Some may be NaN."""
-    is_low = np.isin(since + curves.steps[curves.ends[switch - 1]], curves.lows)
-    on_line, lowest = ~np.isnan(drop) & ~is_low, np.nanargmax(drop)
-    bottom = (int(since[lowest]), float(drop[lowest])) if is_low[lowest] and drop[lowest] > 0 else None
-    return DropCurve(np.append(0, since[on_line]), np.append(0, drop[on_line]), bottom)
+def _build_drop_curve(curves: Curves, switch: int, steps_since_switch: np.ndarray, drops: np.ndarray) -> DropCurve:
+    """Separate the drops after a switch into the scheduled evaluations and the deepest point that the search found.
+
+    `switch` counts from 1. `drops` has one value for each evaluation, and some of them may be NaN.
+    """
+    switch_step = curves.steps[curves.ends[switch - 1]]
+    is_from_search = np.isin(steps_since_switch + switch_step, curves.lows)
+    is_scheduled = ~np.isnan(drops) & ~is_from_search
+
+    bottom = None
+    deepest_index = np.nanargmax(drops)
+    if is_from_search[deepest_index] and drops[deepest_index] > 0:
+        bottom = (int(steps_since_switch[deepest_index]), float(drops[deepest_index]))
+    return DropCurve(np.append(0, steps_since_switch[is_scheduled]), np.append(0, drops[is_scheduled]), bottom)
 
 
 def dips(curves: Curves) -> dict[int, DropCurve]:
-    """By the number of the new task. A task of 0 steps has none."""
-    found = {}
-    for task, (since, drops) in enumerate(drops_after_switches(curves), start=2):
-        deepest = np.fmax.reduce(drops, axis=1, initial=np.nan)
-        if not np.isnan(deepest).all():
-            found[task] = _dip(curves, task - 1, since, deepest)
-    return found
+    """Return a curve for each switch, which follows whichever earlier task has dropped furthest at each step.
+
+    The keys are the numbers of the new tasks, counted from 1. A new task of 0 steps has no curve.
+    """
+    curve_by_new_task = {}
+    for switch, (steps_since_switch, drops) in enumerate(drops_after_switches(curves), start=1):
+        largest_drops = max_ignoring_nan(drops, axis=1)
+        if not np.isnan(largest_drops).all():
+            curve_by_new_task[switch + 1] = _build_drop_curve(curves, switch, steps_since_switch, largest_drops)
+    return curve_by_new_task
 
 
 def dips_of_tasks(curves: Curves) -> dict[int, DropCurve]:
-    """By the number of the task that falls: its drop after the switch at which that is deepest."""
-    found: dict[int, DropCurve] = {}
-    for switch, (since, drops) in enumerate(drops_after_switches(curves), start=1):
-        for task, drop in enumerate(drops.T, start=1):
-            if not np.isnan(drop).all() and (task not in found or np.nanmax(drop) > found[task].depth):
-                found[task] = _dip(curves, switch, since, drop)
-    return found
+    """Return each earlier task's drop curve after the switch that hurt it most. The keys count tasks from 1."""
+    curve_by_task: dict[int, DropCurve] = {}
+    for switch, (steps_since_switch, drops) in enumerate(drops_after_switches(curves), start=1):
+        for task, task_drops in enumerate(drops.T, start=1):
+            if np.isnan(task_drops).all():
+                continue
+            if task not in curve_by_task or np.nanmax(task_drops) > curve_by_task[task].depth:
+                curve_by_task[task] = _build_drop_curve(curves, switch, steps_since_switch, task_drops)
+    return curve_by_task
 
 
-def aligned(several: Sequence[DropCurve]) -> tuple[np.ndarray, np.ndarray]:
-    """The steps at which any was seen, and each one's drop there: straight between its looks, NaN after its last."""
-    since = np.unique(np.concatenate([dip.since for dip in several]))
-    return since, np.array([np.interp(since, dip.since, dip.drop, right=np.nan) for dip in several])
+def aligned(drop_curves: Sequence[DropCurve]) -> tuple[np.ndarray, np.ndarray]:
+    """Interpolate several drop curves linearly onto the same steps.
+
+    Returns:
+        Every step at which any curve was evaluated, and the drops there with the shape (curves, steps). A curve is NaN
+        after its last evaluation.
+    """
+    steps = np.unique(np.concatenate([curve.since for curve in drop_curves]))
+    drops = np.array([np.interp(steps, curve.since, curve.drop, right=np.nan) for curve in drop_curves])
+    return steps, drops
 
 
 def deepest(curves: Curves) -> DropCurve | None:
-    """At each step, the largest drop over all switches. Its depth is `worst_drop`, if anything fell."""
-    if not (by_task := dips(curves)):
+    """Return the largest drop over all switches at each step after a switch, or None if there was no switch.
+
+    If any task dropped at all, the curve's depth equals the metric `worst_drop`.
+    """
+    switch_curves = list(dips(curves).values())
+    if not switch_curves:
         return None
-    since, drops = aligned(list(by_task.values()))
-    return DropCurve(since, np.nanmax(drops, axis=0), max(by_task.values(), key=lambda dip: dip.depth).bottom)
+    steps, drops = aligned(switch_curves)
+    deepest_curve = max(switch_curves, key=lambda curve: curve.depth)
+    return DropCurve(steps, np.nanmax(drops, axis=0), deepest_curve.bottom)
 
 
 def gain_on_new_tasks(curves: Curves) -> float | None:
-    """The points that a new task rises from its first update to its end, on average. None unless both were seen."""
-    ends, steps = curves.ends, curves.steps
-    gains = [
-        curves.accuracy[end, task] - curves.accuracy[start + 1, task]
-        for task, (start, end) in enumerate(pairwise(ends), start=1)
-        if end > start + 1 and steps[start + 1] == steps[start] + 1
-    ]
-    return float(np.mean(gains)) if gains and np.isfinite(gains).all() else None
+    """Return the points by which a new task's accuracy rises from its first update to its end, averaged over tasks.
+
+    Only tasks after the first count, and only if both steps were evaluated. If there is no such task, return None.
+    """
+    gains = []
+    for task_index, (switch_index, end_index) in enumerate(pairwise(curves.ends), start=1):
+        first_index = switch_index + 1
+        if end_index > first_index and curves.steps[first_index] == curves.steps[switch_index] + 1:
+            gains.append(curves.accuracy[end_index, task_index] - curves.accuracy[first_index, task_index])
+    if not gains or not np.isfinite(gains).all():
+        return None
+    return float(np.mean(gains))
 
 
 def recoveries(metrics: Metrics, task: int | None = None, switch: int | None = None) -> list[int | None]:
-    """The steps until an earlier task was back, or None if it never was: of one `task` or `switch`, which count from 0,
-    or else of all. A recovery that the looks do not show is left out."""
-    return [
-        steps
-        for k, counts in enumerate(metrics["recovery_steps"] or [])
-        for i, steps in enumerate(counts)
-        if switch in (None, k) and task in (None, i) and (steps is not None or _never(metrics, k, i))
-    ]
+    """List the steps that earlier tasks needed to recover after switches, with None where one did not recover.
+
+    A case in which the evaluations were too sparse to tell is left out.
+
+    Args:
+        metrics: The metrics of one run.
+        task: If given, list only this task's recoveries. It counts from 0.
+        switch: If given, list only the recoveries after this switch. It counts from 0.
+    """
+    cases = []
+    for switch_index, steps_per_task in enumerate(metrics["recovery_steps"] or []):
+        for task_index, steps in enumerate(steps_per_task):
+            is_wanted = switch in (None, switch_index) and task in (None, task_index)
+            if is_wanted and (steps is not None or _did_not_recover(metrics, switch_index, task_index)):
+                cases.append(steps)
+    return cases
 
 
-def _never(metrics: Metrics, switch: int, task: int) -> bool:
-    if lasting := metrics["not_recovered"]:
-        return lasting[switch][task]
-    return ((metrics["worst_drop_per_switch"] or [])[switch] or 0) > RECOVERED_WITHIN  # its history is gone
+def _did_not_recover(metrics: Metrics, switch: int, task: int) -> bool:
+    """Return whether a task without a recovery time stayed down, rather than being evaluated too rarely to tell."""
+    if metrics["not_recovered"]:
+        return metrics["not_recovered"][switch][task]
+    # An old run whose history is gone lacks that metric, so the size of the drop has to decide.
+    worst_drops = metrics["worst_drop_per_switch"] or []
+    return (worst_drops[switch] or 0) > RECOVERED_WITHIN
 
 
 def recovery_in_words(cases: Sequence[int | None]) -> str:
-    """What never came back is said first, since an average of the others would hide it."""
-    back = [steps for steps in cases if steps is not None]
-    if never := len(cases) - len(back):
-        return f"{never} of {len(cases)} never" if len(cases) > 1 else "never"
-    return "-" if not back else f"within {max(back)} step{'s' * (max(back) > 1)}" if max(back) else "no dip"
+    """Summarise recovery times for a table cell. Each case is a number of steps, or None if the task stayed down.
+
+    Failures to recover are reported in place of any time, because a summary of the other cases would hide them.
+    """
+    if not cases:
+        return "-"
+    recovery_times = [steps for steps in cases if steps is not None]
+    failures = len(cases) - len(recovery_times)
+    if failures and len(cases) == 1:
+        return "did not recover"
+    if failures:
+        return f"did not recover after {failures} of {len(cases)} switches"
+
+    slowest = max(recovery_times)
+    if slowest == 0:
+        return "stayed within 1 point"
+    return "within 1 step" if slowest == 1 else f"within {slowest} steps"
 
 
 def unresolved_dip(curves: Curves, setting: str = "eval.dense") -> str | None:
-    """A warning if a task was still falling at the last of the step-by-step looks after a switch, and never lower."""
-    for task, (since, drops) in enumerate(drops_after_switches(curves), start=2):
-        dense = int((since == np.arange(1, len(since) + 1)).sum())
-        if 0 < dense < len(since):
-            deepest = np.nan_to_num(drops, nan=-np.inf).max(axis=1)
-            if deepest.argmax() == dense - 1 and deepest.max() > RECOVERED_WITHIN:
-                return (
-                    f"The dip may be deeper than reported: in task {task} its lowest point is the last dense look, at "
-                    f"step {dense}, and the next look is {since[dense] - dense} steps later. Raise {setting}."
-                )
+    """Return a warning if the evaluation schedule has probably missed the bottom of a drop, and otherwise None.
+
+    The sign of that is a drop that is deepest at the last of the step-by-step evaluations after a switch. `setting` is
+    the name under which the user can ask for more of those.
+    """
+    for new_task, (steps_since_switch, drops) in enumerate(drops_after_switches(curves), start=2):
+        evaluation_count = len(steps_since_switch)
+        dense_steps = int((steps_since_switch == np.arange(1, evaluation_count + 1)).sum())
+        if not 0 < dense_steps < evaluation_count:
+            continue
+        largest_drops = np.nan_to_num(drops, nan=-np.inf).max(axis=1)
+        if largest_drops.argmax() == dense_steps - 1 and largest_drops.max() > RECOVERED_WITHIN:
+            steps_to_next = steps_since_switch[dense_steps] - dense_steps
+            return (
+                f"The drop may be deeper than reported. During task {new_task}, accuracy was still going down at step "
+                f"{dense_steps}, and the next evaluation is {steps_to_next} steps later. Raise {setting}."
+            )
     return None

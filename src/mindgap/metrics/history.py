@@ -1,4 +1,7 @@
-"""The counts of every evaluation, from which all metrics and figures follow."""
+"""A run's history: the number of right predictions at every evaluation, from which all metrics and figures follow.
+
+A *read-out* is one way of predicting with the network, such as its own head, averaged weights or class means.
+"""
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
@@ -6,13 +9,15 @@ from typing import NamedTuple
 
 import numpy as np
 
-LIVE = "head"  # the read-out of the live network, which every run records
+LIVE = "head"  # The read-out of the live network, which is the one being trained. Every run records it.
 
 
 class HistoryRow(NamedTuple):
+    """One row of history.csv: how one read-out scored on one task's test set after `step` updates."""
+
     step: int
-    train_task: int
-    eval_task: int
+    train_task: int  # the task that was being trained, counted from 1
+    eval_task: int  # the task that was scored, counted from 1
     readout: str
     correct: int
     total: int
@@ -20,42 +25,66 @@ class HistoryRow(NamedTuple):
 
 @dataclass(frozen=True)
 class Curves:
-    """One read-out's accuracy in percent: `accuracy[j, i]` is that of task i + 1 at `steps[j]`, or NaN."""
+    """One read-out's accuracy on every task, at every evaluation of a run.
 
-    steps: np.ndarray  # (looks,)
-    train_task: np.ndarray  # (looks,)
-    accuracy: np.ndarray  # (looks, tasks)
-    lows: Sequence[int] = ()  # the steps that were evaluated because the search found a new low there
+    Attributes:
+        steps: The step of each evaluation, in rising order.
+        train_task: The task that was being trained at each evaluation, counted from 1.
+        accuracy: Percentages of shape (evaluations, tasks). A task that was not scored at an evaluation has NaN.
+            The curves of another measure, such as the loss, hold that measure's values here.
+        lows: The steps that were evaluated only because the search for minima found a new low there.
+    """
+
+    steps: np.ndarray
+    train_task: np.ndarray
+    accuracy: np.ndarray
+    lows: Sequence[int] = ()
 
     @classmethod
     def from_columns(
         cls, step: np.ndarray, train_task: np.ndarray, eval_task: np.ndarray, accuracy: np.ndarray
     ) -> "Curves":
-        steps, first, look = np.unique(step, return_index=True, return_inverse=True)
-        seen = eval_task <= train_task
+        """Build curves from the columns of a table that has a row for each step and scored task.
+
+        Scores of tasks whose training has not started are left out.
+        """
+        steps, first_rows, evaluation_index = np.unique(step, return_index=True, return_inverse=True)
+        has_started = eval_task <= train_task
         table = np.full((len(steps), train_task.max(initial=0)), np.nan)
-        table[look[seen], eval_task[seen] - 1] = accuracy[seen]
-        return cls(steps, train_task[first], table)
+        table[evaluation_index[has_started], eval_task[has_started] - 1] = accuracy[has_started]
+        return cls(steps, train_task[first_rows], table)
 
     def without_lows(self) -> "Curves":
-        """Leave out the search's lows. They were chosen for being low, so they would pull a mean or a line down."""
-        kept = ~np.isin(self.steps, self.lows)
-        return Curves(self.steps[kept], self.train_task[kept], self.accuracy[kept])
+        """Return only the scheduled evaluations.
+
+        The steps that the search found were chosen for being low, so they would pull a mean or a plotted line down.
+        """
+        is_scheduled = ~np.isin(self.steps, self.lows)
+        return Curves(self.steps[is_scheduled], self.train_task[is_scheduled], self.accuracy[is_scheduled])
 
     def at(self, steps: np.ndarray) -> np.ndarray:
-        """The accuracies at other steps, straight between the looks."""
+        """Return the accuracies at `steps`, of shape (steps, tasks), interpolated linearly between evaluations."""
         if np.array_equal(steps, self.steps):
             return self.accuracy
-        return np.stack([np.interp(steps, self.steps, task, left=np.nan) for task in self.accuracy.T], axis=1)
+        per_task = [np.interp(steps, self.steps, task_accuracy, left=np.nan) for task_accuracy in self.accuracy.T]
+        return np.stack(per_task, axis=1)
 
     @property
     def ends(self) -> np.ndarray:
-        """For each task, the index of its last look. Leading tasks of 0 steps share the first one."""
-        looks = np.searchsorted(self.train_task, np.arange(1, self.accuracy.shape[1] + 1), side="right") - 1
-        return np.maximum(looks, 0)
+        """For each task, the index of the last evaluation during its training.
+
+        Leading tasks of 0 steps, which stand for what a loaded model already knows, share the first evaluation.
+        """
+        tasks = np.arange(1, self.accuracy.shape[1] + 1)
+        last_evaluations = np.searchsorted(self.train_task, tasks, side="right") - 1
+        return np.maximum(last_evaluations, 0)
 
 
 def curves(rows: Iterable[HistoryRow], readout: str, lows: Sequence[int] = ()) -> Curves:
-    numbers = [(r.step, r.train_task, r.eval_task, r.correct, r.total) for r in rows if r.readout == readout]
+    """Return one read-out's accuracy curves from a history. `lows` are the steps that the search for minima added."""
+    numbers = [
+        (row.step, row.train_task, row.eval_task, row.correct, row.total) for row in rows if row.readout == readout
+    ]
     step, train_task, eval_task, correct, total = np.array(numbers, dtype=np.int64).reshape(-1, 5).T
-    return replace(Curves.from_columns(step, train_task, eval_task, 100 * correct / total), lows=lows)
+    accuracy = 100 * correct / total
+    return replace(Curves.from_columns(step, train_task, eval_task, accuracy), lows=lows)

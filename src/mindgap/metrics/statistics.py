@@ -1,4 +1,7 @@
-"""Means, spreads and tests over seeds, and 95% intervals over test rows. What too few values do not define is NaN."""
+"""Means, spreads and tests over seeds, and 95% confidence intervals over test examples.
+
+A result that too few values leave undefined is NaN. scipy is imported only where it is used, since that takes a second.
+"""
 
 import math
 from collections.abc import Sequence
@@ -7,103 +10,141 @@ from typing import NamedTuple
 
 import numpy as np
 
-_SIDES = {True: "greater", False: "less"}
-_ROUNDING = 1e-9  # equal counts give percentages that differ by less, which is no spread to test against
+_Z_95 = NormalDist().inv_cdf(0.975)  # the half-width of a 95% interval, in standard errors
+# Equal counts can give percentages that differ by rounding. A spread up to this is no spread to test against.
+_ROUNDING_ERROR = 1e-9
 
 
 class Estimate(NamedTuple):
+    """The mean of `n` values, with their standard deviation or the mean's standard error as the `spread`."""
+
     mean: float
     spread: float
     n: int
 
 
 class Paired(NamedTuple):
-    difference: float
-    low: float  # of the two-sided 95% confidence interval
+    """The result of a paired t-test."""
+
+    difference: float  # the mean difference from the baseline
+    low: float  # `low` and `high` are the ends of its two-sided 95% confidence interval
     high: float
-    p: float  # one-tailed
+    p: float  # one-tailed, for being better than the baseline
 
     @property
     def p_two_sided(self) -> float:
+        """The p-value for a difference in either direction."""
         return 2 * min(self.p, 1 - self.p)
 
 
-def estimate(values: Sequence[float], spread: str = "sd") -> Estimate:
-    """The mean with the sample's standard deviation (`sd`) or the mean's standard error (`sem`)."""
-    n = len(values)
-    sd = float(np.std(values, ddof=1)) if n > 1 else math.nan
-    return Estimate(float(np.mean(values)) if n else math.nan, sd / math.sqrt(n) if spread == "sem" and n else sd, n)
-
-
-def welch(ours: Sequence[float], baseline: Sequence[float], higher_is_better: bool) -> float:
-    """The one-tailed p of Welch's test that `ours` is better."""
-    a, b = estimate(ours), estimate(baseline)
-    if not a.spread + b.spread > _ROUNDING:
-        return math.nan
-    from scipy.stats import ttest_ind_from_stats  # takes a second to import
-
-    return float(ttest_ind_from_stats(*a, *b, equal_var=False, alternative=_SIDES[higher_is_better]).pvalue)
-
-
-def paired(differences: Sequence[float], higher_is_better: bool) -> Paired:
-    """A one-tailed t-test on ours − baseline, one difference for each seed."""
-    mean, error, n = estimate(differences, "sem")
-    if not error > _ROUNDING:
-        return Paired(mean, math.nan, math.nan, math.nan)
-    from scipy.stats import t, ttest_1samp
-
-    low, high = t.interval(0.95, n - 1, mean, error)
-    p = ttest_1samp(differences, 0, alternative=_SIDES[higher_is_better]).pvalue
-    return Paired(mean, float(low), float(high), float(p))
-
-
-def holm(p_values: Sequence[float]) -> list[float]:
-    """Holm's adjusted p-values. Undefined ones stay so, and do not count."""
-    p = np.array(p_values, dtype=float)
-    order = np.argsort(p)[: np.isfinite(p).sum()]
-    p[order] = np.minimum(1, np.maximum.accumulate(p[order] * np.arange(len(order), 0, -1)))
-    return p.tolist()
-
-
-Z = NormalDist().inv_cdf(0.975)
-
-
 class Interval(NamedTuple):
+    """A measured value with the ends of its 95% confidence interval, in percent or percentage points."""
+
     value: float
     low: float
     high: float
 
 
-def share(count: int, rows: int) -> Interval:
-    """Wilson's score interval."""
-    from scipy.stats import binomtest  # takes a second to import
-
-    low, high = binomtest(count, rows).proportion_ci(method="wilson")
-    return Interval(100 * count / rows, 100 * float(low), 100 * float(high))
-
-
-def paired_loss(lost: float, gained: float, rows: int) -> Interval:
-    """The fall in accuracy when `lost` rows turn wrong and `gained` turn right (Bonett and Price 2012)."""
-    down, up = (lost + 1) / (rows + 2), (gained + 1) / (rows + 2)
-    margin = Z * math.sqrt((down + up - (down - up) ** 2) / (rows + 2))
-    return Interval(100 * (lost - gained) / rows, 100 * max(-1, down - up - margin), 100 * min(1, down - up + margin))
+def estimate(values: Sequence[float], spread: str = "sd") -> Estimate:
+    """Return the mean of `values` with the sample's standard deviation ("sd") or the mean's standard error ("sem")."""
+    count = len(values)
+    if count == 0:
+        return Estimate(math.nan, math.nan, 0)
+    mean = float(np.mean(values))
+    deviation = float(np.std(values, ddof=1)) if count > 1 else math.nan
+    if spread == "sem":
+        return Estimate(mean, deviation / math.sqrt(count), count)
+    return Estimate(mean, deviation, count)
 
 
-def unpaired_loss(before: int, after: int, rows: int) -> Interval:
-    """The same from the counts alone (Newcombe 1998). It is wider, since it cannot use that the rows are the same."""
-    then, now = share(before, rows), share(after, rows)
-    loss = 100 * (before - after) / rows
-    below, above = (then.value - then.low, now.high - now.value), (then.high - then.value, now.value - now.low)
-    return Interval(loss, loss - math.hypot(*below), loss + math.hypot(*above))
+def _alternative_hypothesis(higher_is_better: bool) -> str:
+    """Return scipy's name for the one-tailed hypothesis that the first sample is better."""
+    return "greater" if higher_is_better else "less"
 
 
-def beyond_chance(lost: np.ndarray, gained: np.ndarray, level: float = 0.05) -> np.ndarray:
-    """Which groups lost more rows than they gained, by sign tests that err for any of them at `level` at most.
+def welch(values: Sequence[float], baseline: Sequence[float], higher_is_better: bool) -> float:
+    """Return the one-tailed p-value of Welch's t-test that `values` are better than `baseline`."""
+    tested = estimate(values)
+    reference = estimate(baseline)
+    has_spread = tested.spread + reference.spread > _ROUNDING_ERROR  # false for NaN too
+    if not has_spread:
+        return math.nan
+    from scipy.stats import ttest_ind_from_stats
 
-    A group with few changed rows cannot reach the level, so it does not count among the tests (Tarone 1990)."""
+    alternative = _alternative_hypothesis(higher_is_better)
+    return float(ttest_ind_from_stats(*tested, *reference, equal_var=False, alternative=alternative).pvalue)
+
+
+def paired(differences: Sequence[float], higher_is_better: bool) -> Paired:
+    """Run a one-tailed paired t-test. `differences` holds a method's result minus the baseline's, for each seed."""
+    mean, standard_error, count = estimate(differences, "sem")
+    has_spread = standard_error > _ROUNDING_ERROR  # false for NaN too
+    if not has_spread:
+        return Paired(mean, math.nan, math.nan, math.nan)
+    from scipy.stats import t, ttest_1samp
+
+    low, high = t.interval(0.95, count - 1, mean, standard_error)
+    p_value = ttest_1samp(differences, 0, alternative=_alternative_hypothesis(higher_is_better)).pvalue
+    return Paired(mean, float(low), float(high), float(p_value))
+
+
+def holm(p_values: Sequence[float]) -> list[float]:
+    """Return p-values adjusted for multiple tests by Holm's method. NaN stays NaN, and does not count as a test."""
+    adjusted = np.array(p_values, dtype=float)
+    test_count = np.isfinite(adjusted).sum()
+    rising_order = np.argsort(adjusted)[:test_count]  # NaN sorts last
+    scaled = adjusted[rising_order] * np.arange(test_count, 0, -1)
+    adjusted[rising_order] = np.minimum(1, np.maximum.accumulate(scaled))
+    return adjusted.tolist()
+
+
+def share(count: int, total: int) -> Interval:
+    """Return `count` as a percentage of `total`, with Wilson's score interval."""
+    from scipy.stats import binomtest
+
+    low, high = binomtest(count, total).proportion_ci(method="wilson")
+    return Interval(100 * count / total, 100 * float(low), 100 * float(high))
+
+
+def paired_loss(turned_wrong: float, turned_right: float, total: int) -> Interval:
+    """Return the accuracy drop in points when some of `total` examples turn wrong and others turn right.
+
+    The interval is that of Bonett and Price (2012) for paired proportions, which adds one example to each count.
+    """
+    wrong_rate = (turned_wrong + 1) / (total + 2)
+    right_rate = (turned_right + 1) / (total + 2)
+    centre = wrong_rate - right_rate
+    half_width = _Z_95 * math.sqrt((wrong_rate + right_rate - centre**2) / (total + 2))
+    drop = 100 * (turned_wrong - turned_right) / total
+    return Interval(drop, 100 * max(-1, centre - half_width), 100 * min(1, centre + half_width))
+
+
+def unpaired_loss(correct_before: int, correct_after: int, total: int) -> Interval:
+    """Return the accuracy drop in points from the numbers of right predictions alone, among `total` examples.
+
+    The interval is that of Newcombe (1998). It is wider than a paired one, which knows which examples changed.
+    """
+    before = share(correct_before, total)
+    after = share(correct_after, total)
+    drop = 100 * (correct_before - correct_after) / total
+    width_below = math.hypot(before.value - before.low, after.high - after.value)
+    width_above = math.hypot(before.high - before.value, after.value - after.low)
+    return Interval(drop, drop - width_below, drop + width_above)
+
+
+def beyond_chance(turned_wrong: np.ndarray, turned_right: np.ndarray, level: float = 0.05) -> np.ndarray:
+    """Return a mask of the groups, such as classes, in which significantly more examples turned wrong than right.
+
+    Each group gets a sign test, and the chance of a false alarm in any of them is at most `level`. A group with few
+    changed examples cannot reach that level, so it does not count among the tests (Tarone 1990).
+    """
     from scipy.stats import binom
 
-    lowest = np.sort(0.5 ** (lost + gained))
-    tests = np.arange(1, len(lowest) + 1)
-    counted = tests[np.searchsorted(lowest, level / tests, side="right") <= tests][0]
-    return binom.sf(lost - 1, lost + gained, 0.5) <= level / counted
+    changed = turned_wrong + turned_right
+    smallest_possible_p = np.sort(0.5**changed)
+    # Find the smallest number of tests k for which at most k groups could reach a p-value of level / k.
+    candidate_counts = np.arange(1, len(smallest_possible_p) + 1)
+    groups_in_reach = np.searchsorted(smallest_possible_p, level / candidate_counts, side="right")
+    test_count = candidate_counts[groups_in_reach <= candidate_counts][0]
+    p_values = binom.sf(turned_wrong - 1, changed, 0.5)
+    return p_values <= level / test_count
