@@ -13,7 +13,8 @@ from omegaconf import OmegaConf
 
 from mindgap.cli.main import run_command
 from mindgap.config.command_line import read_command_line
-from mindgap.config.composer import GROUPS, Composer
+from mindgap.config.composer import Composer
+from mindgap.config.groups import GROUPS
 from mindgap.run.grid import expand
 
 pytestmark = pytest.mark.usefixtures("no_figures")
@@ -152,7 +153,7 @@ def test_an_edited_built_in_file_counts_at_once(tmp_path, monkeypatch):
     monkeypatch.setattr("mindgap.config.composer.config_dir", lambda: conf)
     assert request("strategy=lpr").settings.omega == 0.01
     file = conf / "precondition" / "lpr.yaml"
-    file.write_text(file.read_text().replace("0.01", "0.02"))
+    file.write_text(file.read_text("utf-8").replace("0.01", "0.02"), "utf-8")
     assert request("strategy=lpr").settings.omega == 0.02
 
 

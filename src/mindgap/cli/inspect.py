@@ -1,28 +1,43 @@
-"""`mindgap inspect`."""
+"""`mindgap inspect`: show the data that a run would use, without training."""
 
 import argparse
 from pathlib import Path
-from typing import Any
 
+from mindgap.cli.parser import CommandParser, Example
 from mindgap.config.command_line import read_command_line
 from mindgap.run.init_from import request_run
 from mindgap.run.plan import Planner
 from mindgap.run.preview import preview
 from mindgap.support.files import absolute
 
+_EXAMPLES = (
+    Example("See how your folder of images is cut into tasks.", "mindgap inspect benchmark=folder data.path=photos"),
+    Example("See a built-in benchmark.", "mindgap inspect benchmark=split_mnist --out split_mnist.png"),
+)
 
-def parser(**options: Any) -> argparse.ArgumentParser:
-    flags = argparse.ArgumentParser(**options)
-    flags.add_argument("overrides", nargs="*", metavar="key=value", help="Hydra overrides")
-    flags.add_argument("-cd", "--config-dir", metavar="DIR", help="a folder of your own configs and modules")
-    flags.add_argument("-cn", "--config-name", metavar="NAME", help="your own primary config")
-    flags.add_argument("-o", "--out", type=Path, default="outputs/inspect.png", help="where to save the picture")
-    return flags
+
+def build_parser(name: str, summary: str) -> CommandParser:
+    """Return the parser of `mindgap inspect`."""
+    parser = CommandParser(name, summary, examples=_EXAMPLES)
+    parser.add_argument("overrides", nargs="*", metavar="key=value", help="Settings and options, as for `train`.")
+    parser.add_argument(
+        "-o",
+        "--out",
+        type=Path,
+        metavar="FILE",
+        default="outputs/inspect.png",
+        help="Where to save a picture of some examples. Default: `outputs/inspect.png`.",
+    )
+    parser.add_config_dir_flag()
+    parser.add_argument("-cn", "--config-name", metavar="NAME", help="The name of your own primary config.")
+    return parser
 
 
 def run(flags: argparse.Namespace) -> int:
+    """Plan the run that the overrides describe, print its tasks and classes, and save a picture of its examples."""
     composer, overrides, _ = read_command_line(
         flags.overrides, config_dir=flags.config_dir, config_name=flags.config_name
     )
-    preview(Planner().plan(request_run(composer, overrides)), absolute(flags.out))
+    plan = Planner().plan(request_run(composer, overrides))
+    preview(plan, absolute(flags.out))
     return 0

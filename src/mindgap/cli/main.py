@@ -1,4 +1,4 @@
-"""The `mindgap` command. Only the chosen sub-command is imported, so that none waits for another's libraries."""
+"""The entry point of `mindgap`. It imports only the chosen sub-command, so that none waits for another's libraries."""
 
 import argparse
 import errno
@@ -10,69 +10,114 @@ from importlib import import_module
 from typing import NoReturn
 
 from mindgap import __version__
+from mindgap.cli.parser import CommandParser, Example
 from mindgap.support.errors import Interrupted, UserError
 from mindgap.support.process import keep_freed_memory
 
-OUT_OF_TIME = 124  # as `timeout` has it
-# Each is a module here, with `parser(**options)` and `run(options)`.
+# Each command is the module of the same name in this package.
 COMMANDS = {
-    "train": "Run one experiment or, with -m, a sweep. Example: mindgap train strategy=lpr lr=0.5 omega=0.01",
-    "inspect": "Show the tasks, classes, counts and examples that `train` would use with the same options.",
-    "report": "Write tables, tests and figures from run and sweep folders, or from CSV files of accuracies.",
-    "explain": "Write one page about a run's worst switch: what fell, which layers did it, and whether it had to.",
-    "update": "Teach a finished run's model one new batch of data, in a new folder that stands on its own.",
-    "check": "Say whether an update is fit to serve. Exit 0 if it passed, 1 if it failed, and 3 if that is undecided.",
-    "compare": "Give the same verdict for any two models, or for two tables of their answers.",
-    "repair": "Keep the largest part of an update that holds the limits, without training.",
-    "export": "Write a run's model as ONNX, torch.export or safetensors, verified against the run's own answers.",
-    "dashboard": "Create a saved W&B workspace for mindgap's runs.",
+    "train": "Train one run, or with -m a sweep of runs, and measure its stability gap.",
+    "inspect": "Show the tasks, classes and examples that `train` would use with the same settings.",
+    "report": "Compare runs in tables, tests and figures. It also reads CSV files of accuracies.",
+    "explain": "Explain the accuracy drop after a switch between tasks: which classes and layers caused it.",
+    "update": "Teach the model of a finished run one new batch of data, and save it as a new run.",
+    "check": "Decide whether an update is fit to serve: it must keep what the model knew, and learn the new data.",
+    "compare": "Decide whether one model may replace another, from the models or from tables of their predictions.",
+    "repair": "Keep the largest share of an update that passes the check, without any training.",
+    "export": "Write a run's model as ONNX, torch.export or safetensors, verified against the run's predictions.",
+    "dashboard": "Save a Weights & Biases workspace with panels for mindgap's runs.",
 }
 
+EXIT_FILE_ERROR = 1
+EXIT_BAD_INPUT = 2
+EXIT_OUT_OF_TIME = 124  # as with the `timeout` command
+EXIT_SIGNAL_BASE = 128  # By the shell's convention, a signal's number is added to this.
+EXIT_CODES = {
+    0: "The command succeeded.",
+    EXIT_FILE_ERROR: "A file could not be read or written. Some commands also use 1 for a negative result.",
+    EXIT_BAD_INPUT: "An argument, a setting or an input file is not valid. The message names the cause.",
+    EXIT_SIGNAL_BASE + signal.SIGINT: "The command was stopped by Ctrl-C.",
+    EXIT_SIGNAL_BASE + signal.SIGTERM: "The command was stopped by SIGTERM.",
+}
+ENVIRONMENT_VARIABLES = {
+    "MINDGAP_DATA": "The default of `data.root`, which is the folder for data sets and decoded images.",
+    "MINDGAP_OFFLINE": "Set it to 1, and mindgap downloads and uploads nothing. A logger that you name yourself is not "
+    "affected.",
+}
 
-def parser_of(command: str) -> argparse.ArgumentParser:
-    return import_module(f"mindgap.cli.{command}").parser(prog=f"mindgap {command}", description=COMMANDS[command])
+_EXAMPLES = (
+    Example("See the stability gap on Rotated MNIST.", "mindgap train strategy=joint lr=0.5"),
+    Example("Close it with Layerwise Proximal Replay.", "mindgap train strategy=lpr lr=0.5 omega=0.01"),
+    Example("Compare the two runs.", "mindgap report outputs"),
+)
+_COMMANDS_THAT_TRAIN = ("train", "update", "explain")
+_OUT_OF_SPACE_ERRORS = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
+
+
+def build_top_parser() -> CommandParser:
+    """Return the parser of the first argument, which names the sub-command."""
+    parser = CommandParser(
+        "mindgap",
+        "Measure, explain and close the stability gap: the brief drop in accuracy on old tasks when a new one starts.",
+        examples=_EXAMPLES,
+        exit_codes=EXIT_CODES,
+    )
+    parser.add_argument(
+        "command", choices=COMMANDS, metavar="COMMAND", help="One of those below. Add --help to it for its own help."
+    )
+    parser.add_argument("--version", action="version", version=__version__, help="Show mindgap's version and exit.")
+    parser.tables = {"Commands": COMMANDS, "Environment variables": ENVIRONMENT_VARIABLES}
+    return parser
+
+
+def parser_of(command: str) -> CommandParser:
+    """Import a sub-command's module, and return the parser of its arguments."""
+    return import_module(f"mindgap.cli.{command}").build_parser(f"mindgap {command}", COMMANDS[command])
 
 
 def run_command(arguments: Sequence[str]) -> int:
-    """Run a sub-command and return its exit code."""
-    top = argparse.ArgumentParser(
-        "mindgap",
-        description="Measure, explain and close the stability gap.",
-        epilog="\n".join(f"{name:11}{text}" for name, text in COMMANDS.items()),
-        formatter_class=argparse.RawDescriptionHelpFormatter,
-    )
-    top.add_argument("command", choices=COMMANDS)
-    top.add_argument("--version", action="version", version=__version__)
-    if list(arguments[:1]) == ["-sc"]:  # Hydra's completion script knows nothing of sub-commands
+    """Run the sub-command that a command line names, and return its exit code. `arguments` exclude `mindgap` itself."""
+    if arguments and arguments[0] == "-sc":
+        # Hydra's completion script knows nothing of sub-commands. It calls `mindgap -sc ...`, and expects the line
+        # that is being completed to hold only overrides.
         arguments = ["train", *arguments]
         os.environ["COMP_LINE"] = os.environ.get("COMP_LINE", "").replace(" train ", " ", 1)
-    command = top.parse_args(arguments[:1] or ["--help"]).command
-    options = parser_of(command).parse_intermixed_args(arguments[1:])
+    command = build_top_parser().parse_args(arguments[:1] or ["--help"]).command
+    flags = parser_of(command).parse_intermixed_args(arguments[1:])
+    return _run_and_report_errors(command, flags)
+
+
+def _run_and_report_errors(command: str, flags: argparse.Namespace) -> int:
+    """Run a sub-command and return its exit code. Expected failures print one line in place of a traceback."""
     try:
-        return import_module(f"mindgap.cli.{command}").run(options)
+        return import_module(f"mindgap.cli.{command}").run(flags)
     except UserError as error:
-        return _stop(f"Error: {error}", 2)
-    except Interrupted as stop:
-        return _stop(str(stop), 128 + stop.signal_number if stop.signal_number else OUT_OF_TIME)
+        print(f"Error: {error}", file=sys.stderr)
+        return EXIT_BAD_INPUT
+    except Interrupted as interruption:
+        print(interruption, file=sys.stderr)
+        return EXIT_SIGNAL_BASE + interruption.signal_number if interruption.signal_number else EXIT_OUT_OF_TIME
     except KeyboardInterrupt:
-        return _stop("Stopped. The same command does what is missing.", 130)
+        print("Stopped. Run the same command again to do what is left.", file=sys.stderr)
+        return EXIT_SIGNAL_BASE + signal.SIGINT
     except OSError as error:
-        if error.errno not in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG) and not error.filename:
+        if error.errno not in _OUT_OF_SPACE_ERRORS and not error.filename:
             raise
-        return _stop(f"Error: {error.strerror}: {error.filename or 'a write failed'}. Earlier results are intact.", 1)
-
-
-def _stop(message: str, code: int) -> int:
-    print(message, file=sys.stderr)
-    return code
+        subject = error.filename or "a write failed"
+        print(f"Error: {error.strerror}: {subject}. Earlier results are intact.", file=sys.stderr)
+        return EXIT_FILE_ERROR
 
 
 def main(arguments: Sequence[str] | None = None) -> NoReturn:
-    arguments = sys.argv[1:] if arguments is None else arguments
-    if {"train", "update", "explain"} & set(arguments[:1]):
+    """Set the process up, run a command line and exit with its code. None stands for `sys.argv`."""
+    if arguments is None:
+        arguments = sys.argv[1:]
+    if arguments and arguments[0] in _COMMANDS_THAT_TRAIN:
         keep_freed_memory()
-    else:  # unwinding removes half-written files
-        signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
-    for stream in (sys.stdout, sys.stderr):  # a Windows console may lack ω, or the letters of a class's name
+    else:
+        # Exiting by an exception unwinds the stack, which removes half-written files.
+        signal.signal(signal.SIGTERM, lambda number, _frame: sys.exit(EXIT_SIGNAL_BASE + number))
+    # A Windows console may lack ω, or the letters of a class's name.
+    for stream in (sys.stdout, sys.stderr):
         stream.reconfigure(errors="replace")  # type: ignore[union-attr]
     sys.exit(run_command(arguments))

@@ -1,27 +1,50 @@
-"""`mindgap repair`."""
+"""`mindgap repair`: keep the largest share of an update that passes the check."""
 
 import argparse
-from typing import Any
 
-from mindgap.cli.gate import add_gate_flags, deliver, read_gate_flags
+from mindgap.cli import gate
+from mindgap.cli.parser import CommandParser, Example
 from mindgap.deploy.gate.limits import KINDS
 from mindgap.support.files import absolute
 
+_EXAMPLES = (
+    Example("Repair an update that failed its check.", "mindgap repair runs/w1 --out runs/w1b"),
+    Example("Repair it to a stricter limit.", "mindgap repair runs/w1 --out runs/w1c --max-flips 1"),
+)
+_METHOD_HELP = (
+    "The command blends the weights from before and after the update. It takes the largest share of the update, to the "
+    "nearest 5%, that keeps the limits and still learns the new task. The run's test examples choose that share, so "
+    "the drops and the flips must stay one standard error within their limits. NEXT is an ordinary update that is "
+    "already checked."
+)
+_EXIT_CODES = {
+    0: "PASSED: NEXT holds the repaired update.",
+    1: "FAILED: no share keeps the limits and still learns. Nothing is written.",
+    3: gate.UNDECIDED_HELP,
+}
 
-def parser(**options: Any) -> argparse.ArgumentParser:
-    flags = argparse.ArgumentParser(**options)
-    flags.add_argument("run", type=absolute, metavar="RUN", help="the folder of an update")
-    flags.add_argument("-o", "--out", type=absolute, metavar="NEXT", required=True, help="a new folder")
-    add_gate_flags(flags, [name for name in KINDS if name != "max_dip"])
-    return flags
+
+def build_parser(name: str, summary: str) -> CommandParser:
+    """Return the parser of `mindgap repair`."""
+    details = (_METHOD_HELP, gate.LIMITS_HELP)
+    parser = CommandParser(name, summary, examples=_EXAMPLES, details=details, exit_codes=_EXIT_CODES)
+    parser.add_argument("run", type=absolute, metavar="RUN", help="The folder of an update.")
+    parser.add_argument(
+        "-o", "--out", type=absolute, metavar="NEXT", required=True, help="A new folder for the result. Required."
+    )
+    # Blending the final weights cannot change the worst drop that happened during training.
+    gate.add_gate_flags(parser, [limit_name for limit_name in KINDS if limit_name != "max_dip"])
+    return parser
 
 
 def run(flags: argparse.Namespace) -> int:
+    """Write the repaired update with its verdict, or only print the verdict if no share passes."""
     from mindgap.deploy.gate.pages import show
     from mindgap.deploy.gate.repair import repair  # imports torch
 
-    judgement = repair(flags.run, flags.out, read_gate_flags(flags), flags.trust)
+    gate.make_user_modules_importable(flags)
+    judgement = repair(flags.run, flags.out, gate.read_limits(flags), flags.trust)
     if judgement.failures:
         show(judgement)
         return judgement.exit_code
-    return deliver(judgement, flags, flags.out, flags.out)
+    return gate.deliver_verdict(judgement, flags.allow_undecided, out=flags.out, run=flags.out)

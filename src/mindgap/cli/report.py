@@ -1,50 +1,107 @@
-"""`mindgap report`."""
+"""`mindgap report`: compare runs in tables, tests and figures."""
 
 import argparse
 import gc
-from typing import Any
+from pathlib import Path
 
+from mindgap.cli.parser import CommandParser, Example
 from mindgap.support.errors import UserError
 from mindgap.support.files import absolute
 
-
-def parser(**options: Any) -> argparse.ArgumentParser:
-    flags = argparse.ArgumentParser(**options)
-    flags.add_argument("paths", nargs="+", type=absolute, metavar="DIR")
-    flags.add_argument("-o", "--out", type=absolute, metavar="DIR", help="default: report/ in the first DIR")
-    flags.add_argument("--baseline", help="the strategy that the tests compare with; default: joint, else ncm, else er")
-    flags.add_argument("--spread", choices=["sd", "sem"], default="sd", help="the spread over seeds")
-    flags.add_argument(
-        "--switches", type=_steps, metavar="500,1000", help="for CSV files: the last step of each task but the last"
-    )
-    flags.add_argument(
-        "--columns", type=_names, default=(), metavar="final_acc,min_acc", help="the main table's metrics, in order"
-    )
-    flags.add_argument(
-        "--name", nargs=2, action="append", default=[], metavar=("OLD", "NEW"), help="rename a setting or a strategy"
-    )
-    return flags
+_EXAMPLES = (
+    Example("Report on every run under outputs/.", "mindgap report outputs"),
+    Example(
+        "Make the tables for a paper from a sweep.",
+        "mindgap report multirun/sweep --baseline joint --spread sem --out paper",
+    ),
+    Example("Report on accuracies that were logged elsewhere.", "mindgap report log.csv --switches 500,1000"),
+)
+_DETAILS = (
+    "The result is `report.html`, one self-contained page, with its tables and figures as files beside it. Runs that "
+    "differ only in their seed are pooled. Runs with other data, tasks or evaluation schedules get separate tables.",
+)
 
 
-def _names(text: str) -> list[str]:
+def build_parser(name: str, summary: str) -> CommandParser:
+    """Return the parser of `mindgap report`."""
+    parser = CommandParser(name, summary, examples=_EXAMPLES, details=_DETAILS)
+    parser.add_argument(
+        "paths",
+        nargs="+",
+        type=absolute,
+        metavar="PATH",
+        help="Any mix of run folders, folders that hold runs, and CSV files of accuracies.",
+    )
+    parser.add_argument(
+        "-o",
+        "--out",
+        type=absolute,
+        metavar="DIR",
+        help="Where to write the report. Default: `report/` inside the first PATH, or beside it if that is a file.",
+    )
+    parser.add_argument(
+        "--baseline",
+        metavar="STRATEGY",
+        help="The strategy that the others are tested against. Default: the first of joint, ncm, er and finetune that "
+        "is among the runs.",
+    )
+    parser.add_argument(
+        "--spread",
+        choices=["sd", "sem"],
+        default="sd",
+        help="Show the standard deviation over seeds (sd) or the standard error of the mean (sem). Default: sd.",
+    )
+    parser.add_argument(
+        "--switches",
+        type=_parse_steps,
+        metavar="STEPS",
+        help="For CSV files without a `train_task` column: the last step of each task but the last, such as 500,1000.",
+    )
+    parser.add_argument(
+        "--columns",
+        type=_parse_names,
+        default=(),
+        metavar="METRICS",
+        help="The metrics of the main table, in order, such as `final_acc,min_acc`.",
+    )
+    parser.add_argument(
+        "--name",
+        nargs=2,
+        action="append",
+        default=[],
+        metavar=("OLD", "NEW"),
+        help="Show the strategy or table row that is labelled OLD under the name NEW. You can repeat this flag.",
+    )
+    return parser
+
+
+def _parse_names(text: str) -> list[str]:
+    """Split a list of names at commas and spaces."""
     return text.replace(",", " ").split()
 
 
-def _steps(text: str) -> list[int]:
+def _parse_steps(text: str) -> list[int]:
+    """Parse a comma-separated list of steps, such as "500,1000"."""
     steps = [step.strip() for step in text.split(",")]
     if not all(step.isdecimal() for step in steps):
-        raise argparse.ArgumentTypeError(f"'{text}' is no list of steps, such as 500,1000")
-    return list(map(int, steps))
+        raise argparse.ArgumentTypeError(f"'{text}' is not a list of steps, such as 500,1000")
+    return [int(step) for step in steps]
 
 
 def run(flags: argparse.Namespace) -> int:
+    """Read the runs and CSV files, and write their report."""
     from mindgap.report.contents import Report
     from mindgap.report.write import write_report
 
-    contents = Report(flags.paths, flags.baseline, flags.spread, flags.switches, flags.columns, dict(flags.name))
-    first = flags.paths[0]
-    if contents.lacks_baseline:
-        raise UserError(f"--baseline: {contents.notes[-1]}")
-    gc.freeze()  # drawing sets off many collections, and none need search the libraries and runs that are loaded
-    write_report(contents, flags.out or (first if first.is_dir() else first.parent) / "report")
+    report = Report(flags.paths, flags.baseline, flags.spread, flags.switches, flags.columns, dict(flags.name))
+    if report.lacks_baseline:
+        raise UserError(f"--baseline: {report.notes[-1]}")
+    gc.freeze()  # Drawing sets off many garbage collections, which need not search the loaded libraries and runs.
+    write_report(report, flags.out or _default_out_folder(flags.paths[0]))
     return 0
+
+
+def _default_out_folder(first_path: Path) -> Path:
+    """Return `report/` inside a folder, or beside a file."""
+    folder = first_path if first_path.is_dir() else first_path.parent
+    return folder / "report"

@@ -1,4 +1,4 @@
-"""From what a user types to a `Composer` and its overrides."""
+"""Turns the arguments of `mindgap train` into a `Composer` and its overrides, and handles flags such as `--help`."""
 
 import argparse
 from collections.abc import Sequence
@@ -7,8 +7,10 @@ from pathlib import Path
 from hydra.types import RunMode
 from omegaconf import OmegaConf
 
-from mindgap.config.arguments import as_override, expand_model
-from mindgap.config.composer import GROUPS, Composer, Overrides
+from mindgap.config.arguments import expand_model, quote_free_text
+from mindgap.config.composer import Composer
+from mindgap.config.groups import GROUPS
+from mindgap.config.overrides import Overrides
 from mindgap.support.console import say
 from mindgap.support.errors import UserError
 from mindgap.support.files import absolute
@@ -23,40 +25,71 @@ def read_command_line(
     config_path: str | Path | None = None,
     config_name: str | None = None,
 ) -> tuple[Composer, list[str], bool]:
-    """The composer, the overrides for it, and whether they ask for a sweep."""
-    keys = [argument.lstrip("+").partition("=")[0] for argument in arguments]
-    typed = list(zip(keys, arguments, strict=True))
-    user_dir, main_dir = (absolute(folder) if folder else None for folder in (config_dir, config_path))
-    search = [argument for key, argument in typed if key == "hydra.searchpath"]
-    composer = Composer(user_dir, main_dir, (config_name or "config").removesuffix(".yaml"), search)
+    """Prepare `key=value` arguments for composing, and make the user's config folders importable.
+
+    The keyword arguments are the values of Hydra's flags of the same names.
+
+    Returns:
+        A composer for the user's config folders, the overrides in Hydra's grammar, and whether they ask for a sweep.
+    """
+    search_path_overrides = [argument for argument in arguments if _key_of(argument) == "hydra.searchpath"]
+    composer = Composer(
+        user_dir=absolute(config_dir) if config_dir else None,
+        main_dir=absolute(config_path) if config_path else None,
+        name=(config_name or "config").removesuffix(".yaml"),
+        search_path_overrides=search_path_overrides,
+    )
     add_import_paths(composer.import_paths)
-    multirun |= "experiment" in keys or "hydra.mode=MULTIRUN" in arguments
-    multirun |= bool(config_name or config_path) and composer.app.compose(()).hydra.hydra.mode is RunMode.MULTIRUN
-    # Hydra refuses `+experiment=x`, a common habit, for a group that already has a default.
-    plain = (argument.lstrip("+") if key in GROUPS else argument for key, argument in typed if argument not in search)
-    return composer, [as_override(argument, multirun) for argument in plain], multirun
+
+    if "hydra.mode=MULTIRUN" in arguments or any(_key_of(argument) == "experiment" for argument in arguments):
+        multirun = True
+    has_custom_primary_config = bool(config_name or config_path)
+    if has_custom_primary_config and composer.app.compose(()).hydra.hydra.mode is RunMode.MULTIRUN:
+        multirun = True
+
+    overrides = []
+    for argument in arguments:
+        if argument in search_path_overrides:
+            continue
+        if _key_of(argument) in GROUPS:
+            # `+experiment=x` is a common habit, which Hydra refuses for a group that already has a default.
+            argument = argument.lstrip("+")
+        overrides.append(quote_free_text(argument, multirun))
+    return composer, overrides, multirun
 
 
-def answer_question(composer: Composer, overrides: list[str], flags: argparse.Namespace) -> bool:
-    """If the flags ask about the app instead of running it, answer and return true."""
+def _key_of(argument: str) -> str:
+    """Return the key of an argument such as `key=value` or `+key=value`."""
+    return argument.lstrip("+").partition("=")[0]
+
+
+def print_requested_info(composer: Composer, overrides: list[str], flags: argparse.Namespace) -> bool:
+    """Print what a flag such as `--help`, `--cfg` or `--info` asks for, and return whether there was such a flag.
+
+    Raises:
+        UserError: If a flag is not supported, or has no effect without another.
+    """
     if flags.experimental_rerun:
         raise UserError("--experimental-rerun is not supported. The command that started a run also resumes it.")
     if (flags.package or flags.resolve) and not (flags.cfg or flags.help):
-        raise UserError("--package and --resolve go with --cfg.")
+        raise UserError("--package and --resolve only change what --cfg prints. Add --cfg job.")
     if flags.shell_completion or flags.hydra_help:
-        composer.app.show(flags, overrides)
-    elif flags.help or flags.cfg or flags.info:
-        wishes = Overrides(expand_model(overrides))
-        presets = composer.presets(wishes)
-        cfg = composer.unchecked(wishes, presets)  # for its errors of one line, too
-        if not flags.help:
-            composer.app.show(flags, [*presets, *wishes.typed])
-            return True
+        composer.app.print_info(flags, overrides)
+        return True
+    if not (flags.help or flags.cfg or flags.info):
+        return False
+
+    user_overrides = Overrides(expand_model(overrides))
+    presets = composer.presets(user_overrides)
+    # --cfg and --info do not use this config, but composing it reports a mistake in one line, which Hydra would not.
+    cfg = composer.compose_unvalidated(user_overrides, presets)
+    if flags.help:
         say(flags.parser.format_help())
+        say("Groups and their options. Choose one as GROUP=OPTION:")
         for group in GROUPS:
-            say(f"{group}: {', '.join(composer.app.options(group))}")
-        say("\nSettings, for the parts chosen so far:\n")
+            say(f"  {group}: {', '.join(composer.app.options(group))}")
+        say("\nSettings, with the options chosen so far. docs/reference/settings.md describes each one:\n")
         say(OmegaConf.to_yaml(cfg, resolve=flags.resolve))
     else:
-        return False
+        composer.app.print_info(flags, [*presets, *user_overrides.typed])
     return True

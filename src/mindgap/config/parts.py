@@ -1,7 +1,6 @@
-"""From settings to the objects that they name."""
+"""Builds the components that the settings describe, such as the loss function and the optimizer."""
 
 import inspect
-from contextlib import suppress
 from functools import partial
 from typing import Any
 
@@ -13,41 +12,66 @@ from mindgap.config.hydra_app import apart_from_the_callers_hydra
 from mindgap.config.settings import Node, Settings
 from mindgap.support.errors import UserError
 
-PARTS = ("stream", "loss", "precondition", "schedule", "readouts", "parts")  # what tells one strategy from another
-_LISTS = ("readouts", "parts")
-_OPTIONS = ("lr", "reset_optimizer", "mask_unseen", "one_mean", "loss_weights", "average_decay", "compile")
+# The components in which one strategy differs from another.
+PARTS = ("stream", "loss", "precondition", "schedule", "readouts", "parts")
+_SINGLE_COMPONENTS = ("stream", "loss", "precondition", "schedule", "optimizer")
+_NAMED_COMPONENTS = ("readouts", "parts")  # A run can have several of each, by name.
+_PLAIN_ARGUMENTS = ("lr", "reset_optimizer", "mask_unseen", "one_mean", "loss_weights", "average_decay", "compile")
+_PROTECTIONS_CLASS = "mindgap.methods.protect.protections.Protections"
 
 
 def make(node: Node, *args: Any, **kwargs: Any) -> Any:
+    """Call the class or function that a config's `_target_` names, with the config's arguments and the given ones.
+
+    With `_partial_: true` in the config, return a `functools.partial` in place of calling it.
+
+    Raises:
+        UserError: If the target cannot be imported or refuses its arguments.
+    """
     try:
-        made = instantiate(node, *args, _convert_="all", **kwargs)
+        component = instantiate(node, *args, _convert_="all", **kwargs)
     except InstantiationException as error:
         if isinstance(error.__cause__, UserError):
             raise error.__cause__ from None
         cause = error.__cause__ or error
-        while isinstance(cause, ImportError) and cause.__cause__:
+        while isinstance(cause, ImportError) and cause.__cause__:  # Hydra wraps the error that explains the failure.
             cause = cause.__cause__
         raise UserError(f"{node['_target_']} cannot be built: {type(cause).__name__}: {cause}") from error
-    if isinstance(made, partial):  # called only later, where a wrong argument would end in a traceback
-        try:
-            with suppress(ValueError):  # a function written in C may have no signature
-                inspect.signature(made.func).bind_partial(*made.args, **made.keywords)
-        except TypeError as error:
-            raise UserError(f"{node['_target_']} cannot be built: {error}") from error
-    return made
+    if isinstance(component, partial):
+        _check_partial_arguments(component, node["_target_"])
+    return component
+
+
+def _check_partial_arguments(function: partial, target: str) -> None:
+    """Raise now if a partial has an argument that its function lacks. Calling it later would end in a traceback."""
+    try:
+        inspect.signature(function.func).bind_partial(*function.args, **function.keywords)
+    except ValueError:
+        pass  # A function that is written in C may have no signature.
+    except TypeError as error:
+        raise UserError(f"{target} cannot be built: {error}") from error
 
 
 def strategy_arguments(settings: Settings) -> dict[str, Any]:
-    """The keywords of `Strategy`."""
-    parts = {slot: make(getattr(settings, slot)) for slot in (*PARTS, "optimizer") if slot not in _LISTS}
-    parts |= {slot: {name: make(node) for name, node in getattr(settings, slot).items()} for slot in _LISTS}
+    """Build the keyword arguments of a `Strategy`: its components, and plain settings such as the learning rate."""
+    arguments = {key: make(getattr(settings, key)) for key in _SINGLE_COMPONENTS}
+    for key in _NAMED_COMPONENTS:
+        arguments[key] = {name: make(node) for name, node in getattr(settings, key).items()}
     if settings.protect:
-        parts["protect"] = make({**settings.protect, "_target_": "mindgap.methods.protect.protections.Protections"})
-    return parts | {key: value for key in _OPTIONS if (value := getattr(settings, key)) is not None}
+        arguments["protect"] = make({**settings.protect, "_target_": _PROTECTIONS_CLASS})
+    for key in _PLAIN_ARGUMENTS:
+        value = getattr(settings, key)
+        if value is not None:
+            arguments[key] = value
+    return arguments
 
 
 def settings_of(strategy: str, overrides: list[str] | None = None) -> Settings:
-    """What `mindgap train strategy=...` takes with `overrides`; or without them, its recipe before any preset."""
+    """Return the settings that `mindgap train strategy=STRATEGY OVERRIDES` would use.
+
+    If `overrides` is None, the model and the benchmark are unknown. The result then has the strategy's own defaults,
+    without the presets by which its recipe adapts it to those two.
+    """
     with apart_from_the_callers_hydra():
         if overrides is None:
             return Composer().request([f"strategy={strategy}"], with_recipe=False).settings

@@ -1,305 +1,489 @@
-"""Every setting, with its type and what it allows. They are checked once, before torch is imported."""
+"""Every setting, with its type and its description. Settings are validated once, before torch is imported.
+
+The defaults that users get are in conf/config.yaml. A default here only says what a config that lacks the key means.
+scripts/generate_reference.py turns the descriptions, which are Markdown, into docs/reference/settings.md.
+"""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from functools import cache
 from typing import Annotated, Any, Literal, get_args
 
-from pydantic import BaseModel, ConfigDict, Field, TypeAdapter, ValidationError, WrapValidator
-from pydantic_core import PydanticCustomError
+from pydantic import BaseModel, ConfigDict, Field, TypeAdapter, ValidationError
 
-from mindgap.data.resize_crop import CROP_MODES, INTERPOLATIONS
+from mindgap.config.validation import (
+    COMPONENT_ARGUMENT_TYPES,
+    check_combinations,
+    check_steps_cover_tasks,
+    is_built_in_argument,
+    to_user_error,
+)
+from mindgap.config.value_types import (
+    MAX_IMAGE_SIZE,
+    Angles,
+    ColumnHeadings,
+    Decay,
+    DenseSteps,
+    Duration,
+    Flag,
+    Fraction,
+    FractionBelowOne,
+    ImageSize,
+    LossWeights,
+    Name,
+    NonNegativeFloat,
+    NonNegativeInt,
+    PositiveFloat,
+    PositiveInt,
+    Precision,
+    SearchBudget,
+    Steps,
+    StrictFraction,
+    TaskNames,
+    is_not_empty,
+    must_be,
+    one_of,
+)
+from mindgap.config.value_types import in_seconds as in_seconds
 from mindgap.data.sources import SOURCES
 from mindgap.data.tasks import CUTS
 from mindgap.store.identity import flatten
 from mindgap.store.summary import Config
 from mindgap.support.errors import UserError
 
-MAX_IMAGE_SIZE = 1024
+Node = dict[str, Any]  # the config of one component: its `_target_`, and the arguments to call that with
 
-
-def must_be(words: str, holds: Callable[[Any], bool] = lambda _: True) -> WrapValidator:
-    """One message for whatever is wrong with a value: its type, or what `holds` asks of it."""
-
-    def check(value: Any, check_type: Callable[[Any], Any]) -> Any:
-        try:
-            if holds(typed := check_type(value)):
-                return typed
-        except ValidationError:
-            pass
-        raise PydanticCustomError("not_allowed", "must be {words}", {"words": words})
-
-    return WrapValidator(check)
-
-
-def one_of(*options: str) -> WrapValidator:
-    return must_be(f"one of {', '.join(options)}", lambda value: value in options)
-
-
-def _zeros_lead(steps: int | list[int] | str) -> bool:
-    return not isinstance(steps, list) or (bool(steps) and not any(steps[: steps.count(0)]))
-
-
-def in_seconds(duration: float | str) -> float:
-    """NaN for text that is no duration."""
-    if not isinstance(duration, str):
-        return duration
-    import pandas as pd
-
-    return pd.to_timedelta(duration, errors="coerce").total_seconds()
-
-
-Node = dict[str, Any]  # a part: its `_target_`, and that one's arguments
-Flag = Annotated[bool, must_be("true or false")]
-Positive = Annotated[float, must_be("a number above 0", lambda v: 0 < v < math.inf)]
-NotNegative = Annotated[float, must_be("a number ≥ 0", lambda v: 0 <= v < math.inf)]
-Share = Annotated[float, must_be("a number ≥ 0 and below 1", lambda v: 0 <= v < 1)]
-Decay = Annotated[Share | Literal["auto"], must_be("a number ≥ 0 and below 1, or auto")]
-Fraction = Annotated[float, must_be("a number from 0 to 1", lambda v: 0 <= v <= 1)]
-Whole = Annotated[int, must_be("a whole number ≥ 0", lambda v: 0 <= v <= 2**62)]
-Count = Annotated[int, must_be("a whole number ≥ 1", lambda v: 1 <= v <= 2**62)]
-Several = Annotated[int, must_be("a whole number ≥ 2", lambda v: v >= 2)]
-Side = Annotated[int, must_be(f"a whole number from 1 to {MAX_IMAGE_SIZE}", lambda v: 1 <= v <= MAX_IMAGE_SIZE)]
-Steps = Annotated[
-    Whole | list[Whole] | Literal["one_pass"],
-    must_be("a whole number, a list of them with any 0 first, or one_pass", _zeros_lead),
-]
-Dense = Annotated[Whole | list[Count], must_be("a whole number ≥ 0, or a list of steps such as [3,6,9]")]
-Halves = Annotated[list[NotNegative], must_be("two numbers ≥ 0, such as [0.3,0.7]", lambda v: len(v) == 2 and any(v))]
-Duration = Annotated[float | str, must_be("seconds, or a time such as 90min or 2:30:00", lambda v: in_seconds(v) > 0)]
-Text = Annotated[str | int, must_be("a name")]
+# Most runs lack these settings, but a run that has one needs a value for it.
+_NEVER_NULL = ("omega", "omega0", "refresh", "scale", "s_min", "s_max", "smoothing", "warmup", "cooldown")
 
 
 class _Section(BaseModel):
+    """A read-only group of settings. Values are never converted, and undeclared keys are kept for plugins."""
+
     model_config = ConfigDict(strict=True, frozen=True, extra="allow", protected_namespaces=(), defer_build=True)
 
 
 class Benchmark(_Section):
-    source: Annotated[str, one_of(*SOURCES)]
-    cut: Annotated[str, one_of(*CUTS)]
-    task_count: Count | None = None
-    angles: Annotated[list[float], must_be("a list of degrees, such as [0,90]", bool)]
-    shuffle_classes: Flag
-    order: Annotated[list[str | int], must_be("a list of task names, such as [a,b]", bool)] | None = None
-    cpu_hint: str | None = None
+    """Which data set a run uses, and how it is cut into tasks."""
+
+    source: Annotated[str, one_of(*SOURCES)] = Field(
+        description="The data set: `mnist`, `cifar100`, `mini_imagenet`, `clrs`, or `folder` for your own data."
+    )
+    cut: Annotated[str, one_of(*CUTS)] = Field(
+        description="How the data set is cut into tasks. `class` gives each task a group of classes. `rotation` gives "
+        "each task all images at one angle. `permutation` gives each task all examples with the pixels in another "
+        "order, and leaves the first task as it is. `random` gives each task a stratified share of the examples, so "
+        "that nothing shifts between tasks. `given` uses the data's own task labels. `auto` is `given` if there are "
+        "such labels, and otherwise `class`."
+    )
+    task_count: PositiveInt | None = Field(
+        default=None,
+        description="The number of tasks of a cut by class, by permutation or at random. With `null` there are 5. A "
+        "cut by class makes fewer if a task would otherwise have only one class.",
+    )
+    angles: Angles = Field(description="The angle of each task of a cut by rotation, in degrees counter-clockwise.")
+    shuffle_classes: Flag = Field(
+        description="Whether the seed shuffles the classes before a cut by class deals them into tasks."
+    )
+    order: TaskNames | None = Field(
+        default=None,
+        description="For data with their own task labels: which tasks to use, and in which order, such as `[old,new]`.",
+    )
+    cpu_hint: str | None = Field(
+        default=None, description="Advice that a benchmark adds to the notice that a run will take long on a CPU."
+    )
+    resnet_width: Any = Field(
+        default=None, description="The default of `model.width` for `model=resnet18`, which some benchmarks set."
+    )
 
 
 class Eval(_Section):
-    every: Count
-    dense: Dense
-    search: Flag
-    search_budget: Annotated[Positive | None, must_be("a number above 0, or null for no limit")]
-    rows: Count | None = None
-    final_test: Flag = False
+    """When a run is evaluated, and on how many examples."""
+
+    every: PositiveInt = Field(
+        description="The number of steps between scheduled evaluations of all tasks seen so far. The end of each task "
+        "is always evaluated."
+    )
+    dense: DenseSteps = Field(
+        description="Also evaluate at each of this many steps after a switch, or at the steps of a list such as "
+        "`[3,6,9]`. `null` means 10 with `eval.search`, and 20 without it."
+    )
+    search: Flag = Field(
+        description="Whether to also evaluate wherever an earlier task reaches a new low. A search finds those steps "
+        "by scoring small samples, and does not change training. `null` means on, unless you set `eval.dense`."
+    )
+    search_budget: SearchBudget = Field(
+        description="The most work that the search may add, as a multiple of the work of training. Work is counted in "
+        "examples, not by a clock. If the budget is too small, the search tests most densely just after a switch, and "
+        "the run says that it skipped steps. `null` sets no limit, so that every step is tested."
+    )
+    rows: PositiveInt | None = Field(
+        default=None,
+        description="Score only this many test examples of each task. They are the same at every evaluation and with "
+        "every seed. `null` scores all of them.",
+    )
+    final_test: Flag = Field(
+        default=False,
+        description="With `data.validation`, whether to also score the test split once at the end, as "
+        "`final_test_acc`. Turn it off while you tune.",
+    )
 
 
 class Data(_Section):
-    root: str | None = None
-    path: str | None = None
-    columns: Annotated[dict[str, Text], must_be("a heading for each role, such as {path:id,label:breed}")] | None = None
-    split: Annotated[str, one_of("stable", "shuffled")] | None = None
-    validation: Share
-    test_share: Annotated[float, must_be("a number between 0 and 1", lambda v: 0 < v < 1)]
-    image_size: Side | None = None
-    unseen: Flag = False
-    allow_sample: Flag
+    """Where the data are, how they are read, and which examples are held out."""
+
+    root: str | None = Field(
+        default=None,
+        description="The folder for downloaded data sets and decoded images. `null` means `$MINDGAP_DATA`, or else "
+        "your cache folder.",
+    )
+    path: str | None = Field(
+        default=None,
+        description="Your own data, for `benchmark=folder`: a folder of images, a list (`.csv`, `.tsv`, `.txt` or "
+        "`.jsonl`) or an `.npz` file. For another benchmark, it is where that data set lies if not under `data.root`.",
+    )
+    columns: ColumnHeadings | None = Field(
+        default=None,
+        description="The headings of a list's columns if they are unusual, such as `{path:id,label:breed}`. The "
+        "columns of a list without a header are called 1, 2, and so on.",
+    )
+    split: Annotated[str, one_of("stable", "shuffled")] | None = Field(
+        default=None,
+        description="How test examples are held out of data that have no split. With `stable`, an example's content "
+        "alone decides, so adding or renaming examples never moves one. `shuffled` holds out an exact share of each "
+        "class, and draws it again whenever the data change. For your own data, `null` means `stable`, or the split "
+        "of an earlier run on them. Setting a value also ignores split files that lie beside the data.",
+    )
+    validation: FractionBelowOne = Field(
+        description="The fraction of the training examples to hold out and score in place of the test examples. Use "
+        "it for tuning."
+    )
+    test_share: StrictFraction = Field(
+        description="The fraction of the examples to hold out for testing, in data that have no split of their own."
+    )
+    image_size: ImageSize | None = Field(
+        default=None,
+        description=f"Decode image files to squares of this many pixels a side, at most {MAX_IMAGE_SIZE}. With `null`, "
+        "the size follows from the model and the images.",
+    )
+    unseen: Flag = Field(
+        default=False,
+        description="Set this to confirm that the loaded model was trained on none of these examples. Without it, "
+        "mindgap refuses to hold out test or validation examples that such a model may have seen.",
+    )
+    allow_sample: Flag = Field(
+        description="Whether to use a bundled sample of 5,000 digits if MNIST can be neither found nor downloaded. "
+        "The run's benchmark is then recorded with the suffix `_sample`."
+    )
 
     @property
     def headings(self) -> dict[str, str]:
-        """`columns` as text, since those of a list without a header are numbers."""
+        """`columns` with every heading as text. Those of a list without a header are given as numbers."""
         return {role: str(heading) for role, heading in (self.columns or {}).items()}
 
 
 class Wandb(_Section):
-    project: Text | None = None
-    entity: Text | None = None
-    group: Text | None = None
+    """Where a run appears in Weights & Biases."""
+
+    project: Name | None = Field(
+        default=None,
+        description="The W&B project. `null` means W&B's own setting, such as `WANDB_PROJECT`, or else `mindgap`.",
+    )
+    entity: Name | None = Field(default=None, description="The W&B user or team. `null` means W&B's own setting.")
+    group: Name | None = Field(
+        default=None,
+        description="The W&B group. With `null`, the jobs of a sweep form a group named after the sweep's folder.",
+    )
+
+
+class Sweep(_Section):
+    """The settings of a sweep as a whole. A single run ignores them, so their values are not validated."""
+
+    name: Any = Field(default=None, description="The name of the sweep's folder under `multirun/`.")
+    baseline: Any = Field(
+        default=None,
+        description="The strategy that the sweep's report compares the others with, as in `mindgap report --baseline`.",
+    )
+    variants: Any = Field(
+        default=None,
+        description="Cases of a named sweep that form no grid. Each is a line of overrides, and runs at every point "
+        "of the grid.",
+    )
 
 
 class Settings(_Section):
-    """conf/config.yaml has the defaults."""
+    """The validated settings of one run. Create them with `read_settings`."""
 
-    choices: dict[str, Any]  # the name of the option chosen for each part
-    strategy: Node = Field(default_factory=dict)
-    model: Node
-    optimizer: Node
-    stream: Node
-    memory: Node
-    loss: Node
-    precondition: Node
-    protect: Node = Field(default_factory=dict)
-    parts: dict[str, Node] = Field(default_factory=dict)
-    schedule: Node
-    readouts: Annotated[dict[str, Node], must_be("at least one, such as readouts=[head]", bool)]
-    probes: dict[str, Node] = Field(default_factory=dict)
-    benchmark: Benchmark
-    eval: Eval
-    data: Data
+    choices: dict[str, Any] = Field(description="The name of the option that was chosen from each group.")
 
-    lr: Positive
-    seed: Whole
-    steps: Steps
-    tasks: Count | None = None
-    batch_size: Count
-    replay_size: Whole
-    memory_size: Whole
-    repeats: Count
-    drop_last: Flag | None = None
-    augment: Flag
-    mask_unseen: Flag
-    one_mean: Flag = False
-    loss_weights: Halves | None = None
-    reset_optimizer: Flag
-    freeze: Flag
-    init: str | None = None
-    init_classes: list[Any] | str | None = None
-    init_weights: str | None = None
+    # The components, each of which comes from a group in conf/.
+    strategy: Node = Field(
+        default_factory=dict,
+        description="The continual learning method. A strategy is a choice of options from the other groups, and you "
+        "can replace any of them, as in `strategy=aar precondition=lpr_online`.",
+    )
+    model: Node = Field(description="The network.")
+    optimizer: Node = Field(description="The optimizer. Its learning rate is the setting `lr`.")
+    stream: Node = Field(description="Which examples make up a training batch.")
+    memory: Node = Field(description="Which examples the replay memory keeps. Its size is the setting `memory_size`.")
+    loss: Node = Field(description="The loss function, which also decides whether the head is linear or a cosine head.")
+    precondition: Node = Field(
+        description="The variant of Layerwise Proximal Replay (LPR), if any. LPR multiplies a layer's update by "
+        "P = (I + ω ZᵀZ)⁻¹, where Z holds the layer's inputs on earlier examples, so that its outputs on those "
+        "examples change little."
+    )
+    protect: Node = Field(
+        default_factory=dict,
+        description="Protections that keep a trained model's predictions on the memory while it learns. Any strategy "
+        "takes `protect=all`, or a list such as `protect=[statistics,lpr]`. They act from the first task that starts "
+        "with a memory.",
+    )
+    parts: dict[str, Node] = Field(
+        default_factory=dict,
+        description="Plugins that take part in each update, as a list such as `parts=[ewc,agem]`. The baseline methods "
+        "are parts, and so is a method that you write as a `mindgap.Part`.",
+    )
+    schedule: Node = Field(description="How the learning rate changes within each task.")
+    readouts: Annotated[dict[str, Node], must_be("at least one, such as readouts=[head]", is_not_empty)] = Field(
+        description="The ways of predicting with the network, as a list such as `readouts=[ema,ncm]`. The first is "
+        "*served*: it makes the run's predictions. The `head` of the *live* network, which is the one being trained, "
+        "is always recorded too."
+    )
+    probes: dict[str, Node] = Field(
+        default_factory=dict,
+        description="Measurements inside the network around each switch, as `probes=all` or a list such as "
+        "`probes=[cka,norms]`. They write to the run's `probes/` folder, and do not change training.",
+    )
 
-    accelerator: Annotated[str, one_of("auto", "cpu", "gpu", "cuda", "mps")]
-    device: Whole | None = None
-    precision: Annotated[Literal["32-true", "bf16-mixed", "16-mixed"], must_be("one of 32-true, bf16-mixed, 16-mixed")]
-    compile: Flag
-    threads: Count | None = None
-    checkpoint_seconds: NotNegative
-    max_time: Duration | None = None
-    logger: Annotated[Literal["wandb", "none"] | Node, must_be("wandb, none, or a Lightning logger")]
-    wandb: Wandb
+    benchmark: Benchmark = Field(description="The data set, its tasks, and the sizes and the model that suit it.")
+    eval: Eval = Field(description="When the run is evaluated.")
+    data: Data = Field(description="Where the data are, and which examples are held out.")
 
-    # These come with a part, so most runs lack them.
-    omega: NotNegative | None = None
-    omega0: NotNegative | None = None
-    refresh: Count | None = None
-    max_step: Positive | None = None
-    scale: Positive | None = None
-    s_min: Positive | None = None
-    s_max: Positive | None = None
-    class_weight_length: Positive | None = None
-    smoothing: Share | None = None
-    warmup: Fraction | None = None
-    cooldown: Fraction | None = None
-    average_decay: Decay | None = None
+    # Training.
+    lr: PositiveFloat = Field(
+        description="The learning rate. `benchmark=folder` and the recipes of some strategies choose another default."
+    )
+    seed: NonNegativeInt = Field(
+        description="Decides the order of the classes, the initial weights and the batches, alike for every strategy."
+    )
+    steps: Steps = Field(
+        description="The number of updates in each task, as one number or a list. Leading tasks may have 0 steps: "
+        "they stand for what a loaded model already knows. With `one_pass`, every training example arrives once."
+    )
+    tasks: PositiveInt | None = Field(
+        default=None, description="Use only this many of the benchmark's tasks, from the first. `null` uses all."
+    )
+    batch_size: PositiveInt = Field(
+        description="The number of incoming examples in a batch, which are those of the current task."
+    )
+    replay_size: NonNegativeInt = Field(description="The number of examples from the memory in a batch.")
+    memory_size: NonNegativeInt = Field(description="The number of examples that the replay memory holds.")
+    repeats: PositiveInt = Field(description="The number of updates on each batch of incoming examples.")
+    drop_last: Flag | None = Field(
+        default=None,
+        description="With `steps=one_pass`, `true` leaves out a task's last batch if it is short. Training in epochs "
+        "always leaves it out.",
+    )
+    augment: Flag = Field(description="Whether to crop and flip training images at random.")
+    mask_unseen: Flag = Field(
+        description="Whether to leave the classes of later tasks out of the loss and the predictions."
+    )
+    one_mean: Flag = Field(
+        default=False,
+        description="Whether the loss is one mean over the whole batch. Otherwise it is the mean over the incoming "
+        "examples plus the mean over the replayed ones.",
+    )
+    loss_weights: LossWeights | None = Field(
+        default=None,
+        description="The weights of the incoming and the replayed examples' mean losses, such as `[0.3,0.7]`. They "
+        "apply to batches that have replayed examples, as with `stream=replay` and `strategy=mir`.",
+    )
+    reset_optimizer: Flag = Field(
+        description="Whether to clear the optimizer's state, such as momentum, at each switch between tasks."
+    )
+
+    # The model that training starts from.
+    freeze: Flag = Field(description="Whether to train only the head. BatchNorm statistics then stay as they are.")
+    init: str | None = Field(
+        default=None,
+        description="A checkpoint file or a run's folder to start from. A run brings its own model, so it needs no "
+        "`model=`. A file may be a `state_dict`, a `.safetensors` file, or what Lightning and the training scripts of "
+        "timm and torchvision save. Nothing in the file is imported or run.",
+    )
+    init_classes: list[Any] | str | None = Field(
+        default=None,
+        description="The classes of the checkpoint's head, in its order: a list such as `[cat,dog]`, a text file with "
+        "one name a line, or `sorted` for the data's classes in the order of torchvision's `ImageFolder`. `[]` starts "
+        "a new head. With `null`, the names come from the checkpoint.",
+    )
+    init_weights: str | None = Field(
+        default=None,
+        description="Which set of weights to load from a checkpoint that has several, such as `state_dict`. `null` "
+        "takes the averaged (EMA) weights.",
+    )
+
+    # Hardware, time limits and logging.
+    accelerator: Annotated[str, one_of("auto", "cpu", "gpu", "cuda", "mps")] = Field(
+        description="The kind of device to train on: `auto`, `cpu`, `gpu`, `cuda` or `mps`. A run uses one device."
+    )
+    device: NonNegativeInt | None = Field(
+        default=None,
+        description="The number of the CUDA device. With `null`, the jobs of a sweep share out the GPUs themselves.",
+    )
+    precision: Precision = Field(
+        description="The precision of training: `32-true`, `bf16-mixed` or `16-mixed`. Evaluation is always in float32."
+    )
+    compile: Flag = Field(description="Whether to use `torch.compile` for the training step.")
+    threads: PositiveInt | None = Field(
+        default=None, description="The number of CPU threads. `null` leaves it to torch, or to a sweep's launcher."
+    )
+    checkpoint_seconds: NonNegativeFloat = Field(
+        description="The seconds between checkpoints. A run also saves one at the end of each task and when it is "
+        "stopped. The same command resumes from the latest one."
+    )
+    max_time: Duration | None = Field(
+        default=None,
+        description="Stop a run or a sweep with a checkpoint after this long: seconds, or a time such as `90min` or "
+        "`2:30:00`. The same command resumes it.",
+    )
+    logger: Annotated[Literal["wandb", "none"] | Node, must_be("wandb, none, or a Lightning logger")] = Field(
+        description="Where the curves, the metrics and the settings are copied as the run trains: `wandb`, "
+        "`tensorboard`, `csv`, `none`, or a config of your own that names any Lightning logger. The run's folder "
+        "always holds everything, so a logger that fails does not stop the run."
+    )
+    wandb: Wandb = Field(description="Where the run appears in Weights & Biases.")
+    sweep: Sweep | None = Field(default=None, description="The settings of a sweep as a whole.")
+
+    # Each of these comes with certain options, so most runs lack them.
+    recipe: Any = Field(
+        default=None,
+        description="The recipe that adapts the strategy to the model and the benchmark. `auto` picks `trained` for a "
+        "model with `init`, with `model.pretrained=true`, or with `model=custom` and a first task of 0 steps. "
+        "Otherwise it picks `single_pass` for a built-in ResNet with `steps=one_pass`, and `scratch` for the rest.",
+    )
+    omega: NonNegativeFloat | None = Field(
+        default=None,
+        description="LPR's strength ω. A larger value protects earlier tasks more, and 0 gives the plain optimizer. If "
+        "the run's only LPR is among its protections, this sets `protect.omega`.",
+    )
+    omega0: NonNegativeFloat | None = Field(
+        default=None,
+        description="The strength ω₀ of online LPR. A layer that sees n examples at m positions gets "
+        "ω = ω₀ / (n · m^β).",
+    )
+    refresh: PositiveInt | None = Field(
+        default=None, description="The number of updates after which LPR computes its preconditioner P again."
+    )
+    max_step: PositiveFloat | None = Field(
+        default=None,
+        description="A limit on how far one update moves the layers' outputs: the update Δ is scaled down until "
+        "√⟨Δ, ΔP⟩ is at most this, times the schedule's factor. `null` sets no limit.",
+    )
+    scale: PositiveFloat | None = Field(
+        default=None, description="The factor s that turns a cosine head's cosines into logits."
+    )
+    s_min: PositiveFloat | None = Field(
+        default=None,
+        description="AAR's lowest scale. Incoming examples have it at the start and the end of a task, and replayed "
+        "examples in the middle.",
+    )
+    s_max: PositiveFloat | None = Field(
+        default=None,
+        description="AAR's highest scale. Replayed examples have it at the start and the end of a task, and incoming "
+        "examples in the middle.",
+    )
+    class_weight_length: PositiveFloat | None = Field(
+        default=None,
+        description="The initial length of each class's weight vector in a cosine head. It changes no prediction, but "
+        "an update turns a longer vector less. `null` keeps torch's initialisation, which gives about 0.6.",
+    )
+    smoothing: FractionBelowOne | None = Field(
+        default=None, description="The fraction of each target that label smoothing spreads over all classes."
+    )
+    warmup: Fraction | None = Field(
+        default=None, description="The fraction of each task, at its start, over which the learning rate rises."
+    )
+    cooldown: Fraction | None = Field(
+        default=None, description="The fraction of each task, at its end, over which the learning rate decreases."
+    )
+    average_decay: Decay | None = Field(
+        default=None,
+        description="The decay of the exponential moving average of the weights. `auto` is 1 − 12/T for a task of T "
+        "steps.",
+    )
 
     _config: Config
 
     @property
     def config(self) -> Config:
-        """The same as plain data, as a run stores it."""
+        """The same settings as plain data, in the form that a run stores."""
         return self._config
 
     @property
     def loads_a_model(self) -> bool:
-        """From a checkpoint or a run; or by the user's own code, which a first task of 0 steps shows."""
-        first_steps = self.steps[0] if isinstance(self.steps, list) else self.steps
-        return self.init is not None or (self.choices["model"] == "custom" and first_steps == 0)
+        """Whether training starts from a model that already knows something.
 
-    def steps_per_task(self, rows: Sequence[int]) -> list[int]:
-        """For tasks with these numbers of training rows."""
-        if isinstance(self.steps, str):
-            if self.drop_last and min(rows) < self.batch_size:
-                raise UserError(f"drop_last=true: a task's {min(rows)} rows make no batch of {self.batch_size}.")
-            batches = math.floor if self.drop_last else math.ceil
-            return [batches(count / self.batch_size) * self.repeats for count in rows]
+        That is a model from `init`, or one that the user's own code loads, which a first task of 0 steps shows.
+        """
+        first_task_steps = self.steps[0] if isinstance(self.steps, list) else self.steps
+        return self.init is not None or (self.choices["model"] == "custom" and first_task_steps == 0)
+
+    def steps_per_task(self, task_sizes: Sequence[int]) -> list[int]:
+        """Return the number of updates in each task, given each task's number of training examples.
+
+        Raises:
+            UserError: If `steps` lists too few tasks, or if `drop_last` leaves a task without any batch.
+        """
         if isinstance(self.steps, int):
-            return [self.steps] * len(rows)
-        _check_steps_for(len(rows), self.steps)
-        return self.steps[: len(rows)]
+            return [self.steps] * len(task_sizes)
+        if isinstance(self.steps, list):
+            check_steps_cover_tasks(self.steps, len(task_sizes))
+            return self.steps[: len(task_sizes)]
 
-
-# These arguments mean what the type says only in mindgap's and torch's own classes.
-PART_ARGUMENTS: dict[str, Any] = {
-    **dict.fromkeys(("model.width", "model.downscale", "model.stem_stride", "precondition.rows"), Count),
-    **dict.fromkeys(("probes.cka.rows", "probes.tsne.rows", "probes.norms.rows"), Several),
-    **dict.fromkeys(("optimizer.weight_decay", "precondition.beta"), NotNegative),
-    **{f"parts.{key}": NotNegative for key in ("derpp.alpha", "derpp.beta", "gem.margin")},
-    **{f"parts.{key}": NotNegative for key in ("ewc.strength", "lwf.strength", "teacher.strength")},
-    **{f"parts.{key}": Count for key in ("agem.rows", "mir.pool", "ewc.rows")},
-    **{f"parts.{key}": Positive for key in ("lwf.temperature", "teacher.temperature")},
-    "parts.teacher.decay": Share,
-    "optimizer.momentum": Share,
-    "optimizer.matrix_rate": Positive,
-    "optimizer.spread": Count | None,
-    "model.hidden": Annotated[list[Count], must_be("a list of widths, such as [400,400]", bool)],
-    "model.input_size": Annotated[
-        Side | Annotated[list[Side], Field(min_length=2, max_length=2)] | None,
-        must_be(f"a whole number from 1 to {MAX_IMAGE_SIZE}, or [height,width]"),
-    ],
-    "model.crop_mode": Annotated[str, one_of(*CROP_MODES, "stretch")] | None,
-    "model.interpolation": Annotated[str, one_of(*INTERPOLATIONS)] | None,
-    "model.pretrained": Flag,
-    **{f"protect.{name}": NotNegative for name in ("distillation", "omega", "max_move")},
-    "protect.frozen_statistics": Flag,
-    "protect.rank": Whole,
-    "protect.gain": Positive,
-    "protect.new_class_gain": Positive,
-}
+        # What remains is `steps=one_pass`.
+        if self.drop_last and min(task_sizes) < self.batch_size:
+            raise UserError(
+                f"drop_last=true: a task's {min(task_sizes)} examples do not fill one batch of {self.batch_size}. "
+                "Lower batch_size, or set drop_last=false."
+            )
+        round_batches = math.floor if self.drop_last else math.ceil
+        return [round_batches(size / self.batch_size) * self.repeats for size in task_sizes]
 
 
 def read_settings(config: Config) -> Settings:
+    """Validate a plain config, and return it as `Settings`.
+
+    Raises:
+        UserError: For the first value that is not allowed, or for settings that contradict each other.
+    """
     try:
         settings = Settings.model_validate(config)
     except ValidationError as error:
-        raise _refusal(error) from None
+        raise to_user_error(error) from None
     settings._config = config
-    flat = flatten(config)
-    for key, value in flat.items():
-        target = str(flat.get(f"{key.rpartition('.')[0]}._target_"))
-        if key in PART_ARGUMENTS and (target.startswith(_OURS) or key.startswith("protect.")):
+
+    flat_config = flatten(config)
+    for key, value in flat_config.items():
+        if is_built_in_argument(key, flat_config) or (value is None and key in _NEVER_NULL):
             check_value(key, value)
         if isinstance(value, float) and not math.isfinite(value):
             raise UserError(f"{key}={value}: must be a finite number.")
-        if value is None and key in _SET_IF_PRESENT:
-            check_value(key, value)
-    _check_together(settings)
+    check_combinations(settings)
     return settings
 
 
 def check_value(key: str, value: Any) -> None:
-    """Raise unless a top-level setting, or an argument of a built-in part, allows `value`."""
+    """Raise a `UserError` unless `value` is allowed for a top-level setting or a built-in component's argument."""
     try:
-        _checker(key).validate_python(value, strict=True)
+        _validator_for(key).validate_python(value, strict=True)
     except ValidationError as error:
-        raise _refusal(error, key) from None
-
-
-_OURS = ("mindgap.", "torch.")
-_SET_IF_PRESENT = ("omega", "omega0", "refresh", "scale", "s_min", "s_max", "smoothing", "warmup", "cooldown")
+        raise to_user_error(error, key) from None
 
 
 @cache
-def _checker(key: str) -> TypeAdapter:
-    allowed = PART_ARGUMENTS.get(key) or Settings.__annotations__[key]
-    return TypeAdapter(get_args(allowed)[0] if key in _SET_IF_PRESENT else allowed)
-
-
-def _refusal(error: ValidationError, key: str | None = None) -> UserError:
-    first = error.errors()[0]
-    key = key or ".".join(map(str, first["loc"]))
-    if first["type"] == "missing":
-        return UserError(f"~{key}: this setting cannot be removed. Give it a value.")
-    return UserError(f"{key}={first['input']}: {first['msg']}.")
-
-
-def _check_together(settings: Settings) -> None:
-    if (settings.s_min or 0) > (settings.s_max or math.inf):
-        raise UserError(f"s_min={settings.s_min:g}: must be at most s_max={settings.s_max:g}.")
-    for key in ("init_classes", "init_weights"):
-        if getattr(settings, key) is not None and settings.init is None:
-            raise UserError(f"{key}: has no use without init.")
-    if settings.loss_weights and settings.one_mean:
-        raise UserError("loss_weights: one_mean=true leaves the loss no halves to weigh. Add one_mean=false.")
-    if settings.drop_last is False and settings.steps != "one_pass":
-        raise UserError("drop_last=false: only steps=one_pass can train on a task's last short batch.")
-    benchmark = settings.benchmark
-    count = len(benchmark.angles) if benchmark.cut == "rotation" else benchmark.task_count
-    if count is not None and not benchmark.order:
-        if (settings.tasks or 0) > count:
-            raise UserError(f"tasks={settings.tasks}: this benchmark has {count} tasks, so 1 to {count} are allowed.")
-        if isinstance(settings.steps, list):
-            _check_steps_for(settings.tasks or count, settings.steps)
-
-
-def _check_steps_for(tasks: int, steps: list[int]) -> None:
-    if len(steps) < tasks:
-        raise UserError(
-            f"steps={steps}: there are {tasks} tasks. Give one number, one per task, or tasks={len(steps)}."
-        )
+def _validator_for(key: str) -> TypeAdapter:
+    """Return a validator for the value of one top-level setting, or of a built-in component's argument."""
+    allowed_type = COMPONENT_ARGUMENT_TYPES.get(key) or Settings.__annotations__[key]
+    if key in _NEVER_NULL:
+        allowed_type = get_args(allowed_type)[0]  # the X of `X | None`
+    return TypeAdapter(allowed_type)
