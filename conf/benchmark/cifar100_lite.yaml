@@ -1,5 +1,6 @@
 # @package _global_
-# The AAR paper's CIFAR-100, cut down for a laptop. It keeps the network's full width, which the gap depends on.
+# The first 6 tasks of `cifar100`, cut down for a laptop. The network keeps its full width, which the gap depends on.
+
 defaults:
   - override /model: resnet18_lite
 

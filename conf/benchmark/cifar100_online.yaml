@@ -1,5 +1,7 @@
 # @package _global_
-# Single-pass CIFAR-100, to the protocol of Soutif-Cormerais et al. (2023).
+# CIFAR-100 in a single pass, to the protocol of Soutif-Cormerais et al. (2023), *Improving Online Continual Learning
+# Performance and Stability with Temporal Ensembles*.
+
 defaults:
   - override /model: resnet18_cifar
   - override /memory: balanced
@@ -20,7 +22,7 @@ one_mean: true
 data:
   validation: 0.05
 eval:
-  every: ${repeats}  # after every incoming batch
+  every: ${repeats}  # This evaluates after every incoming batch.
   dense: 0
   search: false
   final_test: true

@@ -1,4 +1,6 @@
 # @package _global_
+# The first 4 tasks of `cifar100`, with few steps and a narrow network, for quick trials on a CPU.
+
 defaults:
   - override /model: resnet18
 

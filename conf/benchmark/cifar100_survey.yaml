@@ -1,5 +1,7 @@
 # @package _global_
-# Single-pass CIFAR-100, to the protocol of the survey by Soutif-Cormerais et al. (2023).
+# CIFAR-100 in a single pass, to the protocol of the survey by Soutif-Cormerais et al. (2023), *A Comprehensive
+# Empirical Evaluation on Online Continual Learning*.
+
 defaults:
   - override /model: resnet18_survey
   - override /memory: balanced
@@ -20,7 +22,7 @@ one_mean: true
 data:
   validation: 0.05
 eval:
-  every: ${repeats}  # after every incoming batch
+  every: ${repeats}  # This evaluates after every incoming batch.
   dense: 0
   search: false
   final_test: true

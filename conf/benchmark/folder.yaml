@@ -1,4 +1,6 @@
 # @package _global_
+# Your own images or feature vectors, from `data.path`.
+
 defaults:
   - override /model: auto
 

@@ -1,4 +1,6 @@
 # @package _global_
+# All ten MNIST digits, rotated by 0°, 60°, 120° and 180° in turn, as in the LPR thesis.
+
 benchmark:
   source: mnist
   cut: rotation

@@ -1,4 +1,6 @@
 # @package _global_
+# MNIST in 5 tasks of 2 digits, in order.
+
 benchmark:
   source: mnist
   task_count: 5

@@ -1,2 +1,3 @@
-# Your own classifier: model._target_=package.Class, with its arguments as +model.key=value.
+# Your own classifier, chosen as `model._target_=package.Class`, with its arguments as `+model.key=value`.
+
 _target_: ???

@@ -1,5 +1,6 @@
-# The full width on images of half the size, with a strided stem: a sixteenth of the arithmetic.
+# A ResNet-18 of full width that needs a sixteenth of the arithmetic, because it shrinks the images.
+
 _target_: mindgap.models.networks.ResNet18
-width: 64
-downscale: 2
-stem_stride: 2
+width: 64  # The number of channels in the first stage.
+downscale: 2  # The factor by which images are averaged down, after any augmentation.
+stem_stride: 2  # The stride of the first convolution.

@@ -1,3 +1,5 @@
+# torch's AdamW.
+
 _target_: torch.optim.AdamW
 _partial_: true
-weight_decay: 0.01
+weight_decay: 0.01  # The decoupled weight decay.

@@ -1,4 +1,6 @@
+# SGD with momentum.
+
 _target_: torch.optim.SGD
 _partial_: true
-momentum: 0.9
-weight_decay: 0
+momentum: 0.9  # The momentum factor.
+weight_decay: 0  # The weight decay.

@@ -1,4 +1,6 @@
+# Plain SGD.
+
 _target_: torch.optim.SGD
 _partial_: true
-momentum: 0
-weight_decay: 0
+momentum: 0  # The momentum factor.
+weight_decay: 0  # The weight decay.

@@ -1,3 +1,5 @@
+# All three built-in probes.
+
 defaults:
   - cka
   - tsne

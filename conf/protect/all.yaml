@@ -1,3 +1,5 @@
+# All four protections.
+
 defaults:
   - statistics
   - distillation

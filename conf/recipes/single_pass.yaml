@@ -1,5 +1,7 @@
-# `steady` for a built-in ResNet that sees each row once.
-# Each case that holds applies, in this order, and what you set wins over all. config/recipes.py defines the cases.
+# Adapts `steady` to a built-in ResNet that sees each example once.
+#
+# Each case that holds applies, in this order, and what you set wins. src/mindgap/config/recipes.py defines the cases.
+
 always:
   - stream=replay
   - optimizer=muon
@@ -7,8 +9,7 @@ always:
   - schedule=constant
   - average_decay=0.99
 cosine_head: [loss=balanced]
-# These steady the live network. With larger batches they cost the served one accuracy.
-small_batches:
+small_batches:  # These steady the live network. With larger batches, they lower the served network's accuracy.
   - optimizer.spread=100
   - parts=[teacher]
   - parts.teacher.decay=0.997

@@ -1,8 +1,10 @@
-# `steady` for a pretrained or loaded model.
-# Each case that holds applies, in this order, and what you set wins over all. config/recipes.py defines the cases.
-always:
+# Adapts `steady` to a pretrained or loaded model.
+#
+# Each case that holds applies, in this order, and what you set wins. src/mindgap/config/recipes.py defines the cases.
+
+always:  # The loss is `ce` because label smoothing would move a model that was trained without it.
   - stream=replay
-  - loss=ce  # smoothing would move a model that was trained without it
+  - loss=ce
   - precondition=none
   - protect=all
   - average_decay=auto

@@ -1,1 +1,3 @@
+# Keeps the learning rate constant.
+
 _target_: mindgap.methods.schedules.Constant

@@ -1,4 +1,6 @@
 # @package _global_
+# Adaptive Angular Replay: replay with a cosine head whose scales change during each task.
+
 defaults:
   - override /stream: replay
   - override /loss: aar
@@ -6,4 +8,4 @@ defaults:
 strategy:
   _target_: mindgap.training.strategies.AAR
 
-recipe: angular  # a file in conf/recipes/, which fits the scales and the rate to the model
+recipe: angular  # The recipe that adapts the scales and the learning rate to the model.

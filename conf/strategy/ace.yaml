@@ -1,4 +1,6 @@
 # @package _global_
+# Replay with asymmetric cross-entropy (ER-ACE).
+
 defaults:
   - override /stream: replay
   - override /loss: ace

@@ -1,4 +1,6 @@
 # @package _global_
+# Replay with a cosine head of a fixed scale.
+
 defaults:
   - override /stream: replay
   - override /loss: angular
@@ -6,4 +8,4 @@ defaults:
 strategy:
   _target_: mindgap.training.strategies.Angular
 
-recipe: angular  # a file in conf/recipes/, which fits the scales and the rate to the model
+recipe: angular  # The recipe that adapts the scales and the learning rate to the model.

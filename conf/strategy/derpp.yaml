@@ -1,4 +1,6 @@
 # @package _global_
+# The baseline DER++, which replays stored outputs and labels.
+
 defaults:
   - override /stream: current
   - override /parts: [derpp]

@@ -1,4 +1,6 @@
 # @package _global_
+# Experience replay, which adds examples from a small memory to each batch.
+
 defaults:
   - override /stream: replay
 

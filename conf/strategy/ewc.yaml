@@ -1,4 +1,6 @@
 # @package _global_
+# The baseline EWC, which penalises changes to the weights that mattered for earlier tasks.
+
 defaults:
   - override /stream: current
   - override /parts: [ewc]

@@ -1,4 +1,6 @@
 # @package _global_
+# Trains on the current task alone, with nothing to prevent forgetting.
+
 defaults:
   - override /stream: current
 

@@ -1,4 +1,6 @@
 # @package _global_
+# The baseline GEM, which projects the gradient against that of each earlier task.
+
 defaults:
   - override /stream: current
   - override /memory: finished

@@ -1,4 +1,6 @@
 # @package _global_
+# Trains on all the data of all tasks so far, and still shows the stability gap.
+
 defaults:
   - override /stream: joint
 

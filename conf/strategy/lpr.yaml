@@ -1,4 +1,6 @@
 # @package _global_
+# Joint training with Layerwise Proximal Replay, as the text of the thesis describes it.
+
 defaults:
   - override /stream: joint
   - override /precondition: lpr

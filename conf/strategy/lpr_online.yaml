@@ -1,4 +1,6 @@
 # @package _global_
+# Replay with the original online Layerwise Proximal Replay.
+
 defaults:
   - override /stream: replay
   - override /precondition: lpr_online

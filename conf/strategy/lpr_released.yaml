@@ -1,4 +1,6 @@
 # @package _global_
+# Joint training with Layerwise Proximal Replay, as in the released code of the thesis.
+
 defaults:
   - override /stream: joint
   - override /precondition: lpr_released

@@ -1,4 +1,6 @@
 # @package _global_
+# The baseline LwF, which distils from the model at the latest switch and needs no memory.
+
 defaults:
   - override /stream: current
   - override /parts: [lwf]

@@ -1,4 +1,6 @@
 # @package _global_
+# The baseline MIR, which replays the examples that the next update would hurt most.
+
 defaults:
   - override /stream: current
   - override /parts: [mir]

@@ -1,4 +1,7 @@
 # @package _global_
+# mindgap's own method, which combines replay, LPR, a learning-rate schedule and averaged weights. Its recipe adapts
+# those choices to the model and the benchmark.
+
 defaults:
   - override /stream: replay
   - override /loss: smoothed
@@ -9,4 +12,4 @@ defaults:
 strategy:
   _target_: mindgap.training.strategies.Steady
 
-recipe: auto  # a file in conf/recipes/, which changes the parts above; auto picks by the model and the benchmark
+recipe: auto  # `scratch`, `trained`, `single_pass`, or `auto` to pick one of them by the model and the benchmark.
