@@ -32,8 +32,10 @@ if TYPE_CHECKING:
     from mindgap.support.errors import UserError as UserError
 
 __version__ = "0.4.0"
-# Imported on first use, so that the command line and reports do not wait for torch.
-_HOMES = {
+
+# The module that defines each public name. It is imported when the name is first used, so that the command line and
+# reports do not wait for torch.
+_MODULE_BY_NAME = {
     "explain": "explanation.api",
     "TrainerWatcher": "loops.callbacks.huggingface",
     "sample_memory": "loops.language",
@@ -61,13 +63,14 @@ _HOMES = {
     "Interrupted": "support.errors",
     "UserError": "support.errors",
 }
-__all__ = list(_HOMES)
+__all__ = list(_MODULE_BY_NAME)
 
 
 def __getattr__(name: str) -> Any:
-    if name not in _HOMES:
+    """Import a public name from its module, and return it."""
+    if name not in _MODULE_BY_NAME:
         raise AttributeError(f"module 'mindgap' has no attribute {name!r}")
-    return getattr(import_module(f"mindgap.{_HOMES[name]}"), name)
+    return getattr(import_module(f"mindgap.{_MODULE_BY_NAME[name]}"), name)
 
 
 def __dir__() -> list[str]:

@@ -7,7 +7,10 @@ import numpy as np
 import pandas as pd
 import torch
 
+import mindgap
 from mindgap.cli.main import run_command
+from mindgap.store.folder import RunFolder
+from mindgap.store.migrations import FORMAT
 
 
 def run(line, code=0):
@@ -34,6 +37,22 @@ def with_the_defaults_of_format_3(line):
 
 def contents(folder):
     return {path: path.read_bytes() for path in Path(folder).rglob("*") if path.is_file() and path.name != ".lock"}
+
+
+def assert_trains_again(line, folder, capsys):
+    """The command trains in a finished run's folder, keeps the old files, and is then reused like any other."""
+    folder = Path(folder)
+    summary = folder / "summary.json"  # the archives' runs say that their inputs were in /moved
+    summary.write_text(summary.read_text().replace("/moved", Path.cwd().as_posix()))
+    before = contents(folder)
+    train(line, folder)
+    assert "too old to reuse" in capsys.readouterr().err
+    assert RunFolder(folder).summary()["format"] == FORMAT
+    old_folder = folder / "superseded" / "1"
+    assert contents(old_folder) == {old_folder / path.relative_to(folder): data for path, data in before.items()}
+    assert mindgap.load(old_folder, trust=True).classes == mindgap.load(folder, trust=True).classes
+    train(line, folder)
+    assert "already made" in capsys.readouterr().err
 
 
 def assert_outcome(folder, outcome, resnet):

@@ -9,7 +9,7 @@ import pytest
 import torch
 from helpers import Finished
 from release_cases import CURVES, FINISHED, OWN_STRATEGY, STOPPED, SWEEP, queries
-from stored import assert_outcome, contents, run, train, with_the_defaults_of_format_3
+from stored import assert_outcome, assert_trains_again, contents, run, train, with_the_defaults_of_format_3
 
 import mindgap
 from mindgap.cli.main import run_command
@@ -51,21 +51,21 @@ def test_a_model_loads_and_predicts_the_same(name, expected):
     np.testing.assert_allclose(scores, expected["scores"][name], rtol=1e-4, atol=1e-5)
 
 
-def test_a_run_whose_gradients_were_wrong_is_made_again(capsys):
-    train(upgraded(FINISHED["images"]), "runs/images")
-    assert "Running again" in capsys.readouterr().err
-    assert mindgap.load("runs/images/superseded/1").classes == mindgap.load("runs/images").classes
+def test_a_run_whose_gradients_were_wrong_says_so():
+    assert "gradients wrong" in RunFolder(Path("runs/images")).summary()["notes"][-1]
 
 
-@pytest.mark.parametrize("name", [name for name in FINISHED if name != "images"])
-def test_a_finished_run_is_reused_untouched(name, capsys):
-    if name == "adopted":
-        skip_unless_same_torchvision()
+@pytest.mark.parametrize("name", FINISHED)
+def test_a_finished_run_trains_again_and_keeps_its_old_files(name, capsys):
     follow_the_changelog()
-    before = contents(f"runs/{name}")
-    train(upgraded(FINISHED[name]), f"runs/{name}")
-    assert "already made" in capsys.readouterr().err
-    assert contents(f"runs/{name}") == before
+    assert_trains_again(FINISHED[name], f"runs/{name}", capsys)
+
+
+@pytest.mark.parametrize("change", ["lr=0.2", "strategy=lpr_released", "seed=1"])
+def test_another_command_does_not_replace_a_finished_run(change, refusal):
+    before = contents("runs/lpr")
+    assert "holds another run" in refusal("train", *FINISHED["lpr"].split(), change, "hydra.run.dir=runs/lpr")
+    assert contents("runs/lpr") == before
 
 
 @pytest.mark.parametrize("name", STOPPED)
@@ -75,11 +75,11 @@ def test_a_stopped_run_resumes(name, expected, capsys):
     assert_outcome(f"runs/{name}", expected["outcomes"][name], "resnet" in STOPPED[name])
 
 
-def test_a_sweep_is_reused(capsys):
-    before = contents("sweep/rotated_mnist")
+def test_a_sweep_trains_again_and_counts_each_seed_once(capsys):
     assert run_command(["train", *SWEEP.split()]) == 0
-    assert "of which 0 to run" in capsys.readouterr().err
-    assert contents("sweep/rotated_mnist") == before
+    assert "of which 4 to run" in capsys.readouterr().err
+    assert len(list(Path("sweep").glob("*/*/superseded/1/summary.json"))) == 4
+    assert mindgap.report_tables("sweep")["runs"]["setting"].value_counts().tolist() == [2, 2]
 
 
 def test_a_run_is_found_under_its_old_name_after_its_data_moved(capsys):
@@ -88,7 +88,7 @@ def test_a_run_is_found_under_its_old_name_after_its_data_moved(capsys):
     Path("runs/adopted").rename("outputs/folder/er_lr0.1_seed0_00000000")
     Path("vectors.npz").rename("moved.npz")
     assert run_command(["train", *FINISHED["adopted"].replace("vectors.npz", "moved.npz").split()]) == 0
-    assert "already made" in capsys.readouterr().err
+    assert "er_lr0.1_seed0_00000000/superseded/1" in capsys.readouterr().err
     assert len(list(Path("outputs/folder").iterdir())) == 1
 
 

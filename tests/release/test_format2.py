@@ -11,7 +11,7 @@ import pytest
 import torch
 from helpers import Finished
 from release_cases import queries
-from stored import assert_outcome, contents, run, train, with_the_defaults_of_format_3
+from stored import assert_outcome, assert_trains_again, contents, run, train
 
 import mindgap
 from mindgap.cli.main import run_command
@@ -30,14 +30,24 @@ def test_models_load_and_answer_the_same(expected):
             assert model.predict(sorted(Path("oblong2").glob("*/*.png"))) == expected["answers"][name]
 
 
-def test_finished_runs_and_updates_are_reused_untouched(capsys):
+@pytest.mark.parametrize("name", cases.FINISHED)
+def test_a_finished_run_trains_again_and_keeps_its_old_files(name, capsys):
+    assert_trains_again(cases.FINISHED[name], f"runs/{name}", capsys)
+
+
+def test_a_finished_run_gets_the_current_evaluation_schedule(capsys):
+    summary = Path("runs/vectors/summary.json")
+    stored = json.loads(summary.read_text())
+    stored["explicit"].remove("eval.dense")  # so its schedule was the default one
+    summary.write_text(json.dumps(stored))
+    assert_trains_again(cases.FINISHED["vectors"].replace("eval.dense=2", ""), "runs/vectors", capsys)
+    assert "search" in Finished("runs/vectors").summary
+
+
+def test_a_finished_update_is_never_replaced(refusal):
     before = contents("runs")
-    for name, line in cases.FINISHED.items():
-        pixels_then = " model.crop_mode=stretch model.interpolation=bilinear" * (name == "vit")  # the upgrade step
-        train(with_the_defaults_of_format_3(line) + pixels_then, f"runs/{name}")
     for name, line in cases.UPDATES.items():
-        run(f"update {line} --out runs/{name}")
-    assert capsys.readouterr().err.count("already made") == len(cases.FINISHED | cases.UPDATES)
+        assert "too old to reuse" in refusal("update", *line.split(), "--out", f"runs/{name}")
     assert contents("runs") == before
 
 
@@ -94,13 +104,13 @@ def test_runs_are_found_under_the_names_that_they_got(expected, capsys):
     for line in cases.UNNAMED.values():
         run(f"train {line}")
     said = capsys.readouterr().err
-    assert ("already made" in said, "Resuming from step" in said) == (True, True)
+    assert ("too old to reuse" in said, "Resuming from step" in said) == (True, True)
     assert sorted(Path("outputs").glob("*/*")) == folders
     assert_outcome(folders[1], expected["outcomes"]["unnamed"], resnet=False)
 
 
-def test_a_sweep_is_reused_and_pools_with_new_seeds(capsys):
-    run(f"train {cases.SWEEP.replace('seed=0,1', 'seed=0,1,2')}")
+def test_a_sweep_pools_with_new_seeds(capsys):
+    run(f"train {cases.SWEEP.replace('seed=0,1', 'seed=2')}")
     assert "of which 2 to run" in capsys.readouterr().err
     assert set(mindgap.report_tables("sweep")["summary"]["n"]) == {3}
 

@@ -67,5 +67,5 @@ def test_ctrl_c_saves_and_then_reaches_the_caller(monkeypatch, capsys):
 
 @pytest.mark.parametrize("overrides", ["lr=0.5", ["-m", "lr=1"], ["experiment=quick"], ["lr=0.1,0.5"]])
 def test_what_is_not_one_run_is_refused(overrides):
-    with pytest.raises(mindgap.UserError, match=r"list of texts|sweep"):
+    with pytest.raises(mindgap.UserError, match=r"list of strings|sweep"):
         mindgap.train(overrides)

@@ -94,7 +94,7 @@ def test_a_lone_row_under_batchnorm_is_refused_before_training(refusal):
     labels = np.array([0] * 9 + [1])
     np.savez("rows", x_train=np.eye(2)[labels], y_train=labels, x_test=np.eye(2) / 2, y_test=[0, 1])
     model = [*PLUGINS, "model._target_=faults.Net", "+model.inputs=2", "strategy=finetune", "benchmark.task_count=2"]
-    assert "one training row" in refusal("train", *Finished.small(*model, "benchmark=folder", "data.path=rows.npz"))
+    assert "one training example" in refusal("train", *Finished.small(*model, "benchmark=folder", "data.path=rows.npz"))
 
 
 @given(st.text("'=+-@\t1.a", max_size=5))

@@ -90,7 +90,7 @@ def test_changed_code_or_data_is_not_reused(no_figures, tmp_path, digits, capsys
 def test_another_version_is_reused_with_a_notice(no_figures, monkeypatch, capsys):
     sweep()
     before = finished()
-    monkeypatch.setattr("mindgap.run.fingerprints.own_code", lambda: "other")
+    monkeypatch.setattr("mindgap.run.fingerprints.hash_mindgap_code", lambda: "other")
     assert (sweep(), finished()) == (0, before)
     assert "another version of mindgap" in capsys.readouterr().err
 

@@ -1,4 +1,4 @@
-"""From a plan to the Lightning objects of a run."""
+"""Build a run's LightningModule and data module from its plan."""
 
 import copy
 import random
@@ -16,6 +16,10 @@ from mindgap.training.strategy import Strategy
 
 
 def assemble(plan: Plan) -> tuple[Strategy, TaskDataModule]:
+    """Return the strategy (a LightningModule that holds the initial network) and the data module for `Trainer.fit`.
+
+    This seeds the global random generators of Python, NumPy and torch.
+    """
     settings = plan.settings
     data = TaskDataModule(
         plan.sequence,
@@ -29,32 +33,47 @@ def assemble(plan: Plan) -> tuple[Strategy, TaskDataModule]:
         seed=settings.seed,
         memory=make(settings.memory, _partial_=True),
     )
-    random.seed(settings.seed)  # for plugins
+
+    # mindgap does not use Python's or NumPy's global generator, but plugins may.
+    random.seed(settings.seed)
     np.random.seed(settings.seed % 2**32)
     torch.manual_seed(settings.seed)
+
     arguments = strategy_arguments(settings)
     network = initial_network(plan, arguments["loss"].head)
-    data.context = replace(data.context, classes=len(network.classes))  # a loaded model may know more than the data
-    # A strategy file of the user's own need not name a class.
-    module = make({"_target_": f"{Strategy.__module__}.Strategy", **settings.strategy}, _partial_=True)
-    strategy = module(network, **arguments)
+    # A loaded model may know more classes than the data have.
+    data.context = replace(data.context, classes=len(network.classes))
+    # A strategy file that the user wrote need not name a class.
+    make_strategy = make({"_target_": f"{Strategy.__module__}.Strategy", **settings.strategy}, _partial_=True)
+    strategy = make_strategy(network, **arguments)
+
     _require_trainable_batches(strategy, data)
     return strategy, data
 
 
 def _require_trainable_batches(strategy: Strategy, data: TaskDataModule) -> None:
-    """BatchNorm cannot train on a single value. A memory only grows, so a task's smallest batch is its first, or the
-    short one that ends a single pass."""
+    """Raise if some batch has a single example and the model's BatchNorm cannot train on that.
+
+    The replay memory only grows, so a task's smallest batch is its first, or the short one that ends a single pass.
+    """
     timeline = data.timeline
     for task, start, steps in zip(data.sequence.tasks, timeline.starts, timeline.steps, strict=True):
-        ends = (np.concatenate(strategy.stream(data.context, step)) for step in (start, start + steps - 1))
-        if steps and len(rows := min(ends, key=len)) == 1:
-            try:
-                with torch.random.fork_rng([]):
-                    copy.deepcopy(strategy.model).train()(data.train.fetch(rows)[0])
-            except ValueError as error:
-                cause = "has one training row" if len(task.train) == 1 else "has batches of one row"
-                raise UserError(
-                    f"Task '{task.name}' {cause}, and the model's BatchNorm cannot train on that. "
-                    "Give it more rows, a larger batch_size or rows to replay, or use freeze=true."
-                ) from error
+        if steps == 0:
+            continue
+        # The stream gives the indices of a step's new examples and of its replayed ones.
+        first_batch = np.concatenate(strategy.stream(data.context, start))
+        last_batch = np.concatenate(strategy.stream(data.context, start + steps - 1))
+        smallest_batch = min(first_batch, last_batch, key=len)
+        if len(smallest_batch) != 1:
+            continue
+        try:
+            with torch.random.fork_rng([]):
+                trial_model = copy.deepcopy(strategy.model).train()
+                inputs, _ = data.train.fetch(smallest_batch)
+                trial_model(inputs)
+        except ValueError as error:
+            cause = "has one training example" if len(task.train) == 1 else "has batches of one example"
+            raise UserError(
+                f"Task '{task.name}' {cause}, and the model's BatchNorm cannot train on that. "
+                "Give it more examples, a larger batch_size or examples to replay, or use freeze=true."
+            ) from error

@@ -1,161 +1,162 @@
-"""Fingerprints of the code and files that a run's result depends on."""
+"""Hash the code and the files that a run's result depends on, and reload the user's modules after an edit."""
 
-import ast
 import hashlib
 import importlib
 import os
 import sys
-import sysconfig
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from contextlib import suppress
 from functools import cache
-from importlib.machinery import PathFinder
-from importlib.util import cache_from_source, find_spec
+from importlib.util import cache_from_source
 from pathlib import Path
 from types import ModuleType
+from typing import NamedTuple
 
 import psutil
 
+from mindgap.run.source_files import MINDGAP_FOLDER, is_library_file, module_files, with_imported_files
 from mindgap.store.identity import Flat, digest, flatten, settings
 from mindgap.store.summary import Config
 from mindgap.support.errors import UserError
 
-_LIBRARIES = tuple(Path(sysconfig.get_path(name)).resolve() for name in ("stdlib", "purelib", "platlib"))
-_PACKAGE = Path(__file__).resolve().parents[1]
-_stamps: dict[Path, tuple[int, str]] = {}  # of the user's files, as they were when their code was last current
+FINGERPRINT_LENGTH = 16  # hex digits
+_READ_BYTES = 2**20
 
 
-def files_digest(paths: Iterable[Path]) -> str:
-    hashed = hashlib.sha256()
+class _FileVersion(NamedTuple):
+    """The modification time and the content hash of a source file."""
+
+    modified_ns: int
+    content_hash: str
+
+
+# The user's files as they were when this process last made sure that its imported code matches them.
+_known_versions: dict[Path, _FileVersion] = {}
+
+
+def hash_files(paths: Iterable[Path]) -> str:
+    """Return one hash of the contents of all the files, in the given order."""
+    hasher = hashlib.sha256()
     for path in paths:
         with path.open("rb") as file:
-            while block := file.read(2**20):
-                hashed.update(block)
-    return hashed.hexdigest()[:16]
+            while chunk := file.read(_READ_BYTES):
+                hasher.update(chunk)
+    return hasher.hexdigest()[:FINGERPRINT_LENGTH]
 
 
 @cache
-def own_code() -> str:
-    return files_digest(sorted(_PACKAGE.rglob("*.py")))
+def hash_mindgap_code() -> str:
+    """Return the hash of mindgap's own source files."""
+    return hash_files(sorted(MINDGAP_FOLDER.rglob("*.py")))
 
 
-def user_code(config: Config) -> str | None:
-    """Of the modules that the config's `_target_`s name, and the user's own modules that those import.
+def hash_user_code(config: Config) -> str | None:
+    """Return the hash of the user's code that a run trains with, or None if it uses only mindgap and torch.
 
-    Afterwards, importing any of them gives the code that this describes."""
-    return _code_of(settings(config))
-
-
-def plugin(node: Config) -> str | None:
-    """Of one part's arguments and code, if that is the user's."""
-    return (code := _code_of(flatten(node))) and digest([node, code], 16)
+    That code is the modules that the config's `_target_`s name, and the user's modules that those import. Any that were
+    edited since they were imported are reloaded, so that the run uses the code that the hash describes.
+    """
+    return _hash_targets(settings(config))
 
 
-def _code_of(flat: Flat) -> str | None:
-    files: set[Path] = set()
-    defined = []  # in a notebook, or in the script that is running
-    for key, target in flat.items():
-        if key.endswith("_target_") and str(target).startswith("__main__."):
-            if not hasattr(sys.modules["__main__"], name := target.split(".")[1]):
-                raise UserError(f"{key}={target}: the notebook or script that is running defines no {name}.")
-            from mindgap.run.definitions import Definitions  # imports joblib
-
-            defined.append(Definitions(getattr(sys.modules["__main__"], name)))
-            files.update(
-                file for module in defined[-1].modules for file in module_files(module) if not _is_library(file)
-            )
-        elif key.endswith("_target_") and not str(target).startswith(("mindgap.", "torch.")):
-            found = list(module_files(str(target)))
-            if not found:
-                raise UserError(f"{key}={target}: no such module in the current folder, --config-dir or sys.path.")
-            files.update(found)
-    ordered: dict[Path, None] = {}  # each after those that it imports
-
-    def visit(file: Path, above: tuple[Path, ...]) -> None:
-        if file not in ordered and file not in above:
-            for imported in (imported for imported in _imported_files(file) if not _is_library(imported)):
-                visit(imported, (*above, file))
-            ordered[file] = None
-
-    for file in sorted(files):
-        visit(file, ())
-    _refresh([file for file in ordered if not _is_library(file)])
-    of_files = files_digest(sorted(ordered, key=lambda file: (file.name, file))) if ordered else None
-    return digest([of_files, *sorted(own.digest for own in defined)], 16) if defined else of_files
+def hash_plugin(node: Config) -> str | None:
+    """Return the hash of one component's arguments and code, or None if the component is built in."""
+    code_hash = _hash_targets(flatten(node))
+    return digest([node, code_hash], FINGERPRINT_LENGTH) if code_hash else None
 
 
-def _refresh(files: list[Path]) -> None:
-    """Python runs a file once, so if any was edited since, all are run again: the others may hold its old classes."""
-    stamps = {file: (file.stat().st_mtime_ns, files_digest([file])) for file in files}
-    edited = [file for file in files if _stamps.get(file, _unedited(stamps[file])) != stamps[file]]
-    for file in edited:  # bytecode knows its source only by size and whole seconds
+def _hash_targets(flat_config: Flat) -> str | None:
+    """Return the hash of the code behind all `_target_`s outside mindgap and torch, or None if there are none.
+
+    Modules that were edited since they were imported are reloaded.
+    """
+    target_files: set[Path] = set()
+    definition_hashes = []
+    for key, value in flat_config.items():
+        if not key.endswith("_target_"):
+            continue
+        target = str(value)
+        if target.startswith("__main__."):
+            definition_hash, files = _hash_main_definition(key, target)
+            definition_hashes.append(definition_hash)
+            target_files.update(files)
+        elif not target.startswith(("mindgap.", "torch.")):
+            files = list(module_files(target))
+            if not files:
+                raise UserError(
+                    f"{key}={target}: there is no such module in the current folder, --config-dir or sys.path."
+                )
+            target_files.update(files)
+
+    all_files = with_imported_files(target_files)
+    _reload_if_edited([file for file in all_files if not is_library_file(file)])
+    # Sorting by name first keeps the hash the same when the user's folders move.
+    files_hash = hash_files(sorted(all_files, key=lambda file: (file.name, file))) if all_files else None
+    if not definition_hashes:
+        return files_hash
+    return digest([files_hash, *sorted(definition_hashes)], FINGERPRINT_LENGTH)
+
+
+def _hash_main_definition(key: str, target: str) -> tuple[str, list[Path]]:
+    """Return the hash of a `_target_` in the notebook or running script, and the user's files that it refers to."""
+    from mindgap.run.definitions import DefinitionFingerprint  # This imports joblib.
+
+    main_module = sys.modules["__main__"]
+    name = target.split(".")[1]
+    if not hasattr(main_module, name):
+        raise UserError(f"{key}={target}: the notebook or script that is running defines no {name}.")
+    fingerprint = DefinitionFingerprint(getattr(main_module, name))
+    files = [file for module in fingerprint.modules for file in module_files(module) if not is_library_file(file)]
+    return fingerprint.digest, files
+
+
+def _reload_if_edited(files: list[Path]) -> None:
+    """If any of these files was edited after it was imported, reload all that are imported, in the given order.
+
+    The unedited ones are reloaded too, because they may hold the old classes of an edited one.
+    """
+    versions = {file: _FileVersion(file.stat().st_mtime_ns, hash_files([file])) for file in files}
+    edited_files = [file for file in files if _may_be_edited(file, versions[file])]
+    for file in edited_files:
+        # Cached bytecode knows its source only by its size and by a time in whole seconds, so it can miss an edit.
         with suppress(OSError):
             Path(cache_from_source(str(file))).unlink()
-    loaded = _loaded_modules(files) if edited else {}
-    if not loaded.keys().isdisjoint(edited):
-        for file, module in loaded.items():
+
+    imported_modules = _find_imported_modules(files) if edited_files else {}
+    if any(file in imported_modules for file in edited_files):
+        for file, module in imported_modules.items():
             try:
-                _run_again(module)
+                _reload_module(module)
             except Exception as error:
                 raise UserError(f"{file} cannot be imported again: {type(error).__name__}: {error}") from error
-    _stamps.update(stamps)
+    _known_versions.update(versions)
 
 
-def _unedited(stamp: tuple[int, str]) -> tuple[int, str] | None:
-    """A file that is older than this process is as it was whenever the user imported it."""
-    return stamp if stamp[0] / 1e9 < psutil.Process().create_time() else None
+def _may_be_edited(file: Path, version: _FileVersion) -> bool:
+    """Return whether the file's current `version` may differ from the code that this process imported from it."""
+    if file in _known_versions:
+        return _known_versions[file] != version
+    # The user may have imported it at any time, so it is known to be unedited only if it is older than this process.
+    return version.modified_ns / 1e9 >= psutil.Process().create_time()
 
 
-def _loaded_modules(files: list[Path]) -> dict[Path, ModuleType]:
-    names, found = {file.name for file in files}, {}
+def _find_imported_modules(files: list[Path]) -> dict[Path, ModuleType]:
+    """Return the module of each of these files that has been imported, in the order of `files`."""
+    file_names = {file.name for file in files}
+    module_by_file = {}
     for name, module in list(sys.modules.items()):
-        file = vars(module).get("__file__") if isinstance(module, ModuleType) and name != "__main__" else None
-        if isinstance(file, str) and os.path.basename(file) in names:
-            found[Path(file).resolve()] = module
-    return {file: found[file] for file in files if file in found}
+        if name == "__main__" or not isinstance(module, ModuleType):
+            continue
+        module_file = vars(module).get("__file__")
+        # Comparing the names first avoids resolving thousands of paths.
+        if isinstance(module_file, str) and os.path.basename(module_file) in file_names:
+            module_by_file[Path(module_file).resolve()] = module
+    return {file: module_by_file[file] for file in files if file in module_by_file}
 
 
-def _run_again(module: ModuleType) -> None:
-    for name in [name for name, value in vars(module).items() if callable(value)]:
-        delattr(module, name)  # a reload alone would keep a class that the file no longer has
+def _reload_module(module: ModuleType) -> None:
+    """Run a module's file again. Unlike `importlib.reload`, this forgets classes and functions that were deleted."""
+    callable_names = [name for name, value in vars(module).items() if callable(value)]
+    for name in callable_names:
+        delattr(module, name)
     importlib.reload(module)
-
-
-def _is_library(file: Path) -> bool:
-    return "site-packages" in file.parts or any(file.is_relative_to(root) for root in (*_LIBRARIES, _PACKAGE))
-
-
-def module_files(dotted: str, search: list[str] | None = None) -> Iterator[Path]:
-    """The source files that importing `dotted` would run, found without running them."""
-    for depth, name in enumerate(dotted.split(".")):
-        if not name.isidentifier() or name == "__main__":
-            return
-        # Only the general search knows editable installs; PathFinder alone can look inside a package.
-        top_level = depth == 0 and search is None and name not in sys.modules
-        spec = find_spec(name) if top_level else PathFinder.find_spec(name, search)
-        if spec is None and depth == 0 and search is None:
-            spec = getattr(sys.modules.get(name), "__spec__", None)
-        if spec is None:
-            return
-        if spec.origin and spec.origin.endswith(".py"):
-            yield Path(spec.origin).resolve()
-        if spec.submodule_search_locations is None:
-            return
-        search = [str(Path(folder) / name) for folder in search] if search else list(spec.submodule_search_locations)
-
-
-def _imported_files(file: Path) -> Iterator[Path]:
-    if _is_library(file):
-        return
-    try:
-        tree = ast.parse(file.read_bytes(), str(file))
-    except SyntaxError as error:
-        raise UserError(f"{file}, line {error.lineno}: {error.msg}.") from error
-    for node in ast.walk(tree):
-        if isinstance(node, ast.Import):
-            for alias in node.names:
-                yield from module_files(alias.name)
-        elif isinstance(node, ast.ImportFrom):
-            search = [str(file.parents[node.level - 1])] if node.level else None
-            for alias in node.names:
-                yield from module_files(".".join(filter(None, [node.module, alias.name])), search)

@@ -1,7 +1,6 @@
-"""One `fit` over the whole task sequence, and the files that it leaves."""
+"""Train a run from its config: build the objects, call `Trainer.fit` once for all tasks, and write the results."""
 
 import logging
-import math
 import time
 import warnings
 from collections.abc import Iterator
@@ -9,90 +8,115 @@ from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from pathlib import Path
 
-from lightning.pytorch import Callback
-
-from mindgap.config.parts import make
-from mindgap.config.settings import in_seconds
 from mindgap.run.assemble import assemble
+from mindgap.run.callbacks import RunCallbacks, make_callbacks
 from mindgap.run.hardware import describe_platform, make_trainer, true_fp32
-from mindgap.run.loggers import make_mirror
 from mindgap.run.plan import Plan
 from mindgap.run.results import title, write_results
-from mindgap.run.trained import save_trained
+from mindgap.run.trained import save_model
 from mindgap.store.folder import RunFolder
 from mindgap.store.kept import write_kept, write_trained_rows
 from mindgap.store.record import Record
 from mindgap.store.summary import Summary
 from mindgap.support.console import notice
 from mindgap.support.errors import Diverged
-from mindgap.training.callbacks.checkpoint import Checkpoints
-from mindgap.training.callbacks.evaluation import Evaluation, FinalTest
-from mindgap.training.callbacks.progress import ProgressDisplay
-from mindgap.training.callbacks.snapshot import SnapshotCallback, rows_to_keep
-from mindgap.training.probes import PluginRecorder, recorder_for
+from mindgap.training.callbacks.evaluation import Evaluation
+from mindgap.training.callbacks.snapshot import rows_to_keep
+from mindgap.training.datamodule import TaskDataModule
 from mindgap.training.strategy import Strategy
 
 
 def fit(plan: Plan, folder: RunFolder, *, started: float, stop_file: Path | None = None) -> Summary:
-    """Train, or go on from the folder's checkpoint. A sweep's jobs have a `stop_file`."""
-    settings, description, quiet, record = plan.settings, folder.description(), stop_file is not None, Record()
-    assert description is not None
+    """Train the run that `plan` describes, or resume it from its checkpoint, and return its summary.
+
+    Args:
+        plan: The run's resolved config, with its data cut into tasks.
+        folder: The run's folder, which is locked and already has `run.json`.
+        started: The `time.perf_counter()` at which the job began.
+        stop_file: For a job of a sweep, the file whose existence tells it to stop. None for a single run.
+    """
     checkpoint = folder / "checkpoint.pt"
-    strategy, data = assemble(replace(plan, checkpoint=checkpoint) if checkpoint.exists() else plan)
-    description["head"], description["classes"] = strategy.loss.head, strategy.model.classes  # a loaded one has more
-    own_data = settings.benchmark.source == "folder"
-    evaluation = Evaluation(record, settings.eval, own_data=own_data, served_before=plan.served_before)
-    final_test = FinalTest(record) if settings.eval.final_test and settings.data.validation else None
-    keeper = SnapshotCallback(record) if own_data and not quiet else None  # a sweep's jobs would fill a disk
-    probes = [recorder_for(name, make(node), record, evaluation) for name, node in settings.probes.items()]
-    plugins = {own.name: own.probe for own in probes if isinstance(own, PluginRecorder)}
-    deadline = started + in_seconds(settings.max_time or math.inf)
-    mirror = make_mirror(settings, description, record, folder)
-    callbacks: list[Callback] = [evaluation, *probes, *filter(None, [final_test, keeper, mirror])]
-    callbacks += [
-        ProgressDisplay(record, evaluation, folder / "progress.json", quiet, settings.benchmark.cpu_hint or ""),
-        Checkpoints(record, checkpoint, settings.checkpoint_seconds, stop_file, deadline, plugins),
-    ]
-    summary, figures = None, []
+    if checkpoint.exists():
+        plan = replace(plan, checkpoint=checkpoint)
+    description = folder.description()
+    assert description is not None
+
+    strategy, data = assemble(plan)
+    description["head"] = strategy.loss.head
+    description["classes"] = strategy.model.classes  # A loaded model may know more classes than the data have.
+    record = Record()
+    callbacks = make_callbacks(plan, description, record, folder, started, stop_file)
+
+    summary = None
+    probe_figures: list[Path] = []
     try:
         with quiet_libraries(), true_fp32():
-            trainer = make_trainer(settings, callbacks)
+            trainer = make_trainer(plan.settings, callbacks.in_order())
             record.seconds["setup"] = time.perf_counter() - started
             try:
                 trainer.fit(strategy, datamodule=data)
             except Diverged as error:
-                record.diverged_at = error.step or _step_at_fault(strategy, record, evaluation)
-                notice(f"Diverged at step {record.diverged_at}: {error}. A smaller lr may help.")
+                record.diverged_at = error.step or _find_diverged_step(strategy, record, callbacks.evaluation)
+                notice(f"Training diverged at step {record.diverged_at}: {error}. A smaller lr may help.")
             else:
-                final = evaluation.evaluators[strategy.readouts[record.readouts[0]].averaged]
-                save_trained(folder / "model.pt", strategy.model, final.network, final.memory, data.train.shape)
-                if keeper:
-                    keeper.write_weights(folder / "switch.pt")
-                if keeper and ("lineage" in description or not any(plan.steps)):  # an update, or an adoption
-                    write_kept(folder.path, data.train.shape, rows_to_keep(plan.sequence, settings))
-                if plan.sequence.trained is not None:
-                    write_trained_rows(folder.path, plan.sequence.trained)
-            figures = [figure for probe in probes for figure in probe.write(folder / "probes", title(description))]
-            platform = describe_platform(trainer) | {"eval_path": evaluation.evaluators[False].path}
+                _save_model_files(plan, folder, strategy, data, callbacks, served_readout=record.readouts[0])
+
+            for probe in callbacks.probes:
+                probe_figures += probe.write(folder / "probes", title(description))
+            # The evaluators are keyed by whether they read averaged weights. Every run has the one that does not.
+            platform = describe_platform(trainer, eval_path=callbacks.evaluation.evaluators[False].path)
             summary = write_results(folder, record, description, platform)
             checkpoint.unlink(missing_ok=True)
     finally:
-        if mirror:
-            mirror.finish(summary, [folder / "accuracy.png", *figures], quiet)
+        if callbacks.logger:
+            in_sweep = stop_file is not None
+            callbacks.logger.finish(summary, [folder / "accuracy.png", *probe_figures], in_sweep)
     return summary
 
 
-def _step_at_fault(strategy: Strategy, record: Record, evaluation: Evaluation) -> int:
-    """The step just finished if its evaluation failed, and otherwise the update that was under way."""
-    evaluated = bool(record.history) and record.history[-1].step == strategy.step
-    return strategy.step + (evaluated or strategy.step not in evaluation.looks)
+def _save_model_files(
+    plan: Plan,
+    folder: RunFolder,
+    strategy: Strategy,
+    data: TaskDataModule,
+    callbacks: RunCallbacks,
+    served_readout: str,
+) -> None:
+    """Write `model.pt`, and what `mindgap update` and `mindgap check` will need to continue from this run.
+
+    `served_readout` names the read-out that the run predicts with, which decides whether the weights are averaged.
+    """
+    uses_averaged_weights = strategy.readouts[served_readout].averaged
+    evaluator = callbacks.evaluation.evaluators[uses_averaged_weights]
+    save_model(folder / "model.pt", strategy.model, evaluator.network, evaluator.memory, data.train.shape)
+
+    if callbacks.snapshots:
+        callbacks.snapshots.write_weights(folder / "switch.pt")
+        is_update = "lineage" in plan.description
+        is_adoption = not any(plan.steps)  # It only evaluates an existing model, as the start of later updates.
+        if is_update or is_adoption:
+            write_kept(folder.path, data.train.shape, rows_to_keep(plan.sequence, plan.settings))
+    if plan.sequence.trained is not None:
+        write_trained_rows(folder.path, plan.sequence.trained)
+
+
+def _find_diverged_step(strategy: Strategy, record: Record, evaluation: Evaluation) -> int:
+    """Return the step to blame for a value that is not finite, where the error does not name one.
+
+    That is the step just finished if its evaluation was due and is missing. Otherwise it is the next step, which was
+    under way.
+    """
+    was_due = strategy.step in evaluation.looks
+    was_evaluated = bool(record.history) and record.history[-1].step == strategy.step
+    return strategy.step if was_due and not was_evaluated else strategy.step + 1
 
 
 @contextmanager
 def quiet_libraries() -> Iterator[None]:
-    """Show mindgap's own and the user's warnings as plain lines, and none of Lightning's advice."""
+    """Hide the advice and warnings of Lightning and other libraries, and show all other warnings as plain lines."""
     with warnings.catch_warnings(), ExitStack() as undo:
-        for logger in map(logging.getLogger, ("lightning", "lightning.pytorch", "lightning.fabric", "matplotlib")):
+        for name in ("lightning", "lightning.pytorch", "lightning.fabric", "matplotlib"):
+            logger = logging.getLogger(name)
             undo.callback(logger.setLevel, logger.level)
             logger.setLevel(logging.ERROR)
         warnings.filterwarnings("ignore", module=r"lightning|wandb|pydantic|torch\b")

@@ -1,4 +1,4 @@
-"""Setting torch up for a run, and saying what it ran on."""
+"""Set up torch and Lightning's Trainer for a run, and describe the hardware that it ran on."""
 
 import os
 import platform
@@ -18,15 +18,24 @@ from mindgap.store.summary import Platform
 from mindgap.support.console import notice
 from mindgap.support.errors import UserError
 
-_PRECISION_HOLDERS = ("cuda.matmul", "cudnn.conv", "cudnn.rnn", "mkldnn.matmul", "mkldnn.conv")
+# The objects in `torch.backends` that have an `fp32_precision` setting, from torch 2.9 on.
+_BACKENDS_WITH_PRECISION = ("cuda.matmul", "cudnn.conv", "cudnn.rnn", "mkldnn.matmul", "mkldnn.conv")
+_EXACT_CUDNN_FLAGS = {"allow_tf32": False, "deterministic": True, "benchmark": False}
 
 
 def make_trainer(settings: Settings, callbacks: list[Callback]) -> Trainer:
+    """Return a Trainer on one device, and set torch's number of threads if the settings give one.
+
+    The whole task sequence is a single epoch. Lightning's logger, checkpoints and progress bar are off, because
+    mindgap's callbacks do those jobs.
+    """
     if settings.threads:
         torch.set_num_threads(settings.threads)
     on_gpu = settings.accelerator in ("auto", "gpu", "cuda") and torch.cuda.device_count() > 0
     if settings.device and not on_gpu:
-        raise UserError(f"device={settings.device}: this is the number of a CUDA device, and the run has none.")
+        raise UserError(
+            f"device={settings.device}: this is the number of a CUDA device, and the run has none. Leave it out."
+        )
     try:
         trainer = Trainer(
             accelerator=settings.accelerator,
@@ -34,7 +43,7 @@ def make_trainer(settings: Settings, callbacks: list[Callback]) -> Trainer:
             precision=settings.precision,
             max_epochs=1,
             callbacks=callbacks,
-            plugins=[LightningEnvironment()],  # under Slurm, Lightning would otherwise requeue the job its own way
+            plugins=[LightningEnvironment()],  # Under Slurm, Lightning would otherwise requeue the job its own way.
             benchmark=False,
             logger=False,
             enable_checkpointing=False,
@@ -44,44 +53,53 @@ def make_trainer(settings: Settings, callbacks: list[Callback]) -> Trainer:
     except MisconfigurationException as error:
         raise UserError(f"accelerator={settings.accelerator}, device={settings.device}: {error}") from error
     if trainer.strategy.root_device.type == "cpu" and "16" in trainer.precision and not has_bf16():
-        notice(f"Found no bf16 on this CPU: precision={settings.precision} may be far slower than 32-true.")
+        notice(f"This CPU has no bf16 instructions, so precision={settings.precision} may be far slower than 32-true.")
     return trainer
 
 
 @contextmanager
 def true_fp32() -> Iterator[None]:
-    """No TF32, and kernels that give the same result twice; afterwards, the caller's settings again.
+    """Turn TF32 off and make cuDNN deterministic, and restore the caller's settings on exit.
 
-    torch has an old and a new way to choose TF32, and raises when one is read while they disagree. So both are set."""
-    os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
-    cudnn, holders = torch.backends.cudnn, []
+    torch has an old interface for TF32 (`allow_tf32` and the matmul precision) and a new one (`fp32_precision`).
+    Reading the old one raises a RuntimeError while the two disagree, so both are set.
+    """
+    os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")  # cuBLAS needs this to be deterministic.
+    cudnn = torch.backends.cudnn
     with ExitStack() as undo:
-        for name in _PRECISION_HOLDERS:
-            with suppress(AttributeError):  # the new way came with torch 2.9
-                holder = attrgetter(name)(torch.backends)
-                undo.callback(setattr, holder, "fp32_precision", holder.fp32_precision)
-                holders.append(holder)
+        backends = []
+        for name in _BACKENDS_WITH_PRECISION:
+            with suppress(AttributeError):  # This torch has only the old interface.
+                backend = attrgetter(name)(torch.backends)
+                undo.callback(setattr, backend, "fp32_precision", backend.fp32_precision)
+                backends.append(backend)
         with suppress(RuntimeError):
             undo.callback(torch.set_float32_matmul_precision, torch.get_float32_matmul_precision())
-        for flag, value in (("allow_tf32", False), ("deterministic", True), ("benchmark", False)):
+        for flag, value in _EXACT_CUDNN_FLAGS.items():
             with suppress(RuntimeError):
                 undo.callback(setattr, cudnn, flag, getattr(cudnn, flag))
             setattr(cudnn, flag, value)
+
         torch.set_float32_matmul_precision("highest")
-        for holder in holders:
-            holder.fp32_precision = "ieee"
+        for backend in backends:
+            backend.fp32_precision = "ieee"
         yield
 
 
-def describe_platform(trainer: Trainer) -> Platform:
+def describe_platform(trainer: Trainer, eval_path: str) -> Platform:
+    """Return the library versions, device and numerical settings that are in effect, for `summary.json`.
+
+    `eval_path` names the kind of evaluator that the run used, "plain" or "folded".
+    """
     device = trainer.strategy.root_device
-    libraries = {name: version(name) for name in ("torch", "torchvision", "lightning", "numpy")}
+    library_versions = {name: version(name) for name in ("torch", "torchvision", "lightning", "numpy")}
     return {
-        "versions": {"python": platform.python_version(), **libraries},
+        "versions": {"python": platform.python_version(), **library_versions},
         "device": torch.cuda.get_device_name(device) if device.type == "cuda" else device.type,
         "threads": torch.get_num_threads(),
         "precision": trainer.precision,
         "matrix_kernel": "onednn" if device.type == "cpu" and has_onednn() else "default",
         "tf32": torch.backends.cudnn.allow_tf32,
         "deterministic_cudnn": torch.backends.cudnn.deterministic,
+        "eval_path": eval_path,
     }

@@ -1,6 +1,5 @@
-"""What a run takes over from the checkpoint or the run that `init` names."""
+"""Resolve a run's config together with what it inherits from `init`, the checkpoint or run that it starts from."""
 
-import os
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import lru_cache
@@ -10,11 +9,11 @@ from typing import TYPE_CHECKING, NamedTuple
 from mindgap.config.arguments import expand_model
 from mindgap.config.composer import Composer, Overrides, ResolvedConfig
 from mindgap.config.settings import Settings
-from mindgap.run.inputs import library_of
+from mindgap.run.inputs import model_library
 from mindgap.run.trust import require_harmless
 from mindgap.store.folder import RunFolder
 from mindgap.store.identity import Flat
-from mindgap.store.summary import Description
+from mindgap.store.summary import Summary
 from mindgap.support.errors import UserError
 from mindgap.support.files import absolute
 
@@ -22,87 +21,141 @@ if TYPE_CHECKING:
     from mindgap.models.preparation import Preprocessing
 
 
-class _InitFacts(NamedTuple):
+class _CheckpointInfo(NamedTuple):
+    """What a checkpoint file says about its model.
+
+    Attributes:
+        is_linear: Whether the model has only one weight matrix, so that it is nothing but a head.
+        preprocessing: The image preprocessing that the file records.
+        model_name: The name of the model, such as "resnet18.a1_in1k", or "" if the file has none.
+    """
+
     is_linear: bool
     preprocessing: "Preprocessing"
-    trained_as: str
+    model_name: str
 
 
 def request_run(composer: Composer, typed: Sequence[str], inherited: Flat | None = None) -> ResolvedConfig:
-    """A run that starts from another has that one's model, unless the user chooses one. A chosen model gets its
-    images as `init` states, but for what the user sets."""
-    wishes = Overrides(expand_model(typed), inherited or {})
-    folder = init_run(init := composer.peek(wishes, "init"))
-    if init is not None and (file := folder / "model.pt" if folder else absolute(str(init))).is_file():
-        wishes = replace(wishes, init_is_linear=_facts_of(file, _stamp(file)).is_linear)
-    if folder and (earlier := folder.summary()):
-        wishes = replace(wishes, init_head=earlier.get("head"))
-        if not composer.explicit_keys(wishes) & {"model", "model._target_"}:
-            model, choice = earlier["config"]["model"], earlier["config"]["choices"]["model"]
-            require_harmless({"model": model}, folder.path, "If you trust it, name its model yourself with model=...")
-            own = {"model": choice if choice in composer.app.options("model") else "custom"}
-            wishes = replace(wishes, inherited=own | {f"model.{k}": v for k, v in model.items()} | wishes.inherited)
-            return composer.request(wishes)
-    request = composer.request(wishes)
-    stated = _stated_settings(request.settings)
-    return composer.request(replace(wishes, defaults=stated)) if stated else request
+    """Return the resolved config of one run.
+
+    If `init` names a finished run and the user chooses no model, the new run gets that run's model. Otherwise, any
+    image preprocessing that the `init` file records becomes the default for the chosen model.
+
+    Args:
+        composer: Composes the config files.
+        typed: The user's overrides, such as `["lr=0.5"]`.
+        inherited: Values by dotted key that apply unless the user overrides them, such as those of an update's parent.
+    """
+    overrides = Overrides(expand_model(typed), inherited or {})
+    init = composer.peek(overrides, "init")
+    parent_folder = init_run(init)
+    if init is not None:
+        weights_file = parent_folder / "model.pt" if parent_folder else absolute(str(init))
+        if weights_file.is_file():
+            checkpoint = _inspect_checkpoint(weights_file, _file_times(weights_file))
+            overrides = replace(overrides, init_is_linear=checkpoint.is_linear)
+
+    if parent_folder and (parent := parent_folder.summary()):
+        overrides = replace(overrides, init_head=parent.get("head"))
+        user_chose_model = bool(composer.explicit_keys(overrides) & {"model", "model._target_"})
+        if not user_chose_model:
+            model_settings = _model_settings_of(parent, parent_folder.path, composer)
+            return composer.request(replace(overrides, inherited=model_settings | overrides.inherited))
+
+    resolved = composer.request(overrides)
+    if preprocessing := _preprocessing_defaults(resolved.settings):
+        return composer.request(replace(overrides, defaults=preprocessing))
+    return resolved
 
 
-def _stated_settings(settings: Settings) -> Flat:
-    """What the file that `init` names says of the preprocessing, as far as the model has settings for it."""
-    library, is_resnet = library_of(settings.model), settings.model["_target_"] == "mindgap.models.networks.ResNet18"
-    if settings.init is None or not (library or is_resnet):
+def _model_settings_of(run: Summary, folder: Path, composer: Composer) -> Flat:
+    """Return the settings, by dotted key, that build a finished run's model. Raise if that would run untrusted code."""
+    model = run["config"]["model"]
+    require_harmless({"model": model}, folder, "If you trust it, name its model yourself with model=...")
+    option = run["config"]["choices"]["model"]
+    if option not in composer.app.options("model"):  # It came from a config folder that this run does not have.
+        option = "custom"
+    return {"model": option} | {f"model.{key}": value for key, value in model.items()}
+
+
+def _preprocessing_defaults(settings: Settings) -> Flat:
+    """Return the preprocessing that the `init` file records, as `model.*` settings that the chosen model accepts.
+
+    timm and torchvision models accept all of it, the built-in ResNet only `mean` and `std`, and other models none.
+    """
+    library = model_library(settings.model)
+    is_built_in_resnet = settings.model["_target_"] == "mindgap.models.networks.ResNet18"
+    if settings.init is None or not (library or is_built_in_resnet):
         return {}
-    path = init_files(settings)[0]
+    weights_file = init_files(settings)[0]
     timm_name = settings.model["name"] if library == "timm" else None
-    stated = _stated_in(path, _stamp(path), timm_name)
-    return {f"model.{key}": value for key, value in stated.items() if library or key in ("mean", "std")}
+    recorded = _recorded_preprocessing(weights_file, _file_times(weights_file), timm_name)
+    return {f"model.{key}": value for key, value in recorded.items() if library or key in ("mean", "std")}
 
 
-def _stamp(path: Path) -> object:
-    return path.stat().st_mtime_ns, path.stat().st_ctime_ns
+def _file_times(path: Path) -> tuple[int, int]:
+    """Return the file's modification and change times. As part of a cache key, they reveal a replaced file."""
+    status = path.stat()
+    return status.st_mtime_ns, status.st_ctime_ns
 
 
-@lru_cache(maxsize=4)  # a sweep asks for each of its jobs
-def _facts_of(path: Path, _stamp: object) -> _InitFacts:
-    from mindgap.models.checkpoint_file import Checkpoint  # imports torch
+@lru_cache(maxsize=4)  # Every job of a sweep asks about the same file.
+def _inspect_checkpoint(path: Path, file_times: tuple[int, int]) -> _CheckpointInfo:
+    """Load a checkpoint and return what it says about its model. `file_times` only serves as a cache key."""
+    from mindgap.models.checkpoint_file import Checkpoint  # These import torch.
     from mindgap.store.tensors import load_checkpoint
 
     checkpoint = Checkpoint.of(path, load_checkpoint(path))
-    matrices = max(sum(weights.ndim > 1 for weights in own.values()) for own in checkpoint.sets.values())
-    return _InitFacts(matrices == 1, checkpoint.preprocessing(), checkpoint.model_name() or "")
+    # A file can hold several state dicts, such as a model and its moving average.
+    matrix_counts = [sum(tensor.ndim > 1 for tensor in state.values()) for state in checkpoint.sets.values()]
+    return _CheckpointInfo(max(matrix_counts) == 1, checkpoint.preprocessing(), checkpoint.model_name() or "")
 
 
 @lru_cache(maxsize=4)
-def _stated_in(path: Path, stamp: object, timm_name: str | None) -> Flat:
-    from mindgap.models.libraries import library_preprocessing  # imports torch
+def _recorded_preprocessing(path: Path, file_times: tuple[int, int], timm_name: str | None) -> Flat:
+    """Return the preprocessing that a checkpoint records, by the names of the model's settings.
+
+    `timm_name` is the chosen model's name if it is from timm, and `file_times` only serves as a cache key.
+    """
+    from mindgap.models.libraries import library_preprocessing  # These import torch.
     from mindgap.models.preparation import as_settings
 
-    _, stated, trained_as = _facts_of(path, stamp)
-    if timm_name and trained_as.startswith(f"{timm_name}."):  # each tag has a transform of its own
-        stated = library_preprocessing("timm", trained_as, {}) | stated
-    return as_settings(stated)
+    checkpoint = _inspect_checkpoint(path, file_times)
+    preprocessing = checkpoint.preprocessing
+    # Each set of pretrained weights, such as resnet18.a1_in1k for resnet18, has a transform of its own in timm.
+    if timm_name and checkpoint.model_name.startswith(f"{timm_name}."):
+        preprocessing = library_preprocessing("timm", checkpoint.model_name, {}) | preprocessing
+    return as_settings(preprocessing)
 
 
-def init_description(init: str | None) -> Description | None:
-    return folder.summary() if (folder := init_run(init)) else None
+def init_summary(init: str | None) -> Summary | None:
+    """Return the summary of the run that the `init` setting names, or None if it names no finished run."""
+    folder = init_run(init)
+    return folder.summary() if folder else None
 
 
 def init_run(init: object) -> RunFolder | None:
+    """Return the run folder that the `init` setting names, directly or by its `model.pt`. Otherwise return None."""
     if init is None:
         return None
-    path = Path(os.path.abspath(os.path.expanduser(str(init))))
+    path = absolute(str(init))
     folder = path.parent if path.name == "model.pt" else path
     return RunFolder(folder) if (folder / "run.json").is_file() else None
 
 
 def init_files(settings: Settings) -> list[Path]:
-    """The checkpoint to start from, then the file that names its classes, as far as there are any."""
-    files = []
-    for key, given in (("init", settings.init), ("init_classes", settings.init_classes)):
-        if isinstance(given, str) and (key, given) != ("init_classes", "sorted"):
-            path = Path(given)
-            files.append(path / "model.pt" if key == "init" and path.is_dir() else path)
-            if not files[-1].is_file():
-                raise UserError(f"{key}: {files[-1]} does not exist.")
-    return files
+    """Return the file of initial weights and then the file of its class names, leaving out any that is not set.
+
+    Raises:
+        UserError: One of the files does not exist.
+    """
+    files = {}
+    if isinstance(settings.init, str):
+        path = Path(settings.init)
+        files["init"] = path / "model.pt" if path.is_dir() else path
+    if isinstance(settings.init_classes, str) and settings.init_classes != "sorted":
+        files["init_classes"] = Path(settings.init_classes)
+    for key, file in files.items():
+        if not file.is_file():
+            raise UserError(f"{key}: {file} does not exist.")
+    return list(files.values())

@@ -1,4 +1,7 @@
-"""Networks between an earlier and an updated one: with one part put back, or on the straight line."""
+"""Mix the weights from before and after some training, to find out where an accuracy drop comes from.
+
+`put_back` restores one group of layers at a time to its earlier weights. `on_the_line` interpolates all weights.
+"""
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
@@ -9,94 +12,147 @@ from torch import Tensor, nn
 from mindgap.models.classifier import Classifier
 from mindgap.report.page import Table
 
+# A network's state dict.
 Weights = dict[str, Tensor]
-MAX_ROWS = 1000  # each part costs a pass over them
-STATISTICS, HEAD = "BatchNorm statistics", "head"
-CLEAR_SHARE = 50  # percent of the loss that a part has to account for, to be named as its source
+# The most test examples to explain a drop on. Each group of layers costs one pass over them.
+MAX_ROWS = 1000
+# A group of layers is named as the source of a drop if restoring it undoes at least this percentage of the drop.
+_SOURCE_PERCENT = 50
+_BATCHNORM_STATISTICS = "BatchNorm statistics"
 
 
+# The fields of both classes are keys of check.json and explain.json. In their names, "loss" means the accuracy drop.
 @dataclass(frozen=True)
 class PutBack:
+    """The effect of restoring one group of layers to its earlier weights.
+
+    Attributes:
+        name: The group's name, such as "head" or "stage 2".
+        loss: The accuracy drop that remains, in points.
+    """
+
     name: str
-    loss: float  # what remains with this part put back
+    loss: float
 
 
 @dataclass(frozen=True)
 class Explanation:
+    """Which layers an accuracy drop comes from.
+
+    Attributes:
+        subject: What the accuracy dropped on, such as "task 1".
+        rows: The number of test examples that were used.
+        step: The step at which the accuracy was lowest, or None if the final model is being explained.
+        loss: The accuracy drop, in points.
+        loss_untrained: The drop that remains when all the earlier weights are restored.
+        parts: The effect of restoring each group of layers, starting with the one that undoes the most.
+        word: What the text calls the drop.
+    """
+
     subject: str
     rows: int
-    step: int | None  # where the dip was deepest, or None for the final model
+    step: int | None
     loss: float
-    loss_untrained: float  # with all the earlier weights back
-    parts: list[PutBack]  # the most telling first
-    word: str = "loss"  # for what was lost. A page that also shows the test loss needs another.
+    loss_untrained: float
+    parts: list[PutBack]
+    word: str = "drop"
 
-    def returns(self, part: PutBack) -> float:
-        """The percentage of the loss that putting `part` back undoes."""
-        return 100 * (1 - part.loss / self.loss) if self.loss > 0 else 0.0
+    def percent_undone(self, restored: PutBack) -> float:
+        """Return the percentage of the accuracy drop that restoring this group of layers undoes."""
+        return 100 * (1 - restored.loss / self.loss) if self.loss > 0 else 0.0
 
     @property
     def source(self) -> PutBack | None:
-        clear = [part for part in self.parts if self.returns(part) >= CLEAR_SHARE]
-        # A stage holds statistics too, so they are the better explanation where both would do.
-        return next((part for part in clear if part.name == STATISTICS), clear[0] if clear else None)
+        """The group of layers that accounts for at least half of the drop, or None if there is none."""
+        candidates = [restored for restored in self.parts if self.percent_undone(restored) >= _SOURCE_PERCENT]
+        # A stage includes its BatchNorm statistics, so the statistics are the more precise answer if both would do.
+        for restored in candidates:
+            if restored.name == _BATCHNORM_STATISTICS:
+                return restored
+        return candidates[0] if candidates else None
 
     @property
     def sentence(self) -> str:
-        lost = f"{self.word} on {self.subject}"
+        """The finding, in words."""
         if self.loss <= 0:
-            return f"The rows of {self.subject} that were sampled show no {self.word} to explain."
-        if (left := 100 * self.loss_untrained / self.loss) >= CLEAR_SHARE:
+            return f"The examples of {self.subject} that were sampled show no {self.word} to explain."
+        drop = f"{self.word} on {self.subject}"
+        percent_remaining = 100 * self.loss_untrained / self.loss
+        if percent_remaining >= _SOURCE_PERCENT:
             return (
-                f"With all the earlier weights back, {left:.0f}% of the {lost} remains. It comes from "
-                "this run's read-out, or from the memory that it reads."
+                f"Even with all the earlier weights restored, {percent_remaining:.0f}% of the {drop} remains. It comes "
+                "from this run's read-out, or from the memory that the read-out uses."
             )
-        if part := self.source:
-            return f"Putting the earlier {part.name} back undoes {self.returns(part):.0f}% of the {lost}."
-        return f"The {lost} is spread over the network: putting back any one part undoes less than half."
+        if source := self.source:
+            return f"Restoring the earlier {source.name} undoes {self.percent_undone(source):.0f}% of the {drop}."
+        return f"The {drop} is spread over the network: restoring any one group of layers undoes less than half of it."
 
     def table(self, most: int | None = None) -> Table:
-        rows = [
-            {
-                "Put back": part.name,
-                f"{self.word.capitalize()} left": f"{part.loss:.2f}",
-                "Undone": f"{self.returns(part):.0f}%" if part.loss <= self.loss else "none: it is worse",
-            }
-            for part in self.parts[:most]
-        ]
-        model = "final model" if self.step is None else "model at the dip's lowest point"
-        note = f"On {self.rows} rows of {self.subject}, where the {model} loses {self.loss:.2f} points. "
-        return Table(
-            f"Where the {self.word} comes from", rows, note + "Parts work together, so the shares need not add up."
+        """Return a table of what restoring each group of layers achieves, with at most `most` rows."""
+        rows = []
+        for restored in self.parts[:most]:
+            helps = restored.loss <= self.loss
+            rows.append(
+                {
+                    "Restored": restored.name,
+                    f"{self.word.capitalize()} left": f"{restored.loss:.2f}",
+                    "Undone": f"{self.percent_undone(restored):.0f}%" if helps else "none: it is worse",
+                }
+            )
+        model = "final model" if self.step is None else "model at its lowest accuracy"
+        caption = (
+            f"Measured on {self.rows} examples of {self.subject}, where the {model} is down by {self.loss:.2f} points. "
+            "Layers work together, so the percentages need not add up to 100."
         )
+        return Table(f"Where the {self.word} comes from", rows, caption)
 
 
 def put_back(
-    network: Classifier, earlier: Weights, updated: Weights, loss: Callable[[Weights], float]
+    network: Classifier, earlier: Weights, updated: Weights, measure_drop: Callable[[Weights], float]
 ) -> list[PutBack]:
-    """Each part that has changed, the most telling first."""
-    parts = [
-        PutBack(name, loss(updated | {key: earlier[key] for key in keys}))
-        for name, keys in _parts(network)
-        if any(not torch.equal(earlier[key], updated[key]) for key in keys)
-    ]
-    return sorted(parts, key=lambda part: part.loss)
+    """Restore each changed group of layers in turn, and return the accuracy drops that remain, smallest first.
+
+    Args:
+        network: The network that the weights belong to. Only its structure is used.
+        earlier: The weights from before the drop.
+        updated: The weights that show the drop.
+        measure_drop: Returns the accuracy drop of some weights, in points.
+    """
+    results = []
+    for name, keys in _layer_groups(network):
+        has_changed = any(not torch.equal(earlier[key], updated[key]) for key in keys)
+        if has_changed:
+            mixed = updated | {key: earlier[key] for key in keys}
+            results.append(PutBack(name, measure_drop(mixed)))
+    return sorted(results, key=lambda result: result.loss)
 
 
 def on_the_line(before: Weights, after: Weights, share: float) -> Weights:
-    """Masks and counts stay as they are `after`, and so does what never changed, which may be infinite."""
-    moved = (key for key, new in after.items() if new.is_floating_point() and not torch.equal(new, before[key]))
-    return after | {key: before[key].lerp(after[key], share) for key in moved}
+    """Return the weights that lie `share` of the way from `before` (0) to `after` (1) on a straight line.
+
+    Masks and counts keep their values from `after`. So do unchanged tensors, since interpolating infinities gives NaN.
+    """
+    weights = dict(after)
+    for key, tensor in after.items():
+        if tensor.is_floating_point() and not torch.equal(tensor, before[key]):
+            weights[key] = before[key].lerp(tensor, share)
+    return weights
 
 
-def _parts(network: Classifier) -> Iterator[tuple[str, list[str]]]:
-    """Each part's name, and its keys in the state_dict. A stage includes its own statistics."""
-    paths, keys = {module: name for name, module in network.named_modules()}, list(network.state_dict())
-    norms = {name for module, name in paths.items() if isinstance(module, nn.modules.batchnorm._BatchNorm)}
-    yield STATISTICS, [key for key in keys if key.rpartition(".")[0] in norms and "running_" in key]
-    yield HEAD, [*network.class_rows(), "allowed"]  # the mask hides the classes that were new
+def _layer_groups(network: Classifier) -> Iterator[tuple[str, list[str]]]:
+    """Yield the name and state dict keys of all BatchNorm statistics, of the head, and of each stage of the backbone.
+
+    The groups overlap, because a stage includes its own BatchNorm statistics.
+    """
+    module_names = {module: name for name, module in network.named_modules()}
+    all_keys = list(network.state_dict())
+
+    batchnorms = {name for module, name in module_names.items() if isinstance(module, nn.modules.batchnorm._BatchNorm)}
+    yield _BATCHNORM_STATISTICS, [key for key in all_keys if key.rpartition(".")[0] in batchnorms and "running_" in key]
+
+    # `allowed` is the mask of the classes that can be predicted. Its earlier value hides the classes that were new.
+    yield "head", [*network.class_rows(), "allowed"]
+
     for name, stage in network.backbone.stages().items():
-        yield (
-            name if name.startswith("stage") else f"stage {name}",
-            [key for key in keys if key.startswith(f"{paths[stage]}.")],
-        )
+        group_name = name if name.startswith("stage") else f"stage {name}"
+        yield group_name, [key for key in all_keys if key.startswith(f"{module_names[stage]}.")]

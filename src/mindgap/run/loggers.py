@@ -1,4 +1,4 @@
-"""Choosing the callback that copies a run to the user's logger."""
+"""Choose the callback that copies a run's measurements to the user's logger."""
 
 from collections.abc import Callable
 from functools import partial
@@ -22,50 +22,76 @@ from mindgap.support.wandb_session import DEFAULT_PROJECT
 from mindgap.training.callbacks.logger import LightningLoggerCallback, LoggerCallback
 from mindgap.training.callbacks.wandb_logger import WandbLoggerCallback
 
+# The arguments by which Lightning's loggers are told where to write.
 _FOLDER_ARGUMENTS = ("save_dir", "root_dir")
 
 
-def make_mirror(
+def make_logger_callback(
     settings: Settings, description: Description, record: Record, folder: RunFolder
 ) -> LoggerCallback | None:
+    """Return the callback for the `logger` setting: W&B, any Lightning logger, or None for `logger=none`."""
     if settings.logger == "none":
         return None
-    fields = _fields(description)
+    hyperparameters = _hyperparameters(description)
+
     if isinstance(settings.logger, dict):
         make_logger = _logger_factory(settings.logger, folder / "logs")
-        return LightningLoggerCallback(record, settings.logger["_target_"].rpartition(".")[2], make_logger, fields)
-    chosen = {key: str(value) for key, value in settings.wandb if value is not None}
-    name = f"{fields['setting']} seed={description['seed']}"
-    defaults = {"project": DEFAULT_PROJECT, "name": name, "job_type": description["strategy"]}
-    # The names of a user's tasks and classes are theirs to give away.
+        class_name = settings.logger["_target_"].rpartition(".")[2]
+        return LightningLoggerCallback(record, class_name, make_logger, hyperparameters)
+
+    user_options = {key: str(value) for key, value in settings.wandb if value is not None}
+    default_options = {
+        "project": DEFAULT_PROJECT,
+        "name": f"{hyperparameters['setting']} seed={description['seed']}",
+        "job_type": description["strategy"],
+    }
+    # A run on the user's own data reveals their task and class names, so it is uploaded only if they set `logger`.
     private = settings.benchmark.source == "folder" and "logger" not in description.get("explicit", ())
     return WandbLoggerCallback(
-        record, folder.path, description["id"], fields, chosen, defaults, launch_folder(), private
+        record, folder.path, description["id"], hyperparameters, user_options, default_options, launch_folder(), private
     )
 
 
-def _logger_factory(node: Node, folder: Path) -> Callable[[], Any]:
-    """A mistake in the config is refused here. What goes wrong later, such as a server that is down, stops no run."""
+def _logger_factory(node: Node, log_folder: Path) -> Callable[[], Any]:
+    """Return a function that builds the Lightning logger which `node` configures, by default in `log_folder`.
+
+    A mistake in the config is refused here, before training. A later failure, such as a server that is down, does not
+    stop the run.
+    """
     if "_target_" not in node:
         raise UserError("logger: its file needs a _target_ that names one Lightning logger.")
-    factory, target = make(node, _partial_=True), resolve_name(node["_target_"])
+    factory = make(node, _partial_=True)
+    target = resolve_name(node["_target_"])
     if isinstance(target, type) and not issubclass(target, Logger):
-        raise UserError(f"logger._target_={node['_target_']}: this is no Lightning logger.")
-    accepted, given = signature(target), {key: value for key, value in node.items() if not key.startswith("_")}
-    place = {key: str(folder) for key in _FOLDER_ARGUMENTS if key in accepted.parameters and key not in given}
+        raise UserError(f"logger._target_={node['_target_']}: this is no Lightning logger. Name a subclass of Logger.")
+
+    target_signature = signature(target)
+    arguments = {key: value for key, value in node.items() if not key.startswith("_")}
+    folder_arguments = {
+        key: str(log_folder) for key in _FOLDER_ARGUMENTS if key in target_signature.parameters and key not in arguments
+    }
     try:
-        accepted.bind(*node.get("_args_", ()), **given, **place)
+        target_signature.bind(*node.get("_args_", ()), **arguments, **folder_arguments)
     except TypeError as error:
         raise UserError(f"logger._target_={node['_target_']}: {error}.") from error
-    return partial(factory, **place)
+    return partial(factory, **folder_arguments)
 
 
-def _fields(description: Description) -> Flat:
-    """Flat settings with plain names, so that a logger can group by `strategy` and plot against `lr` and `omega`."""
+def _hyperparameters(description: Description) -> Flat:
+    """Return the run's settings under flat names such as `eval_every`, for a logger to group and plot runs by.
+
+    The entry "setting" labels the runs that differ only in their seed, as in "lpr lr=0.5 omega=0.01".
+    """
     config = description["config"]
-    own = {key: value for key, value in config.items() if key not in ("choices", "logger", "wandb", "sweep")}
-    fields = {key: value for key, value in flatten(own).items() if not key.endswith(("_target_", "_partial_"))}
-    fields |= {key: Path(path).name for key in PATH_KEYS if isinstance(path := fields.get(key), str)}
-    fields = {key.replace(".", "_"): value for key, value in fields.items()} | config["choices"]
-    setting = " ".join([description["strategy"], *(f"{k}={config[k]}" for k in ("lr", "omega") if k in config)])
-    return fields | {"benchmark": description["benchmark"], "setting": setting}
+    logged_config = {key: value for key, value in config.items() if key not in ("choices", "logger", "wandb", "sweep")}
+    hyperparameters: Flat = {}
+    for key, value in flatten(logged_config).items():
+        if key.endswith(("_target_", "_partial_")):
+            continue
+        if key in PATH_KEYS and isinstance(value, str):
+            value = Path(value).name  # The full path would reveal the user's folders.
+        hyperparameters[key.replace(".", "_")] = value
+
+    label_values = [f"{key}={config[key]}" for key in ("lr", "omega") if key in config]
+    label = " ".join([description["strategy"], *label_values])
+    return hyperparameters | config["choices"] | {"benchmark": description["benchmark"], "setting": label}

@@ -1,4 +1,14 @@
-"""From a model's settings to a network, with the weights that it starts from."""
+"""Build a run's network from its model config, with the weights that it starts from.
+
+A network carries a dict of `facts` on how it was built. They are stored in `checkpoint.pt` and `model.pt`, so that it
+can be built the same way again:
+
+- `built_for`: the `num_classes` that the user's module was constructed with.
+- `channels`: the number of input channels, where that differs from the data's.
+- `framed`: whether image files were cropped to the model's input size as they were decoded.
+- `input_range`: the smallest and the largest input value in the data.
+- `preprocessing`: for an update, its parent's image preprocessing.
+"""
 
 import inspect
 from collections.abc import Iterator, Mapping, Sequence
@@ -12,185 +22,227 @@ from torch import Tensor, nn
 from mindgap.config.parts import make
 from mindgap.config.settings import Node, Settings
 from mindgap.data.examples import Examples
-from mindgap.methods.readouts import NearestClassMean, Readout
 from mindgap.models.adopted import Adopted
 from mindgap.models.checkpoint_file import ANY_WEIGHTS, Checkpoint
-from mindgap.models.class_weights import load_rows, row_names
 from mindgap.models.classifier import Backbone, Classifier
 from mindgap.models.importer import import_weights
 from mindgap.models.libraries import obeying_offline
 from mindgap.models.preparation import Preprocessing, as_overrides, as_settings, from_settings, preprocessing
-from mindgap.models.weights import follow_layout, load_backbone, replacing_head
-from mindgap.run.init_from import init_description, init_files
-from mindgap.run.inputs import frames_files, library_of, reads_image_files
+from mindgap.models.weights import follow_layout
+from mindgap.run.init_from import init_files
+from mindgap.run.inputs import crops_while_decoding, model_library, reads_image_files
+from mindgap.run.parent_weights import load_parent_weights
 from mindgap.run.plan import Plan
-from mindgap.run.trained import input_range, linear_form
+from mindgap.run.trained import input_range
+from mindgap.store.migrations import has_only_data_classes, legacy_build_facts, legacy_model_arguments
 from mindgap.store.tensors import load_checkpoint, read_checkpoint
 from mindgap.support.console import notice
 from mindgap.support.errors import UserError
 from mindgap.support.randomness import generator
 from mindgap.support.spreadsheet import read_text
 
-ROWS_AS_EVIDENCE = 128  # of the order of a head's rows
-_RESNETS = ("mindgap.models.networks.ResNet18", "mindgap.models.networks.default_backbone")
-_HEAD, _MEANS = (f"{kind.__module__}.{kind.__name__}" for kind in (Readout, NearestClassMean))
+# How many training examples are used to work out which class each output of an imported head stands for.
+_EXAMPLES_FOR_CLASS_ORDER = 128
+_BUILT_IN_RESNETS = ("mindgap.models.networks.ResNet18", "mindgap.models.networks.default_backbone")
+
+BuildFacts = dict[str, Any]
 
 
 def initial_network(plan: Plan, head: str) -> Classifier:
-    settings, dataset = plan.settings, plan.sequence.dataset
+    """Return the network that a run starts from, with new weights or with those of `init`.
+
+    For a run that resumes, this only has to get the structure right. The checkpoint's weights are loaded later.
+
+    Args:
+        plan: The run's settings and data.
+        head: The kind of head that the loss needs, "linear" or "cosine".
+    """
+    settings = plan.settings
     resumed = read_checkpoint(plan.checkpoint) if plan.checkpoint else {}
-    facts = {"framed": frames_files(settings)} | resumed.get("facts", {}) | {"input_range": input_range(dataset.inputs)}
-    # A ResNet takes grey rows in colour's place, so that it can learn from colour later on.
-    may_widen = settings.model["_target_"] in _RESNETS and dataset.inputs.ndim == 4 and dataset.inputs.shape[1] == 1
-    may_widen &= len(settings.model.get("mean") or ()) != 1
+    facts: BuildFacts = {"framed": crops_while_decoding(settings), **resumed.get("facts", {})}
+    facts["input_range"] = input_range(plan.sequence.dataset.inputs)
 
-    def build(model: Node, built_for: int | None = None) -> Classifier:
-        torch.manual_seed(settings.seed)  # the backbone is drawn first, so it is the same under either head
-        shape = (facts.get("channels", dataset.inputs.shape[1]), *dataset.inputs.shape[2:])
-        network = build_network(
-            model,
-            shape,
-            dataset.classes,
-            head,
-            settings.freeze,
-            built_for,
-            facts["framed"],
-            settings.class_weight_length,
-        )
-        network.facts = facts | network.facts
+    if has_only_data_classes(facts):  # `init` has no say in the structure of such a network.
+        network = _build_seeded(plan, config_for_stored_weights(settings.model, facts), head, facts)
+        state = {key.removeprefix("model."): value for key, value in resumed["strategy"].items()}
+        follow_layout(network, state)
         return network
 
-    if facts.get("data_classes_only"):  # so `init` has no say in its shape, and the checkpoint brings the weights
-        network = build(stored_model(settings.model, facts))
-        follow_layout(network, {key.removeprefix("model."): value for key, value in resumed["strategy"].items()})
-        return network
-    if not (files := init_files(settings)):
-        if plan.steps[0] == 0:
-            notice("The first task has 0 steps and there is no init, so it is scored with an untrained head.")
-        if may_widen and reads_image_files(settings) and not resumed:
-            facts["channels"] = 3
-        return build(settings.model)
-    checkpoint = Checkpoint.of(files[0], load_checkpoint(files[0]))
-    saved, names = checkpoint.content, _init_classes(settings.init_classes, dataset.classes)
-    if may_widen and checkpoint.is_ours and saved["shape"][0] == 3:
+    if files := init_files(settings):
+        return _network_from_init(plan, files[0], head, facts, is_resuming=bool(resumed))
+
+    if plan.steps[0] == 0:
+        notice("The first task has 0 steps and there is no init, so it is evaluated with an untrained head.")
+    if _can_take_grey_as_colour(plan) and reads_image_files(settings) and not resumed:
         facts["channels"] = 3
-    if "live_state_dict" in saved:
-        names = saved["classes"] if names is None else names
-        facts |= {"native_size": True} if saved.get("native_size") else {}
-        if "lineage" in plan.description:  # an update's rows join those of the run before it
-            facts |= {"framed": saved.get("framed", False), "preprocessing": saved.get("preprocessing", {})}
-        network = build(stored_model(settings.model, facts), saved.get("built_for") or len(names))
-        _take_over(plan, network, saved, names, checkpoint.path)
+    return _build_seeded(plan, settings.model, head, facts)
+
+
+def _network_from_init(plan: Plan, path: Path, head: str, facts: BuildFacts, is_resuming: bool) -> Classifier:
+    """Return a network with the weights in `path`, which is a run's `model.pt`, an export or any other checkpoint."""
+    settings = plan.settings
+    checkpoint = Checkpoint.of(path, load_checkpoint(path))
+    saved = checkpoint.content
+    class_names = _read_init_classes(settings.init_classes, plan.sequence.dataset.classes)
+    if _can_take_grey_as_colour(plan) and checkpoint.is_ours and saved["shape"][0] == 3:
+        facts = facts | {"channels": 3}
+
+    if "live_state_dict" in saved:  # Only a run's model.pt has this key.
+        if class_names is None:
+            class_names = saved["classes"]
+        facts = facts | legacy_build_facts(saved)
+        if "lineage" in plan.description:  # An update's examples join its parent's, so both are prepared alike.
+            facts |= {"framed": saved["framed"], "preprocessing": saved["preprocessing"]}
+        model_config = config_for_stored_weights(settings.model, facts)
+        network = _build_seeded(plan, model_config, head, facts, saved["built_for"] or len(class_names))
+        load_parent_weights(settings, network, saved, class_names, checkpoint.path)
     else:
-        names = checkpoint.class_names() if names is None else names
-        network = build(stored_model(settings.model, facts), len(names or ()))
-        weights = settings.init_weights or (ANY_WEIGHTS if resumed else None)
-        import_weights(network, checkpoint, names, weights=weights, examples=_evidence(plan, network))
-    if checkpoint.is_ours and not resumed:
+        if class_names is None:
+            class_names = checkpoint.class_names()
+        model_config = config_for_stored_weights(settings.model, facts)
+        network = _build_seeded(plan, model_config, head, facts, len(class_names or ()))
+        # A file can hold several sets of weights. Any will do for a run that resumes, as they are about to be replaced.
+        weights = settings.init_weights or (ANY_WEIGHTS if is_resuming else None)
+        import_weights(network, checkpoint, class_names, weights=weights, examples=_sample_first_task(plan, network))
+
+    if checkpoint.is_ours and not is_resuming:
         _require_same_preprocessing(settings, network, checkpoint)
     return network
 
 
+def _can_take_grey_as_colour(plan: Plan) -> bool:
+    """Return whether the data are grey images and the model is a built-in ResNet that could have three channels.
+
+    With three channels, it can learn from colour images in a later update.
+    """
+    model = plan.settings.model
+    inputs = plan.sequence.dataset.inputs
+    are_grey_images = inputs.ndim == 4 and inputs.shape[1] == 1
+    normalises_one_channel = len(model.get("mean") or ()) == 1
+    return model["_target_"] in _BUILT_IN_RESNETS and are_grey_images and not normalises_one_channel
+
+
+def _build_seeded(
+    plan: Plan, model_config: Node, head: str, facts: BuildFacts, built_for: int | None = None
+) -> Classifier:
+    """Return a new network for the plan's data, whose initial weights depend only on the run's seed."""
+    settings = plan.settings
+    dataset = plan.sequence.dataset
+    channels = facts.get("channels") or dataset.inputs.shape[1]
+    torch.manual_seed(settings.seed)  # The backbone is drawn first, so it is the same under either kind of head.
+    network = build_network(
+        model_config,
+        (channels, *dataset.inputs.shape[2:]),
+        dataset.classes,
+        head,
+        freeze=settings.freeze,
+        built_for=built_for,
+        inputs_are_cropped=facts["framed"],
+        class_weight_length=settings.class_weight_length,
+    )
+    network.facts = facts | network.facts
+    return network
+
+
 def build_network(
-    node: Node,
+    model_config: Node,
     shape: Sequence[int],
     classes: list[str],
     head: str,
     freeze: bool = False,
     built_for: int | None = None,
-    framed: bool = False,
+    inputs_are_cropped: bool = False,
     class_weight_length: float | None = None,
 ) -> Classifier:
-    """A user's module that takes `num_classes` gets `built_for`, if its stored weights are for another number."""
+    """Instantiate a model config, and return the module as the backbone of a classifier with a new head.
+
+    Args:
+        model_config: The `_target_` to call and its arguments. It also gets `shape` and `num_classes`, if it has such
+            parameters and the config does not set them.
+        shape: The shape of one example.
+        classes: The class names of the new head.
+        head: "linear" or "cosine".
+        freeze: Whether only the head is trained.
+        built_for: The `num_classes` to pass, where stored weights need another number than `len(classes)`.
+        inputs_are_cropped: Whether a timm or torchvision model gets images that have their final size and crop.
+        class_weight_length: The initial length of each class's weight vector in a cosine head.
+    """
     built_for = built_for or len(classes)
-    offered = {"shape": shape, "num_classes": built_for} | ({"framed": framed} if library_of(node) else {})
+    available_arguments: dict[str, Any] = {"shape": shape, "num_classes": built_for}
+    if model_library(model_config):
+        available_arguments["framed"] = inputs_are_cropped
     with obeying_offline():
-        module = make(node, **{key: offered[key] for key in _parameters(node) & offered.keys() - node.keys()})
+        parameters = inspect.signature(make(model_config, _partial_=True).func).parameters
+        arguments = {
+            name: value
+            for name, value in available_arguments.items()
+            if name in parameters and name not in model_config
+        }
+        module = make(model_config, **arguments)
     if not isinstance(module, nn.Module):
-        raise UserError(f"model._target_={node['_target_']} gives a {type(module).__name__}, not a torch module.")
+        raise UserError(
+            f"model._target_={model_config['_target_']} gives a {type(module).__name__}, not a torch module."
+        )
     backbone = module if isinstance(module, Backbone) else Adopted(module, shape, classes=built_for)
     network = Classifier(backbone, classes, head, freeze, class_weight_length)
     network.facts["built_for"] = built_for
     return network
 
 
-def stored_model(node: Node, facts: Mapping[str, Any]) -> Node:
-    """The settings that build a model for stored weights: a library's without its own, and fed as it was."""
-    if not (library := library_of(node)):
-        return node
-    given = {key: value for key, value in node.items() if value is not None}
-    native = facts.get("native_size") and library == "timm"
-    recorded = as_settings(facts.get("preprocessing", {}))
-    return node | recorded | given | {"pretrained": False} | ({"img_size": None} if native else {})
+def config_for_stored_weights(model_config: Node, facts: Mapping[str, Any]) -> Node:
+    """Return the config that builds a model into which stored weights will be loaded.
+
+    A timm or torchvision model then downloads no weights, and gets the preprocessing in `facts` wherever the config
+    sets none. Any other model's config is returned unchanged.
+    """
+    library = model_library(model_config)
+    if not library:
+        return model_config
+    stored_preprocessing = as_settings(facts.get("preprocessing", {}))
+    set_values = {key: value for key, value in model_config.items() if value is not None}
+    config = model_config | stored_preprocessing | set_values | {"pretrained": False}
+    return config | legacy_model_arguments(library, facts)
 
 
 def _require_same_preprocessing(settings: Settings, network: Classifier, checkpoint: Checkpoint) -> None:
-    """As the run or the export had, but for what the user has set."""
-    now, given = preprocessing(network), from_settings(settings.model)
-    keys = Preprocessing.__annotations__ if library_of(settings.model) else ("mean", "std")
-    lost: Any = {
-        k: v for k, v in checkpoint.preprocessing().items() if k in keys and k not in given and now.get(k) != v
+    """Raise if the network prepares images differently from the run or export in `checkpoint`, unless the user asks."""
+    current = preprocessing(network)
+    set_by_user = from_settings(settings.model)
+    relevant_keys = Preprocessing.__annotations__ if model_library(settings.model) else ("mean", "std")
+    differing: Any = {
+        key: value
+        for key, value in checkpoint.preprocessing().items()
+        if key in relevant_keys and key not in set_by_user and current.get(key) != value
     }
-    if lost:
+    if differing:
         raise UserError(
-            f"{checkpoint.path} was trained with {' '.join(as_overrides(lost))}, and this run's model is not fed so. "
-            "Give it the same model and these settings."
+            f"{checkpoint.path} was trained with {' '.join(as_overrides(differing))}, but this run's model would "
+            "prepare its images differently. Give it the same model and these settings."
         )
 
 
-def _parameters(node: Node) -> set[str]:
-    return set(inspect.signature(make(node, _partial_=True).func).parameters)
+def _read_init_classes(init_classes: list | str | None, data_classes: list[str]) -> list[str] | None:
+    """Return the class names of the `init` head in output order, or None if the user did not give them.
+
+    `init_classes` is a list of names, the path of a file with one name on each line, or "sorted" for the data's own.
+    """
+    if init_classes is None:
+        return None
+    if init_classes == "sorted":
+        return sorted(data_classes)
+    if not isinstance(init_classes, str):
+        return [str(name) for name in init_classes]
+    names = [line.strip() for line in read_text(Path(init_classes)).splitlines() if line.strip()]
+    if not names:
+        raise UserError(
+            f"init_classes: {init_classes} is empty. Put a class name on each line, or use [] for a new head."
+        )
+    return names
 
 
-def _init_classes(given: list | str | None, classes: list[str]) -> list[str] | None:
-    if given == "sorted":
-        return sorted(classes)
-    if not isinstance(given, str):
-        return None if given is None else [str(name) for name in given]
-    if names := [line.strip() for line in read_text(Path(given)).splitlines() if line.strip()]:
-        return names
-    raise UserError(f"init_classes: {given} is empty. Put a class name on each line, or use [] for a new head.")
-
-
-def _evidence(plan: Plan, network: Classifier) -> Iterator[tuple[Tensor, Tensor]]:
-    """Some of the first task's training rows."""
-    train = Examples(plan.sequence, "train")
-    train.row_values = network.backbone.row_values
-    yield from train.chunks(np.sort(generator(0, "evidence").permutation(train.rows(1))[:ROWS_AS_EVIDENCE]))
-
-
-def _take_over(plan: Plan, network: Classifier, saved: Mapping[str, Any], names: list[str], path: Path) -> None:
-    """From a run's `model.pt`."""
-    with replacing_head(network) as fresh_head:
-        head = load_backbone(network, saved["state_dict"], path)
-        fresh_head()
-        if names:
-            load_rows(network, head, row_names(network, head, names, path, ()), path, keep_all=True)
-            _go_on_from_what_was_served(plan, network, saved)
-
-
-def _go_on_from_what_was_served(plan: Plan, network: Classifier, saved: Mapping[str, Any]) -> None:
-    """A run that answered by class means hands them on as the head, if the new run answers by its head."""
-    earlier = init_description(plan.settings.init)
-    if not earlier:
-        return
-    readouts = earlier["config"]["readouts"]
-    then, now = readouts[earlier["config"]["choices"]["readouts"][0]], next(iter(plan.settings.readouts.values()))
-    if then["_target_"] == now["_target_"] == _HEAD:
-        return
-    features, labels = saved["memory"]
-    fits = network.head_kind == "linear" and not network.backbone.own_head() and len(labels)
-    if not fits or (then["_target_"], now["_target_"]) != (_MEANS, _HEAD):
-        notice(f"Step 0 has the weights of {plan.settings.init}, but this run's read-out and memory.")
-        return
-    index = torch.tensor([network.classes.index(n) if n in network.classes else -1 for n in saved["classes"]])
-    kept = index[labels] >= 0
-    means = NearestClassMean(normalize=bool(then.get("normalize")))
-    weight, bias, known = linear_form(network, means, features[kept], index[labels][kept])
-    # Neither a shift of all rows nor a common factor changes an answer. These keep the scores fit for training on.
-    weight, bias = (torch.where(known, (part - part[known].mean(dim=0)).t(), 0).t() for part in (weight, bias))
-    factor = (network.head.weight - network.head.weight.mean(dim=0)).norm() / weight.norm().clamp(min=1e-12)
-    network.head.weight.copy_(weight * factor)
-    network.head.bias.copy_(bias * factor)
-    network.untaught = None if known.all() else ~known
-    notice(f"{plan.settings.init} answered by the nearest class mean, so the head starts as those means.")
+def _sample_first_task(plan: Plan, network: Classifier) -> Iterator[tuple[Tensor, Tensor]]:
+    """Yield (inputs, labels) batches of a fixed random sample of the first task's training examples."""
+    examples = Examples(plan.sequence, "train")
+    examples.row_values = network.backbone.row_values  # This sizes the batches to fit the network's activations.
+    shuffled_indices = generator(0, "evidence").permutation(examples.rows(1))
+    yield from examples.chunks(np.sort(shuffled_indices[:_EXAMPLES_FOR_CLASS_ORDER]))

@@ -1,4 +1,4 @@
-"""All that can be known of a run before torch is imported: its data, its tasks and its description."""
+"""Plan a run: read its data, cut them into tasks, describe the run and find its folder, before any training."""
 
 import glob
 import uuid
@@ -7,6 +7,7 @@ from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import cache
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 
@@ -15,201 +16,333 @@ from mindgap.config.settings import Settings, read_settings
 from mindgap.data.labels import readable
 from mindgap.data.tasks import TaskSequence, cut_into_tasks
 from mindgap.run import fingerprints
-from mindgap.run.init_from import init_files, init_run
+from mindgap.run.init_from import init_files, init_run, init_summary
 from mindgap.run.inputs import DataReader, reads_image_files
 from mindgap.run.results import SAMPLE_WARNING
 from mindgap.store.folder import RunFolder
-from mindgap.store.identity import digest, identity, run_name, settings
+from mindgap.store.identity import digest, identity, run_name
+from mindgap.store.identity import settings as deciding_settings
 from mindgap.store.kept import read_trained_rows
-from mindgap.store.summary import Description, Summary, describe
+from mindgap.store.migrations import is_too_old_to_reuse, may_test_on_trained_examples
+from mindgap.store.summary import Description, Fingerprints, Summary, describe
 from mindgap.support.errors import UserError
 
 _NO_KEYS = np.empty(0, np.uint64)
+_RUN_ID_LENGTH = 12
 
 
 @dataclass(frozen=True)
 class Plan:
+    """Everything that is known about a run before its network is built.
+
+    Attributes:
+        request: The run's resolved config.
+        sequence: Its data, cut into tasks.
+        description: What will be written to `run.json`.
+        notes: Sentences that the user should read before the run starts.
+        checkpoint: The `checkpoint.pt` that the run resumes from, if any.
+        served_before: For an update, returns the class that the parent run predicts for each test example.
+    """
+
     request: ResolvedConfig
     sequence: TaskSequence
     description: Description
-    notes: list[str]  # what the user should know before it starts
-    checkpoint: Path | None = None  # that it goes on from
-    served_before: Callable[[], list[str]] | None = None  # for an update: the earlier run's answer for each test row
+    notes: list[str]
+    checkpoint: Path | None = None
+    served_before: Callable[[], list[str]] | None = None
 
     @property
     def settings(self) -> Settings:
+        """The run's validated settings."""
         return self.request.settings
 
     @property
     def steps(self) -> list[int]:
+        """The number of training steps of each task."""
         return self.description["steps"]
 
 
+class _PriorTraining(NamedTuple):
+    """What is known about the examples that a model was trained on before this run.
+
+    Attributes:
+        keys: The hashes of such examples. They must not be used for testing.
+        is_complete: Whether it is certain that no other test example of this run was trained on.
+    """
+
+    keys: np.ndarray
+    is_complete: bool
+
+
 def task_name(data: Path) -> str:
+    """Return the name of a task that is made of all the data in this folder or file."""
     return readable(data.name if data.is_dir() else data.stem)
 
 
 def data_form(settings: Settings) -> str:
-    """An image has one key as a file, and another as an array."""
+    """Return whether the data are "files" or "arrays". The same image has a different hash in each form."""
     return "files" if reads_image_files(settings) else "arrays"
 
 
-def plan_of(request: ResolvedConfig, sequence: TaskSequence, data_fingerprint: str, split: str) -> Plan:
-    settings, config, dataset, notes = request.settings, request.settings.config, sequence.dataset, list(sequence.notes)
+def plan_of(resolved: ResolvedConfig, sequence: TaskSequence, data_fingerprint: str, split: str) -> Plan:
+    """Return the plan of a run whose data are already cut into tasks, with a new description and id.
+
+    `split` names the rule that chose the test examples, such as "stable".
+    """
+    settings = resolved.settings
+    dataset = sequence.dataset
     if settings.augment and dataset.inputs.ndim != 4:
-        raise UserError("augment=true needs images, but the data are feature vectors.")
-    if dataset.sample_reason:
+        raise UserError("augment=true needs images, but the data are feature vectors. Set augment=false.")
+
+    is_sample = bool(dataset.sample_reason)
+    notes = list(sequence.notes)
+    if is_sample:
         notes.append(f"Using a {SAMPLE_WARNING}. {dataset.sample_reason}")
-    if request.presets:
-        notes.append(f"{settings.choices['strategy']} chose {' '.join(request.presets)}. Your own settings win.")
+    if resolved.presets:
+        notes.append(f"{settings.choices['strategy']} chose {' '.join(resolved.presets)}. You can override these.")
+
     description = describe(
-        id=uuid.uuid4().hex[:12],
+        id=uuid.uuid4().hex[:_RUN_ID_LENGTH],
         strategy=settings.choices["strategy"],
-        benchmark=settings.choices["benchmark"] + ("_sample" if dataset.sample_reason else ""),
-        sample=bool(dataset.sample_reason),
+        benchmark=settings.choices["benchmark"] + ("_sample" if is_sample else ""),
+        sample=is_sample,
         seed=settings.seed,
         steps=settings.steps_per_task([len(task.train) for task in sequence.tasks]),
         task_names=[task.name for task in sequence.tasks],
         classes=dataset.classes,
         rows=len(dataset.labels),
         split=split,
-        presets=request.presets,
-        explicit=request.explicit,
-        config=config,
-        fingerprints={
-            "data": data_fingerprint,
-            "code": fingerprints.own_code(),
-            "user_code": fingerprints.user_code(config),
-            "init": fingerprints.files_digest(files) if (files := init_files(settings)) else None,
-        },
+        presets=resolved.presets,
+        explicit=resolved.explicit,
+        config=settings.config,
+        fingerprints=_fingerprints_of(settings, data_fingerprint),
     )
-    if probes := {name: code for name, node in settings.probes.items() if (code := fingerprints.plugin(node))}:
-        description["fingerprints"]["probes"] = probes
-    if request.wishes.defaults:
-        description["defaults"] = request.wishes.defaults
-    return Plan(request, sequence, description, notes)
+    if resolved.wishes.defaults:
+        description["defaults"] = resolved.wishes.defaults
+    return Plan(resolved, sequence, description, notes)
 
 
-def as_it_began(composer: Composer, request: ResolvedConfig, earlier: Description | None) -> ResolvedConfig:
-    """The request under the defaults that `earlier` began with, if that makes it the same run."""
-    if earlier and (defaults := earlier.get("defaults")):
-        with suppress(UserError):
-            then = composer.request(replace(request.wishes, defaults=defaults))
-            if settings(then.settings.config) == settings(earlier["config"]):
-                return then
-    return request
+def _fingerprints_of(settings: Settings, data_fingerprint: str) -> Fingerprints:
+    """Return the hashes of a run's data, code, initial weights and user-written probes."""
+    initial_files = init_files(settings)
+    hashes: Fingerprints = {
+        "data": data_fingerprint,
+        "code": fingerprints.hash_mindgap_code(),
+        "user_code": fingerprints.hash_user_code(settings.config),
+        "init": fingerprints.hash_files(initial_files) if initial_files else None,
+    }
+    for name, probe_config in settings.probes.items():
+        if probe_hash := fingerprints.hash_plugin(probe_config):
+            hashes.setdefault("probes", {})[name] = probe_hash
+    return hashes
+
+
+def _with_stored_defaults(composer: Composer, resolved: ResolvedConfig, stored: Description) -> ResolvedConfig | None:
+    """Resolve the user's overrides again with the defaults that a stored run began with.
+
+    Return the result if it has exactly the stored run's settings. Return None if it does not, if no default has changed
+    since, or if the stored run is too old to reuse.
+    """
+    defaults = stored.get("defaults")
+    if not defaults or is_too_old_to_reuse(stored):
+        return None
+    try:
+        with_defaults = composer.request(replace(resolved.wishes, defaults=defaults))
+    except UserError:
+        return None
+    is_same_run = deciding_settings(with_defaults.settings.config) == deciding_settings(stored["config"])
+    return with_defaults if is_same_run else None
 
 
 class Planner:
+    """Makes plans. It caches the data and the folders that it reads, so use one planner for all jobs of a sweep."""
+
     def __init__(self) -> None:
         self._reader = DataReader()
-        self._description = cache(RunFolder.description)  # every job of a sweep looks at its neighbours
+        self._read_sibling = cache(RunFolder.description)
 
-    def place(self, composer: Composer, request: ResolvedConfig, folder: Path) -> tuple[Plan, RunFolder]:
-        """The plan, and its folder. Where that has its default name and is new, the run may lie beside it under
-        another name, from before its data moved or a default changed."""
-        asked, config = RunFolder(folder), request.settings.config
-        earlier = asked.description()
-        if not earlier and folder.as_posix().endswith(run_name(config)):
-            pattern = f"{glob.escape(config['choices']['strategy'])}_*seed{config['seed']}_*"
-            for beside in map(RunFolder, sorted(folder.parent.glob(pattern))):
-                with suppress(UserError):  # a damaged neighbour is no concern of this run
-                    other = self._description(beside)
-                    # A finished run is not taken for one that today's defaults would measure more closely.
-                    then = request if (beside / "summary.json").exists() else as_it_began(composer, request, other)
-                    if other and settings(other["config"]) == settings(then.settings.config):
-                        as_there = self.plan(then, other)
-                        if identity(as_there.description) == identity(other):
-                            return as_there, beside
-        if earlier and (then := as_it_began(composer, request, earlier)) is not request:
-            plan = self.plan(then, earlier)
-            if identity(plan.description) == identity(earlier):
-                return plan, asked
-        return self.plan(request, earlier), asked
+    def plan_and_locate(self, composer: Composer, resolved: ResolvedConfig, path: Path) -> tuple[Plan, RunFolder]:
+        """Return the plan of a run that is to go into the folder `path`, and the folder that it really belongs in.
 
-    def plan(self, request: ResolvedConfig, earlier: Description | None = None) -> Plan:
-        """Unless `data.split` says otherwise, data that `earlier` or the `init` run has used keep that run's split."""
-        settings, init = request.settings, init_run(request.settings.init)
-        init_files(settings)  # a misspelt name is the first thing to say
-        own_data = settings.benchmark.source == "folder"
-        split = (settings.data.split or "stable") if own_data else "shuffled"  # the papers' sets do not grow
-        for run in (earlier, init and init.summary()) if own_data and not settings.data.split else ():
-            if run and run.get("split") == "shuffled" and self._has_data_of(run, settings, "shuffled"):
-                split = "shuffled"
-        before, whole = self._trained_before(settings, split, init)
-        same_rows = init and (summary := init.summary()) and not whole and self._has_data_of(summary, settings, split)
-        if not (whole or same_rows or settings.data.unseen):
-            self._require_own_test_rows(settings, split)
-        distinct = own_data and not request.wishes.defaults.get("scores_trained_rows")
-        plan = plan_of(request, *self._tasks(settings, split, before if distinct else None), split)
-        # A checkpoint is taken to have learned its data's training rows, unless the user says that it saw none.
-        if distinct and (whole or not (init or settings.data.unseen)):
+        The two folders differ if the same run is already stored beside `path` under an older default name. A run that
+        is already stored is planned with the defaults that it began with, so that it can be resumed or reused.
+        """
+        folder = RunFolder(path)
+        stored = folder.description()
+        if not stored:
+            has_default_name = path.as_posix().endswith(run_name(resolved.settings.config))
+            renamed_run = self._find_under_other_name(composer, resolved, path.parent) if has_default_name else None
+            return renamed_run or (self.plan(resolved), folder)
+
+        if with_stored_defaults := _with_stored_defaults(composer, resolved, stored):
+            plan = self.plan(with_stored_defaults, stored)
+            if identity(plan.description) == identity(stored):
+                return plan, folder
+        return self.plan(resolved, stored), folder
+
+    def _find_under_other_name(
+        self, composer: Composer, resolved: ResolvedConfig, parent_folder: Path
+    ) -> tuple[Plan, RunFolder] | None:
+        """Return the plan and folder of this run if it is stored in `parent_folder` under another default name.
+
+        A default name ends in a hash of the settings, so it changes when the data move or when a default changes.
+        """
+        config = resolved.settings.config
+        pattern = f"{glob.escape(config['choices']['strategy'])}_*seed{config['seed']}_*"
+        for sibling in map(RunFolder, sorted(parent_folder.glob(pattern))):
+            with suppress(UserError):  # A damaged sibling is no concern of this run.
+                stored = self._read_sibling(sibling)
+                if not stored:
+                    continue
+                candidate = resolved
+                # Only an unfinished run gets its old defaults. The current ones may measure a run more precisely, so a
+                # finished run has to match them.
+                if not (sibling / "summary.json").exists():
+                    candidate = _with_stored_defaults(composer, resolved, stored) or resolved
+                if deciding_settings(stored["config"]) == deciding_settings(candidate.settings.config):
+                    plan = self.plan(candidate, stored)
+                    if identity(plan.description) == identity(stored):
+                        return plan, sibling
+        return None
+
+    def plan(self, resolved: ResolvedConfig, stored: Description | None = None) -> Plan:
+        """Read the data, cut them into tasks, and return the run's plan.
+
+        Args:
+            resolved: The run's config.
+            stored: The description of the run that is already in the folder, if any.
+
+        Raises:
+            UserError: The data cannot be used, or the initial model may have been trained on the test examples.
+        """
+        settings = resolved.settings
+        init_files(settings)  # A misspelt file name is reported before anything else.
+        parent = init_summary(settings.init)
+        split = self._choose_split_rule(settings, [stored, parent])
+
+        prior_training = self._find_prior_training(settings, split, parent)
+        if not prior_training.is_complete:
+            has_parents_test_examples = parent is not None and self._has_same_data(parent, settings, split)
+            if not has_parents_test_examples and not settings.data.unseen:
+                self._require_given_test_split(settings, split)
+
+        uses_own_data = settings.benchmark.source == "folder"
+        excludes_trained = uses_own_data and not may_test_on_trained_examples(resolved.wishes.defaults)
+        sequence, data_fingerprint = self._make_tasks(
+            settings, split, prior_training.keys if excludes_trained else None
+        )
+        plan = plan_of(resolved, sequence, data_fingerprint, split)
+
+        # A model from outside mindgap is assumed to have learned exactly these data's training examples, unless the
+        # user says that it saw none of them. With that, the run knows all the examples that its model was trained on.
+        learned_these_data = not init_run(settings.init) and not settings.data.unseen
+        if excludes_trained and (prior_training.is_complete or learned_these_data):
             plan.description["trained_on"] = data_form(settings)
         return plan
 
     def tasks_of(self, run: RunFolder, summary: Summary) -> TaskSequence:
-        """Those of a finished run, from its data."""
-        settings, trained = read_settings(summary["config"]), read_trained_rows(run.path)
+        """Read a finished run's data again, and return its tasks.
+
+        Raises:
+            UserError: The data are gone or have changed. The message is a clause for the caller to put in a sentence.
+        """
+        settings = read_settings(summary["config"])
+        trained_keys = read_trained_rows(run.path)
         try:
-            sequence, fingerprint = self._tasks(settings, summary["split"], trained)
+            sequence, data_fingerprint = self._make_tasks(settings, summary["split"], trained_keys)
         except UserError as error:
             raise UserError(f"its data cannot be read: {error}") from error
-        if fingerprint != summary["fingerprints"]["data"]:
+        if data_fingerprint != summary["fingerprints"]["data"]:
             raise UserError("its data have changed.")
         return sequence
 
-    def _has_data_of(self, run: Description, settings: Settings, split: str) -> bool:
-        """Whether these are its very rows, on the same sides."""
-        fingerprint = self._fingerprint(settings, split)
-        same_sides = run["config"].get("data", {}).get("validation") == settings.data.validation
-        return same_sides and fingerprint == run["fingerprints"].get("data")
+    def _choose_split_rule(self, settings: Settings, related_runs: list[Description | None]) -> str:
+        """Return how test examples are chosen where the data have none: "stable" (by their hashes) or "shuffled".
 
-    def _trained_before(self, settings: Settings, split: str, init: RunFolder | None) -> tuple[np.ndarray, bool]:
-        """The keys of rows that the model was trained on before this run, and whether those are all."""
+        Unless `data.split` is set, data that one of the `related_runs` has used keep that run's test examples.
+        """
+        if settings.benchmark.source != "folder":
+            return "shuffled"  # Built-in data sets never grow, so their split need not be stable.
+        if settings.data.split:
+            return settings.data.split
+        for run in related_runs:
+            if run and run.get("split") == "shuffled" and self._has_same_data(run, settings, "shuffled"):
+                return "shuffled"
+        return "stable"
+
+    def _has_same_data(self, run: Description, settings: Settings, split: str) -> bool:
+        """Return whether these settings give exactly the examples of another run, each in the same split."""
+        data_fingerprint = self._data_fingerprint(settings, split)
+        has_same_validation = run["config"].get("data", {}).get("validation") == settings.data.validation
+        return has_same_validation and data_fingerprint == run["fingerprints"].get("data")
+
+    def _find_prior_training(self, settings: Settings, split: str, parent: Summary | None) -> _PriorTraining:
+        """Return which examples the run's initial model was trained on, as far as that is known.
+
+        `parent` is the summary of the run that `init` names, if it names one.
+        """
         if not settings.loads_a_model:
-            return _NO_KEYS, True
-        if not init or not (summary := init.summary()):
-            return _NO_KEYS, False
-        own_data = settings.benchmark.source == "folder"
-        if own_data and (keys := read_trained_rows(init.path)) is not None:
-            return keys, summary.get("trained_on") == data_form(settings)
-        if self._has_data_of(summary, settings, split):
-            return _NO_KEYS, not summary["config"].get("init")  # this run's training rows are that one's
-        if own_data and not summary["config"].get("init"):
-            with suppress(UserError):
-                sequence = Planner().tasks_of(init, summary)
-                keys = sequence.dataset.row_keys()[np.concatenate([task.train for task in sequence.tasks])]
-                return keys, data_form(read_settings(summary["config"])) == data_form(settings)
-        return _NO_KEYS, False
+            return _PriorTraining(_NO_KEYS, is_complete=True)
+        parent_folder = init_run(settings.init)
+        if not parent_folder or not parent:
+            return _PriorTraining(_NO_KEYS, is_complete=False)
 
-    def _require_own_test_rows(self, settings: Settings, split: str) -> None:
-        model = settings.init or "The model"
+        uses_own_data = settings.benchmark.source == "folder"
+        stored_keys = read_trained_rows(parent_folder.path) if uses_own_data else None
+        if stored_keys is not None:
+            return _PriorTraining(stored_keys, is_complete=parent.get("trained_on") == data_form(settings))
+
+        # Without stored keys, the parent's data have to tell. They tell everything only if it had no `init` itself.
+        parent_began_untrained = not parent["config"].get("init")
+        if self._has_same_data(parent, settings, split):  # It trained on this run's training examples.
+            return _PriorTraining(_NO_KEYS, is_complete=parent_began_untrained)
+        if uses_own_data and parent_began_untrained:
+            with suppress(UserError):
+                parent_tasks = Planner().tasks_of(parent_folder, parent)  # A new planner leaves this one's cache alone.
+                training_indices = np.concatenate([task.train for task in parent_tasks.tasks])
+                keys_are_comparable = data_form(read_settings(parent["config"])) == data_form(settings)
+                return _PriorTraining(parent_tasks.dataset.row_keys()[training_indices], keys_are_comparable)
+        return _PriorTraining(_NO_KEYS, is_complete=False)
+
+    def _require_given_test_split(self, settings: Settings, split: str) -> None:
+        """Raise unless the run evaluates on a test split that came with the data.
+
+        Examples that mindgap holds out itself may be among those that the initial model was trained on.
+        """
+        model = settings.init or "the model"
         if settings.data.validation:
             raise UserError(
-                f"data.validation would score training rows, which {model} may have been trained on. "
+                f"data.validation would evaluate on training examples, which {model} may have been trained on. "
                 "Leave it out, or add data.unseen=true if the model has seen none of them."
             )
-        if self._reader.read(settings, split)[0].held_out:
+        if self._reader.read(settings, split).dataset.held_out:
             raise UserError(
-                f"These data have no test rows of their own, and {model} may have been trained on any that are held "
-                "out now. Give them train/ and test/ folders or a split column, or add data.unseen=true if the model "
-                "has seen none of them."
+                f"These data have no test split of their own, and {model} may have been trained on any examples that "
+                "are held out now. Give the data train/ and test/ folders or a split column, or add data.unseen=true "
+                "if the model has seen none of them."
             )
 
-    def _fingerprint(self, settings: Settings, split: str) -> str:
-        fingerprint = self._reader.read(settings, split)[1]
-        # The data's own fingerprint does not tell the validation rows.
-        return digest([fingerprint, split], 16) if settings.data.validation and split == "stable" else fingerprint
+    def _data_fingerprint(self, settings: Settings, split: str) -> str:
+        """Return the hash of the data set, and of how it is split."""
+        fingerprint = self._reader.read(settings, split).fingerprint
+        # The data set's own hash covers its test split, but not the rule that chooses the validation examples.
+        if settings.data.validation and split == "stable":
+            return digest([fingerprint, split], fingerprints.FINGERPRINT_LENGTH)
+        return fingerprint
 
-    def _tasks(self, settings: Settings, split: str, trained: np.ndarray | None) -> tuple[TaskSequence, str]:
-        """With the fingerprint of their data."""
-        benchmark, data = settings.benchmark, settings.data
-        dataset = self._reader.read(settings, split)[0]
-        if settings.steps == 0 and benchmark.cut == "auto" and not benchmark.task_count and dataset.domains is None:
-            # An adopted model learned these data at once, so they are one task, not several groups of classes.
-            dataset = replace(
-                dataset, domains=np.zeros_like(dataset.labels), domain_names=[task_name(Path(data.path or ""))]
-            )
+    def _make_tasks(self, settings: Settings, split: str, trained_keys: np.ndarray | None) -> tuple[TaskSequence, str]:
+        """Cut the data into tasks, and return those with the fingerprint of their examples.
+
+        Test examples that are among `trained_keys`, or that are also training examples, are left out. With None, all
+        test examples stay.
+        """
+        benchmark = settings.benchmark
+        dataset = self._reader.read(settings, split).dataset
+        tasks_are_unspecified = benchmark.cut == "auto" and not benchmark.task_count and dataset.domains is None
+        if settings.steps == 0 and tasks_are_unspecified:
+            # The run only adopts a model that learned these data at once. So they are one task, not groups of classes.
+            name = task_name(Path(settings.data.path or ""))
+            dataset = replace(dataset, domains=np.zeros_like(dataset.labels), domain_names=[name])
         sequence = cut_into_tasks(
             dataset,
             benchmark.cut,
@@ -219,9 +352,9 @@ class Planner:
             order=[str(name) for name in benchmark.order] if benchmark.order else None,
             shuffle_classes=benchmark.shuffle_classes,
             first=settings.tasks,
-            validation=data.validation,
+            validation=settings.data.validation,
             split=split,
-            trained=trained,
+            trained=trained_keys,
             test_rows=settings.eval.rows,
         )
-        return sequence, sequence.fingerprint(self._fingerprint(settings, split))
+        return sequence, sequence.fingerprint(self._data_fingerprint(settings, split))

@@ -1,26 +1,34 @@
-"""Showing a plan's tasks, classes, counts and examples."""
+"""Show a planned run's tasks, classes and examples, for `mindgap inspect`."""
 
 from pathlib import Path
 
 import numpy as np
+from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from rich import box
 from rich.table import Table
 
+from mindgap.data.dataset import Dataset
+from mindgap.data.tasks import Task
 from mindgap.report.plots import plain, save
 from mindgap.run.plan import Plan
 from mindgap.support.console import notice, out, say
 from mindgap.support.randomness import generator
 
-EXAMPLES, TASKS_DRAWN, CLASSES_NAMED = 10, 20, 12
+_EXAMPLES_PER_TASK = 10
+_MAX_TASKS_DRAWN = 20
+_MAX_CLASSES_LISTED = 12
+_MAX_TASK_NAME_LENGTH = 24
+_MAX_CLASS_NAME_LENGTH = 16
 
 
 def preview(plan: Plan, picture: Path) -> None:
+    """Print a table of the plan's tasks, and save a figure of some training examples to `picture`."""
     for note in plan.notes:
         notice(note)
     dataset = plan.sequence.dataset
     shape = " × ".join(map(str, dataset.inputs.shape[1:]))
-    say(f"{plan.description['benchmark']}: {len(dataset.labels):,} rows of {shape}, {len(dataset.classes)} classes")
+    say(f"{plan.description['benchmark']}: {len(dataset.labels):,} examples of {shape}, {len(dataset.classes)} classes")
     out.print(_task_table(plan))
     picture.parent.mkdir(parents=True, exist_ok=True)
     save(_examples_figure(plan), picture, private=True)
@@ -28,34 +36,58 @@ def preview(plan: Plan, picture: Path) -> None:
 
 
 def _task_table(plan: Plan) -> Table:
-    dataset, scored = plan.sequence.dataset, "validation" if plan.settings.data.validation else "test"
-    table = Table("task", "name", "steps", "train", scored, f"classes (train/{scored} rows)", box=box.SIMPLE_HEAD)
+    """Return a table with each task's name, number of steps, numbers of examples and classes."""
+    split = "validation" if plan.settings.data.validation else "test"
+    table = Table("task", "name", "steps", "train", split, f"classes (train/{split} examples)", box=box.SIMPLE_HEAD)
     for number, (task, steps) in enumerate(zip(plan.sequence.tasks, plan.steps, strict=True), start=1):
-        train, test = (np.bincount(dataset.labels[r], minlength=len(dataset.classes)) for r in (task.train, task.test))
-        counts = [f"{dataset.classes[c]} ({train[c]}/{test[c]})" for c in np.flatnonzero(train + test)]
-        more = [f"and {len(counts) - CLASSES_NAMED} more"] if len(counts) > CLASSES_NAMED else []
-        name = task.name if len(task.name) <= 24 else f"{task.name[:23]}…"
-        cells = (number, name, steps, len(task.train), len(task.test), ", ".join(counts[:CLASSES_NAMED] + more))
+        name = task.name
+        if len(name) > _MAX_TASK_NAME_LENGTH:
+            name = name[: _MAX_TASK_NAME_LENGTH - 1] + "…"
+        cells = (number, name, steps, len(task.train), len(task.test), _list_classes(task, plan.sequence.dataset))
         table.add_row(*map(str, cells))
     return table
 
 
-def _examples_figure(plan: Plan) -> Figure:
-    from mindgap.data.examples import Examples  # imports torch, so only after the table is shown
+def _list_classes(task: Task, dataset: Dataset) -> str:
+    """Return a task's classes with their numbers of training and test examples, as in "cat (50/20), dog (48/20)"."""
+    train_counts = np.bincount(dataset.labels[task.train], minlength=len(dataset.classes))
+    test_counts = np.bincount(dataset.labels[task.test], minlength=len(dataset.classes))
+    entries = [
+        f"{dataset.classes[label]} ({train_counts[label]}/{test_counts[label]})"
+        for label in np.flatnonzero(train_counts + test_counts)
+    ]
+    if len(entries) > _MAX_CLASSES_LISTED:
+        entries = [*entries[:_MAX_CLASSES_LISTED], f"and {len(entries) - _MAX_CLASSES_LISTED} more"]
+    return ", ".join(entries)
 
-    examples, tasks = Examples(plan.sequence, "train"), min(TASKS_DRAWN, len(plan.steps))
-    figure = Figure(figsize=(11, 0.2 + 1.25 * tasks), layout="constrained")
-    for task, row in enumerate(figure.subplots(tasks, EXAMPLES, squeeze=False), start=1):
-        inputs, labels = examples.fetch(generator(0, "inspect").permutation(examples.rows(task))[:EXAMPLES])
-        row[0].set_ylabel(f"task {task}")
-        for axes in row:
+
+def _examples_figure(plan: Plan) -> Figure:
+    """Return a figure with a row of random training examples for each task, as the network will get them."""
+    from mindgap.data.examples import Examples  # This imports torch, so it waits until the table is shown.
+
+    examples = Examples(plan.sequence, "train")
+    class_names = plan.sequence.dataset.classes
+    task_count = min(_MAX_TASKS_DRAWN, len(plan.steps))
+    figure = Figure(figsize=(11, 0.2 + 1.25 * task_count), layout="constrained")
+    grid = figure.subplots(task_count, _EXAMPLES_PER_TASK, squeeze=False)
+    for task, panels in enumerate(grid, start=1):
+        indices = generator(0, "inspect").permutation(examples.rows(task))[:_EXAMPLES_PER_TASK]
+        inputs, labels = examples.fetch(indices)
+        panels[0].set_ylabel(f"task {task}")
+        for axes in panels:
             axes.set(xticks=[], yticks=[], frame_on=False)
-        for axes, values, label in zip(row, inputs.numpy(), labels.tolist(), strict=False):
-            axes.set_title(plain(plan.sequence.dataset.classes[label][:16]), fontsize=8)
-            if values.ndim == 1:
-                axes.plot(values, linewidth=0.6)
-                continue
-            if values.min() < 0 or values.max() > 1:
-                values = (values - values.min()) / (np.ptp(values) or 1)
-            axes.imshow(values[:3].transpose(1, 2, 0) if len(values) >= 3 else values[0], cmap="gray", vmin=0, vmax=1)
+        for axes, example, label in zip(panels, inputs.numpy(), labels.tolist(), strict=False):
+            axes.set_title(plain(class_names[label][:_MAX_CLASS_NAME_LENGTH]), fontsize=8)
+            _draw_example(axes, example)
     return figure
+
+
+def _draw_example(axes: Axes, example: np.ndarray) -> None:
+    """Draw a feature vector as a line, or an image of shape (channels, height, width) in colour or grey."""
+    if example.ndim == 1:
+        axes.plot(example, linewidth=0.6)
+        return
+    if example.min() < 0 or example.max() > 1:
+        example = (example - example.min()) / (np.ptp(example) or 1)
+    image = example[:3].transpose(1, 2, 0) if len(example) >= 3 else example[0]
+    axes.imshow(image, cmap="gray", vmin=0, vmax=1)

@@ -1,9 +1,9 @@
-"""A finished run's model: `model.pt`, and the module that it loads as."""
+"""A finished run's model: how it is saved to `model.pt`, and the module that it is loaded as."""
 
 import math
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -25,44 +25,116 @@ from mindgap.support.errors import UserError
 
 Inputs = Tensor | np.ndarray | str | Path | Image.Image | Sequence[Any]
 
+# Training images with values below this were on a scale of about 0..1 or normalised, and not on one of 0..255.
+_MAX_UNIT_SCALE_VALUE = 16
 
-def save_trained(
-    path: Path, live: Classifier, read_out: Classifier, memory: tuple[Tensor, Tensor], shape: Sequence[int]
+
+def save_model(
+    path: Path, live: Classifier, served: Classifier, memory: tuple[Tensor, Tensor], shape: Sequence[int]
 ) -> None:
-    """`read_out` is the network that the run predicts with: `live` itself, or its average."""
-    shape = [live.facts.get("channels", shape[0]), *shape[1:]]
-    content = {"format": FORMAT, "classes": live.classes, "shape": shape, "memory": [m.cpu() for m in memory]}
-    content |= live.facts | {"preprocessing": preprocessing(live)}
-    save_tensors(path, content | {"state_dict": read_out.settled_state(), "live_state_dict": live.settled_state()})
+    """Write a run's `model.pt`.
+
+    Args:
+        path: The file to write.
+        live: The network that was trained.
+        served: The network that the run predicts with, which is `live` itself or an average of its weights.
+        memory: The features and labels of the stored examples that a class-mean read-out needs. They may be empty.
+        shape: The shape of one example in the run's data.
+    """
+    content = {
+        "format": FORMAT,
+        "classes": live.classes,
+        "shape": [live.facts.get("channels", shape[0]), *shape[1:]],  # The network may take grey data as colour.
+        "memory": [tensor.cpu() for tensor in memory],
+        **live.facts,
+        "preprocessing": preprocessing(live),
+        "state_dict": served.settled_state(),
+        "live_state_dict": live.settled_state(),
+    }
+    save_tensors(path, content)
 
 
 def file_framing(saved: Mapping[str, Any]) -> ResizeCrop | None:
-    """How an image file becomes a row for the model in this `model.pt`."""
-    return framing_of(saved.get("preprocessing", {}), None if saved.get("framed") else saved["shape"][1:])
+    """Return how an image file is resized and cropped for the model in a `model.pt`. None means it is stretched."""
+    # "framed" says that files were cropped straight to the model's input size. Otherwise they got the data's size.
+    stored_size = None if saved["framed"] else saved["shape"][1:]
+    return framing_of(saved["preprocessing"], stored_size)
 
 
 def input_range(inputs: np.ndarray) -> list[float]:
-    """The least and the greatest value that the network gets."""
+    """Return the smallest and the largest value that the network gets from these data. Bytes are scaled to 0..1."""
     return [0.0, 1.0] if inputs.dtype == np.uint8 else [float(inputs.min()), float(inputs.max())]
 
 
-@torch.no_grad()
-def linear_form(network: Classifier, readout: Readout, features: Tensor, labels: Tensor) -> tuple[Tensor, ...]:
-    """A weight and a bias that rank the classes as the head or the class means do, and which classes can be answers.
+class LinearForm(NamedTuple):
+    """A read-out written as a linear layer on the backbone's features.
 
-    They give the very scores too, unless the read-out first scales the features to length 1."""
+    Attributes:
+        weight: Of shape (classes, features).
+        bias: Of shape (classes,).
+        allowed: For each class, whether it can be predicted.
+    """
+
+    weight: Tensor
+    bias: Tensor
+    allowed: Tensor
+
+
+@torch.no_grad()
+def linear_form(network: Classifier, readout: Readout, features: Tensor, labels: Tensor) -> LinearForm:
+    """Return a linear layer that ranks the classes as the network's head, or the nearest class mean, does.
+
+    It gives the very same scores too, unless the read-out first scales the features to length 1. `features` and
+    `labels` are the examples from which class means are computed.
+    """
     if isinstance(readout, NearestClassMean) and len(labels):
+        # The scores are linear in the features. So the zero vector gives the bias, and the unit vectors the weights.
         width = network.backbone.width
-        scores = readout.fit(network, features.double(), labels)(torch.eye(width + 1, width, dtype=torch.float64))
-        return (scores[:-1] - scores[-1]).T.float(), scores[-1].float(), scores[-1].isfinite()
+        unit_vectors_then_zero = torch.eye(width + 1, width, dtype=torch.float64)
+        scores = readout.fit(network, features.double(), labels)(unit_vectors_then_zero)
+        bias = scores[-1]  # It is -inf for a class without examples.
+        weight = (scores[:-1] - bias).T
+        return LinearForm(weight.float(), bias.float(), bias.isfinite())
     if isinstance(network.head, CosineHead):
-        return unit_length(network.head.weight), torch.zeros(len(network.classes)), network.allowed
-    return network.head.weight, network.head.bias, network.allowed
+        return LinearForm(unit_length(network.head.weight), torch.zeros(len(network.classes)), network.allowed)
+    return LinearForm(network.head.weight, network.head.bias, network.allowed)
 
 
 class TrainedModel(nn.Module):
-    """Predicts as the run's read-out did. Calling it on floats of shape (N, *shape), 0..1 for images, gives scores."""
+    """The model of a finished run, which predicts exactly as the run did at its end.
 
+    Get one from `mindgap.load`, rather than from this constructor. It is a `torch.nn.Module` in evaluation mode, which
+    you can move to another device. Use `predict` for class names, and call the model itself for scores. It resizes and
+    normalises images by itself, so do not normalise them beforehand.
+
+    Args:
+        network: A network with the run's architecture. The saved weights are loaded into it.
+        readout: The run's way of turning the network's features into scores, such as its head or class means.
+        saved: The contents of the run's `model.pt`.
+
+    Attributes:
+        classes (list[str]): The class names, in the order of the scores.
+        shape (tuple[int, ...]): The shape of one example: (channels, height, width) for images, or (features,).
+        input_range (list[float] | None): The smallest and the largest value in the run's data, with bytes counted as
+            0 to 1. It is None for some models of old releases.
+        network (torch.nn.Module): The backbone and the head, with the weights that the run predicts with.
+
+    Example:
+        ```python
+        import torch
+
+        import mindgap
+
+        run = mindgap.train(["strategy=er", "tasks=2", "steps=10", "model.hidden=[32]", "logger=none"])
+        model = mindgap.load(run.folder)
+
+        images = torch.rand(4, *model.shape)
+        scores = model(images)  # One row for each image, and one column for each class.
+        assert model.predict(images) == [model.classes[index] for index in scores.argmax(dim=1)]
+        ```
+    """
+
+    # The backbone features and labels of the stored examples from which a read-out computes class means.
     features: Tensor
     labels: Tensor
 
@@ -70,68 +142,127 @@ class TrainedModel(nn.Module):
         super().__init__()
         follow_layout(network, saved["state_dict"])
         network.load_state_dict(saved["state_dict"])
-        self.network, self.readout = network, readout
+        self.network = network
+        self.readout = readout
         self.classes: list[str] = saved["classes"]
         self.shape: tuple[int, ...] = tuple(saved["shape"])
         self.input_range: list[float] | None = saved["input_range"]
         self.framing = file_framing(saved)
-        self.register_buffer("features", saved["memory"][0])
-        self.register_buffer("labels", saved["memory"][1])
+        memory_features, memory_labels = saved["memory"]
+        self.register_buffer("features", memory_features)
+        self.register_buffer("labels", memory_labels)
         self.eval()
 
     def forward(self, inputs: Tensor) -> Tensor:
+        """Compute the class scores of a batch. Unlike `predict`, this does not check the range of the values.
+
+        Args:
+            inputs: A batch of shape (N, *shape), on the scale of the run's data. If those were image files or bytes,
+                pass floats from 0 to 1, or bytes.
+
+        Returns:
+            The scores, of shape (N, number of classes), in the order of `classes`. The highest is the prediction.
+
+        Raises:
+            UserError: The batch has another shape.
+        """
         self._require_shape(inputs.shape)
         features = self.network.backbone(self.as_floats(inputs))
-        return self.readout.fit(self.network, self.features, self.labels)(features)
+        compute_scores = self.readout.fit(self.network, self.features, self.labels)
+        return compute_scores(features)
+
+    def predict(self, inputs: Inputs) -> list[str]:
+        """Predict the class of each example, reading it as the run read its training data.
+
+        Args:
+            inputs: One image file or PIL image, a list of those, or an array, tensor or list of examples in the form
+                that the run's data had. Images in an array can have their channels first or last. A model for colour
+                images also takes grey ones. A large batch is processed in chunks.
+
+        Returns:
+            The name of the predicted class of each example.
+
+        Raises:
+            UserError: An image cannot be read, the shape does not fit, a value is not finite, or the values lie far
+                outside the range of the run's data, as those of normalised images do.
+        """
+        batch = self._as_batch(inputs)
+        return [self.classes[index] for index in self.answers(batch, np.arange(len(batch)))]
+
+    def answers(self, inputs: np.ndarray, indices: np.ndarray) -> np.ndarray:
+        """Predict class indices for some examples of an array, without the conversions and checks of `predict`.
+
+        Args:
+            inputs: An array of shape (N, *shape), exactly like the run's data. It may be memory-mapped, because only
+                one chunk is read at a time.
+            indices: The positions in `inputs` of the examples to predict.
+
+        Returns:
+            For each of those examples, the index of its predicted class in `classes`.
+        """
+        chunk_size = self.chunk_rows
+        predictions = [np.empty(0, np.int64)]  # This lets an empty batch be concatenated.
+        with eval_mode(self):
+            for start in range(0, len(indices), chunk_size):
+                chunk = torch.from_numpy(inputs[indices[start : start + chunk_size]]).to(self.features.device)
+                predictions.append(self(chunk).argmax(dim=1).cpu().numpy())
+        return np.concatenate(predictions)
 
     def as_floats(self, inputs: Tensor) -> Tensor:
-        floats = (to_fractions(inputs) if self._takes_fractions else inputs).float()
-        return floats.repeat(1, 3, 1, 1) if self._are_grey_for_colour(floats.shape) else floats
+        """Convert a batch to what the network takes. Calling the model does this for you.
+
+        Args:
+            inputs: A batch of bytes or floats.
+
+        Returns:
+            The batch as float32. Image bytes are scaled to 0..1, and grey images get three channels for a colour model.
+        """
+        floats = (to_fractions(inputs) if self._scales_bytes else inputs).float()
+        return floats.repeat(1, 3, 1, 1) if self._is_grey_batch_for_colour_model(floats.shape) else floats
 
     @property
     def chunk_rows(self) -> int:
-        return chunk_rows(max(math.prod(self.shape), self.network.backbone.row_values), self.features.device)
-
-    def predict(self, inputs: Inputs) -> list[str]:
-        """Class names for a batch, or for image files or PIL images. Each is read as in training."""
-        batch = self._as_batch(inputs).numpy()
-        return [self.classes[place] for place in self.answers(batch, np.arange(len(batch)))]
-
-    def answers(self, inputs: np.ndarray, rows: np.ndarray) -> np.ndarray:
-        """The places in `classes` for some rows of an array in the run's own form, which may lie on disk."""
-        places = [np.empty(0, np.int64)]
-        with eval_mode(self):
-            for start in range(0, len(rows), self.chunk_rows):
-                chunk = torch.from_numpy(inputs[rows[start : start + self.chunk_rows]]).to(self.features.device)
-                places.append(self(chunk).argmax(dim=1).cpu().numpy())
-        return np.concatenate(places)
+        """The number of examples that `predict` processes at a time, to limit the memory that it needs."""
+        values_per_example = max(math.prod(self.shape), self.network.backbone.row_values)
+        return chunk_rows(values_per_example, self.features.device)
 
     @property
-    def _takes_fractions(self) -> bool:
-        """Whether bytes stand for 0..1. They do not in vectors, nor if the run had float images of 0..255."""
-        return len(self.shape) == 3 and self.input_range is not None and self.input_range[1] < 16
+    def _takes_images(self) -> bool:
+        return len(self.shape) == 3
 
-    def _as_batch(self, inputs: Inputs) -> Tensor:
+    @property
+    def _scales_bytes(self) -> bool:
+        """Whether bytes stand for 0..1. They do not in vectors, nor if the run had float images of 0..255."""
+        return self._takes_images and self.input_range is not None and self.input_range[1] < _MAX_UNIT_SCALE_VALUE
+
+    def _as_batch(self, inputs: Inputs) -> np.ndarray:
+        """Convert anything that `predict` takes to a checked array of shape (N, *shape), of bytes or float32."""
         if isinstance(inputs, str | Path | Image.Image):
             inputs = [inputs]
         if isinstance(inputs, Tensor):
-            inputs = (inputs.float() if inputs.is_floating_point() else inputs).numpy(force=True)
-        elif not isinstance(inputs, np.ndarray):
-            inputs = np.array([self._as_row(item) for item in inputs])
-        if not len(inputs):
-            return torch.empty(0)
-        if len(self.shape) == 3:
-            inputs = self._as_images(inputs)
-        self._require_shape(inputs.shape)
-        if not np.isfinite(inputs).all():
-            raise UserError("The inputs have a value that is not finite.")
-        self._check_scale(inputs)
-        return torch.from_numpy(np.array(inputs, np.uint8 if inputs.dtype == np.uint8 else np.float32))
+            if inputs.is_floating_point():
+                inputs = inputs.float()  # NumPy has no bfloat16.
+            batch = inputs.numpy(force=True)
+        elif isinstance(inputs, np.ndarray):
+            batch = inputs
+        else:
+            batch = np.array([self._as_example(item) for item in inputs])
+        if len(batch) == 0:
+            return np.empty(0, np.float32)
 
-    def _as_row(self, item: Any) -> np.ndarray:
+        if self._takes_images:
+            batch = self._standardise_images(batch)
+        self._require_shape(batch.shape)
+        if not np.isfinite(batch).all():
+            raise UserError("The inputs have a value that is not finite.")
+        self._require_training_scale(batch)
+        return np.array(batch, np.uint8 if batch.dtype == np.uint8 else np.float32)
+
+    def _as_example(self, item: Any) -> np.ndarray:
+        """Return one item of a list as an array. An image file or a PIL image is resized as in training."""
         if not isinstance(item, str | Path | Image.Image):
             return np.asarray(item)
-        if len(self.shape) != 3:
+        if not self._takes_images:
             raise UserError(f"The model takes vectors of {self.shape[0]} numbers, not images.")
         if isinstance(item, Image.Image):
             return as_array(item, self.shape, self.framing)
@@ -141,29 +272,43 @@ class TrainedModel(nn.Module):
         except UserError as error:
             raise UserError(f"{item}: {error}") from error
 
-    def _as_images(self, images: np.ndarray) -> np.ndarray:
-        images = images[:, None] if images.ndim == 3 and self.shape[0] == 1 else images
-        if images.shape[1:] != self.shape and images.shape[1:] == (*self.shape[1:], self.shape[0]):
+    def _standardise_images(self, images: np.ndarray) -> np.ndarray:
+        """Return images as (N, channels, height, width), with whole pixel values as bytes if the model scales those."""
+        channels, height, width = self.shape
+        if images.ndim == 3 and channels == 1:
+            images = images[:, None]
+        has_channels_last = images.shape[1:] != self.shape and images.shape[1:] == (height, width, channels)
+        if has_channels_last:
             images = images.transpose(0, 3, 1, 2)
-        return whole_as_bytes(images) if self._takes_fractions else images
+        return whole_as_bytes(images) if self._scales_bytes else images
 
-    def _are_grey_for_colour(self, shape: Sequence[int]) -> bool:
-        return len(self.shape) == 3 and self.shape[0] == 3 and tuple(shape[1:]) == (1, *self.shape[1:])
+    def _is_grey_batch_for_colour_model(self, batch_shape: Sequence[int]) -> bool:
+        takes_colour = self._takes_images and self.shape[0] == 3
+        return takes_colour and tuple(batch_shape[1:]) == (1, *self.shape[1:])
 
-    def _require_shape(self, shape: Sequence[int]) -> None:
-        if tuple(shape[1:]) != self.shape and not self._are_grey_for_colour(shape):
-            raise UserError(f"The model takes a batch of shape (N, {str(self.shape)[1:]}, not {tuple(shape)}.")
+    def _require_shape(self, batch_shape: Sequence[int]) -> None:
+        """Raise unless the model can take a batch of this shape."""
+        if tuple(batch_shape[1:]) != self.shape and not self._is_grey_batch_for_colour_model(batch_shape):
+            sizes = ", ".join(map(str, self.shape))
+            raise UserError(f"The model takes a batch of shape (N, {sizes}), not {tuple(batch_shape)}.")
 
-    def _check_scale(self, inputs: np.ndarray) -> None:
+    def _require_training_scale(self, batch: np.ndarray) -> None:
+        """Raise if the batch's values are on another scale than the run's data, as normalised images would be."""
         if self.input_range is None:
             return
-        (low, high), extremes = self.input_range, np.array([inputs.min(), inputs.max()])
-        least, most = map(float, to_fractions(extremes) if self._takes_fractions else extremes)
-        span, are_images = high - low, len(self.shape) == 3
-        slack = span / 4 if are_images else span  # bicubic resizing overshoots, and vectors have outliers
-        too_faint = are_images and not self._takes_fractions and 0 < most - least < span / 100
-        if least < low - slack or most > high + slack or too_faint:
+        trained_min, trained_max = self.input_range
+        trained_span = trained_max - trained_min
+        extremes = np.array([batch.min(), batch.max()])
+        batch_min, batch_max = map(float, to_fractions(extremes) if self._scales_bytes else extremes)
+
+        # Bicubic resizing overshoots a little, and vectors have outliers.
+        margin = trained_span / 4 if self._takes_images else trained_span
+        is_out_of_range = batch_min < trained_min - margin or batch_max > trained_max + margin
+        # Images of 0..1 lie within the range of a model that was trained on 0..255, but use almost none of it.
+        is_too_faint = self._takes_images and not self._scales_bytes and 0 < batch_max - batch_min < trained_span / 100
+        if is_out_of_range or is_too_faint:
             raise UserError(
-                f"These inputs lie in {least:.3g}..{most:.3g}, but the run's lay in {low:.3g}..{high:.3g}. Pass them "
-                "as the run's data were, not normalised already. To score them as they are, call the model itself."
+                f"These inputs range from {batch_min:.3g} to {batch_max:.3g}, but the run's data ranged from "
+                f"{trained_min:.3g} to {trained_max:.3g}. Pass them on that scale, and not normalised already. "
+                "To score them as they are, call the model itself."
             )

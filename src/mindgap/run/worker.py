@@ -1,89 +1,124 @@
-"""What a launcher runs for each job of a sweep, in whichever process it chooses."""
+"""What Hydra's launcher calls for each job of a sweep, in whichever process or machine it chooses."""
 
 import gc
 import multiprocessing
 import os
 import signal
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
-from itertools import count
 from pathlib import Path
 
-from filelock import FileLock, Timeout
+from filelock import BaseFileLock, FileLock, Timeout
 
 from mindgap.config.composer import ResolvedConfig
 from mindgap.metrics.accuracy import Metrics
-from mindgap.run.job import execute, reconcile
+from mindgap.run.job import reuse_or_prepare, train_in_folder
 from mindgap.run.plan import Planner
 from mindgap.store.folder import RunFolder
 from mindgap.support.errors import Interrupted
 from mindgap.support.process import add_import_paths, keep_freed_memory
 
-_planner = Planner()  # joblib reuses its workers, and they keep the data
+# joblib reuses its worker processes, so this planner keeps the data in memory from one job to the next.
+_planner = Planner()
 
 
 @dataclass(frozen=True)
 class Worker:
-    """Leaves a job's outcome in its folder. Hydra catches what it raises, so one failure does not end the others."""
+    """A picklable function that runs one job of a sweep, given the job's name.
 
-    requests: dict[str, ResolvedConfig]  # by job name
+    The outcome is left in the job's folder. Hydra catches any error, so one failed job does not end the others.
+
+    Attributes:
+        configs: Each job's config, by the name of its folder within the sweep's folder.
+        import_paths: The folders in which the user's modules are found.
+        stop_file: A file in the sweep's folder. Once it exists, all jobs save a checkpoint and end.
+    """
+
+    configs: dict[str, ResolvedConfig]
     import_paths: list[Path]
-    stop_file: Path  # in the sweep's folder
+    stop_file: Path
 
     def __call__(self, name: str) -> Metrics:
+        """Train the named job, or reuse its results, and return its metrics."""
         if multiprocessing.parent_process():
             # Ctrl-C would end this worker between jobs, and joblib would then kill the others before they have saved.
             signal.signal(signal.SIGINT, signal.SIG_IGN)
             keep_freed_memory()
         if self.stop_file.exists():
             raise RuntimeError("The sweep was stopped.")
-        folder = RunFolder(self.stop_file.parent / name)
+        sweep_folder = self.stop_file.parent
+        folder = RunFolder(sweep_folder / name)
         add_import_paths(self.import_paths)
         try:
-            # A worker of a sweep that was killed may still hold the folder.
-            with folder.locked(wait=True), with_a_gpu(self.requests[name], self.stop_file.parent) as request:
-                plan = _planner.plan(request, folder.description())
-                return (reconcile(plan, folder) or execute(plan, folder, self.stop_file))["metrics"]
-        except (Interrupted, KeyboardInterrupt) as stop:
-            number = stop.signal_number if isinstance(stop, Interrupted) else None
-            if number and "SUBMITIT_EXECUTOR" in os.environ and not self.stop_file.exists():
-                _hand_back_to_scheduler(number)
+            # A worker of an earlier sweep that was killed may still hold the folder, so this one waits for it.
+            with folder.locked(wait=True), assign_gpu(self.configs[name], sweep_folder) as resolved:
+                plan = _planner.plan(resolved, folder.description())
+                summary = reuse_or_prepare(plan, folder) or train_in_folder(plan, folder, self.stop_file)
+                return summary["metrics"]
+        except (Interrupted, KeyboardInterrupt) as interruption:
+            signal_number = interruption.signal_number if isinstance(interruption, Interrupted) else None
+            if signal_number and _runs_under_submitit() and not self.stop_file.exists():
+                _exit_for_requeue(signal_number)  # The scheduler sent the signal, and the sweep goes on.
             self.stop_file.touch()
             raise RuntimeError("The sweep was stopped.") from None
         except Exception as error:
             folder.record_failure(error)
-            raise RuntimeError(f"{type(error).__name__}: {error}") from None  # the user's own may not survive pickling
+            # The error is pickled on its way to the main process, which a class of the user's may not survive.
+            raise RuntimeError(f"{type(error).__name__}: {error}") from None
         finally:
-            gc.collect()  # a Trainer and its module refer to each other, and hold the data
+            gc.collect()  # A Trainer and its module refer to each other, and they hold the data.
 
 
-def _hand_back_to_scheduler(signal_number: int) -> None:
-    """submitit's own handler requeues the job. Exiting without a result keeps the sweep waiting for it."""
+def _runs_under_submitit() -> bool:
+    """Return whether submitit started this process, as it does for a Slurm job."""
+    return "SUBMITIT_EXECUTOR" in os.environ
+
+
+def _exit_for_requeue(signal_number: int) -> None:
+    """Pass the signal to submitit's handler, which requeues the job, and exit.
+
+    Exiting without a result keeps the sweep waiting for the requeued job.
+    """
     signal.raise_signal(signal_number)
     raise SystemExit(128 + signal_number)
 
 
 def gpu_count() -> int:
+    """Return the number of CUDA devices."""
     import torch
 
     return torch.cuda.device_count()
 
 
 @contextmanager
-def with_a_gpu(request: ResolvedConfig, sweep: Path) -> Iterator[ResolvedConfig]:
-    """The request, on the least busy GPU unless it names one. A scheduler gives each job its own anyway."""
-    settings = request.settings
-    free_to_choose = settings.device is None and settings.accelerator in ("auto", "gpu", "cuda")
-    if not free_to_choose or "SUBMITIT_EXECUTOR" in os.environ or (gpus := gpu_count()) < 2:
-        yield request
+def assign_gpu(resolved: ResolvedConfig, sweep_folder: Path) -> Iterator[ResolvedConfig]:
+    """Yield the job's config with `device` set to the GPU that runs the fewest of the sweep's jobs.
+
+    The config is unchanged if it names a device, if there are not several GPUs, or if a scheduler has assigned one.
+    """
+    settings = resolved.settings
+    may_choose = settings.device is None and settings.accelerator in ("auto", "gpu", "cuda")
+    gpus = gpu_count() if may_choose and not _runs_under_submitit() else 0
+    if gpus < 2:
+        yield resolved
         return
-    for seat in count():  # each job takes the first free seat, and the seats go round the GPUs
-        lock = FileLock(sweep / f".seat-{seat}.lock")
-        with suppress(Timeout):
-            lock.acquire(blocking=False)
-            break
+    slot, lock = _lock_first_free_slot(sweep_folder)
     try:
-        yield replace(request, settings=settings.model_copy(update={"device": seat % gpus}))
+        # The slots go round the GPUs: with two GPUs, slots 0, 2, 4 are on the first.
+        yield replace(resolved, settings=settings.model_copy(update={"device": slot % gpus}))
     finally:
         lock.release()
+
+
+def _lock_first_free_slot(sweep_folder: Path) -> tuple[int, BaseFileLock]:
+    """Return the lowest slot number that no running job of the sweep holds, with the acquired lock that holds it."""
+    slot = 0
+    while True:
+        lock = FileLock(sweep_folder / f".seat-{slot}.lock")
+        try:
+            lock.acquire(blocking=False)
+        except Timeout:
+            slot += 1
+        else:
+            return slot, lock

@@ -1,1 +1,1 @@
-"""The run folder: its files, their formats, and a run's identity."""
+"""The run folder on disk: its files, their formats, and what identifies a run."""

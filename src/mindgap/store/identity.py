@@ -1,6 +1,7 @@
 """What makes two runs the same run: the settings that decide the result, and the contents of the data and the code.
 
-Reuse and the report's grouping both go by `identity`."""
+`identity` decides both whether a stored run is reused and which runs a report groups together.
+"""
 
 import hashlib
 import json
@@ -8,13 +9,14 @@ import re
 from collections.abc import Mapping
 from typing import Any
 
+from mindgap.store.migrations import is_too_old_to_reuse
 from mindgap.store.summary import OWN_LOOP, Config, Description
 
-# These say where and how a run is executed or watched, not what it computes.
+# Settings that say where and how a run is executed or watched, and not what it computes.
 INCIDENTAL = (
     "accelerator",
     "benchmark.cpu_hint",
-    "benchmark.resnet_width",  # model.width has what was used
+    "benchmark.resnet_width",  # `model.width` holds the width that was used.
     "checkpoint_seconds",
     "compile",
     "data.allow_sample",
@@ -24,85 +26,118 @@ INCIDENTAL = (
     "logger",
     "max_time",
     "probes",
-    "recipe",  # what it chose is among the other settings
+    "recipe",  # The values that the recipe chose are among the other settings.
     "sweep",
     "threads",
     "wandb",
 )
-# These say where the inputs are and how they are read. The fingerprints say what was found there.
-WHEREABOUTS = ("data.path", "data.columns", "data.split", "init")
+# Settings that say where the inputs are and how they are read. The fingerprints say what was found there.
+_INPUT_LOCATIONS = ("data.path", "data.columns", "data.split", "init")
+# The fingerprints that are part of a run's identity, with the words that messages use for each.
 INPUTS = {
     "data": "the data",
     "init": "the initial weights",
     "user_code": "your code",
     "fault": "the part of mindgap that it used",
 }
+# Settings whose values appear in a run's default folder name and in its title.
 IN_NAME = ("lr", "omega", "omega0", "scale", "s_min", "s_max", "seed")
 
-Flat = dict[str, Any]  # by dotted key
+# Settings by dotted key, such as {"eval.every": 50}.
+Flat = dict[str, Any]
 
 
 def flatten(config: Mapping[str, Any], prefix: str = "") -> Flat:
+    """Return a nested config as a flat one, so that `{"a": {"b": 1}}` becomes `{"a.b": 1}`."""
     flat: Flat = {}
     for key, value in config.items():
-        flat |= flatten(value, f"{prefix}{key}.") if isinstance(value, Mapping) else {f"{prefix}{key}": value}
+        if isinstance(value, Mapping):
+            flat |= flatten(value, f"{prefix}{key}.")
+        else:
+            flat[f"{prefix}{key}"] = value
     return flat
 
 
 def under(key: str, roots: tuple[str, ...]) -> bool:
+    """Return whether a dotted key is one of `roots` or is nested in one, as `eval.every` is in `eval`."""
     return any(key == root or key.startswith(f"{root}.") for root in roots)
 
 
 def digest(content: Any, length: int = 8) -> str:
+    """Return the first `length` hex digits of the SHA-256 hash of `content` as JSON with sorted keys."""
     return hashlib.sha256(json.dumps(content, sort_keys=True).encode()).hexdigest()[:length]
 
 
-def _one_spelling(value: Any) -> Any:
-    return int(value) if isinstance(value, float) and value.is_integer() else value
+def _comparable_values(config: Config) -> Flat:
+    """Return the flat config without its None values, and with 1.0 written as 1 so that both have the same hash."""
+    values: Flat = {}
+    for key, value in flatten(config).items():
+        if isinstance(value, float) and value.is_integer():
+            values[key] = int(value)
+        elif value is not None:
+            values[key] = value
+    return values
 
 
-def _request(config: Config) -> Flat:
-    return {
-        key: _one_spelling(value)
-        for key, value in flatten(config).items()
-        if value is not None and not under(key, INCIDENTAL)
-    }
+def _settings_with_locations(config: Config) -> Flat:
+    """Return the settings that decide a run's result, including the paths of its inputs."""
+    return {key: value for key, value in _comparable_values(config).items() if not under(key, INCIDENTAL)}
 
 
 def settings(config: Config) -> Flat:
-    """The settings that decide a run's result, given its inputs."""
-    request = _request(config)
-    names_in_a_file = isinstance(names := request.get("init_classes"), str) and names != "sorted"
-    left_out = WHEREABOUTS + ("init_classes",) * names_in_a_file
-    return {key: value for key, value in request.items() if not under(key, left_out)}
+    """Return the settings that decide a run's result, without those that only say where its inputs are."""
+    values = _settings_with_locations(config)
+    locations: tuple[str, ...] = _INPUT_LOCATIONS
+    init_classes = values.get("init_classes")
+    if isinstance(init_classes, str) and init_classes != "sorted":  # It is the path of a file of class names.
+        locations += ("init_classes",)
+    return {key: value for key, value in values.items() if not under(key, locations)}
 
 
 def identity(description: Description) -> Flat:
-    prints: Mapping[str, Any] = description["fingerprints"]
-    config = description["config"]
-    # A Watcher's config is the user's own, and any of its keys may matter.
-    as_given = {key: _one_spelling(value) for key, value in flatten(config).items() if value is not None}
-    own = as_given if description["benchmark"] == OWN_LOOP else settings(config)
-    return own | {f"fingerprints.{key}": prints[key] for key in INPUTS if prints.get(key)}
+    """Return the settings and input fingerprints that two runs must share to count as the same run."""
+    # A Watcher's config is whatever the user passed, so any of its keys may matter.
+    is_watcher = description["benchmark"] == OWN_LOOP
+    values = _comparable_values(description["config"]) if is_watcher else settings(description["config"])
+    fingerprints: Mapping[str, Any] = description["fingerprints"]
+    return values | {f"fingerprints.{key}": fingerprints[key] for key in INPUTS if fingerprints.get(key)}
 
 
 def run_name(config: Config) -> str:
-    """Where a new run goes by default, such as `rotated_mnist/lpr_lr0.5_omega0.01_seed0_1a2b3c4d`."""
-    own = _request(config)
-    words = [own["choices.strategy"], *(f"{key}{own[key]}" for key in IN_NAME if key in own), digest(own)]
-    return "/".join(re.sub(r"[^\w.-]", "-", part) for part in (own["choices.benchmark"], "_".join(words)))
+    """Return a new run's default folder, such as `rotated_mnist/lpr_lr0.5_omega0.01_seed0_1a2b3c4d`."""
+    values = _settings_with_locations(config)
+    shown_settings = [f"{key}{values[key]}" for key in IN_NAME if key in values]
+    name = "_".join([values["choices.strategy"], *shown_settings, digest(values)])
+    return f"{_safe_file_name(values['choices.benchmark'])}/{_safe_file_name(name)}"
+
+
+def _safe_file_name(text: str) -> str:
+    return re.sub(r"[^\w.-]", "-", text)
 
 
 def changed_inputs(old: Description, new: Description) -> list[str]:
-    """The keys of `INPUTS` whose contents differ."""
+    """Return which fingerprints differ between two runs, out of "data", "init", "user_code" and "fault"."""
     return [key for key in INPUTS if old["fingerprints"].get(key) != new["fingerprints"].get(key)]
 
 
-def differences(old: Description, new: Description) -> list[str]:
-    """Why `new` asks for another run than `old`. A path counts only if what lies there differs too."""
-    view = _request if {"data", "init"} & set(changed_inputs(old, new)) else settings
-    before, after = (view(description["config"]) for description in (old, new))
-    outdated = old.get("defaults", ()) if changed_inputs(old, new) else ()  # it is made again, under today's
-    differing = (key for key in before | after if before.get(key) != after.get(key) and key not in outdated)
-    keys = sorted(differing, key=lambda key: (key.count("."), key))
+def describe_conflicts(stored: Description, requested: Description) -> list[str]:
+    """Return a phrase for each setting that makes `requested` a different run from `stored`, top-level keys first.
+
+    An empty list means that the two are the same experiment, although its inputs may have changed. The path of an
+    input counts only if the contents differ too.
+    """
+    changed = changed_inputs(stored, requested)
+    read_values = _settings_with_locations if "data" in changed or "init" in changed else settings
+    before = read_values(stored["config"])
+    after = read_values(requested["config"])
+    keys = [key for key in before | after if before.get(key) != after.get(key)]
+
+    # A stored run that is going to be trained again gets the current defaults, so a changed default is no conflict.
+    if is_too_old_to_reuse(stored):
+        chosen = {"strategy", "benchmark", "seed", *stored.get("explicit", ()), *requested.get("explicit", ())}
+        keys = [key for key in keys if key.removeprefix("choices.") in chosen]
+    if changed:
+        keys = [key for key in keys if key not in stored.get("defaults", ())]
+
+    keys.sort(key=lambda key: (key.count("."), key))
     return [f"{key} was {before.get(key)}, and is now {after.get(key)}" for key in keys]

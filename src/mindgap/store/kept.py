@@ -1,5 +1,9 @@
-"""What a run keeps of its rows: copies in `kept/`, so that it can be updated and checked after its data are gone, and
-the keys of those that it trained on."""
+"""What a run stores about its examples.
+
+`kept/` holds copies of the test examples and of some training examples, so that the run can be updated and checked
+after its data are gone. `trained_rows.npy` holds a hash of each example that the model was trained on, so that no
+later run tests on one of those. The stored names say "rows" for examples.
+"""
 
 import json
 from collections.abc import Iterable
@@ -14,63 +18,100 @@ from mindgap.support.files import write_array, write_json
 
 KEPT = "kept"
 TRAINED_ROWS = "trained_rows.npy"
+_OWNER_ONLY = 0o700
 
 
 @dataclass(frozen=True)
 class RowList:
-    """In task order."""
+    """The task, label and name of each of some examples, which are ordered by task.
 
-    tasks: list[int]  # from 1
-    labels: list[int]  # places in the run's `classes`
+    Attributes:
+        tasks: The task numbers, counted from 1.
+        labels: Indices into the run's `classes`.
+        names: Each example's file path within the data, or else its number.
+    """
+
+    tasks: list[int]
+    labels: list[int]
     names: list[str]
 
 
 @dataclass(frozen=True)
 class Rows:
+    """Some examples that a run has stored.
+
+    Attributes:
+        index: Their tasks, labels and names.
+        inputs: Their inputs, of shape (examples, ...). They are bytes or floats, as in the run's data.
+    """
+
     index: RowList
-    inputs: np.ndarray  # as the run's data had them: bytes or floats
+    inputs: np.ndarray
 
 
 @dataclass(frozen=True)
 class Kept:
-    test: Rows  # all test rows, in the order of predictions.csv
-    memory: Rows  # at most `memory_size` training rows
+    """The contents of a run's `kept/` folder.
+
+    Attributes:
+        test: All test examples, in the order of `predictions.csv`.
+        memory: At most `memory_size` training examples, for replay.
+    """
+
+    test: Rows
+    memory: Rows
 
 
-def write_kept(run: Path, shape: tuple[int, ...], sides: dict[str, tuple[RowList, Iterable[np.ndarray]]]) -> None:
-    """`sides` has the `test` and the `memory` rows, each with their inputs in one or more chunks."""
-    (run / KEPT).mkdir(0o700, exist_ok=True)
-    for side, (index, chunks) in sides.items():
-        write_array(run / KEPT / f"{side}.npy", (len(index.labels), *shape), chunks)
-    indices = {side: asdict(index) for side, (index, _) in sides.items()}
-    write_json(run / KEPT / "rows.json", {"format": FORMAT, **indices}, private=True)
+def write_kept(run: Path, shape: tuple[int, ...], splits: dict[str, tuple[RowList, Iterable[np.ndarray]]]) -> None:
+    """Write the run's `kept/` folder, which only the user can read.
+
+    Args:
+        run: The run's folder.
+        shape: The shape of one example.
+        splits: For "test" and for "memory", the list of the examples and their inputs in one or more chunks.
+    """
+    folder = run / KEPT
+    folder.mkdir(_OWNER_ONLY, exist_ok=True)
+    indices = {}
+    for split, (index, chunks) in splits.items():
+        write_array(folder / f"{split}.npy", (len(index.labels), *shape), chunks)
+        indices[split] = asdict(index)
+    write_json(folder / "rows.json", {"format": FORMAT, **indices}, private=True)
 
 
 def read_kept(run: Path) -> Kept | None:
-    """The inputs stay on disk until they are used."""
+    """Return the examples in the run's `kept/` folder, or None if it has none. The inputs are memory-mapped."""
     folder = run / KEPT
     if not folder.is_dir():
         return None
     try:
-        content = json.loads((folder / "rows.json").read_text("utf-8"))
-        check_format(content, folder / "rows.json")
-        sides = [Rows(RowList(**content[s]), np.load(folder / f"{s}.npy", mmap_mode="r")) for s in ("test", "memory")]
-        if any(len(rows.inputs) != len(rows.index.labels) for rows in sides):
-            raise ValueError("its files differ in their number of rows")
-    except UserError:
+        indices = json.loads((folder / "rows.json").read_text("utf-8"))
+        check_format(indices, folder / "rows.json")
+        splits = {}
+        for split in ("test", "memory"):
+            index = RowList(**indices[split])
+            inputs = np.load(folder / f"{split}.npy", mmap_mode="r")
+            if len(inputs) != len(index.labels):
+                raise ValueError("its files differ in their number of examples")
+            splits[split] = Rows(index, inputs)
+    except UserError:  # It is a ValueError, but already has a better message.
         raise
     except (OSError, ValueError, EOFError, KeyError, TypeError) as error:
         raise UserError(f"{folder} is damaged or cut short ({error}). Copy the run's folder again.") from error
-    return Kept(*sides)
+    return Kept(**splits)
 
 
 def write_trained_rows(run: Path, keys: np.ndarray) -> None:
+    """Store the keys (64-bit hashes) of the examples that the run, or a run that it started from, trained on."""
     write_array(run / TRAINED_ROWS, keys.shape, [keys])
 
 
 def read_trained_rows(run: Path) -> np.ndarray | None:
-    """The keys of all rows that the run and those before it have trained on, if it has them."""
+    """Return the keys (64-bit hashes) of the examples that the run's model was trained on, or None if not stored."""
+    path = run / TRAINED_ROWS
+    if not path.exists():
+        return None
     try:
-        return np.load(run / TRAINED_ROWS) if (run / TRAINED_ROWS).exists() else None
+        return np.load(path)
     except (ValueError, EOFError) as error:
-        raise UserError(f"{run / TRAINED_ROWS} is damaged ({error}). Copy the run's folder again.") from error
+        raise UserError(f"{path} is damaged ({error}). Copy the run's folder again.") from error

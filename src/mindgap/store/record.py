@@ -1,138 +1,211 @@
-"""What a run has observed so far. Callbacks write to it; the run folder and the loggers are written from it."""
+"""What a run has measured so far. Callbacks add to it, and the run folder and the loggers are written from it."""
 
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from mindgap.metrics.accuracy import all_metrics, flip_rate, has_collapsed, undefined_metrics
+from mindgap.metrics.accuracy import Metrics, all_metrics, flip_rate, has_collapsed, undefined_metrics
 from mindgap.metrics.drops import unresolved_dip
 from mindgap.metrics.history import LIVE, HistoryRow, curves
-from mindgap.metrics.measures import Measured, summarise
-from mindgap.metrics.search import SKIPPED_STEPS, Search
-from mindgap.store.folder import CLASSES, SCALARS, write_history, write_measures
-from mindgap.store.predictions import Prediction, write_predictions
+from mindgap.metrics.measures import Measure, Measured, summarise
+from mindgap.metrics.search import SKIPPED_STEPS, Search, SearchSummary
+from mindgap.store.csv_columns import CLASS_COLUMNS, SCALAR_COLUMNS, ClassCount, Prediction
+from mindgap.store.folder import write_history, write_measures
+from mindgap.store.predictions import write_predictions
 from mindgap.store.summary import OWN_LOOP, Description, Summary
 from mindgap.support.files import as_cell, write_csv
 
 
 @dataclass(frozen=True)
 class EvaluationResult:
-    """One evaluation after `step` updates, while `task` is in training. Each list has an array for each scored task."""
+    """The outcome of one evaluation on the test sets.
+
+    Attributes:
+        step: The number of updates made so far.
+        task: The number of the task that is being trained, counted from 1.
+        labels: For each evaluated task, the true class indices of its test examples.
+        answers: By read-out, the predicted class indices for each evaluated task. It is empty if the targets are not
+            classes.
+        measures: For each evaluated task, the values of other measures such as the loss, by read-out and then by name.
+    """
 
     step: int
     task: int
     labels: list[np.ndarray]
-    answers: dict[str, list[np.ndarray]]  # by read-out. Empty if the targets are no classes.
-    measures: Sequence[dict[str, dict[str, float]]] = ()  # by read-out, then name
+    answers: dict[str, list[np.ndarray]]
+    measures: Sequence[dict[str, dict[str, float]]] = ()
 
 
 @dataclass
 class Record:
-    readouts: list[str] = field(default_factory=lambda: [LIVE])  # the first is the one the run predicts with
+    """Everything that a run has measured so far.
+
+    A read-out is a way to turn the network into predictions, such as its head, class means or averaged weights. A flip
+    is a test example that was predicted correctly at the end of one task, and wrongly at the end of the next.
+
+    Attributes:
+        readouts: The names of the read-outs. The first is served, which means that the run predicts with it.
+        history: The counts of correct predictions, for each evaluation, task and read-out.
+        measures: The values of other measures, such as the test loss, for each evaluation, task and read-out.
+        classes: By (step, read-out), two lists with an entry for each class: its number of correct predictions, and
+            its number of test examples in the tasks so far.
+        directions: By the name of a measure, whether higher is better. For a measure not listed, lower is better.
+        new_before: The last task's measures from before that task was trained, by name.
+        scalars: Logged values such as the training loss, by step and then by name.
+        seconds: The time spent, by activity.
+        collapsed_at: The first step at which the live network ended a task predicting one class for nearly everything.
+        diverged_at: The step at which a value stopped being finite.
+        was_right: By read-out, whether each test example was predicted correctly when the latest task ended.
+        flips: The percentage of flips, by the number of the task that caused them and then by read-out.
+        final_test_acc: By read-out, the final accuracy on the test split, for a run that evaluates on validation data.
+        predictions: The lines of `predictions.csv`.
+        search: The search for the lowest accuracies, or None under a fixed evaluation schedule.
+        notes: Sentences on what the user should know about these results.
+    """
+
+    readouts: list[str] = field(default_factory=lambda: [LIVE])
     history: list[HistoryRow] = field(default_factory=list)
     measures: list[Measured] = field(default_factory=list)
-    # By step and read-out: for each class, its right rows and all of its rows in the tasks so far.
     classes: dict[tuple[int, str], list[list[int]]] = field(default_factory=dict)
-    directions: dict[str, bool] = field(default_factory=dict)  # whether higher is better. By default it is not.
-    new_before: dict[str, float] = field(default_factory=dict)  # the last task's measures, before its training
-    scalars: dict[int, dict[str, float]] = field(default_factory=lambda: defaultdict(dict))  # by step, then name
+    directions: dict[str, bool] = field(default_factory=dict)
+    new_before: dict[str, float] = field(default_factory=dict)
+    scalars: dict[int, dict[str, float]] = field(default_factory=lambda: defaultdict(dict))
     seconds: dict[str, float] = field(default_factory=lambda: defaultdict(float))
     collapsed_at: int | None = None
     diverged_at: int | None = None
-    was_right: dict[str, np.ndarray] = field(default_factory=dict)  # by read-out: each test row, at the latest task end
-    flips: dict[int, dict[str, float]] = field(default_factory=dict)  # by the task that caused them, then read-out
-    final_test_acc: dict[str, float] = field(default_factory=dict)  # by read-out
+    was_right: dict[str, np.ndarray] = field(default_factory=dict)
+    flips: dict[int, dict[str, float]] = field(default_factory=dict)
+    final_test_acc: dict[str, float] = field(default_factory=dict)
     predictions: list[Prediction] = field(default_factory=list)
-    search: Search | None = None  # None under a fixed schedule
-    notes: list[str] = field(default_factory=list)  # what the user should know about these figures
+    search: Search | None = None
+    notes: list[str] = field(default_factory=list)
 
-    def add(self, look: EvaluationResult) -> None:
-        """A second look at one step replaces the first, since the weights may have been changed between them."""
+    def add(self, result: EvaluationResult) -> None:
+        """Append an evaluation to the history and the measures.
+
+        A second evaluation at the same step replaces the first, because the weights may have been changed in between.
+        """
         for rows in (self.history, self.measures):
-            while rows and rows[-1].step == look.step:
+            while rows and rows[-1].step == result.step:
                 rows.pop()
-        self.measures += [
-            Measured(look.step, look.task, task, readout, name, value)
-            for task, by_readout in enumerate(look.measures, start=1)
-            for readout, values in by_readout.items()
-            for name, value in values.items()
-        ]
-        self.history.extend(
-            HistoryRow(look.step, look.task, index + 1, name, int((answers[index] == labels).sum()), len(labels))
-            for index, labels in enumerate(look.labels)
-            for name, answers in look.answers.items()
-        )
+        for eval_task, values_by_readout in enumerate(result.measures, start=1):
+            for readout, values in values_by_readout.items():
+                for name, value in values.items():
+                    self.measures.append(Measured(result.step, result.task, eval_task, readout, name, value))
+        for index, labels in enumerate(result.labels):
+            for readout, predictions_by_task in result.answers.items():
+                correct = int((predictions_by_task[index] == labels).sum())
+                self.history.append(HistoryRow(result.step, result.task, index + 1, readout, correct, len(labels)))
 
-    def count_classes(self, look: EvaluationResult, classes: int) -> None:
-        labels = np.concatenate(look.labels[: look.task])
-        totals = np.bincount(labels, minlength=classes).tolist()
-        for name, answers in look.answers.items():
-            right = labels[np.concatenate(answers[: look.task]) == labels]
-            self.classes[look.step, name] = [np.bincount(right, minlength=classes).tolist(), totals]
+    def count_classes(self, result: EvaluationResult, class_count: int) -> None:
+        """Record each class's correct and total counts in this evaluation, over the tasks that have begun."""
+        labels = np.concatenate(result.labels[: result.task])
+        totals = np.bincount(labels, minlength=class_count).tolist()
+        for readout, predictions_by_task in result.answers.items():
+            is_correct = np.concatenate(predictions_by_task[: result.task]) == labels
+            correct = np.bincount(labels[is_correct], minlength=class_count).tolist()
+            self.classes[result.step, readout] = [correct, totals]
 
-    def end_task(self, look: EvaluationResult) -> None:
-        """Count the flips and notice a collapse. The rows are in the order of the last such look."""
-        labels = np.concatenate(look.labels[: look.task])
-        answers = {name: np.concatenate(own[: look.task]) for name, own in look.answers.items()}
-        is_right = {name: own == labels for name, own in answers.items()}
-        self.flips[look.task] = {n: flip_rate(old, is_right[n][: len(old)]) for n, old in self.was_right.items()}
+    def end_task(self, result: EvaluationResult) -> None:
+        """From the evaluation at a task's end, count the examples that the task turned wrong, and detect a collapse.
+
+        The test examples must be in the same order as at the end of the previous task.
+        """
+        labels = np.concatenate(result.labels[: result.task])
+        predicted = {readout: np.concatenate(by_task[: result.task]) for readout, by_task in result.answers.items()}
+        is_right = {readout: predictions == labels for readout, predictions in predicted.items()}
+        # The examples of the earlier tasks come first, so the slice leaves out the task that just ended.
+        self.flips[result.task] = {
+            readout: flip_rate(was_right, is_right[readout][: len(was_right)])
+            for readout, was_right in self.was_right.items()
+        }
         self.was_right = is_right
-        if look.step and self.collapsed_at is None and has_collapsed(answers[LIVE], labels):
-            self.collapsed_at = look.step
+        if result.step > 0 and self.collapsed_at is None and has_collapsed(predicted[LIVE], labels):
+            self.collapsed_at = result.step
 
     def summary(self, description: Description) -> Summary:
-        by_readout, notes = {name: undefined_metrics() for name in self.readouts}, list(self.notes)
-        # A repair is described by its update's summary, and keeps that search.
+        """Compute the metrics, and return them with the run's description as the contents of `summary.json`."""
+        # A repair has no search of its own. Its description is its update's summary, and it keeps that one's search.
         search: Any = self.search.summary() if self.search else description.get("search")
+        notes = list(self.notes)
         if self.diverged_at is None and self.history:
-            tasks = range(2, max(row.train_task for row in self.history) + 1)
-            lows = search["steps"] if search else []
-            for name in self.readouts:
-                flips = [self.flips.get(task, {}).get(name) for task in tasks]
-                by_readout[name] = all_metrics(curves(self.history, name, lows), flips, self.final_test_acc.get(name))
-            if search is None:
-                setting = "dense" if description["benchmark"] == OWN_LOOP else "eval.dense"
-                notes += filter(None, [unresolved_dip(curves(self.history, self.readouts[0]), setting)])
-            elif search["stride"] not in (None, 1):
-                notes.append(SKIPPED_STEPS)
-        at_every_look = {row.step for row in self.measures} >= {row.step for row in self.history}
-        measured = self.measures and at_every_look and self.diverged_at is None
-        measures = summarise(self.measures, self.readouts[0], self.directions, self.new_before) if measured else {}
+            metrics_by_readout = {readout: self._compute_metrics(readout, search) for readout in self.readouts}
+            if warning := self._warning_about_missed_drops(search, is_watcher=description["benchmark"] == OWN_LOOP):
+                notes.append(warning)
+        else:
+            metrics_by_readout = {readout: undefined_metrics() for readout in self.readouts}
+
+        served = self.readouts[0]
         summary: Summary = {
             **description,
-            "status": "diverged" if self.diverged_at is not None else "collapsed" if self.collapsed_at else "complete",
+            "status": "complete",
             "diverged_at": self.diverged_at,
             "collapsed_at": self.collapsed_at,
-            "readout": self.readouts[0],
-            "metrics": by_readout[self.readouts[0]],
-            "by_readout": by_readout,
-            "seconds": {name: round(value, 3) for name, value in self.seconds.items()},
+            "readout": served,
+            "metrics": metrics_by_readout[served],
+            "by_readout": metrics_by_readout,
+            "seconds": {activity: round(seconds, 3) for activity, seconds in self.seconds.items()},
             "notes": notes,
         }
-        if measures:
+        if self.diverged_at is not None:
+            summary["status"] = "diverged"
+        elif self.collapsed_at:
+            summary["status"] = "collapsed"
+        if measures := self._summarise_measures():
             summary["measures"] = measures
         if search:
             summary["search"] = search
         return summary
 
+    def _compute_metrics(self, readout: str, search: SearchSummary | None) -> Metrics:
+        """Return all the metrics of one read-out, from its accuracy curves and its flips."""
+        last_task = max(row.train_task for row in self.history)
+        flips_per_switch = [self.flips.get(task, {}).get(readout) for task in range(2, last_task + 1)]
+        searched_steps = search["steps"] if search else []
+        accuracy_curves = curves(self.history, readout, searched_steps)
+        return all_metrics(accuracy_curves, flips_per_switch, self.final_test_acc.get(readout))
+
+    def _warning_about_missed_drops(self, search: SearchSummary | None, is_watcher: bool) -> str | None:
+        """Return a warning if the lowest accuracy may lie between two evaluated steps, and otherwise None."""
+        if search is None:
+            setting_to_raise = "dense" if is_watcher else "eval.dense"
+            return unresolved_dip(curves(self.history, self.readouts[0]), setting_to_raise)
+        tested_every_step = search["stride"] in (None, 1)
+        return None if tested_every_step else SKIPPED_STEPS
+
+    def _summarise_measures(self) -> dict[str, Measure]:
+        """Return a summary of each measure, or nothing if the run diverged or some evaluation lacks the measures."""
+        covers_history = {row.step for row in self.measures} >= {row.step for row in self.history}
+        if not self.measures or not covers_history or self.diverged_at is not None:
+            return {}
+        return summarise(self.measures, self.readouts[0], self.directions, self.new_before)
+
     def write(self, folder: Path, class_names: Sequence[str] = ()) -> None:
+        """Write the CSV files into `folder`. Those of measures, classes and predictions are left out if empty."""
         write_history(folder / "history.csv", self.history)
-        rows = [(step, *item) for step, values in self.scalars.items() for item in values.items()]
-        write_csv(folder / "scalars.csv", SCALARS, rows)
+        scalar_rows = [(step, name, value) for step, values in self.scalars.items() for name, value in values.items()]
+        write_csv(folder / "scalars.csv", SCALAR_COLUMNS, scalar_rows)
         if self.measures:
             write_measures(folder / "measures.csv", self.measures)
         if self.classes:
-            names = list(map(as_cell, class_names))
-            counts = ((*key, *own) for key, lists in self.classes.items() for own in zip(names, *lists, strict=True))
-            write_csv(folder / "classes.csv", CLASSES, (row for row in counts if row[-1]))
+            write_csv(folder / "classes.csv", CLASS_COLUMNS, self._class_counts(class_names))
         if self.predictions:
             write_predictions(folder / "predictions.csv", self.predictions)
 
+    def _class_counts(self, class_names: Sequence[str]) -> Iterator[ClassCount]:
+        """Yield the rows of `classes.csv`, leaving out the classes that had no test examples yet."""
+        escaped_names = [as_cell(name) for name in class_names]
+        for (step, readout), (correct_counts, totals) in self.classes.items():
+            for name, correct, total in zip(escaped_names, correct_counts, totals, strict=True):
+                if total > 0:
+                    yield ClassCount(step, readout, name, correct, total)
+
     def state_dict(self) -> dict[str, Any]:
+        """Return what a resumed run needs of this record, as plain values for a checkpoint."""
         return {
             "history": [tuple(row) for row in self.history],
             "measures": [tuple(row) for row in self.measures],
@@ -140,20 +213,22 @@ class Record:
             "scalars": dict(self.scalars),
             "seconds": dict(self.seconds),
             "collapsed_at": self.collapsed_at,
-            "was_right": {name: flags.tolist() for name, flags in self.was_right.items()},
+            "was_right": {readout: flags.tolist() for readout, flags in self.was_right.items()},
             "flips": self.flips,
             "final_test_acc": self.final_test_acc,
             "search": self.search.state_dict() if self.search else None,
         }
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
+        """Fill a new record with the result of `state_dict()`."""
         self.history += [HistoryRow(*row) for row in state["history"]]
         self.measures += [Measured(*row) for row in state["measures"]]
         self.classes.update(state["classes"])
         self.scalars.update(state["scalars"])
         self.seconds.update(state["seconds"])
         self.collapsed_at = state["collapsed_at"]
-        self.final_test_acc, self.flips = state["final_test_acc"], state["flips"]
-        self.was_right = {name: np.array(flags) for name, flags in state["was_right"].items()}
+        self.final_test_acc = state["final_test_acc"]
+        self.flips = state["flips"]
+        self.was_right = {readout: np.array(flags) for readout, flags in state["was_right"].items()}
         if self.search:
             self.search.load_state_dict(state["search"])

@@ -1,4 +1,4 @@
-"""Saving and loading tensors: atomically, and without running code from the file."""
+"""Save files of tensors atomically, and load them without running any code that they contain."""
 
 import io
 import json
@@ -6,7 +6,7 @@ import pickle
 import warnings
 import zipfile
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -17,74 +17,92 @@ from mindgap.store.migrations import upgrade_checkpoint, upgrade_model
 from mindgap.support.errors import UserError
 from mindgap.support.files import replacing
 
-METADATA_KEY = "mindgap"  # under which an exported file carries its classes and preprocessing, as JSON
+# An exported model holds its classes and preprocessing under this key of its metadata, as JSON.
+METADATA_KEY = "mindgap"
 
+# The advice at the end of every error about an unusable checkpoint.pt.
 START_AGAIN = "Delete it to start this run again from its beginning."
 
 
 def save_tensors(path: Path, content: dict[str, Any], private: bool = False) -> None:
-    buffer = io.BytesIO()  # torch's own writer reports a full disk as a failed internal assertion
+    """Save `content` like `torch.save`, but never leave half a file. Only the user can read a `private` one."""
+    # torch's own file writer reports a full disk as a failed internal assertion, so it writes to memory first.
+    buffer = io.BytesIO()
     torch.save(content, buffer)
-    with replacing(path, private) as partial:
-        partial.write_bytes(buffer.getbuffer())
+    with replacing(path, private) as temporary_path:
+        temporary_path.write_bytes(buffer.getbuffer())
 
 
 def load_tensors(path: Path) -> Any:
-    """A file of tensors and plain data, as mindgap writes them."""
-    with _naming_the_fault(path):
+    """Load a file that holds only tensors and plain values, as mindgap's own files do, onto the CPU."""
+    with _explain_load_errors(path):
         return torch.load(path, map_location="cpu", weights_only=True)
 
 
 def load_checkpoint(path: Path) -> Any:
-    """Anyone's checkpoint. Any other object in it, such as a script's arguments, is read as an `Inert`."""
-    with _naming_the_fault(path):
+    """Load a PyTorch or safetensors checkpoint from any source onto the CPU.
+
+    Objects other than tensors and plain values, such as a training script's arguments, become `Inert` placeholders.
+    """
+    with _explain_load_errors(path):
         if path.suffix == ".safetensors":
             return _load_safetensors(path)
         try:
             return torch.load(path, map_location="cpu", weights_only=True)
-        except pickle.UnpicklingError:  # torch has checked by now that the file is neither TorchScript nor a tar
+        except pickle.UnpicklingError:
+            # Before raising this, torch has checked that the file is neither TorchScript nor a tar archive.
             return torch.load(path, map_location="cpu", weights_only=False, pickle_module=inert_pickle)
 
 
 def _load_safetensors(path: Path) -> Any:
+    """Return the file's state dict. If mindgap exported it, return its metadata with a "state_dict" entry."""
     from safetensors import safe_open
     from safetensors.torch import load_file
 
     with safe_open(path, "pt") as file:
-        exported = (file.metadata() or {}).get(METADATA_KEY)
-    return json.loads(exported) | {"state_dict": load_file(path)} if exported else load_file(path)
+        export_metadata = (file.metadata() or {}).get(METADATA_KEY)
+    if export_metadata:
+        return json.loads(export_metadata) | {"state_dict": load_file(path)}
+    return load_file(path)
 
 
 @contextmanager
-def _naming_the_fault(path: Path) -> Iterator[None]:
+def _explain_load_errors(path: Path) -> Iterator[None]:
+    """Turn any error from loading `path` into a `UserError` that names the cause and the remedy."""
     try:
         with warnings.catch_warnings():
-            warnings.simplefilter("ignore")  # torch's remarks on the format; the errors below say what matters
+            warnings.simplefilter("ignore")  # torch warns about the file's format. The errors below say what matters.
             yield
     except ImportError:
         raise UserError(f"{path} needs safetensors: pip install safetensors.") from None
     except (FileNotFoundError, PermissionError, IsADirectoryError) as error:
         raise UserError(f"{path} cannot be read: {error.strerror or 'there is no such file'}.") from error
-    except Exception as error:  # a damaged file can raise anything
-        if program := _program_format(path):
-            raise UserError(f"{path} is {program}, which is code as well as weights. Save its state_dict().") from error
+    except Exception as error:  # A damaged file can raise anything.
+        if program_format := _detect_program_format(path):
+            raise UserError(
+                f"{path} is {program_format}, which holds code as well as weights. Save its state_dict() instead."
+            ) from error
         if isinstance(error, pickle.UnpicklingError) and "GLOBAL" in str(error):
             raise UserError(f"{path} is refused: loading it would run code. Save a state_dict instead.") from error
         raise UserError(f"{path} is damaged or cut short, or is not a PyTorch checkpoint. Copy it again.") from error
 
 
-def _program_format(path: Path) -> str | None:
-    with suppress(OSError, zipfile.BadZipFile), zipfile.ZipFile(path) as archive:
-        names = {name.rpartition("/")[2] for name in archive.namelist()}
-        if "constants.pkl" in names:
-            return "a TorchScript archive"
-        if names & {"archive_format", "serialized_exported_program.json"}:
-            return "a torch.export program"
+def _detect_program_format(path: Path) -> str | None:
+    """Return the name of the file's format if it is TorchScript or torch.export, and otherwise None."""
+    try:
+        with zipfile.ZipFile(path) as archive:
+            file_names = {member.rpartition("/")[2] for member in archive.namelist()}
+    except (OSError, zipfile.BadZipFile):
+        return None
+    if "constants.pkl" in file_names:
+        return "a TorchScript archive"
+    if file_names & {"archive_format", "serialized_exported_program.json"}:
+        return "a torch.export program"
     return None
 
 
 def read_checkpoint(path: Path) -> dict[str, Any]:
-    """An unfinished run's own."""
+    """Return the `checkpoint.pt` of an unfinished run, in the current format."""
     try:
         saved = load_tensors(path)
     except UserError as error:
@@ -93,5 +111,5 @@ def read_checkpoint(path: Path) -> dict[str, Any]:
 
 
 def read_model(path: Path) -> dict[str, Any]:
-    """A finished run's `model.pt`."""
+    """Return the `model.pt` of a finished run, in the current format."""
     return upgrade_model(load_tensors(path), path)

@@ -1,4 +1,7 @@
-"""What a run's last check said, wherever its pages went."""
+"""Read and write `verdict.json`, which records whether a run passed its last `mindgap check`.
+
+The file stays in the run's folder even if the check's report was written elsewhere.
+"""
 
 import json
 from pathlib import Path
@@ -11,16 +14,21 @@ from mindgap.support.files import write_json
 
 
 class LastCheck(NamedTuple):
+    """The outcome of a run's last check, with the first line that the check printed."""
+
     passed: bool
     headline: str
 
 
 def write_verdict(run: Path, headline: str, passed: bool) -> None:
+    """Record the outcome of a check in the run's folder."""
     write_json(run / "verdict.json", {"format": FORMAT, "passed": passed, "headline": headline})
 
 
 def read_verdict(run: Path) -> LastCheck | None:
-    if not (path := verdict_file(run)).exists():
+    """Return the outcome of the run's last check, or None if it was never checked."""
+    path = verdict_file(run)
+    if not path.exists():
         return None
     try:
         content = json.loads(path.read_text("utf-8-sig"))
@@ -31,8 +39,10 @@ def read_verdict(run: Path) -> LastCheck | None:
 
 
 def objection_to(run: RunFolder) -> str | None:
-    """Why the run's model should not be served, if that is known."""
+    """Return a sentence on why the run's model should not be deployed, or None if no reason is known."""
     if run.finished()["status"] == "collapsed":
         return f"{run.path} collapsed."
-    last = read_verdict(run.path)
-    return f"{run.path} did not pass its last check. {last.headline}" if last and not last.passed else None
+    last_check = read_verdict(run.path)
+    if last_check and not last_check.passed:
+        return f"{run.path} did not pass its last check. {last_check.headline}"
+    return None
