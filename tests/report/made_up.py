@@ -48,7 +48,8 @@ def write_run(overrides, seed=0, gap=1.0, final=90.0, data="mnist", strategy=Non
     """Every task stays at `final`, but for a dip of `gap` + k points at the second step after switch k. A new task has
     half of that at its first step, unless the run never `learns`. A second read-out is one point lower."""
     config = copy.deepcopy(_config(overrides)) | {"seed": seed}
-    steps = config["steps"] if isinstance(config["steps"], list) else [config["steps"]] * (config["tasks"] or 20)
+    task_count = config["tasks"] or config["benchmark"]["task_count"] or 20
+    steps = config["steps"] if isinstance(config["steps"], list) else [config["steps"]] * task_count
     readouts = list(dict.fromkeys([*config["readouts"], "head"]))
 
     def accuracy(task, done, seen, readout):
@@ -64,7 +65,7 @@ def write_run(overrides, seed=0, gap=1.0, final=90.0, data="mnist", strategy=Non
         steps=steps,
         config=config,
         task_names=list(names),
-        rows=70000 if "mnist" in benchmark else 60000,
+        rows=70000 if "mnist" in benchmark else {"clrs": 15000}.get(benchmark, 60000),
         fingerprints={"data": data},
     )
 

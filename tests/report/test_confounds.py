@@ -14,7 +14,7 @@ def notes(*runs):
 
 def test_strategies_with_unequal_memories():
     assert notes("strategy=er", "strategy=ace", "strategy=aar memory_size=50") == [
-        "On rotated_mnist, the settings also differ in memory_size. "
+        "On rotated_mnist, the run groups also differ in memory_size, which can affect results. "
         "With memory_size=50: aar. With memory_size=2000: ace, er."
     ]
 

@@ -16,8 +16,8 @@ from mindgap.metrics.drops import deepest
 from mindgap.metrics.history import curves
 from mindgap.report.contents import Report
 from mindgap.report.plots import accuracy_figure, save
+from mindgap.report.plots.fonts import add_fallback_fonts
 from mindgap.report.plots.listing import figures
-from mindgap.report.plots.style import cover_letters
 
 
 def drawn():
@@ -98,7 +98,7 @@ def test_runs_without_a_switch_or_an_end_are_drawn():
 
 def test_a_letter_that_the_usual_font_lacks_comes_from_another(capsys):
     figure = accuracy_figure({"head": curves([], "head")}, "\N{SCRIPT SMALL G}")  # matplotlib's own STIX has it
-    cover_letters(figure)
+    add_fallback_fonts(figure)
     assert len(figure.texts[0].get_fontfamily()) == 2
     assert_fits(figure)
     save(figure, Path("other.pdf"))

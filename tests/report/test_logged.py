@@ -112,7 +112,7 @@ def test_a_file_for_each_task(tmp_path):
 
 def test_small_percentages_stay_small(tmp_path):
     assert read(tmp_path, "step,task_1\n1,0.2%\n2,0.3 %\n")["final_acc"] == 0.3
-    for text, cause in (("1,0.93\n2,50%\n", "all one way"), ("1,0.93\n2,1.2\n", "no fraction")):
+    for text, cause in (("1,0.93\n2,50%\n", "all one way"), ("1,0.93\n2,1.2\n", "too large for a fraction")):
         with pytest.raises(UserError, match=cause):
             read(tmp_path, "step,task_1\n" + text)
 

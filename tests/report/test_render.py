@@ -1,4 +1,4 @@
-"""Every kind of block, in every form."""
+"""Every kind of page element, in every form."""
 
 from html import unescape
 
@@ -9,7 +9,7 @@ from mindgap.report.page import Bullets, Card, Gallery, Heading, Paragraph, Pict
 TEXTS = [f"<i>{number:02}[b]" for number in range(22)]
 
 
-def every_block():
+def every_element():
     text = iter(TEXTS).__next__
     return [
         Title(text(), text()),
@@ -23,7 +23,7 @@ def every_block():
 
 
 def test_every_text_appears_and_stays_text(capsys):
-    page = every_block()
+    page = every_element()
     html, markdown = render.html(TEXTS[0], page), render.markdown(page)
     render.show(page)
     assert "<i>" not in html + markdown
@@ -36,5 +36,5 @@ def test_a_table_has_the_same_cells_in_every_form(capsys):
     table = Table("T", [{"name": "a_b", "n": "1"}, {"name": "c", "why": "50%"}], words=["why"])
     assert "| name | n | why |\n| --- | --- | --- |\n| a_b | 1 | – |\n| c | – | 50% |" in render.markdown([table])
     assert all(line in render.latex({"t": table}) for line in ("{lrl}", r"a\_b & 1 & -- \\", r"c & -- & 50\% \\"))
-    render.show([table.only(["name", "why"])])
+    render.show([table.select_columns(["name", "why"])])
     assert capsys.readouterr().out == "\nT\nname why\n a_b   –\n   c 50%\n"

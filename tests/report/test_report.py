@@ -13,6 +13,7 @@ from scipy import stats
 
 from mindgap import report_tables
 from mindgap.cli.main import run_command
+from mindgap.metrics.drops import recovery_in_words
 from mindgap.report.contents import Report
 
 
@@ -92,7 +93,7 @@ def test_diverged_cell_is_given_twice():
 def test_no_published_value_beside_another_protocol(other):
     write_run(f"strategy=joint {other}")
     write_run(f"strategy=lpr_released {other}")
-    assert report_tables("runs")["thesis_4"]["published"].isna().all()
+    assert not any("published" in table for table in report_tables("runs").values())
 
 
 def test_one_ncm_run_gives_two_rows_of_the_aar_tables():
@@ -119,7 +120,10 @@ def test_one_ncm_run_gives_two_rows_of_the_aar_tables():
 )
 def test_what_counts_as_the_aar_papers_protocol(change, follows):
     write_run(f"benchmark=cifar100 strategy=ncm {change}")
-    assert report_tables("runs")["aar_2"]["published"].notna().tolist() == [follows] * 2
+    tables = report_tables("runs")
+    assert ("aar_2" in tables) == follows
+    if follows:
+        assert tables["aar_2"]["published"].notna().tolist() == [True, True]
 
 
 def test_unlike_runs_are_never_pooled(no_figures, capsys):
@@ -173,7 +177,7 @@ def test_files_without_torch_and_with_names_as_text(grid):
 def test_refusals(grid, refusal):
     Path("empty").mkdir()
     assert "holds no runs" in refusal("report", "empty")
-    assert "Found: joint, lpr_released" in refusal("report", "runs", "--baseline", "jiont")
+    assert "found are: joint, lpr_released" in refusal("report", "runs", "--baseline", "jiont")
 
 
 def test_csv_logged_elsewhere(no_figures):
@@ -195,18 +199,21 @@ def test_switches_place_the_tasks_of_a_csv_file(no_figures, refusal, capsys):
 
 
 @pytest.mark.parametrize(("change", "follows"), [("", True), ("batch_size=64", False)])
-def test_the_papers_tables_are_shown_only_for_their_protocols(change, follows, no_figures):
+def test_the_papers_tables_are_written_only_for_their_protocols(change, follows, no_figures):
     write_run(f"strategy=joint lr=0.5 {change}")
     write_run(f"strategy=lpr_released lr=0.5 omega=0.01 {change}")
     assert run_command(["report", "runs"]) == 0
     for page in ("html", "md", "tex"):
         assert ("Thesis, Table" in Path(f"runs/report/report.{page}").read_text("utf-8")) == follows
-    assert len(list(Path("runs/report").glob("thesis_*.csv"))) == 6
+    assert len(list(Path("runs/report").glob("thesis_*.csv"))) == (6 if follows else 0)
 
 
 def test_every_metric_is_defined_under_its_table(grid):
     tables = {table.name: table.text for table in Report([Path("runs")]).tables}
-    for name, plain in (("summary", {"setting", "n", "final, all runs"}), ("per_task", {"setting", "task"})):
+    for name, plain in (
+        ("summary", {"run group", "seeds", "final accuracy, all runs"}),
+        ("per_task", {"run group", "task"}),
+    ):
         assert set(tables[name].header) - plain == {term.name for term in tables[name].terms}
     assert {row["metric"] for row in tables["tests"].rows} == {term.name for term in tables["tests"].terms}
 
@@ -217,7 +224,7 @@ def test_a_loss_shows_as_a_loss():
         write_run("strategy=joint", seed, final=theirs[seed])
         write_run("strategy=lpr", seed, final=ours[seed])
     (row,) = (row for row in shown("tests") if row["metric"] == "final accuracy")
-    assert (row["result"], row["p"]) == ("worse by 8.00", f"{stats.ttest_rel(ours, theirs).pvalue:.2g}")
+    assert (row["result"], row["p-value"]) == ("worse by 8.00", f"{stats.ttest_rel(ours, theirs).pvalue:.2g}")
 
 
 def test_averages_hide_neither_opposite_gaps_nor_what_never_recovers():
@@ -226,11 +233,11 @@ def test_averages_hide_neither_opposite_gaps_nor_what_never_recovers():
 
     write_own("mine", steps=[10, 10, 10], accuracy=accuracy, names=["a", "b", "c"])
     (summary,) = shown("summary")
-    assert list(summary)[:4] == ["setting", "n", "worst drop", "final accuracy"]
+    assert list(summary)[:4] == ["run group", "seeds", "worst drop", "final accuracy"]
     assert (summary["worst drop"], summary["gap"]) == ("6.00", "1.00 (-4.00 to 6.00)")
     assert [(row["task"], row["worst drop"], row["recovery"]) for row in shown("per_task")] == [
-        ("1: a", "6.00", "1 of 2 never"),
-        ("2: b", "0.00", "no dip"),
+        ("1: a", "6.00", recovery_in_words([0, None])),
+        ("2: b", "0.00", recovery_in_words([0])),
         ("3: c", "–", "–"),
     ]
 

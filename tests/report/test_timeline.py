@@ -36,7 +36,7 @@ def test_every_week_in_one_table():
     np.testing.assert_allclose(tables["timeline"][FIGURES], expected)
     last = tables["timeline_tasks"].query("run == 'w2'")[["before", "after", "worst_drop", "flips"]]
     np.testing.assert_allclose(last, [[88, 85, 3, 15], [82, 82, 1, 18], [70, 73, 1, 27], [50, 92, np.nan, np.nan]])
-    assert "jan: from 90.00% to 85.00%" in verdict().points[-1]
+    assert "is jan, which went from 90.00% to 85.00%" in verdict().points[-1]
 
 
 def test_the_timeline_leads_the_page():
@@ -64,7 +64,7 @@ def test_an_abandoned_attempt_is_shown_but_not_followed():
     timeline = report_tables("runs")["timeline"]
     assert timeline[["run", "in_line"]].values.tolist() == [["w0", True], ["w1", True], ["bad", False], ["w2", True]]
     result = verdict()
-    assert result.points[0] == "The deepest dip: 5.00 points, in =<i>mar."
+    assert result.points[0] == "The update =<i>mar had the largest worst drop, 5.00 points."
     assert result.cautions[0].endswith("Other attempts: bad.")
 
 

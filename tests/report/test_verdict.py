@@ -24,11 +24,20 @@ def test_a_clear_win():
     write_seeds("strategy=steady", [1, 2, 3], final=93)
     result = verdict()
     assert result.answer == (
-        "steady does best on both counts, with a worst drop of 5.00 points and a final accuracy of 93.10%. "
-        "Next is joint at 36.00 points; the difference holds over 3 seeds."
+        "steady has both the smallest worst drop (5.00 points) and the highest final accuracy (93.10%). "
+        "The next smallest worst drop is that of joint (36.00 points). "
+        "The difference is statistically significant over 3 seeds."
     )
-    assert result.points[0].startswith("steady against joint: worst drop 5.00 points, better by 31.00; ")
+    assert result.points[0].startswith("steady compared with joint: its worst drop of 5.00 points is better by 31.00, ")
     assert not result.cautions
+
+
+def test_a_difference_without_spread_is_not_called_significant():
+    write_seeds("strategy=joint", [30, 31, 32])
+    write_seeds("strategy=lpr", [1, 2, 3])
+    result = verdict()
+    assert result.answer.endswith("The difference is the same in all 3 seeds.")
+    assert "better by 29.00 (equally in every seed)" in result.points[0]
 
 
 @pytest.mark.parametrize(("ours", "theirs"), [([1], [30]), ([1, 20, 3], [9, 10, 11])])
@@ -37,40 +46,42 @@ def test_one_seed_or_a_wide_spread_proves_nothing(ours, theirs):
     write_seeds("strategy=lpr", ours)
     result = verdict()
     assert result.answer.endswith("the difference may be chance.")
-    assert ("(one seed)" if len(ours) == 1 else "(not significant)") in result.points[0]
+    assert ("(only one seed)" if len(ours) == 1 else "(not significant)") in result.points[0]
     assert any("Only 1 seed" in caution for caution in result.cautions) == (len(ours) == 1)
 
 
 def test_a_difference_says_if_it_leaves_seeds_out():
     write_seeds("strategy=joint", [30])
     write_seeds("strategy=lpr", [2, 8])
-    assert "worst drop 8.00 points, better by 28.00 on the shared seed (one seed)" in verdict().points[0]
+    assert "worst drop of 8.00 points is better by 28.00 on the shared seed (only one seed)" in verdict().points[0]
 
 
 def test_a_small_drop_that_costs_accuracy_does_not_win():
     write_seeds("strategy=joint", [30, 33, 36])
     write_seeds("strategy=lpr", [1, 2, 3], final=82)
     result = verdict()
-    assert result.answer.startswith("joint ends highest")
-    assert result.answer.endswith("lpr drops less, 5.00 points, but ends 8.00 points lower.")
-    assert "final accuracy 82.10%, worse by 8.00" in result.points[0]
+    assert result.answer.startswith("joint has the highest final accuracy")
+    assert result.answer.endswith(
+        "lpr has a smaller worst drop (5.00 points), but its final accuracy is 8.00 points lower."
+    )
+    assert "final accuracy of 82.10% is worse by 8.00" in result.points[0]
 
 
 @pytest.mark.parametrize("state", [{"collapsed_at": 500}, {"diverged_at": 7}])
-def test_a_setting_with_a_failed_run_does_not_win(state):
+def test_a_run_group_with_a_failed_run_does_not_win(state):
     write_seeds("strategy=joint", [30, 33, 36])
     write_seeds("strategy=lpr", [1, 2, 3], final=95)
     write_run("strategy=lpr lr=0.5", 3, **state)
     result = verdict()
-    assert result.answer.startswith("joint has")
-    assert "lpr (1 of 4)" in result.cautions[0]
+    assert result.answer.startswith("joint has a worst drop")
+    assert "lpr (1 of 4 runs)" in result.cautions[0]
 
 
-def test_a_setting_that_does_not_learn_does_not_win():
+def test_a_run_group_that_does_not_learn_does_not_win():
     write_seeds("strategy=joint", [30, 33, 36], final=70)
     write_seeds("strategy=lpr", [1, 2, 3], final=70, learns=False)
     result = verdict()
-    assert result.answer.startswith("joint has")
+    assert result.answer.startswith("joint has a worst drop")
     assert "lpr (new tasks gain 0.00 points" in result.cautions[0]
 
 
@@ -88,11 +99,15 @@ def test_nothing_to_judge():
 def test_no_switch(steps):
     write_own("adopted", steps=steps)
     result = verdict()
-    assert "no drop to measure" in result.answer
-    assert result.points == ["adopted: final accuracy 95.00%."]
+    assert "no accuracy drop to measure" in result.answer
+    assert result.points == ["adopted has a final accuracy of 95.00%."]
 
 
 def test_without_a_baseline_the_others_are_compared_with_the_leader():
     write_own("ours")
     write_own("theirs", accuracy=lambda task, done, *_: 75 if done == 2 else 95)
-    assert verdict().points[0].startswith("theirs against ours: worst drop 20.00 points, worse by 17.00 (one seed)")
+    assert (
+        verdict()
+        .points[0]
+        .startswith("theirs compared with ours: its worst drop of 20.00 points is worse by 17.00 (only one seed)")
+    )

@@ -1,4 +1,7 @@
-"""Chains of updates. Each run names its ancestors, so a chain is known even where their folders are gone."""
+"""Find chains of updates: a first model, and the runs of `mindgap update` that descend from it.
+
+Each run stores the ids of its ancestors, so a chain is known even if some of its folders were deleted.
+"""
 
 from collections import defaultdict
 from collections.abc import Iterable
@@ -9,69 +12,123 @@ from mindgap.report.runs import FoundRun
 
 @dataclass(frozen=True, eq=False)
 class ChainNode:
-    """One model of a chain: the one that it starts from, or an attempt at an update."""
+    """One model in a chain: the first one, or the result of an update.
 
-    number: int  # of updates so far
+    Attributes:
+        number: How many updates led to this model. It is 0 for the first model.
+        name: The name of the newest task that the model has learned.
+        run: The run that made the model, or None if its folder was not found.
+        parent: The run that the update started from, or None if there is none or its folder was not found.
+        on_main_line: Whether this is the chain's newest model or one of its ancestors. The other nodes are attempts
+            that were abandoned.
+        accuracies: The model's accuracy on each task, in percent. Empty if unknown.
+    """
+
+    number: int
     name: str
-    run: FoundRun | None  # None if its folder was not found
+    run: FoundRun | None
     parent: FoundRun | None
-    in_line: bool  # whether the chain's newest model descends from it
-    accuracy: list[float | None]  # of each task at its end; empty if unknown
+    on_main_line: bool
+    accuracies: list[float | None]
 
 
 @dataclass(frozen=True, eq=False)
 class Chain:
-    weeks: list[ChainNode]  # by number, the one in line first
+    """A first model and all updates that descend from it.
+
+    Attributes:
+        nodes: The models, oldest first. Among those with the same number, the one on the main line comes first.
+    """
+
+    nodes: list[ChainNode]
 
     @property
-    def line(self) -> list[ChainNode]:
-        return [week for week in self.weeks if week.in_line]
+    def main_line(self) -> list[ChainNode]:
+        """The models from the first to the newest, without the abandoned attempts."""
+        return [node for node in self.nodes if node.on_main_line]
 
     @property
     def runs(self) -> list[FoundRun]:
-        return [week.run for week in self.weeks if week.run]
+        """The runs whose folders were found."""
+        return [node.run for node in self.nodes if node.run]
 
     @property
     def title(self) -> str:
-        return f"Updates from {self.line[0].name} to {self.line[-1].name}"
+        """The chain's heading in a report."""
+        return f"Updates from {self.main_line[0].name} to {self.main_line[-1].name}"
 
 
-def lineage(run: FoundRun) -> list[str]:
+def ancestor_ids(run: FoundRun) -> list[str]:
+    """Return the ids of the runs that `run` descends from, oldest first. Empty unless the run is an update."""
     return run.summary.get("lineage", [])
 
 
 def find_chains(runs: Iterable[FoundRun]) -> list[Chain]:
-    """One for each run that updates started from, the longest first. Copies of a folder count once."""
-    by_id = {run.summary["id"]: run for run in runs if "id" in run.summary}
-    updates = defaultdict(list)
-    for run in filter(lineage, by_id.values()):
-        updates[lineage(run)[0]].append(run)
-    return sorted((_chain(members, by_id) for members in updates.values()), key=lambda chain: -len(chain.line))
+    """Return a chain for each first model that has updates, the longest first. Copies of a folder count once."""
+    runs_by_id = {run.summary["id"]: run for run in runs if "id" in run.summary}
+    updates_by_first_model = defaultdict(list)
+    for run in runs_by_id.values():
+        ancestors = ancestor_ids(run)
+        if ancestors:
+            updates_by_first_model[ancestors[0]].append(run)
+    chains = [_build_chain(updates, runs_by_id) for updates in updates_by_first_model.values()]
+    return sorted(chains, key=lambda chain: -len(chain.main_line))
 
 
-def _chain(updates: list[FoundRun], by_id: dict[str, FoundRun]) -> Chain:
-    def recency(run: FoundRun) -> tuple[bool, int, float]:
-        return run.status != "diverged", len(lineage(run)), (run.path / "summary.json").stat().st_mtime
+def _build_chain(updates: list[FoundRun], runs_by_id: dict[str, FoundRun]) -> Chain:
+    """Arrange the updates of one first model into a main line and abandoned attempts."""
+    nodes = _main_line_to(_choose_newest(updates), runs_by_id)
+    main_line_runs = [node.run for node in nodes]
+    abandoned_runs = [run for run in updates if run not in main_line_runs]
+    for run in sorted(abandoned_runs, key=lambda run: run.path):
+        ancestors = ancestor_ids(run)
+        node = ChainNode(
+            number=len(ancestors),
+            name=run.summary["task_names"][-1],
+            run=run,
+            parent=runs_by_id.get(ancestors[-1]),
+            on_main_line=False,
+            accuracies=_final_accuracies(run),
+        )
+        nodes.append(node)
+    return Chain(sorted(nodes, key=lambda node: node.number))
 
-    newest = max(updates, key=recency)
-    ids = [*lineage(newest), newest.summary["id"]]
+
+def _choose_newest(updates: list[FoundRun]) -> FoundRun:
+    """Return the update that ends the main line.
+
+    One that did not diverge is preferred, then the one with the most ancestors, then the one that was written last.
+    """
+
+    def preference(run: FoundRun) -> tuple[bool, int, float]:
+        modified_time = (run.path / "summary.json").stat().st_mtime
+        return run.status != "diverged", len(ancestor_ids(run)), modified_time
+
+    return max(updates, key=preference)
+
+
+def _main_line_to(newest: FoundRun, runs_by_id: dict[str, FoundRun]) -> list[ChainNode]:
+    """Return a node for each ancestor of `newest` and for `newest` itself, even where the folder is missing."""
+    ids = [*ancestor_ids(newest), newest.summary["id"]]
     names = newest.summary["task_names"][-len(ids) :]  # each update adds one task
-    line = [by_id.get(own) for own in ids]
-    weeks = []
-    for number, (name, run, parent, child) in enumerate(
-        zip(names, line, [None, *line], [*line[1:], None], strict=False)
-    ):
-        weeks.append(ChainNode(number, name, run, parent, True, _at_end(run) if run else _at_start(child)))
-    for run in sorted((run for run in updates if run not in line), key=lambda run: run.path):
-        name, parent = run.summary["task_names"][-1], by_id.get(lineage(run)[-1])
-        weeks.append(ChainNode(len(lineage(run)), name, run, parent, False, _at_end(run)))
-    return Chain(sorted(weeks, key=lambda week: week.number))
+    runs = [runs_by_id.get(run_id) for run_id in ids]
+    parents = [None, *runs[:-1]]
+    children = [*runs[1:], None]
+    nodes = []
+    for number, (name, run, parent, child) in enumerate(zip(names, runs, parents, children, strict=False)):
+        accuracies = _final_accuracies(run) if run else _accuracies_before(child)
+        nodes.append(ChainNode(number, name, run, parent, on_main_line=True, accuracies=accuracies))
+    return nodes
 
 
-def _at_end(run: FoundRun) -> list[float | None]:
+def _final_accuracies(run: FoundRun) -> list[float | None]:
+    """Return each task's accuracy at the end of a run. Empty if the run diverged."""
     return run.summary["metrics"]["final_acc_per_task"] or []
 
 
-def _at_start(update: FoundRun | None) -> list[float | None]:
-    """An update begins by scoring the model that it was given."""
-    return (update.summary["metrics"]["task_end_acc"] or [])[:-1] if update else []
+def _accuracies_before(update: FoundRun | None) -> list[float | None]:
+    """Return the accuracies of the model that an update started from, which it measures before it trains."""
+    if update is None:
+        return []
+    task_end_accuracies = update.summary["metrics"]["task_end_acc"] or []
+    return task_end_accuracies[:-1]  # the last one is of the update's new task

@@ -1,4 +1,4 @@
-"""What a report holds, before it is written anywhere."""
+"""Collect a report's tables, notes and verdicts, before anything is written to a file."""
 
 import os
 import re
@@ -9,25 +9,53 @@ from pathlib import Path
 
 import pandas as pd
 
-from mindgap.report.chains import find_chains, lineage
-from mindgap.report.grouping import ComparisonGroup, confounds, group, rename
+from mindgap.report.chains import Chain, ancestor_ids, find_chains
+from mindgap.report.confounds import describe_confounds
+from mindgap.report.grouping import group_runs
+from mindgap.report.groups import ComparisonGroup
+from mindgap.report.labels import apply_custom_names
 from mindgap.report.measures import measures_table
-from mindgap.report.overview import METRICS, per_task_table, problems_table, run_name, runs_frame, summary_table
+from mindgap.report.overview import METRICS, per_task_table, problems_table, runs_frame, summary_table
 from mindgap.report.page import Verdict
-from mindgap.report.papers.tables import aar_tables, shown_if_published, sparse_table, thesis_tables
+from mindgap.report.papers.aar import aar_tables
+from mindgap.report.papers.thesis import thesis_tables
 from mindgap.report.runs import FoundRun, find_runs
-from mindgap.report.significance import baselines, tests_table
-from mindgap.report.table import ReportTable, counted
+from mindgap.report.significance import find_baselines, tests_table
+from mindgap.report.table import ReportTable, format_count
 from mindgap.report.timeline import ChainTimeline
-from mindgap.report.verdict import verdict
+from mindgap.report.timeline_text import judge_timeline, timeline_tables
+from mindgap.report.verdict import judge_comparison
 from mindgap.store.summary import has_accuracy
 from mindgap.support.console import listed
 from mindgap.support.errors import UserError
 
-Subject = ComparisonGroup | ChainTimeline  # what has a verdict and figures of its own
+# Anything that gets its own verdict, tables and figures in a report.
+Subject = ComparisonGroup | ChainTimeline
+
+_MISSING_HISTORY_NOTE = "history.csv is missing, so the figures have no curves for this. Copy the file again."
 
 
 class Report:
+    """Everything that a report says about some runs, apart from its figures.
+
+    Args:
+        paths: Folders that hold runs, and CSV files of accuracies.
+        baseline: The strategy or the label of the run group that the others are tested against. None picks one.
+        spread: "sd" for the standard deviation over seeds, or "sem" for the standard error of the mean.
+        switches: For CSV files, the last step of every task except the last one.
+        columns: The metrics that the main table shows. If it is empty, the table shows all that have a value.
+        names: New names for strategies or run groups, by their old names.
+
+    Attributes:
+        comparison_groups: The runs, sorted into groups that can be compared.
+        timelines: One timeline for each chain of updates. Their runs are in no comparison group.
+        headline: A sentence that counts the runs by status.
+        notes: Remarks for the reader, such as why some runs are reported separately.
+        lacks_baseline: Whether `baseline` was given and no run matches it. The last note then says so.
+        runs: The contents of `runs.csv`.
+        tables: All other tables that have rows, in the order of the page.
+    """
+
     def __init__(
         self,
         paths: Sequence[Path],
@@ -37,98 +65,211 @@ class Report:
         columns: Sequence[str] = (),
         names: Mapping[str, str] = {},
     ) -> None:
-        if unknown := [name for name in columns if name not in METRICS]:
-            raise UserError(f"--columns {unknown[0]}: must be among {', '.join(METRICS)}.")
+        _check_options(columns, spread)
         self.columns = list(dict.fromkeys(columns))
-        if spread not in ("sd", "sem"):
-            raise UserError(f"spread={spread}: must be sd or sem.")
-        runs, self.baseline = find_runs(paths, switches), baseline
+        self.baseline = baseline
+
+        runs = find_runs(paths, switches)
         root = Path(os.path.commonpath([run.path.parent for run in runs]))
+        self.headline = _count_runs_by_status(runs)
+
         chains = find_chains(runs)
         self.timelines = [ChainTimeline(chain, root) for chain in chains]
-        # A chain's first run stays among the others if it has a switch of its own to show.
-        chained = {run: chain for chain in chains for run in chain.runs if lineage(run) or not _has_switch(run)}
-        ids = {run.summary["id"] for run in chained}
-        self.blocks, self.notes = group(run for run in runs if run.summary.get("id") not in ids)
-        rename(self.blocks, names)
-        settings = [setting for block in self.blocks if block.has_accuracy for setting in block.settings]
-        for name in (name for name in self.columns if not any(setting.by_seed(name) for setting in settings)):
-            self.notes.append(
-                f"No run has {name}, so its column is empty."
-                + " It needs eval.every=1." * name.startswith(("wf", "wp"))
-            )
-        self.notes += [note for block in self.blocks for note in confounds(block)]
-        self.notes += [*_notes_of(runs, root), *(note for timeline in self.timelines for note in timeline.notes)]
-        self.lacks_baseline = bool(baseline) and not any(baselines(block, baseline) for block in self.blocks)
-        if self.lacks_baseline:
-            present = ", ".join(sorted({s.strategy for block in self.blocks for s in block.main})) or "none"
-            self.notes.append(f"There are no tests, because no run is of the baseline {baseline}. Found: {present}.")
-        counts = Counter(run.status for run in runs)
-        self.headline = f"{counted(len(runs), 'run')}: {', '.join(f'{n} {status}' for status, n in counts.items())}."
-        updates = [replace(group([run])[0][0], title=chain.title) for run, chain in chained.items()]
-        self.runs = runs_frame([*self.blocks, *updates], root)
-        self.tables = [table for table in self._tables(runs, root, spread) if len(table.frame)]
+        chain_by_run = _runs_shown_only_in_timelines(chains)
+        timeline_ids = {run.summary["id"] for run in chain_by_run}  # by id, to catch copies of their folders too
+        other_runs = [run for run in runs if run.summary.get("id") not in timeline_ids]
+        self.comparison_groups, grouping_notes = group_runs(other_runs)
+        apply_custom_names(self.comparison_groups, names)
 
-    def _tables(self, runs: list[FoundRun], root: Path, spread: str) -> Iterator[ReportTable]:
+        self.lacks_baseline = bool(baseline) and not any(
+            find_baselines(comparison, baseline) for comparison in self.comparison_groups
+        )
+        self.notes = [*grouping_notes, *self._collect_notes(runs, root)]
+
+        # runs.csv lists the updates too, each as a group of its own.
+        update_groups = [_as_comparison_group(run, chain.title) for run, chain in chain_by_run.items()]
+        self.runs = runs_frame([*self.comparison_groups, *update_groups], root)
+        self.tables = [table for table in self._build_tables(runs, root, spread) if len(table.frame)]
+
+    @property
+    def blocks(self) -> list[ComparisonGroup]:
+        """Another name for `comparison_groups`."""
+        return self.comparison_groups
+
+    def _collect_notes(self, runs: list[FoundRun], root: Path) -> Iterator[str]:
+        """Yield the notes on empty columns, hidden differences, single runs, timelines and a missing baseline."""
+        for metric in self.columns:
+            if not any(group.has_accuracy and group.has_metric(metric) for group in self.comparison_groups):
+                yield _describe_empty_column(metric)
+        for comparison in self.comparison_groups:
+            yield from describe_confounds(comparison)
+        yield from _merge_run_notes(runs, root)
         for timeline in self.timelines:
-            yield from self._named(timeline, timeline.tables())
-        for block in self.blocks:
-            if block.has_accuracy:
-                own = [
-                    summary_table(block, spread, self.columns),
-                    tests_table(block, self.baseline),
-                    per_task_table(block, spread),
-                ]
-                yield from self._named(block, own)
-            yield from self._named(block, [measures_table(block, spread)])
-        yield problems_table(runs, root)
-        for block in self.blocks:
-            yield from self._named(
-                block, shown_if_published([*thesis_tables(block, spread), sparse_table(block, spread)])
+            yield from timeline.notes
+        if self.lacks_baseline:
+            strategies = {group.strategy for comparison in self.comparison_groups for group in comparison.main_groups}
+            yield (
+                f"No run matches the baseline {self.baseline}, so there are no statistical tests. "
+                f"The strategies found are: {', '.join(sorted(strategies)) or 'none'}."
             )
-        yield from shown_if_published(list(aar_tables(self.blocks, spread)))
 
-    def _named(self, subject: Subject, tables: list[ReportTable]) -> list[ReportTable]:
+    def _build_tables(self, runs: list[FoundRun], root: Path, spread: str) -> Iterator[ReportTable]:
+        """Yield the tables in the order of the page, including any that turn out to have no rows."""
+        for timeline in self.timelines:
+            yield from self._with_file_names(timeline, timeline_tables(timeline))
+        for comparison in self.comparison_groups:
+            tables = []
+            if comparison.has_accuracy:
+                tables.append(summary_table(comparison, spread, self.columns))
+                tables.append(tests_table(comparison, self.baseline))
+                tables.append(per_task_table(comparison, spread))
+            tables.append(measures_table(comparison, spread))
+            yield from self._with_file_names(comparison, tables)
+        yield problems_table(runs, root)
+        for comparison in self.comparison_groups:
+            yield from self._with_file_names(comparison, thesis_tables(comparison, spread))
+        yield from aar_tables(self.comparison_groups, spread)
+
+    def _with_file_names(self, subject: Subject, tables: list[ReportTable]) -> list[ReportTable]:
+        """Return the tables under names that do not clash with those of another subject."""
         return [replace(table, name=self.file_name(subject, table.name)) for table in tables]
 
     def file_name(self, subject: Subject, name: str) -> str:
+        """Return the file name, without an extension, for one of a subject's tables or figures.
+
+        If the report has several timelines or several comparison groups, the name gets a numbered prefix.
+        """
         if isinstance(subject, ChainTimeline):
             return f"{self.timelines.index(subject) + 1}_{name}" if len(self.timelines) > 1 else name
-        prefix = f"{self.blocks.index(subject) + 1}_{subject.protocol['benchmark']}_" if len(self.blocks) > 1 else ""
-        return re.sub(r"[^\w-]", "_", prefix + name)
+        if len(self.comparison_groups) > 1:
+            name = f"{self.comparison_groups.index(subject) + 1}_{subject.protocol['benchmark']}_{name}"
+        return re.sub(r"[^\w-]", "_", name)
 
     def verdicts(self) -> dict[Subject, Verdict]:
-        """In the order of the page: timelines, then the blocks with the most runs."""
-        blocks = sorted(self.blocks, key=lambda block: -sum(len(setting.complete) for setting in block.main))
-        found: dict[Subject, Verdict] = {timeline: timeline.verdict() for timeline in self.timelines}
-        return found | {block: verdict(block, self.baseline) for block in blocks}
+        """Return the verdicts in the order of the page: timelines, then comparison groups with the most runs first."""
+
+        def complete_run_count(comparison: ComparisonGroup) -> int:
+            return sum(len(group.complete_runs) for group in comparison.main_groups)
+
+        verdicts: dict[Subject, Verdict] = {timeline: judge_timeline(timeline) for timeline in self.timelines}
+        for comparison in sorted(self.comparison_groups, key=complete_run_count, reverse=True):
+            verdicts[comparison] = judge_comparison(comparison, self.baseline)
+        return verdicts
 
     def frames(self) -> dict[str, pd.DataFrame]:
+        """Return every table's numbers, by the name of its CSV file without the extension."""
         return {"runs": self.runs} | {table.name: table.frame for table in self.tables}
 
 
-def _has_switch(run: FoundRun) -> bool:
-    return any(run.summary["steps"][1:])
+def _check_options(columns: Sequence[str], spread: str) -> None:
+    """Raise if a column is not a known metric, or if `spread` is neither "sd" nor "sem"."""
+    for column in columns:
+        if column not in METRICS:
+            raise UserError(f"--columns {column}: there is no such metric. Choose from {', '.join(METRICS)}.")
+    if spread not in ("sd", "sem"):
+        raise UserError(f"spread={spread}: choose sd (standard deviation) or sem (standard error of the mean).")
 
 
-def _notes_of(runs: list[FoundRun], root: Path) -> Iterator[str]:
-    """Each of the runs' own notes once, with the runs that have it."""
-    by_note = defaultdict(list)
+def _count_runs_by_status(runs: list[FoundRun]) -> str:
+    """Return a line such as "5 runs: 4 complete, 1 diverged."."""
+    counts = Counter(run.status for run in runs)
+    by_status = ", ".join(f"{count} {status}" for status, count in counts.items())
+    return f"{format_count(len(runs), 'run')}: {by_status}."
+
+
+def _runs_shown_only_in_timelines(chains: list[Chain]) -> dict[FoundRun, Chain]:
+    """Return the runs that belong in no comparison group, each with its chain.
+
+    These are all updates. A chain's first run is among them only if it has no task switch of its own to show.
+    """
+    chain_by_run = {}
+    for chain in chains:
+        for run in chain.runs:
+            has_switch = any(run.summary["steps"][1:])
+            if ancestor_ids(run) or not has_switch:
+                chain_by_run[run] = chain
+    return chain_by_run
+
+
+def _as_comparison_group(run: FoundRun, title: str) -> ComparisonGroup:
+    """Return a comparison group that holds only this run."""
+    comparisons, _ = group_runs([run])
+    return replace(comparisons[0], title=title)
+
+
+def _describe_empty_column(metric: str) -> str:
+    """Return the note for a metric that the user asked for and that no run has."""
+    note = f"No run has the metric {metric}, so its column is empty."
+    if metric.startswith(("wf", "wp")):  # windowed forgetting and plasticity
+        note += " It needs an evaluation at every step (eval.every=1)."
+    return note
+
+
+def _merge_run_notes(runs: list[FoundRun], root: Path) -> Iterator[str]:
+    """Yield each note that the runs carry once, after the names of the runs that have it."""
+    run_names_by_note = defaultdict(list)
     for run in runs:
         for note in run.summary.get("notes", ()):
-            by_note[note].append(run_name(run, root))
+            run_names_by_note[note].append(run.relative_name(root))
         if run.status in ("complete", "collapsed") and not run.curves and has_accuracy(run.summary):
-            by_note["history.csv is missing, so figures leave this out. Copy it again."].append(run_name(run, root))
-    for note, names in by_note.items():
-        yield f"{'Every run' if len(names) == len(runs) > 1 else listed(names)}: {note}"
+            run_names_by_note[_MISSING_HISTORY_NOTE].append(run.relative_name(root))
+    for note, run_names in run_names_by_note.items():
+        if len(run_names) == len(runs) and len(runs) > 1:
+            yield f"Every run: {note}"
+        else:
+            yield f"{listed(run_names)}: {note}"
 
 
 def report_tables(
     *paths: str | Path, baseline: str | None = None, spread: str = "sd", switches: Sequence[int] | None = None
 ) -> dict[str, pd.DataFrame]:
-    """The tables of `mindgap report`, by the names of their CSV files: `runs`, `summary`, `tests` and so on.
+    """Return the tables of `mindgap report` as pandas data frames, without writing any file.
 
-    For CSV files among `paths`, `switches` has the last step of each task but the last."""
+    Runs that differ only in their seed are pooled into a *run group*, whose label is in the column `setting`. Runs
+    with other data, tasks or evaluation schedules are never pooled or compared. They get tables of their own, whose
+    names have a numbered prefix, as in `1_split_mnist_summary`.
+
+    | Table | Has a row for each |
+    |---|---|
+    | `runs` | Run and read-out, with its metrics |
+    | `summary` | Run group, with each metric's mean, spread and count: `final_acc`, `final_acc_sd`, `final_acc_n` |
+    | `per_task` | Run group and task |
+    | `tests` | Run group and tested metric, against the baseline |
+    | `measures` | Run group and measure other than accuracy, such as the test loss |
+    | `problems` | Run that failed, diverged, collapsed, is unfinished or has a damaged file |
+    | `timeline`, `timeline_tasks` | Model in a chain made by `mindgap update`, and each task of each such model |
+    | `thesis_1` to `thesis_5`, `thesis_sparse`, `aar_1`, `aar_2` | Cell of a paper's table, for runs of its protocol |
+
+    Args:
+        *paths: Run folders, folders with runs anywhere below them, or CSV files of accuracies in a layout that
+            `metrics_from_csv` reads. Each CSV file counts as one run.
+        baseline: The strategy, or the label of a run group such as `"lpr lr=0.5"`, that the others are tested against.
+            The default is the first of `joint`, `ncm`, `er` and `finetune` that is present. Each run group is tested
+            against the baseline with its learning rate, or else the one most like it. If no run matches, there is no
+            `tests` table.
+        spread: `"sd"` for the standard deviation over seeds, or `"sem"` for the standard error of the mean. It is also
+            the suffix of those columns.
+        switches: For the CSV files among `paths`, the last step of every task except the last one.
+
+    Returns:
+        The tables, by the names of their CSV files without the extension. Apart from `runs`, a table without rows is
+        left out. Read columns by name, because their order can change.
+
+    Raises:
+        UserError: If there is no path, a path does not exist or holds no runs, a CSV file cannot be read, `spread` is
+            unknown, or `switches` is given without a CSV file.
+
+    Example:
+        ```python
+        import mindgap
+
+        for seed in (0, 1):
+            mindgap.train(["strategy=er", "tasks=2", "steps=5", "logger=none", f"seed={seed}"])
+
+        tables = mindgap.report_tables("outputs")
+        print(tables["summary"][["setting", "n", "worst_drop", "final_acc", "final_acc_sd"]])
+        ```
+    """
     if not paths:
-        raise UserError("Name at least one folder of runs.")
+        raise UserError("report_tables needs at least one folder of runs or CSV file.")
     return Report([Path(path).expanduser() for path in paths], baseline, spread, switches).frames()

@@ -1,4 +1,4 @@
-"""How `report` and `check` both show a measure, and a language model's answers."""
+"""How both `mindgap report` and `mindgap check` show measures other than accuracy, and a language model's replies."""
 
 from collections.abc import Sequence
 
@@ -6,7 +6,12 @@ from mindgap.metrics.measures import Measure
 from mindgap.report.page import Table
 from mindgap.store.summary import Prompted
 
-NOTE = "A drop is a change for the worse on an earlier task, in the measure's own unit. A negative one is a gain."
+# The note under a table of measures.
+NOTE = (
+    "A drop is how much worse the measure got on an earlier task, in the measure's own unit. "
+    "A negative drop is an improvement."
+)
+# The column headings of a table of measures, by the names of the CSV columns.
 HEADINGS = {
     "worst_drop": "worst drop",
     "final_drop": "final drop",
@@ -16,13 +21,23 @@ HEADINGS = {
 
 
 def figures_of(measure: Measure) -> dict[str, float | None]:
-    drops = {"worst_drop": measure["worst_drop"], "final_drop": measure["final_drop"]}
-    return drops | {"new_before": measure["before"][-1], "new_after": measure["final"][-1]}
+    """Return the four numbers that a table shows for a measure. A number that is unknown is None.
+
+    They are the earlier tasks' worst and final drop, and the last task's value before and after training on it.
+    """
+    return {
+        "worst_drop": measure["worst_drop"],
+        "final_drop": measure["final_drop"],
+        "new_before": measure["before"][-1],
+        "new_after": measure["final"][-1],
+    }
 
 
-def answers_table(prompts: Sequence[Prompted], title: str = "Answers before and after") -> Table:
+def answers_table(prompts: Sequence[Prompted], title: str = "Replies before and after training") -> Table:
+    """Return a table of a language model's replies to some prompts, before and after training."""
     rows = [
-        {"Prompt": own["prompt"], "Before": own["before"] or "(nothing)", "After": own["after"] or "(nothing)"}
-        for own in prompts
+        {"Prompt": entry["prompt"], "Before": entry["before"] or "(nothing)", "After": entry["after"] or "(nothing)"}
+        for entry in prompts
     ]
-    return Table(title, rows, "The likeliest token each time, up to 48 tokens.", words=["Before", "After"], wraps=True)
+    note = "Each reply was generated greedily (always the most likely token), up to 48 tokens."
+    return Table(title, rows, note, words=["Before", "After"], wraps=True)

@@ -1,4 +1,4 @@
-"""What a report says of measures other than accuracy, and of a language model's answers."""
+"""A report's tables and sentences on measures other than accuracy, such as the loss, and on a model's replies."""
 
 from collections.abc import Sequence
 
@@ -6,58 +6,82 @@ import pandas as pd
 
 from mindgap.metrics.measures import KL, PERPLEXITY
 from mindgap.metrics.statistics import Estimate, estimate
-from mindgap.report.grouping import ComparisonGroup, RunGroup
+from mindgap.report.groups import ComparisonGroup, RunGroup
 from mindgap.report.measure_words import HEADINGS, NOTE, answers_table, figures_of
-from mindgap.report.overview import identity
+from mindgap.report.overview import GROUP_HEADING, identifying_columns
 from mindgap.report.page import Table
-from mindgap.report.table import ReportTable, columns, significant
+from mindgap.report.table import ReportTable, describe_spread, estimate_columns, significant
 
 
-def estimates(setting: RunGroup, spread: str = "sd") -> dict[str, dict[str, Estimate]]:
-    """By measure, over the seeds."""
-    by_run = [run.summary.get("measures", {}) for run in setting.complete]
-    found = {}
-    for name in dict.fromkeys(name for own in by_run for name in own):
-        seeds = [figures_of(own[name]) for own in by_run if name in own]
-        found[name] = {key: estimate([v for own in seeds if (v := own[key]) is not None], spread) for key in HEADINGS}
-    return found
+def _estimate_measures(group: RunGroup, spread: str = "sd") -> dict[str, dict[str, Estimate]]:
+    """Return the mean and spread over seeds of each measure's numbers, as in `result["loss"]["worst_drop"]`."""
+    numbers_by_measure: dict[str, list[dict[str, float | None]]] = {}
+    for run in group.complete_runs:
+        for name, measure in run.summary.get("measures", {}).items():
+            numbers_by_measure.setdefault(name, []).append(figures_of(measure))
+
+    estimates: dict[str, dict[str, Estimate]] = {}
+    for name, numbers_per_run in numbers_by_measure.items():
+        estimates[name] = {}
+        for key in HEADINGS:
+            values = [numbers[key] for numbers in numbers_per_run]
+            estimates[name][key] = estimate([value for value in values if value is not None], spread)
+    return estimates
 
 
-def measures_table(block: ComparisonGroup, spread: str) -> ReportTable:
-    rows, text = [], []
-    for setting in block.main:
-        for name, values in estimates(setting, spread).items():
-            numbers = {key: value for stem, own in values.items() for key, value in columns(stem, own, spread).items()}
-            rows.append(identity(block, setting) | {"measure": name} | numbers)
-            text.append(
-                {"setting": setting.label, "measure": name} | {HEADINGS[key]: _cell(own) for key, own in values.items()}
-            )
-    note = f"{NOTE} Mean ± {spread.upper()} over the seeds that completed."
-    table = Table(f"Measures on {block.title}", text, note, words=["measure"])
-    return ReportTable("measures", pd.DataFrame(rows), table, shown=block.is_own_loop)
+def measures_table(comparison: ComparisonGroup, spread: str) -> ReportTable:
+    """Return a table with a row for each run group and measure. The pages show it only for a Watcher's runs."""
+    csv_rows = []
+    text_rows = []
+    for group in comparison.main_groups:
+        for name, estimates in _estimate_measures(group, spread).items():
+            numbers = estimate_columns(estimates, spread)
+            csv_rows.append(identifying_columns(comparison, group) | {"measure": name} | numbers)
+            cells = {HEADINGS[key]: _format_measure(value) for key, value in estimates.items()}
+            text_rows.append({GROUP_HEADING: group.label, "measure": name} | cells)
+    note = f"{NOTE} Each cell is the {describe_spread(spread)} over the seeds whose runs completed."
+    text = Table(f"Measures on {comparison.title}", text_rows, note, words=["measure"])
+    return ReportTable("measures", pd.DataFrame(csv_rows), text, shown=comparison.is_own_loop)
 
 
-def _cell(value: Estimate) -> str:
-    return significant(value.mean) + (f" ± {significant(value.spread)}" if value.n > 1 else "")
+def _format_measure(value: Estimate) -> str:
+    """Return "mean ± spread" with four significant digits, since a measure can have any scale."""
+    if value.n > 1:
+        return f"{significant(value.mean)} ± {significant(value.spread)}"
+    return significant(value.mean)
 
 
-def in_sentences(settings: Sequence[RunGroup]) -> list[str]:
-    """One for each setting, about its first measure."""
+def describe_first_measures(groups: Sequence[RunGroup]) -> list[str]:
+    """Return a sentence for each run group on its first measure other than KL and perplexity, if it has one."""
     sentences = []
-    for setting in settings:
-        for name, values in [item for item in estimates(setting).items() if item[0] not in (KL, PERPLEXITY)][:1]:
-            worst, final, before, after = (significant(values[key].mean) for key in HEADINGS)
-            drops = f"earlier tasks' {name} is worse by {worst} at most and by {final} at the end, and "
-            start = f"goes from {before} to" if values["new_before"].n else "ends at"
-            sentences.append(
-                f"With {setting.label}, {drops * bool(values['worst_drop'].n)}the last task's {name} {start} {after}."
-            )
+    for group in groups:
+        estimates_by_measure = _estimate_measures(group)
+        names = [name for name in estimates_by_measure if name not in (KL, PERPLEXITY)]
+        if names:
+            sentences.append(_describe_measure(group.label, names[0], estimates_by_measure[names[0]]))
     return sentences
 
 
-def answers_tables(block: ComparisonGroup) -> list[Table]:
-    """Of each setting's first seed."""
-    firsts = ((setting, setting.runs[0].summary.get("prompts")) for setting in block.main)
-    return [
-        answers_table(prompts, f"Answers before and after {setting.label}") for setting, prompts in firsts if prompts
-    ]
+def _describe_measure(label: str, name: str, estimates: dict[str, Estimate]) -> str:
+    """Say how the measure `name` changed on the last task and on the earlier ones, for the run group `label`."""
+    means = {key: significant(value.mean) for key, value in estimates.items()}
+    if estimates["new_before"].n:
+        text = f"With {label}, the {name} on the last task goes from {means['new_before']} to {means['new_after']}."
+    else:
+        text = f"With {label}, the {name} on the last task ends at {means['new_after']}."
+    if estimates["worst_drop"].n:
+        text += (
+            f" On earlier tasks, it gets worse by up to {means['worst_drop']} during training, "
+            f"and is worse by {means['final_drop']} at the end."
+        )
+    return text
+
+
+def reply_tables(comparison: ComparisonGroup) -> list[Table]:
+    """Return a table of a language model's replies for each run group that recorded some, from its first seed."""
+    tables = []
+    for group in comparison.main_groups:
+        prompts = group.runs[0].summary.get("prompts")
+        if prompts:
+            tables.append(answers_table(prompts, f"Replies before and after training with {group.label}"))
+    return tables

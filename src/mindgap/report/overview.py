@@ -1,127 +1,242 @@
-"""The tables that every report has: each run, each setting, and the runs that went wrong."""
+"""The tables that every report has: each run, each run group, each task, and the runs that went wrong."""
 
-import os
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 import pandas as pd
 
-from mindgap.data.labels import readable
-from mindgap.metrics.drops import recoveries, recovery_in_words
-from mindgap.metrics.glossary import TERMS, Term, terms
+from mindgap.metrics.drops import recovery_in_words
+from mindgap.metrics.glossary import TERMS, Term
 from mindgap.metrics.statistics import Estimate, estimate
-from mindgap.report.grouping import ComparisonGroup, RunGroup
-from mindgap.report.page import Table
+from mindgap.report.groups import ComparisonGroup, RunGroup
+from mindgap.report.page import EMPTY_CELL, Table
 from mindgap.report.paper import paper_table
 from mindgap.report.runs import FoundRun
-from mindgap.report.table import ReportTable, cell, columns, number
+from mindgap.report.table import ReportTable, describe_spread, estimate_columns, format_estimate, format_number
 from mindgap.store.summary import origin_of_minima
 
+# The metrics of the main table, in the order of its columns.
 METRICS = (
-    *("worst_drop", "final_acc", "final_test_acc", "transient_drop", "worst_fall", "negative_flips"),
-    *("stability_gap", "wc_acc", "min_acc", "anytime_acc", "forgetting", "wf10", "wf100", "wp10", "wp100", "seconds"),
+    "worst_drop",
+    "final_acc",
+    "final_test_acc",
+    "transient_drop",
+    "worst_fall",
+    "negative_flips",
+    "stability_gap",
+    "wc_acc",
+    "min_acc",
+    "anytime_acc",
+    "forgetting",
+    "wf10",
+    "wf100",
+    "wp10",
+    "wp100",
+    "seconds",
 )
-_SECOND_READOUT = " A name in brackets is a second read-out of the same runs: [head] is the live network."
-_GAP_WITH_RANGE = Term("gap", f"{TERMS['stability_gap'].meaning}; in parentheses, the range over switches and seeds")
-_STATUSES = (
-    Term("collapsed", "the network gave one answer for nearly all rows, so it had nothing to lose"),
-    Term("diverged", "a loss or an output stopped being finite"),
+GROUP_HEADING = "run group"
+SEEDS_HEADING = "seeds"
+ALL_RUNS_HEADING = "final accuracy, all runs"
+
+_FAILURE_TERMS = (
+    Term("collapsed", "the network predicted one class for nearly all examples, so it had no accuracy to lose"),
+    Term("diverged", "a loss or an output became infinite or NaN"),
 )
+# The accuracy columns of the per-task table, by the names of their CSV columns.
+_PER_TASK_TERMS = {
+    "worst_drop": TERMS["worst_drop"],
+    "task_end_acc": Term("accuracy at task end", "the task's accuracy when training on it ended, in percent"),
+    "final_acc": Term("final accuracy", "the task's accuracy at the end of all training, in percent"),
+}
 
 
-def identity(block: ComparisonGroup, setting: RunGroup) -> dict[str, Any]:
-    usual = {key: setting.values[key] for key in ("lr", "omega") if key in setting.values}
-    names = {"benchmark": block.title, "setting": setting.label, "strategy": setting.strategy}
-    return names | usual | setting.varied | {"readout": setting.readout}
+def identifying_columns(comparison: ComparisonGroup, group: RunGroup) -> dict[str, Any]:
+    """Return the first columns of a CSV row, which say what run group the row is about."""
+    # "setting" is the stored name of the column that holds a run group's label.
+    columns = {"benchmark": comparison.title, "setting": group.label, "strategy": group.strategy}
+    columns |= {key: group.settings[key] for key in ("lr", "omega") if key in group.settings}
+    columns |= group.varied_settings
+    columns["readout"] = group.readout
+    return columns
 
 
-def runs_frame(blocks: list[ComparisonGroup], root: Path) -> pd.DataFrame:
+def runs_frame(comparisons: list[ComparisonGroup], root: Path) -> pd.DataFrame:
+    """Return the contents of `runs.csv`: a row for each run and read-out. Runs are named by their path from `root`."""
     rows = []
-    for block, setting, run in ((b, s, run) for b in blocks for s in b.settings for run in s.runs):
-        metrics = setting.metrics(run)
-        row = identity(block, setting) | {"seed": run.summary["seed"], "status": run.status}
-        row |= {"run": run_name(run, root), "minima": origin_of_minima(run.summary)}
-        row |= {name: metrics[name] for name in METRICS}
-        for name in ("task_end_acc", "gap_per_switch", "safe_after"):
-            row |= {f"{name}_{index}": value for index, value in enumerate(metrics[name] or [], start=1)}
-        rows.append(row)
+    for comparison in comparisons:
+        for group in comparison.run_groups:
+            for run in group.runs:
+                rows.append(identifying_columns(comparison, group) | _run_columns(group, run, root))
     return pd.DataFrame(rows)
 
 
-def summary_table(block: ComparisonGroup, spread: str, chosen: Sequence[str] = ()) -> ReportTable:
-    rows, text = [], []
-    failures = any(setting.failures for setting in block.settings)
-    used = chosen or [name for name in METRICS if any(setting.by_seed(name) for setting in block.settings)]
-    for setting in block.settings:
-        values = {name: setting.estimate(name, spread) for name in METRICS}
-        values["final_acc_all"], n = estimate(setting.final_with_failures(), spread), len(setting.complete)
-        counts = {status: sum(run.status == status for run in setting.runs) for status in ("collapsed", "diverged")}
-        rows.append(identity(block, setting) | {"n": n} | counts | _columns(values, spread))
-        line = {"setting": setting.label, "n": str(n) + "".join(f" +{k} {status}" for status, k in counts.items() if k)}
-        for name in used:
-            line[TERMS[name].name] = cell(values[name], n) + (_gap_range(setting) if name == "stability_gap" else "")
-            if name == "final_acc" and failures:
-                line["final, all runs"] = cell(values["final_acc_all"], len(setting.runs))
-        text.append(line)
-    note = f"Mean ± {spread.upper()} over the n seeds that completed. {block.minima_in_words()}"
-    note += " “Final, all runs” also counts collapsed runs, and diverged ones at chance." if failures else ""
-    note += _SECOND_READOUT if len(block.main) < len(block.settings) else ""
-    meanings = [_GAP_WITH_RANGE if name == "stability_gap" else TERMS[name] for name in used]
-    table = Table(f"Results on {block.title}", text, note, meanings)
-    return ReportTable("summary", pd.DataFrame(rows), table, paper=paper_table(block, spread, chosen))
+def _run_columns(group: RunGroup, run: FoundRun, root: Path) -> dict[str, Any]:
+    """Return one run's seed, status and metrics. A metric that is a list gets numbered columns, counting from 1."""
+    metrics = group.run_metrics(run)
+    columns: dict[str, Any] = {
+        "seed": run.summary["seed"],
+        "status": run.status,
+        "run": run.relative_name(root),
+        "minima": origin_of_minima(run.summary),
+    }
+    columns |= {metric: metrics[metric] for metric in METRICS}
+    for metric in ("task_end_acc", "gap_per_switch", "safe_after"):
+        for number, value in enumerate(metrics[metric] or [], start=1):
+            columns[f"{metric}_{number}"] = value
+    return columns
 
 
-def _gap_range(setting: RunGroup) -> str:
-    """A mean near 0 can be made of a large rise and a large fall."""
-    gaps = setting.pooled_gaps()
-    return f" ({number(min(gaps))} to {number(max(gaps))})" if len(gaps) > 1 else ""
+def summary_table(comparison: ComparisonGroup, spread: str, chosen_metrics: Sequence[str] = ()) -> ReportTable:
+    """Return the main table: a row for each run group, with each metric's mean and spread over the seeds.
+
+    The CSV file has every metric. The page shows `chosen_metrics`, or else every metric that has a value.
+    """
+    shown_metrics = chosen_metrics or [metric for metric in METRICS if comparison.has_metric(metric)]
+    has_failures = any(group.failure_count for group in comparison.run_groups)
+    csv_rows = []
+    text_rows = []
+    for group in comparison.run_groups:
+        estimates = {metric: group.estimate(metric, spread) for metric in METRICS}
+        estimates["final_acc_all"] = estimate(group.final_accuracies_of_all_runs(), spread)
+        counts = {"n": len(group.complete_runs)} | _count_failures(group)
+        csv_rows.append(identifying_columns(comparison, group) | counts | estimate_columns(estimates, spread))
+        text_rows.append(_summary_text_row(group, estimates, shown_metrics, has_failures))
+
+    note = _summary_note(comparison, spread, has_failures)
+    definitions = [_summary_term(metric) for metric in shown_metrics]
+    text = Table(f"Results on {comparison.title}", text_rows, note, definitions)
+    return ReportTable("summary", pd.DataFrame(csv_rows), text, paper=paper_table(comparison, spread, chosen_metrics))
 
 
-def per_task_table(block: ComparisonGroup, spread: str) -> ReportTable:
-    """The page gives what later tasks did to each task. The file also has what each did to the earlier ones."""
-    rows, text = [], []
-    for setting in block.settings:
-        metrics: list[Any] = [setting.metrics(run) for run in setting.complete]
-        names = setting.task_names()
-        for task in range(len(metrics[0]["task_end_acc"]) if metrics else 0):
-            caused = [count for m in metrics for count in recoveries(m, switch=task - 1)]
-            own = [count for m in metrics for count in recoveries(m, task)]
-            samples = {
-                "task_end_acc": [m["task_end_acc"][task] for m in metrics],
-                "final_acc": [m["final_acc_per_task"][task] for m in metrics],
-                "worst_drop": [m["worst_drop_per_task"][task] for m in metrics if m["worst_drop_per_task"]],
-                "gap": [m["gap_per_switch"][task - 1] for m in metrics if task],
-                "recovery_steps": caused,
-            }
-            values = {key: estimate([v for v in sample if v is not None], spread) for key, sample in samples.items()}
-            name = names[task] if task < len(names) else None
-            row = identity(block, setting) | {"task": task + 1, "task_name": name}
-            rows.append(row | _columns(values, spread) | {"not_recovered": caused.count(None)})
-            line = {"setting": setting.label, "task": f"{task + 1}: {name}" if name else str(task + 1)}
-            for heading, key in (("worst drop", "worst_drop"), ("at its end", "task_end_acc"), ("final", "final_acc")):
-                line[heading] = cell(values[key], len(metrics))
-            text.append(line | {"recovery": recovery_in_words(own).replace("-", "–")})
+def _count_failures(group: RunGroup) -> dict[str, int]:
+    """Return how many of the group's runs collapsed, and how many diverged."""
+    return {status: sum(run.status == status for run in group.runs) for status in ("collapsed", "diverged")}
+
+
+def _summary_text_row(
+    group: RunGroup, estimates: dict[str, Estimate], metrics: Sequence[str], with_all_runs_column: bool
+) -> dict[str, str]:
+    """Return a run group's formatted cells in the main table, by column heading."""
+    seed_count = len(group.complete_runs)
+    failures = [f"{count} {status}" for status, count in _count_failures(group).items() if count]
+    seeds_cell = f"{seed_count} (and {', '.join(failures)})" if failures else str(seed_count)
+    row = {GROUP_HEADING: group.label, SEEDS_HEADING: seeds_cell}
+    for metric in metrics:
+        cell = format_estimate(estimates[metric], seed_count)
+        if metric == "stability_gap":
+            cell += _format_gap_range(group)
+        row[TERMS[metric].name] = cell
+        if metric == "final_acc" and with_all_runs_column:
+            row[ALL_RUNS_HEADING] = format_estimate(estimates["final_acc_all"], len(group.runs))
+    return row
+
+
+def _format_gap_range(group: RunGroup) -> str:
+    """Return " (smallest to largest)" for the group's stability gaps, or an empty string if there is only one.
+
+    The range matters because a mean near 0 can be made of a large rise and a large drop.
+    """
+    gaps = group.pooled_gaps()
+    if len(gaps) < 2:
+        return ""
+    return f" ({format_number(min(gaps))} to {format_number(max(gaps))})"
+
+
+def _summary_note(comparison: ComparisonGroup, spread: str, has_failures: bool) -> str:
+    """Return the text under the main table that says how to read it."""
+    sentences = [
+        "A run group is a set of runs that differ only in their seed.",
+        f"Each cell is the {describe_spread(spread)} over the seeds whose runs completed.",
+        comparison.minima_in_words(),
+    ]
+    if has_failures:
+        sentences.append("The column for all runs also counts collapsed runs, and counts diverged runs at chance.")
+    if len(comparison.main_groups) < len(comparison.run_groups):
+        sentences.append(
+            "A name in square brackets marks the same runs, scored with another read-out (way of predicting). "
+            "[head] is the live network, the one being trained, and [ema] is a moving average of its weights."
+        )
+    return " ".join(sentences)
+
+
+def _summary_term(metric: str) -> Term:
+    """Return a metric's definition for the main table, where the stability gap also shows its range."""
+    term = TERMS[metric]
+    if metric == "stability_gap":
+        return Term(term.name, f"{term.meaning}. Its range over all switches and seeds is in parentheses")
+    return term
+
+
+def per_task_table(comparison: ComparisonGroup, spread: str) -> ReportTable:
+    """Return a table with a row for each run group and task.
+
+    The page shows what later tasks did to the row's task. The CSV file also has what training on the row's task did to
+    the earlier ones, in the columns `gap`, `recovery_steps` and `not_recovered`.
+    """
+    csv_rows = []
+    text_rows = []
+    for group in comparison.run_groups:
+        if not group.complete_runs:
+            continue
+        task_names = group.task_names()
+        task_count = len(group.run_metrics(group.complete_runs[0])["task_end_acc"])
+        for task_index in range(task_count):
+            task_name = task_names[task_index] if task_index < len(task_names) else None
+            estimates = _task_estimates(group, task_index, spread)
+
+            csv_row = identifying_columns(comparison, group) | {"task": task_index + 1, "task_name": task_name}
+            csv_row |= estimate_columns(estimates, spread)
+            csv_row["not_recovered"] = group.recovery_times(switch_index=task_index - 1).count(None)
+            csv_rows.append(csv_row)
+            text_rows.append(_per_task_text_row(group, task_index, task_name, estimates))
+
     note = (
-        f"What later tasks did to each task. Mean ± {spread.upper()} over seeds; recovery is over seeds and switches."
+        f"Each row shows what training on later tasks did to one task, as the {describe_spread(spread)} over seeds. "
+        "The recovery column covers every later switch of every seed, and gives the slowest recovery."
     )
-    used = [*terms("worst_drop", "task_end_acc"), Term("final", "its accuracy at the end of training, in percent")]
-    table = Table(f"Task by task on {block.title}", text, note, [*used, TERMS["recovery_steps"]], words=["task"])
-    return ReportTable("per_task", pd.DataFrame(rows), table)
+    definitions = [*_PER_TASK_TERMS.values(), TERMS["recovery_steps"]]
+    text = Table(f"Results for each task on {comparison.title}", text_rows, note, definitions, words=["task"])
+    return ReportTable("per_task", pd.DataFrame(csv_rows), text)
+
+
+def _task_estimates(group: RunGroup, task_index: int, spread: str) -> dict[str, Estimate]:
+    """Return one task's metrics over the seeds, by the names of their CSV columns. The first task has index 0."""
+    all_metrics = [group.run_metrics(run) for run in group.complete_runs]
+    switch_index = task_index - 1  # the switch that starts this task, which the first task does not have
+    samples = {
+        "task_end_acc": [metrics["task_end_acc"][task_index] for metrics in all_metrics],
+        "final_acc": [metrics["final_acc_per_task"][task_index] for metrics in all_metrics],
+        "worst_drop": [
+            metrics["worst_drop_per_task"][task_index] for metrics in all_metrics if metrics["worst_drop_per_task"]
+        ],
+        "gap": [metrics["gap_per_switch"][switch_index] for metrics in all_metrics] if task_index > 0 else [],
+        "recovery_steps": group.recovery_times(switch_index=switch_index),
+    }
+    return {
+        name: estimate([value for value in values if value is not None], spread) for name, values in samples.items()
+    }
+
+
+def _per_task_text_row(
+    group: RunGroup, task_index: int, task_name: str | None, estimates: dict[str, Estimate]
+) -> dict[str, str]:
+    """Return one task's formatted cells in the per-task table, by column heading."""
+    task_number = task_index + 1
+    row = {GROUP_HEADING: group.label, "task": f"{task_number}: {task_name}" if task_name else str(task_number)}
+    for key, term in _PER_TASK_TERMS.items():
+        row[term.name] = format_estimate(estimates[key], len(group.complete_runs))
+    recovery_times = group.recovery_times(task_index)
+    row[TERMS["recovery_steps"].name] = recovery_in_words(recovery_times) if recovery_times else EMPTY_CELL
+    return row
 
 
 def problems_table(runs: list[FoundRun], root: Path) -> ReportTable:
-    failed = [run for run in runs if run.status != "complete"]
-    rows = [{"run": run_name(run, root), "status": run.status, "detail": run.detail} for run in failed]
-    meanings = [meaning for meaning in _STATUSES if any(run.status == meaning.name for run in failed)]
-    note = "They take no part in drops, tests or rankings."
-    table = Table("Runs that did not complete", rows, note, meanings, words=["status", "detail"])
-    return ReportTable("problems", pd.DataFrame(rows), table)
-
-
-def _columns(values: dict[str, Estimate], spread: str) -> dict[str, Any]:
-    return {key: value for name, own in values.items() for key, value in columns(name, own, spread).items()}
-
-
-def run_name(run: FoundRun, root: Path) -> str:
-    return readable(Path(os.path.relpath(run.path, root)).as_posix())
+    """Return a table of the runs that did not complete, named by their path from `root`, with the reason for each."""
+    failed_runs = [run for run in runs if run.status != "complete"]
+    rows = [{"run": run.relative_name(root), "status": run.status, "detail": run.detail} for run in failed_runs]
+    statuses = {run.status for run in failed_runs}
+    definitions = [term for term in _FAILURE_TERMS if term.name in statuses]
+    note = "These runs are left out of the accuracy drops, the statistical tests and the rankings."
+    text = Table("Runs that did not complete", rows, note, definitions, words=["status", "detail"])
+    return ReportTable("problems", pd.DataFrame(rows), text)

@@ -1,4 +1,7 @@
-"""What a page is made of: a list of these blocks, whose texts are plain. `render` gives them a form."""
+"""The elements that a page is made of. A page is a list of them, and `render` turns it into HTML or another format.
+
+All texts are plain, without markup. The renderers escape them.
+"""
 
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, replace
@@ -6,68 +9,106 @@ from typing import Literal
 
 from mindgap.metrics.glossary import Term
 
+EMPTY_CELL = "–"
+
 
 @dataclass(frozen=True)
 class Title:
+    """The page's title, with an optional remark beside it."""
+
     text: str
     remark: str = ""
 
 
 @dataclass(frozen=True)
 class Heading:
+    """The heading of a section."""
+
     text: str
 
 
 @dataclass(frozen=True)
 class Paragraph:
+    """A paragraph of text."""
+
     text: str
 
 
 @dataclass(frozen=True)
 class Bullets:
+    """A bulleted list. If it is `folded`, the HTML page shows only its title until the reader opens it."""
+
     lines: Sequence[str]
     title: str = ""
-    folded: bool = False  # behind its title, where a page can fold
+    folded: bool = False
 
 
 @dataclass(frozen=True)
 class Table:
+    """A table of formatted cells.
+
+    Attributes:
+        title: The heading above the table.
+        rows: Each row's cells, by column heading. A row may lack some columns.
+        note: Text under the table.
+        terms: Definitions of the metrics in the table, which follow the note.
+        words: The headings of the columns that hold text and are aligned left, as the first column always is.
+        folded: Whether the HTML page shows only the title until the reader opens the table.
+        wraps: Whether the cells are long passages, which share the page's width and keep their line breaks.
+    """
+
     title: str
-    rows: Sequence[dict[str, str]]  # by heading
+    rows: Sequence[dict[str, str]]
     note: str = ""
-    terms: Sequence[Term] = ()  # the metrics that it shows
-    words: Collection[str] = ()  # the headings of columns that hold words, as the first does. The rest hold numbers.
+    terms: Sequence[Term] = ()
+    words: Collection[str] = ()
     folded: bool = False
-    wraps: bool = False  # its cells are passages, which share the page's width and keep their lines
+    wraps: bool = False
 
     @property
     def header(self) -> list[str]:
+        """The column headings, in the order in which they first appear in the rows."""
         return list(dict.fromkeys(heading for row in self.rows for heading in row))
 
     @property
     def body(self) -> list[list[str]]:
+        """Each row's cells in the order of the header, with a dash for a missing cell."""
         header = self.header
-        return [[row.get(heading, "–") for heading in header] for row in self.rows]
+        return [[row.get(heading, EMPTY_CELL) for heading in header] for row in self.rows]
 
     @property
-    def holds_words(self) -> list[bool]:
-        return [not place or heading in self.words for place, heading in enumerate(self.header)]
+    def left_aligned(self) -> list[bool]:
+        """For each column, whether it holds text rather than numbers."""
+        return [index == 0 or heading in self.words for index, heading in enumerate(self.header)]
 
-    def only(self, headings: Collection[str]) -> "Table":
+    def select_columns(self, headings: Collection[str]) -> "Table":
+        """Return a copy with only these columns and their definitions."""
         rows = [{heading: cell for heading, cell in row.items() if heading in headings} for row in self.rows]
-        return replace(self, rows=rows, terms=[term for term in self.terms if term.name in headings])
+        terms = [term for term in self.terms if term.name in headings]
+        return replace(self, rows=rows, terms=terms)
 
 
 @dataclass(frozen=True)
 class Picture:
+    """A figure with its caption.
+
+    Attributes:
+        png: The contents of the PNG file.
+        caption: Text under the figure.
+        wide: Whether the figure takes the page's whole width, rather than one column.
+        stem: The path of its PNG and PDF files from the page's folder, without the extension. Empty if it has none.
+    """
+
     png: bytes
     caption: str
-    wide: bool = True  # or else it fills one column
-    stem: str = ""  # of its PNG and PDF files, from the page's folder, if it has any
+    wide: bool = True
+    stem: str = ""
 
 
 @dataclass(frozen=True)
 class Card:
+    """One entry of a gallery: an optional thumbnail, a bold `lead`, the `text` after it, and `detail` in small type."""
+
     png: bytes | None
     lead: str
     text: str
@@ -76,6 +117,8 @@ class Card:
 
 @dataclass(frozen=True)
 class Gallery:
+    """A grid of cards, under a title and a note."""
+
     title: str
     note: str
     cards: Sequence[Card]
@@ -83,7 +126,17 @@ class Gallery:
 
 @dataclass(frozen=True)
 class Verdict:
-    """The answer to the page's question, with what backs it and what weakens it."""
+    """The page's conclusion, with the evidence for it and the reasons to doubt it.
+
+    Attributes:
+        title: What the verdict is about. It may be empty.
+        answer: The conclusion, in a sentence or two.
+        points: Supporting facts, shown as bullets.
+        cautions: Reasons to doubt the conclusion, shown as highlighted bullets.
+        terms: Definitions of the terms that it uses.
+        picture: A figure to show beside it.
+        status: The outcome of a check, which sets the colour. Empty for a verdict that neither passes nor fails.
+    """
 
     title: str
     answer: str
@@ -94,4 +147,5 @@ class Verdict:
     status: Literal["", "passed", "failed", "undecided"] = ""
 
 
-Page = Sequence[Title | Heading | Paragraph | Bullets | Table | Picture | Gallery | Verdict]
+PageElement = Title | Heading | Paragraph | Bullets | Table | Picture | Gallery | Verdict
+Page = Sequence[PageElement]

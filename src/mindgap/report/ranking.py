@@ -1,76 +1,125 @@
-"""Which settings a report puts first. A small drop counts only together with a high final accuracy."""
+"""Decide which run groups a report puts first. A small drop counts only together with a high final accuracy."""
 
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterable
 from statistics import fmean
 
 from mindgap.metrics.drops import gain_on_new_tasks
-from mindgap.report.grouping import ComparisonGroup, RunGroup
-from mindgap.report.significance import baselines, counterpart
-from mindgap.report.table import number
+from mindgap.report.groups import ComparisonGroup, RunGroup
+from mindgap.report.significance import closest_baseline, find_baselines
+from mindgap.report.table import format_number
 
-CLOSE = 1.0  # points of final accuracy that still count as the best
-FEATURED = 7  # as many as there are colours
-_NEAR_CHANCE, _LEAST_GAIN, _ALREADY_KNOWN = 2.0, 1.0, 90.0
+ACCURACY_TOLERANCE = 1.0  # a final accuracy within this many points of the best one counts as equally good
+MAX_FEATURED = 7  # as many as the figures have colours
+
+# The thresholds for saying that a run group does not learn.
+_MIN_POINTS_ABOVE_CHANCE = 2.0
+_MIN_GAIN_POINTS = 1.0
+_ALREADY_KNOWN_ACCURACY = 90.0  # a task that ends at least this high had little left to gain
 
 
-def measured(settings: Iterable[RunGroup]) -> list[RunGroup]:
-    """Those with a worst drop, the smallest first."""
-    return sorted((s for s in settings if s.by_seed("worst_drop")), key=lambda s: s.mean("worst_drop"))
+def sort_by_worst_drop(groups: Iterable[RunGroup]) -> list[RunGroup]:
+    """Return the run groups that have a worst drop, the smallest drop first."""
+    groups_with_drop = [group for group in groups if group.has_metric("worst_drop")]
+    return sorted(groups_with_drop, key=lambda group: group.mean("worst_drop"))
 
 
-def idleness(setting: RunGroup) -> str:
-    """The evidence that a setting does not learn, which is the easiest way not to drop. Empty if there is none."""
-    classes, final = len(setting.runs[0].summary.get("classes", ())), setting.mean("final_acc")
-    if classes > 1 and final < 100 / classes + _NEAR_CHANCE:
-        return f"it ends at {number(final)}%, and chance is {100 / classes:.3g}%"
-    # A read-out such as the nearest class mean can learn in one step, so the one that gains most decides.
-    gains = [[gain_on_new_tasks(curves) for curves in run.curves.values()] for run in setting.complete]
-    known = [max(gain for gain in own if gain is not None) for own in gains if any(gain is not None for gain in own)]
-    if known and fmean(known) < _LEAST_GAIN:
-        last = fmean([curves.accuracy[-1, -1] for curves in setting.curves()])
-        if last < _ALREADY_KNOWN:
-            return f"new tasks gain {number(fmean(known))} points in training, and the last ends at {number(last)}%"
+def evidence_of_no_learning(group: RunGroup) -> str:
+    """Return a phrase that says how we know that a run group does not learn, or an empty string if it does learn.
+
+    Not learning is the easiest way to avoid an accuracy drop, so such a group must not win.
+    """
+    class_count = len(group.runs[0].summary.get("classes", ()))
+    final_accuracy = group.mean("final_acc")
+    if class_count > 1 and final_accuracy < 100 / class_count + _MIN_POINTS_ABOVE_CHANCE:
+        return f"its final accuracy is {format_number(final_accuracy)}%, and chance is {100 / class_count:.3g}%"
+
+    gain = _mean_gain_on_new_tasks(group)
+    if gain is not None and gain < _MIN_GAIN_POINTS:
+        last_task_accuracy = fmean([curves.accuracy[-1, -1] for curves in group.curves()])
+        if last_task_accuracy < _ALREADY_KNOWN_ACCURACY:
+            return (
+                f"new tasks gain {format_number(gain)} points while they are trained, "
+                f"and the last task ends at {format_number(last_task_accuracy)}%"
+            )
     return ""
 
 
-def contenders(settings: Iterable[RunGroup]) -> list[RunGroup]:
-    """The measured settings that learn and never failed; or, if there are none, the nearest thing."""
-    everyone = measured(settings)
-    learning = [setting for setting in everyone if not idleness(setting)] or everyone
-    return [setting for setting in learning if not setting.failures] or learning
+def _mean_gain_on_new_tasks(group: RunGroup) -> float | None:
+    """Return the points that a new task gains from its first update to its end, averaged over runs. None if unknown."""
+    gain_per_run = []
+    for run in group.complete_runs:
+        # A read-out such as the nearest class mean can learn in one step, so the read-out that gains most decides.
+        gains = [gain_on_new_tasks(curves) for curves in run.curves.values()]
+        known_gains = [gain for gain in gains if gain is not None]
+        if known_gains:
+            gain_per_run.append(max(known_gains))
+    return fmean(gain_per_run) if gain_per_run else None
 
 
-def leader(settings: Iterable[RunGroup]) -> RunGroup | None:
-    """The smallest worst drop among the contenders that end within a point of the best of them."""
-    field = contenders(settings)
-    top = max((setting.mean("final_acc") for setting in field), default=0)
-    return next((setting for setting in field if setting.mean("final_acc") >= top - CLOSE), None)
+def find_contenders(groups: Iterable[RunGroup]) -> list[RunGroup]:
+    """Return the run groups that learn and have no failed run, the smallest worst drop first.
+
+    Either condition is skipped if no group meets it.
+    """
+    ranked = sort_by_worst_drop(groups)
+    learning = [group for group in ranked if not evidence_of_no_learning(group)] or ranked
+    return [group for group in learning if not group.failure_count] or learning
 
 
-def leaders(settings: Iterable[RunGroup], kind: Callable[[RunGroup], Hashable]) -> list[RunGroup]:
-    """One setting of each kind."""
-    alike = defaultdict(list)
-    for setting in settings:
-        alike[kind(setting)].append(setting)
-    return [leader(members) or members[0] for members in alike.values()]
+def near_best_accuracy(groups: list[RunGroup]) -> list[RunGroup]:
+    """Return the run groups whose final accuracy is within `ACCURACY_TOLERANCE` of the best, in the same order."""
+    best_accuracy = max((group.mean("final_acc") for group in groups), default=0)
+    return [group for group in groups if group.mean("final_acc") >= best_accuracy - ACCURACY_TOLERANCE]
 
 
-def references(block: ComparisonGroup, baseline: str | None) -> list[RunGroup]:
-    """What the verdict compares with: the baselines, or without any to tell from the rest, the leader."""
-    found = [setting for setting in baselines(block, baseline) if setting.by_seed("worst_drop")]
-    first = leader(block.main)
-    return found if 0 < len(found) < len(measured(block.main)) else [first] if first else []
+def find_winner(groups: Iterable[RunGroup]) -> RunGroup | None:
+    """Return the run group with the smallest worst drop among those within a point of the best final accuracy.
+
+    Groups that do not learn or have a failed run win only if there is no other. None if no group has a worst drop.
+    """
+    finalists = near_best_accuracy(find_contenders(groups))
+    return finalists[0] if finalists else None
 
 
-def featured(block: ComparisonGroup, baseline: str | None) -> list[RunGroup]:
-    """The settings of the first screen, the leader first. Of many, these are the best of each strategy."""
-    everyone = measured(block.main)
-    if (first := leader(everyone)) is None:
+def winner_per_category(groups: Iterable[RunGroup], category_of: Callable[[RunGroup], Hashable]) -> list[RunGroup]:
+    """Return the best run group of each category, or its first group if none has a worst drop."""
+    groups_by_category = defaultdict(list)
+    for group in groups:
+        groups_by_category[category_of(group)].append(group)
+    return [find_winner(members) or members[0] for members in groups_by_category.values()]
+
+
+def reference_groups(comparison: ComparisonGroup, baseline: str | None) -> list[RunGroup]:
+    """Return the run groups that the verdict compares the others with.
+
+    These are the baseline's groups. If there are none, or if there is nothing but them, it is the winner alone.
+    """
+    baselines = [group for group in find_baselines(comparison, baseline) if group.has_metric("worst_drop")]
+    if 0 < len(baselines) < len(sort_by_worst_drop(comparison.main_groups)):
+        return baselines
+    winner = find_winner(comparison.main_groups)
+    return [winner] if winner else []
+
+
+def featured(comparison: ComparisonGroup, baseline: str | None) -> list[RunGroup]:
+    """Return the run groups that the verdict and the first figure show: the winner, then the rest by worst drop.
+
+    If there are more than `MAX_FEATURED`, the places go to the winner, its baseline, the best group of each strategy,
+    the group with the smallest drop and the group with the highest final accuracy, in that order.
+    """
+    ranked = sort_by_worst_drop(comparison.main_groups)
+    winner = find_winner(ranked)
+    if winner is None:
         return []
-    if len(everyone) > FEATURED:
-        reference = counterpart(first, references(block, baseline))
-        best = [*leaders(everyone, lambda setting: setting.strategy), everyone[0]]
-        best.append(max(everyone, key=lambda setting: setting.mean("final_acc")))
-        everyone = measured(list(dict.fromkeys([first, reference, *best]))[:FEATURED])
-    return list(dict.fromkeys([first, *everyone]))
+    if len(ranked) > MAX_FEATURED:
+        candidates = [
+            winner,
+            closest_baseline(winner, reference_groups(comparison, baseline)),
+            *winner_per_category(ranked, lambda group: group.strategy),
+            ranked[0],
+            max(ranked, key=lambda group: group.mean("final_acc")),
+        ]
+        distinct_candidates = list(dict.fromkeys(candidates))
+        ranked = sort_by_worst_drop(distinct_candidates[:MAX_FEATURED])
+    return [winner, *(group for group in ranked if group is not winner)]

@@ -1,162 +1,251 @@
-"""A page as HTML, Markdown, LaTeX or terminal text. In each, the user's text stays text."""
+"""Turn a page into HTML, Markdown, LaTeX or terminal text.
+
+Every format escapes its texts, so a name that a user chose is never read as markup.
+"""
 
 import base64
 import math
 import re
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
+from typing import TypeVar
 
 import rich.box
 import rich.table
 from jinja2 import Environment
 
 from mindgap.metrics.glossary import in_words
-from mindgap.report.page import Bullets, Gallery, Heading, Page, Paragraph, Picture, Table, Title, Verdict
+from mindgap.report.page import Bullets, Gallery, Heading, Page, PageElement, Paragraph, Picture, Table, Title, Verdict
 from mindgap.support.console import out, say
 from mindgap.support.files import replacing
 
-_LATEX = {char: f"\\{char}" for char in "&%$#_{}"} | {char: f"${char}$" for char in "<>|"}
-_LATEX |= {"\\": r"\textbackslash{}", "~": r"\textasciitilde{}", "^": r"\textasciicircum{}", "[": "{[}", "]": "{]}"}
-_LATEX |= {"±": r"$\pm$", "η": r"$\eta$", "ω": r"$\omega$", "–": "--", "“": "``", "”": "''", "*": "{*}"}
-_LATEX |= {
-    "₀": "$_0$",
+_Item = TypeVar("_Item")
+
+_MARKDOWN_SPECIAL = re.compile(
+    r"""
+    [\\`*<>|&$~]    # characters that always need escaping
+    | \](?=\()      # a bracket that would close a link's text
+    | (?<![^\W_])_  # an underscore that no letter or digit precedes, or ...
+    | _(?![^\W_])   # ... follows. Inside a word, as in final_acc, it starts no emphasis.
+    """,
+    re.VERBOSE,
+)
+_LATEX_REPLACEMENTS = {
+    **{character: f"\\{character}" for character in "&%$#_{}"},
+    **{character: f"${character}$" for character in "<>|"},
+    "\\": r"\textbackslash{}",
+    "~": r"\textasciitilde{}",
+    "^": r"\textasciicircum{}",
+    "[": "{[}",
+    "]": "{]}",
+    "*": "{*}",
+    "–": "--",
+    "“": "``",
+    "”": "''",
+    "±": r"$\pm$",
     "°": r"$^\circ$",
     "≥": r"$\geq$",
     "≤": r"$\leq$",
-    "λ": r"$\lambda$",
+    "₀": "$_0$",
     "α": r"$\alpha$",
     "β": r"$\beta$",
+    "η": r"$\eta$",
+    "λ": r"$\lambda$",
+    "ω": r"$\omega$",
 }
-LATEX_ROWS = 36  # with a long caption, they fill a page
+_MAX_LATEX_ROWS = 36  # with a long caption, this many rows fill a page
+_MAX_NARROW_LATEX_COLUMNS = 3  # a table with more columns spans both columns of a paper
 
 
 def write(path: Path, text: str, private: bool = False) -> None:
-    with replacing(path, private) as partial:
-        partial.write_text(text, "utf-8", "backslashreplace")  # a path need not be UTF-8
+    """Write a rendered page to a file atomically. Only the owner can read a `private` file."""
+    with replacing(path, private) as temporary_path:
+        # The text can hold a file's name, which need not be valid UTF-8.
+        temporary_path.write_text(text, "utf-8", "backslashreplace")
 
 
 def html(title: str, page: Page) -> str:
-    """One file, with its pictures inside. The template has a macro for each kind of block."""
+    """Return the page as one self-contained HTML document, with its pictures embedded."""
     environment = Environment(autoescape=True, trim_blocks=True)
     environment.filters["data_url"] = lambda png: f"data:image/png;base64,{base64.b64encode(png).decode()}"
     template = environment.from_string((Path(__file__).parent / "page.html").read_text("utf-8"))
-    return template.render(title=title, page=[(type(block).__name__, block) for block in page])
+    # The template has one macro for each class of element, and finds it by the class's name.
+    return template.render(title=title, page=[(type(element).__name__, element) for element in page])
 
 
 def markdown(page: Page) -> str:
-    """A picture appears only if it has a file."""
-    return "\n\n".join(filter(None, _markdown_paragraphs(page))) + "\n"
+    """Return the page as Markdown. A picture appears only if it was also saved as a file."""
+    paragraphs = [paragraph for element in page for paragraph in _markdown_paragraphs(element) if paragraph]
+    return "\n\n".join(paragraphs) + "\n"
 
 
-def _markdown_paragraphs(page: Page) -> Iterator[str]:
-    def escape(text: str) -> str:
-        return re.sub(r"([\\`*<>|&$~]|\](?=\()|(?<![^\W_])_|_(?![^\W_]))", r"\\\1", _one_line(text))
+def _markdown_paragraphs(element: PageElement) -> list[str]:
+    """Return the Markdown paragraphs of one element. Some of them may be empty."""
+    match element:
+        case Title():
+            return [f"# {_escape_markdown(element.text)}", _escape_markdown(element.remark)]
+        case Heading():
+            return [_markdown_heading(element.text)]
+        case Paragraph():
+            return [_escape_markdown(element.text)]
+        case Bullets():
+            return [_markdown_heading(element.title), _markdown_bullets(element.lines)]
+        case Table():
+            return [_markdown_heading(element.title), _markdown_grid(element), _escape_markdown(_footnote(element))]
+        case Picture() if element.stem:
+            return [f"![{Path(element.stem).name}]({element.stem}.png)", _escape_markdown(element.caption)]
+        case Gallery():
+            captions = _markdown_bullets(_card_captions(element))
+            return [_markdown_heading(element.title), _escape_markdown(element.note), captions]
+        case Verdict():
+            paragraphs = [
+                _markdown_heading(element.title),
+                f"**{_escape_markdown(element.answer)}**",
+                _markdown_bullets([*element.points, *element.cautions]),
+                _escape_markdown(in_words(element.terms)),
+            ]
+            if element.picture:
+                paragraphs += _markdown_paragraphs(element.picture)
+            return paragraphs
+    return []
 
-    def heading(text: str) -> str:
-        return text and f"## {escape(text)}"
 
-    def bullets(lines: Iterable[str]) -> str:
-        return "\n".join(f"- {escape(line)}" for line in lines)
+def _escape_markdown(text: str) -> str:
+    """Return the text on one line, with a backslash before each character that Markdown would interpret."""
+    return _MARKDOWN_SPECIAL.sub(r"\\\g<0>", _on_one_line(text))
 
-    for block in page:
-        match block:
-            case Title():
-                yield from (f"# {escape(block.text)}", escape(block.remark))
-            case Heading():
-                yield heading(block.text)
-            case Paragraph():
-                yield escape(block.text)
-            case Bullets():
-                yield from (heading(block.title), bullets(block.lines))
-            case Table():
-                rows = block.header, ["---"] * len(block.header), *block.body
-                grid = "\n".join(f"| {' | '.join(map(escape, row))} |" for row in rows)
-                yield from (heading(block.title), grid, escape(_footnote(block)))
-            case Picture() if block.stem:
-                yield from (f"![{Path(block.stem).name}]({block.stem}.png)", escape(block.caption))
-            case Gallery():
-                yield from (heading(block.title), escape(block.note), bullets(_captions(block)))
-            case Verdict():
-                yield from (heading(block.title), f"**{escape(block.answer)}**")
-                yield from (bullets([*block.points, *block.cautions]), escape(in_words(block.terms)))
-                yield from _markdown_paragraphs([block.picture] if block.picture else [])
+
+def _markdown_heading(text: str) -> str:
+    """Return a second-level heading, or an empty string if there is no text."""
+    return f"## {_escape_markdown(text)}" if text else ""
+
+
+def _markdown_bullets(lines: Iterable[str]) -> str:
+    """Return a Markdown list with one bullet for each line."""
+    return "\n".join(f"- {_escape_markdown(line)}" for line in lines)
+
+
+def _markdown_grid(table: Table) -> str:
+    """Return a table's header and cells as a Markdown table."""
+    separator = ["---" for _ in table.header]
+    rows = [table.header, separator, *table.body]
+    return "\n".join(f"| {' | '.join(map(_escape_markdown, row))} |" for row in rows)
 
 
 def latex(tables: Mapping[str, Table]) -> str:
-    """By the names in their labels. A table that is too wide is scaled down, and one that is too long is continued."""
+    """Return a LaTeX float for each table. The table named "per_task" gets the label `tab:per-task`.
+
+    A table that is too wide is scaled down, and one that is too long continues in further floats.
+    """
     floats = [r"% Needs \usepackage{booktabs,graphicx}."]
     for name, table in tables.items():
-        pages = math.ceil(len(body := table.body) / LATEX_ROWS)
-        for page in range(pages):
-            rows = body[page * len(body) // pages : (page + 1) * len(body) // pages]
-            caption = f"{table.title}, continued." if page else f"{table.title}. {_footnote(table)}"
-            floats.append(_latex_float(table, rows, caption, name.replace("_", "-") + f"-{page + 1}" * (page > 0)))
+        label = name.replace("_", "-")
+        for page_number, rows in enumerate(split_evenly(table.body, _MAX_LATEX_ROWS), start=1):
+            if page_number == 1:
+                floats.append(_latex_float(table, rows, f"{table.title}. {_footnote(table)}", label))
+            else:
+                floats.append(_latex_float(table, rows, f"{table.title}, continued.", f"{label}-{page_number}"))
     return "\n".join(floats)
 
 
-def _latex_float(table: Table, rows: list[list[str]], caption: str, label: str) -> str:
-    def escape(text: str) -> str:
-        return "".join(_LATEX.get(char, char) for char in _one_line(text))
+def _latex_float(table: Table, rows: Sequence[list[str]], caption: str, label: str) -> str:
+    """Return one LaTeX float that holds the table's header and these rows of it."""
+    environment = "table*" if len(table.header) > _MAX_NARROW_LATEX_COLUMNS else "table"
+    alignments = "".join("l" if is_left else "r" for is_left in table.left_aligned)
+    lines = [
+        rf"\begin{{{environment}}}[tp]",
+        r"\centering\small",
+        rf"\caption{{{_escape_latex(caption)}}}",
+        rf"\label{{tab:{label}}}\smallskip",
+        r"\resizebox{\ifdim\width>\linewidth\linewidth\else\width\fi}{!}{%",
+        rf"\begin{{tabular}}{{{alignments}}}",
+        r"\toprule",
+        _latex_row(table.header),
+        r"\midrule",
+        *map(_latex_row, rows),
+        r"\bottomrule",
+        r"\end{tabular}}",
+        rf"\end{{{environment}}}",
+    ]
+    return "\n".join(lines) + "\n"
 
-    header, *body = (" & ".join(map(escape, row)) + r" \\" for row in (table.header, *rows))
-    environment = "table*" if len(table.header) > 3 else "table"  # across both columns
-    alignments = "".join("l" if words else "r" for words in table.holds_words)
-    lines = [rf"\begin{{{environment}}}[tp]", r"\centering\small", rf"\caption{{{escape(caption)}}}"]
-    lines += [rf"\label{{tab:{label}}}\smallskip", r"\resizebox{\ifdim\width>\linewidth\linewidth\else\width\fi}{!}{%"]
-    lines += [rf"\begin{{tabular}}{{{alignments}}}", r"\toprule", header, r"\midrule", *body, r"\bottomrule"]
-    return "\n".join([*lines, r"\end{tabular}}", rf"\end{{{environment}}}", ""])
+
+def _latex_row(cells: list[str]) -> str:
+    """Return the cells as one row of a LaTeX table."""
+    return " & ".join(map(_escape_latex, cells)) + r" \\"
+
+
+def _escape_latex(text: str) -> str:
+    """Return the text on one line, with special characters and symbols replaced by LaTeX commands."""
+    return "".join(_LATEX_REPLACEMENTS.get(character, character) for character in _on_one_line(text))
 
 
 def show(page: Page) -> None:
-    """Print all but the pictures."""
-
-    def lines(texts: Iterable[str], mark: str = "") -> None:
-        for text in filter(None, texts):
-            say(mark + " ".join(text.splitlines()))
-
-    for block in page:
-        match block:
+    """Print the page to the terminal, without its pictures."""
+    for element in page:
+        match element:
             case Title():
-                lines([block.text, block.remark])
+                _print_lines([element.text, element.remark])
             case Heading():
-                lines([block.text], "\n")
+                _print_lines([element.text], prefix="\n")
             case Paragraph():
-                lines([block.text])
+                _print_lines([element.text])
             case Bullets():
-                lines([block.title], "\n")
-                lines(block.lines, "  ")
+                _print_lines([element.title], prefix="\n")
+                _print_lines(element.lines, prefix="  ")
             case Table():
-                lines([block.title], "\n")
-                _show_grid(block)
-                lines([_footnote(block)])
+                _print_lines([element.title], prefix="\n")
+                _print_grid(element)
+                _print_lines([_footnote(element)])
             case Gallery():
-                show([Bullets(_captions(block), block.title), Paragraph(block.note)])
+                show([Bullets(_card_captions(element), element.title), Paragraph(element.note)])
             case Verdict():
-                show([Heading(f"{block.title}: {block.answer}") if block.title else Paragraph(block.answer)])
-                lines([*block.points, *block.cautions], "- ")
+                if element.title:
+                    _print_lines([f"{element.title}: {element.answer}"], prefix="\n")
+                else:
+                    _print_lines([element.answer])
+                _print_lines([*element.points, *element.cautions], prefix="- ")
 
 
-def _show_grid(table: Table) -> None:
+def _print_lines(texts: Iterable[str], prefix: str = "") -> None:
+    """Print each text that is not empty on a line of its own, after `prefix`."""
+    for text in texts:
+        if text:
+            say(prefix + " ".join(text.splitlines()))
+
+
+def _print_grid(table: Table) -> None:
+    """Print a table's header and cells, fitted to the terminal's width if the output is a terminal."""
     if out.is_terminal:
         grid = rich.table.Table(box=rich.box.SIMPLE_HEAD, pad_edge=False, collapse_padding=True)
-        for heading, words in zip(table.header, table.holds_words, strict=True):
-            grid.add_column(heading, justify="left" if words else "right", overflow="fold")
+        for heading, is_left in zip(table.header, table.left_aligned, strict=True):
+            grid.add_column(heading, justify="left" if is_left else "right", overflow="fold")
         for row in table.body:
             grid.add_row(*row)
         out.print(grid)
-    else:  # a log has no width to fit, and a name should not be cut in two
-        rows = [list(map(_one_line, row)) for row in (table.header, *table.body)]
+    else:
+        # A log file has no width to fit, and wrapping would cut names in two.
+        rows = [list(map(_on_one_line, row)) for row in (table.header, *table.body)]
         widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
         say("\n".join(" ".join(map(str.rjust, row, widths)) for row in rows))
 
 
-def _one_line(text: str) -> str:
+def split_evenly(items: Sequence[_Item], max_size: int) -> list[Sequence[_Item]]:
+    """Split `items` into as few consecutive chunks of at most `max_size` as possible, all of nearly equal size."""
+    count = math.ceil(len(items) / max_size)
+    return [items[index * len(items) // count : (index + 1) * len(items) // count] for index in range(count)]
+
+
+def _on_one_line(text: str) -> str:
+    """Replace each stretch of white space, including line breaks, with one space."""
     return " ".join(text.split())
 
 
 def _footnote(table: Table) -> str:
+    """Return the text under a table: its note, then the definitions of its metrics."""
     return f"{table.note} {in_words(table.terms)}".strip()
 
 
-def _captions(gallery: Gallery) -> list[str]:
+def _card_captions(gallery: Gallery) -> list[str]:
+    """Return one line of text for each card, for the formats that show no thumbnails."""
     return [f"{card.lead} {card.text} ({card.detail})" for card in gallery.cards]

@@ -1,4 +1,4 @@
-"""Tests of each setting against the baseline."""
+"""Statistical tests of each run group against its baseline."""
 
 import math
 from collections import defaultdict
@@ -8,137 +8,202 @@ import pandas as pd
 
 from mindgap.metrics.glossary import TERMS, terms
 from mindgap.metrics.statistics import Paired, holm, paired, welch
-from mindgap.report.grouping import ComparisonGroup, RunGroup
-from mindgap.report.overview import identity
-from mindgap.report.page import Table
-from mindgap.report.table import ReportTable, number, p_value
+from mindgap.report.groups import ComparisonGroup, RunGroup
+from mindgap.report.overview import GROUP_HEADING, SEEDS_HEADING, identifying_columns
+from mindgap.report.page import EMPTY_CELL, Table
+from mindgap.report.table import ReportTable, format_number, format_p_value
 
-HIGHER_IS_BETTER = {"stability_gap": False, "worst_drop": False, "wc_acc": True, "final_acc": True}
-USUAL_BASELINES = ("joint", "ncm", "er", "finetune")
-SIGNIFICANT = 0.05
+# The metrics that are tested, in the order of `tests.csv`, and the direction in which each one improves.
+_HIGHER_IS_BETTER = {"stability_gap": False, "worst_drop": False, "wc_acc": True, "final_acc": True}
+_METRIC_ORDER_ON_PAGE = ("worst_drop", "final_acc", "stability_gap", "wc_acc")
+_DEFAULT_BASELINES = ("joint", "ncm", "er", "finetune")
+SIGNIFICANCE_LEVEL = 0.05
 
 
-def baselines(block: ComparisonGroup, name: str | None) -> list[RunGroup]:
-    """The settings of the strategy `name`, or the one with that label."""
-    for wanted in [name] if name else USUAL_BASELINES:
-        if found := [setting for setting in block.main if wanted in (setting.strategy, setting.label)]:
-            return found
+def find_baselines(comparison: ComparisonGroup, name: str | None) -> list[RunGroup]:
+    """Return the run groups whose strategy or label is `name`.
+
+    Without a name, they are those of the first strategy present among `joint`, `ncm`, `er` and `finetune`.
+    """
+    candidate_names = (name,) if name else _DEFAULT_BASELINES
+    for candidate in candidate_names:
+        matches = [group for group in comparison.main_groups if candidate in (group.strategy, group.label)]
+        if matches:
+            return matches
     return []
 
 
-def counterpart(setting: RunGroup, candidates: list[RunGroup]) -> RunGroup:
-    """The baseline with the same learning rate, and otherwise with the fewest differences."""
+def closest_baseline(group: RunGroup, baselines: list[RunGroup]) -> RunGroup:
+    """Return the baseline most like `group`: one with the same learning rate if possible, then fewest differences."""
 
-    def distance(other: RunGroup) -> tuple[bool, int]:
-        differing = [key for key, value in other.values.items() if setting.values.get(key, value) != value]
-        return "lr" in differing, len(differing)
+    def distance(baseline: RunGroup) -> tuple[bool, int]:
+        shared_keys = baseline.settings.keys() & group.settings.keys()
+        differing_keys = [key for key in shared_keys if group.settings[key] != baseline.settings[key]]
+        return "lr" in differing_keys, len(differing_keys)
 
-    return min(candidates, key=distance)
+    return min(baselines, key=distance)
 
 
-def welch_p(setting: RunGroup, baseline: RunGroup, metric: str) -> float:
-    ours, theirs = (
-        side.pooled_gaps() if metric == "stability_gap" else list(side.by_seed(metric).values())
-        for side in (setting, baseline)
-    )
-    return welch(ours, theirs, HIGHER_IS_BETTER[metric])
+def welch_p_value(group: RunGroup, baseline: RunGroup, metric: str) -> float:
+    """Return the one-tailed p-value of Welch's test that `group` is better than `baseline`.
+
+    The stability gap has a sample for every switch of every seed, as in the LPR thesis. Other metrics have one a seed.
+    """
+
+    def samples(run_group: RunGroup) -> list[float]:
+        if metric == "stability_gap":
+            return run_group.pooled_gaps()
+        return list(run_group.values_by_seed(metric).values())
+
+    return welch(samples(group), samples(baseline), _HIGHER_IS_BETTER[metric])
 
 
 @dataclass(frozen=True)
-class Comparison:
-    setting: RunGroup
+class BaselineTest:
+    """A paired t-test of one run group against its baseline, on one metric.
+
+    Attributes:
+        group: The run group that is tested.
+        baseline: The run group that it is compared with.
+        metric: The metric's key, such as "worst_drop".
+        shared_seeds: The number of seeds that both groups have. Each gives one difference.
+        paired: The mean of group minus baseline, its 95% interval, and the uncorrected one-tailed p-value.
+        p_one_tailed: The p-value that the group is better, with Holm's correction. NaN if it is undefined.
+        p_two_sided: The p-value that the groups differ, with Holm's correction. NaN if it is undefined.
+    """
+
+    group: RunGroup
     baseline: RunGroup
     metric: str
-    seeds: int  # that both have
+    shared_seeds: int
     paired: Paired
-    p_holm: float  # one-tailed, that the setting is better
-    p_differs: float  # two-sided, with Holm's correction
+    p_one_tailed: float
+    p_two_sided: float
 
     @property
     def difference(self) -> float:
-        """Over the shared seeds; without any, between the means."""
-        return (
-            self.paired.difference if self.seeds else self.setting.mean(self.metric) - self.baseline.mean(self.metric)
-        )
+        """The group minus the baseline: over their shared seeds, or between their means if they share none."""
+        if self.shared_seeds:
+            return self.paired.difference
+        return self.group.mean(self.metric) - self.baseline.mean(self.metric)
 
     @property
-    def doubt(self) -> str:
-        """Why the difference may be chance. Empty if the test says that it is not."""
-        if self.seeds < 2:
-            return "one seed" if self.seeds else "no shared seed"
-        if math.isnan(self.p_differs):
-            return "alike in all seeds"
-        return "" if self.p_differs < SIGNIFICANT else "not significant"
+    def caveat(self) -> str:
+        """Why the test does not show that the difference is real. Empty if the difference is significant."""
+        if self.shared_seeds == 0:
+            return "no seed in common"
+        if self.shared_seeds == 1:
+            return "only one seed"
+        if math.isnan(self.p_two_sided):  # differences without any spread cannot be tested
+            return "equally in every seed"
+        return "" if self.p_two_sided < SIGNIFICANCE_LEVEL else "not significant"
 
-    @property
-    def reading(self) -> str:
+    def describe(self) -> str:
+        """Return the result in a few words, such as "better by 1.20 (not significant)"."""
         if math.isnan(self.difference):
-            return "–"
-        if not round(self.difference, 2):
+            return EMPTY_CELL
+        if round(self.difference, 2) == 0:
             return "the same"
-        better = (self.difference > 0) == HIGHER_IS_BETTER[self.metric]
-        words = f"{'better' if better else 'worse'} by {number(abs(self.difference))}"
-        if self.seeds and any(len(side.by_seed(self.metric)) > self.seeds for side in (self.setting, self.baseline)):
-            words += f" on the shared seed{'s' * (self.seeds > 1)}"  # so it is not the difference of the means
-        return f"{words} ({self.doubt})" if self.doubt else words
+        is_better = (self.difference > 0) == _HIGHER_IS_BETTER[self.metric]
+        text = f"{'better' if is_better else 'worse'} by {format_number(abs(self.difference))}"
+
+        # If a group has further seeds, the difference is not that of the means which the reader sees.
+        most_seeds = max(len(group.values_by_seed(self.metric)) for group in (self.group, self.baseline))
+        if 0 < self.shared_seeds < most_seeds:
+            text += " on the shared seed" if self.shared_seeds == 1 else " on the shared seeds"
+        return f"{text} ({self.caveat})" if self.caveat else text
 
 
-def compare(settings: list[RunGroup], candidates: list[RunGroup], metric: str) -> list[Comparison]:
-    """Each setting against its counterpart among the `candidates`. Holm's correction is over those that share one."""
-    families = defaultdict(list)
-    for setting in (setting for setting in settings if candidates and setting not in candidates):
-        families[counterpart(setting, candidates)].append(setting)
-    found: list[Comparison] = []
-    for baseline, family in families.items():
-        theirs = baseline.by_seed(metric)
-        differences = [[v - theirs[seed] for seed, v in s.by_seed(metric).items() if seed in theirs] for s in family]
-        results = [paired(values, HIGHER_IS_BETTER[metric]) for values in differences]
-        one_tailed, two_sided = holm([r.p for r in results]), holm([r.p_two_sided for r in results])
-        for setting, values, *outcome in zip(family, differences, results, one_tailed, two_sided, strict=True):
-            found.append(Comparison(setting, baseline, metric, len(values), *outcome))  # type: ignore[arg-type]
-    return found
+def compare_with_baselines(groups: list[RunGroup], baselines: list[RunGroup], metric: str) -> list[BaselineTest]:
+    """Test each run group that is not itself a baseline against the baseline most like it."""
+    if not baselines:
+        return []
+    groups_by_baseline = defaultdict(list)
+    for group in groups:
+        if group not in baselines:
+            groups_by_baseline[closest_baseline(group, baselines)].append(group)
+    tests = []
+    for baseline, its_groups in groups_by_baseline.items():
+        tests += _compare_with_one_baseline(its_groups, baseline, metric)
+    return tests
 
 
-def tests_table(block: ComparisonGroup, baseline_name: str | None) -> ReportTable:
-    candidates = baselines(block, baseline_name)
-    by_metric = {metric: compare(block.main, candidates, metric) for metric in HIGHER_IS_BETTER}
-    tests = [test for own in by_metric.values() for test in own]
-    rows = [identity(block, test.setting) | _numbers(test) for test in tests]
-    order = ("worst_drop", "final_acc", "stability_gap", "wc_acc")
-    text = [_words(test) for metric in order for test in by_metric[metric] if not math.isnan(test.difference)]
+def _compare_with_one_baseline(groups: list[RunGroup], baseline: RunGroup, metric: str) -> list[BaselineTest]:
+    """Test each run group against `baseline`, with Holm's correction for the number of groups."""
+    baseline_values = baseline.values_by_seed(metric)
+    seed_counts = []
+    results = []
+    for group in groups:
+        values = group.values_by_seed(metric)
+        differences = [values[seed] - baseline_values[seed] for seed in values if seed in baseline_values]
+        seed_counts.append(len(differences))
+        results.append(paired(differences, _HIGHER_IS_BETTER[metric]))
+    one_tailed = holm([result.p for result in results])
+    two_sided = holm([result.p_two_sided for result in results])
+    return [
+        BaselineTest(group, baseline, metric, seed_counts[index], results[index], one_tailed[index], two_sided[index])
+        for index, group in enumerate(groups)
+    ]
+
+
+def tests_table(comparison: ComparisonGroup, baseline_name: str | None) -> ReportTable:
+    """Return the table of statistical tests, with a row for each tested metric and run group."""
+    baselines = find_baselines(comparison, baseline_name)
+    tests_by_metric = {
+        metric: compare_with_baselines(comparison.main_groups, baselines, metric) for metric in _HIGHER_IS_BETTER
+    }
+    csv_rows = []
+    for tests in tests_by_metric.values():
+        csv_rows += [identifying_columns(comparison, test.group) | _csv_columns(test) for test in tests]
+    text_rows = []
+    for metric in _METRIC_ORDER_ON_PAGE:
+        text_rows += [_text_row(test) for test in tests_by_metric[metric] if not math.isnan(test.difference)]
+
     note = (
-        "Each result is in points, from one difference for each seed. The interval is of the setting minus the "
-        "baseline. p is that of a two-sided paired t-test, with Holm's correction over the settings that share a "
-        f"baseline; under {SIGNIFICANT} counts as significant. tests.csv also has the one-tailed tests."
+        "Each run group is compared with its baseline seed by seed. Differences are in percentage points, and the "
+        "confidence interval is for the run group minus the baseline. The p-value is from a two-sided paired t-test, "
+        f"with Holm's correction over the run groups that share a baseline. A p-value under {SIGNIFICANCE_LEVEL} "
+        "counts as significant. tests.csv also has one-tailed tests."
     )
-    table = Table(f"Tests on {block.title}", text, note, terms(*order), words=["metric", "result", "baseline"])
-    return ReportTable("tests", pd.DataFrame(rows), table, shown=bool(text))
+    text = Table(
+        f"Comparison with the baseline on {comparison.title}",
+        text_rows,
+        note,
+        terms(*_METRIC_ORDER_ON_PAGE),
+        words=["metric", "result", "baseline"],
+    )
+    return ReportTable("tests", pd.DataFrame(csv_rows), text, shown=bool(text_rows))
 
 
-def _numbers(test: Comparison) -> dict[str, object]:
+def _csv_columns(test: BaselineTest) -> dict[str, object]:
+    """Return a test's columns in `tests.csv`."""
     return {
         "baseline": test.baseline.label,
         "metric": test.metric,
-        "result": test.reading,
-        "seeds": test.seeds,
+        "result": test.describe(),
+        "seeds": test.shared_seeds,
         "difference": test.paired.difference,
         "ci_low": test.paired.low,
         "ci_high": test.paired.high,
         "p_paired": test.paired.p,
-        "p_holm": test.p_holm,
-        "p_two_sided_holm": test.p_differs,
-        "p_welch": welch_p(test.setting, test.baseline, test.metric),
+        "p_holm": test.p_one_tailed,
+        "p_two_sided_holm": test.p_two_sided,
+        "p_welch": welch_p_value(test.group, test.baseline, test.metric),
     }
 
 
-def _words(test: Comparison) -> dict[str, str]:
-    _, low, high, _ = test.paired
+def _text_row(test: BaselineTest) -> dict[str, str]:
+    """Return a test's formatted cells on the page, by column heading."""
+    if math.isnan(test.paired.low):
+        interval = EMPTY_CELL
+    else:
+        interval = f"{format_number(test.paired.low)} to {format_number(test.paired.high)}"
     return {
-        "setting": test.setting.label,
+        GROUP_HEADING: test.group.label,
         "metric": TERMS[test.metric].name,
-        "result": test.reading,
+        "result": test.describe(),
         "baseline": test.baseline.label,
-        "seeds": str(test.seeds),
-        "95% interval": "–" if math.isnan(low) else f"{number(low)} to {number(high)}",
-        "p": p_value(test.p_differs),
+        SEEDS_HEADING: str(test.shared_seeds),
+        "95% confidence interval": interval,
+        "p-value": format_p_value(test.p_two_sided),
     }

@@ -1,125 +1,255 @@
-"""The answer in words. It claims no more than the seeds show."""
+"""The verdict on a comparison group: which run group did best, in sentences that claim no more than the seeds show."""
 
 from collections.abc import Iterator
 
-from mindgap.metrics.drops import recoveries
-from mindgap.metrics.glossary import terms
+from mindgap.metrics.glossary import Term, terms
 from mindgap.metrics.history import LIVE
 from mindgap.metrics.statistics import estimate
-from mindgap.report.grouping import ComparisonGroup, RunGroup
-from mindgap.report.measures import in_sentences
+from mindgap.report.groups import ComparisonGroup, RunGroup
+from mindgap.report.measures import describe_first_measures
 from mindgap.report.page import Verdict
-from mindgap.report.ranking import CLOSE, FEATURED, contenders, featured, idleness, measured, references
-from mindgap.report.significance import compare
-from mindgap.report.table import counted, number
+from mindgap.report.ranking import (
+    MAX_FEATURED,
+    evidence_of_no_learning,
+    featured,
+    find_contenders,
+    near_best_accuracy,
+    reference_groups,
+    sort_by_worst_drop,
+)
+from mindgap.report.significance import SIGNIFICANCE_LEVEL, compare_with_baselines
+from mindgap.report.table import format_count, format_number
 from mindgap.support.console import listed
 
-FEW_SEEDS = 3
+_MIN_SEEDS = 3  # with fewer, the verdict asks for more
+_ROUNDS_TO_ZERO = 0.005  # a smaller difference does not show in two decimals
+_BASIC_TERMS = (
+    Term("run group", "a set of runs that differ only in their seed. Its results are means over those seeds"),
+    Term("switch", "the moment when training moves on to a new task"),
+    Term("points", "percentage points of accuracy"),
+)
+_READOUT_DESCRIPTIONS = {
+    "ema": "a moving average of its weights",
+    "ncm": "the nearest class mean",
+    "ema_ncm": "the nearest class mean under a moving average of its weights",
+}
 
 
-def verdict(block: ComparisonGroup, baseline: str | None) -> Verdict:
-    shown, cautions = featured(block, baseline), list(_cautions(block))
-    measured_by = in_sentences(block.main[:FEATURED])
-    if measured_by and (not block.has_accuracy or block.main[0].runs[0].summary.get("language")):
-        few = ["Run 3 seeds or more before relying on this."] * any(len(s.complete) < FEW_SEEDS for s in block.main)
-        return Verdict(block.title, measured_by[0], measured_by[1:], cautions or few)
-    if not shown:
-        finals = [f"{s.label}: final accuracy {_final(s)}." for s in block.main if s.by_seed("final_acc")]
-        if not finals:
-            return Verdict(block.title, "No run completed, so there is no result.", cautions=cautions)
-        answer = "No task was trained after another, so there is no drop to measure."
-        return Verdict(block.title, answer, finals[:FEATURED], cautions, terms("final_acc"))
-    first, used = shown[0], terms("worst_drop", "final_acc")
-    points = [*_against_references(block, shown, references(block, baseline)), *_recovery(first)]
-    if first.readout != LIVE:
-        live = estimate([run.summary["by_readout"][LIVE]["worst_drop"] or 0 for run in first.complete]).mean
-        points.append(
-            f"{first.label} serves its {first.readout} read-out. Its live network drops {number(live)} points."
-        )
-        used += terms("live")
-    return Verdict(block.title, _answer(first, measured(block.main)), points, cautions, used)
+def judge_comparison(comparison: ComparisonGroup, baseline: str | None) -> Verdict:
+    """Return the verdict that opens a comparison group's report. `baseline` is the user's choice, if they made one."""
+    measure_sentences = describe_first_measures(comparison.main_groups[:MAX_FEATURED])
+    if measure_sentences and _is_judged_by_measures(comparison):
+        return _verdict_on_measures(comparison, measure_sentences)
+
+    featured_groups = featured(comparison, baseline)
+    if not featured_groups:
+        return _verdict_without_drops(comparison)
+
+    winner = featured_groups[0]
+    points = list(_describe_against_references(comparison, featured_groups, baseline))
+    definitions = [*_BASIC_TERMS, *terms("worst_drop", "final_acc")]
+    if None in winner.recovery_times():
+        points.append(_describe_missing_recovery(winner))
+    if winner.readout != LIVE:
+        points.append(_describe_live_network(winner))
+    conclusion = _state_conclusion(winner, sort_by_worst_drop(comparison.main_groups))
+    return Verdict(comparison.title, conclusion, points, _list_cautions(comparison), definitions)
 
 
-def _drop(setting: RunGroup) -> str:
-    return f"{number(setting.mean('worst_drop'))} points"
+def _is_judged_by_measures(comparison: ComparisonGroup) -> bool:
+    """Return whether a measure such as the loss matters more than accuracy, as in regression or a language model."""
+    if not comparison.has_accuracy:
+        return True
+    return bool(comparison.main_groups[0].runs[0].summary.get("language"))
 
 
-def _final(setting: RunGroup) -> str:
-    return f"{number(setting.mean('final_acc'))}%"
+def _verdict_on_measures(comparison: ComparisonGroup, sentences: list[str]) -> Verdict:
+    """Return a verdict that leads with the first of these sentences, and names no winner."""
+    cautions = _list_cautions(comparison)
+    if not cautions and any(len(group.complete_runs) < _MIN_SEEDS for group in comparison.main_groups):
+        cautions = [f"Run {_MIN_SEEDS} or more seeds before relying on this result."]
+    return Verdict(comparison.title, sentences[0], sentences[1:], cautions)
 
 
-def _answer(first: RunGroup, everyone: list[RunGroup]) -> str:
-    figures = f"a worst drop of {_drop(first)} and a final accuracy of {_final(first)}"
-    if idleness(first):
-        who = "No setting learns" if len(everyone) > 1 else f"{first.label} does not learn"
-        return f"{who}, so a small drop means nothing: {first.label} has {figures}."
-    if len(everyone) == 1:
-        return f"{first.label} has {figures}."
-    field = contenders(everyone)
-    steadiest, top = field[0], max(field, key=lambda setting: setting.mean("final_acc"))
-    behind = round(top.mean("final_acc") - first.mean("final_acc"), 2)
-    among = "" if len(field) == len(everyone) else "Apart from those that fail or do not learn, "
-    if steadiest is not first:
-        loss = number(first.mean("final_acc") - steadiest.mean("final_acc"))
-        close = sum(setting.mean("final_acc") >= top.mean("final_acc") - CLOSE for setting in field)
-        rank = f"drops least of the {close} settings within a point of the best final accuracy"
-        return (
-            f"{among}{first.label} {rank if close > 1 else 'ends highest'}, with {figures}. "
-            f"{steadiest.label} drops less, {_drop(steadiest)}, but ends {loss} points lower."
-        )
-    if len(field) == 1:
-        return f"{first.label} has {figures}. Every other setting fails or does not learn."
-    rank = f"drops least, and ends {number(behind)} points below {top.label}" if behind else "does best on both counts"
-    return f"{among}{first.label} {rank}, with {figures}. {_lead(first, field[1], everyone)}"
+def _verdict_without_drops(comparison: ComparisonGroup) -> Verdict:
+    """Return the verdict for runs that have no worst drop, because none completed or none had a switch."""
+    cautions = _list_cautions(comparison)
+    points = [
+        f"{group.label} has a final accuracy of {_format_accuracy(group)}."
+        for group in comparison.main_groups
+        if group.has_metric("final_acc")
+    ]
+    if not points:
+        return Verdict(comparison.title, "No run completed, so there is no result.", cautions=cautions)
+    conclusion = "No task was trained after another, so there is no accuracy drop to measure."
+    return Verdict(comparison.title, conclusion, points[:MAX_FEATURED], cautions, terms("final_acc"))
 
 
-def _lead(first: RunGroup, second: RunGroup, everyone: list[RunGroup]) -> str:
-    (test,) = (test for test in compare(everyone, [first], "worst_drop") if test.setting is second)
-    if first.mean("worst_drop") > second.mean("worst_drop") - 0.005:
-        return f"{second.label} drops just as little."
-    if test.seeds < 2:
-        how = f"with {test.doubt}, the difference may be chance"
-    elif test.difference <= 0 or test.doubt == "not significant":
-        how = f"over {test.seeds} seeds, the difference may be chance"
-    else:
-        how = f"the difference holds over {test.seeds} seeds"
-    return f"Next is {second.label} at {_drop(second)}; {how}."
+def _format_drop(group: RunGroup) -> str:
+    """Return a run group's mean worst drop, such as "2.73 points"."""
+    return f"{format_number(group.mean('worst_drop'))} points"
 
 
-def _against_references(block: ComparisonGroup, shown: list[RunGroup], candidates: list[RunGroup]) -> Iterator[str]:
-    drops, finals = (
-        {test.setting: test for test in compare(block.main, candidates, metric)}
-        for metric in ("worst_drop", "final_acc")
+def _format_accuracy(group: RunGroup) -> str:
+    """Return a run group's mean final accuracy, such as "96.24%"."""
+    return f"{format_number(group.mean('final_acc'))}%"
+
+
+def _state_conclusion(winner: RunGroup, ranked: list[RunGroup]) -> str:
+    """Return the verdict's opening sentences. `ranked` has all run groups, the smallest worst drop first."""
+    winner_results = (
+        f"{winner.label} has a worst drop of {_format_drop(winner)} and a final accuracy of {_format_accuracy(winner)}."
     )
-    for setting in (setting for setting in shown if setting in drops):
-        drop, final = drops[setting], finals[setting]
-        yield (
-            f"{setting.label} against {drop.baseline.label}: worst drop {_drop(setting)}, {drop.reading}; "
-            f"final accuracy {_final(setting)}, {final.reading}."
+    if evidence_of_no_learning(winner):
+        subject = "No run group learns" if len(ranked) > 1 else f"{winner.label} does not learn"
+        return f"{subject}, so a small accuracy drop means nothing. {winner_results}"
+    if len(ranked) == 1:
+        return winner_results
+
+    contenders = find_contenders(ranked)
+    if len(contenders) == 1:
+        return f"{winner_results} Every other run group had a failed run or did not learn."
+    if contenders[0] is winner:
+        conclusion = (
+            f"{_describe_smallest_drop(winner, contenders)} {_describe_runner_up(winner, contenders[1], ranked)}"
         )
+    else:
+        conclusion = _describe_trade_off(winner, contenders)
+    if len(contenders) < len(ranked):
+        return f"Apart from run groups that had a failed run or did not learn, {conclusion}"
+    return conclusion
 
 
-def _recovery(setting: RunGroup) -> Iterator[str]:
-    metrics = [run.summary["by_readout"][setting.readout] for run in setting.complete]
-    cases = [steps for own in metrics for steps in recoveries(own)]
-    if never := cases.count(None):
-        yield (
-            f"With {setting.label}, some loss lasts: in {never} of {counted(len(cases), 'case')}, an earlier task "
-            "does not get back within a point before the new task ends."
+def _describe_smallest_drop(winner: RunGroup, contenders: list[RunGroup]) -> str:
+    """Say that the winner has the smallest worst drop, and how its final accuracy compares with the best one."""
+    most_accurate = max(contenders, key=lambda group: group.mean("final_acc"))
+    points_behind = round(most_accurate.mean("final_acc") - winner.mean("final_acc"), 2)
+    if points_behind == 0:
+        return (
+            f"{winner.label} has both the smallest worst drop ({_format_drop(winner)}) "
+            f"and the highest final accuracy ({_format_accuracy(winner)})."
         )
+    return (
+        f"{winner.label} has the smallest worst drop ({_format_drop(winner)}). Its final accuracy "
+        f"({_format_accuracy(winner)}) is {format_number(points_behind)} points below that of {most_accurate.label}."
+    )
 
 
-def _cautions(block: ComparisonGroup) -> Iterator[str]:
-    everyone = measured(block.main)
-    if block.protocol["benchmark"].endswith("_sample"):
-        yield "These runs use a SAMPLE of 5,000 digits, and are no paper's experiment."
-    if failed := [f"{s.label} ({s.failures} of {len(s.runs)})" for s in block.main if s.failures]:
-        yield f"Runs collapsed or diverged, and these figures leave them out: {listed(failed)}."
-    if idle := [f"{setting.label} ({why})" for setting in everyone if (why := idleness(setting))]:
-        yield f"Little or nothing is learned, so a small drop is no merit: {listed(idle, 2)}."
-    if few := [setting for setting in everyone if len(setting.complete) < FEW_SEEDS]:
-        seeds = " or ".join(str(count) for count in sorted({len(setting.complete) for setting in few}))
-        who = listed([s.label for s in few]) if len(few) < len(everyone) or len(few) == 1 else "each setting"
-        yield f"Only {seeds} seed{'s' * (seeds != '1')} for {who}. Run {FEW_SEEDS} or more before relying on this."
-    if len(everyone) > FEATURED:
-        yield f"The best of {len(everyone)} settings were picked on the rows that score them, which flatters them."
+def _describe_trade_off(winner: RunGroup, contenders: list[RunGroup]) -> str:
+    """Say why the winner wins although the first contender has a smaller worst drop, and what that drop costs."""
+    finalist_count = len(near_best_accuracy(contenders))
+    if finalist_count > 1:
+        reason = (
+            f"{winner.label} has the smallest worst drop ({_format_drop(winner)}) of the {finalist_count} run groups "
+            f"within one point of the best final accuracy. Its final accuracy is {_format_accuracy(winner)}."
+        )
+    else:
+        reason = (
+            f"{winner.label} has the highest final accuracy ({_format_accuracy(winner)}), "
+            f"with a worst drop of {_format_drop(winner)}."
+        )
+    steadiest = contenders[0]
+    accuracy_cost = winner.mean("final_acc") - steadiest.mean("final_acc")
+    return (
+        f"{reason} {steadiest.label} has a smaller worst drop ({_format_drop(steadiest)}), "
+        f"but its final accuracy is {format_number(accuracy_cost)} points lower."
+    )
+
+
+def _describe_runner_up(winner: RunGroup, runner_up: RunGroup, ranked: list[RunGroup]) -> str:
+    """Say which run group has the next smallest worst drop, and whether the seeds show that the difference is real."""
+    if winner.mean("worst_drop") > runner_up.mean("worst_drop") - _ROUNDS_TO_ZERO:
+        return f"{runner_up.label} has an equally small worst drop."
+
+    # All groups are tested, so that Holm's correction counts every comparison with the winner.
+    tests = compare_with_baselines(ranked, [winner], "worst_drop")
+    test = next(test for test in tests if test.group is runner_up)
+    if test.shared_seeds < 2:
+        evidence = f"With {test.caveat}, the difference may be chance."
+    elif test.difference <= 0 or test.p_two_sided >= SIGNIFICANCE_LEVEL:
+        evidence = f"Over {test.shared_seeds} seeds, the difference may be chance."
+    elif test.p_two_sided < SIGNIFICANCE_LEVEL:
+        evidence = f"The difference is statistically significant over {test.shared_seeds} seeds."
+    else:  # the p-value is NaN, because the differences have no spread
+        evidence = f"The difference is the same in all {test.shared_seeds} seeds."
+    return f"The next smallest worst drop is that of {runner_up.label} ({_format_drop(runner_up)}). {evidence}"
+
+
+def _describe_against_references(
+    comparison: ComparisonGroup, groups: list[RunGroup], baseline: str | None
+) -> Iterator[str]:
+    """Yield a sentence for each of `groups` that compares it with its baseline, or with the winner if there is none."""
+    references = reference_groups(comparison, baseline)
+    drop_tests = {test.group: test for test in compare_with_baselines(comparison.main_groups, references, "worst_drop")}
+    accuracy_tests = {
+        test.group: test for test in compare_with_baselines(comparison.main_groups, references, "final_acc")
+    }
+    for group in groups:
+        if group in drop_tests:
+            yield (
+                f"{group.label} compared with {drop_tests[group].baseline.label}: "
+                f"its worst drop of {_format_drop(group)} is {drop_tests[group].describe()}, "
+                f"and its final accuracy of {_format_accuracy(group)} is {accuracy_tests[group].describe()}."
+            )
+
+
+def _describe_missing_recovery(group: RunGroup) -> str:
+    """Say how often an earlier task had not recovered from its drop when the new task ended."""
+    times = group.recovery_times()
+    return (
+        f"With {group.label}, earlier tasks do not always recover. In {times.count(None)} of "
+        f"{format_count(len(times), 'case')} (one for each seed, switch and earlier task), accuracy was still more "
+        "than one point down when training on the new task ended."
+    )
+
+
+def _describe_live_network(group: RunGroup) -> str:
+    """Say what a run group predicts with, and give the worst drop of the live network behind it."""
+    live_drops = [run.summary["by_readout"][LIVE]["worst_drop"] or 0 for run in group.complete_runs]
+    readout = _READOUT_DESCRIPTIONS.get(group.readout, f"its {group.readout} read-out")
+    return (
+        f"{group.label} predicts with {readout}. The live network, which is the one being trained, "
+        f"has a worst drop of {format_number(estimate(live_drops).mean)} points."
+    )
+
+
+def _list_cautions(comparison: ComparisonGroup) -> list[str]:
+    """Return the reasons to doubt the verdict, as sentences."""
+    ranked = sort_by_worst_drop(comparison.main_groups)
+    cautions = []
+    if comparison.is_sample:
+        cautions.append("These runs use a SAMPLE of 5,000 digits, so their results cannot be compared with a paper's.")
+
+    failures = [
+        f"{group.label} ({group.failure_count} of {format_count(len(group.runs), 'run')})"
+        for group in comparison.main_groups
+        if group.failure_count
+    ]
+    if failures:
+        cautions.append(f"Some runs collapsed or diverged, and these results leave them out: {listed(failures)}.")
+
+    evidence_by_group = {group: evidence_of_no_learning(group) for group in ranked}
+    non_learners = [f"{group.label} ({evidence})" for group, evidence in evidence_by_group.items() if evidence]
+    if non_learners:
+        cautions.append(f"A small drop means nothing where little or nothing is learned: {listed(non_learners, 2)}.")
+
+    if any(len(group.complete_runs) < _MIN_SEEDS for group in ranked):
+        cautions.append(_ask_for_more_seeds(ranked))
+    if len(ranked) > MAX_FEATURED:
+        cautions.append(
+            f"The best of {len(ranked)} run groups were picked on the same examples that they are scored on, "
+            "so their results are probably too optimistic."
+        )
+    return cautions
+
+
+def _ask_for_more_seeds(groups: list[RunGroup]) -> str:
+    """Return a caution that names those of the run groups that have too few seeds."""
+    short_of_seeds = [group for group in groups if len(group.complete_runs) < _MIN_SEEDS]
+    seed_counts = sorted({len(group.complete_runs) for group in short_of_seeds})
+    seeds = "1 seed" if seed_counts == [1] else f"{' or '.join(map(str, seed_counts))} seeds"
+    if len(short_of_seeds) == len(groups) and len(groups) > 1:
+        names = "each run group"
+    else:
+        names = listed([group.label for group in short_of_seeds])
+    return f"Only {seeds} completed for {names}. Run {_MIN_SEEDS} or more before relying on this result."

@@ -1,4 +1,4 @@
-"""Curves from CSV files of accuracies that were logged elsewhere."""
+"""Accuracy curves and metrics from CSV files that were logged by other tools."""
 
 import os
 import re
@@ -10,146 +10,150 @@ import numpy as np
 
 from mindgap.metrics.accuracy import Metrics, all_metrics
 from mindgap.metrics.history import LIVE, Curves
-from mindgap.report.logs.columns import Log, open_log, task_in_name
-from mindgap.report.logs.switches import tasks_in_training
+from mindgap.report.logs.columns import open_log, task_number_in_name
+from mindgap.report.logs.scores import read_scores, values_in_percent
+from mindgap.report.logs.switches import find_train_tasks
 from mindgap.support.console import notice
 from mindgap.support.errors import UserError
-from mindgap.support.numbers import MISSING, read_numbers
 from mindgap.support.spreadsheet import slug
 
 if TYPE_CHECKING:
     import pandas as pd
 
-_ROUNDING = 1 + 1e-4  # sums of floats can pass a full score by this factor
-_TASK_PREFIX = r"(?i)^(?:\D*?(?:task|dataloader_idx|experience|exp)|t)[\s_#-]*(?=\d)"
+_NAME_OF_ANOTHER_METRIC = "loss|train_(acc|task)"
 
 
 def metrics_from_csv(path: str | Path | Sequence[str | Path], switches: Sequence[int] | None = None) -> Metrics:
-    """Every metric, by its name in `summary.json`, from accuracies logged elsewhere. See `read_curves` for the file."""
+    """Compute mindgap's metrics from accuracies that your own code or another tool logged.
+
+    These layouts are read:
+
+    | Source | Columns |
+    |---|---|
+    | A row for each step and task | `step, eval_task, accuracy`, with a task written as `1` or `task_1` |
+    | A column for each task | `step, task_1, task_2, ...`, or headings such as `val_acc_task_1` or `1, 2` |
+    | Lightning's `metrics.csv` | `step, val_acc/dataloader_idx_0, ...` |
+    | A chart exported from W&B, for one run | `Step, RUN - acc/task_1, ...` |
+    | Curves exported from TensorBoard | `Wall time, Step, Value`, in one file for each task |
+
+    Tasks count from 0 or 1, and steps keep counting from one task to the next. Test accuracies are preferred to
+    validation accuracies. Training accuracies and losses are ignored. A plain `acc` beside `val_acc` is refused,
+    because it could be either.
+
+    An accuracy is in percent if its cell or heading has a `%`. Other accuracies are fractions if none is above 1. The
+    decimal mark may be a point or a comma, but must be the same in the whole file. Empty cells, `NaN` and `n/a` are
+    missing values.
+
+    Args:
+        path: A CSV file. For one file per task, pass a list of the files or their folder, and name them like
+            `acc_task_1.csv`. A list needs no such names if each file starts at a later step than the one before.
+        switches: The last step of every task except the last one. Every drop is measured from these steps. You can
+            leave them out if there is only one task, or if the log has a `train_task` column. That column may be
+            filled on the rows of the accuracies, on rows of its own, or once as each task begins (from step 0 or 1).
+
+    Returns:
+        A dictionary of the metrics, under the same keys as in a run's `summary.json`, such as `"worst_drop"` and
+        `"final_acc"`. Accuracies are in percent, and drops in percentage points. A metric that the log does not define
+        is None. For example, `"stability_gap"` needs an evaluation at each of the ten steps after a switch.
+
+    Raises:
+        UserError: If a file is missing or cannot be read in exactly one way, or if the switches are unknown or do not
+            fit the log. Where it can, the message suggests the likely switches.
+
+    Example:
+        ```python
+        import mindgap
+
+        with open("log.csv", "w") as log:
+            for line in ["step,task_1,task_2", "100,95,", "101,60,30", "110,85,70", "200,93,91"]:
+                print(line, file=log)
+
+        metrics = mindgap.metrics_from_csv("log.csv", switches=[100])
+        print(metrics["worst_drop"], metrics["final_acc"])  # 35.0 92.0
+        ```
+    """
     if isinstance(path, str | os.PathLike):
         return all_metrics(read_curves(Path(path).expanduser(), switches))
     return all_metrics(read_curves([Path(file).expanduser() for file in path], switches))
 
 
 def read_curves(path: Path | list[Path], switches: Sequence[int] | None = None, readout: str = LIVE) -> Curves:
-    """One row per step and task (`step, eval_task, accuracy`), one per step (`step, task_1, task_2, ...`), or a list or
-    folder of files with one task each.
+    """Read each task's accuracy over the steps, in percent.
 
-    With several tasks, the one in training follows from `switches`, the last step of each task but the last, or is
-    in the column `train_task`."""
+    Args:
+        path: A CSV file with all tasks, or a list or folder of files with one task each.
+        switches: The last step of every task except the last one. Without them, the log needs a `train_task` column.
+        readout: If the file has a `readout` column, as mindgap's `history.csv` does, the one to read.
+    """
     import pandas as pd  # slow to import
 
-    source = path if isinstance(path, Path) else ", ".join(map(str, path))
-    logs, by_order = _logs(path)
-    parts = [_entries(log, readout) for log in logs]
-    if by_order and (np.diff([part.step.min() for part in parts]) <= 0).any():
-        raise UserError(
-            f"{source}: neither names nor first steps show each file's task. Name them like acc_task_1.csv."
-        )
-    entries = pd.concat(parts).sort_values(["step", "task"], kind="stable")
-    if entries.training.nunique() < entries.task.nunique():  # a task that train_task never names may lie in any gap
-        entries["training"] = entries.training.mask(entries.filled)
-    steps, tasks, told = (entries[name].to_numpy(float) for name in ("step", "task", "training"))
-    tasks = tasks + 1 - (first := min(tasks.min(), 1))  # tasks may count from 0
-    training = tasks_in_training(steps, tasks, told, first, switches, source)
-    numbers = (column.astype(np.int64) for column in (steps, training, tasks))
-    return Curves.from_columns(*numbers, _percent(entries, source))  # type: ignore[call-arg]
+    if isinstance(path, list):
+        source = ", ".join(map(str, path))
+        scores_per_file = _read_file_list(path, readout, source)
+    else:
+        source = str(path)
+        scores_per_file = _read_folder(path, readout) if path.is_dir() else [_read_single_file(path, readout)]
+    scores = pd.concat(scores_per_file).sort_values(["step", "eval_task"], kind="stable")
 
+    # If train_task never names some task, that task could lie in any gap, so the inferred values are not safe.
+    if scores["train_task"].nunique() < scores["eval_task"].nunique():
+        scores["train_task"] = scores["train_task"].mask(scores["train_task_inferred"])
 
-def _logs(path: Path | list[Path]) -> tuple[list[Log], bool]:
-    """Also whether only the order of the files tells their tasks."""
-    if isinstance(path, Path) and not path.is_dir():
-        if not path.exists():
-            raise UserError(f"{path} does not exist.")
-        return [open_log(path)], False
-    files = path if isinstance(path, list) else sorted(file for file in path.glob("[!.]*.csv"))
-    if isinstance(path, Path) and (others := [f for f in files if re.search("loss|train_(acc|task)", slug(f.stem))]):
-        notice(f"Skipping {len(others)} files whose names are not those of test accuracies, such as {others[0]}.")
-        files = [file for file in files if file not in others]
-    if missing := [file for file in files if not file.is_file()]:
-        raise UserError(f"{missing[0]} is not a file.")
-    tasks = [task_in_name(file.stem) for file in files]
-    by_order = isinstance(path, list) and None in tasks and all(k in (None, n + 1) for n, k in enumerate(tasks))
-    if by_order:
-        tasks = list(range(1, len(files) + 1))
-    if not files or None in tasks or len(set(tasks)) < len(tasks):
-        raise UserError(f"{path} needs one CSV file for each task, named like acc_task_1.csv.")
-    return [open_log(file, task) for file, task in zip(files, tasks, strict=True)], by_order
-
-
-def _entries(log: Log, readout: str) -> "pd.DataFrame":
-    """A row for each score: its step, task, task in training or NaN, whether that was filled in from other rows, its
-    value, and whether that is marked as percent."""
-    import pandas as pd
-
-    sheet, roles, cells = log.sheet, log.roles, log.sheet.cells
-    if "readout" in roles:
-        cells = cells[cells[roles["readout"]] == readout]
-    counted = not log.tasks and {"correct", "total"} <= set(roles)
-    scores = list(log.tasks.values()) or [roles["correct" if counted else "accuracy"]]
-    counts = ["step", "train_task"] + ([] if log.tasks else ["eval_task"]) + (["correct", "total"] if counted else [])
-    whole = [roles[role] for role in counts if role in roles]
-    telling = cells[scores + [roles[role] for role in ("train_task",) if role in roles]]
-    cells = cells[~telling.map(str.lower).isin(MISSING).all(axis=1)]  # other metrics' rows, and remarks
-    texts = cells[list(dict.fromkeys(whole + scores))].astype(object)
-    marked = {place: texts[place].str.endswith("%") | ("%" in sheet.headings[place]) | counted for place in scores}
-    for place in scores:
-        texts[place] = texts[place].str.replace(r"\s*%$", "", regex=True)
-    for place in (roles[role] for role in ("train_task", "eval_task") if role in roles and role in counts):
-        texts[place] = texts[place].str.replace(_TASK_PREFIX, "", regex=True)
-    numbers = read_numbers(sheet, texts, whole, 100 * _ROUNDING)
-    scored = numbers[scores].notna().any(axis=1)
-    for place in whole:
-        if place != roles.get("train_task") and (empty := scored & numbers[place].isna()).any():
-            raise sheet.error(empty.idxmax(), f"the {sheet.headings[place]} is empty")
-    if counted:
-        if (over := numbers[scores[0]] > numbers[roles["total"]]).any():
-            raise sheet.error(over.idxmax(), "more are correct than the total")
-        numbers[scores[0]] = 100 * numbers[scores[0]] / numbers[roles["total"]].clip(lower=1)
-    steps = numbers[roles["step"]]
-    told = numbers[roles["train_task"]] if "train_task" in roles else steps * np.nan
-    when = {"step": steps, "training": _training(steps, told), "filled": told.isna()}
-    columns = list(log.tasks.items()) or [(numbers[roles["eval_task"]], scores[0])]
-    entries = pd.concat(
-        pd.DataFrame({**when, "task": task, "value": numbers[place], "marked": marked[place]})
-        for task, place in columns
+    steps = scores["step"].to_numpy(float)
+    logged_eval_tasks = scores["eval_task"].to_numpy(float)
+    first_task_number = min(logged_eval_tasks.min(), 1)  # a log may count its tasks from 0
+    eval_tasks = logged_eval_tasks + 1 - first_task_number
+    logged_train_tasks = scores["train_task"].to_numpy(float)
+    train_tasks = find_train_tasks(steps, eval_tasks, logged_train_tasks, first_task_number, switches, source)
+    accuracies = values_in_percent(scores, source)
+    return Curves.from_columns(
+        steps.astype(np.int64), train_tasks.astype(np.int64), eval_tasks.astype(np.int64), accuracies
     )
-    entries = entries.dropna(subset="value").sort_index(kind="stable").drop_duplicates(["step", "task", "value"])
-    if entries.empty:
-        raise UserError(
-            f"{sheet.path} has no accuracies{f' for the read-out {readout}' if 'readout' in roles else ''}."
+
+
+def _read_single_file(path: Path, readout: str) -> "pd.DataFrame":
+    """Return the accuracies in a file that holds all tasks."""
+    if not path.exists():
+        raise UserError(f"{path} does not exist.")
+    return read_scores(open_log(path), readout)
+
+
+def _read_folder(folder: Path, readout: str) -> "list[pd.DataFrame]":
+    """Return the accuracies in each CSV file of a folder, skipping files named after a loss or a training metric."""
+    files = sorted(folder.glob("[!.]*.csv"))
+    skipped_files = [file for file in files if re.search(_NAME_OF_ANOTHER_METRIC, slug(file.stem))]
+    if skipped_files:
+        notice(
+            f"Skipping {len(skipped_files)} files whose names are not those of test accuracies, "
+            f"such as {skipped_files[0]}."
         )
-    if len(again := entries[entries.duplicated(["step", "task"])]):
-        problem = f"task {again.task.iloc[0]:.0f} has a second accuracy at step {again.step.iloc[0]:.0f}"
-        raise sheet.error(again.index[0], f"{problem}. Give each run its own file, and count steps across tasks")
-    return entries
+    files = [file for file in files if file not in skipped_files]
+    tasks = [task_number_in_name(file.stem) for file in files]
+    return _read_task_files(files, tasks, readout, str(folder))
 
 
-def _training(steps: "pd.Series", told: "pd.Series") -> "pd.Series":
-    """Each row's task in training, where that may be logged on other rows. NaN where the log leaves it open."""
-    marks = told.dropna()
-    if marks.is_unique and steps[marks.index].min() <= 1:  # logged as each task begins
-        order = steps.sort_values(kind="stable").index
-        return told[order].ffill().bfill()[told.index]
-    at_step = marks.groupby(steps[marks.index]).first().reindex(np.unique(steps.dropna()))
-    before, after = at_step.ffill().bfill(), at_step.bfill().ffill()
-    known = before.where(before == after)
-    return told.fillna(steps.map(known))
+def _read_file_list(files: list[Path], readout: str, source: str) -> "list[pd.DataFrame]":
+    """Return the accuracies in each file of a list. If some names lack a task's number, the order gives the tasks."""
+    named_tasks = [task_number_in_name(file.stem) for file in files]
+    names_fit_the_order = all(task in (None, position) for position, task in enumerate(named_tasks, start=1))
+    if None not in named_tasks or not names_fit_the_order:
+        return _read_task_files(files, named_tasks, readout, source)
 
-
-def _percent(entries: "pd.DataFrame", source: object) -> np.ndarray:
-    """The values in percent. Those without a % are fractions if none is above 1."""
-    values, marked = entries.value.to_numpy(float), entries.marked.to_numpy(bool)
-    highest = values[~marked].max(initial=0)
-    if 0 < highest <= _ROUNDING and marked.any():
-        raise UserError(f"{source} has accuracies with a % and others, of at most 1, without. Write them all one way.")
-    if _ROUNDING < highest < 1.5 and not marked.any():
-        raise UserError(f"{source}: the highest accuracy, {highest:g}, is no fraction. If it is in percent, add a %.")
-    if highest <= _ROUNDING and not marked.any():
-        values = values * 100
-    elif low := [task for task, top in entries[~marked].groupby("task").value.max().items() if 0 < top <= 1]:
+    scores_per_file = _read_task_files(files, range(1, len(files) + 1), readout, source)
+    first_steps = [scores["step"].min() for scores in scores_per_file]
+    if (np.diff(first_steps) <= 0).any():  # the order is trusted only if each file starts later than the one before
         raise UserError(
-            f"{source}: task {low[0]:.0f} never scores above 1, unlike others. If that is in percent, add a % to its "
-            "heading or cells. If it is a fraction, write all tasks one way."
+            f"{source}: neither the names nor the first steps show each file's task. Name them like acc_task_1.csv."
         )
-    return values.clip(max=100)
+    return scores_per_file
+
+
+def _read_task_files(files: list[Path], tasks: Sequence[int | None], readout: str, source: str) -> "list[pd.DataFrame]":
+    """Return the accuracies in each file, given each file's task. Raise unless every file has a task of its own."""
+    for file in files:
+        if not file.is_file():
+            raise UserError(f"{file} is not a file.")
+    if not files or None in tasks or len(set(tasks)) < len(tasks):
+        raise UserError(f"{source or 'The list of files'}: give one CSV file for each task, named like acc_task_1.csv.")
+    logs = [open_log(file, task) for file, task in zip(files, tasks, strict=True)]
+    return [read_scores(log, readout) for log in logs]

@@ -1,4 +1,4 @@
-"""The style that all figures share, and a run's own figure."""
+"""Matplotlib figures for reports and for single runs. This module exports the shared style and a run's own figures."""
 
 from mindgap.report.plots.accuracy import accuracy_figure
 from mindgap.report.plots.measures import measures_figure

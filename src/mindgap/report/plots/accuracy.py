@@ -1,15 +1,18 @@
-"""Panels of accuracy over steps and of the drop after a switch, and the figure of one run that is made of them."""
+"""Panels of accuracy over steps and of the drop after a switch, and a single run's figure, which is made of both.
+
+Besides its scheduled evaluations, a run may search for the steps at which accuracy is lowest. Those extra evaluations
+were chosen for being low, so they are drawn as separate marks and never pull a line down.
+"""
 
 from collections.abc import Mapping, Sequence
-from textwrap import fill
 from typing import Any
 
 import numpy as np
 from matplotlib.artist import Artist
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
+from matplotlib.gridspec import SubplotSpec
 from matplotlib.lines import Line2D
-from matplotlib.ticker import MaxNLocator
 
 from mindgap.metrics.drops import DropCurve, aligned, dips
 from mindgap.metrics.glossary import role
@@ -17,110 +20,184 @@ from mindgap.metrics.history import Curves
 from mindgap.report.plots.style import (
     COLOURS,
     PAGE,
+    LegendEntry,
     for_print,
     legend_below,
     line_style,
     mark_switches,
     plain,
+    round_number_ticks,
+    set_wrapped_title,
     shortened,
-    task_key,
+    task_legend_or_colour_bar,
     tidy,
     whole_numbers,
 )
 
-SWITCHES_SHOWN = 4
-LIVE_LINE: dict[str, Any] = {"linestyle": (0, (1, 1.2)), "linewidth": 1.1}
+_MAX_SWITCH_PANELS = 4
+_TITLE_CHARACTERS_PER_ROW = 72  # shared among the panels of a row
 
 
 def draw_accuracy(axes: Axes, runs: Sequence[Curves]) -> None:
-    """Accuracy per task. Several runs give their mean, in a band of ±1 SD. The search's lows are dots."""
-    scheduled = [run.without_lows() for run in runs]
-    steps = np.unique(np.concatenate([run.steps for run in scheduled]))
-    stack = np.stack([run.at(steps) for run in scheduled])
-    for task in range(tasks := stack.shape[2]):
-        known = np.isfinite(stack[:, :, task]).all(axis=0)
-        x, values, style = steps[known], stack[:, known, task], line_style(task, tasks)
-        axes.plot(x, mean := values.mean(axis=0), marker="o" if len(x) < 3 else None, markersize=3, **style)
+    """Draw each task's accuracy over the steps, as the mean over `runs` in a band of ±1 standard deviation.
+
+    Lines join the scheduled evaluations. The evaluations that the search for minima added are dots.
+    """
+    scheduled_runs = [run.without_lows() for run in runs]
+    all_steps = np.unique(np.concatenate([run.steps for run in scheduled_runs]))
+    accuracies = np.stack([run.at(all_steps) for run in scheduled_runs])  # (runs, steps, tasks)
+    task_count = accuracies.shape[2]
+    for task_index in range(task_count):
+        known_in_all_runs = np.isfinite(accuracies[:, :, task_index]).all(axis=0)
+        steps = all_steps[known_in_all_runs]
+        values = accuracies[:, known_in_all_runs, task_index]
+        mean = values.mean(axis=0)
+        style = line_style(task_index, task_count)
+        axes.plot(steps, mean, marker=marker_for_short_line(len(steps)), markersize=3, **style)
         for run in runs:
-            is_low = np.isin(run.steps, run.lows)
-            axes.scatter(run.steps[is_low], run.accuracy[is_low, task], s=2, color=style["color"], linewidths=0)
-        if len(runs) > 1 and tasks <= len(COLOURS):
-            band = np.clip(mean + np.outer([-1, 1], values.std(axis=0, ddof=1)), 0, 100)
-            axes.fill_between(x, *band, color=style["color"], alpha=0.18, linewidth=0)
-    mark_switches(axes, runs[0].steps[runs[0].ends[:-1]])
+            from_search = np.isin(run.steps, run.lows)
+            search_accuracies = run.accuracy[from_search, task_index]
+            axes.scatter(run.steps[from_search], search_accuracies, s=2, color=style["color"], linewidths=0)
+        if len(runs) > 1 and task_count <= len(COLOURS):
+            deviation = values.std(axis=0, ddof=1)
+            lower = np.clip(mean - deviation, 0, 100)
+            upper = np.clip(mean + deviation, 0, 100)
+            axes.fill_between(steps, lower, upper, color=style["color"], alpha=0.18, linewidth=0)
+
+    first_run = runs[0]
+    mark_switches(axes, first_run.steps[first_run.ends[:-1]])
     axes.xaxis.set_major_locator(whole_numbers(5))
-    axes.yaxis.set_major_locator(MaxNLocator(5, steps=[1, 2, 5, 10]))
+    axes.yaxis.set_major_locator(round_number_ticks(5))
     axes.ticklabel_format(useOffset=False)
     tidy(axes, xlabel="step", ylabel="accuracy (%)")
 
 
-def draw_dip(axes: Axes, seeds: Sequence[DropCurve], band: bool = False, **style: Any) -> Artist:
-    """The mean over seeds, in a band from the least to the most. A cross is a bottom that the search found."""
-    since, drops = aligned(seeds)
-    if bottoms := [seed.bottom for seed in seeds if seed.bottom]:
-        steps, depths = zip(*bottoms, strict=True)
+def marker_for_short_line(point_count: int) -> str | None:
+    """Return a round marker for a line of one or two points, which would be hard to see without, and else None."""
+    return "o" if point_count < 3 else None
+
+
+def draw_drop(axes: Axes, curves_per_seed: Sequence[DropCurve], band: bool = False, **style: Any) -> Artist:
+    """Draw the accuracy drop after a switch as the mean over seeds, and return the line.
+
+    A cross marks each seed's lowest point, if the search for minima found it between scheduled evaluations.
+
+    Args:
+        axes: The panel to draw in.
+        curves_per_seed: Each seed's drop over the steps since the switch.
+        band: Whether to shade the range from the smallest to the largest drop among the seeds.
+        **style: Keyword arguments for `Axes.plot`. They must include `color`.
+    """
+    steps_since_switch, drops = aligned(curves_per_seed)  # drops has the shape (seeds, steps)
+    lowest_points = [curve.bottom for curve in curves_per_seed if curve.bottom]
+    if lowest_points:
+        steps, depths = zip(*lowest_points, strict=True)
         axes.scatter(steps, depths, s=10, marker="x", color=style["color"], linewidths=0.7, zorder=3)
-    if band and len(seeds) > 1:
-        axes.fill_between(since, drops.min(axis=0), drops.max(axis=0), color=style["color"], alpha=0.15, linewidth=0)
-    return axes.plot(since, drops.mean(axis=0), **style)[0]
+    if band and len(curves_per_seed) > 1:
+        smallest = drops.min(axis=0)
+        largest = drops.max(axis=0)
+        axes.fill_between(steps_since_switch, smallest, largest, color=style["color"], alpha=0.15, linewidth=0)
+    return axes.plot(steps_since_switch, drops.mean(axis=0), **style)[0]
 
 
-def search_key() -> tuple[Artist, str]:
-    """The legend's entry for the crosses."""
-    return Line2D([], [], color="0.2", linestyle="none", marker="x", markersize=3), "bottom found by the search"
+def lowest_point_legend_entry() -> LegendEntry:
+    """Return the legend entry for the crosses that mark the lowest points which the search for minima found."""
+    cross = Line2D([], [], color="0.2", linestyle="none", marker="x", markersize=3)
+    return cross, "lowest point of a run (found by search)"
 
 
 def since_the_switch(axes: Axes) -> None:
-    """Make a drawn panel logarithmic in time, since a dip is over so soon."""
-    last = max(1, axes.dataLim.x1)
-    axes.set_xscale("function", functions=(np.log1p, np.expm1))
-    ticks = [tick for tick in (0, 1, *[3, 30] * int(last < 100), *10 ** np.arange(1, 8)) if tick <= last]
+    """Give a panel that is already drawn a logarithmic axis of steps since the switch, because a drop is brief."""
+    last_step = max(1, axes.dataLim.x1)
+    axes.set_xscale("function", functions=(np.log1p, np.expm1))  # unlike a plain log scale, this can show step 0
+    candidates = [0, 1, *(10**exponent for exponent in range(1, 8))]
+    if last_step < 100:
+        candidates += [3, 30]
+    ticks = sorted(tick for tick in candidates if tick <= last_step)
     axes.set_xticks(ticks, [f"{tick // 1000}k" if tick >= 1000 else str(tick) for tick in ticks])
-    axes.set(xlim=(0, last), xlabel="steps since the switch")
+    axes.set(xlim=(0, last_step), xlabel="steps since the switch")
 
 
-def drop_axes(axes: Axes) -> None:
-    """Scale a panel whose dips are drawn: down for a drop."""
-    least, most = min(0, axes.dataLim.y0), max(1, axes.dataLim.y1)  # one test row should not fill the panel
+def format_drop_panel(axes: Axes) -> None:
+    """Set the scales and labels of a panel whose drops are already drawn, so that a drop points downwards."""
+    smallest_drop = min(0, axes.dataLim.y0)
+    largest_drop = max(1, axes.dataLim.y1)  # at least a point, so that one test example cannot fill the panel
     since_the_switch(axes)
-    axes.yaxis.set_major_locator(MaxNLocator(5, steps=[1, 2, 5, 10]))
+    axes.yaxis.set_major_locator(round_number_ticks(5))
     axes.axhline(0, color="0.4", linewidth=0.6, zorder=1)
-    margin = 0.06 * (most - least)
-    tidy(axes, ylim=(most + margin, least - margin), ylabel="drop (points)")
+    margin = 0.06 * (largest_drop - smallest_drop)
+    tidy(axes, ylim=(largest_drop + margin, smallest_drop - margin), ylabel="accuracy drop\n(points)")
 
 
 @for_print
 def accuracy_figure(by_readout: Mapping[str, Curves], title: str, task_names: Sequence[str] = ()) -> Figure:
-    """One run: accuracy per task by each read-out, the served one first, and the drop at the worst switches."""
-    served = next(iter(by_readout))
-    by_task = {readout: dips(curves) for readout, curves in by_readout.items()}
-    worst = sorted(by_task[served], key=lambda task: -by_task[served][task].depth)[:SWITCHES_SHOWN]
-    figure = Figure(figsize=(PAGE, 4.3 if worst else 2.6), layout="constrained")
-    figure.suptitle(plain("\n".join(fill(line, 95) for line in title.splitlines())))
-    grid = figure.add_gridspec(2, height_ratios=[4, 3]) if worst else figure.add_gridspec(1)
-    overviews = grid[0].subgridspec(1, len(by_readout)).subplots(sharey=True, squeeze=False)[0]
-    for axes, (readout, curves) in zip(overviews, by_readout.items(), strict=True):
-        draw_accuracy(axes, [curves])
-        axes.set(title=role(readout, served) if len(by_readout) > 1 else "", ylabel="")
-    overviews[0].set_ylabel("accuracy (%)")
-    entries = task_key(figure, list(overviews), by_readout[served].accuracy.shape[1], task_names)
-    if worst:
-        panels = grid[1].subgridspec(1, len(worst)).subplots(squeeze=False)[0]
-        for axes, task in zip(panels, sorted(worst), strict=True):
-            lines = {}
-            for index, (readout, own) in enumerate(by_task.items()):
-                style = line_style(index) | {"color": "0.45" if index else "black"}
-                lines[readout] = draw_dip(axes, [own[task]], band=False, **style)
-            drop_axes(axes)
-            letters = 72 // len(worst)
-            name = f"\n{shortened(task_names[task - 1], letters)}" if task <= len(task_names) else ""
-            axes.set(title=plain(f"into task {task}{name}"), ylabel="")
-        some = f"\nat the {len(worst)} worst switches" if len(worst) < len(by_task[served]) else ""
-        panels[0].set_ylabel(f"drop of the hardest-hit\nearlier task (points){some}")
-        if len(lines) > 1:
-            entries += [(line, f"drop, {role(readout, served)}") for readout, line in lines.items()]
-    if any(by_switch[task].bottom for by_switch in by_task.values() for task in worst):
-        entries += [search_key()]
-    if entries:
-        legend_below(figure, entries)
+    """Plot one run: each task's accuracy on top, and the drop after the worst switches below.
+
+    Args:
+        by_readout: The accuracy curves of each read-out. The first is the served one, which makes the predictions.
+        title: The figure's title. It may have several lines.
+        task_names: The tasks' names, if they have any.
+    """
+    served_readout = next(iter(by_readout))
+    # For each read-out, the drop of the hardest-hit earlier task after each switch, by the new task's number.
+    drops_by_readout = {readout: dips(curves) for readout, curves in by_readout.items()}
+    served_drops = drops_by_readout[served_readout]
+    worst_first = sorted(served_drops, key=lambda task: -served_drops[task].depth)
+    shown_tasks = sorted(worst_first[:_MAX_SWITCH_PANELS])
+
+    figure = Figure(figsize=(PAGE, 4.3 if shown_tasks else 2.6), layout="constrained")
+    set_wrapped_title(figure, title)
+    grid = figure.add_gridspec(2, height_ratios=[4, 3]) if shown_tasks else figure.add_gridspec(1)
+    accuracy_panels = _draw_accuracy_row(grid[0], by_readout)
+    task_count = by_readout[served_readout].accuracy.shape[1]
+    legend_entries = task_legend_or_colour_bar(figure, accuracy_panels, task_count, task_names)
+    if shown_tasks:
+        legend_entries += _draw_drop_row(grid[1], drops_by_readout, shown_tasks, task_names)
+    if legend_entries:
+        legend_below(figure, legend_entries)
     return figure
+
+
+def _draw_accuracy_row(area: SubplotSpec, curves_by_readout: Mapping[str, Curves]) -> list[Axes]:
+    """Draw a panel of accuracies for each read-out, the served one first, and return the panels."""
+    served_readout = next(iter(curves_by_readout))
+    panels = list(area.subgridspec(1, len(curves_by_readout)).subplots(sharey=True, squeeze=False)[0])
+    for axes, (readout, curves) in zip(panels, curves_by_readout.items(), strict=True):
+        draw_accuracy(axes, [curves])
+        axes.set(title=role(readout, served_readout) if len(panels) > 1 else "", ylabel="")
+    panels[0].set_ylabel("accuracy (%)")
+    return panels
+
+
+def _draw_drop_row(
+    area: SubplotSpec,
+    drops_by_readout: Mapping[str, Mapping[int, DropCurve]],
+    new_tasks: list[int],
+    task_names: Sequence[str],
+) -> list[LegendEntry]:
+    """Draw a panel for the switch into each of `new_tasks`, with a line for each read-out. Return legend entries."""
+    served_readout = next(iter(drops_by_readout))
+    panels = area.subgridspec(1, len(new_tasks)).subplots(squeeze=False)[0]
+    line_by_readout = {}
+    for axes, task in zip(panels, new_tasks, strict=True):
+        for index, (readout, drops) in enumerate(drops_by_readout.items()):
+            style = line_style(index)
+            style["color"] = "black" if readout == served_readout else "0.45"
+            line_by_readout[readout] = draw_drop(axes, [drops[task]], **style)
+        format_drop_panel(axes)
+        panel_title = f"into task {task}"
+        if task <= len(task_names):
+            panel_title += f"\n{shortened(task_names[task - 1], _TITLE_CHARACTERS_PER_ROW // len(new_tasks))}"
+        axes.set(title=plain(panel_title), ylabel="")
+
+    axis_label = "drop of the hardest-hit\nearlier task (points)"
+    if len(new_tasks) < len(drops_by_readout[served_readout]):
+        axis_label += f"\nat the {len(new_tasks)} worst switches"
+    panels[0].set_ylabel(axis_label)
+
+    entries = []
+    if len(line_by_readout) > 1:
+        entries += [(line, f"drop, {role(readout, served_readout)}") for readout, line in line_by_readout.items()]
+    if any(drops[task].bottom for drops in drops_by_readout.values() for task in new_tasks):
+        entries.append(lowest_point_legend_entry())
+    return entries

@@ -1,14 +1,15 @@
-"""Figures for looking things up: each setting's curves, η × ω heat maps, and recovery times."""
+"""Figures at the end of a report: each run group's curves, heat maps over η and ω, and recovery times."""
 
 from collections.abc import Sequence
 
 import numpy as np
+from matplotlib.axes import Axes
 from matplotlib.colors import Normalize, SymLogNorm
 from matplotlib.figure import Figure
 
-from mindgap.metrics.drops import dips_of_tasks, recoveries
-from mindgap.report.grouping import RunGroup
-from mindgap.report.plots.accuracy import draw_accuracy, draw_dip, drop_axes
+from mindgap.metrics.drops import DropCurve, dips_of_tasks
+from mindgap.report.groups import RunGroup
+from mindgap.report.plots.accuracy import draw_accuracy, draw_drop, format_drop_panel
 from mindgap.report.plots.style import (
     COLOURS,
     PAGE,
@@ -17,92 +18,143 @@ from mindgap.report.plots.style import (
     line_style,
     plain,
     shortened,
-    task_key,
+    task_legend_or_colour_bar,
     tidy,
     whole_numbers,
 )
-from mindgap.report.significance import counterpart
-from mindgap.report.table import number
+from mindgap.report.significance import closest_baseline
+from mindgap.report.table import format_count, format_number
+
+_MAX_COLUMNS_SIDE_BY_SIDE = 7  # wider heat maps go one above the other
+_DARK_CELL_GREEN = 0.52  # a cell with less green than this is dark enough to need white text
 
 
 @for_print
-def curves_figure(settings: Sequence[RunGroup]) -> Figure:
-    """A row for each setting: the whole run on a shared scale, and each task's drop on its own."""
-    by_task = [[dips_of_tasks(curves) for curves in setting.curves()] for setting in settings]
-    tasks, widths = settings[0].curves()[0].accuracy.shape[1], [2, 1] if by_task[0][0] else [1]
-    figure = Figure(figsize=(PAGE, 0.3 + 1.35 * len(settings)), layout="constrained")
-    grid = figure.subplots(len(settings), len(widths), squeeze=False, sharex="col", width_ratios=widths)
-    for (whole, *close_ups), setting, seeds in zip(grid, settings, by_task, strict=True):
-        if whole is not grid[0, 0]:
-            whole.sharey(grid[0, 0])
-        draw_accuracy(whole, setting.curves())
-        whole.set_title(plain(f"{shortened(setting.label, 65)} (n={len(seeds)})"), loc="left", y=1)
-        for axes in close_ups:
-            for task in set(seeds[0]).intersection(*seeds):
-                draw_dip(axes, [seed[task] for seed in seeds], **line_style(task - 1, tasks))
-            drop_axes(axes)
-    for axes in grid[:-1].flat:
+def curves_figure(groups: Sequence[RunGroup]) -> Figure:
+    """Plot a row for each run group: every task's accuracy on the left, and its drop at its worst switch on the right.
+
+    The left panels share a scale, and each right panel has its own. Runs without a switch have no right panel.
+    """
+    drops_per_group = [[dips_of_tasks(curves) for curves in group.curves()] for group in groups]
+    has_switch = bool(drops_per_group[0][0])
+    task_count = groups[0].curves()[0].accuracy.shape[1]
+    width_ratios = [2, 1] if has_switch else [1]
+    figure = Figure(figsize=(PAGE, 0.3 + 1.35 * len(groups)), layout="constrained")
+    panels = figure.subplots(len(groups), len(width_ratios), squeeze=False, sharex="col", width_ratios=width_ratios)
+
+    for row, (group, drops_per_seed) in enumerate(zip(groups, drops_per_group, strict=True)):
+        accuracy_panel = panels[row, 0]
+        if row > 0:
+            accuracy_panel.sharey(panels[0, 0])
+        draw_accuracy(accuracy_panel, group.curves())
+        title = f"{shortened(group.label, 60)} ({format_count(len(drops_per_seed), 'seed')})"
+        accuracy_panel.set_title(plain(title), loc="left", y=1)
+        if has_switch:
+            _draw_drop_of_each_task(panels[row, 1], drops_per_seed, task_count)
+    for axes in panels[:-1].flat:
         axes.set_xlabel("")
-    names = settings[0].task_names() if all(s.task_names() == settings[0].task_names() for s in settings) else []
-    if entries := task_key(figure, list(grid[:, -1]), tasks, names):
-        legend_below(figure, entries)
+
+    task_names = groups[0].task_names()
+    if any(group.task_names() != task_names for group in groups):
+        task_names = []
+    legend_entries = task_legend_or_colour_bar(figure, list(panels[:, -1]), task_count, task_names)
+    if legend_entries:
+        legend_below(figure, legend_entries)
     return figure
 
 
-def grid_cell(setting: RunGroup) -> tuple[float, float]:
-    return setting.values["lr"], setting.values["omega"]
+def _draw_drop_of_each_task(axes: Axes, drops_per_seed: list[dict[int, DropCurve]], task_count: int) -> None:
+    """Draw a line for each task that has a drop curve in every seed. Each seed's curves are by the task's number."""
+    tasks_in_every_seed = set(drops_per_seed[0]).intersection(*drops_per_seed)
+    for task in sorted(tasks_in_every_seed):
+        draw_drop(axes, [drops[task] for drops in drops_per_seed], **line_style(task - 1, task_count))
+    format_drop_panel(axes)
 
 
 @for_print
-def heat_maps(grid: list[RunGroup], baselines: list[RunGroup]) -> Figure:
-    """The baseline at each η is the first column. Lighter is better in both panels."""
-    rates, omegas = (sorted(set(values)) for values in zip(*map(grid_cell, grid), strict=True))
-    places = {}
-    for setting in grid:
-        lr = setting.values["lr"]
-        if same_rate := [baseline for baseline in baselines if baseline.values.get("lr") == lr]:
-            places[rates.index(lr), 0] = counterpart(setting, same_rate)
-    headings = [plain(shortened(baselines[0].strategy, 9))] if places else []
-    places |= {(rates.index(s.values["lr"]), len(headings) + omegas.index(s.values["omega"])): s for s in grid}
-    headings += map(str, omegas)
-    shape = (1, 2) if len(headings) <= 7 else (2, 1)
-    figure = Figure(figsize=(PAGE, shape[0] * (0.7 + 0.38 * len(rates))), layout="constrained")
-    looks = {
-        "worst_drop": ("worst drop (points)", "cividis_r", SymLogNorm(1)),
-        "final_acc": ("final accuracy (%)", "cividis", Normalize()),
-    }
-    for axes, (metric, (title, colours, norm)) in zip(figure.subplots(*shape), looks.items(), strict=True):
-        means = np.full((len(rates), len(headings)), np.nan)
-        means[tuple(zip(*places, strict=True))] = [setting.mean(metric) for setting in places.values()]
-        image = axes.imshow(means, cmap=colours, norm=norm if np.isfinite(means).any() else None, aspect="auto")
-        for (row, column), setting in places.items():
-            mean = means[row, column]
-            text = number(mean) + (f"\n{setting.failures} failed" if setting.failures else "")
-            ink = "white" if not np.isnan(mean) and image.cmap(image.norm(mean))[1] < 0.52 else "black"
-            axes.text(column, row, text, ha="center", va="center", color=ink, fontsize=7, in_layout=False)
-        if len(headings) > len(omegas):
+def heat_map_figure(groups: list[RunGroup], baselines: list[RunGroup]) -> Figure:
+    """Plot the worst drop and the final accuracy over a grid of the learning rate η and the strength ω.
+
+    Lighter is better in both panels.
+
+    Args:
+        groups: One strategy's run groups, each at a different η and ω.
+        baselines: Run groups to compare with. Those at an η of the grid make up a first column.
+    """
+    learning_rates = sorted({group.settings["lr"] for group in groups})
+    omegas = sorted({group.settings["omega"] for group in groups})
+
+    group_by_cell = {}  # by row and column
+    for group in groups:
+        same_rate = [baseline for baseline in baselines if baseline.settings.get("lr") == group.settings["lr"]]
+        if same_rate:
+            group_by_cell[learning_rates.index(group.settings["lr"]), 0] = closest_baseline(group, same_rate)
+    has_baseline_column = bool(group_by_cell)
+    first_omega_column = 1 if has_baseline_column else 0
+    for group in groups:
+        row = learning_rates.index(group.settings["lr"])
+        column = first_omega_column + omegas.index(group.settings["omega"])
+        group_by_cell[row, column] = group
+
+    column_labels = [str(omega) for omega in omegas]
+    if has_baseline_column:
+        column_labels.insert(0, plain(shortened(baselines[0].strategy, 9)))
+    panel_rows, panel_columns = (1, 2) if len(column_labels) <= _MAX_COLUMNS_SIDE_BY_SIDE else (2, 1)
+    figure = Figure(figsize=(PAGE, panel_rows * (0.7 + 0.38 * len(learning_rates))), layout="constrained")
+    drop_panel, accuracy_panel = figure.subplots(panel_rows, panel_columns)
+
+    shape = (len(learning_rates), len(column_labels))
+    _draw_heat_map(drop_panel, group_by_cell, shape, "worst_drop", "cividis_r", SymLogNorm(1))
+    _draw_heat_map(accuracy_panel, group_by_cell, shape, "final_acc", "cividis", Normalize())
+    for axes, title in ((drop_panel, "worst drop (points)"), (accuracy_panel, "final accuracy (%)")):
+        if has_baseline_column:
             axes.axvline(0.5, color="white", linewidth=3)
-        axes.set_xticks(range(len(headings)), headings)
-        axes.set_yticks(range(len(rates)), map(str, rates))
-        axes.set(xlabel=plain(f"ω of {shortened(grid[0].strategy, 40)}"), ylabel="η", title=title)
+        axes.set_xticks(range(len(column_labels)), column_labels)
+        axes.set_yticks(range(len(learning_rates)), [str(rate) for rate in learning_rates])
+        axes.set(xlabel=plain(f"ω of {shortened(groups[0].strategy, 40)}"), ylabel="learning rate η", title=title)
     return figure
 
 
+def _draw_heat_map(
+    axes: Axes,
+    group_by_cell: dict[tuple[int, int], RunGroup],
+    shape: tuple[int, int],
+    metric: str,
+    colour_map: str,
+    colour_scale: Normalize,
+) -> None:
+    """Colour each (row, column) cell by its run group's mean, and write the mean and any failed runs in it."""
+    means = np.full(shape, np.nan)
+    for (row, column), group in group_by_cell.items():
+        means[row, column] = group.mean(metric)
+    image = axes.imshow(means, cmap=colour_map, norm=colour_scale if np.isfinite(means).any() else None, aspect="auto")
+
+    for (row, column), group in group_by_cell.items():
+        mean = means[row, column]
+        text = format_number(mean)
+        if group.failure_count:
+            text += f"\n{group.failure_count} failed"
+        is_dark = not np.isnan(mean) and image.cmap(image.norm(mean))[1] < _DARK_CELL_GREEN
+        text_colour = "white" if is_dark else "black"
+        axes.text(column, row, text, ha="center", va="center", color=text_colour, fontsize=7, in_layout=False)
+
+
 @for_print
-def recovery_figure(settings: list[RunGroup]) -> Figure:
-    figure = Figure(figsize=(PAGE, 0.6 + 0.16 * len(settings)), layout="constrained")
+def recovery_figure(groups: list[RunGroup]) -> Figure:
+    """Plot a row for each run group, with a mark at each recovery time and a count of the cases without one."""
+    figure = Figure(figsize=(PAGE, 0.6 + 0.16 * len(groups)), layout="constrained")
     axes = figure.add_subplot()
-    for row, setting in enumerate(settings):
-        metrics = [run.summary["by_readout"][setting.readout] for run in setting.complete]
-        steps = [count for m in metrics for count in recoveries(m)]
-        back = sorted({count for count in steps if count is not None})
-        axes.plot(back, [row] * len(back), "|", color=COLOURS[0], markersize=7, alpha=0.7)
-        if never := steps.count(None):
-            text = f"{never} of {len(steps)} never"
+    for row, group in enumerate(groups):
+        times = group.recovery_times()
+        distinct_times = sorted({time for time in times if time is not None})
+        axes.plot(distinct_times, np.full(len(distinct_times), row), "|", color=COLOURS[0], markersize=7, alpha=0.7)
+        if None in times:
+            text = f"no recovery in {times.count(None)} of {format_count(len(times), 'case')}"
             axes.text(1.01, row, text, transform=axes.get_yaxis_transform(), va="center", fontsize=7, color=COLOURS[1])
-    axes.set_yticks(range(len(settings)), [plain(shortened(setting.label, 56)) for setting in settings])
+
+    axes.set_yticks(range(len(groups)), [plain(shortened(group.label, 44)) for group in groups])
     axes.xaxis.set_major_locator(whole_numbers(6))
-    last = max(1, axes.dataLim.x1)
-    tidy(axes, xlabel="steps until an earlier task is back within a point", xlim=(-0.03 * last, 1.03 * last))
-    axes.set_ylim(len(settings) - 0.4, -0.6)
+    longest_time = max(1, axes.dataLim.x1)
+    tidy(axes, xlabel="steps until an earlier task recovers", xlim=(-0.03 * longest_time, 1.03 * longest_time))
+    axes.set_ylim(len(groups) - 0.4, -0.6)
     return figure

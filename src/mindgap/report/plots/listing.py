@@ -1,6 +1,6 @@
-"""Which figures a report has, and their captions."""
+"""Decide which figures a report has, and give each its name and caption."""
 
-import math
+from collections import defaultdict
 from collections.abc import Iterator
 from typing import NamedTuple
 
@@ -8,39 +8,65 @@ from matplotlib.figure import Figure
 
 from mindgap.metrics.glossary import in_words, terms
 from mindgap.report.contents import Report, Subject
-from mindgap.report.grouping import ComparisonGroup, RunGroup, sortable
-from mindgap.report.papers.tables import omega_grid
-from mindgap.report.plots.details import curves_figure, grid_cell, heat_maps, recovery_figure
-from mindgap.report.plots.leading import drop_figure, timeline_figure, trade_off_figure
-from mindgap.report.plots.measures import CAPTION, Run, measures_figure
+from mindgap.report.groups import ComparisonGroup, RunGroup
+from mindgap.report.labels import value_sort_key
+from mindgap.report.plots.details import curves_figure, heat_map_figure, recovery_figure
+from mindgap.report.plots.leading import drop_figure, needs_live_line, trade_off_figure
+from mindgap.report.plots.measures import CAPTION, MeasuredRun, measures_figure
 from mindgap.report.plots.style import COLOURS, strategy_colour
-from mindgap.report.ranking import featured, leaders
-from mindgap.report.significance import baselines
+from mindgap.report.plots.timeline import timeline_figure
+from mindgap.report.ranking import featured, winner_per_category
+from mindgap.report.render import split_evenly
+from mindgap.report.significance import find_baselines
 from mindgap.store.summary import lows_of
 
-CURVES_FOR_ALL_UP_TO, RECOVERY_FOR_ALL_UP_TO = 12, 40
-ROWS_PER_FIGURE = 4
-_CAPTIONS = {
-    "timeline": "Top: each task's accuracy after each update, and their mean. Middle and bottom: what each update did "
-    "to the earlier tasks. Crosses are other attempts; one on a panel's edge is off its scale.",
-    "drop": "How far the hardest-hit earlier task is below its level just before the switch, at the worst switch. "
-    "Lines are means over seeds, and any bands span the seeds. Seeds dip at different steps, so a line can be "
-    "shallower than its worst drop.",
-    "trade_off": f"Means ± 1 SD over seeds. Up and to the left is better. {in_words(terms('worst_drop', 'final_acc'))}",
-    "curves": "Left: accuracy per task, as the mean over seeds in a band of ±1 SD. Right, on each row's own scale: how "
-    "far each earlier task is below its level before a switch, at the switch where it is furthest.",
-    "heat_map": "Means over completed runs. In both panels, lighter is better. "
-    + in_words(terms("worst_drop", "final_acc")),
-    "recovery": f"A mark for each seed, switch and earlier task. {in_words(terms('recovery_steps'))}",
-}
-_LOWS = (
-    " Lines join the scheduled evaluations. Any dots are evaluations that the search asked for, and a cross is the "
-    "bottom that it found in one seed."
+# With more run groups than these limits, the figures show only the best group of each strategy and learning rate.
+_MAX_GROUPS_IN_CURVES = 12
+_MAX_GROUPS_IN_RECOVERY = 40
+_MAX_ROWS_PER_CURVES_FIGURE = 4
+
+_TIMELINE_CAPTION = (
+    "Top: each task's accuracy after each update, and their mean. Middle and bottom: what each update did to the "
+    "earlier tasks. Crosses are other attempts that the newest model does not build on. A cross on a panel's edge is "
+    "off that panel's scale."
 )
-_CHOSEN = " For each strategy and η, the setting that drops least within a point of the best final accuracy."
+_DROP_CAPTION = (
+    "How far the accuracy on an earlier task drops after training switches to a new task, in percentage points. At "
+    "each step, the figure shows the largest drop over all earlier tasks and switches. Lines are means over seeds, and "
+    "any shaded bands span the seeds. Seeds reach their lowest point at different steps, so a line can be shallower "
+    "than the worst drop in the tables."
+)
+_TRADE_OFF_CAPTION = (
+    "Each marker is the mean of one run group, with bars of one standard deviation over seeds. Up and to the left is "
+    f"better. {in_words(terms('worst_drop', 'final_acc'))}"
+)
+_CURVES_CAPTION = (
+    "Left: each task's accuracy during training, as the mean over seeds in a band of ±1 standard deviation. Right: "
+    "each earlier task's accuracy drop after the task switch that hurt it most. Each right panel has its own scale."
+)
+_HEAT_MAP_CAPTION = (
+    "Each cell is the mean over the runs that completed. In both panels, lighter is better. "
+    f"{in_words(terms('worst_drop', 'final_acc'))}"
+)
+_RECOVERY_CAPTION = (
+    "How long earlier tasks take to recover after a task switch. There is one case for each seed, switch and earlier "
+    "task, and a mark for each case that recovered. A task has recovered once its accuracy is back within one point of "
+    "its level before the switch, and stays there until training on the new task ends."
+)
+_LIVE_REMARK = "A dotted line is the live network (the one being trained) of a method that predicts in another way."
+_SEARCH_REMARK = (
+    "Lines join the scheduled evaluations. Between those, mindgap searched for lower accuracies: any dots are the "
+    "extra evaluations, and a cross is the lowest point that it found in one run."
+)
+_SELECTION_REMARK = (
+    "For each strategy and learning rate, only one run group is shown: the one with the smallest worst drop among "
+    "those within one point of the best final accuracy."
+)
 
 
 class Plot(NamedTuple):
+    """One figure of a report, with what it is about, its file name without an extension, and its caption."""
+
     subject: Subject
     name: str
     caption: str
@@ -48,51 +74,104 @@ class Plot(NamedTuple):
 
 
 def figures(report: Report) -> Iterator[Plot]:
+    """Draw and yield the report's figures one at a time: those of the timelines, then of each comparison group."""
     for timeline in report.timelines:
-        yield Plot(timeline, "timeline", _CAPTIONS["timeline"], timeline_figure(timeline))
-    for block in report.blocks:
-        for name, caption, figure in _of_block(block, report.baseline):
-            if block.protocol["benchmark"].endswith("_sample"):
-                figure.suptitle("SAMPLE of 5,000 digits", fontsize=8)
-            yield Plot(block, name, caption, figure)
+        yield Plot(timeline, "timeline", _TIMELINE_CAPTION, timeline_figure(timeline))
+    for comparison in report.comparison_groups:
+        for plot in _comparison_plots(comparison, report.baseline):
+            if comparison.is_sample:
+                plot.figure.suptitle("SAMPLE of 5,000 digits", fontsize=8)
+            yield plot
 
 
-def _measured(settings: list[RunGroup]) -> dict[str, list[Run]]:
-    lines: dict[str, list[Run]] = {
-        s.label: [
-            (run.summary, run.measures, s.readout) for run in s.complete if run.measures and "measures" in run.summary
-        ]
-        for s in settings
-    }
-    return {label: runs for label, runs in lines.items() if runs}
+def _comparison_plots(comparison: ComparisonGroup, baseline: str | None) -> Iterator[Plot]:
+    """Yield each figure that a comparison group has the data for."""
+    featured_groups = featured(comparison, baseline)
+    groups_with_drop = [group for group in comparison.run_groups if group.has_metric("worst_drop")]
+
+    yield from _measures_plots(comparison, featured_groups)
+    if any(group.curves() for group in featured_groups):
+        yield _drop_plot(comparison, featured_groups)
+    if groups_with_drop:
+        yield Plot(comparison, "trade_off", _TRADE_OFF_CAPTION, trade_off_figure(groups_with_drop, featured_groups))
+    yield from _heat_map_plots(comparison, baseline)
+    yield from _curves_plots(comparison)
+    if groups_with_drop:
+        yield _recovery_plot(comparison, groups_with_drop)
 
 
-def _of_block(block: ComparisonGroup, baseline: str | None) -> Iterator[tuple[str, str, Figure]]:
-    shown = featured(block, baseline)
-    about_lows = _LOWS if any(lows_of(run.summary) for setting in block.settings for run in setting.runs) else ""
-    if lines := _measured(shown if block.has_accuracy and shown else block.main[: len(COLOURS)]):
-        colours = {setting.label: strategy_colour(setting.strategy) for setting in block.main}
-        name = "measures" if block.is_own_loop else "loss"
-        yield name, f"{CAPTION} Lines are means over seeds.", measures_figure(lines, colours=colours)
-    if any(setting.curves() for setting in shown):
-        yield "drop", _CAPTIONS["drop"] + about_lows, drop_figure(shown)
-    settings = [setting for setting in block.settings if setting.complete]
-    if switching := [setting for setting in settings if setting.by_seed("worst_drop")]:
-        yield "trade_off", _CAPTIONS["trade_off"], trade_off_figure(switching, shown)
-    for strategy in dict.fromkeys(setting.strategy for setting in omega_grid(block)):
-        grid = [setting for setting in omega_grid(block) if setting.strategy == strategy]
-        if len({s.values["omega"] for s in grid}) > 1 and len(grid) == len(set(map(grid_cell, grid))):
-            others = [setting for setting in baselines(block, baseline) if setting not in grid]
-            yield f"heat_map_{strategy}", _CAPTIONS["heat_map"], heat_maps(grid, others)
-    best = leaders(block.main, lambda setting: (setting.strategy, str(setting.values.get("lr"))))
-    chosen = [setting for setting in (settings if len(settings) <= CURVES_FOR_ALL_UP_TO else best) if setting.curves()]
-    chosen.sort(key=lambda setting: sortable(setting.values.get("lr", 0)))
-    caption = _CAPTIONS["curves"] + about_lows + _CHOSEN * (len(settings) > CURVES_FOR_ALL_UP_TO)
-    pages = math.ceil(len(chosen) / ROWS_PER_FIGURE)
-    for page in range(pages):
-        rows = chosen[page * len(chosen) // pages : (page + 1) * len(chosen) // pages]
-        yield f"curves_{page + 1}", caption, curves_figure(rows)
-    if len(switching) > RECOVERY_FOR_ALL_UP_TO:
-        yield "recovery", _CAPTIONS["recovery"] + _CHOSEN, recovery_figure([s for s in switching if s in best])
-    elif switching:
-        yield "recovery", _CAPTIONS["recovery"], recovery_figure(switching)
+def _measures_plots(comparison: ComparisonGroup, featured_groups: list[RunGroup]) -> Iterator[Plot]:
+    """Yield the figure of a Watcher's measures, or of the trainer's test loss, if the runs recorded any."""
+    is_ranked = comparison.has_accuracy and bool(featured_groups)
+    groups = featured_groups if is_ranked else comparison.main_groups[: len(COLOURS)]
+    runs_by_label: dict[str, list[MeasuredRun]] = {}
+    for group in groups:
+        runs = [run for run in group.complete_runs if run.measures and "measures" in run.summary]
+        if runs:
+            runs_by_label[group.label] = [(run.summary, run.measures, group.readout) for run in runs]
+    if runs_by_label:
+        colours = {group.label: strategy_colour(group.strategy) for group in comparison.main_groups}
+        name = "measures" if comparison.is_own_loop else "loss"
+        caption = f"{CAPTION} Lines are means over seeds."
+        yield Plot(comparison, name, caption, measures_figure(runs_by_label, colours=colours))
+
+
+def _drop_plot(comparison: ComparisonGroup, featured_groups: list[RunGroup]) -> Plot:
+    """Return the figure of the featured run groups' accuracy drop after a switch."""
+    figure = drop_figure(featured_groups)
+    sentences = [_DROP_CAPTION]
+    if any(needs_live_line(group, featured_groups) for group in featured_groups):
+        sentences.append(_LIVE_REMARK)
+    if _search_added_evaluations(comparison):
+        sentences.append(_SEARCH_REMARK)
+    return Plot(comparison, "drop", " ".join(sentences), figure)
+
+
+def _heat_map_plots(comparison: ComparisonGroup, baseline: str | None) -> Iterator[Plot]:
+    """Yield a heat map for each strategy that was run at several ω, if η and ω alone tell its run groups apart."""
+    groups_by_strategy = defaultdict(list)
+    for group in comparison.main_groups:
+        if group.has_numeric_settings("lr", "omega"):
+            groups_by_strategy[group.strategy].append(group)
+    for strategy, groups in groups_by_strategy.items():
+        omegas = {group.settings["omega"] for group in groups}
+        cells = {(group.settings["lr"], group.settings["omega"]) for group in groups}
+        if len(omegas) > 1 and len(cells) == len(groups):
+            baselines = [group for group in find_baselines(comparison, baseline) if group not in groups]
+            yield Plot(comparison, f"heat_map_{strategy}", _HEAT_MAP_CAPTION, heat_map_figure(groups, baselines))
+
+
+def _curves_plots(comparison: ComparisonGroup) -> Iterator[Plot]:
+    """Yield the figures of each task's accuracy curves, a few run groups in each, in order of learning rate."""
+    sentences = [_CURVES_CAPTION]
+    if _search_added_evaluations(comparison):
+        sentences.append(_SEARCH_REMARK)
+    groups = [group for group in comparison.run_groups if group.complete_runs]
+    if len(groups) > _MAX_GROUPS_IN_CURVES:
+        groups = _best_per_strategy_and_learning_rate(comparison)
+        sentences.append(_SELECTION_REMARK)
+
+    groups = [group for group in groups if group.curves()]
+    groups.sort(key=lambda group: value_sort_key(group.settings.get("lr", 0)))
+    for number, figure_groups in enumerate(split_evenly(groups, _MAX_ROWS_PER_CURVES_FIGURE), start=1):
+        yield Plot(comparison, f"curves_{number}", " ".join(sentences), curves_figure(figure_groups))
+
+
+def _recovery_plot(comparison: ComparisonGroup, groups: list[RunGroup]) -> Plot:
+    """Return the figure of the run groups' recovery times."""
+    caption = _RECOVERY_CAPTION
+    if len(groups) > _MAX_GROUPS_IN_RECOVERY:
+        best_groups = _best_per_strategy_and_learning_rate(comparison)
+        groups = [group for group in groups if group in best_groups]
+        caption += f" {_SELECTION_REMARK}"
+    return Plot(comparison, "recovery", caption, recovery_figure(groups))
+
+
+def _best_per_strategy_and_learning_rate(comparison: ComparisonGroup) -> list[RunGroup]:
+    """Return one run group for each strategy and learning rate, chosen as the verdict chooses its winner."""
+    return winner_per_category(comparison.main_groups, lambda group: (group.strategy, str(group.settings.get("lr"))))
+
+
+def _search_added_evaluations(comparison: ComparisonGroup) -> bool:
+    """Return whether the search for minima evaluated any run at a step outside its schedule."""
+    return any(lows_of(run.summary) for run in comparison.runs)

@@ -1,0 +1,65 @@
+"""Warn when compared run groups differ in a way that their labels do not show, such as the size of the memory."""
+
+from collections import defaultdict
+from collections.abc import Iterator
+
+from mindgap.report.groups import ComparisonGroup, RunGroup
+from mindgap.report.labels import differing_keys
+from mindgap.store.identity import Flat, under
+from mindgap.support.console import listed
+
+# No strategy changes these settings, so a reader assumes that they are equal unless a label says otherwise.
+_CONDITIONS = (
+    "model",
+    "init_weights",
+    "freeze",
+    "batch_size",
+    "replay_size",
+    "memory",
+    "memory_size",
+    "repeats",
+    "augment",
+    "mask_unseen",
+    "one_mean",
+    "loss_weights",
+    "reset_optimizer",
+    "precision",
+)
+
+
+def describe_confounds(comparison: ComparisonGroup) -> Iterator[str]:
+    """Yield a note for each condition that differs between run groups whose labels do not mention it."""
+    groups = comparison.main_groups
+    for condition in _CONDITIONS:
+        unlabelled_groups = [group for group in groups if not _settings_under(condition, group.label_settings)]
+        if not _differences_in(condition, unlabelled_groups):
+            continue
+        keys = _differences_in(condition, groups)
+        labels_by_overrides = defaultdict(list)
+        for group in groups:
+            overrides = " ".join(_format_override(key, group) for key in keys)
+            labels_by_overrides[overrides].append(group.label)
+        details = " ".join(f"With {overrides}: {listed(labels)}." for overrides, labels in labels_by_overrides.items())
+        yield f"On {comparison.title}, the run groups also differ in {condition}, which can affect results. {details}"
+
+
+def _differences_in(condition: str, groups: list[RunGroup]) -> list[str]:
+    """Return the keys under `condition`, such as "model.hidden" under "model", in which the groups differ."""
+    return differing_keys([_settings_under(condition, group.settings) for group in groups])
+
+
+def _settings_under(root: str, settings: Flat) -> Flat:
+    """Return the setting named `root` and those whose key starts with `root` and a dot."""
+    return {key: value for key, value in settings.items() if under(key, (root,))}
+
+
+def _format_override(key: str, group: RunGroup) -> str:
+    """Return a setting as one would type it, such as `memory_size=50`.
+
+    A built-in component is given by its short name, as in `memory=balanced`, instead of its `_target_`.
+    """
+    value = group.settings.get(key, "null")
+    if key.endswith("._target_") and str(value).startswith("mindgap.methods."):
+        component = key.removesuffix("._target_")
+        return f"{component}={group.settings.get(f'choices.{component}')}"
+    return f"{key}={value}"
