@@ -169,9 +169,12 @@ def with_nan():
         (lambda: {"model": net(), "epoch": 1}, "Save a state_dict"),
         (lambda: {"state_dict": net().state_dict(), "extra": RunsCode()}, "would run code"),
         (lambda: {"epoch": 3}, "no tensors"),
-        (lambda: {"state_dict": net().state_dict(), "class_names": {1: "a", 2: "b", 3: "c"}}, "do not name the rows"),
-        (lambda: {"state_dict": net().state_dict(), "classes": ["a", "b"]}, "3 head rows, but 2"),
-        (lambda: net().state_dict() | {"2.weight": torch.ones(3, 9)}, r"its head 2.weight is \(3, 9\)"),
+        (
+            lambda: {"state_dict": net().state_dict(), "class_names": {1: "a", 2: "b", 3: "c"}},
+            "do not name the head's outputs",
+        ),
+        (lambda: {"state_dict": net().state_dict(), "classes": ["a", "b"]}, "3 outputs, but 2"),
+        (lambda: net().state_dict() | {"2.weight": torch.ones(3, 9)}, r"its head 2.weight has the shape \(3, 9\)"),
         (lambda: net().state_dict(), "does not say which class"),
     ],
 )
@@ -279,7 +282,7 @@ def test_heads_of_users_modules(build, width):
 
 @pytest.mark.parametrize("after", [lambda: nn.BatchNorm1d(3), Prototypes])
 def test_what_changes_the_heads_answers_is_refused(after):
-    with pytest.raises(UserError, match="answers otherwise than its head 2"):
+    with pytest.raises(UserError, match="predicts other classes than its head 2"):
         loaded(as_if_trained(net(3, after())).state_dict(), module=net(3, after()))
 
 

@@ -65,7 +65,11 @@ def test_bad_checkpoints(tmp_path, refusal):
     torch.save({"state_dict": RunsCode()}, "code.pt")
     torch.save(Net(10).state_dict(), "other.pt")
     (tmp_path / "cut.pt").write_bytes((tmp_path / "other.pt").read_bytes()[:500])
-    for name, cause in {"code": "would run code", "other": "not of the chosen model", "cut": "damaged"}.items():
+    for name, cause in {
+        "code": "would run code",
+        "other": "not a checkpoint of the chosen model",
+        "cut": "damaged",
+    }.items():
         assert cause in refusal("train", *Finished.small(f"init={name}.pt"))
     assert not (tmp_path / "it ran").exists()
 

@@ -25,7 +25,7 @@ from mindgap.data.decoding import as_array, read_image
 from mindgap.data.resize_crop import CROP_MODES, INTERPOLATIONS
 from mindgap.data.sources import load_dataset
 from mindgap.models.libraries import library_preprocessing
-from mindgap.models.preparation import Prepare, crop_for, framing_of
+from mindgap.models.preparation import Prepare, crop_fraction, framing_of
 from mindgap.run.init_from import request_run
 from mindgap.store.kept import read_kept
 from mindgap.store.migrations import upgrade_description
@@ -136,7 +136,7 @@ def test_torchvisions_transforms_are_followed():
 
 
 def test_a_crop_gives_the_very_size():
-    assert all(int(size / crop_for(size, to)) == to for size in range(8, 600) for to in range(size, size + 80))
+    assert all(int(size / crop_fraction(size, to)) == to for size in range(8, 600) for to in range(size, size + 80))
 
 
 def adopt_and_compare(train, module, transform, options, content=None):

@@ -8,7 +8,7 @@ from helpers import PLUGINS, ROOT, Finished
 from torch import nn
 
 from mindgap.models.networks import ResNet18
-from mindgap.training.compiled import CompiledPass
+from mindgap.training.compiled import CompiledForward
 
 STRATEGIES = sorted(path.stem for path in (ROOT / "conf" / "strategy").glob("*.yaml"))
 BRIEF = ["benchmark=split_mnist", "steps=6", "lr=0.01", "eval.dense=2"]
@@ -72,6 +72,6 @@ def test_a_compiled_resnets_gradient_is_that_of_float64(width, layout):
         loss = (forward(images.to(dtype)) * direction.to(dtype)).sum()
         return torch.cat([part.flatten() for part in torch.autograd.grad(loss, list(model.parameters()))])
 
-    compiled = gradient(CompiledPass(model, {32}, torch.device("cpu")), torch.float32)
+    compiled = gradient(CompiledForward(model, {32}, torch.device("cpu")), torch.float32)
     exact = gradient(model.double(), torch.float64)
     assert (compiled - exact).norm() < 1e-3 * exact.norm()

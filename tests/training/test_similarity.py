@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 import torch
 
-from mindgap.training.probes import centred_gram, linear_cka, neighbour_accuracy
+from mindgap.training.similarity import centred_gram, linear_cka, neighbour_accuracy
 
 
 def test_cka_and_separation():

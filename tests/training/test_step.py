@@ -59,8 +59,8 @@ def test_under_a_gradient_scaler_transforms_see_true_gradients_and_no_update_is_
     plain, mixed = fitted(), fitted(2.0**26)  # at this scale, fp16 overflows
     assert norms[4:] == pytest.approx(norms[:4], rel=0.02)
     torch.testing.assert_close(mixed.model.head.weight, plain.model.head.weight, rtol=0, atol=2e-4)
-    assert (plain.logged(), mixed.overflows[0]) == ({}, 1)
-    assert mixed.logged() == {"train/overflows": len(mixed.overflows)}
+    assert (plain.logged(), mixed.overflow_steps[0]) == ({}, 1)
+    assert mixed.logged() == {"train/overflows": len(mixed.overflow_steps)}
 
 
 def test_gradients_that_overflow_at_any_scale_have_diverged():

@@ -1,1 +1,1 @@
-"""The papers' networks, other people's models, and their checkpoints."""
+"""The networks that mindgap trains: those of the papers, models from elsewhere, and the loading of their weights."""

@@ -1,4 +1,4 @@
-"""Giving a stored head's rows to the network's classes: by name, never by position."""
+"""Giving the weight vectors of a stored head to the network's classes. They are matched by name, never by position."""
 
 from collections.abc import Iterable
 from dataclasses import dataclass
@@ -14,125 +14,222 @@ from mindgap.models.eval_mode import eval_mode
 from mindgap.support.console import listed, notice
 from mindgap.support.errors import UserError
 
-CLEAR = 0.001  # the chance of mistaking luck for evidence
-TIE_BREAK = 1e-30  # too small to change any score but 0
+LabelledBatches = Iterable[tuple[Tensor, Tensor]]  # pairs of inputs and labels
+
+# To be inferred from the data, one order of the classes has to beat every other clearly.
+SIGNIFICANCE_LEVEL = 0.001
+MIN_WINS_PER_DEFEAT = 3
+MAX_NAMES_SHOWN = 12
+TIE_BREAK = 1e-30  # a bias that is too small to change any score but 0
 
 
 @dataclass
 class StoredHead:
-    rows: dict[str, Tensor]  # by the keys of `Classifier.class_rows`
-    allowed: Tensor | None = None  # a run may have masked the classes that it never met
-    cosine: bool = False
-    tie_breaks: Tensor | None = None  # the bias with which a run kept the order of an earlier head's rows
+    """A head that was read from a file. Its length is its number of outputs.
+
+    Attributes:
+        parameters: The tensors whose first dimension is the output, by their keys in a `Classifier`'s `state_dict`.
+        allowed: A bool for each output, which is false for a class that a run masked because it never met it. None
+            means that all are allowed.
+        is_cosine: Whether it is a cosine head.
+        tie_breaks: The tiny bias of each output with which a run broke ties between equal scores, if it had one.
+    """
+
+    parameters: dict[str, Tensor]
+    allowed: Tensor | None = None
+    is_cosine: bool = False
+    tie_breaks: Tensor | None = None
 
     def __len__(self) -> int:
-        return len(next(iter(self.rows.values())))
+        return len(next(iter(self.parameters.values())))
 
 
 def row_names(
-    network: Classifier,
-    head: StoredHead,
-    names: list[str] | None,
-    path: Path,
-    examples: Iterable[tuple[Tensor, Tensor]],
+    network: Classifier, head: StoredHead, names: list[str] | None, path: Path, examples: LabelledBatches
 ) -> list[str]:
-    """The class of each row. A head with a single logit becomes one with two rows."""
-    if len(head) == 1 and len(names or network.classes) == 2 and "head.weight" in head.rows:
-        head.rows = {key: torch.cat([-values, values]) / 2 for key, values in head.rows.items()}
-        notice(f"{path} has a single logit, which is positive for the second class.")
+    """Return the class name of each of the stored head's outputs, and raise if the names cannot be known.
+
+    A binary classifier's head with a single logit is changed in place into an equivalent one with two outputs.
+
+    Args:
+        network: The network, which has the data's classes and the loaded backbone.
+        head: The head that was read from the file.
+        names: The names that the user or the file gave. Without any, they are inferred if the classes are numbers.
+        path: The file, for messages.
+        examples: Training data, from which the order of numbered classes is inferred.
+    """
+    if len(head) == 1 and len(names or network.classes) == 2 and "head.weight" in head.parameters:
+        # The softmax of (-z/2, z/2) gives the second class the probability sigmoid(z).
+        head.parameters = {key: torch.cat([-values, values]) / 2 for key, values in head.parameters.items()}
+        notice(f"{path} has a single logit. A positive value is taken to mean the second class.")
     if names is None and not all(name.isdecimal() for name in network.classes):
         raise UserError(
-            f"{path} does not say which class each of its {len(head)} head rows is. Add init_classes=[a,b,...] or a "
-            "file of names; init_classes=sorted if they are the data's classes in ImageFolder's order; or "
-            "init_classes=[] for a new head."
+            f"{path} does not say which class each of its {len(head)} outputs stands for. List the classes with "
+            "init_classes=[a,b,...] or in a file of names. Use init_classes=sorted if they are the data's classes in "
+            "ImageFolder's order, or init_classes=[] to start a new head."
         )
-    names = names or _numbered(network, head, path, examples)
+    names = names or _infer_numbered_classes(network, head, path, examples)
     if len(names) != len(head) or len(set(names)) != len(head):
-        raise UserError(f"{path} has {len(head)} head rows, but {len(set(names))} different class names were given.")
+        raise UserError(
+            f"{path} has a head with {len(head)} outputs, but {len(set(names))} different class names were given. "
+            "Give one name for each output with init_classes."
+        )
     return names
 
 
-def _numbered(
-    network: Classifier, head: StoredHead, path: Path, examples: Iterable[tuple[Tensor, Tensor]]
-) -> list[str]:
-    """Row k need not be class k: ImageFolder sorts 10 before 2, and classes may count from 1. The data can tell."""
-    numbers = [str(row) for row in range(len(head))]
-    orders = [numbers, sorted(numbers)]
-    if len(network.classes) == len(head):
-        orders += [sorted(network.classes, key=int), sorted(network.classes)]
-    orders = [list(order) for order in dict.fromkeys(map(tuple, orders))]
+def _infer_numbered_classes(network: Classifier, head: StoredHead, path: Path, examples: LabelledBatches) -> list[str]:
+    """Return the order of numbered classes under which the stored head is clearly the most accurate, or raise.
+
+    Output k need not be class k: ImageFolder sorts "10" before "2", and classes may count from 1.
+    """
+    orders = _plausible_orders(network.classes, len(head))
     if len(orders) == 1:
-        return orders[0]
-    pairs = _answers(network, head, examples)
-    right = {tuple(order): np.array([order[row] == label for row, label in pairs], bool) for order in orders}
-    best, *others = sorted(right, key=lambda order: -right[order].sum())
-    shown = ",".join(best[:12]) + ",..." * (len(best) > 12)
-    figures = f"{right[best].sum()} of {len(pairs)} training rows right, and the next best {right[others[0]].sum()}"
-    if not all(_clearly_better(right[best], right[other], len(head)) for other in others):
+        return list(orders[0])
+
+    predictions = _predict_with_stored_head(network, head, examples)
+    is_right = {
+        order: np.array([order[output] == true_class for output, true_class in predictions], dtype=bool)
+        for order in orders
+    }
+    best, *rivals = sorted(orders, key=lambda order: -is_right[order].sum())
+
+    shown = ",".join(best[:MAX_NAMES_SHOWN])
+    if len(best) > MAX_NAMES_SHOWN:
+        shown += ",..."
+    evidence = (
+        f"{is_right[best].sum()} of {len(predictions)} training examples right, "
+        f"and the next best order gets {is_right[rivals[0]].sum()}"
+    )
+    if not all(_is_clearly_better(is_right[best], is_right[rival], len(head)) for rival in rivals):
         raise UserError(
-            f"{path} does not name its classes, and the data do not show the order of its head's rows: [{shown}] gets "
-            f"{figures}. Add init_classes=[a,b,...] or a file of names, or init_classes=sorted for ImageFolder's order."
+            f"{path} does not name its classes, and the data do not show the order of its outputs: [{shown}] gets "
+            f"{evidence}. List the classes with init_classes=[a,b,...] or in a file of names, or use "
+            "init_classes=sorted for ImageFolder's order."
         )
-    notice(f"{path} does not name its classes. They are [{shown}]: that order gets {figures}.")
+    notice(f"{path} does not name its classes. They are [{shown}]: that order gets {evidence}.")
     return list(best)
 
 
-def _clearly_better(right: np.ndarray, other: np.ndarray, classes: int) -> bool:
-    """By a sign test on the rows where the two orders differ. Both may be wrong, so it also has to beat guessing."""
+def _plausible_orders(data_classes: list[str], output_count: int) -> list[tuple[str, ...]]:
+    """Return the distinct orders that numbered classes may have in a head: sorted as numbers, or sorted as text.
+
+    The classes are either 0, 1, 2 and so on, or the data's own if there are as many of them as outputs.
+    """
+    from_zero = [str(output) for output in range(output_count)]
+    orders = [from_zero, sorted(from_zero)]
+    if len(data_classes) == output_count:
+        orders += [sorted(data_classes, key=int), sorted(data_classes)]
+    return list(dict.fromkeys(tuple(order) for order in orders))
+
+
+def _is_clearly_better(is_right: np.ndarray, rival_is_right: np.ndarray, class_count: int) -> bool:
+    """Return whether one order of the classes clearly beats a rival, given which examples each gets right.
+
+    This is a sign test on the examples where the two differ. Both may be wrong, so it also has to beat guessing.
+    """
     from scipy.stats import binom
 
-    wins, losses = (right & ~other).sum(), (other & ~right).sum()
-    by_luck = binom.sf(wins - 1, wins + losses, 0.5), binom.sf(right.sum() - 1, len(right), 1 / classes)
-    return bool(max(by_luck) < CLEAR and wins >= 3 * losses)
+    wins = (is_right & ~rival_is_right).sum()
+    defeats = (rival_is_right & ~is_right).sum()
+    p_against_rival = binom.sf(wins - 1, wins + defeats, 0.5)
+    p_against_guessing = binom.sf(is_right.sum() - 1, len(is_right), 1 / class_count)
+    is_significant = max(p_against_rival, p_against_guessing) < SIGNIFICANCE_LEVEL
+    return bool(is_significant and wins >= MIN_WINS_PER_DEFEAT * defeats)
 
 
-def _answers(network: Classifier, head: StoredHead, examples: Iterable[tuple[Tensor, Tensor]]) -> list[tuple[int, str]]:
-    """The stored head's best row for each example, and the example's class."""
-    pairs: list[tuple[int, str]] = []
+def _predict_with_stored_head(
+    network: Classifier, head: StoredHead, examples: LabelledBatches
+) -> list[tuple[int, str]]:
+    """Return, for each example, the index of the stored head's highest output and the name of the true class."""
+    predictions: list[tuple[int, str]] = []
     with eval_mode(network):
         for inputs, labels in examples:
             scores = network.backbone(inputs)
-            if weight := [rows for key, rows in head.rows.items() if key == "head.weight"]:
-                scores = F.linear(scores, weight[0], head.rows.get("head.bias"))
-            pairs += zip(scores.argmax(dim=1).tolist(), (network.classes[label] for label in labels), strict=True)
-    return pairs
+            if "head.weight" in head.parameters:  # Otherwise the head is inside the backbone, and has been applied.
+                scores = F.linear(scores, head.parameters["head.weight"], head.parameters.get("head.bias"))
+            true_classes = [network.classes[label] for label in labels]
+            predictions += zip(scores.argmax(dim=1).tolist(), true_classes, strict=True)
+    return predictions
 
 
 @torch.no_grad()
 def load_rows(network: Classifier, head: StoredHead, names: list[str], path: Path, keep_all: bool) -> None:
-    """A stored class that the data lack stays an answer, or the model would score better here than it really does.
+    """Copy each stored class's weights into the network's head, so that it predicts as the stored model did.
 
-    If no class is shared, only its features are wanted, unless `keep_all`."""
-    row_of = {name: row for row, name in enumerate(names) if head.allowed is None or head.allowed[row]}
-    in_data = set(network.classes)
-    others, new = [name for name in row_of if name not in in_data], [c for c in network.classes if c not in row_of]
-    if others or new:
-        shared = (
-            f"{path} knows {len(in_data) - len(new)} of the data's {len(in_data)} classes, and {len(others)} others"
-        )
-        if len(new) == len(in_data) and not keep_all:
-            notice(f"{shared} ({listed(others)}), so the head starts untrained.")
-            return
-        notice(f"{shared}, which it can still answer ({listed(others)})." if others else f"{shared}.")
-    network.has_loaded_head = len(new) < len(in_data)
-    if others:
-        network.set_classes([*network.classes, *others])
-    known = [index for index, name in enumerate(network.classes) if name in row_of]
-    rows = [row_of[network.classes[index]] for index in known]
-    cosine = network.has_cosine_rows()
-    if cosine and not head.cosine:
+    A stored class that the data lack is added to the network's classes. Without it, the model would score better here
+    than it does in service. A class that the stored head lacks is set up such that it is not predicted before training.
+
+    Args:
+        network: The network, which has the data's classes and an untrained head.
+        head: The head that was read from the file.
+        names: The class name of each of the stored head's outputs.
+        path: The file, for messages.
+        keep_all: Whether to load the head even if it shares no class with the data. Otherwise such a model is only
+            wanted for its features, and the head stays untrained.
+    """
+    output_by_name = {name: output for output, name in enumerate(names) if head.allowed is None or head.allowed[output]}
+    data_classes = set(network.classes)
+    extra_classes = [name for name in output_by_name if name not in data_classes]
+    new_classes = [name for name in network.classes if name not in output_by_name]
+    shared_count = len(data_classes) - len(new_classes)
+
+    overlap = f"{path} knows {shared_count} of the data's {len(data_classes)} classes, and {len(extra_classes)} others"
+    if shared_count == 0 and not keep_all:
+        notice(f"{overlap} ({listed(extra_classes)}), so the head starts untrained.")
+        return
+    if extra_classes:
+        notice(f"{overlap}, which it can still predict ({listed(extra_classes)}).")
+        network.set_classes([*network.classes, *extra_classes])
+    elif new_classes:
+        notice(f"{overlap}.")
+    network.has_loaded_head = shared_count > 0
+
+    known_indices = [index for index, name in enumerate(network.classes) if name in output_by_name]
+    stored_indices = [output_by_name[network.classes[index]] for index in known_indices]
+    _copy_class_weights(network, head, known_indices, stored_indices)
+    if network.backbone.own_head() and network.head.bias is not None:
+        _set_tie_breaks(network.head.bias, head, known_indices, stored_indices)
+    if new_classes and not _new_classes_can_start_at_mean(network, len(known_indices)):
+        network.untaught = torch.tensor([name not in output_by_name for name in network.classes])
+
+
+def _new_classes_can_start_at_mean(network: Classifier, known_count: int) -> bool:
+    """Return whether a new class is sure not to be predicted if it starts with the mean of the known classes' weights.
+
+    In a linear head, its score is then the mean of their scores, which is below the highest. That fails for a cosine
+    head, and for a single known class, so there the new classes have to be masked.
+    """
+    return known_count > 1 and not network.has_cosine_class_weights()
+
+
+def _copy_class_weights(
+    network: Classifier, head: StoredHead, known_indices: list[int], stored_indices: list[int]
+) -> None:
+    """Copy the stored head's outputs `stored_indices` to the network's classes `known_indices`.
+
+    Where that is safe, the network's other classes get the mean of those weights.
+    """
+    is_cosine = network.has_cosine_class_weights()
+    if is_cosine and not head.is_cosine:
         notice("This loss needs a cosine head, so predictions at step 0 may differ from the loaded model's.")
     for key, parameter in network.class_rows().items():
-        values = head.rows.get(key, torch.zeros(len(head)))[rows].to(parameter)
-        if head.cosine and not cosine and key == "head.weight":  # rows of one length answer as the cosines do
+        stored = head.parameters.get(key, torch.zeros(len(head)))  # A cosine head has no bias.
+        values = stored[stored_indices].to(parameter)
+        if head.is_cosine and not is_cosine and key == "head.weight":
+            # A linear head whose weight vectors all have one length predicts as the cosine head did.
             values = unit_length(values) * values.norm(dim=1).mean()
-        if not cosine and len(known) > 1:  # the mean row never has the top score, so new classes change no answer yet
+        if _new_classes_can_start_at_mean(network, len(known_indices)):
             parameter[:] = values.mean(dim=0)
-        parameter[known] = values
-    if network.backbone.own_head() and network.head.bias is not None:
-        # After a ReLU all scores can be 0. The stored head then answers with its first row, wherever that is now.
-        ties = torch.zeros(len(head)) if head.tie_breaks is None else head.tie_breaks
-        network.head.bias[:] = -TIE_BREAK * len(head)
-        network.head.bias[known] = -TIE_BREAK * ties.argsort(descending=True, stable=True).argsort()[rows]
-    if new and (cosine or len(known) == 1):  # no row can be sure to lose there
-        network.untaught = torch.tensor([name not in row_of for name in network.classes])
+        parameter[known_indices] = values
+
+
+def _set_tie_breaks(bias: Tensor, head: StoredHead, known_indices: list[int], stored_indices: list[int]) -> None:
+    """Fill `bias` with tiny values, so that equal scores go to the class that the stored model would have predicted.
+
+    If a head ends in a ReLU, as SqueezeNet's does, all scores can be 0. The stored model then predicts its first
+    output, whose class may have another position in the network. New classes lose every tie.
+    """
+    stored_bias = torch.zeros(len(head)) if head.tie_breaks is None else head.tie_breaks
+    ranks = stored_bias.argsort(descending=True, stable=True).argsort()  # The output of rank 0 wins every tie.
+    bias[:] = -TIE_BREAK * len(head)
+    bias[known_indices] = -TIE_BREAK * ranks[stored_indices]

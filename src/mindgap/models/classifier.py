@@ -1,4 +1,4 @@
-"""A network as mindgap sees it: a backbone that gives features, and one head for all classes."""
+"""The network that mindgap trains: a backbone that computes features, and one head that scores all classes."""
 
 from typing import Any
 
@@ -6,50 +6,116 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-MASKED = -1e4  # finite, so that losses on the outputs themselves stay finite
+# The score of a class that must not be predicted. It is finite, so that losses on the raw scores stay finite.
+MASKED = -1e4
 
 
 class CosineHead(nn.Linear):
-    """cos θ between (N, features) inputs and each class's weights. A zero vector has cosine 0 with everything."""
+    """A last layer that scores each class by the cosine of the angle between the features and its weight vector.
+
+    Use it in place of a final `nn.Linear` when you train with `AARLoss`. The scores lie between -1 and 1, and the loss
+    multiplies them by a scale to get logits. The layer has no bias. A vector of zeros has a cosine of 0 with every
+    other vector, and its gradient stays finite.
+
+    Args:
+        in_features: The number of features of each example.
+        classes: The number of classes.
+
+    Attributes:
+        weight: One weight vector for each class, of shape (classes, in_features). Only a vector's direction affects
+            the scores, but training turns a longer vector more slowly.
+
+    Example:
+        ```python
+        import torch
+        from torch import nn
+
+        import mindgap
+
+        model = nn.Sequential(nn.Linear(784, 100), nn.ReLU(), mindgap.CosineHead(100, 10))
+        cosines = model(torch.rand(32, 784))
+        assert cosines.shape == (32, 10)
+        assert cosines.abs().max() <= 1
+        ```
+    """
 
     def __init__(self, in_features: int, classes: int) -> None:
         super().__init__(in_features, classes, bias=False)
 
     def forward(self, features: Tensor) -> Tensor:
+        """Score a batch of examples.
+
+        Args:
+            features: A tensor of shape (N, in_features).
+
+        Returns:
+            The cosine between each example's features and each class's weight vector, of shape (N, classes).
+        """
         return F.linear(unit_length(features), unit_length(self.weight))
 
 
 def unit_length(vectors: Tensor) -> Tensor:
+    """Scale the vectors along the last dimension to length 1. A vector of zeros stays as it is."""
     # F.normalize would give a zero vector a gradient of 1/eps.
     norm = torch.linalg.vector_norm(vectors, dim=-1, keepdim=True)
     return vectors / torch.where(norm > 0, norm, 1.0)
 
 
-HEADS = {"linear": nn.Linear, "cosine": CosineHead}
+HEAD_TYPES = {"linear": nn.Linear, "cosine": CosineHead}
 
 
 class Backbone(nn.Module):
-    """Maps inputs to (N, `width`) features."""
+    """The base class of the modules that map a batch of N inputs to features of shape (N, `width`).
+
+    Attributes:
+        width: The number of features of each example.
+        row_values: The number of values in one example after the backbone has resized it, or 0 if that is unknown.
+            It determines how many examples are evaluated at once.
+    """
 
     width: int
-    row_values: int = 0  # how many values a row has once the backbone has scaled it up, if it does
+    row_values: int = 0
 
     def stages(self) -> dict[str, nn.Module]:
-        """The modules whose outputs the CKA probe compares."""
+        """Return the main stages of the backbone by name. The CKA probe compares their outputs over time."""
         return dict(self.named_children())
 
     def new_head(self, kind: str, classes: int) -> nn.Linear:
-        return HEADS[kind](self.width, classes)
+        """Return an untrained head for this backbone's features. `kind` is "linear" or "cosine"."""
+        return HEAD_TYPES[kind](self.width, classes)
 
     def own_head(self) -> dict[str, nn.Parameter]:
-        """The parameters with a row for each class, if the backbone scores the classes itself."""
+        """Return the parameters of a head that is inside the backbone, by name.
+
+        Most backbones only compute features, and return an empty dict. One whose head cannot be taken out, such as
+        SqueezeNet, scores the classes itself. The first dimension of each of these parameters is then the class.
+        """
         return {}
 
 
 class Classifier(nn.Module):
+    """A backbone and a head, which together map a batch of N inputs to scores of shape (N, classes).
+
+    Args:
+        backbone: The module that computes the features.
+        classes: The names of the classes, in the order of the scores.
+        head: "linear" or "cosine".
+        freeze: Whether to train only the head. The backbone's BatchNorm statistics are then frozen too.
+        class_weight_length: The initial length of each class's weight vector in a cosine head, or None for torch's
+            initialisation. A longer vector makes the same predictions, but training turns it more slowly.
+
+    Attributes:
+        allowed: A bool for each class. A class that is not allowed gets the score `MASKED`.
+        untaught: A bool for each class, or None. It marks the classes that a loaded model has not been trained on.
+            They are masked until the first forward pass in training mode.
+        has_loaded_head: Whether the head got the weights of at least one of the data's classes from a file.
+        facts: Metadata on how the network was built and on its data, which is saved in `model.pt`.
+    """
+
+    # A plugin's copy of the network is pickled into checkpoints, so these attributes have to keep their names.
     allowed: Tensor
+    untaught: Tensor | None
     has_loaded_head = False
-    untaught: Tensor | None  # classes that are new to a loaded model, and so are never its answer until it trains
 
     def __init__(
         self,
@@ -59,20 +125,21 @@ class Classifier(nn.Module):
         freeze: bool = False,
         class_weight_length: float | None = None,
     ) -> None:
-        """Under a cosine head, each class's weight vector starts with `class_weight_length`. A longer vector makes the
-        same predictions, but turns more slowly."""
         super().__init__()
         self.class_weight_length = class_weight_length
-        self.backbone, self.head_kind, self.frozen = backbone, head, freeze
-        self.facts: dict[str, Any] = {}  # what `model.pt` says of how it was built, and of its data
+        self.backbone = backbone
+        self.head_kind = head
+        self.frozen = freeze
+        self.facts: dict[str, Any] = {}
         self.register_buffer("untaught", None)
         self.set_classes(classes)
         self.train()
 
     def set_classes(self, classes: list[str]) -> None:
-        """Start a new head."""
-        self.classes, self.head = classes, self.backbone.new_head(self.head_kind, len(classes))
-        if self.class_weight_length and self.has_cosine_rows():
+        """Replace the head by an untrained one for these classes, all of which are allowed."""
+        self.classes = classes
+        self.head = self.backbone.new_head(self.head_kind, len(classes))
+        if self.class_weight_length and self.has_cosine_class_weights():
             self.head.weight.data = self.class_weight_length * unit_length(self.head.weight.data)
         self.register_buffer("allowed", torch.ones(len(classes), dtype=torch.bool))
         if self.frozen:
@@ -81,40 +148,54 @@ class Classifier(nn.Module):
                 parameter.requires_grad_(True)
 
     def class_rows(self) -> dict[str, nn.Parameter]:
-        """The parameters that have a row for each class, by their keys in the `state_dict`."""
-        own = {f"backbone.{key}": value for key, value in self.backbone.own_head().items()}
-        return own or dict(self.head.named_parameters("head"))
+        """Return the trainable parameters whose first dimension is the class, by their keys in the `state_dict`.
 
-    def has_cosine_rows(self) -> bool:
-        """A cosine head that only passes on the backbone's own scores has none."""
+        These are the head's weight and bias, unless the backbone scores the classes itself.
+        """
+        in_backbone = {f"backbone.{key}": parameter for key, parameter in self.backbone.own_head().items()}
+        return in_backbone or dict(self.head.named_parameters("head"))
+
+    def has_cosine_class_weights(self) -> bool:
+        """Return whether the classes' weight vectors are those of a cosine head.
+
+        This is false if the backbone scores the classes itself, and the cosine head only passes those scores on.
+        """
         return isinstance(self.head, CosineHead) and not self.backbone.own_head()
 
     def settled_state(self) -> dict[str, Tensor]:
-        """The `state_dict` as a finished run stores it, with one mask."""
+        """Return the `state_dict` as a finished run stores it, with the mask `untaught` merged into `allowed`."""
         state = self.state_dict()
         if self.untaught is not None:
             state["allowed"] = self.allowed & ~state.pop("untaught")
         return state
 
-    def _load_from_state_dict(self, state: dict[str, Tensor], prefix: str, *others: Any) -> None:
-        if self.untaught is None and f"{prefix}untaught" in state:  # a copy from the middle of a run
-            state[f"{prefix}allowed"] = state[f"{prefix}allowed"] & ~state.pop(f"{prefix}untaught")
-        super()._load_from_state_dict(state, prefix, *others)
+    def _load_from_state_dict(self, state: dict[str, Tensor], prefix: str, *args: Any) -> None:
+        """Merge a stored `untaught` mask into `allowed` if this network has no such buffer, and then load as usual."""
+        untaught_key = f"{prefix}untaught"
+        allowed_key = f"{prefix}allowed"
+        if self.untaught is None and untaught_key in state:  # The state was copied in the middle of a run.
+            state[allowed_key] = state[allowed_key] & ~state.pop(untaught_key)
+        super()._load_from_state_dict(state, prefix, *args)
 
     def train(self, mode: bool = True) -> "Classifier":
+        """Set the training mode. A frozen backbone stays in eval mode, so that its BatchNorm statistics stay fixed."""
         super().train(mode)
-        if self.frozen:  # frozen means its BatchNorm statistics too
+        if self.frozen:
             self.backbone.eval()
         return self
 
-    def hidden(self) -> Tensor:
-        """Which classes are never the answer."""
-        return ~self.allowed if self.untaught is None else ~self.allowed | self.untaught
+    def masked_classes(self) -> Tensor:
+        """Return a bool for each class, which is true if the class cannot be predicted at present."""
+        if self.untaught is None:
+            return ~self.allowed
+        return ~self.allowed | self.untaught
 
     def scores(self, features: Tensor) -> Tensor:
-        return self.head(features).masked_fill(self.hidden(), MASKED)
+        """Map (N, width) features to (N, classes) scores. Masked classes get the very low score `MASKED`."""
+        return self.head(features).masked_fill(self.masked_classes(), MASKED)
 
     def forward(self, inputs: Tensor) -> Tensor:
+        """Return the (N, classes) scores of a batch. In training mode, this first unmasks the untaught classes."""
         if self.untaught is not None and self.training:
             self.untaught.fill_(False)
         return self.scores(self.backbone(inputs))

@@ -1,6 +1,16 @@
 """Running a model in eval mode, with its own weights or with others, and leaving no trace in it.
 
-Some layers merge adapters in `eval()`, cache what they compute there, or go on calibrating."""
+Calling `model.eval()` and then `model.train()` is not enough, because evaluation changes some models:
+
+| Example | What it changes | How that is undone |
+|---|---|---|
+| A BatchNorm layer that the user froze with `eval()` | `train()` unfreezes it. | Each module's mode is restored. |
+| A LoRA layer that runs `weight.data += B @ A` in `eval()` | A weight, in place | `UndoLog` records the write. |
+| A layer that runs `weight.data = merged` in `eval()` | A weight's storage | The old storage is put back. |
+| A layer that sets `self.cache[size] = bias` | An attribute | Attributes, dicts and lists are restored. |
+| A quantisation observer, which goes on calibrating | A buffer | The layer works on a copy of the buffer. |
+| `nn.Embedding(max_norm=1)`, which rescales in `forward` | A weight, in place | The weight is saved beforehand. |
+"""
 
 from collections import OrderedDict, defaultdict
 from collections.abc import Iterable, Iterator, Mapping
@@ -16,146 +26,234 @@ from torch.utils._pytree import tree_leaves
 from mindgap.models.shards import is_sharded, local, overwrite, reshard
 
 Weights = Mapping[str, Tensor]  # some of a model's parameters and buffers, by name
-# A forward pass may install forward hooks, and note that in an attribute. Other hooks are left as they are.
-_HOOKS = {name for name in vars(nn.Module()) if "hooks" in name and "forward" not in name}
-_PLAIN = dict, OrderedDict, defaultdict, list
-_LARGE = 2**16  # so many integers in a buffer are a mask or packed weights, and not counters
+
+# A forward pass may install forward hooks and note that in an attribute, so both are restored together. The
+# attributes in which a module keeps its other hooks are left as they are.
+_UNRESTORED_HOOK_ATTRIBUTES = {name for name in vars(nn.Module()) if "hooks" in name and "forward" not in name}
+_RESTORED_CONTAINER_TYPES = (dict, OrderedDict, defaultdict, list)
+# An integer buffer with at least this many elements is a mask or holds packed weights. A smaller one may be a counter.
+_LARGE_BUFFER_SIZE = 2**16
 
 
-class Writes(TorchDispatchMode):
-    """Keeps the earlier values of every tensor that is changed in place."""
+class UndoLog(TorchDispatchMode):
+    """A context manager that saves the values of every tensor that is changed in place, so that `undo` can reset them.
+
+    Attributes:
+        earlier: A pair for each write, oldest first: a view of the tensor, and a copy of its values before the write.
+    """
 
     def __init__(self) -> None:
         super().__init__()
         self.earlier: list[tuple[Tensor, Tensor]] = []
 
-    def keep(self, tensor: Tensor) -> None:
-        self.earlier.append((local(tensor), local(tensor).clone()))
+    def save(self, tensor: Tensor) -> None:
+        """Save the tensor's present values. Of a sharded tensor, only this process's shard is saved."""
+        view = local(tensor)
+        self.earlier.append((view, view.clone()))
 
     def undo(self) -> None:
+        """Write the saved values back, newest first, and empty the log."""
         while self.earlier:
             tensor, values = self.earlier.pop()
             tensor.data.copy_(values)
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        given = dict(zip((argument.name for argument in func._schema.arguments), args, strict=False)) | (kwargs or {})
+        """Save each tensor that the operator's schema marks as written to, and then run the operator."""
+        kwargs = kwargs or {}
+        argument_names = [argument.name for argument in func._schema.arguments]
+        values_by_name = dict(zip(argument_names, args, strict=False)) | kwargs
         for argument in func._schema.arguments:
             if argument.alias_info and argument.alias_info.is_write:
-                for tensor in tree_leaves(given.get(argument.name, ())):
-                    self.keep(tensor)
-        return func(*args, **(kwargs or {}))
+                for tensor in tree_leaves(values_by_name.get(argument.name, ())):
+                    self.save(tensor)
+        return func(*args, **kwargs)
 
 
 @contextmanager
 def eval_mode(model: nn.Module, weights: Weights | None = None) -> Iterator[None]:
-    """`swap_weights`, without autocast and without moving a random stream."""
+    """Put the model in eval mode, without gradients or autocast, and afterwards restore it completely.
+
+    torch's random state is restored too, so evaluating does not change the course of training.
+
+    Args:
+        model: The model to evaluate.
+        weights: Parameters and buffers to use in place of the model's own, such as a moving average.
+    """
     device = next(model.parameters(), torch.empty(0)).device
-    generators = torch.random.fork_rng([device] if device.type == "cuda" else [], device_type="cuda")
-    with generators, torch.autocast(device.type, enabled=False), swap_weights(model, weights):
+    cuda_devices = [device] if device.type == "cuda" else []
+    with (
+        torch.random.fork_rng(cuda_devices, device_type="cuda"),
+        torch.autocast(device.type, enabled=False),
+        swap_weights(model, weights),
+    ):
         yield
 
 
 @contextmanager
 def swap_weights(model: nn.Module, weights: Weights | None = None) -> Iterator[None]:
-    """The model in eval mode, with these `weights` in place of its own. Afterwards it is as it was."""
-    with torch.no_grad(), preserve_state(model) as writes:
-        switching = writes if has_own_modes(model) else nullcontext()
+    """Put the model in eval mode, without gradients and with `weights` in place of its own, and afterwards restore it.
+
+    Unlike `eval_mode`, this leaves autocast and the random state alone.
+    """
+    with torch.no_grad(), preserve_state(model) as undo_log:
+        # Logging writes is slow, so it is done only where a change of mode might write.
+        logging_writes = undo_log if has_own_modes(model) else nullcontext()
         if weights:
-            with switching:
-                model.train()  # so that whatever eval mode has merged or cached is made again
-            _lend(model, weights, writes)
-        with switching:
+            with logging_writes:
+                model.train()  # Whatever eval mode has merged or cached has to be made again from the new weights.
+            _install_weights(model, weights, undo_log)
+        with logging_writes:
             model.eval()
         yield
 
 
 def checksums(model: nn.Module) -> dict[str, float]:
-    """Of the weights that train, to see whether something has written to them."""
-    plain = ((n, local(p)) for n, p in model.named_parameters() if p.requires_grad and not nn.parameter.is_lazy(p))
-    return {name: float(own.norm().nan_to_num()) for name, own in plain}
+    """Return the norm of each trainable parameter by name, to detect later whether something has written to it."""
+    return {
+        name: float(local(parameter).norm().nan_to_num())
+        for name, parameter in model.named_parameters()
+        if parameter.requires_grad and not nn.parameter.is_lazy(parameter)
+    }
 
 
 def written_since(before: Mapping[str, float], model: nn.Module) -> str | None:
-    """The first weight that no longer has these `checksums`."""
-    return next((name for name, value in checksums(model).items() if before.get(name, value) != value), None)
+    """Return the name of the first parameter that has changed since `before = checksums(model)`, or None."""
+    for name, checksum in checksums(model).items():
+        if name in before and before[name] != checksum:
+            return name
+    return None
 
 
 def has_own_modes(model: nn.Module) -> bool:
-    """Whether `train()` or `eval()` may do more than set a flag."""
-    kinds = {type(module) for module in model.modules()}
-    return any(kind.train is not nn.Module.train or kind.eval is not nn.Module.eval for kind in kinds)
+    """Return whether any module overrides `train()` or `eval()`, so that changing modes may do more than set a flag."""
+    module_types = {type(module) for module in model.modules()}
+    return any(cls.train is not nn.Module.train or cls.eval is not nn.Module.eval for cls in module_types)
 
 
 @contextmanager
-def preserve_state(model: nn.Module, others: Iterable[object] = ()) -> Iterator[Writes]:
-    """Put back the model's attributes and buffers, the attributes of `others`, and what changes under the `Writes`."""
+def preserve_state(model: nn.Module, others: Iterable[object] = ()) -> Iterator[UndoLog]:
+    """Afterwards restore the model's modes, attributes and buffers, and the storage that each parameter points to.
+
+    The parameters' values are not copied, since that would be slow. To have writes to them undone too, make the writes
+    inside `with undo_log:`.
+
+    Args:
+        model: The model to restore.
+        others: Further objects whose attributes are restored, or dicts whose items are.
+
+    Yields:
+        The undo log, whose writes are undone at the end.
+    """
     reshard(model)
-    writes, modules = Writes(), [module for module in model.modules() if not _is_lazy(module)]
-    modes = [(module, module.training) for module in model.modules()]
-    contents = [(held, held.copy() if held else ()) for owner in (*modules, *others) for held in _containers(owner)]
-    storages = [
-        (p, p.data) for module in modules for p in module._parameters.values() if p is not None and not is_sharded(p)
-    ]
-    buffers = [(module, name, own) for module in modules for name, own in module._buffers.items() if _may_change(own)]
+    undo_log = UndoLog()
+    # A lazy module, such as `nn.LazyLinear`, creates its weights in its first forward pass, and has to keep them.
+    modules = [module for module in model.modules() if not _is_uninitialised(module)]
+    saved_modes = [(module, module.training) for module in model.modules()]
+    saved_containers = _copy_containers([*modules, *others])
+    saved_storages = _parameter_storages(modules)
+    saved_buffers = _changeable_buffers(modules)
     try:
-        for module, name, buffer in buffers:
+        for module, name, buffer in saved_buffers:
             module._buffers[name] = buffer.detach().clone()
         for module in modules:
-            if isinstance(module, nn.Embedding | nn.EmbeddingBag) and module.max_norm:  # its forward pass writes
-                writes.keep(module.weight)
-        yield writes
+            if isinstance(module, nn.Embedding | nn.EmbeddingBag) and module.max_norm:
+                undo_log.save(module.weight)  # The forward pass rescales the weight in place.
+        yield undo_log
     finally:
         reshard(model)
-        writes.undo()
-        for parameter, data in storages:
-            if parameter.data_ptr() != data.data_ptr():
-                parameter.data = data
-        for held, earlier in contents:
-            _refill(held, earlier)
-        for module, name, buffer in buffers:  # TorchScript keeps these two elsewhere
+        undo_log.undo()
+        for parameter, storage in saved_storages:
+            if parameter.data_ptr() != storage.data_ptr():
+                parameter.data = storage
+        for container, contents in saved_containers:
+            _restore_container(container, contents)
+        # TorchScript keeps buffers and modes outside a module's attributes, so they are restored separately.
+        for module, name, buffer in saved_buffers:
             module._buffers[name] = buffer
-        for module, training in modes:
-            if module.training != training:
-                module.training = training
+        for module, was_training in saved_modes:
+            if module.training != was_training:
+                module.training = was_training
         torch.clear_autocast_cache()
 
 
-def _lend(model: nn.Module, weights: Weights, writes: Writes) -> None:
+def _install_weights(model: nn.Module, weights: Weights, undo_log: UndoLog) -> None:
+    """Make the model use `weights`. Call this only inside `preserve_state`, which brings the model's own back."""
     torch.clear_autocast_cache()
     for name, parameter in model.named_parameters():
-        if name in weights and is_sharded(parameter):  # FSDP holds on to the storage
-            writes.keep(parameter)
+        if name not in weights:
+            continue
+        if is_sharded(parameter):  # FSDP holds on to the storage, so the values have to be copied into it.
+            undo_log.save(parameter)
             overwrite(parameter, weights[name])
-        elif name in weights:
+        else:
             parameter.data = weights[name].to(parameter.device, parameter.dtype)
     for name, buffer in model.named_buffers():
-        if name in weights and _may_change(buffer) and weights[name].shape == buffer.shape:
+        if name in weights and _is_changeable(buffer) and weights[name].shape == buffer.shape:
             buffer.copy_(weights[name])
 
 
-def _is_lazy(module: nn.Module) -> bool:
-    """Its first forward pass has to last."""
+def _is_uninitialised(module: nn.Module) -> bool:
+    """Return whether this is a lazy module that has not yet created its weights."""
     return isinstance(module, LazyModuleMixin) and module.has_uninitialized_params()  # type: ignore[misc]
 
 
-def _may_change(buffer: Tensor | None) -> TypeGuard[Tensor]:
-    return buffer is not None and (buffer.is_floating_point() or buffer.numel() < _LARGE)
+def _parameter_storages(modules: list[nn.Module]) -> list[tuple[nn.Parameter, Tensor]]:
+    """Return each parameter that is not sharded, with the tensor that it points to. No values are copied."""
+    return [
+        (parameter, parameter.data)
+        for module in modules
+        for parameter in module._parameters.values()
+        if parameter is not None and not is_sharded(parameter)
+    ]
 
 
-def _containers(owner: object) -> list[Any]:
-    attributes = owner if isinstance(owner, dict) else vars(owner)
-    held = (value for name, value in attributes.items() if name not in _HOOKS and type(value) in _PLAIN)
-    return [attributes, *held]
+def _changeable_buffers(modules: list[nn.Module]) -> list[tuple[nn.Module, str, Tensor]]:
+    """Return (module, name, buffer) for each buffer that a forward pass might change."""
+    return [
+        (module, name, buffer)
+        for module in modules
+        for name, buffer in module._buffers.items()
+        if _is_changeable(buffer)
+    ]
 
 
-def _refill(held: Any, earlier: Any) -> None:
-    """Only what differs is touched, since another thread may be serving the same model."""
-    if not earlier:
-        held.clear()
-    elif isinstance(held, list):
-        if list(map(id, held)) != list(map(id, earlier)):
-            held[:] = earlier
+def _is_changeable(buffer: Tensor | None) -> TypeGuard[Tensor]:
+    """Return whether a forward pass might change this buffer.
+
+    Floats, such as `running_mean`, might change, and so might a few integers, such as `num_batches_tracked`. A large
+    integer buffer, such as a causal mask or 4-bit weights, is taken to be constant, which saves copying it.
+    """
+    return buffer is not None and (buffer.is_floating_point() or buffer.numel() < _LARGE_BUFFER_SIZE)
+
+
+def _copy_containers(owners: list[object]) -> list[tuple[Any, Any]]:
+    """Return (container, shallow copy) for each owner's dict of attributes, and for the dicts and lists in that.
+
+    An owner that is itself a dict counts as its own dict of attributes.
+    """
+    containers: list[Any] = []
+    for owner in owners:
+        attributes = owner if isinstance(owner, dict) else vars(owner)
+        containers.append(attributes)
+        for name, value in attributes.items():
+            if name not in _UNRESTORED_HOOK_ATTRIBUTES and type(value) in _RESTORED_CONTAINER_TYPES:
+                containers.append(value)
+    # Most of them are empty, and need no copy.
+    return [(container, container.copy() if container else ()) for container in containers]
+
+
+def _restore_container(container: Any, contents: Any) -> None:
+    """Give a dict or a list its earlier `contents` again.
+
+    Only what differs is touched, since another thread may be serving the same model.
+    """
+    if not contents:
+        container.clear()
+    elif isinstance(container, list):
+        if list(map(id, container)) != list(map(id, contents)):
+            container[:] = contents
     else:
-        for key in held.keys() - earlier.keys():
-            held.pop(key, None)
-        held.update({key: value for key, value in earlier.items() if key not in held or held[key] is not value})
+        for added_key in container.keys() - contents.keys():
+            container.pop(added_key, None)
+        changed = {key: value for key, value in contents.items() if key not in container or container[key] is not value}
+        container.update(changed)

@@ -1,4 +1,4 @@
-"""Putting stored weights into a network: all that it needs, none left over, and all finite."""
+"""Loading stored weights into a network, and checking that none is missing, none is left over and all are finite."""
 
 import re
 from collections.abc import Callable, Iterable, Iterator
@@ -9,89 +9,130 @@ import torch
 from torch import nn
 
 from mindgap.models.adopted import Adopted
-from mindgap.models.checkpoint_file import State, require_shapes
+from mindgap.models.checkpoint_file import StateDict
 from mindgap.models.class_weights import StoredHead
 from mindgap.models.classifier import Classifier
+from mindgap.models.weight_search import require_shapes
 from mindgap.support.console import listed
 from mindgap.support.errors import UserError
 
-# Keys that no prediction depends on: of losses, metrics, auxiliary heads and counters.
-NEVER_PREDICTS = re.compile(r"(^|[._])(aux\w*|loss|criterion|metrics?|n_averaged|total_ops|total_params)([._]|$)", re.I)
+_TRAINING_ONLY_KEY = re.compile(
+    r"(^|[._])(aux\w*|loss|criterion|metrics?|n_averaged|total_ops|total_params)([._]|$)", re.IGNORECASE
+)
+
+
+def may_affect_predictions(key: str) -> bool:
+    """Return False for the key of a loss, a metric, an auxiliary head or a counter, such as "criterion.weight"."""
+    return _TRAINING_ONLY_KEY.search(key) is None
 
 
 @contextmanager
 def replacing_head(network: Classifier) -> Iterator[Callable[[], None]]:
-    """For loading, which may resize the head. The function gives the network one for its own classes again: the one
-    that it was built with, if that still fits."""
-    fresh = {key: value.detach().clone() for key, value in network.class_rows().items()}
+    """Run a block that loads weights, and so may resize or overwrite the network's head.
 
-    def fresh_head() -> None:
+    The block runs without gradients. torch's random state is restored afterwards, so that initialising another head
+    does not change later draws, such as dropout's.
+
+    Yields:
+        A function that gives the network an untrained head for its own classes again. That head has the weights that
+        the network had on entering the block, if they still fit.
+    """
+    initial_weights = {key: parameter.detach().clone() for key, parameter in network.class_rows().items()}
+
+    def reset_head() -> None:
         network.set_classes(network.classes)
-        for key, rows in network.class_rows().items():
-            if key in fresh and fresh[key].shape == rows.shape:
-                rows.copy_(fresh[key])
+        for key, parameter in network.class_rows().items():
+            if key in initial_weights and initial_weights[key].shape == parameter.shape:
+                parameter.copy_(initial_weights[key])
 
-    with torch.random.fork_rng([]), torch.no_grad():  # a head that is drawn again leaves dropout's draws as they were
-        yield fresh_head
+    with torch.random.fork_rng([]), torch.no_grad():
+        yield reset_head
 
 
-def follow_layout(network: Classifier, state: State) -> None:
-    """Cut an adopted model as it was cut for this `state_dict` of a `Classifier`."""
+def follow_layout(network: Classifier, state: StateDict) -> None:
+    """Remove the same layers from an adopted model as were removed when a `Classifier` saved `state`.
+
+    The key "backbone.layout" is there if the whole head was removed, and that head is not simply a last Linear layer.
+    If the removal has to be redone, the network also gets a new, untrained head.
+    """
     backbone = network.backbone
-    if isinstance(backbone, Adopted) and ("backbone.layout" in state) != (backbone.layout is not None):
-        backbone.cut(at_last_linear="backbone.layout" not in state)
+    if not isinstance(backbone, Adopted):
+        return
+    state_is_marked = "backbone.layout" in state
+    backbone_is_marked = backbone.layout is not None
+    if state_is_marked != backbone_is_marked:
+        backbone.remove_head(only_last_linear=not state_is_marked)
         network.set_classes(network.classes)
 
 
-def load_backbone(network: Classifier, state: State, path: Path) -> StoredHead:
-    """From the `state_dict` of a `Classifier`, whose head is returned."""
+def load_backbone(network: Classifier, state: StateDict, path: Path) -> StoredHead:
+    """Load the backbone from the `state_dict` of a `Classifier`, and return the head that is stored with it.
+
+    Raises:
+        UserError: If weights in the file `path` are missing, left over, of the wrong shape or not finite.
+    """
     backbone = network.backbone
     follow_layout(network, state)
-    if isinstance(backbone, Adopted) and backbone.found.stays:
-        backbone.set_rows(len(state["allowed"]))
-    needed = needed_state(backbone, "backbone.")
-    if missing := [key for key in needed if key not in state]:
-        raise UserError(f"{path} is not of the chosen model: it lacks {listed(missing)}.")
+    if isinstance(backbone, Adopted) and not backbone.detected_head.is_removable:
+        backbone.resize_head(len(state["allowed"]))
+
+    needed = needed_state(backbone, prefix="backbone.")
+    if missing_keys := [key for key in needed if key not in state]:
+        raise UserError(f"{path} is not a checkpoint of the chosen model: it lacks {listed(missing_keys)}.")
     require_shapes(path, state, needed)
-    refuse_unused(path, [key for key in state if key.startswith("backbone.") and not has_key(network, key)])
+    refuse_unused_keys(path, [key for key in state if key.startswith("backbone.") and not has_key(network, key)])
     require_finite(path, state, network.state_dict())
-    load_fitting(backbone, {key.removeprefix("backbone."): value for key, value in state.items()})
-    if (shape := tuple(state["head.weight"].shape))[1:] != (backbone.width,):
-        raise UserError(f"{path}: its head is {shape}, but the model has {backbone.width} features.")
-    if backbone.own_head():
-        rows = {key: state[key] for key in network.class_rows()}
-        return StoredHead(rows, state["allowed"], tie_breaks=state.get("head.bias"))
-    rows = {key: state[key].float() for key in ("head.weight", "head.bias") if key in state}
-    return StoredHead(rows, state["allowed"], cosine="head.bias" not in rows)
+    load_matching_tensors(backbone, {key.removeprefix("backbone."): tensor for key, tensor in state.items()})
+
+    head_shape = tuple(state["head.weight"].shape)
+    if head_shape[1:] != (backbone.width,):
+        raise UserError(f"{path}: its head has the shape {head_shape}, but the model has {backbone.width} features.")
+    if backbone.own_head():  # The backbone scores the classes itself, and the bias after it only breaks ties.
+        parameters = {key: state[key] for key in network.class_rows()}
+        return StoredHead(parameters, state["allowed"], tie_breaks=state.get("head.bias"))
+    parameters = {key: state[key].float() for key in ("head.weight", "head.bias") if key in state}
+    return StoredHead(parameters, state["allowed"], is_cosine="head.bias" not in parameters)
 
 
-def needed_state(module: nn.Module, prefix: str = "") -> State:
-    return {key: value for key, value in module.state_dict(prefix=prefix).items() if "num_batches_tracked" not in key}
+def needed_state(module: nn.Module, prefix: str = "") -> StateDict:
+    """Return the part of the module's `state_dict` that a checkpoint has to supply: all but BatchNorm's counters."""
+    state = module.state_dict(prefix=prefix)
+    return {key: tensor for key, tensor in state.items() if "num_batches_tracked" not in key}
 
 
-def load_fitting(module: nn.Module, state: State) -> None:
-    """Load the stored tensors that the module has in the same shape."""
-    own = module.state_dict()  # it carries the layers' version numbers, on which MNASNet insists
-    own.update({key: state[key] for key in own if key in state and state[key].shape == own[key].shape})
-    module.load_state_dict(own)
+def load_matching_tensors(module: nn.Module, stored: StateDict) -> None:
+    """Load each stored tensor that the module has under the same key and in the same shape, and ignore the rest."""
+    # The module's own state_dict carries the layers' version numbers, on which MNASNet insists.
+    state = module.state_dict()
+    for key, tensor in list(state.items()):
+        if key in stored and stored[key].shape == tensor.shape:
+            state[key] = stored[key]
+    module.load_state_dict(state)
 
 
 def has_key(module: nn.Module, key: str) -> bool:
-    """Also true of a buffer that today's version of the model computes, and an older one stored."""
-    parent, _, name = key.rpartition(".")
+    """Return whether the module has an attribute at this dotted key, even if its `state_dict` leaves that out.
+
+    An older version of a library may have stored a buffer that the installed version computes.
+    """
+    parent_name, _, attribute = key.rpartition(".")
     try:
-        return getattr(module.get_submodule(parent), name, None) is not None
+        return getattr(module.get_submodule(parent_name), attribute, None) is not None
     except AttributeError:
         return False
 
 
-def refuse_unused(path: Path, keys: Iterable[str], remedy: str = "") -> None:
-    if unused := [key for key in keys if not NEVER_PREDICTS.search(key)]:
-        raise UserError(f"{path} is not of the chosen model, which has no use for {listed(unused)}.{remedy}")
+def refuse_unused_keys(path: Path, keys: Iterable[str], advice: str = "") -> None:
+    """Raise if any of these stored keys, for which the model has no place, may have affected the predictions."""
+    if unused_keys := [key for key in keys if may_affect_predictions(key)]:
+        message = f"{path} is not a checkpoint of the chosen model, which has no use for {listed(unused_keys)}."
+        raise UserError(f"{message} {advice}" if advice else message)
 
 
-def require_finite(path: Path, state: State, own: State) -> None:
-    """An attention mask may hold infinities, and then the model's own does too."""
-    for key, values in state.items():
-        if not values.isfinite().all() and (key not in own or own[key].isfinite().all()):
-            raise UserError(f"{path}: {key} is not finite, so its training diverged. Use an earlier one.")
+def require_finite(path: Path, stored: StateDict, model_state: StateDict) -> None:
+    """Raise if a stored tensor holds NaN or an infinity, unless the model's own does too, as an attention mask may."""
+    for key, tensor in stored.items():
+        if tensor.isfinite().all():
+            continue
+        if key not in model_state or model_state[key].isfinite().all():
+            raise UserError(f"{path}: {key} is not finite, so its training diverged. Use an earlier checkpoint.")

@@ -1,1 +1,1 @@
-"""Lightning adapters: the strategy modules, the data module and the callbacks."""
+"""Training with Lightning: the strategies (LightningModules), the data module and the callbacks."""

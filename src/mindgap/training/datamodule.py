@@ -1,4 +1,4 @@
-"""The LightningDataModule that emits the task sequence as one long run of batches."""
+"""The LightningDataModule that presents a whole sequence of tasks as one long epoch."""
 
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
@@ -16,7 +16,29 @@ from mindgap.methods.streams import Stream
 
 
 class TaskDataModule(LightningDataModule):
-    """Every batch is a function of the seed, the step and the strategy's stream."""
+    """Supplies the training batches of all tasks in turn.
+
+    Every batch is a function of the seed, the step and the strategy's stream. So the data have no state to checkpoint,
+    and a run can resume at any step.
+
+    Args:
+        sequence: The tasks and their data.
+        steps: The number of updates for each task.
+        batch_size: The number of incoming examples in a batch.
+        replay_size: The number of examples that a replaying stream adds from the memory.
+        memory_size: The number of examples that the memory can hold.
+        repeats: How many updates in succession use the same incoming examples.
+        one_pass: Whether each task's examples arrive only once.
+        augment: Whether to crop and flip the training images at random.
+        seed: The seed of the examples' order, of the memory and of the augmentation.
+        memory: Makes the replay memory from the examples' order, `memory_size` and the training labels.
+
+    Attributes:
+        train: The training examples of all tasks.
+        test: The test examples of all tasks.
+        timeline: The steps at which each task starts and ends.
+        context: What the strategy's components are told about the data.
+    """
 
     def __init__(
         self,
@@ -33,37 +55,52 @@ class TaskDataModule(LightningDataModule):
         memory: Callable[[Order, int, np.ndarray], Memory] = Reservoir,
     ) -> None:
         super().__init__()
-        self.sequence, self.timeline = sequence, Timeline(steps)
-        self.train, self.test = Examples(sequence, "train"), Examples(sequence, "test")
+        self.sequence = sequence
+        self.timeline = Timeline(steps)
+        self.train = Examples(sequence, "train")
+        self.test = Examples(sequence, "test")
         order = Order(seed, self.timeline, self.train.bounds, batch_size, repeats, one_pass)
-        stored, classes = memory(order, memory_size, self.train.labels.numpy()), len(sequence.dataset.classes)
-        self.context = Context(self.train, order, stored, classes, sequence.class_incremental, replay_size, augment)
+        replay_memory = memory(order, memory_size, self.train.labels.numpy())
+        class_count = len(sequence.dataset.classes)
+        self.context = Context(
+            self.train, order, replay_memory, class_count, sequence.class_incremental, replay_size, augment
+        )
 
     def setup(self, stage: str) -> None:
+        """Move the examples to the trainer's device, as far as they fit there."""
         device = self.trainer.strategy.root_device if self.trainer else torch.device("cpu")
         self.train.to(device)
         self.test.to(device)
 
     def batch(self, stream: Stream, step: int) -> Batch:
-        return self.context.training_batch(*stream(self.context, step), step)
+        """Return the batch that the stream chooses for the update that follows `step` finished ones."""
+        incoming, replayed = stream(self.context, step)
+        return self.context.training_batch(incoming, replayed, step)
 
-    def train_dataloader(self) -> "_Batches":
+    def train_dataloader(self) -> "_LazyBatches":
+        """Return the batches of all the updates that the strategy has yet to make."""
         assert self.trainer is not None
         strategy: Any = self.trainer.lightning_module
-        return _Batches(lambda step: self.batch(strategy.stream, step), range(strategy.step, self.timeline.total))
+        remaining_steps = range(strategy.step, self.timeline.total)
+        return _LazyBatches(lambda step: self.batch(strategy.stream, step), remaining_steps)
 
     def transfer_batch_to_device(self, batch: Batch, device: torch.device, dataloader_idx: int) -> Batch:
-        return batch  # it was made there
+        """Return the batch as it is, since it was made on the device."""
+        return batch
 
 
-class _Batches:
-    """Sized, because Lightning would otherwise fetch one batch ahead."""
+class _LazyBatches:
+    """An iterable that makes each step's batch when it is asked for.
 
-    def __init__(self, make: Callable[[int], Batch], steps: range) -> None:
-        self.make, self.steps = make, steps
+    It has a length, because Lightning would otherwise fetch one batch ahead.
+    """
+
+    def __init__(self, make_batch: Callable[[int], Batch], steps: range) -> None:
+        self.make_batch = make_batch
+        self.steps = steps
 
     def __len__(self) -> int:
         return len(self.steps)
 
     def __iter__(self) -> Iterator[Batch]:
-        return map(self.make, self.steps)
+        return map(self.make_batch, self.steps)

@@ -1,4 +1,4 @@
-"""The plain way to get a network's predictions on test examples. `fast.py` has a quicker one with this interface."""
+"""Computing a network's predictions on the test examples. `folded_evaluator` has a quicker way for the ResNet."""
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -15,73 +15,124 @@ from mindgap.models.classifier import Classifier
 from mindgap.models.eval_mode import eval_mode
 from mindgap.support.errors import Diverged
 
+# Maps the indices of some test examples to their margins, by the name of the read-out.
+MarginFunction = Callable[[np.ndarray], dict[str, Tensor]]
 
-class Scored(NamedTuple):
-    """One task's test rows, by one read-out."""
 
-    answers: Tensor
-    loss: float  # the mean cross-entropy
+class TaskResult(NamedTuple):
+    """How one read-out does on the N test examples of one task.
+
+    Attributes:
+        predictions: The index of each example's predicted class, of shape (N,).
+        loss: The mean cross-entropy.
+        margins: Each example's score for its label minus its best other score, of shape (N,). A margin is positive
+            exactly where the prediction is right.
+    """
+
+    predictions: Tensor
+    loss: float
     margins: Tensor
 
 
 class Evaluator:
-    """Scores one network by several read-outs, which share a forward pass. `scale` makes logits of cosines."""
+    """Evaluates one network with several read-outs, which share one forward pass of the backbone.
+
+    A read-out turns features into class scores, for example with the network's head or by the nearest class mean.
+
+    Args:
+        network: The live or the averaged network.
+        readouts: The read-outs to evaluate, by name.
+        train: The training examples, of which the replay memory holds some.
+        test: The examples to evaluate on.
+        logit_scale: The factor that turns the head's scores into logits for the loss. It is 1 unless they are cosines.
+
+    Attributes:
+        path: The name of this way of evaluating, which a run's summary records as `eval_path`.
+        uses_memory: Whether any read-out is fitted to the memory, as the nearest class mean is.
+        memory: The features and the labels of the memory at the latest evaluation. They are empty if it is not used.
+    """
 
     path = "plain"
 
     def __init__(
-        self, network: Classifier, readouts: dict[str, Readout], train: Examples, test: Examples, scale: float = 1.0
+        self,
+        network: Classifier,
+        readouts: dict[str, Readout],
+        train: Examples,
+        test: Examples,
+        logit_scale: float = 1.0,
     ) -> None:
-        self.network, self.readouts, self.train, self.test, self.scale = network, readouts, train, test, scale
+        self.network = network
+        self.readouts = readouts
+        self.train = train
+        self.test = test
+        self.logit_scale = logit_scale
         self.uses_memory = any(readout.uses_memory for readout in readouts.values())
-        # Probes and preconditioners take their chunks from the same examples, for the same network.
-        train.row_values = test.row_values = network.backbone.row_values
+        # This sets the size of the chunks, for probes and preconditioners too, which use the same examples and network.
+        train.row_values = network.backbone.row_values
+        test.row_values = network.backbone.row_values
 
-    def predict(self, tasks: int, memory_rows: np.ndarray) -> list[dict[str, Scored]]:
-        """For each of the first `tasks` tasks, by read-out."""
+    def evaluate_tasks(self, task_count: int, memory_indices: np.ndarray) -> list[dict[str, TaskResult]]:
+        """Return the results on each of the first `task_count` tasks, by the name of the read-out.
+
+        `memory_indices` are the indices of the training examples that the memory holds at present.
+        """
         with eval_mode(self.network):
-            backbone = self.backbone()
-            scorers = self._fit_readouts(backbone, memory_rows)
-            return [self._predict_task(task, backbone, scorers) for task in range(1, tasks + 1)]
+            backbone = self.inference_backbone()
+            scorers = self._fit_readouts(backbone, memory_indices)
+            return [self._evaluate_task(task, backbone, scorers) for task in range(1, task_count + 1)]
 
     @contextmanager
-    def sampling(self, memory_rows: np.ndarray) -> Iterator[Callable[[np.ndarray], dict[str, Tensor]]]:
-        """Yield a function from the numbers of some test examples to their margins, by read-out."""
+    def sampling(self, memory_indices: np.ndarray) -> Iterator[MarginFunction]:
+        """Keep the network in eval mode, and yield a function that scores small samples of the test examples.
+
+        The function maps the indices of test examples to their margins, by the name of the read-out.
+        """
         with eval_mode(self.network):
-            backbone = self.network.backbone  # for so few examples, making a quicker copy does not pay
-            scorers = self._fit_readouts(backbone, memory_rows)
+            backbone = self.network.backbone  # For so few examples, making a quicker copy does not pay.
+            scorers = self._fit_readouts(backbone, memory_indices)
 
-            def margins(examples: np.ndarray) -> dict[str, Tensor]:
-                labels = self.test.labels_of(examples)
-                by_readout = self._scores(examples, backbone, scorers)
-                return {name: margins_of(scores, labels) for name, scores in by_readout.items()}
+            def compute_margins(test_indices: np.ndarray) -> dict[str, Tensor]:
+                labels = self.test.labels_of(test_indices)
+                scores_by_readout = self._compute_scores(test_indices, backbone, scorers)
+                return {name: margins_of(scores, labels) for name, scores in scores_by_readout.items()}
 
-            yield margins
+            yield compute_margins
 
-    def backbone(self) -> nn.Module:
+    def inference_backbone(self) -> nn.Module:
+        """Return the module that computes the features in a full evaluation. A subclass may return a quicker copy."""
         return self.network.backbone
 
-    def _fit_readouts(self, backbone: nn.Module, memory_rows: np.ndarray) -> dict[str, Scorer]:
-        chunks = self.train.chunks(memory_rows if self.uses_memory else memory_rows[:0])
-        self.memory = embed(backbone, self.network.backbone.width, chunks)
-        return {name: readout.fit(self.network, *self.memory) for name, readout in self.readouts.items()}
+    def _fit_readouts(self, backbone: nn.Module, memory_indices: np.ndarray) -> dict[str, Scorer]:
+        """Return each read-out's function from features to scores, fitted to the memory's present features."""
+        if not self.uses_memory:
+            memory_indices = memory_indices[:0]
+        self.memory = embed(backbone, self.network.backbone.width, self.train.chunks(memory_indices))
+        features, labels = self.memory
+        return {name: readout.fit(self.network, features, labels) for name, readout in self.readouts.items()}
 
-    def _predict_task(self, task: int, backbone: nn.Module, scorers: dict[str, Scorer]) -> dict[str, Scored]:
+    def _evaluate_task(self, task: int, backbone: nn.Module, scorers: dict[str, Scorer]) -> dict[str, TaskResult]:
+        """Return each read-out's result on all test examples of one task. Tasks count from 1."""
         labels = self.test.labels[self.test.bounds[task - 1] : self.test.bounds[task]]
-        scored = {}
-        for name, scores in self._scores(self.test.rows(task), backbone, scorers).items():
-            logits = scores.float() * (self.scale if scorers[name] == self.network.scores else 1)
+        results = {}
+        for name, scores in self._compute_scores(self.test.rows(task), backbone, scorers).items():
+            uses_head = scorers[name] == self.network.scores
+            logits = scores.float() * (self.logit_scale if uses_head else 1)
             loss = float(F.cross_entropy(logits, labels))
-            scored[name] = Scored(scores.argmax(dim=1), loss, margins_of(scores, labels))
-        return scored
+            results[name] = TaskResult(scores.argmax(dim=1), loss, margins_of(scores, labels))
+        return results
 
-    def _scores(self, rows: np.ndarray, backbone: nn.Module, scorers: dict[str, Scorer]) -> dict[str, Tensor]:
-        pieces: dict[str, list[Tensor]] = {name: [] for name in scorers}
-        for inputs, _ in self.test.chunks(rows):
+    def _compute_scores(
+        self, test_indices: np.ndarray, backbone: nn.Module, scorers: dict[str, Scorer]
+    ) -> dict[str, Tensor]:
+        """Return each read-out's (N, classes) scores for these test examples, and raise if the network has diverged."""
+        chunks_by_readout: dict[str, list[Tensor]] = {name: [] for name in scorers}
+        for inputs, _ in self.test.chunks(test_indices):
             features = backbone(inputs)
             for name, scorer in scorers.items():
-                pieces[name].append(scorer(features))
-        scores = {name: torch.cat(values) for name, values in pieces.items()}
-        if not all(values.amax(dim=1).isfinite().all() for values in scores.values()):
+                chunks_by_readout[name].append(scorer(features))
+        scores_by_readout = {name: torch.cat(chunks) for name, chunks in chunks_by_readout.items()}
+        # Only the highest score has to be finite, since a read-out may rule a class out with -inf.
+        if not all(scores.amax(dim=1).isfinite().all() for scores in scores_by_readout.values()):
             raise Diverged("the network's output")
-        return scores
+        return scores_by_readout

@@ -1,4 +1,7 @@
-"""Choosing an evaluator and a memory layout: from the model and the device, never from a timing. All use fp32."""
+"""Two speed-ups for the built-in ResNet: folding BatchNorm for evaluation, and the channels-last memory layout.
+
+They are chosen from the model and the device, never from a timing, so that runs can be repeated. Both keep fp32.
+"""
 
 import copy
 from typing import Any
@@ -8,32 +11,42 @@ from torch import nn
 from torch.nn.utils import fuse_conv_bn_eval
 
 from mindgap.models.classifier import Classifier
-from mindgap.models.kernels import trains_channels_last
+from mindgap.models.kernels import is_channels_last_safe
 from mindgap.models.networks import ResNet18
 from mindgap.training.evaluators import Evaluator
 
 
 def choose_evaluator(network: Classifier, device: torch.device) -> type[Evaluator]:
-    can_fold = type(network.backbone) is ResNet18 and device.type in ("cpu", "cuda")
-    return FoldedEvaluator if can_fold else Evaluator
+    """Return the quickest class of evaluator that works for this network on this device."""
+    return FoldedEvaluator if _supports_speed_ups(network, device) else Evaluator
 
 
 def use_fast_layout(network: Classifier, device: torch.device) -> None:
-    if type(network.backbone) is ResNet18 and device.type in ("cpu", "cuda") and trains_channels_last(network, device):
+    """Switch the built-in ResNet to the channels-last memory layout where that is safe. Leave other networks alone."""
+    if _supports_speed_ups(network, device) and is_channels_last_safe(network, device):
         network.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
 
 
+def _supports_speed_ups(network: Classifier, device: torch.device) -> bool:
+    """Return whether the network is the built-in ResNet itself, not a subclass, and runs on a CPU or on CUDA."""
+    return type(network.backbone) is ResNet18 and device.type in ("cpu", "cuda")
+
+
 class FoldedEvaluator(Evaluator):
-    """Folds each BatchNorm into the convolution before it."""
+    """An evaluator for the built-in ResNet that saves time by merging each BatchNorm into the convolution before it."""
 
     path = "folded"
 
-    def backbone(self) -> nn.Module:
-        if any(own._forward_hooks or own._forward_pre_hooks for own in self.network.backbone.modules()):
-            return self.network.backbone  # folding would drop them
-        folded = copy.deepcopy(self.network.backbone)
-        for pair in list(folded.modules()):
-            if isinstance(pair, nn.Sequential) and isinstance(pair[-1], nn.BatchNorm2d):
-                convolution: Any = pair[0]
-                pair[0], pair[1] = fuse_conv_bn_eval(convolution, pair[1]), nn.Identity()  # type: ignore[arg-type]
+    def inference_backbone(self) -> nn.Module:
+        """Return a copy of the backbone with its BatchNorm layers folded, or the backbone itself if it has hooks."""
+        backbone = self.network.backbone
+        if any(module._forward_hooks or module._forward_pre_hooks for module in backbone.modules()):
+            return backbone  # Folding would drop the hooks.
+        folded = copy.deepcopy(backbone)
+        for module in list(folded.modules()):
+            if isinstance(module, nn.Sequential) and isinstance(module[-1], nn.BatchNorm2d):
+                convolution: Any = module[0]
+                batch_norm: Any = module[1]
+                module[0] = fuse_conv_bn_eval(convolution, batch_norm)
+                module[1] = nn.Identity()
         return folded

@@ -1,6 +1,6 @@
-"""What plugins do to the model itself, beside changing the values of its weights."""
+"""Tracking what plugins do to the model itself, apart from changing the values of its weights."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable
 from typing import Any
 
 from torch import nn
@@ -8,60 +8,87 @@ from torch.optim import Optimizer
 
 
 class ModelStructure:
-    """Flags and numbers are checkpointed. Layers and hooks cannot be: they have to stay as `setup` made them.
+    """Checkpoints the changes to a model that a checkpoint can hold, and detects those that it cannot.
 
-    `is_plugins` tells a plugin's hook from one that the model's own code installs."""
+    A checkpoint can hold simple attributes, such as a layer's mode or its dropout rate, and which weights are frozen.
+    It cannot hold layers or hooks. Those have to stay as the plugins' `setup` made them, which runs again on resuming.
 
-    def __init__(self, model: nn.Module, optimizer: Optimizer, is_plugins: Callable[[Any], bool]) -> None:
-        self.model, self.optimizer, self.is_plugins = model, optimizer, is_plugins
-        self._first_settings, self._first_pieces = self._settings(), self._pieces()
+    Args:
+        model: The model, just after the plugins' `setup`.
+        optimizer: The model's optimizer.
+        is_plugin_function: Tells a plugin's hook from one that the model's own code installs.
+    """
 
-    @property
-    def problem(self) -> str | None:
-        for kind, now in self._pieces().items():
-            if list(map(id, now)) != list(map(id, self._first_pieces[kind])):
-                return f"A plugin has changed {kind} since its setup, and a checkpoint cannot hold that."
+    def __init__(self, model: nn.Module, optimizer: Optimizer, is_plugin_function: Callable[[Any], bool]) -> None:
+        self.model = model
+        self.optimizer = optimizer
+        self.is_plugin_function = is_plugin_function
+        self._initial_attributes = self._simple_attributes()
+        self._initial_objects = self._objects_that_must_stay()
+
+    def describe_unsavable_change(self) -> str | None:
+        """Return a sentence that names a change which no checkpoint can hold, or None if there has been none."""
+        for description, objects in self._objects_that_must_stay().items():
+            if list(map(id, objects)) != list(map(id, self._initial_objects[description])):
+                return f"A plugin has changed {description} since its setup, and a checkpoint cannot hold that."
         return None
 
     def state_dict(self) -> dict[str, Any]:
-        first = self._first_settings
-        return {
-            "settings": {key: own for key, own in self._settings().items() if key not in first or first[key] != own},
-            "trains": [weight.requires_grad for weight in self.model.parameters()],
+        """Return the simple attributes that have changed ("settings"), and each weight's `requires_grad` ("trains")."""
+        changed_attributes = {
+            key: value
+            for key, value in self._simple_attributes().items()
+            if key not in self._initial_attributes or self._initial_attributes[key] != value
         }
+        return {"settings": changed_attributes, "trains": [weight.requires_grad for weight in self.model.parameters()]}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        for path, value in state["settings"].items():
-            module, _, name = path.rpartition(".")
-            setattr(self.model.get_submodule(module), name, value)
-        for weight, trains in zip(self.model.parameters(), state["trains"], strict=False):
-            weight.requires_grad_(trains)
+        """Apply the changes that `state_dict` returned to the model."""
+        for key, value in state["settings"].items():
+            module_name, _, attribute = key.rpartition(".")
+            setattr(self.model.get_submodule(module_name), attribute, value)
+        for weight, requires_grad in zip(self.model.parameters(), state["trains"], strict=False):
+            weight.requires_grad_(requires_grad)
 
-    def _settings(self) -> dict[str, Any]:
-        """Such as a layer's mode, or its rate of dropout."""
+    def _simple_attributes(self) -> dict[str, Any]:
+        """Return the public flags, numbers and strings of every module, by dotted keys such as "backbone.dropout.p"."""
         return {
-            f"{path}.{name}": value
-            for path, module in self.model.named_modules()
-            for name, value in vars(module).items()
-            if type(value) in (bool, int, float, str) and not name.startswith("_")
+            f"{module_name}.{attribute}": value
+            for module_name, module in self.model.named_modules()
+            for attribute, value in vars(module).items()
+            if type(value) in (bool, int, float, str) and not attribute.startswith("_")
         }
 
-    def _pieces(self) -> dict[str, list[object]]:
-        weights = list(self.model.parameters())
-        on_weights = [
-            hook for weight in weights for hook in _hooks(weight, "_backward_hooks", "_post_accumulate_grad_hooks")
-        ]
-        owners = self.optimizer, *self.model.modules()
-        others = (hook for owner in owners for hook in _hooks(owner, *(n for n in vars(owner) if n.endswith("_hooks"))))
-        replaced = (vars(module).get("forward") for module in self.model.modules())
+    def _objects_that_must_stay(self) -> dict[str, list[object]]:
+        """Return the layers, weights and hooks that must not change after `setup`, by a description for messages."""
+        optimized_weights = [weight for group in self.optimizer.param_groups for weight in group["params"]]
         return {
-            "the model's layers": [*self.model.modules(), *weights],
-            "the optimizer's weights": [own for group in self.optimizer.param_groups for own in group["params"]],
-            "the model's hooks": [*on_weights, *filter(self.is_plugins, (*others, *replaced))],
+            "the model's layers": [*self.model.modules(), *self.model.parameters()],
+            "the optimizer's weights": optimized_weights,
+            "the model's hooks": [*self._weight_hooks(), *self._plugin_hooks()],
         }
 
+    def _weight_hooks(self) -> list[object]:
+        """Return all gradient hooks on the model's weights."""
+        hooks = []
+        for weight in self.model.parameters():
+            hooks += _hooks_in(weight, ("_backward_hooks", "_post_accumulate_grad_hooks"))
+        return hooks
 
-def _hooks(owner: object, *names: str) -> Iterator[object]:
-    for name in names:
-        if isinstance(hooks := getattr(owner, name, None), dict):
-            yield from hooks.values()
+    def _plugin_hooks(self) -> list[object]:
+        """Return the plugins' functions that are hooks on the optimizer or a module, or replace a `forward` method."""
+        functions = []
+        for owner in (self.optimizer, *self.model.modules()):
+            functions += _hooks_in(owner, [attribute for attribute in vars(owner) if attribute.endswith("_hooks")])
+        functions += [vars(module).get("forward") for module in self.model.modules()]
+        return [function for function in functions if self.is_plugin_function(function)]
+
+
+def _hooks_in(owner: object, attributes: Iterable[str]) -> list[object]:
+    """Return the hooks that torch keeps in these attributes of `owner`, each of which is a dict if it is in use."""
+    hooks: list[object] = []
+    for attribute in attributes:
+        registry = getattr(owner, attribute, None)
+        if isinstance(registry, dict):
+            hooks.extend(registry.values())
+    return hooks

@@ -1,12 +1,10 @@
-"""Checkpointing whatever a plugin holds in its attributes, without letting a checkpoint run code of its choice."""
+"""Checkpointing whatever plugins hold in their attributes, so that they need no `state_dict` of their own.
 
-import io
+A plugin here is a part, or a user's own probe, loss or gradient transform.
+"""
+
 import pickle
-import sys
-from collections.abc import Iterator, Mapping
-from contextlib import suppress
-from functools import reduce
-from itertools import chain
+from collections.abc import Iterable, Mapping
 from types import BuiltinFunctionType, FunctionType, MethodType
 from typing import Any
 
@@ -16,26 +14,34 @@ from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves
 from torch.utils.hooks import RemovableHandle
 
+from mindgap.data.timeline import Position
 from mindgap.methods.context import Batch, Context
 from mindgap.support.errors import UserError
 from mindgap.training.model_structure import ModelStructure
+from mindgap.training.restricted_pickle import AllowList, dump_pickle, load_pickle
 
-# What can be built from any arguments without harm, by its package.
-_HARMLESS = {
-    "builtins": {"bytearray", "complex", "dict", "float", "frozenset", "int", "list", "range", "set", "slice"},
-    "collections": {"Counter", "OrderedDict", "defaultdict", "deque"},
-    "numpy": {"dtype", "ndarray", "_reconstruct", "_frombuffer", "scalar"}
-    | {"__generator_ctor", "__randomstate_ctor", "__bit_generator_ctor", "__pyx_unpickle_SeedSequence"}
-    | {"SeedSequence", "PCG64", "MT19937"},
-    "pathlib": {"PosixPath", "WindowsPath"},
-    "random": {"Random"},
-    "torch": {"Generator", "Size", "device"},
-}
-_HARMLESS_HOMES = ("torch.nn.modules.", "torch.optim.")  # their classes
+# A pickle's bytes, and the tensors that were left out of it, each with whether it was on the run's device.
+Serialised = tuple[Tensor, list[tuple[Tensor, bool]]]
+
+_PICKLING_ERRORS = (pickle.PickleError, TypeError, AttributeError)
 
 
 class PluginState:
-    """The state of some `plugins`. What belongs to the run, such as the model's weights, is kept as a reference."""
+    """Saves and restores the attributes of a run's plugins, and the changes that they have made to the model.
+
+    What belongs to the run, such as the model, its weights and the optimizer, is saved as a reference. After resuming,
+    a plugin then holds the new run's object rather than a copy of the old one.
+
+    Args:
+        plugins: The plugins by name, just after their `setup`.
+        strategy: The run's LightningModule.
+        optimizer: The run's optimizer.
+        context: What the plugins are told about the data.
+        device: The device that the run trains on.
+
+    Raises:
+        UserError: If a plugin already holds something that no checkpoint can hold, such as an open file.
+    """
 
     def __init__(
         self,
@@ -45,136 +51,184 @@ class PluginState:
         context: Context,
         device: torch.device,
     ) -> None:
-        self.plugins, self.model, self.device = plugins, strategy.get_submodule("model"), device
-        self._of_the_run: dict[str, object] = {
-            "optimizer": optimizer,
-            "context": context,
-            "labels": context.train.labels,
-        }
-        self._of_the_run |= {f"context.{name}": getattr(context, name) for name in ("train", "order", "memory")}
-        self._of_the_run |= {f"plugin.{name}": plugin for name, plugin in plugins.items()}
-        self._of_the_run |= dict(chain(strategy.named_modules(prefix="run"), strategy.named_parameters("run")))
-        trained = (parameter for group in optimizer.param_groups for parameter in group["params"])
-        known = set(strategy.parameters())
-        self._added = [parameter for parameter in trained if parameter not in known]  # by a part, to the optimizer
-        self._of_the_run |= {f"trained.{place}": parameter for place, parameter in enumerate(self._added)}
-        self._of_the_run |= dict(_functions({**dict(strategy.named_modules()), **plugins})) if plugins else {}
-        self._kinds = {Batch, type(context.order.timeline.after(0)), *map(type, strategy.modules())}
-        self._homes = {kind.__module__ for plugin in plugins.values() for kind in type(plugin).__mro__}
-        self._homes = {home for home in self._homes if not home.startswith(("builtins", "torch", "mindgap", "typing"))}
-        self._wiring = ModelStructure(self.model, optimizer, self._is_plugins)
-        # These need not be kept for as long as they stay as they were made.
-        self._as_made = {
-            (name, key): contents
-            for name, plugin in plugins.items()
-            for key, value in _state_of(plugin).items()
-            if self._dump(value) is None and (contents := _contents(value))
-        }
+        self.plugins = plugins
+        self.model = strategy.get_submodule("model")
+        self.device = device
+        self._added_parameters = _parameters_added_to_optimizer(optimizer, strategy)
+        self._run_objects = _name_run_objects(plugins, strategy, optimizer, context, self._added_parameters)
+        self._plugin_modules = _defining_modules(plugins.values())
+        layer_classes = {type(module) for module in strategy.modules()}
+        self._allow_list = AllowList(self._plugin_modules, classes={Batch, Position, *layer_classes})
+        self._model_structure = ModelStructure(self.model, optimizer, self._is_plugin_function)
+        self._initial_hashes = self._hash_unsavable_attributes()
         if problem := self.state_dict().get("problem"):
-            raise UserError(f"A run could not resume. {problem}")
+            raise UserError(f"This run would not be able to resume. {problem}")
 
     def state_dict(self) -> dict[str, Any]:
-        """A run is not lost over an attribute that appears later and cannot be kept. Its checkpoint is refused."""
+        """Return the plugins' state, or `{"problem": message}` if something cannot be saved.
+
+        A problem that appears during training does not raise, so that the run can still finish. Only resuming from
+        that checkpoint is refused.
+        """
         if not self.plugins:
             return {}
-        if problem := self._wiring.problem:
-            return {"problem": f"{problem} Make the change in setup, and switch it on by an attribute."}
-        saved = {}
-        for name, plugin in self.plugins.items():
-            state = {key: value for key, value in _state_of(plugin).items() if not self._is_as_made(name, key, value)}
-            saved[name] = self._dump(state)
-            if saved[name] is None:
-                key = next(key for key, value in state.items() if self._dump(value) is None)
-                return {
-                    "problem": f"A checkpoint cannot hold {type(plugin).__name__}.{key}. Leave it out in __getstate__."
-                }
-        trained = [parameter.detach() for parameter in self._added]
-        return {"plugins": saved, "trained": trained, "wiring": self._wiring.state_dict()}
+        if change := self._model_structure.describe_unsavable_change():
+            return {"problem": f"{change} Make the change in setup, and switch it on with an attribute."}
+
+        saved_plugins = {}
+        for plugin_name, plugin in self.plugins.items():
+            attributes = {
+                attribute: value
+                for attribute, value in _get_attributes(plugin).items()
+                if not self._is_remade_by_setup(plugin_name, attribute, value)
+            }
+            saved_plugins[plugin_name] = self._serialise(attributes)
+            if saved_plugins[plugin_name] is None:
+                at_fault = next(attribute for attribute, value in attributes.items() if self._serialise(value) is None)
+                label = f"{type(plugin).__name__}.{at_fault}"
+                return {"problem": f"A checkpoint cannot hold {label}. Leave it out in __getstate__."}
+        # Stored checkpoints have these keys.
+        return {
+            "plugins": saved_plugins,
+            "trained": [parameter.detach() for parameter in self._added_parameters],
+            "wiring": self._model_structure.state_dict(),
+        }
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
+        """Restore what `state_dict` returned. Raise a `ValueError` if it records a problem or cannot be unpickled."""
         if "problem" in state:
             raise ValueError(state["problem"])
-        for name, (content, tensors) in state["plugins"].items():
+        for plugin_name, (content, saved_tensors) in state["plugins"].items():
             try:
-                attributes = self._load(content, [self._placed(*pair) for pair in tensors])
+                tensors = [self._place_tensor(tensor, was_on_device) for tensor, was_on_device in saved_tensors]
+                attributes = load_pickle(content, tensors, self._references(), self._allow_list)
             except (pickle.UnpicklingError, EOFError, AttributeError) as error:
                 raise ValueError(error) from error
-            plugin = self.plugins[name]
-            getattr(plugin, "__setstate__", vars(plugin).update)(attributes)
-        for parameter, values in zip(self._added, state["trained"], strict=False):
+            _set_attributes(self.plugins[plugin_name], attributes)
+        for parameter, values in zip(self._added_parameters, state["trained"], strict=False):
             parameter.detach().copy_(values)
-        self._wiring.load_state_dict(state["wiring"])
+        self._model_structure.load_state_dict(state["wiring"])
 
-    def _is_plugins(self, function: Any) -> bool:
-        return getattr(getattr(function, "func", function), "__module__", None) in self._homes
+    def _is_plugin_function(self, function: Any) -> bool:
+        """Return whether a function, or the one inside a `partial`, is defined in the module of one of the plugins."""
+        unwrapped = getattr(function, "func", function)
+        return getattr(unwrapped, "__module__", None) in self._plugin_modules
 
-    def _is_as_made(self, name: str, key: str, value: object) -> bool:
-        return (name, key) in self._as_made and self._as_made[name, key] == _contents(value)
+    def _hash_unsavable_attributes(self) -> dict[tuple[str, str], str]:
+        """Return a hash of each attribute that a checkpoint cannot hold, by (plugin name, attribute).
+
+        Such an attribute, say an object from another library, is made again on resuming. So it need not be saved for
+        as long as it does not change. One that cannot even be hashed is left out of the result.
+        """
+        hashes = {}
+        for plugin_name, plugin in self.plugins.items():
+            for attribute, value in _get_attributes(plugin).items():
+                if self._serialise(value) is not None:
+                    continue
+                value_hash = _hash_or_none(value)
+                if value_hash is not None:
+                    hashes[plugin_name, attribute] = value_hash
+        return hashes
+
+    def _is_remade_by_setup(self, plugin_name: str, attribute: str, value: object) -> bool:
+        """Return whether this attribute cannot be saved but is as `setup` left it, so that resuming makes it again."""
+        initial_hash = self._initial_hashes.get((plugin_name, attribute))
+        return initial_hash is not None and initial_hash == _hash_or_none(value)
 
     def _references(self) -> dict[str, object]:
-        return self._of_the_run | dict(self.model.named_buffers("buffer"))  # a forward pass may replace those
+        """Return the objects that are saved as references, by their keys in a checkpoint."""
+        # The buffers are listed each time, because a forward pass may replace them.
+        return self._run_objects | dict(self.model.named_buffers("buffer"))
 
-    def _dump(self, value: object) -> tuple[Tensor, list[tuple[Tensor, bool]]] | None:
-        """The pickle, and its tensors with whether each is on the run's device. None unless it can be read again."""
-        names: dict[int, str | int] = {id(own): name for name, own in self._references().items()}
-        tensors: list[Tensor] = []
-
-        class Writer(pickle.Pickler):
-            def persistent_id(self, own: object) -> str | int | None:
-                if isinstance(own, Tensor) and id(own) not in names:
-                    names[id(own)] = len(tensors)
-                    tensors.append(own)
-                return names.get(id(own))
-
+    def _serialise(self, value: object) -> Serialised | None:
+        """Return the value as a checkpoint stores it, or None if it cannot be pickled or would not be loaded again."""
+        references = self._references()
         try:
-            Writer(buffer := io.BytesIO(), protocol=4).dump(value)
-            self._load(content := torch.frombuffer(bytearray(buffer.getvalue()), dtype=torch.uint8), tensors)
-        except (pickle.PickleError, TypeError, AttributeError):
+            content, tensors = dump_pickle(value, references)
+            load_pickle(content, tensors, references, self._allow_list)
+        except _PICKLING_ERRORS:
             return None
         return content, [(tensor, tensor.device.type == self.device.type) for tensor in tensors]
 
-    def _load(self, content: Tensor, tensors: list[Tensor]) -> Any:
-        references, allows = self._references(), self._allows
-
-        class Reader(pickle.Unpickler):
-            def persistent_load(self, name: str | int) -> object:
-                return tensors[name] if isinstance(name, int) else references[name]
-
-            def find_class(self, module: str, name: str) -> Any:
-                found = reduce(getattr, name.split("."), sys.modules.get(module))
-                if not allows(module, name, found):
-                    raise pickle.UnpicklingError(f"it would run {module}.{name}.")
-                return found
-
-        return Reader(io.BytesIO(content.numpy().tobytes())).load()
-
-    def _allows(self, module: str, name: str, found: object) -> bool:
-        if name in _HARMLESS.get(module.partition(".")[0], ()) or isinstance(found, torch.dtype):
-            return True
-        home = getattr(found, "__module__", None) or ""
-        is_class = isinstance(found, type)
-        return home in self._homes or (is_class and (found in self._kinds or home.startswith(_HARMLESS_HOMES)))
-
-    def _placed(self, tensor: Tensor, was_on_device: bool) -> Tensor:
-        moved = tensor.detach().to(self.device if was_on_device else "cpu").requires_grad_(tensor.requires_grad)
-        return nn.Parameter(moved, tensor.requires_grad) if isinstance(tensor, nn.Parameter) else moved
+    def _place_tensor(self, tensor: Tensor, was_on_device: bool) -> Tensor:
+        """Return a loaded tensor or parameter on this run's device if it was on the old run's, and else on the CPU."""
+        placed = tensor.detach().to(self.device if was_on_device else "cpu").requires_grad_(tensor.requires_grad)
+        return nn.Parameter(placed, tensor.requires_grad) if isinstance(tensor, nn.Parameter) else placed
 
 
-def _state_of(plugin: object) -> dict[str, Any]:
-    return getattr(plugin, "__getstate__", lambda: vars(plugin))() or {}
+def _get_attributes(plugin: object) -> dict[str, Any]:
+    """Return the attributes of a plugin that are to be saved: what its `__getstate__` returns, or else all of them."""
+    if hasattr(plugin, "__getstate__"):
+        attributes: Any = plugin.__getstate__()
+        return attributes or {}
+    return vars(plugin)
 
 
-def _contents(value: object) -> str | None:
-    with suppress(pickle.PickleError, TypeError, AttributeError):
+def _set_attributes(plugin: object, attributes: dict[str, Any]) -> None:
+    """Give a plugin its saved attributes, through its `__setstate__` if it has one."""
+    if hasattr(plugin, "__setstate__"):
+        plugin.__setstate__(attributes)
+    else:
+        vars(plugin).update(attributes)
+
+
+def _hash_or_none(value: object) -> str | None:
+    """Return a hash of the value's contents, or None if it cannot be pickled."""
+    try:
         return joblib.hash(value)
-    return None
+    except _PICKLING_ERRORS:
+        return None
 
 
-def _functions(owners: Mapping[str, object]) -> Iterator[tuple[str, object]]:
-    """And hooks' handles. Those that the run was built with are made again when it resumes, so they are not pickled."""
-    for name, owner in owners.items():
-        for key, value in vars(owner).items():
+def _defining_modules(plugins: Iterable[object]) -> set[str]:
+    """Return the names of the user's own modules that define the plugins' classes and their base classes."""
+    modules = {cls.__module__ for plugin in plugins for cls in type(plugin).__mro__}
+    return {module for module in modules if not module.startswith(("builtins", "torch", "mindgap", "typing"))}
+
+
+def _parameters_added_to_optimizer(optimizer: torch.optim.Optimizer, strategy: nn.Module) -> list[Tensor]:
+    """Return the parameters that parts have added to the optimizer, which the strategy's `state_dict` does not hold."""
+    strategy_parameters = set(strategy.parameters())
+    optimized = [parameter for group in optimizer.param_groups for parameter in group["params"]]
+    return [parameter for parameter in optimized if parameter not in strategy_parameters]
+
+
+def _name_run_objects(
+    plugins: Mapping[str, object],
+    strategy: nn.Module,
+    optimizer: torch.optim.Optimizer,
+    context: Context,
+    added_parameters: list[Tensor],
+) -> dict[str, object]:
+    """Return the objects that a resumed run builds again, by the keys with which stored checkpoints refer to them."""
+    objects: dict[str, object] = {
+        "optimizer": optimizer,
+        "context": context,
+        "labels": context.train.labels,
+        "context.train": context.train,
+        "context.order": context.order,
+        "context.memory": context.memory,
+    }
+    objects |= {f"plugin.{name}": plugin for name, plugin in plugins.items()}
+    objects.update(strategy.named_modules(prefix="run"))
+    objects.update(strategy.named_parameters(prefix="run"))
+    objects |= {f"trained.{index}": parameter for index, parameter in enumerate(added_parameters)}
+    if plugins:
+        objects |= _name_functions_and_handles({**dict(strategy.named_modules()), **plugins})
+    return objects
+
+
+def _name_functions_and_handles(owners: Mapping[str, object]) -> dict[str, object]:
+    """Return the functions and the handles of hooks that are in the attributes of `owners`, each under a unique key.
+
+    Those that a run is built with are made again when it resumes, so they need not be pickled.
+    """
+    named: dict[str, object] = {}
+    for owner_name, owner in owners.items():
+        for attribute, value in vars(owner).items():
             if isinstance(value, FunctionType | BuiltinFunctionType | MethodType):
-                yield f"function.{name}.{key}", value
-            handles = (own for own in tree_leaves(value) if isinstance(own, RemovableHandle))
-            yield from ((f"handle.{name}.{key}.{place}", own) for place, own in enumerate(handles))
+                named[f"function.{owner_name}.{attribute}"] = value
+            handles = [leaf for leaf in tree_leaves(value) if isinstance(leaf, RemovableHandle)]
+            for index, handle in enumerate(handles):
+                named[f"handle.{owner_name}.{attribute}.{index}"] = handle
+    return named

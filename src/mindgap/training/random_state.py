@@ -1,4 +1,4 @@
-"""The global random streams: leaving them where they were, and checkpointing them."""
+"""The global random generators of Python, NumPy and torch: restoring them after a block, and checkpointing them."""
 
 import random
 from collections.abc import Iterator
@@ -11,34 +11,59 @@ import torch
 
 @contextmanager
 def leaving_randomness_alone(loader: object = None) -> Iterator[None]:
-    """Users' code may draw from any global stream, and a `loader` from a generator that their training shares."""
-    owners = loader, getattr(loader, "sampler", None)
-    generators = [own for owner in owners if isinstance(own := getattr(owner, "generator", None), torch.Generator)]
-    generators += torch.cuda.default_generators if torch.cuda.is_initialized() else ()
-    states = [(generator, generator.get_state()) for generator in (torch.default_generator, *generators)]
-    python_state, numpy_state = random.getstate(), np.random.get_state()
+    """Restore every global random generator after the block, so that what the block draws does not affect training.
+
+    Args:
+        loader: A DataLoader that the block iterates over. Its generator and its sampler's are restored too, since the
+            user's training may share them.
+    """
+    generators = [torch.default_generator]
+    for owner in (loader, getattr(loader, "sampler", None)):
+        generator = getattr(owner, "generator", None)
+        if isinstance(generator, torch.Generator):
+            generators.append(generator)
+    if torch.cuda.is_initialized():
+        generators.extend(torch.cuda.default_generators)
+
+    torch_states = [(generator, generator.get_state()) for generator in generators]
+    python_state = random.getstate()
+    numpy_state = np.random.get_state()
     try:
         yield
     finally:
         random.setstate(python_state)
         np.random.set_state(numpy_state)
-        for generator, state in states:
+        for generator, state in torch_states:
             generator.set_state(state)
 
 
 class RandomState:
-    """Batches need no state, but a user's model may draw dropout masks, and a plugin from any generator."""
+    """Saves and loads the global random generators for a checkpoint, including that of the run's device.
+
+    The batches do not depend on them, but a user's model may draw dropout masks, and a plugin may draw from any.
+    """
 
     def __init__(self, device: torch.device) -> None:
-        self.backends = {"cpu": torch} | ({} if device.type == "cpu" else {device.type: getattr(torch, device.type)})
+        # The modules that have `get_rng_state` and `set_rng_state`, by the type of device.
+        self.backends = {"cpu": torch}
+        if device.type != "cpu":
+            self.backends[device.type] = getattr(torch, device.type)
 
     def state_dict(self) -> dict[str, Any]:
-        kind, keys, *rest = np.random.get_state()
-        own = {"python": random.getstate(), "numpy": (kind, np.asarray(keys).tolist(), *rest)}
-        return own | {name: backend.get_rng_state() for name, backend in self.backends.items()}
+        """Return each generator's state, under "python", "numpy", "cpu" and the type of any other device."""
+        algorithm, key_array, *counters = np.random.get_state()
+        numpy_state = (algorithm, np.asarray(key_array).tolist(), *counters)  # A checkpoint holds no NumPy arrays.
+        state: dict[str, Any] = {"python": random.getstate(), "numpy": numpy_state}
+        for device_type, backend in self.backends.items():
+            state[device_type] = backend.get_rng_state()
+        return state
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        setters = {name: backend.set_rng_state for name, backend in self.backends.items()}
-        setters |= {"python": random.setstate, "numpy": np.random.set_state}
-        for name in setters.keys() & state.keys():
-            setters[name](state[name])
+        """Restore the generators that both `state` and this run have. It may have been saved on another device."""
+        if "python" in state:
+            random.setstate(state["python"])
+        if "numpy" in state:
+            np.random.set_state(state["numpy"])
+        for device_type, backend in self.backends.items():
+            if device_type in state:
+                backend.set_rng_state(state[device_type])

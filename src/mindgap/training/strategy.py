@@ -1,8 +1,7 @@
-"""The one LightningModule that holds the training step."""
+"""The LightningModule that trains every method. `Strategy.training_step` is the place to start reading."""
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from itertools import chain, repeat
 from typing import Any, Literal
 
 import torch
@@ -26,17 +25,49 @@ from mindgap.models.classifier import Classifier, CosineHead
 from mindgap.models.eval_mode import eval_mode
 from mindgap.support.errors import Diverged, UserError
 from mindgap.support.randomness import generator
-from mindgap.training.compiled import CompiledPass
+from mindgap.training.compiled import CompiledForward
 from mindgap.training.folded_evaluator import use_fast_layout
 
-CHECK_EVERY_ON_ACCELERATOR = 50  # reading the loss makes the host wait for the device
-LOWEST_SCALE = 2.0**-16  # of the loss under 16-mixed. Gradients that overflow even then have diverged.
+# On a GPU, the losses are checked only at this interval of steps, since reading one makes the CPU wait for the device.
+LOSS_CHECK_INTERVAL = 50
+# With precision=16-mixed, gradients that overflow even at this loss scale have diverged.
+MIN_LOSS_SCALE = 2.0**-16
 
 
 class Strategy(LightningModule):
-    """A stream, a loss, a gradient transform, protections, further parts, a schedule and read-outs.
+    """Trains a classifier on a sequence of tasks, by a method that is put together from interchangeable components.
 
-    The first read-out makes the predictions."""
+    The network that the optimizer trains is called the *live* network. If a read-out asks for it, the strategy also
+    keeps an *averaged* network, which is an exponential moving average of the live one. Train it on a `TaskDataModule`.
+
+    Args:
+        model: The live network.
+        stream: Chooses the examples of each batch: incoming ones from the data, and replayed ones from the memory.
+        loss: The loss function.
+        precondition: Changes the gradients just before the optimizer's step, as LPR does.
+        schedule: Maps the position within a task to a factor on the learning rate.
+        readouts: The ways of turning features into predictions, by name, such as the head or the nearest class mean.
+            All are evaluated, and the first makes the run's predictions. The live network's head is always included.
+        parts: Plugins that hook into the training step, by name, in the order in which they are called.
+        protect: Protections for what a trained model already knows, such as distillation, or None.
+        lr: The learning rate, before the schedule.
+        optimizer: Makes the optimizer, when called as `optimizer(parameters, lr=lr)`.
+        reset_optimizer: Whether to clear the optimizer's state, such as momentum, at the start of each task.
+        mask_unseen: Whether to mask the classes that no task so far has contained.
+        one_mean: Whether the loss is one mean over the batch, rather than the mean over the incoming examples plus the
+            mean over the replayed ones.
+        loss_weights: The weights of those two means, in that order.
+        average_decay: The decay of the moving average, or "auto" to derive it from each task's length.
+        compile: Whether to train through `torch.compile`.
+
+    Attributes:
+        averaged: The averaged network, or None.
+        step: The number of finished updates, over all tasks.
+        losses: The loss of each update of the run.
+        base_learning_rates: The learning rate of each of the optimizer's groups before the schedule, as parts have set
+            it. A group that is not listed has `lr`.
+        overflow_steps: The step of each backward pass that overflowed with precision=16-mixed, and was repeated.
+    """
 
     losses: Tensor
 
@@ -64,184 +95,297 @@ class Strategy(LightningModule):
         check_value("lr", float(lr))
         check_value("average_decay", average_decay if isinstance(average_decay, str) else float(average_decay))
         self.automatic_optimization = False
-        self.model, self.lr, self.stream, self.schedule = model, lr, stream, schedule
-        self.loss, self.precondition = loss, precondition
-        self.loss.one_mean, self.parts = one_mean, Stack(parts or {})
+
+        self.model = model
+        self.stream = stream
+        self.schedule = schedule
+        self.loss = loss
+        self.precondition = precondition
+        self.parts = Stack(parts or {})
+        self.loss.one_mean = one_mean
         if loss_weights:
-            self.loss.halves = float(loss_weights[0]), float(loss_weights[1])
+            self.loss.halves = (float(loss_weights[0]), float(loss_weights[1]))
         if self.loss.head == "cosine" and not isinstance(model.head, CosineHead):
-            raise UserError(f"{type(self.loss).__name__} needs a model with a cosine head, and this one's is linear.")
+            raise UserError(
+                f"{type(self.loss).__name__} needs a model with a cosine head, but this model's head is linear. "
+                "Build the Classifier with head='cosine'."
+            )
         self.protection = ReplayProtection(protect) if protect else None
+
         self.readouts = dict(readouts)
         self.readouts.setdefault(LIVE, Readout())
-        self.make_optimizer, self.reset_optimizer = optimizer, reset_optimizer
-        self.mask_unseen, self.average_decay, self.compiles = mask_unseen, average_decay, compile
-        wants_average = any(readout.averaged for readout in self.readouts.values())
-        self.averaged = start_average(model) if wants_average else None
-        self.step = 0  # finished updates
-        self.rates: list[float] = []  # of the optimizer's groups before the schedule, where parts may have set them
-        self.overflows: list[int] = []  # the update of each backward pass that 16-mixed had to discard
+        needs_average = any(readout.averaged for readout in self.readouts.values())
+        self.averaged = start_average(model) if needs_average else None
+        self.average_decay = average_decay
+
+        self.lr = lr
+        self.make_optimizer = optimizer
+        self.reset_optimizer = reset_optimizer
+        self.mask_unseen = mask_unseen
+        self.use_compile = compile
+
+        self.step = 0
+        self.base_learning_rates: list[float] = []
+        self.overflow_steps: list[int] = []
 
     def setup(self, stage: str) -> None:
+        """Connect the components to the data, and prepare the networks for the device. Lightning calls this first."""
         self.context: Context = self.trainer.datamodule.context  # type: ignore[attr-defined]
-        self.register_buffer("losses", torch.zeros(self.context.order.timeline.total))
+        timeline = self.context.order.timeline
+        self.register_buffer("losses", torch.zeros(timeline.total))
         self.loss.setup(self.context)
         self.precondition.setup(self.context)
         device = self.trainer.strategy.root_device
-        for network in filter(None, (self.model, self.averaged)):
+        for network in self._networks():
             use_fast_layout(network, device)
-        self._mask_classes_after(self.context.order.timeline.after(0).task)
-        self._compiled = CompiledPass(self.model, set(self.batch_sizes()), device) if self.compiles else None
-
-    def batch_sizes(self) -> list[int]:
-        """For each task, the number of rows in its last full batch, when the memory is at its fullest."""
-        order = self.context.order
-        short = order.repeats if order.one_pass else 0
-        tasks = zip(order.timeline.starts, order.timeline.ends, strict=True)
-        return [end and sum(map(len, self.stream(self.context, max(start, end - 1 - short)))) for start, end in tasks]
-
-    def readouts_by_network(self) -> dict[Classifier, dict[str, Readout]]:
-        """The live network's read-outs, and the averaged one's if there is one."""
-        return {
-            network: {name: own for name, own in self.readouts.items() if own.averaged == (network is self.averaged)}
-            for network in filter(None, (self.model, self.averaged))
-        }
+        self._mask_classes_after(timeline.after(0).task)
+        self._compiled_forward = None
+        if self.use_compile:
+            self._compiled_forward = CompiledForward(self.model, set(self.full_batch_sizes()), device)
 
     def configure_optimizers(self) -> torch.optim.Optimizer:
-        trainable = [p for part in (self.model, self.loss) for p in part.parameters() if p.requires_grad]
+        """Make the optimizer, hand it to the components that need it, and set up the parts."""
+        parameters = [*self.model.parameters(), *self.loss.parameters()]
+        trainable = [parameter for parameter in parameters if parameter.requires_grad]
         self.optimizer = self.make_optimizer(trainable, lr=self.lr)
         self.precondition.attach(self.model, self.optimizer)
         if self.protection:
             self.protection.attach(self.context, self.model, self.optimizer, self.loss)
         for name, part in self.parts.items():
-            part.model, part.optimizer = self.model, self.optimizer
-            part.context, part.criterion = self.context, self.loss
+            part.model = self.model
+            part.optimizer = self.optimizer
+            part.context = self.context
+            part.criterion = self.loss
             part.rng = generator(self.context.order.seed, f"part {name}")
-            with self._unscheduled():
+            with self._base_learning_rates_exposed():
                 part.setup()
         return self.optimizer
 
     def training_step(self, batch: Batch) -> None:
+        """Make one update of the live network, and move the averaged network towards it."""
         if batch.position.step == 0:
             self._start_task(batch)
-        self._set_rates(self.schedule(batch.position))
-        batch = self.parts.choose(batch)
+        self._set_learning_rates(factor=self.schedule(batch.position))
+        batch = self.parts.choose(batch)  # A part may replay other examples.
 
-        outputs = (self._compiled or self.model)(batch.inputs)
-        loss = self.loss.on_batch(self.protection.shielded(outputs) if self.protection else outputs, batch)
-        if self.protection:
-            loss = loss + self.protection.distillation(outputs, batch)
-        loss = self.parts.add_losses(loss, outputs, batch)
-        self.losses[batch.step] = loss.detach()
-        if self.device.type == "cpu" or batch.step % CHECK_EVERY_ON_ACCELERATOR == 0:
-            self.check_losses(batch.step + 1)
-        if scaler := getattr(self.trainer.precision_plugin, "scaler", None):
-            self._backward_with_scaler(scaler, loss, batch.step + 1)
-        else:
-            self.optimizer.zero_grad()
-            self.manual_backward(loss)
+        outputs = (self._compiled_forward or self.model)(batch.inputs)
+        loss = self._total_loss(outputs, batch)
+        self._record_loss(loss, batch)
+
+        self._compute_gradients(loss, batch)
         self.parts.gradients(batch)
         self.precondition(self.model, batch)
-        (self.optimizer if scaler else self.optimizers()).step()  # type: ignore[union-attr]
-
+        self._step_optimizer()
         self.step = batch.step + 1
+
+        self._notify_parts_of_update(outputs, batch)
+        if self.averaged is not None:
+            update_average(tensors_of(self.averaged), self.model, self._weight_of_latest_update(batch))
+
+    def _total_loss(self, outputs: Tensor, batch: Batch) -> Tensor:
+        """Return the method's loss on the batch, plus the terms that the protections and the parts add."""
+        if self.protection:
+            # Classes that the model knows and the training data lack are left out of the loss, which could only
+            # push them down.
+            loss = self.loss.on_batch(self.protection.shielded(outputs), batch)
+            loss = loss + self.protection.distillation(outputs, batch)
+        else:
+            loss = self.loss.on_batch(outputs, batch)
+        return self.parts.add_losses(loss, outputs, batch)
+
+    def _record_loss(self, loss: Tensor, batch: Batch) -> None:
+        """Store this update's loss, and check for divergence: at every step on a CPU, and less often on a GPU."""
+        self.losses[batch.step] = loss.detach()
+        if self.device.type == "cpu" or batch.step % LOSS_CHECK_INTERVAL == 0:
+            self.check_losses(batch.step + 1)
+
+    def check_losses(self, step: int) -> None:
+        """Raise `Diverged` if a loss of the last `LOSS_CHECK_INTERVAL` updates up to `step` is not finite."""
+        first_index = max(0, step - LOSS_CHECK_INTERVAL)
+        is_finite = self.losses[first_index:step].isfinite()
+        if not is_finite.all():
+            index_at_fault = first_index + int(is_finite.int().argmin())
+            raise Diverged("the loss", step=index_at_fault + 1)
+
+    def _gradient_scaler(self) -> torch.amp.GradScaler | None:
+        """Return the scaler that Lightning uses with precision=16-mixed, or None with any other precision."""
+        return getattr(self.trainer.precision_plugin, "scaler", None)
+
+    def _compute_gradients(self, loss: Tensor, batch: Batch) -> None:
+        """Run the backward pass, and leave the true, unscaled gradients in the parameters."""
+        scaler = self._gradient_scaler()
+        if scaler is None:
+            self.optimizer.zero_grad()
+            self.manual_backward(loss)
+        else:
+            self._backward_with_scaler(scaler, loss, batch.step + 1)
+
+    def _backward_with_scaler(self, scaler: torch.amp.GradScaler, loss: Tensor, step: int) -> None:
+        """Run the backward pass at ever lower loss scales until the gradients are finite, and unscale them.
+
+        A scaler normally skips an update that overflows. That is likeliest just after a task switch, where skipping
+        would hide the accuracy drop that the run is there to measure.
+        """
+        scale = scaler.get_scale()
+        while scale >= MIN_LOSS_SCALE:
+            self.optimizer.zero_grad()
+            self.manual_backward(loss, retain_graph=True)
+            scaler.unscale_(self.optimizer)
+            scaler.update()  # This lowers the scale if the gradients overflowed.
+            new_scale = scaler.get_scale()
+            if new_scale >= scale:
+                return
+            scale = new_scale
+            self.check_losses(step)
+            self.overflow_steps.append(step)
+        raise Diverged("the gradient", step=step)
+
+    def _step_optimizer(self) -> None:
+        """Apply the gradients to the weights."""
+        if self._gradient_scaler() is None:
+            self.optimizers().step()  # type: ignore[union-attr]
+        else:
+            self.optimizer.step()  # Lightning's wrapper would unscale the gradients a second time.
+
+    def _notify_parts_of_update(self, outputs: Tensor, batch: Batch) -> None:
+        """Let each part store values for the examples that have entered the memory, and tell it if the task is over."""
+        is_last_update_of_task = batch.position.step + 1 == batch.position.length
         for part in self.parts.values():
             follow_memory(part, self.step, outputs, batch)
-            if batch.position.step + 1 == batch.position.length:
-                with self._unscheduled():
+            if is_last_update_of_task:
+                with self._base_learning_rates_exposed():
                     part.end_task(batch.position.task)
-        if self.averaged is not None:
-            update_average(tensors_of(self.averaged), self.model, self._share_in_average(batch))
+
+    def _weight_of_latest_update(self, batch: Batch) -> float:
+        """Return the weight that the live network gets in the moving average after the update on this batch."""
+        # The average is debiased, as in Adam, unless the weights that it started from are worth keeping.
+        if isinstance(self.average_decay, str):  # "auto"
+            decay = decay_for(batch.position.length)
+            start_is_trained = batch.position.task > 1
+        else:
+            decay = self.average_decay
+            start_is_trained = self.context.order.timeline.known > 0  # A loaded model knows the first tasks.
+        return latest_share(decay, self.step, start_is_trained)
 
     def _start_task(self, batch: Batch) -> None:
-        for part in self.parts.values() if batch.step == 0 else ():
-            follow_memory(part, 0)
-            for known in range(1, batch.position.task):
-                with self._unscheduled():
-                    part.end_task(known)
-        hidden = self.model.hidden()
-        self._mask_classes_after(batch.position.task)
+        """Prepare the networks, the optimizer, the protections and the parts for the task that `batch` begins."""
+        task = batch.position.task
+        if batch.step == 0:
+            self._introduce_known_tasks(first_trained_task=task)
+        was_masked = self.model.masked_classes()
+        self._mask_classes_after(task)
         if self.reset_optimizer:
             self.optimizer.state.clear()
         if self.protection:
             self.protection.start_task(batch.step, deployed=self.averaged or self.model)
         for part in self.parts.values():
-            with self._unscheduled():
-                part.start_task(batch.position.task)
-        self._let_into_average(hidden & self.model.allowed, ~hidden, batch.step)
+            with self._base_learning_rates_exposed():
+                part.start_task(task)
+        is_new = was_masked & self.model.allowed
+        self._admit_new_classes_to_average(is_new, is_known=~was_masked, step=batch.step)
 
-    def _let_into_average(self, new: Tensor, known: Tensor, step: int) -> None:
-        """The live network is left as its method defines it."""
-        average, stored = self.averaged, self.context.memory.rows(step)
-        if average and average.has_cosine_rows() and len(stored) and new.any():
-            with eval_mode(average):
-                features, _ = embed(average.backbone, average.backbone.width, self.context.train.chunks(stored))
-            with torch.autocast(self.device.type, enabled=False):  # as it will be scored
-                turn_away(average.head, new, known, features)
+    def _introduce_known_tasks(self, first_trained_task: int) -> None:
+        """Show each part the initial memory, and end the leading tasks of 0 steps, which a loaded model knows."""
+        for part in self.parts.values():
+            follow_memory(part, 0)
+            for known_task in range(1, first_trained_task):
+                with self._base_learning_rates_exposed():
+                    part.end_task(known_task)
 
-    def _set_rates(self, factor: float) -> None:
-        for group, rate in zip(self.optimizer.param_groups, chain(self.rates, repeat(self.lr)), strict=False):
-            group["lr"] = rate * factor
+    def _mask_classes_after(self, task: int) -> None:
+        """With `mask_unseen`, allow the networks to predict only the classes of the tasks up to and including this."""
+        if not self.mask_unseen:
+            return
+        train = self.context.train
+        seen_labels = train.labels[: train.bounds[task]]
+        for network in self._networks():
+            network.allowed.fill_(False)
+            network.allowed[seen_labels.to(network.allowed.device)] = True
+
+    def _admit_new_classes_to_average(self, is_new: Tensor, is_known: Tensor, step: int) -> None:
+        """Turn the new classes' weight vectors in an averaged cosine head until they win no example in the memory.
+
+        Untrained vectors can take over most predictions, and the average would keep them for a long time. The live
+        network is left as its method defines it. `is_new` and `is_known` have a bool for each class.
+        """
+        averaged = self.averaged
+        memory_indices = self.context.memory.rows(step)
+        if averaged is None or not averaged.has_cosine_class_weights() or len(memory_indices) == 0 or not is_new.any():
+            return
+        with eval_mode(averaged):
+            features, _ = embed(averaged.backbone, averaged.backbone.width, self.context.train.chunks(memory_indices))
+        with torch.autocast(self.device.type, enabled=False):  # Evaluation uses fp32 too.
+            turn_away(averaged.head, is_new, is_known, features)
+
+    def _set_learning_rates(self, factor: float) -> None:
+        """Set the learning rate of each of the optimizer's groups to its base rate times the schedule's `factor`."""
+        for index, group in enumerate(self.optimizer.param_groups):
+            base_rate = self.base_learning_rates[index] if index < len(self.base_learning_rates) else self.lr
+            group["lr"] = base_rate * factor
 
     @contextmanager
-    def _unscheduled(self) -> Iterator[None]:
-        """Between tasks a part sees each group's own rate, and what it sets lasts."""
-        scheduled = [group["lr"] for group in self.optimizer.param_groups]
-        self._set_rates(1.0)
+    def _base_learning_rates_exposed(self) -> Iterator[None]:
+        """Show a part's hook the learning rates without the schedule, and keep any that it sets as the new base rates.
+
+        The scheduled rates are put back afterwards, because they are logged as those of the latest update.
+        """
+        scheduled_rates = [group["lr"] for group in self.optimizer.param_groups]
+        self._set_learning_rates(factor=1.0)
         yield
-        self.rates = [float(group["lr"]) for group in self.optimizer.param_groups]
-        for group, rate in zip(self.optimizer.param_groups, scheduled, strict=False):
-            group["lr"] = rate  # for the record of the latest update
-
-    def _share_in_average(self, batch: Batch) -> float:
-        """That of the update just made."""
-        decay, knows_something = self.average_decay, self.context.order.timeline.known > 0
-        if isinstance(decay, str):
-            decay, knows_something = decay_for(batch.position.length), batch.position.task > 1
-        return latest_share(decay, self.step, knows_something)
-
-    def _backward_with_scaler(self, scaler: torch.amp.GradScaler, loss: Tensor, step: int) -> None:
-        """Leaves finite, unscaled gradients, so the step must bypass Lightning, which would unscale them again.
-
-        A scaler skips an update that overflows. That is likeliest just after a switch, where it would hide the dip.
-        So the backward pass is repeated at a lower scale."""
-        while (scale := scaler.get_scale()) >= LOWEST_SCALE:
-            self.optimizer.zero_grad()
-            self.manual_backward(loss, retain_graph=True)
-            scaler.unscale_(self.optimizer)
-            scaler.update()
-            if scaler.get_scale() >= scale:
-                return
-            self.check_losses(step)
-            self.overflows.append(step)
-        raise Diverged("the gradient", step=step)
+        self.base_learning_rates = [float(group["lr"]) for group in self.optimizer.param_groups]
+        for group, rate in zip(self.optimizer.param_groups, scheduled_rates, strict=False):  # The hook may add groups.
+            group["lr"] = rate
 
     def on_train_end(self) -> None:
+        """Remove the protections' hooks from the model and the optimizer."""
         if self.protection:
             self.protection.protector.remove()
 
-    def logged(self) -> dict[str, float]:
-        """Values of the latest update, to record at each evaluation."""
-        own = {"train/overflows": float(len(self.overflows))} if self.overflows else {}
-        for part in filter(None, (self.loss, self.precondition, self.protection)):
-            own |= part.logged()
-        return own | self.parts.logged(taken={*own, "train/loss", "train/lr"})
+    def _networks(self) -> list[Classifier]:
+        """Return the live network, and the averaged one if there is one."""
+        return [self.model] if self.averaged is None else [self.model, self.averaged]
 
-    def check_losses(self, step: int) -> None:
-        """Raise if one of the latest losses up to `step` is not finite."""
-        first = max(0, step - CHECK_EVERY_ON_ACCELERATOR)
-        finite = self.losses[first:step].isfinite()
-        if not finite.all():
-            raise Diverged("the loss", step=first + int(finite.int().argmin()) + 1)
+    def readouts_by_network(self) -> dict[Classifier, dict[str, Readout]]:
+        """Return the read-outs by name that use the live network, and those that use the averaged one if it exists."""
+        by_network = {}
+        for network in self._networks():
+            is_averaged = network is self.averaged
+            by_network[network] = {
+                name: readout for name, readout in self.readouts.items() if readout.averaged == is_averaged
+            }
+        return by_network
+
+    def full_batch_sizes(self) -> list[int]:
+        """Return the number of examples in each task's last full batch, when the memory is at its fullest."""
+        order = self.context.order
+        # A single pass may end in a short batch, which is repeated like any other.
+        short_steps = order.repeats if order.one_pass else 0
+        sizes = []
+        for start, end in zip(order.timeline.starts, order.timeline.ends, strict=True):
+            if end == 0:  # A loaded model knows this task, so it has no batches.
+                sizes.append(0)
+            else:
+                incoming, replayed = self.stream(self.context, max(start, end - 1 - short_steps))
+                sizes.append(len(incoming) + len(replayed))
+        return sizes
+
+    def logged(self) -> dict[str, float]:
+        """Return the values that the components report about the latest update, to be recorded at each evaluation."""
+        values: dict[str, float] = {}
+        if self.overflow_steps:
+            values["train/overflows"] = float(len(self.overflow_steps))
+        values |= self.loss.logged()
+        values |= self.precondition.logged()
+        if self.protection:
+            values |= self.protection.logged()
+        return values | self.parts.logged(taken={*values, "train/loss", "train/lr"})
 
     def get_extra_state(self) -> dict[str, Any]:
-        return {"step": self.step, "skipped": self.overflows, "rates": self.rates}
+        """Return the state that is not in tensors. Stored checkpoints have these keys."""
+        return {"step": self.step, "skipped": self.overflow_steps, "rates": self.base_learning_rates}
 
     def set_extra_state(self, state: dict[str, Any]) -> None:
-        self.step, self.overflows, self.rates = state["step"], list(state["skipped"]), list(state["rates"])
-
-    def _mask_classes_after(self, task: int) -> None:
-        if self.mask_unseen:
-            train = self.context.train
-            for network in filter(None, (self.model, self.averaged)):
-                network.allowed.fill_(False)[train.labels[: train.bounds[task]].to(network.allowed.device)] = True
+        """Restore what `get_extra_state` returned."""
+        self.step = state["step"]
+        self.overflow_steps = list(state["skipped"])
+        self.base_learning_rates = list(state["rates"])

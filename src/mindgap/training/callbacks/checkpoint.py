@@ -1,4 +1,4 @@
-"""Checkpoints by time, at task ends and on signals, from which a run goes on exactly as if unbroken."""
+"""Saving checkpoints, from which a run goes on exactly as if it had never stopped."""
 
 import math
 import signal
@@ -20,13 +20,26 @@ from mindgap.training.callbacks.base import StepCallback
 from mindgap.training.plugin_state import PluginState
 from mindgap.training.random_state import RandomState
 
-# submitit warns of pre-emption with SIGUSR2.
-SIGNALS = [getattr(signal, name) for name in ("SIGINT", "SIGTERM", "SIGUSR2") if hasattr(signal, name)]
+# submitit warns of pre-emption with SIGUSR2, which Windows does not have.
+STOP_SIGNALS = [getattr(signal, name) for name in ("SIGINT", "SIGTERM", "SIGUSR2") if hasattr(signal, name)]
 
 
 class Checkpoints(StepCallback):
-    """Goes after the callbacks whose state it saves. `stop_file`, once it exists, has the effect of Ctrl-C, and so does
-    the `deadline`, by `time.perf_counter`. `probes` are the user's own."""
+    """Resumes from the run's checkpoint if there is one, and saves one at intervals, at task ends and before stopping.
+
+    It has to come last among the callbacks, so that it saves their state after they have seen the step.
+
+    Args:
+        record: The run's record.
+        path: The checkpoint file.
+        seconds: The interval between checkpoints.
+        stop_file: A file whose existence stops the run as Ctrl-C does. A sweep stops its jobs in this way.
+        deadline: The value of `time.perf_counter()` at which the run stops.
+        probes: The user's own probes by name, whose attributes are checkpointed.
+
+    Attributes:
+        signalled: The number of the signal that has asked the run to stop, or None.
+    """
 
     def __init__(
         self,
@@ -38,79 +51,112 @@ class Checkpoints(StepCallback):
         probes: Mapping[str, object] = {},
     ) -> None:
         super().__init__(record)
-        self.path, self.seconds, self.stop_file, self.deadline = path, seconds, stop_file, deadline
-        self.probes = {f"probes.{name}": probe for name, probe in probes.items()}
-        self._problem: str | None = None
+        self.path = path
+        self.interval_seconds = seconds
+        self.stop_file = stop_file
+        self.deadline = deadline
+        self.probes = probes
         self.signalled: int | None = None
-        self._handlers: dict[int, Any] = {}
+        self._reported_problem: str | None = None
+        self._previous_handlers: dict[int, Any] = {}
 
     def on_fit_start(self, trainer: Trainer, pl_module: Any) -> None:
+        """List the objects whose state is checkpointed, and load the checkpoint if it exists."""
         super().on_fit_start(trainer, pl_module)
-        holders: dict[str, Any] = {
-            "attributes": self._attributes(),  # first, since a plugin may have gained buffers
+        # Each has `state_dict` and `load_state_dict`. Stored checkpoints have these keys.
+        self.stateful_objects: dict[str, Any] = {
+            "attributes": self._make_plugin_state(),  # This is loaded first, since a plugin may have gained buffers.
             "strategy": self.strategy,
             "optimizer": self.strategy.optimizer,
             "precision": trainer.precision_plugin,
             "record": self.record,
             "random": RandomState(self.strategy.device),
         }
-        self.holders = holders | {c.state_key: c for c in trainer.callbacks}  # type: ignore[attr-defined]
+        for callback in trainer.callbacks:  # type: ignore[attr-defined]
+            self.stateful_objects[callback.state_key] = callback
         if self.path.exists():
             self._resume()
         self._saved_at = time.monotonic()
 
-    def _attributes(self) -> PluginState:
+    def _make_plugin_state(self) -> PluginState:
+        """Return the object that checkpoints the attributes of the parts and of the user's other plugins.
+
+        A user's loss or gradient transform is left out if it saves its own state through `get_extra_state`.
+        """
         strategy = self.strategy
-        plugins: dict[str, object] = {f"parts.{name}": part for name, part in strategy.parts.items()} | self.probes
-        for slot in ("loss", "precondition"):
-            kind = type(component := getattr(strategy, slot))
-            if not kind.__module__.startswith("mindgap.") and kind.get_extra_state is nn.Module.get_extra_state:
-                plugins[slot] = component
+        plugins: dict[str, object] = {f"parts.{name}": part for name, part in strategy.parts.items()}
+        plugins |= {f"probes.{name}": probe for name, probe in self.probes.items()}
+        for name, component in (("loss", strategy.loss), ("precondition", strategy.precondition)):
+            is_built_in = type(component).__module__.startswith("mindgap.")
+            saves_itself = type(component).get_extra_state is not nn.Module.get_extra_state
+            if not is_built_in and not saves_itself:
+                plugins[name] = component
         return PluginState(plugins, strategy, strategy.optimizer, self.data.context, strategy.device)
 
     def _resume(self) -> None:
-        saved = read_checkpoint(self.path)
-        for name, holder in self.holders.items():
-            # A logger may be added, and another device may need no loss scale. All else was saved, if it has state.
-            if not saved.get(name) and holder.state_dict() and name != "precision":
-                raise UserError(f"{self.path} lacks the state of {name}, so the run cannot go on. {START_AGAIN}")
+        """Load each object's state from the checkpoint, and raise if a state is missing or does not fit."""
+        checkpoint = read_checkpoint(self.path)
+        for name, stateful in self.stateful_objects.items():
+            saved_state = checkpoint.get(name)
+            if not saved_state:
+                # That is fine for an object without state, such as a logger that was added. It is also fine for the
+                # loss scale, which the earlier device may not have needed.
+                if stateful.state_dict() and name != "precision":
+                    raise UserError(f"{self.path} lacks the state of {name}, so the run cannot go on. {START_AGAIN}")
+                continue
             try:
-                if saved.get(name):
-                    holder.load_state_dict(saved[name])
+                stateful.load_state_dict(saved_state)
             except (KeyError, RuntimeError, ValueError) as error:
                 reason = " ".join(str(error).split())
                 raise UserError(f"{self.path} does not fit this run's {name}: {reason} {START_AGAIN}") from error
         notice(f"Resuming from step {self.strategy.step}.")
 
     def on_train_start(self, *_: Any, **__: Any) -> None:
+        """Take over the signals that stop a run. Python allows that only in the main thread."""
         if threading.current_thread() is threading.main_thread():
-            self._handlers = {number: signal.signal(number, self._on_signal) for number in SIGNALS}
+            self._previous_handlers = {number: signal.signal(number, self._on_signal) for number in STOP_SIGNALS}
 
     def on_train_end(self, *_: Any, **__: Any) -> None:
-        while self._handlers:
-            signal.signal(*self._handlers.popitem())
+        """Give the signals back to their previous handlers."""
+        while self._previous_handlers:
+            number, handler = self._previous_handlers.popitem()
+            signal.signal(number, handler)
 
     on_exception = on_train_end
 
+    def _on_signal(self, number: int, _: object) -> None:
+        """Only note the signal, because this handler can run in the middle of an update."""
+        self.signalled = number
+
     def observe(self, step: int) -> None:
+        """Save a checkpoint if one is due. If the run has to stop, save one and raise `Interrupted`."""
         if step == self.timeline.total:
             return
-        stop = self.signalled or (signal.SIGINT if self.stop_file and self.stop_file.exists() else None)
-        stops = stop or (step > 0 and time.perf_counter() >= self.deadline)
-        if stops or step in self.timeline.ends or time.monotonic() - self._saved_at >= self.seconds:
+        stop_signal = self._stop_signal()
+        is_out_of_time = step > 0 and time.perf_counter() >= self.deadline
+        must_stop = stop_signal is not None or is_out_of_time
+        is_due = step in self.timeline.ends or time.monotonic() - self._saved_at >= self.interval_seconds
+        if must_stop or is_due:
             self._save(step)
-        if stops:
-            carried = (self.path, self.path.with_name("run.json"))
-            raise Interrupted(step, stop and int(stop), [path for path in carried if path.exists()])
+        if must_stop:
+            files_to_resume = [path for path in (self.path, self.path.with_name("run.json")) if path.exists()]
+            raise Interrupted(step, stop_signal, files_to_resume)
+
+    def _stop_signal(self) -> int | None:
+        """Return the number of the signal that asks the run to stop, or None. The stop file counts as SIGINT."""
+        if self.signalled:
+            return int(self.signalled)
+        if self.stop_file and self.stop_file.exists():
+            return int(signal.SIGINT)
+        return None
 
     def _save(self, step: int) -> None:
-        self.strategy.check_losses(step)
-        states = {name: holder.state_dict() for name, holder in self.holders.items()}
-        if (problem := states["attributes"].get("problem")) and problem != self._problem:
-            notice(f"This run cannot resume. {problem}")
-        self._problem = problem
+        """Write the checkpoint, and warn once if a plugin's state keeps the run from resuming."""
+        self.strategy.check_losses(step)  # A run that has diverged is not worth resuming.
+        states = {name: stateful.state_dict() for name, stateful in self.stateful_objects.items()}
+        problem = states["attributes"].get("problem")
+        if problem and problem != self._reported_problem:
+            notice(f"This run cannot resume if it is stopped. {problem}")
+        self._reported_problem = problem
         save_tensors(self.path, {"format": FORMAT, "facts": self.strategy.model.facts, **states})
         self._saved_at = time.monotonic()
-
-    def _on_signal(self, number: int, _: object) -> None:
-        self.signalled = number  # only a flag: the handler can run in the middle of an update

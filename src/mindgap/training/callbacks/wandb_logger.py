@@ -1,4 +1,4 @@
-"""Copying a run to W&B: online for a user who is logged in and wants that, and otherwise offline."""
+"""Copying a run's results to Weights & Biases (W&B): online for a user who is logged in, and otherwise offline."""
 
 import re
 import shlex
@@ -14,16 +14,41 @@ from mindgap.support.console import notice
 from mindgap.support.wandb_session import wandb_settings, why_no_uploads
 from mindgap.training.callbacks.logger import LoggerCallback, final_metrics
 
-MAX_IDS = 20
-_CLIENT: dict[str, Any] = {"init_timeout": 15, "finish_timeout": 60, "silent": True, "console": "off"}
-_CLIENT |= {"x_disable_stats": True, "x_disable_meta": True}
-_SETTING_OF = {"group": "run_group", "name": "run_name", "job_type": "run_job_type"}  # by argument of `wandb.init`
+MAX_ID_ATTEMPTS = 20
+_CLIENT_SETTINGS: dict[str, Any] = {
+    "init_timeout": 15,
+    "finish_timeout": 60,
+    "silent": True,
+    "console": "off",
+    "x_disable_stats": True,
+    "x_disable_meta": True,
+}
+# The attribute of `wandb.Settings` that corresponds to each argument of `wandb.init`.
+_SETTING_BY_INIT_ARGUMENT = {
+    "project": "project",
+    "entity": "entity",
+    "group": "run_group",
+    "name": "run_name",
+    "job_type": "run_job_type",
+}
 
 
 class WandbLoggerCallback(LoggerCallback):
-    """`chosen` and `defaults` hold arguments of `wandb.init`. W&B's own settings rank between the two.
+    """Sends a run to W&B. If uploading is not possible or not wanted, it writes an offline run that can be synced.
 
-    A `private` run logs offline, whoever is logged in."""
+    Args:
+        record: The run's record.
+        folder: The run's folder, in which W&B keeps its files.
+        run_id: The run's id. W&B gets the same, so that a resumed run continues there too.
+        settings: The run's settings, which become W&B's config.
+        chosen: The arguments of `wandb.init` that the user set in mindgap's config. They override W&B's own settings.
+        defaults: mindgap's default arguments of `wandb.init`. W&B's own settings, such as WANDB_PROJECT, override them.
+        launched_in: The folder in which the command was started, which may hold W&B's own settings.
+        private: Whether to log offline even if the user is logged in.
+
+    Attributes:
+        run: W&B's run, or None if it has not started or W&B is disabled.
+    """
 
     def __init__(
         self,
@@ -37,58 +62,84 @@ class WandbLoggerCallback(LoggerCallback):
         private: bool = False,
     ) -> None:
         super().__init__(record, "W&B")
-        self.folder, self.run_id, self.settings, self.chosen, self.defaults = folder, run_id, settings, chosen, defaults
-        self.launched_in, self.private, self._next_step = launched_in, private, 0
+        self.folder = folder
+        self.run_id = run_id
+        self.settings = settings
+        self.chosen_arguments = chosen
+        self.default_arguments = defaults
+        self.launched_in = launched_in
+        self.private = private
         self.run: Any = None
+        self._first_unlogged_step = 0
 
     def open(self) -> None:
-        own = wandb_settings(self.launched_in)
-        if own.mode == "disabled":
+        """Start W&B's run online if that is allowed and works, and otherwise offline. Do nothing if W&B is disabled."""
+        user_settings = wandb_settings(self.launched_in)
+        if user_settings.mode == "disabled":
             return
-        users = {key: getattr(own, _SETTING_OF.get(key, key)) for key in ("project", "entity", *_SETTING_OF)}
-        self._options = {**self.defaults, **{key: value for key, value in users.items() if value}, **self.chosen}
+        arguments = self._init_arguments(user_settings)
         try:
-            if not self.private and why_no_uploads(own) is None:
-                self._start(mode="online", resume="allow")
-                self._next_step = self.run.step  # a resumed run already has the steps before this one
+            if not self.private and why_no_uploads(user_settings) is None:
+                self._start_run({"mode": "online", "resume": "allow", **arguments})
+                self._first_unlogged_step = self.run.step  # A resumed run already has the steps before this one.
         except Exception as error:
             notice(f"W&B cannot be reached, so this run logs offline. {error}")
         if self.run is None:
-            self._start(mode="offline")
+            self._start_run({"mode": "offline", **arguments})
 
-    def _start(self, **options: Any) -> None:
-        """W&B refuses the id of a deleted run, and one that failed to start in this process. Trying the others in one
-        order finds the same run at each resume."""
+    def _init_arguments(self, user_settings: Any) -> dict[str, Any]:
+        """Return the arguments of `wandb.init`: the defaults, overridden by W&B's settings, and those by the config."""
+        arguments: dict[str, Any] = {"dir": self.folder, "config": self.settings, "reinit": "create_new"}
+        arguments.update(self.default_arguments)
+        for argument, setting in _SETTING_BY_INIT_ARGUMENT.items():
+            if value := getattr(user_settings, setting):
+                arguments[argument] = value
+        arguments.update(self.chosen_arguments)
+        return arguments
+
+    def _start_run(self, arguments: dict[str, Any]) -> None:
+        """Call `wandb.init` with the first id that W&B accepts, out of ID, ID-2, ID-3 and so on.
+
+        W&B refuses the id of a deleted run, and one that failed to start in this process. Trying the others in a fixed
+        order finds the same run at each resume.
+        """
         import wandb
 
-        options |= {"dir": self.folder, "config": self.settings, "reinit": "create_new", **self._options}
-        for number in range(1, MAX_IDS + 1):
+        for attempt in range(1, MAX_ID_ATTEMPTS + 1):
             # An offline run cannot be resumed. Writing it anew keeps it to one run per job.
-            for earlier in self.folder.glob(f"wandb/offline-run-*-{self.run_id}*"):
-                shutil.rmtree(earlier)
+            for offline_run in self.folder.glob(f"wandb/offline-run-*-{self.run_id}*"):
+                shutil.rmtree(offline_run)
+            run_id = self.run_id if attempt == 1 else f"{self.run_id}-{attempt}"
             try:
-                run_id = self.run_id + f"-{number}" * (number > 1)
-                self.run = wandb.init(id=run_id, settings=wandb.Settings(**_CLIENT), **options)
+                self.run = wandb.init(id=run_id, settings=wandb.Settings(**_CLIENT_SETTINGS), **arguments)
                 return
             except Exception as error:
-                if number == MAX_IDS or not re.search("created and deleted|is in use", str(error)):
+                is_id_refused = re.search("created and deleted|is in use", str(error))
+                if not is_id_refused or attempt == MAX_ID_ATTEMPTS:
                     raise
 
-    def log_look(self, values: dict[str, float], step: int) -> None:
-        if self.run and step >= self._next_step:
+    def log_evaluation(self, values: dict[str, float], step: int) -> None:
+        """Send the values of one evaluation, unless W&B already has that step."""
+        if self.run and step >= self._first_unlogged_step:
             self.run.log(values, step=step)
 
     def log_results(self, summary: Summary, figures: list[Path], quiet: bool) -> None:
-        if not (run := self.run):
+        """Send the final metrics and the figures. Unless `quiet`, say where the run is or how to upload it."""
+        if not self.run:
             return
         import wandb
 
-        run.summary.update({"status": summary["status"], **final_metrics(summary)})
-        run.log({f"figures/{path.stem}": wandb.Image(str(path)) for path in figures if path.exists()})
-        if not quiet:
-            sync = f"logged offline. To upload: wandb sync {shlex.quote(str(Path(run.dir).parent))}"
-            notice(f"W&B: {sync if run.offline else run.url}")
+        self.run.summary.update({"status": summary["status"], **final_metrics(summary)})
+        self.run.log({f"figures/{path.stem}": wandb.Image(str(path)) for path in figures if path.exists()})
+        if quiet:
+            return
+        if self.run.offline:
+            offline_folder = shlex.quote(str(Path(self.run.dir).parent))
+            notice(f"W&B: logged offline. To upload: wandb sync {offline_folder}")
+        else:
+            notice(f"W&B: {self.run.url}")
 
     def close(self, finished: bool) -> None:
+        """Finish W&B's run, and mark it as failed if the run did not reach its end."""
         if self.run:
             self.run.finish(exit_code=0 if finished else 1)
