@@ -49,7 +49,7 @@ def row_names(
 ) -> list[str]:
     """Return the class name of each of the stored head's outputs, and raise if the names cannot be known.
 
-    A binary classifier's head with a single logit is changed in place into an equivalent one with two outputs.
+    A binary classifier's head with a single logit is converted in place into an equivalent one with two outputs.
 
     Args:
         network: The network, which has the data's classes and the loaded backbone.

@@ -218,7 +218,7 @@ class NormProbe(ProbeCallback):
     name = "norms"
 
     def observe(self, step: int) -> None:
-        """Record both norms at each evaluation after the first task."""
+        """Record the norms of the "memory" and the "incoming" examples at each evaluation after the first task."""
         task = self.timeline.after(step).task
         if task == 1 or step not in self.evaluation.looks:
             return
@@ -232,7 +232,7 @@ class NormProbe(ProbeCallback):
                 self.add_value(step, series, float(features.norm(dim=1).mean()))
 
     def draw_figure(self, folder: Path) -> Figure:
-        """Plot both norms against the step."""
+        """Plot the mean feature norms against the step."""
         return probe_figures.over_steps(self.state["series"], self.timeline, "mean feature norm")
 
 

@@ -183,7 +183,7 @@ class Strategy(LightningModule):
             update_average(tensors_of(self.averaged), self.model, self._weight_of_latest_update(batch))
 
     def _total_loss(self, outputs: Tensor, batch: Batch) -> Tensor:
-        """Return the method's loss on the batch, plus the terms that the protections and the parts add."""
+        """Return the method's loss on the batch, plus any distillation term and the terms that the plugins add."""
         if self.protection:
             # Classes that the model knows and the training data lack are left out of the loss, which could only
             # push them down.

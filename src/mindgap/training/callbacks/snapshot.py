@@ -22,7 +22,7 @@ EXAMPLES_PER_CHUNK = 256
 
 
 class SnapshotCallback(StepCallback):
-    """Copies the served weights just before the last task, and at the largest accuracy drop of an earlier task after.
+    """Copies the served weights just before the last task, and again where an earlier task's accuracy drops most.
 
     The served weights are those that the run predicts with: the moving average if its first read-out uses that, and
     otherwise the live network's.
