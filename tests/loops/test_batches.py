@@ -5,8 +5,8 @@ from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
 
 from mindgap import UserError
-from mindgap.loops.evaluation.batches import batches_of, read_batch
-from mindgap.loops.evaluation.label_alignment import find_pairing
+from mindgap.loops.evaluation.batches import read_batches, read_batch
+from mindgap.loops.evaluation.label_alignment import find_label_alignment
 
 X, Y = torch.arange(20.0).view(5, 4), torch.tensor([0, 1, 2, 1, 0])
 IDS = torch.tensor([[3, 4, 5, 6], [0, 0, 7, 8]])
@@ -19,7 +19,7 @@ class Masked(nn.Linear):
 
 
 def scores_and_labels(model, batch):
-    scores, labels = find_pairing(model, [batch]).scoring(model, batch)
+    scores, labels = find_label_alignment(model, [batch]).scores_and_labels(model, batch)
     return scores[labels != -100], labels[labels != -100]
 
 
@@ -42,7 +42,7 @@ def gpt():
 )
 def test_every_form_gives_the_same_scores_and_labels(source):
     model = nn.Linear(4, 3)
-    pairs = [scores_and_labels(model, batch.to(X.device)) for batch in batches_of(source, model, rows=2)]
+    pairs = [scores_and_labels(model, batch.to(X.device)) for batch in read_batches(source, model, chunk_size=2)]
     assert torch.allclose(torch.cat([scores for scores, _ in pairs]), model(X))
     assert torch.equal(torch.cat([labels for _, labels in pairs]), Y)
 
@@ -55,7 +55,7 @@ def test_the_signature_says_how_many_items_are_inputs():
 
 @pytest.mark.parametrize("source", [X, X.split(2), [X, X[:0]], (X, Y), DataLoader(TensorDataset(X), batch_size=3)])
 def test_bare_inputs_do_where_no_labels_are_needed(source):
-    assert torch.equal(torch.cat([b.args[0] for b in batches_of(source, nn.Linear(4, 3), labelled=False)]), X)
+    assert torch.equal(torch.cat([b.args[0] for b in read_batches(source, nn.Linear(4, 3), require_labels=False)]), X)
 
 
 def test_a_single_logit_is_two_classes():
@@ -94,9 +94,9 @@ def test_a_language_models_tokens_give_its_own_loss():
 def test_what_cannot_be_read_is_named(source, words):
     model = nn.Linear(4, 3)
     with pytest.raises(UserError, match=words):
-        [scores_and_labels(model, batch) for batch in batches_of(source, model)]
+        [scores_and_labels(model, batch) for batch in read_batches(source, model)]
 
 
 def test_a_mask_is_never_taken_for_labels_and_dropped():
     with pytest.raises(UserError, match="attention mask or labels"):
-        list(batches_of((IDS, MASK), gpt(), labelled=False))
+        list(read_batches((IDS, MASK), gpt(), require_labels=False))

@@ -192,7 +192,7 @@ def test_sampled_and_real_rows_make_one_memory():
     memory = [*mindgap.sample_memory(model, tokenizer, rows=4, length=5), "a b c", "d e f g", "h i"]
     watch = mindgap.TrainerWatcher([["a b"], ["c d"]], "run", switches=[0], memory=[memory])
     tiny.trainer(model, tiny.as_rows(NEW), watch, kind=tiny.SFTTrainer).train()
-    assert {shelf.sampled: len(shelf) for shelf in watch._stabilizer._memory.shelves} == {True: 4, False: 3}
+    assert {bucket.sampled: len(bucket) for bucket in watch._stabilizer._memory.buckets} == {True: 4, False: 3}
     with pytest.raises(mindgap.UserError, match="single text"):
         mindgap.TrainerWatcher({"general": "a b c", "new": ["c d"]}, "run")
 
@@ -207,7 +207,7 @@ def test_the_new_rows_alone_cannot_pass_a_model():
 
 
 @pytest.mark.parametrize(
-    ("changed", "cause"), [({"test_sets": [NEW, NEW]}, "Test set 1 has other rows"), ({"prompts": None}, "prompts")]
+    ("changed", "cause"), [({"test_sets": [NEW, NEW]}, "Test set 1 has other examples"), ({"prompts": None}, "prompts")]
 )
 def test_a_state_of_other_rows_or_prompts_is_refused(changed, cause):
     arguments = {"test_sets": [OLD, NEW], "folder": "run", "prompts": ["a b"], "tokenizer": tiny.tokenizer()}

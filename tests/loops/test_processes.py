@@ -29,7 +29,7 @@ def test_two_processes_give_what_one_does(no_figures):
             worker.kill()
     alone, first, second = (json.loads(Path(f"{name}.json").read_text()) for name in ("0-of-1", "0-of-2", "1-of-2"))
     assert alone.pop("other rows") is None
-    assert all("read other rows" in own.pop("other rows") for own in (first, second))
+    assert all("read different examples" in own.pop("other rows") for own in (first, second))
     for name, expected in alone.items():
         if scored := expected.pop("scored", None):
             shares = first[name].pop("scored"), second[name].pop("scored")

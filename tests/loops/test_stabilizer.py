@@ -293,10 +293,11 @@ def test_bad_input_is_named():
         ).replay_loss(),
         "loss=F.mse_loss": lambda: stabilizer.start_task((rows()[0], torch.rand(24, 3)), steps=5),
         "label 7": lambda: stabilizer.start_task((rows()[0], torch.full((24,), 7)), steps=5),
-        "rnak": lambda: Stabilizer(model, optimizer, rnak=3),
         "rank=-1": lambda: Stabilizer(model, optimizer, rank=-1),
         "none of this model's": lambda: Stabilizer(network(), optimizer),
         "other trainable weights": lambda: started(nn.Linear(6, 3), None)[2].load_state_dict(stabilizer.state_dict()),
     }.items():
         with pytest.raises(UserError, match=words):
             attempt()
+    with pytest.raises(TypeError, match="rnak"):
+        Stabilizer(model, optimizer, rnak=3)

@@ -82,7 +82,7 @@ def test_bad_options_are_refused_at_once(make, options, words):
         ({"input": TEST_SET[0], "labels": TEST_SET[1]}, "a list"),
         ([TEST_SET, iter([TEST_SET])], "generator"),
         ([TEST_SET, (torch.eye(4), torch.arange(3))], "Test set 2: There are 4 inputs but 3 labels"),
-        ([TEST_SET, TensorDataset(*TEST_SET)], "Test set 2: These are single rows"),
+        ([TEST_SET, TensorDataset(*TEST_SET)], "Test set 2: These are single examples"),
         ([TEST_SET, [{"input": torch.eye(4)}]], "Test set 2: A batch has no labels"),
         ([TEST_SET, (torch.empty(0, 4), torch.empty(0))], "Test set 2: It is empty"),
     ],
@@ -110,7 +110,7 @@ def test_a_users_file_stays_as_it_is(when):
             (summary,) = (path for path in folder.rglob("summary.json") if path.read_text() != "mine")
             assert len(RunFolder(summary.parent).history()) == 3
         elif save() or name in {"run.json", *OBSERVATIONS} - {"predictions.csv"}:
-            with pytest.raises(mindgap.UserError, match="no Watcher's file"):
+            with pytest.raises(mindgap.UserError, match="not written by a Watcher"):
                 watch(folder)
         else:
             assert watch(folder)["steps"] == [1, 1]
@@ -122,7 +122,7 @@ def test_its_own_earlier_run_is_kept_and_a_trained_run_is_refused(train):
     watch(seed=2)
     assert [RunFolder(Path(path)).summary()["seed"] for path in ("run/superseded/1", "run")] == [1, 2]
     assert Path("run/superseded/1/predictions.csv").exists()
-    with pytest.raises(mindgap.UserError, match="no Watcher's file"):
+    with pytest.raises(mindgap.UserError, match="not written by a Watcher"):
         watch(train().folder)
 
 

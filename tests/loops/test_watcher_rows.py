@@ -81,7 +81,7 @@ def test_rows_that_change_give_no_flips_and_say_so(capsys):
     random.seed(1)
     summary, _, _ = watch_one_change([Noisy(), rows(1)])
     assert (summary["metrics"]["negative_flips"], Path("run/predictions.csv").exists()) == (None, False)
-    assert "Test set 1 gives other rows" in capsys.readouterr().err
+    assert "Test set 1 gives different examples" in capsys.readouterr().err
     assert random.random() == random.Random(1).random()
 
 

@@ -1,1 +1,1 @@
-"""Measuring and closing the gap in someone else's training loop."""
+"""Measuring and closing the stability gap in a user's own training loop."""

@@ -1,4 +1,4 @@
-"""How far earlier tasks have dropped since a switch, and the limits that a user has set on that."""
+"""How far earlier tasks have dropped since the last task switch, and the limits that a user has set on that."""
 
 from collections.abc import Iterable, Mapping
 from numbers import Real
@@ -6,47 +6,71 @@ from typing import Any
 
 import numpy as np
 
-from mindgap.loops.evaluation.results import Answers
+from mindgap.loops.evaluation.results import TaskResult
 from mindgap.metrics.history import LIVE
 from mindgap.metrics.measures import ACCURACY, KL, drop, require_reachable
 from mindgap.support.console import listed
 from mindgap.support.errors import UserError
 
+MAX_LISTED_MEASURES = 10
+
 
 def largest_drops(
-    before: Iterable[Answers], now: Iterable[Answers], readout: str, directions: Mapping[str, bool]
+    at_switch: Iterable[TaskResult], current: Iterable[TaskResult], readout: str, directions: Mapping[str, bool]
 ) -> dict[str, float]:
-    """By measure, over the tasks."""
-    drops = dict[str, float]()
-    for then, own in zip(before, now, strict=False):
-        for name, value in own.figures(readout).items():
-            fall = drop(name, directions.get(name, name == ACCURACY), then.figures(readout).get(name, 0.0), value)
-            drops[name] = float(np.maximum(drops.get(name, fall), fall))  # a NaN stays
+    """Return, for the accuracy and each measure, the most that any task has worsened since the switch.
+
+    Args:
+        at_switch: Each task's result at the last switch.
+        current: The latest results of the tasks to compare.
+        readout: The name of the network to compare, such as the served one.
+        directions: For the user's metrics, whether higher is better. Of the built-in values, only accuracy is.
+    """
+    drops: dict[str, float] = {}
+    for result_before, result in zip(at_switch, current, strict=False):
+        values_before = result_before.accuracy_and_measures(readout)
+        for name, value in result.accuracy_and_measures(readout).items():
+            higher_is_better = directions.get(name, name == ACCURACY)
+            task_drop = drop(name, higher_is_better, values_before.get(name, 0.0), value)
+            drops[name] = float(np.maximum(drops.get(name, task_drop), task_drop))  # unlike `max`, it keeps a NaN
     return drops
 
 
-class DropLimits(dict[str, float]):
-    """A Watcher's `max_drop`."""
+class DropLimits:
+    """A Watcher's `max_drop`: for each measure, the drop of an earlier task beyond which the run should stop."""
 
-    def __init__(self, given: Any) -> None:
-        if not isinstance(given, Mapping) or not all(isinstance(own, Real) and own >= 0 for own in given.values()):  # type: ignore[operator]
-            raise UserError(f"max_drop={given!r}: must map measures to numbers ≥ 0, as {{'loss': 0.2}} does.")
-        super().__init__({name: float(limit) for name, limit in given.items()})
+    def __init__(self, max_drop: Any) -> None:
+        if not isinstance(max_drop, Mapping) or not all(map(_is_valid_limit, max_drop.values())):
+            raise UserError(f"max_drop={max_drop!r}: must map measures to numbers ≥ 0, as {{'loss': 0.2}} does.")
+        self._limits = {name: float(limit) for name, limit in max_drop.items()}
 
-    def require_measured(self, answers: Answers, directions: Mapping[str, bool]) -> None:
-        """A limit that could never stop the run is an error."""
-        known = [*answers.figures(LIVE), *[KL] * answers.language]
-        if unknown := [name for name in self if name not in known]:
-            raise UserError(f"max_drop: {unknown[0]} is not measured. The measures are {listed(known, 10)}.")
-        for name, value in answers.measures[LIVE].items():
-            if name in self and directions.get(name):
-                require_reachable(f"max_drop: {name}", self[name], [value])
+    def __bool__(self) -> bool:
+        return bool(self._limits)
 
-    def breach(self, drops: Mapping[str, float], step: int) -> str | None:
+    def require_enforceable(self, result: TaskResult, directions: Mapping[str, bool]) -> None:
+        """Raise if a limit could never stop the run, because its measure is not in `result` or cannot drop that far."""
+        measured = list(result.accuracy_and_measures(LIVE))
+        if result.language:  # its KL is only measured after a switch
+            measured.append(KL)
+        for name in self._limits:
+            if name not in measured:
+                raise UserError(
+                    f"max_drop: {name} is not measured. The measures are {listed(measured, MAX_LISTED_MEASURES)}."
+                )
+        for name, value in result.measures[LIVE].items():
+            if name in self._limits and directions.get(name):
+                require_reachable(f"max_drop: {name}", self._limits[name], [value])
+
+    def describe_violation(self, drops: Mapping[str, float], step: int) -> str | None:
+        """Return a sentence about the first drop that is NaN or above its limit, or None if there is none."""
         for name, value in drops.items():
-            if name in self and not value <= self[name]:
+            if name in self._limits and not value <= self._limits[name]:
                 return (
-                    f"At step {step}, an earlier task's {name} had dropped by {value:.4g}, "
-                    f"against a max_drop of {self[name]:g}."
+                    f"At step {step}, an earlier task's {name} was {value:.4g} worse than at the switch. "
+                    f"The limit is {self._limits[name]:g} (max_drop)."
                 )
         return None
+
+
+def _is_valid_limit(limit: Any) -> bool:
+    return isinstance(limit, Real) and float(limit) >= 0

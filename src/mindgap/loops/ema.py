@@ -1,17 +1,16 @@
-"""The module that a Stabilizer serves: the average of a model that its user may change at any time."""
+"""The module that a Stabilizer serves: an exponential moving average (EMA) of the model that is training."""
 
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
-from contextlib import contextmanager, nullcontext
+from contextlib import ExitStack, contextmanager
 from functools import cache
 from typing import Any
 from weakref import WeakKeyDictionary, ref
 
 import torch
 from torch import Tensor, nn
-from torch.overrides import TorchFunctionMode
-from torch.utils._pytree import tree_leaves
 
-from mindgap.loops.evaluation.label_alignment import alike
+from mindgap.loops.evaluation.outputs import equal_up_to_rounding
+from mindgap.loops.weight_checks import uses_live_weights
 from mindgap.methods.averaging import (
     STATISTICS,
     BorrowedForward,
@@ -25,211 +24,240 @@ from mindgap.models.eval_mode import has_own_modes, preserve_state
 from mindgap.models.shards import local, overwrite, reshard, sharded_modules
 from mindgap.support.errors import UserError
 
-SAMPLED_VALUES = 32  # of each weight. A fused optimizer, or a write to `.data`, shows only in the values.
-_FOLLOWING: "WeakKeyDictionary[nn.Module, ref[ServedCopy]]" = WeakKeyDictionary()
+SAMPLED_VALUES = 32  # entries of each weight that are compared in order to notice a change
+CHANGE_TOLERANCE = 1e-5  # as a share of the weight's largest sampled entry
+
+# Maps each served module that still follows its live model to the ServedCopy that manages it.
+_ACTIVE_COPIES: "WeakKeyDictionary[nn.Module, ref[ServedCopy]]" = WeakKeyDictionary()
 
 
 class ServedCopy:
-    """`module` is one object throughout, though the model may be moved, loaded or given another head.
+    """Keeps a copy of a model to predict with, while the user may move, load or extend the original at any time.
 
-    Until it `averages`, it shares the model's weights."""
+    Attributes:
+        live: The model that is training.
+        module: The copy, in eval mode. It stays the same object throughout, so users can hold on to it.
+        is_averaging: Whether the copy has averaged weights of its own. If not, it shares the live model's.
+    """
 
     def __init__(self, live: nn.Module) -> None:
-        self.live, self.averages, self._borrows = live, False, False
-        self.module = self._copy()
-        _FOLLOWING[self.module] = ref(self)
+        self.live = live
+        self.is_averaging = False
+        self._borrows_forward = False  # whether the copy predicts by swapping its weights into the live model
+        self.module = self._build_copy()
+        _ACTIVE_COPIES[self.module] = ref(self)
 
     @staticmethod
-    def of(module: nn.Module) -> "ServedCopy | None":
-        return known() if (known := _FOLLOWING.get(module)) else None
+    def find(module: nn.Module) -> "ServedCopy | None":
+        """Return the ServedCopy that keeps `module` up to date, or None if there is none."""
+        reference = _ACTIVE_COPIES.get(module)
+        return reference() if reference else None
 
-    def restart(self, averages: bool) -> None:
-        self.averages = averages
-        fresh = self._copy()
+    def restart(self, is_averaging: bool) -> None:
+        """Make `module` a fresh copy of the live model, while it stays the same object."""
+        self.is_averaging = is_averaging
+        fresh = self._build_copy()
         vars(self.module).clear()  # assigning to `__dict__` would empty `fresh` on Python 3.13.0
         vars(self.module).update(vars(fresh))
 
-    def catch_up(self, *, in_step: bool = False) -> None:
-        """Take over whatever something other than the optimizer has changed in the model.
+    def catch_up(self, *, before_step: bool = False) -> None:
+        """Take over whatever has changed in the live model other than through the optimizer, such as loaded weights.
 
-        Just before a step, a weight that was moved and put back, as in sharpness-aware training, has not changed."""
-        if self.module not in _FOLLOWING:
+        Just `before_step`, only a change of values counts. Sharpness-aware training moves the weights and puts them
+        back at that point, which must not reset their average.
+        """
+        if self.module not in _ACTIVE_COPIES:
             return
         reshard(self.live)
-        if self._layout != self._describe_layout():
-            self.restart(self.averages)
-        elif not self.averages:
-            self._move(1.0)
-        elif changed := self._changed(by_version=not in_step):
-            self._move(1.0, {*changed, *dict(self.live.named_buffers())})
+        if self._layout != self._parameter_layout():
+            self.restart(self.is_averaging)
+        elif not self.is_averaging:
+            self._move_towards_live(1.0)
+        else:
+            changed = self._changed_weights(count_any_write=not before_step)
+            if changed:
+                buffer_names = dict(self.live.named_buffers()).keys()
+                self._move_towards_live(1.0, names={*changed, *buffer_names})
 
     def update(self, decay: float) -> None:
-        self._move(1 - decay)
+        """Set the average to `decay * average + (1 - decay) * live`, after an optimizer step."""
+        self._move_towards_live(1 - decay)
 
     def release(self) -> None:
-        """From now on `module` stays as it is."""
+        """Stop following the live model, and leave `module` with its own copy of the present weights."""
         self.catch_up()
-        if not self.averages:
-            self.restart(averages=True)
-        _FOLLOWING.pop(self.module, None)
+        if not self.is_averaging:
+            self.restart(is_averaging=True)
+        _ACTIVE_COPIES.pop(self.module, None)
         for hook in self._hooks:
             hook.remove()
 
-    def weights(self) -> dict[str, Tensor]:
-        """Those that the live model has to be lent, to answer as `module` does."""
+    def averaged_weights(self) -> dict[str, Tensor]:
+        """Return the tensors to swap into the live model so that it predicts as `module` does. Empty without an EMA."""
         self.catch_up()
-        return averaged_weights(self.module, self.live) if self.averages else {}
+        return averaged_weights(self.module, self.live) if self.is_averaging else {}
 
     def verify(self, run: Callable[[nn.Module], Tensor]) -> None:
-        """`module` has to answer as the model does with its weights."""
-        if sharded_modules(self.live):  # there it is the model that runs
+        """Raise unless `run(module)` gives the same outputs as the live model does with the averaged weights.
+
+        A copy whose `forward` still runs the live model is repaired first: it then swaps its weights in for each call.
+        """
+        if sharded_modules(self.live):  # a sharded model's copy always runs the live model
             return
-        following = _FOLLOWING.pop(self.module)  # catching up reads the live weights too
+        # Catching up would read the live weights too, so it is turned off during this test.
+        reference = _ACTIVE_COPIES.pop(self.module)
         try:
-            is_tied = runs_on(self.live, self.module, run)
+            runs_live_model = uses_live_weights(self.module, self.live, run)
         finally:
-            _FOLLOWING[self.module] = following
-        if is_tied and not self._borrows:
-            self._borrows, self.module.forward = True, BorrowedForward(self.live, self.module)
-        with eager_eval_mode(self.live, weights=self.weights()):
+            _ACTIVE_COPIES[self.module] = reference
+        if runs_live_model and not self._borrows_forward:
+            self.module.forward = BorrowedForward(self.live, self.module)
+            self._borrows_forward = True
+
+        with eager_eval_mode(self.live, weights=self.averaged_weights()):
             expected = run(self.live)
         with eager_eval_mode(self.module):
-            if not alike(run(self.module), expected, self.live):
+            if not equal_up_to_rounding(run(self.module), expected, self.live):
                 raise UserError(
-                    "A copy of this model answers otherwise than the model does with the same weights, so its average "
-                    "cannot be served. It may keep a state outside of itself. Set average=False."
+                    "A copy of this model gives different outputs than the model does with the same weights, so its "
+                    "average cannot be served. It may keep some state outside of itself. Set average=False."
                 )
 
     def state_dict(self) -> dict[str, Tensor]:
-        saved = self.module.state_dict().keys()
-        return {name: self._precise.get(name, own) for name, own in self.weights().items() if name in saved}
+        """Return the averaged tensors that a checkpoint of the model would have, with 16-bit ones in float32."""
+        persistent_names = self.module.state_dict().keys()
+        weights = self.averaged_weights()
+        return {
+            name: self._float32_averages.get(name, tensor)
+            for name, tensor in weights.items()
+            if name in persistent_names
+        }
 
     def load_state_dict(self, state: Mapping[str, Tensor]) -> None:
-        self.restart(averages=bool(state))
-        if {name: own.shape for name, own in self.state_dict().items()} != {n: own.shape for n, own in state.items()}:
+        """Restore the average from `state_dict()`. An empty state means that the weights are not averaged."""
+        self.restart(is_averaging=bool(state))
+        expected_shapes = {name: tensor.shape for name, tensor in self.state_dict().items()}
+        if expected_shapes != {name: tensor.shape for name, tensor in state.items()}:
             raise UserError("This state is of a model with other trainable weights. Build the model as it was saved.")
-        own = tensors_of(self.module.train())
-        for name, tensor in self.state_dict().items():
-            overwrite(tensor, state[name])
-            overwrite(own[name], tensor)
+        module_tensors = tensors_of(self.module.train())
+        for name, average in self.state_dict().items():
+            overwrite(average, state[name])
+            overwrite(module_tensors[name], average)  # a different tensor if the module is in 16 bits
         self.module.eval()
 
-    def _copy(self) -> nn.Module:
+    def _build_copy(self) -> nn.Module:
+        """Return a new copy of the live model in eval mode, and reset all that this object tracks about the two."""
         reshard(self.live)
-        module = start_average(self.live, shared=not self.averages).train().eval()
-        if self._borrows:
+        module = start_average(self.live, shared=not self.is_averaging).train().eval()
+        if self._borrows_forward:
             module.forward = BorrowedForward(self.live, module)
-        self._hooks = module.register_forward_pre_hook(_catch_up), module.register_state_dict_pre_hook(_catch_up)
-        averaged = self._trained() if self.averages else {}
+        self._hooks = [module.register_forward_pre_hook(_catch_up), module.register_state_dict_pre_hook(_catch_up)]
+        averaged_names = self._trainable_weights().keys() if self.is_averaging else ()
         # In 16 bits, the average's small steps would be rounded away.
-        self._precise = {
-            name: own.float()
-            for name, own in tensors_of(module).items()
-            if own.dtype in (torch.float16, torch.bfloat16) and (name in averaged or name.endswith(STATISTICS))
+        self._float32_averages = {
+            name: tensor.float()
+            for name, tensor in tensors_of(module).items()
+            if tensor.dtype in (torch.float16, torch.bfloat16) and (name in averaged_names or name.endswith(STATISTICS))
         }
-        self._layout = self._describe_layout()
-        self._note_values()
+        self._layout = self._parameter_layout()
+        self._remember_live_weights()
         return module
 
     @torch.no_grad()
-    def _move(self, share: float, names: Collection[str] | None = None) -> None:
-        own = {name: tensor for name, tensor in tensors_of(self.module).items() if names is None or name in names}
-        precise = {name: tensor for name, tensor in self._precise.items() if name in own}
-        with self._in_train_mode():
-            update_average(own | precise, self.live, share)
-            _copy_settings(self.live, self.module)
-            for name, tensor in precise.items():
-                own[name].copy_(tensor)
-        self._note_values()
+    def _move_towards_live(self, share: float, names: Collection[str] | None = None) -> None:
+        """Move the copy's tensors, or only those in `names`, this `share` of the way to the live model's."""
+        tensors = {name: tensor for name, tensor in tensors_of(self.module).items() if names is None or name in names}
+        float32_averages = {name: tensor for name, tensor in self._float32_averages.items() if name in tensors}
+        with self._both_in_train_mode():
+            update_average(tensors | float32_averages, self.live, share)
+            _copy_plain_attributes(self.live, self.module)
+            for name, average in float32_averages.items():
+                tensors[name].copy_(average)
+        self._remember_live_weights()
 
     @contextmanager
-    def _in_train_mode(self) -> Iterator[None]:
-        """Both networks, where eval mode may hold what it has merged or cached."""
+    def _both_in_train_mode(self) -> Iterator[None]:
+        """Put the copy and the live model in train mode for a while, if they have a custom `train` or `eval`.
+
+        Such a model may merge adapters into its weights or cache results in eval mode, which must not be averaged.
+        """
         if not has_own_modes(self.module):
             yield
             return
         self.module.train()
-        with nullcontext() if self.live.training else preserve_state(self.live) as writes:
-            if writes:
-                with writes:
+        with ExitStack() as stack:
+            if not self.live.training:
+                undoable_writes = stack.enter_context(preserve_state(self.live))
+                with undoable_writes:
                     self.live.train()
             yield
         self.module.eval()
 
-    def _describe_layout(self) -> list[tuple]:
-        shared = not self.averages
-        return [
-            (id(p), p.shape, p.device, p.dtype, p.requires_grad, shared and local(p).data_ptr())
-            for p in self.live.parameters()
-        ]
+    def _parameter_layout(self) -> list[tuple]:
+        """Describe the live model's parameters without their values. If this changes, the copy has to be rebuilt."""
+        layout = []
+        for weight in self.live.parameters():
+            shared_address = None if self.is_averaging else local(weight).data_ptr()
+            layout.append((id(weight), weight.shape, weight.device, weight.dtype, weight.requires_grad, shared_address))
+        return layout
 
-    def _note_values(self) -> None:
-        if self.averages:
-            trained = self._trained().values()
-            self._values = [parameter._version for parameter in trained], samples_of(trained)
+    def _trainable_weights(self) -> dict[str, nn.Parameter]:
+        return {name: weight for name, weight in self.live.named_parameters() if weight.requires_grad}
 
-    def _trained(self) -> dict[str, nn.Parameter]:
-        return {name: parameter for name, parameter in self.live.named_parameters() if parameter.requires_grad}
+    def _remember_live_weights(self) -> None:
+        """Keep torch's write counter and a few values of each trainable weight, in order to notice later changes."""
+        if self.is_averaging:
+            weights = self._trainable_weights().values()
+            self._known_versions = [weight._version for weight in weights]
+            self._known_samples = sample_weight_values(weights)
 
-    def _changed(self, by_version: bool) -> list[str]:
-        trained, (versions, then) = self._trained(), self._values
-        moved = (samples_of(trained.values()) - then).abs().amax(dim=1) > 1e-5 * then.abs().amax(dim=1)
-        flags = zip(trained.items(), versions, moved.tolist(), strict=True)
-        return [name for (name, own), version, flag in flags if flag or (by_version and own._version != version)]
+    def _changed_weights(self, count_any_write: bool) -> list[str]:
+        """Return the names of the trainable weights that have changed since `_remember_live_weights`.
+
+        Values are always compared, because a fused optimizer or a write to `.data` does not advance torch's write
+        counter. With `count_any_write`, an advanced counter is enough too.
+        """
+        weights = self._trainable_weights()
+        differences = (sample_weight_values(weights.values()) - self._known_samples).abs().amax(dim=1)
+        moved_flags = (differences > CHANGE_TOLERANCE * self._known_samples.abs().amax(dim=1)).tolist()
+        changed = []
+        for (name, weight), version, has_moved in zip(weights.items(), self._known_versions, moved_flags, strict=True):
+            if has_moved or (count_any_write and weight._version != version):
+                changed.append(name)
+        return changed
 
 
-def samples_of(weights: Iterable[Tensor]) -> Tensor:
-    """A row of values for each weight, evenly spaced over this process's part of it."""
-    parts = [own if own.numel() else own.new_zeros(1) for own in map(local, weights)] or [torch.zeros(1)]
-    return torch.stack([own.take(_places(own.numel(), own.device)).real.float().to(parts[0].device) for own in parts])
+def sample_weight_values(weights: Iterable[Tensor]) -> Tensor:
+    """Return a (weights, SAMPLED_VALUES) matrix of evenly spaced entries from this process's shard of each weight."""
+    shards = [shard if shard.numel() else shard.new_zeros(1) for shard in map(local, weights)]
+    if not shards:
+        shards = [torch.zeros(1)]
+    samples = [shard.take(_evenly_spaced_indices(shard.numel(), shard.device)) for shard in shards]
+    return torch.stack([sample.real.float().to(shards[0].device) for sample in samples])
 
 
 @cache
-def _places(count: int, device: torch.device) -> Tensor:
-    with torch.inference_mode(False):
-        return (torch.arange(SAMPLED_VALUES) * (count - 1) // (SAMPLED_VALUES - 1)).to(device)
+def _evenly_spaced_indices(size: int, device: torch.device) -> Tensor:
+    with torch.inference_mode(False):  # the cached tensor has to be usable outside inference mode too
+        return (torch.arange(SAMPLED_VALUES) * (size - 1) // (SAMPLED_VALUES - 1)).to(device)
 
 
 def _catch_up(module: nn.Module, *_: Any) -> None:
-    if not torch.compiler.is_compiling() and not torch.jit.is_tracing() and (copy := ServedCopy.of(module)):
-        copy.catch_up()
-
-
-def _copy_settings(live: nn.Module, served: nn.Module) -> None:
-    """Such as the number of the active head, or a cache that training has emptied. Hooks are not copied, so neither is
-    a flag that says that they are installed."""
-    for theirs, own in zip(live.modules(), served.modules(), strict=True):
-        plain = (item for item in vars(theirs).items() if isinstance(item[1], bool | int | float | str | None))
-        vars(own).update(item for item in plain if item[0] != "training" and "hook" not in item[0])
-
-
-class _Reads(TorchFunctionMode):
-    def __init__(self) -> None:
-        super().__init__()
-        self.weights: set[int] = set()
-
-    def __torch_function__(self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        result = func(*args, **(kwargs or {}))
-        if any(isinstance(own, Tensor) for own in tree_leaves(result)):  # and not just a weight's device or type
-            self.weights.update(id(own) for own in tree_leaves((args, kwargs)) if isinstance(own, nn.Parameter))
-        return result
-
-
-def runs_on(live: nn.Module, served: nn.Module, run: Callable[[nn.Module], object]) -> bool:
-    """Whether `served` computes with weights of the live model that are not its own."""
-    foreign = set(map(id, live.parameters())) - set(map(id, served.parameters()))
-    with eager_eval_mode(live), eager_eval_mode(served), _Reads() as reads:
-        run(served)
-    return not foreign.isdisjoint(reads.weights)
-
-
-def require_own_weights(model: nn.Module, run: Callable[[nn.Module], object]) -> None:
-    if sharded_modules(model) or any(isinstance(vars(own).get("forward"), BorrowedForward) for own in model.modules()):
+    """Bring a served module up to date. This hook runs before its forward pass and before its `state_dict`."""
+    if torch.compiler.is_compiling() or torch.jit.is_tracing():
         return
-    with eager_eval_mode(model), _Reads() as reads:
-        run(model)
-    if reads.weights and reads.weights.isdisjoint(map(id, model.parameters())):
-        raise UserError(
-            "This model computes with another one's weights, as a copy does whose `forward` had been replaced. "
-            "Copy a model before a trainer or torch.compile has prepared it, or load it again."
-        )
+    served_copy = ServedCopy.find(module)
+    if served_copy:
+        served_copy.catch_up()
+
+
+def _copy_plain_attributes(live: nn.Module, served: nn.Module) -> None:
+    """Copy each submodule's flags, numbers, strings and Nones from the live model to the served one.
+
+    Examples are the index of the active head, or a cache that training has set to None. The train mode is left out.
+    So is any flag about hooks, since the hooks themselves are not copied.
+    """
+    for live_module, served_module in zip(live.modules(), served.modules(), strict=True):
+        for name, value in vars(live_module).items():
+            if isinstance(value, bool | int | float | str | None) and name != "training" and "hook" not in name:
+                vars(served_module)[name] = value

@@ -1,22 +1,19 @@
-"""Text that a language model writes itself: a memory where there are no old data, and its answers to prompts."""
+"""A replay memory that a language model generates itself, for when its old training data is not available."""
 
-import re
 from collections.abc import Sequence
 from itertools import cycle, islice
 from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.nn.utils.rnn import pad_sequence
 
-from mindgap.loops.arguments import positive, texts
-from mindgap.loops.evaluation.batches import Sampled, unwrapped
-from mindgap.methods.calls import IGNORED, device_of, eager_eval_mode
+from mindgap.loops.arguments import parse_texts, require_positive_int
+from mindgap.loops.evaluation.batches import unwrap_model
+from mindgap.loops.generation import TextGenerator
+from mindgap.methods.calls import eager_eval_mode
 from mindgap.support.errors import UserError
 
-BATCH_ROWS = 2  # and so the rows that a Stabilizer replays in a step
-WRITTEN_AT_ONCE = 8192  # tokens
-Tokens = list[int]
+BATCH_SIZE = 2  # by default, this is also how many examples a Stabilizer replays in a step
 
 
 def sample_memory(
@@ -27,122 +24,66 @@ def sample_memory(
     prompts: Sequence[str] | None = None,
     seed: int = 0,
 ) -> list[dict[str, Tensor]]:
-    """Batches for `Stabilizer.start_task`, which a language model of transformers writes at temperature 1.
+    """Let a language model generate its own replay memory, so that it can be protected without any old data.
+
+    The text is sampled at temperature 1, whatever the model's generation config says. A `Stabilizer` replays it with
+    distillation only, since cross-entropy would make the model learn its own samples by heart.
+
+    What the model would not generate is not protected. For a language or a skill that matters, give `prompts`, or add
+    real data: `sample_memory(...) + real_batches`.
 
     Args:
-        length: the tokens of a row, not counting its prompt.
-        prompts: texts that the rows continue in turn, or answer if the tokenizer has a chat template. Without them,
-            each row starts from a random word; a chat model writes half of its rows as questions and their answers.
-        seed: no global random stream is used.
+        model: A language model of transformers, or a module that holds one.
+        tokenizer: The model's tokenizer or processor.
+        rows: The number of examples to generate.
+        length: The most tokens in an example, not counting its prompt.
+        prompts: Texts that the examples continue in turn, or reply to if the tokenizer has a chat template. They steer
+            what is protected, and are not scored themselves. An encoder-decoder needs them. Without prompts, each
+            example starts from a random token, except that a chat model writes half of them as questions with replies.
+        seed: Seeds the sampling. No global random stream is used.
+
+    Returns:
+        Batches of two examples, each a dict of `input_ids`, `attention_mask` and `labels`. Pass the list to
+        `Stabilizer.start_task`, or as one task's entry in a callback's `memory`.
+
+    Raises:
+        UserError: If the model cannot generate text, the tokenizer is missing, or an encoder-decoder has no prompts.
+
+    Example:
+        ```python
+        import torch
+        from transformers import ByT5Tokenizer, GPT2Config, GPT2LMHeadModel
+
+        import mindgap
+
+        tokenizer = ByT5Tokenizer()  # this and a tiny model stand in for your pretrained ones
+        config = GPT2Config(vocab_size=len(tokenizer), n_embd=16, n_layer=1, n_head=2, bos_token_id=1, eos_token_id=1)
+        model = GPT2LMHeadModel(config)
+
+        memory = mindgap.sample_memory(model, tokenizer, rows=8, length=16)
+        stabilizer = mindgap.Stabilizer(model, torch.optim.AdamW(model.parameters()))
+        stabilizer.start_task(memory, steps=60)
+        print(stabilizer.replay_loss())  # add this to your loss in each step
+        ```
     """
-    rows, length = positive("rows", rows), positive("length", length)
-    writer = Writer(model, tokenizer, torch.Generator().manual_seed(seed))
-    with eager_eval_mode(unwrapped(model)):
+    example_count = require_positive_int("rows", rows)
+    length = require_positive_int("length", length)
+    generator = TextGenerator(model, tokenizer, torch.Generator().manual_seed(seed))
+    with eager_eval_mode(unwrap_model(model)):
         if prompts is not None:
-            prompted, free = list(map(writer.opening, islice(cycle(texts("prompts", prompts)), rows))), []
-        elif writer.has_encoder:
-            raise UserError("An encoder-decoder writes only from an input. Give prompts=[...].")
+            prompt_texts = list(islice(cycle(parse_texts("prompts", prompts)), example_count))
+            random_prefixes = []
+        elif generator.has_encoder:
+            raise UserError("An encoder-decoder can only generate text from an input. Give prompts=[...].")
         else:
-            prompted = list(map(writer.opening, writer.questions(rows // 2, length))) if writer.chats else []
-            free = writer.random_starts(rows - len(prompted))
-        written = [
-            *zip(prompted, writer.write(prompted, length), strict=True),
-            *zip(free, writer.write(free, max(1, length - max(map(len, free), default=0))), strict=True),
-        ]
-    return [writer.batch(written[start : start + BATCH_ROWS]) for start in range(0, rows, BATCH_ROWS)]
+            prompt_texts = generator.generate_questions(example_count // 2, length) if generator.is_chat_model else []
+            random_prefixes = generator.random_prefixes(example_count - len(prompt_texts))
 
+        prompt_prefixes = [generator.encode_prompt(text) for text in prompt_texts]
+        replies = generator.generate(prompt_prefixes, length)
+        # Unlike a prompt, a random prefix counts towards the example's length.
+        remaining_length = max(1, length - max(map(len, random_prefixes), default=0))
+        continuations = generator.generate(random_prefixes, remaining_length)
 
-def writing_part(model: nn.Module) -> Any:
-    """The model, or the language model in a wrapper such as a LightningModule."""
-    parts = (part for part in unwrapped(model).modules() if hasattr(part, "generate"))
-    return next((part for part in parts if getattr(part, "generation_config", None) is not None), None)
-
-
-class Writer:
-    """Draws each token with the `generator`, or else takes the likeliest. Use it while `eager_eval_mode` the model."""
-
-    def __init__(self, model: nn.Module, tokenizer: Any, generator: torch.Generator | None = None) -> None:
-        self.model = writing_part(model)
-        if self.model is None:
-            raise UserError(f"A {type(model).__name__} writes no text. It has to be or hold a model with `generate`.")
-        if not hasattr(tokenizer := getattr(tokenizer, "tokenizer", tokenizer), "decode"):  # a processor holds one
-            raise UserError(
-                "Writing text needs the model's tokenizer: as `tokenizer`, or a Trainer's `processing_class`."
-            )
-        self.tokenizer, self.generator = tokenizer, generator
-        self.chats, self.has_encoder = bool(tokenizer.chat_template), self.model.config.is_encoder_decoder
-        ends = self.model.generation_config.eos_token_id
-        self.ends = [
-            end for end in (*(ends if isinstance(ends, list) else [ends]), tokenizer.eos_token_id) if end is not None
-        ]
-        self.pad = next(token for token in (tokenizer.pad_token_id, *self.ends, 0) if token is not None)
-
-    def opening(self, prompt: str) -> Tokens:
-        if not self.chats:
-            return self.tokenizer(prompt)["input_ids"]
-        return self.tokenizer(self._as_chat(prompt), add_special_tokens=False)["input_ids"]
-
-    def random_starts(self, count: int) -> list[Tokens]:
-        """One token each, after whatever the tokenizer puts first."""
-        special = set(self.tokenizer.all_special_ids) | set(self.tokenizer.get_added_vocab().values())
-        words = [token for token in range(len(self.tokenizer)) if token not in special]
-        first = [token for token in self.tokenizer("a")["input_ids"][:1] if token == self.tokenizer.bos_token_id]
-        return [
-            [*first, words[place]] for place in torch.randint(len(words), (count,), generator=self.generator).tolist()
-        ]
-
-    def questions(self, count: int, length: int) -> list[str]:
-        """What a chat model writes where the user's turn begins, up to its first question mark or that turn's end."""
-        opening = self.tokenizer(self._as_chat("\0").partition("\0")[0], add_special_tokens=False)["input_ids"]
-        written = self.write([opening or self.random_starts(1)[0]] * count, length)
-        return [re.split(r"(?<=\?)", self.text(tokens))[0].strip() for tokens in written]
-
-    def write(self, openings: Sequence[Tokens], length: int) -> list[Tokens]:
-        """What follows each opening, up to `length` tokens or the one that ends it."""
-        size = max(1, WRITTEN_AT_ONCE // (length + max(map(len, openings), default=0)))
-        return [row for at in range(0, len(openings), size) for row in self._write(openings[at : at + size], length)]
-
-    def text(self, tokens: Tokens) -> str:
-        return self.tokenizer.decode(tokens, skip_special_tokens=True)
-
-    def batch(self, rows: Sequence[tuple[Tokens, Tokens]]) -> Sampled:
-        """Of openings and what follows them. Only that is scored."""
-        inputs = [opening if self.has_encoder else opening + written for opening, written in rows]
-        labels = [[IGNORED] * len(opening) * (not self.has_encoder) + written for opening, written in rows]
-        return Sampled(self._padded(inputs, "right") | {"labels": _stacked(labels, IGNORED, "right")})
-
-    def _as_chat(self, prompt: str) -> str:
-        turns = [{"role": "user", "content": prompt}]
-        return self.tokenizer.apply_chat_template(turns, tokenize=False, add_generation_prompt=True)
-
-    def _padded(self, rows: Sequence[Tokens], side: str) -> dict[str, Tensor]:
-        masks = [[1] * len(row) for row in rows]
-        return {"input_ids": _stacked(rows, self.pad, side), "attention_mask": _stacked(masks, 0, side)}
-
-    def _write(self, openings: Sequence[Tokens], length: int) -> list[Tokens]:
-        inputs = self._padded(openings, "right" if self.has_encoder else "left")
-        # Whatever the model's generation config says, this is its plain distribution.
-        plain = {"do_sample": False, "num_beams": 1, "repetition_penalty": 1.0, "no_repeat_ngram_size": 0}
-        output = self.model.generate(
-            **{key: value.to(device_of(self.model)) for key, value in inputs.items()},
-            **plain | {"temperature": None, "top_k": None, "top_p": None, "max_length": None},
-            max_new_tokens=length,
-            eos_token_id=self.ends or None,
-            pad_token_id=self.pad,
-            use_cache=True,
-            return_dict_in_generate=False,
-            logits_processor=[self._draw] if self.generator else None,
-        )
-        rows = output[:, 1 if self.has_encoder else inputs["input_ids"].shape[1] :].tolist()
-        return [row[: next((at + 1 for at, token in enumerate(row) if token in self.ends), None)] for row in rows]
-
-    def _draw(self, _: Tensor, scores: Tensor) -> Tensor:
-        """Scores whose highest is a token drawn from these."""
-        running = scores.softmax(dim=1).cumsum(dim=1)
-        draws = torch.rand(len(scores), 1, generator=self.generator).to(running) * running[:, -1:]
-        return torch.zeros_like(scores).scatter(1, torch.searchsorted(running, draws), 1.0)
-
-
-def _stacked(rows: Sequence[Tokens], fill: int, side: str) -> Tensor:
-    tensors = [torch.tensor(row, dtype=torch.long) for row in rows]
-    return pad_sequence(tensors, batch_first=True, padding_value=fill, padding_side=side)
+    examples = list(zip(prompt_prefixes + random_prefixes, replies + continuations, strict=True))
+    return [generator.make_batch(examples[start : start + BATCH_SIZE]) for start in range(0, example_count, BATCH_SIZE)]

@@ -1,22 +1,38 @@
-"""The protections that a Stabilizer gives each kind of model."""
+"""A Stabilizer's defaults for each kind of model."""
 
 from dataclasses import replace
+from typing import NamedTuple
 
 from torch import nn
 
 from mindgap.methods.protect.outputs import Distribution, Logits, Outputs, Values
 from mindgap.methods.protect.protections import ALL, FOR_LANGUAGE, FOR_VALUES, Protections
 
+# The kinds of model. A Stabilizer's state stores one of these strings under "recipe".
+CLASSIFIER = "classes"
+LANGUAGE_MODEL = "language"
+CUSTOM_LOSS = "values"  # the user gave a `loss`, as for regression
 
-def recipe_for(name: str, model: nn.Module) -> tuple[type[Outputs], Protections]:
-    """How the deployed model's outputs are kept, and the protections' defaults."""
-    if name == "language":
-        # Adapters have few directions, and damping would halve their learning.
-        return Distribution, replace(FOR_LANGUAGE, rank=0) if _trains_only_adapters(model) else FOR_LANGUAGE
-    return {"classes": (Logits, ALL), "values": (Values, FOR_VALUES)}[name]
+ADAPTER_ASPECT_RATIO = 4  # a matrix that is more than this many times as long as it is wide counts as an adapter
+
+
+class Recipe(NamedTuple):
+    """How to protect one kind of model."""
+
+    output_type: type[Outputs]  # how the outputs before a task are stored, and compared with later ones
+    protections: Protections  # the defaults, which the user's arguments override
+
+
+def recipe_for(model_kind: str, model: nn.Module) -> Recipe:
+    """Return the recipe for a classifier, a language model or a model with a custom loss."""
+    if model_kind == LANGUAGE_MODEL:
+        # Adapters have few directions to learn in, and LPR would halve their learning.
+        protections = replace(FOR_LANGUAGE, rank=0) if _trains_only_adapters(model) else FOR_LANGUAGE
+        return Recipe(Distribution, protections)
+    return {CLASSIFIER: Recipe(Logits, ALL), CUSTOM_LOSS: Recipe(Values, FOR_VALUES)}[model_kind]
 
 
 def _trains_only_adapters(model: nn.Module) -> bool:
-    """Each matrix that trains is far narrower on one side than on the other, as LoRA's are."""
+    """Return whether every trainable matrix is long and narrow, as LoRA's are."""
     shapes = [weight.shape for weight in model.parameters() if weight.requires_grad and weight.ndim == 2]
-    return all(4 * min(shape) < max(shape) for shape in shapes)
+    return all(ADAPTER_ASPECT_RATIO * min(shape) < max(shape) for shape in shapes)

@@ -1,38 +1,30 @@
-"""Closing the gap in someone else's training loop."""
+"""Closing the stability gap in a user's own training loop."""
 
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Callable, Mapping
+from contextlib import nullcontext
 from dataclasses import asdict, replace
 from functools import partial
-from itertools import chain
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.optim import Optimizer
 from typing_extensions import TypedDict
 
-from mindgap.loops.arguments import positive
-from mindgap.loops.distributed import from_all, from_first, portable, process_count, refuse_unknown_sharding
-from mindgap.loops.ema import ServedCopy, require_own_weights, samples_of
-from mindgap.loops.evaluation.batches import Source, batches_of, unwrapped
-from mindgap.loops.evaluation.label_alignment import (
-    LabelAlignment,
-    NotClasses,
-    alike,
-    find_pairing,
-    is_language_model,
-    scores_of,
-    shaped_like,
-)
-from mindgap.loops.evaluation.precision import in_32_bits
-from mindgap.loops.evaluation.test_sets import CHUNK_TOKENS, row_keys
-from mindgap.loops.recipes import recipe_for
-from mindgap.loops.replay_buffer import PASS_TOKENS, ReplayBuffer
+from mindgap.loops.arguments import require_positive_int
+from mindgap.loops.distributed import broadcast_from_first, gather_shards, process_count, require_supported_sharding
+from mindgap.loops.ema import ServedCopy
+from mindgap.loops.evaluation.batches import BatchSource, unwrap_model
+from mindgap.loops.evaluation.label_alignment import LabelAlignment, find_label_alignment
+from mindgap.loops.evaluation.precision import run_in_32_bits
+from mindgap.loops.memory_scorer import MemoryScorer, without_dropout
+from mindgap.loops.optimizer_checks import OtherOptimizerDetector, require_usable_optimizer
+from mindgap.loops.recipes import CLASSIFIER, CUSTOM_LOSS, LANGUAGE_MODEL, recipe_for
+from mindgap.loops.replay_buffer import MEMORY_CHUNK_SIZE, MEMORY_CHUNK_TOKENS, ReplayBuffer, read_memory_batches
+from mindgap.loops.weight_checks import require_own_weights
 from mindgap.methods.averaging import decay_for, tensors_of
-from mindgap.methods.calls import IGNORED, ModelBatch, device_of, eager_eval_mode, innermost, overflowed
-from mindgap.methods.protect.protections import ALL, Protections, thaw_statistics
+from mindgap.methods.calls import ModelBatch, device_of, innermost, overflowed
+from mindgap.methods.protect.protections import ALL, thaw_statistics
 from mindgap.methods.protect.protector import Protector, ProtectorState
 from mindgap.methods.steps import StepHooks
 from mindgap.models.shards import overwrite
@@ -41,45 +33,93 @@ from mindgap.support.errors import UserError
 from mindgap.support.randomness import generator
 from mindgap.training.random_state import leaving_randomness_alone
 
-REPLAY_ROWS, MAX_REPLAY_ROWS = 16, 64
-MAX_UNSEEN_CHANGES = 8  # a few are legitimate, as in sharpness-aware training
-ATTACHED = "_mindgap_stabilizer"
+# The default `replay_size` is the size of the memory's first batch, within these limits.
+MAX_REPLAY_EXAMPLES = 64
+MAX_REPLAY_TOKENS = 2048
+MIN_READING_BATCH_SIZE = 8  # for passes over the whole memory, which need no gradients
+OPTIMIZER_ATTRIBUTE = "_mindgap_stabilizer"  # under this name, an optimizer holds the Stabilizer that is attached to it
 
 
 class StabilizerState(TypedDict):
+    """What `Stabilizer.state_dict` returns. The keys are part of the stored format."""
+
     format: int
-    recipe: str
-    pairing: dict[str, Any] | None
-    memory: list[tuple[Any, ...]]
-    elastic: bool
+    recipe: str  # the kind of model
+    pairing: dict[str, Any] | None  # the fields of the LabelAlignment
+    memory: list[tuple[Any, ...]]  # the fields of each bucket of the ReplayBuffer
+    elastic: bool  # whether the ReplayBuffer is paddable
     protector: ProtectorState
-    served: dict[str, Tensor]
+    served: dict[str, Tensor]  # the averaged weights
     decay: float | None
     replay_size: int
-    draws: int
-
-
-class _SharedProtector(Protector):
-    def agree(self, measured: float) -> float:
-        return from_first(measured)
-
-    def probe_scores(self, probe: ModelBatch) -> tuple[Tensor, Tensor]:
-        return in_32_bits(lambda: self.scoring(self.model, probe), device_of(self.model))
+    draws: int  # the number of draws from the memory so far
 
 
 class Stabilizer:
-    """Keeps a deployed model's answers on earlier data while it learns a new task.
+    """Keeps a trained model's predictions on earlier data stable while your own loop teaches it a new task.
 
-    Call `start_task` before each task, add `replay_loss()` to the loss, and predict with `served`. The rest happens
-    inside `optimizer.step()`.
+    Call `start_task` before each task, add `replay_loss()` to your loss, and predict with `served`. The rest happens
+    inside `optimizer.step()`: LPR damps the update, a limit shortens it if it moves the outputs too far, and the
+    average of the weights is updated. Start with the learning rate that you would use without a Stabilizer.
+
+    The protections from `frozen_statistics` to `max_move` have defaults that depend on the kind of model, which the
+    Stabilizer detects from the memory. Leave them at None to get those. It needs room for one copy of the trainable
+    weights for the average, and for a second during `optimizer.step()`. Under DDP or FSDP2, create it in every process
+    and make the same calls in each.
 
     Args:
-        loss: a function of (outputs, targets) that gives their mean loss, where the targets are no class numbers.
-        replay_size: rows of the memory in one `replay_loss()`. By default as many as the memory's first batch has,
-            up to 64 rows or 2,048 tokens; or 16, if it comes as whole tensors.
-        average: whether `served` averages the weights. By default it does, except for a language model.
-        seed: of the draws from the memory. No global random stream is used.
-        protections: `frozen_statistics`, `distillation`, `rank`, `omega`, `gain`, `new_class_gain` and `max_move`.
+        model: The model to train. It returns a tensor of scores or an object with `.logits`. It may be compiled.
+        optimizer: The `torch.optim` optimizer that trains it, also inside accelerate's or Lightning's wrapper. A new
+            optimizer needs a new Stabilizer. Any earlier Stabilizer on this optimizer is removed.
+        loss: A function of `(outputs, targets)` that returns their mean loss, such as `F.mse_loss`. It replaces the
+            cross-entropy, for targets that are not class numbers.
+        replay_size: The number of examples in one `replay_loss()`. The default is the size of the memory's first
+            batch, up to 64 examples or 2,048 tokens, or 16 if the memory comes as whole tensors. A batch whose examples
+            cannot be separated is replayed whole.
+        average: Whether `served` is a moving average of the weights, rather than sharing the live ones. The default is
+            True, except for a language model.
+        seed: Seeds the draws from the memory. No global random stream is used.
+        frozen_statistics: Whether BatchNorm keeps the running statistics that it had before the task. The default is
+            True. False learns a very different domain faster, with a larger accuracy drop on old ones.
+        distillation: The weight of a loss that holds the outputs on the memory near those before the task. 0 turns it
+            off. The default is 0.3 for a classifier, 1 for a language model, and 0 with a custom `loss`.
+        rank: The number of input directions in which LPR damps each layer's update. 0 turns LPR off. The default is
+            64, or 0 for a language model that trains only adapters such as LoRA's.
+        omega: LPR's strength ω. The default is 1.
+        gain: A factor on the updates of the layers that LPR damps. The default is 4, or 1 for a language model.
+        new_class_gain: A further factor on the head's weights for classes that the memory lacks. The default is 8, or
+            1 for a language model.
+        max_move: The most that one update may move the outputs on the memory, as a share of their spread. 0 turns the
+            limit off. The default is 0.05, or 0 for a language model.
+
+    Attributes:
+        decay: The decay of the moving average in the current task, or None before the first `start_task`.
+
+    Raises:
+        UserError: If an argument is invalid, the optimizer does not train this model or is schedule-free, or the model
+            is sharded by anything but FSDP2.
+
+    Example:
+        ```python
+        import torch
+        import torch.nn.functional as F
+
+        import mindgap
+
+        model = torch.nn.Linear(8, 3)  # stands in for your trained model
+        optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+        memory = torch.randn(64, 8), torch.randint(3, (64,))  # examples of the earlier tasks
+        new_batches = [(torch.randn(16, 8), torch.randint(3, (16,))) for _ in range(20)]
+
+        stabilizer = mindgap.Stabilizer(model, optimizer)
+        stabilizer.start_task(memory, steps=len(new_batches))
+        for inputs, labels in new_batches:
+            optimizer.zero_grad()
+            loss = F.cross_entropy(model(inputs), labels) + stabilizer.replay_loss()
+            loss.backward()
+            optimizer.step()
+        predictions = stabilizer.served(torch.randn(5, 8)).argmax(dim=1)
+        ```
     """
 
     def __init__(
@@ -91,252 +131,282 @@ class Stabilizer:
         replay_size: int | None = None,
         average: bool | None = None,
         seed: int = 0,
-        **protections: Any,
+        frozen_statistics: bool | None = None,
+        distillation: float | None = None,
+        rank: int | None = None,
+        omega: float | None = None,
+        gain: float | None = None,
+        new_class_gain: float | None = None,
+        max_move: float | None = None,
     ) -> None:
-        if unknown := protections.keys() - asdict(ALL).keys():
-            raise UserError(f"{min(unknown)}: a Stabilizer has no such setting. It has {', '.join(asdict(ALL))}.")
         if loss is not None and (isinstance(loss, type) or not callable(loss)):
             raise UserError(f"loss={loss!r}: must be a function of (outputs, targets), such as F.mse_loss.")
-        refuse_unknown_sharding(model)
-        self._model, self._optimizer, self._seed = unwrapped(model), innermost(optimizer), int(seed)
-        self._loss, self._asked, self._asked_average = loss, protections, average
-        self._asked_size = None if replay_size is None else positive("replay_size", replay_size)
-        chosen = replace(ALL, **protections)
-        self._check_optimizer(chosen)
-        if earlier := attached_to(self._optimizer):  # two would each change every update
-            earlier.remove()
-        vars(self._optimizer)[ATTACHED] = self
-        self._pairing, self._recipe = LabelAlignment(), "classes"
-        self._protector = _SharedProtector(self._model, self._optimizer, chosen, self._scoring)
-        self._unseen_changes: set[float] = set()
-        self._average = ServedCopy(self._model)
-        self._memory, self._replay_size, self._draws = ReplayBuffer(), 0, 0
-        self.decay: float | None = None  # of the average, once a task has begun
-        self._hook = StepHooks(self._optimizer, before=self._before_step, after=self._after_step)
+        require_supported_sharding(model)
+        self._model = unwrap_model(model)
+        self._optimizer = innermost(optimizer)
+        self._seed = int(seed)
+        self._requested_average = average
+        self._requested_replay_size = None if replay_size is None else require_positive_int("replay_size", replay_size)
+        requested: dict[str, Any] = {
+            "frozen_statistics": frozen_statistics,
+            "distillation": distillation,
+            "rank": rank,
+            "omega": omega,
+            "gain": gain,
+            "new_class_gain": new_class_gain,
+            "max_move": max_move,
+        }
+        self._protection_overrides = {name: value for name, value in requested.items() if value is not None}
+        protections = replace(ALL, **self._protection_overrides)  # a classifier's, until a memory shows otherwise
+        require_usable_optimizer(self._optimizer, self._model, protections)
+
+        previous_stabilizer = attached_stabilizer(self._optimizer)
+        if previous_stabilizer:  # otherwise both would change every update
+            previous_stabilizer.remove()
+        vars(self._optimizer)[OPTIMIZER_ATTRIBUTE] = self
+
+        self.decay: float | None = None
+        self._model_kind = CLASSIFIER
+        self._memory = ReplayBuffer()
+        self._replay_size = 0
+        self._draw_count = 0
+        self._scorer = MemoryScorer(self._model, loss)
+        self._other_optimizer = OtherOptimizerDetector(self._model)
+        # The protector's hooks are registered first, so that the average gets the damped update.
+        self._protector = _LoopProtector(self._model, self._optimizer, protections, self._scorer.scores_and_labels)
+        self._served_copy = ServedCopy(self._model)
+        self._step_hooks = StepHooks(self._optimizer, before=self._before_step, after=self._after_step)
 
     def __deepcopy__(self, memo: dict) -> "Stabilizer":
-        """A model may hold its Stabilizer, and `served` is a copy of that model."""
+        """Return this same object. A model may hold its Stabilizer, and `served` is a deep copy of that model."""
         return self
 
     @property
     def served(self) -> nn.Module:
-        """The module to predict with: an average of the model's recent weights, in eval mode."""
-        self._average.catch_up()
-        return self._average.module
+        """The module to predict with: a moving average of the model's recent weights, in eval mode.
 
-    def start_task(self, memory: Source | None, *, steps: int) -> None:
-        """Begin a task of `steps` optimizer steps.
+        It is the same object throughout. A weight that you load, or train by other means, replaces its average. It
+        shares frozen weights with the model, so copy it before you cast it or merge its adapters. Under FSDP2, or where
+        a library has replaced the model's `forward`, each call swaps its weights into the model, so do not call it
+        from another thread during training.
+        """
+        self._served_copy.catch_up()
+        return self._served_copy.module
 
-        `memory` holds labelled rows of all earlier tasks: batches, or a tuple or mapping of tensors. It is read once
-        and kept. With None, as in a first task, there is nothing to protect, and only the average is kept."""
-        decay = decay_for(positive("steps", steps))
-        self._check_optimizer(self._protector.protections)
-        self._average.catch_up()
+    def start_task(self, memory: BatchSource | None, *, steps: int) -> None:
+        """Begin a task, and protect what the served model now predicts on the memory.
+
+        If the task brings new classes, widen the head and add it to the optimizer first.
+
+        Args:
+            memory: A few hundred labelled examples of all earlier tasks: one batch of any length, a list of batches or
+                a DataLoader. A batch is `(inputs, labels)`, `(*inputs, labels)` or a mapping with `labels`. The memory
+                is read once and kept on the CPU, and those of several processes are pooled. With None, as in a first
+                task, nothing is protected and only the average is kept.
+            steps: The number of optimizer steps in the task. The average covers about the last twelfth of them.
+
+        Raises:
+            UserError: If the memory has no labelled example, or its batches or the model's outputs cannot be read.
+        """
+        decay = decay_for(require_positive_int("steps", steps))
+        require_usable_optimizer(self._optimizer, self._model, self._protector.protections)
+        self._served_copy.catch_up()
         with leaving_randomness_alone(memory):
-            batches = [] if memory is None else self._read(memory)
+            batches = [] if memory is None else read_memory_batches(memory, self._model)
             if batches:
-                self._choose_recipe(batches)
-            averages = self._recipe != "language" if self._asked_average is None else self._asked_average
-            if averages != self._average.averages:
-                self._average.restart(averages)
-            thaw_statistics(self._average.module)
+                self._use_recipe(self._scorer.inspect_model(batches))
+            self._prepare_served_copy()
             if batches:
-                first = next(batches[0].cut(REPLAY_ROWS, PASS_TOKENS)).to(device_of(self._model))
-                require_own_weights(self._model, partial(self._pairing.call, batch=first))
-                if averages:
-                    self._average.verify(lambda model: scores_of(self._pairing.call(model, first)))
+                self._verify_modules(batches[0])
+
             pad_token = getattr(getattr(self._model, "config", None), "pad_token_id", None) or 0
-            rehearsal = ReplayBuffer.of(batches, pad_token, self._agree, generator(self._seed, "memory"))
-            size = self._asked_size or (len(next(batches[0].cut(MAX_REPLAY_ROWS, CHUNK_TOKENS))) if batches else 0)
-            self._protector.start_task(
-                rehearsal.in_order(max(size, 8)), len(rehearsal), self._model, weights=self._average.weights()
-            )
+            shuffling = generator(self._seed, "memory")
+            buffer = ReplayBuffer.from_batches(batches, pad_token, self._scorer.gives_same_outputs, shuffling)
+            replay_size = self._requested_replay_size or _default_replay_size(batches)
+            all_examples = buffer.batches_in_order(max(replay_size, MIN_READING_BATCH_SIZE))
+            served_weights = self._served_copy.averaged_weights()
+            self._protector.start_task(all_examples, len(buffer), self._model, weights=served_weights)
         if process_count() > 1:
-            self._protector.load_state_dict(from_first(self._protector.state_dict()))
-        self._memory, self._replay_size, self.decay = rehearsal, size, decay
+            self._protector.load_state_dict(broadcast_from_first(self._protector.state_dict()))
+        self._memory = buffer
+        self._replay_size = replay_size
+        self.decay = decay
 
     def replay_loss(self) -> Tensor:
-        """The mean loss on rows drawn from the memory, plus distillation. It is 0 without a memory."""
+        """Draw new examples from the memory, and return their loss for you to add to your own.
+
+        With mixed precision, call it under autocast. With gradient accumulation, add it to each batch's loss and
+        divide the sum as usual.
+
+        Returns:
+            A scalar: the mean loss on the drawn examples, plus distillation. It is 0 if there is no memory.
+
+        Raises:
+            UserError: If `start_task` has not been called, or another optimizer is training the model.
+        """
         self._require_task()
         device = device_of(self._model)
         if not self._memory:
             return torch.zeros((), device=device)
-        self._refuse_another_optimizer()
-        self._draws += 1
-        drawn = list(self._memory.draw(self._replay_size, generator(self._seed, "replay", self._draws)))
-        with _without_dropout(self._model, self._recipe == "language"):
-            parts = [self._fit(batch.to(device)) for batch, _ in drawn]
-        scores, rows = torch.cat([own for own, _ in parts]), [row for _, own in drawn for row in own]
-        return sum(fit for _, fit in parts) / max(1, len(scores)) + self._protector.distillation(scores, rows)
+        self._other_optimizer.check()
+        self._draw_count += 1
+        drawn = list(self._memory.draw(self._replay_size, generator(self._seed, "replay", self._draw_count)))
+
+        batch_scores = []
+        summed_losses = []
+        example_numbers = []
+        with without_dropout(self._model) if self._model_kind == LANGUAGE_MODEL else nullcontext():
+            for batch, numbers in drawn:
+                scores, summed_loss = self._scorer.scores_and_summed_loss(batch.to(device))
+                batch_scores.append(scores)
+                summed_losses.append(summed_loss)
+                example_numbers += numbers
+        scores = torch.cat(batch_scores)
+        mean_loss = sum(summed_losses) / max(1, len(scores))
+        return mean_loss + self._protector.distillation(scores, example_numbers)
 
     def load_served(self) -> None:
         """Put the served weights into the model, so that whatever saves the model saves those."""
-        load_weights(self._model, self._average.weights())
+        load_matching_weights(self._model, self._served_copy.averaged_weights())
 
     def live_weights(self) -> dict[str, Tensor]:
-        """Copies of those that `load_served` would replace."""
-        own = tensors_of(self._model)
-        live = portable({name: own[name].detach() for name in self._average.weights() if name in own})
-        return {name: tensor.clone() for name, tensor in live.items()}
+        """Copy the model's tensors that `load_served` would overwrite, so that training can go on from them later.
+
+        Returns:
+            The copies by name. There are none if the weights are not averaged.
+        """
+        tensors = tensors_of(self._model)
+        names = [name for name in self._served_copy.averaged_weights() if name in tensors]
+        whole_tensors = gather_shards({name: tensors[name].detach() for name in names})
+        return {name: tensor.clone() for name, tensor in whole_tensors.items()}
 
     def state_dict(self) -> StabilizerState:
-        """All that is needed to go on in the middle of a task, the memory included."""
+        """Return all that is needed to resume in the middle of a task.
+
+        Returns:
+            A dict to save with your checkpoint. It includes the memory's examples and the averaged weights.
+        """
         return {
             "format": FORMAT,
-            "recipe": self._recipe,
-            "pairing": asdict(self._pairing),
-            "memory": [shelf.fields() for shelf in self._memory.shelves],
-            "elastic": self._memory.elastic,
+            "recipe": self._model_kind,
+            "pairing": asdict(self._scorer.alignment),
+            "memory": [bucket.fields() for bucket in self._memory.buckets],
+            "elastic": self._memory.paddable,
             "protector": self._protector.state_dict(),
-            "served": portable(self._average.state_dict()),
+            "served": gather_shards(self._served_copy.state_dict()),
             "decay": self.decay,
             "replay_size": self._replay_size,
-            "draws": self._draws,
+            "draws": self._draw_count,
         }
 
     def load_state_dict(self, state: StabilizerState) -> None:
-        """In place of `start_task`, and after the model has been loaded."""
+        """Resume in the middle of a task. Load the model first, and do not call `start_task` for that task again.
+
+        Args:
+            state: What `state_dict` returned.
+
+        Raises:
+            UserError: If the state was saved with other trainable weights, or only one of the two has a `loss`.
+        """
         state = upgrade_stabilizer(state)
-        if state["memory"] and (state["recipe"] == "values") != (self._loss is not None):
-            raise UserError("This state was saved with another `loss`. Give the Stabilizer the same.")
-        self._average.load_state_dict(state["served"])
-        shelves = [ModelBatch(*shelf).to(torch.device("cpu")) for shelf in state["memory"]]
-        self._memory = ReplayBuffer(shelves, state["elastic"])
-        saved = state["pairing"]
-        self._pairing = LabelAlignment(**saved) if saved else find_pairing(self._model, self._memory.in_order(8))
-        self._use(state["recipe"])
+        had_custom_loss = state["recipe"] == CUSTOM_LOSS
+        if state["memory"] and had_custom_loss != (self._scorer.custom_loss is not None):
+            raise UserError("This state was saved with another `loss`. Give the Stabilizer the same one.")
+        self._served_copy.load_state_dict(state["served"])
+        buckets = [ModelBatch(*fields).to(torch.device("cpu")) for fields in state["memory"]]
+        self._memory = ReplayBuffer(buckets, paddable=state["elastic"])
+        if state["pairing"]:
+            self._scorer.alignment = LabelAlignment(**state["pairing"])
+        else:  # an older format did not store it
+            batches = self._memory.batches_in_order(MIN_READING_BATCH_SIZE)
+            self._scorer.alignment = find_label_alignment(self._model, batches)
+        self._use_recipe(state["recipe"])
         self._protector.load_state_dict(state["protector"])
-        self.decay, self._replay_size, self._draws = state["decay"], state["replay_size"], state["draws"]
+        self.decay = state["decay"]
+        self._replay_size = state["replay_size"]
+        self._draw_count = state["draws"]
 
     def remove(self) -> None:
-        """Detach from the optimizer, and let BatchNorm's statistics move again."""
-        if attached_to(self._optimizer) is self:
-            del vars(self._optimizer)[ATTACHED]
-            self._hook.remove()
+        """Detach from the optimizer, and let BatchNorm's statistics change again. `served` keeps its weights."""
+        if attached_stabilizer(self._optimizer) is self:
+            del vars(self._optimizer)[OPTIMIZER_ATTRIBUTE]
+            self._step_hooks.remove()
             self._protector.remove()
-            self._average.release()
+            self._served_copy.release()
 
-    def _read(self, memory: Source) -> list[ModelBatch]:
-        own = [batch.to(torch.device("cpu")) for batch in batches_of(memory, self._model, rows=REPLAY_ROWS)]
-        # Every process has to hold the same rows. Where each was given its share, they are pooled.
-        distinct = {_fingerprint(each): each for each in reversed(from_all(own))} if process_count() > 1 else {0: own}
-        batches = list(chain.from_iterable(reversed(distinct.values())))
-        if not any((batch.labels != IGNORED).any() for batch in batches if batch.labels is not None):
-            raise UserError(
-                "The memory has no labelled row, so nothing would be protected. Give None for a first task."
-            )
-        return batches
+    def _use_recipe(self, model_kind: str) -> None:
+        """Switch to the default protections for this kind of model, with the user's arguments on top."""
+        recipe = recipe_for(model_kind, self._model)
+        self._model_kind = model_kind
+        self._protector.kind = recipe.output_type
+        self._protector.protections = replace(recipe.protections, **self._protection_overrides)
 
-    def _choose_recipe(self, batches: list[ModelBatch]) -> None:
-        pieces = [piece for batch in batches for piece in batch.cut(2, PASS_TOKENS)]
-        self._pairing = find_pairing(self._model, pieces)
-        if self._loss:
-            return self._use("values")
-        with eager_eval_mode(self._model):
-            scores, _ = self._scoring(self._model, pieces[0].to(device_of(self._model)))
-        self._use("language" if is_language_model(self._model, scores) else "classes")
+    def _prepare_served_copy(self) -> None:
+        """Turn averaging on or off for the coming task, and unfreeze any BatchNorm layers that the copy inherited."""
+        should_average = self._requested_average
+        if should_average is None:
+            should_average = self._model_kind != LANGUAGE_MODEL
+        if should_average != self._served_copy.is_averaging:
+            self._served_copy.restart(should_average)
+        thaw_statistics(self._served_copy.module)
 
-    def _use(self, recipe: str) -> None:
-        self._recipe, (self._protector.kind, protections) = recipe, recipe_for(recipe, self._model)
-        self._protector.protections = replace(protections, **self._asked)
-
-    def _scoring(self, model: nn.Module, batch: ModelBatch) -> tuple[Tensor, Tensor]:
-        if self._loss:
-            outputs = scores_of(self._pairing.call(model, batch)).reshape(len(batch), 1, -1)
-            return outputs, outputs.new_zeros(len(batch), 1, dtype=torch.long)
-        try:
-            return self._pairing.scoring(model, batch)
-        except NotClasses as error:
-            raise UserError(
-                f"{error} For other targets, give the Stabilizer a loss, such as loss=F.mse_loss."
-            ) from None
-
-    def _fit(self, batch: ModelBatch) -> tuple[Tensor, Tensor]:
-        """The (M, outputs) scores of the rows or tokens that count, and the sum of their losses."""
-        if self._loss:
-            assert batch.labels is not None
-            outputs = scores_of(self._pairing.call(self._model, batch)).float()
-            fit = self._loss(shaped_like(batch.labels, outputs), batch.labels).mean()
-            return outputs.reshape(len(batch), -1), fit * len(batch)
-        scores, labels = self._scoring(self._model, batch)
-        scores, labels = scores[labels != IGNORED].float(), labels[labels != IGNORED]
-        # Its own samples teach a model nothing that its distribution does not, and it would learn them by heart.
-        return scores, scores.new_zeros(()) if batch.sampled else F.cross_entropy(scores, labels, reduction="sum")
-
-    def _agree(self, one: ModelBatch, other: ModelBatch, order: Tensor) -> bool:
-        device, outputs = device_of(self._model), []
-        for batch, rows in ((one, order), (other, slice(None))):
-            with eager_eval_mode(self._model):
-                scores, labels = self._protector.probe_scores(batch.to(device))
-            outputs.append(scores[rows][labels[rows] != IGNORED])
-        return from_first(alike(outputs[0], outputs[1], self._model))
-
-    def _check_optimizer(self, chosen: Protections) -> None:
-        trained = {id(parameter) for group in self._optimizer.param_groups for parameter in group["params"]}
-        if not any(id(parameter) in trained for parameter in self._model.parameters()):
-            raise UserError("The optimizer trains none of this model's parameters. Give the one that does.")
-        if callable(getattr(self._optimizer, "eval", None)) and (chosen.rank or chosen.max_move):
-            raise UserError(
-                "A schedule-free optimizer keeps weights of its own, and would undo the damping. "
-                "Use another optimizer, or set rank=0 and max_move=0."
-            )
-
-    def _refuse_another_optimizer(self) -> None:
-        trained = (parameter for parameter in self._model.parameters() if parameter.requires_grad)
-        # The first call after a step does not wait for the device.
-        self._unseen_changes.add(float(samples_of(trained).sum().nan_to_num()) if self._unseen_changes else 0.0)
-        if len(self._unseen_changes) == MAX_UNSEEN_CHANGES:
-            raise UserError(
-                "The weights keep changing, but the Stabilizer's optimizer takes no step, so nothing is protected. "
-                "With a new optimizer, make a new Stabilizer."
-            )
+    def _verify_modules(self, batch: ModelBatch) -> None:
+        """Raise unless the model and its averaged copy each compute with their own weights on this batch."""
+        examples = next(batch.cut(MEMORY_CHUNK_SIZE, MEMORY_CHUNK_TOKENS)).to(device_of(self._model))
+        require_own_weights(self._model, partial(self._scorer.alignment.call_model, batch=examples))
+        if self._served_copy.is_averaging:
+            self._served_copy.verify(partial(self._scorer.raw_scores, batch=examples))
 
     def _require_task(self) -> None:
         if self.decay is None:
             raise UserError("No task has begun. Call start_task(memory, steps=...) first, with None in a first task.")
 
     def _before_step(self) -> None:
-        self._average.catch_up(in_step=True)
+        self._served_copy.catch_up(before_step=True)
 
     def _after_step(self) -> None:
-        self._unseen_changes.clear()
-        # Only now, since a closure runs within the step. One without gradients may only set up the optimizer's state.
-        if (self.decay is None or (self._memory and not self._draws)) and _has_gradients(self._model):
+        """Update the average after an optimizer step. Raise if the loop trains without `start_task` or replay."""
+        self._other_optimizer.reset()
+        # This cannot be checked before the step, since a closure runs within it. A step without gradients is allowed,
+        # because it may only be setting up the optimizer's state.
+        was_never_replayed = self._memory and not self._draw_count
+        if (self.decay is None or was_never_replayed) and _has_gradients(self._model):
             self._require_task()
             raise UserError("The memory is not replayed, so the model would forget. Add replay_loss() to your loss.")
         if not overflowed(self._optimizer):
-            self._average.update(self.decay or 0.0)
+            self._served_copy.update(self.decay or 0.0)
+
+
+class _LoopProtector(Protector):
+    """A Protector whose step limit also works across several processes and with 16-bit models."""
+
+    def agree(self, measured: float) -> float:
+        """Return the measurement of process 0, so that all processes shorten an update alike."""
+        return broadcast_from_first(measured)
+
+    def probe_scores(self, probe: ModelBatch) -> tuple[Tensor, Tensor]:
+        """Return the scores and labels in float32, since one update may move them by less than 16 bits can show."""
+        return run_in_32_bits(lambda: self.scoring(self.model, probe), device_of(self.model))
 
 
 @torch.no_grad()
-def load_weights(model: nn.Module, weights: Mapping[str, Tensor]) -> None:
-    own = tensors_of(model)
-    for name in (name for name in weights if name in own and own[name].shape == weights[name].shape):
-        overwrite(own[name], weights[name])
+def load_matching_weights(model: nn.Module, weights: Mapping[str, Tensor]) -> None:
+    """Copy `weights` into the model's tensors of the same name and shape, and ignore the rest."""
+    tensors = tensors_of(model)
+    for name, weight in weights.items():
+        if name in tensors and tensors[name].shape == weight.shape:
+            overwrite(tensors[name], weight)
 
 
-def attached_to(optimizer: Optimizer) -> Stabilizer | None:
-    return vars(innermost(optimizer)).get(ATTACHED)
+def attached_stabilizer(optimizer: Optimizer) -> Stabilizer | None:
+    """Return the Stabilizer that is hooked into this optimizer, or None."""
+    return vars(innermost(optimizer)).get(OPTIMIZER_ATTRIBUTE)
+
+
+def _default_replay_size(memory: list[ModelBatch]) -> int:
+    """Return the size of the memory's first batch, within the limits on examples and tokens. 0 without a memory."""
+    return len(next(memory[0].cut(MAX_REPLAY_EXAMPLES, MAX_REPLAY_TOKENS))) if memory else 0
 
 
 def _has_gradients(model: nn.Module) -> bool:
     return any(weight.grad is not None and weight.grad.norm() != 0 for weight in model.parameters())
-
-
-def _fingerprint(batches: list[ModelBatch]) -> int:
-    return hash(tuple(sorted(key for batch in batches for key in row_keys(batch).tolist())))
-
-
-@contextmanager
-def _without_dropout(model: nn.Module, wanted: bool) -> Iterator[None]:
-    """Only flags are set. A model without dropout keeps its mode, and with that its activation checkpointing."""
-    drops = wanted and any(isinstance(module, nn.Dropout) and module.p for module in model.modules())
-    # cuDNN's recurrent layers have no backward pass in eval mode.
-    switched = [m for m in model.modules() if m.training and not isinstance(m, nn.RNNBase)] if drops else []
-    for module in switched:
-        module.training = False
-    try:
-        yield
-    finally:
-        for module in switched:
-            module.training = True

@@ -1,70 +1,142 @@
-"""Watching the gap in someone else's training loop."""
+"""Measuring the stability gap in a user's own training loop."""
 
 import time
-from collections.abc import Iterable, Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 from torch import Tensor, nn
 
-from mindgap.loops.arguments import describe_watched, distinct_names, named_tasks, positive, whole
-from mindgap.loops.distributed import from_first, portable, rank, refuse_unknown_sharding
+from mindgap.loops.arguments import describe_watched_run, parse_int, parse_names, parse_test_sets, require_positive_int
+from mindgap.loops.distributed import broadcast_from_first, gather_shards, process_rank, require_supported_sharding
 from mindgap.loops.drops import DropLimits, largest_drops
-from mindgap.loops.evaluation.batch_scorer import Network, Predict
-from mindgap.loops.evaluation.batches import Source, unwrapped
+from mindgap.loops.evaluation.batches import BatchSource, unwrap_model
 from mindgap.loops.evaluation.evaluator import Evaluator
-from mindgap.loops.evaluation.networks import SERVED, frozen_copy, networks_of, still_fits, verify_networks
-from mindgap.loops.evaluation.prompts import Prompts
-from mindgap.loops.evaluation.results import Answers
+from mindgap.loops.evaluation.forward_adapter import Predict
+from mindgap.loops.evaluation.networks import (
+    SERVED,
+    Network,
+    covers_trainable_weights,
+    main_network,
+    networks_by_readout,
+    snapshot_weights,
+    verify_networks,
+)
+from mindgap.loops.evaluation.prompts import PromptComparison
+from mindgap.loops.evaluation.results import TaskResult
+from mindgap.loops.evaluation.test_sets import naming_test_set
 from mindgap.loops.evaluation.trainer_adapter import TrainerAdapter
 from mindgap.loops.evaluation.user_metrics import Metrics
 from mindgap.loops.files import WatcherFiles
+from mindgap.loops.recording import (
+    as_evaluation,
+    describe_final_results,
+    predictions_before_and_after,
+    resolve_class_names,
+)
+from mindgap.loops.searching import MAX_ASSUMED_BATCH_SIZE, report_evaluation_to_search, search_wants_evaluation
 from mindgap.metrics.history import LIVE
 from mindgap.metrics.measures import KL
-from mindgap.metrics.search import SKIPPED_STEPS, Cost, Search, default_dense
-from mindgap.store.identity import digest
+from mindgap.metrics.search import SKIPPED_STEPS, Search, default_dense
 from mindgap.store.migrations import FORMAT, upgrade_watcher
-from mindgap.store.record import EvaluationResult, Record
+from mindgap.store.record import Record
 from mindgap.store.summary import Summary
 from mindgap.support.console import notice
 from mindgap.support.errors import UserError
-from mindgap.training.random_state import leaving_randomness_alone
-
-# The search's budget rests on these two, since a loop need not say how large its batches are, or how long its tasks.
-LARGEST_ASSUMED_BATCH = 64
-SHORTEST_ASSUMED_TASK = 100  # updates
 
 
 class Watcher:
-    """Evaluates all seen tasks as a model trains, and writes a run folder for `mindgap report` and `mindgap check`.
+    """Measures the stability gap in your own training loop, by evaluating all tasks seen so far as the model trains.
 
-    Call `step()` after every update and `end_task()` after every task; the last task's end writes the results.
-    Calling `end_task()` before any update scores a task as what the model already knows. In distributed training
-    every process scores its share of the rows, and that of rank 0 writes.
+    Call `step()` after every update, and `end_task()` after every task. The end of the last task writes a run folder
+    for `mindgap report` and `mindgap check`. If the model already knows a task, call `end_task()` before any update.
+    Evaluating changes neither the model nor any random stream.
+
+    Under DDP or FSDP2, create a Watcher with the whole test sets in every process, and make the same calls in each.
+    They share the work, and rank 0 writes. With a schedule-free optimizer, call `optimizer.eval()` before `step()` and
+    `end_task()`.
 
     Args:
-        model: gives class scores for each row or token, or any outputs that `metrics` take. Looking changes nothing.
-        test_sets: for each task, one batch or many, such as a DataLoader; or a mapping from the tasks' names to those.
-            A batch is `(inputs, labels)`, `(*inputs, labels)` or a mapping with `labels`. −100 is not scored.
-        folder: where to write. An earlier Watcher's run there is moved to `superseded/`.
-        name, seed, config: how reports tell runs apart. Runs that differ only in `seed` are pooled.
-        every, dense: evaluate every so many steps, and at each of the first `dense` steps after a switch. By default
-            those are 10, or 20 with no search.
-        search: also evaluate wherever an earlier task reaches a new low. It is on unless you give `dense`.
-        search_budget: the most work that the search may add, as a multiple of training's. None sets no limit.
-        served: the module that you predict with, if it is not `model`. Its metrics lead, and `model` is `head`.
-        metrics: torchmetrics objects by name. They get `(outputs, targets)`, which then need not be classes.
-        predict: `predict(model, batch)` returns those in place of the model's own call. Batches may then be anything.
-        max_drop: by measure, the drop of an earlier task at which `stopped` is set.
-        prompts, tokenizer: a language model answers these before its last task and after it.
+        model: The model that trains. It returns class scores for each example or token, as a tensor or as an object
+            with `.logits`. With `metrics`, it may return any outputs that those accept.
+        test_sets: One test set for each task, in a list or in a mapping from the tasks' names. A test set is one batch
+            of any length, a list of batches or a DataLoader. A batch is `(inputs, labels)`, `(*inputs, labels)` or a
+            mapping with `labels`. Labels are class numbers from 0, and −100 is not scored. If the model cannot take a
+            later task's test set yet, give None and put the test set into your list when that task comes.
+        folder: Where to write. An earlier Watcher's run there is moved to `superseded/`. Your own files are never
+            replaced or moved.
+        name: The method's name in reports.
+        seed: The seed that you trained with. It is only recorded. Reports pool runs that differ only in their seed.
+        config: Your settings, such as `{"lr": 0.1}`. They are only recorded, and reports tell runs apart by them.
+        every: Evaluate after every so many updates.
+        dense: Also evaluate after each of the first `dense` updates that follow a task switch. The default is 10, or
+            20 without the search.
+        search: Whether to also evaluate wherever an earlier task's accuracy reaches a new low, which is found by
+            scoring samples. A test set that cannot be sampled, such as a stream or a language model's, is evaluated in
+            full as often as the budget allows. The search is on by default, unless you give `dense`.
+        search_budget: The most work that the search may add, as a multiple of the work of training. None sets no
+            limit. It assumes that a task has at least 100 updates, so a shorter one can exceed the budget.
+        served: The module that you predict with, if that is not `model`, such as `Stabilizer.served`. Both are then
+            evaluated. The main results are those of `served`, and `model` is reported as `head`.
+        metrics: torchmetrics objects by name. They get `(outputs, targets)`, which then need not be classes. Where a
+            metric does not know which direction is better, give `(metric, "higher")` or `(metric, "lower")`. A metric
+            with several values is recorded as `name/0`, `name/1` and so on.
+        predict: A function `predict(model, batch)` that returns `(outputs, targets)`, in place of the model's own
+            call. Batches can then be anything.
+        task_names: A name for each task, if `test_sets` is a list.
+        class_names: A name for each class, in a list or in a mapping by number such as a model's `id2label`.
+        max_drop: Limits on how much an earlier task may worsen after a switch, by measure and in its unit, such as
+            `{"accuracy": 5, "loss": 0.2}`. The built-in accuracy is in percent, and most of torchmetrics' values are
+            fractions. Exceeding a limit sets `stopped`, and the run then fails `mindgap check`.
+        prompts: Prompts that a language model replies to before its last task and after it, for the reports.
+        tokenizer: The language model's tokenizer, which `prompts` need. If it has a chat template, the model is also
+            asked five everyday questions.
+
+    Attributes:
+        model: The model that trains.
+        served: The module that you predict with, or None if that is `model`.
+        steps: The number of updates in each task so far.
+        latest: The values of the latest evaluation, as `TASK/MEASURE`. `drop/MEASURE` is the most that any earlier
+            task has worsened since the switch.
+        stopped: None, or the reason to stop once `max_drop` is exceeded. Leave your loop then, and call `end_task()`.
+        summary: The contents of summary.json once the run has ended, and None until then.
+
+    Raises:
+        UserError: If an argument is invalid, a test set cannot be read, or a file of yours in `folder` has a name that
+            the Watcher needs.
+
+    Example:
+        ```python
+        import torch
+        import torch.nn.functional as F
+
+        import mindgap
+
+        inputs = torch.randn(200, 8)
+        old_task = inputs, (inputs[:, 0] > 0).long()
+        new_task = inputs + 2, (inputs[:, 1] > 0).long()
+        model = torch.nn.Linear(8, 2)
+        optimizer = torch.optim.SGD(model.parameters(), lr=0.5)
+
+        watcher = mindgap.Watcher(model, {"old": old_task, "new": new_task}, "outputs/mine")
+        for task_inputs, labels in (old_task, new_task):  # in real use, train and test on different examples
+            for _ in range(20):
+                optimizer.zero_grad()
+                F.cross_entropy(model(task_inputs), labels).backward()
+                optimizer.step()
+                watcher.step()
+            watcher.end_task()
+        print(watcher.latest["old/accuracy"], watcher.summary["metrics"])
+        ```
     """
+
+    _adapter = TrainerAdapter()  # that of a plain loop. A callback's Watcher has its trainer's.
 
     def __init__(
         self,
         model: nn.Module,
-        test_sets: Sequence[Source] | Mapping[str, Source],
+        test_sets: Sequence[BatchSource] | Mapping[str, BatchSource],
         folder: str | Path,
         *,
         name: str = "custom",
@@ -82,301 +154,340 @@ class Watcher:
         max_drop: Mapping[str, float] | None = None,
         prompts: Sequence[str] | None = None,
         tokenizer: Any = None,
-        _host: TrainerAdapter | None = None,
     ) -> None:
-        self._test_sets, names = named_tasks(test_sets, task_names)
+        ordered_test_sets, task_names = parse_test_sets(test_sets, task_names)
         if not isinstance(model, nn.Module) or not isinstance(served, nn.Module | None):
-            raise UserError("A Watcher's model, and its served one, have to be torch modules.")
-        refuse_unknown_sharding(model)
-        self.model, self.served = model, served
-        self.summary: Summary | None = None  # the contents of summary.json, once the run has ended
-        self.latest: dict[str, float] = {}  # of the latest look, as `TASK/MEASURE` and `drop/MEASURE`
-        self.stopped: str | None = None  # why training should stop, once a drop has passed `max_drop`
-        self._description = describe_watched(name, seed, config, every, dense, search, search_budget)
-        self._description["task_names"], self._schedule = names, self._description["config"]["eval"]
-        self._class_names = None if class_names is None else distinct_names("class_names", class_names)
-        self._limits, self._host = DropLimits({} if max_drop is None else max_drop), _host or TrainerAdapter()
-        self._examiner = Evaluator(self._test_sets, metrics, predict, self._host)
-        self._prompts = Prompts(unwrapped(model), tokenizer, prompts)
+            raise UserError("A Watcher's `model` and `served` have to be torch modules.")
+        require_supported_sharding(model)
+        self.model = model
+        self.served = served
+        self.steps = [0]
+        self.latest: dict[str, float] = {}
+        self.stopped: str | None = None
+        self.summary: Summary | None = None
+
+        self._description = describe_watched_run(name, seed, config, every, dense, search, search_budget)
+        self._description["task_names"] = task_names
+        self._schedule = self._description["config"]["eval"]
+        self._class_names = None if class_names is None else parse_names("class_names", class_names)
+        self._limits = DropLimits({} if max_drop is None else max_drop)
+        self._evaluator = Evaluator(ordered_test_sets, metrics, predict, self._adapter)
+        self._prompt_comparison = PromptComparison(unwrap_model(model), tokenizer, prompts)
         self._record = self._new_record([LIVE] if served is None else [SERVED, LIVE])
-        self.steps = [0]  # of each task so far
-        self._started = time.perf_counter()
-        self._verified: tuple[nn.Module | None, ...] = ()
-        # At the end of the task before this one: each task's answers, and a language model's weights.
-        self._at_switch, self._reference = list[Answers](), dict[str, Tensor]()
-        self._known_contents: dict[int, tuple[int, str | None]] = {}
-        self._check_batches()
-        self._files = None if rank() else WatcherFiles(folder, self._description)
+        self._start_time = time.perf_counter()
+        self._verified_modules: tuple[nn.Module | None, ...] = ()
+        self._results_at_switch: list[TaskResult] = []
+        self._weights_at_switch: dict[str, Tensor] = {}  # kept only for a language model, to measure its KL from
+        self._assumed_batch_size = min(self._evaluator.first_batch_sizes(model)[0], MAX_ASSUMED_BATCH_SIZE)
+        self._files = WatcherFiles(folder, self._description) if process_rank() == 0 else None
 
     def step(self, examples: int | None = None) -> None:
-        """Call this after every update. `examples` is how many it trained on, which sets the search's budget. By
-        default that is taken to be the size of the first test batch, or 64 if that is less."""
-        self._check_running()
-        examples = self._assumed_batch_size if examples is None else positive("examples", whole("examples", examples))
+        """Count one update, and evaluate if that is due. Call it after every `optimizer.step()`.
+
+        Args:
+            examples: The number of examples that the update trained on, which sets the search's budget. The default is
+                the size of the first test batch, or 64 if that is less.
+
+        Raises:
+            UserError: If the run has ended, or the model's outputs cannot be scored.
+        """
+        self._require_running()
+        if examples is None:
+            examples = self._assumed_batch_size
+        else:
+            examples = require_positive_int("examples", parse_int("examples", examples))
         self.steps[-1] += 1
         if self._record.search:
-            # The processes' batches may differ, and they have to agree on when to evaluate.
-            self._record.search.count_update(from_first(examples))
-        is_dense = len(self.steps) > 1 and self.steps[-1] <= self._schedule["dense"]
-        if sum(self.steps) % self._schedule["every"] == 0 or is_dense or self._search_wants_evaluation():
-            self._look(task_end=False)
-        elif self.steps == [1]:  # so that outputs which cannot be scored show now, and not after a whole task
-            self._check_names(self._answer([1])[0])
+            # The processes' batches may differ in size, and yet they have to agree on when to evaluate.
+            self._record.search.count_update(broadcast_from_first(examples))
+
+        if self._is_evaluation_scheduled() or self._search_wants_evaluation():
+            self._evaluate_and_record(at_task_end=False)
+        elif self.steps == [1]:
+            # This evaluation is not recorded. It only makes a mistake show at once, rather than after a whole task.
+            self._check_arguments_against(self._evaluate([1])[0])
 
     def end_task(self) -> None:
-        """Once a limit has `stopped` the run, this ends it, whatever tasks are left."""
-        self._check_running()
-        task, tasks = len(self.steps), len(self._test_sets)
-        if task > 1 and not self.steps[-1] and (any(self.steps) or task == tasks):
+        """Evaluate, and end the current task. The next update belongs to the next task.
+
+        After the last task, or once `stopped` is set, this ends the run: it writes the results and sets `summary`.
+
+        Raises:
+            UserError: If the run has ended, or a task that needs training had no update.
+        """
+        self._require_running()
+        task = len(self.steps)
+        is_last_task = task == self._evaluator.task_count
+        # Tasks at the start may have no updates, because the model may know them already.
+        if task > 1 and not self.steps[-1] and (any(self.steps) or is_last_task):
             raise UserError(f"Task {task} had no step. Call step() after every update.")
-        answers = self._look(task_end=True)
-        is_last = task == tasks or self.stopped is not None
-        if self._record.diverged_at is None and self._examiner.has_classes:
-            self._compare_rows(answers, is_last)
-        if is_last:
-            self._finish(answers)
+
+        results = self._evaluate_and_record(at_task_end=True)
+        ends_run = is_last_task or self.stopped is not None
+        if self._record.diverged_at is None and self._evaluator.has_classes:
+            self._record_prediction_changes(results, ends_run)
+        if ends_run:
+            self._finish_run(results)
             return
-        self._begin_next_task(answers)
+        self._begin_next_task(results)
         if self._files:
-            self._files.write_so_far(self._record)
+            self._files.write_progress(self._record)
 
     def state_dict(self) -> dict[str, Any]:
-        """All that is needed to go on. Every process has to call it."""
+        """Return all that is needed to resume. In distributed training, every process has to call it.
+
+        Returns:
+            A dict to save with your model's checkpoint.
+        """
         record = self._record
+        task_count = self._evaluator.task_count
         return {
             "format": FORMAT,
-            "tasks": (len(self._test_sets), record.readouts),
+            "tasks": (task_count, record.readouts),
             "steps": list(self.steps),
             "record": record.state_dict(),
             "rest": (record.diverged_at, list(record.notes), dict(record.directions), record.new_before),
             "stopped": self.stopped,
-            "has_classes": self._examiner.has_classes,
-            "at_switch": [own.state_dict() for own in self._at_switch],
-            "reference": portable(self._reference),
-            "prompts": (self._prompts.texts, self._prompts.before),
-            "test_sets": self._contents(range(1, len(self._test_sets) + 1)),
+            "has_classes": self._evaluator.has_classes,
+            "at_switch": [result.state_dict() for result in self._results_at_switch],
+            "reference": gather_shards(self._weights_at_switch),
+            "prompts": (self._prompt_comparison.prompts, self._prompt_comparison.replies_before),
+            "test_sets": self._evaluator.test_set_digests(range(1, task_count + 1), self.model),
         }
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        """Into a new Watcher with the same arguments."""
+        """Resume a run, in a new Watcher that was given the same arguments.
+
+        Args:
+            state: What `state_dict` returned.
+
+        Raises:
+            UserError: If the state was saved with other test sets or prompts, or only one of the two has `served`.
+        """
         state = upgrade_watcher(state)
-        if list(state["tasks"]) != [len(self._test_sets), self._record.readouts]:
-            raise UserError("This state is of a Watcher with other test sets, or another served module.")
-        for task, (rows, keys) in self._contents(state["test_sets"]).items():
-            if rows != (then := state["test_sets"][task])[0] or (keys and then[1] and keys != then[1]):
-                raise UserError(f"Test set {task} has other rows than when this state was saved. Give the same.")
-        if state["prompts"][1] and list(state["prompts"][0]) != self._prompts.texts:
+        if list(state["tasks"]) != [self._evaluator.task_count, self._record.readouts]:
+            raise UserError("This state was saved with other test sets, or another `served`. Give the same.")
+        self._evaluator.require_same_test_sets(state["test_sets"], self.model)
+        saved_prompts, replies_before = state["prompts"]
+        if replies_before and list(saved_prompts) != self._prompt_comparison.prompts:
             raise UserError("This state was saved with other `prompts`, or another tokenizer. Give the same.")
-        if self._schedule["search"] and state["record"]["search"] is None:  # a run keeps to its fixed schedule
+        if self._schedule["search"] and state["record"]["search"] is None:
+            # A run that began without the search goes on without it.
             dense = max(self._schedule["dense"], default_dense(search=False))
             self._schedule |= {"search": False, "search_budget": 1, "dense": dense}
-        self._record = record = self._new_record(self._record.readouts)
+
+        record = self._new_record(self._record.readouts)
         record.load_state_dict(state["record"])
         record.diverged_at, notes, directions, record.new_before = state["rest"]
-        record.notes, self.steps, self.summary = list(notes), list(state["steps"]), None
+        record.notes = list(notes)
         record.directions |= directions
-        self.stopped, self._examiner.has_classes = state["stopped"], state["has_classes"]
-        self._at_switch = list(map(Answers.from_state, state["at_switch"]))
-        self._reference, self._prompts.before = state["reference"], state["prompts"][1]
-        self._started = time.perf_counter() - record.seconds["evaluation"] - record.seconds["training"]
+        self._record = record
+        self.steps = list(state["steps"])
+        self.summary = None
+        self.stopped = state["stopped"]
+        self._evaluator.has_classes = state["has_classes"]
+        self._results_at_switch = [TaskResult.from_state_dict(saved) for saved in state["at_switch"]]
+        self._weights_at_switch = state["reference"]
+        self._prompt_comparison.replies_before = replies_before
+        self._start_time = time.perf_counter() - record.seconds["evaluation"] - record.seconds["training"]
+
+    @property
+    def _main_readout(self) -> str:
+        """The name of the network whose results lead: the served one if there is one, and else the live one."""
+        return self._record.readouts[0]
 
     def _new_record(self, readouts: list[str]) -> Record:
         search = Search(self._schedule["search_budget"]) if self._schedule["search"] else None
-        return Record(readouts=readouts, directions=self._examiner.directions, search=search)
+        return Record(readouts=readouts, directions=self._evaluator.directions, search=search)
 
-    def _contents(self, tasks: Iterable[int]) -> dict[int, tuple[int, str | None]]:
-        arrived = list(filter(self._has_arrived, tasks))
-        for task in (task for task in arrived if task not in self._known_contents):
-            with _naming_test_set(task), self._host.evaluating():
-                self._known_contents[task] = self._examiner.contents(task, self.model)
-        return {task: self._known_contents[task] for task in arrived}
-
-    def _check_running(self) -> None:
+    def _require_running(self) -> None:
+        """Raise if the run has ended, with the reason."""
         if self.summary is not None:
-            cause = (
-                self.stopped or f"All {len(self._test_sets)} tasks have ended. Give the Watcher a test set for each."
-            )
-            raise UserError(cause)
+            all_ended = f"All {self._evaluator.task_count} tasks have ended. Give the Watcher a test set for each task."
+            raise UserError(self.stopped or all_ended)
 
-    def _has_arrived(self, task: int) -> bool:
-        """A later task's test set may be filled in when that task comes."""
-        test_set = self._test_sets[task - 1]
-        return task == 1 or not (test_set is None or (isinstance(test_set, list) and not test_set))
-
-    def _check_batches(self) -> None:
-        """The model is not run yet: it may still be lazy, or on another device."""
-        for task in filter(self._has_arrived, range(1, len(self._test_sets) + 1)):
-            with _naming_test_set(task), leaving_randomness_alone(self._test_sets[task - 1]), self._host.evaluating():
-                if (first := next(self._examiner.batches(task, self.model), None)) is None:
-                    raise UserError("It is empty.")
-            if task == 1:
-                self._assumed_batch_size = min(len(first), LARGEST_ASSUMED_BATCH)
-
-    @contextmanager
-    def _looking(self) -> Iterator[dict[str, Network]]:
-        started, networks = time.perf_counter(), networks_of(self.model, self.served)
-        with self._host.evaluating():
-            if self._verified != (self.model, self.served):
-                with _naming_test_set(1):
-                    verify_networks(self.model, self.served, self._examiner.first_output(1, networks[LIVE].module))
-                self._verified = self.model, self.served
-            yield networks
-        seconds = self._record.seconds
-        seconds["evaluation"] += time.perf_counter() - started
-        seconds["training"] = time.perf_counter() - self._started - seconds["evaluation"]
-
-    def _answer(self, tasks: Sequence[int], **options: bool) -> list[Answers]:
-        found = []
-        with self._looking() as networks:
-            leading = next(iter(networks.values())).module
-            if self._reference and not still_fits(self._reference, leading):
-                self._reference = {}
-                self.note("Other weights are trained than at the switch, so the KL from the model then is unknown.")
-            reference = Network(leading, self._reference) if self._reference and self.steps[-1] else None
-            for task in tasks:
-                with _naming_test_set(task):
-                    if not self._has_arrived(task):
-                        raise UserError("It is empty.")
-                    found.append(self._examiner.answer(task, networks, reference, **options))
-        return found
+    def _is_evaluation_scheduled(self) -> bool:
+        """Return whether `every` or `dense` asks for an evaluation after the update that was just counted."""
+        is_just_after_switch = len(self.steps) > 1 and self.steps[-1] <= self._schedule["dense"]
+        return sum(self.steps) % self._schedule["every"] == 0 or is_just_after_switch
 
     def _search_wants_evaluation(self) -> bool:
+        """Return whether the search for minima asks for a full evaluation. It may score samples to decide."""
         search = self._record.search
         if search is None or self._record.diverged_at is not None:
             return False
-        cost = Cost(per_example=len(self._record.readouts) + bool(self._reference))
-        updates_left = max(0, SHORTEST_ASSUMED_TASK - self.steps[-1])
-        with ExitStack() as stack:
-            networks: dict[str, Network] = {}
+        network_count = len(self._record.readouts) + (1 if self._weights_at_switch else 0)
+        return search_wants_evaluation(search, self._evaluator, self._evaluation_context, self.steps, network_count)
 
-            def score(samples: Mapping[int, np.ndarray]) -> Iterator[np.ndarray | None]:
-                if not networks:  # only now is it known that the budget allows a test
-                    networks.update(stack.enter_context(self._looking()))
-                for task, examples in samples.items():
-                    with _naming_test_set(task):
-                        margins = self._examiner.margins(task, networks, examples)
-                    yield margins
+    @contextmanager
+    def _evaluation_context(self) -> Iterator[dict[str, Network]]:
+        """Give the networks by read-out name, ready to be evaluated, and count the time inside as evaluation time.
 
-            return search.wants_evaluation(sum(self.steps), len(self.steps), updates_left, cost, score)
+        Modules that have not been evaluated before are checked first.
+        """
+        entered = time.perf_counter()
+        networks = networks_by_readout(self.model, self.served)
+        with self._adapter.evaluating():
+            if self._verified_modules != (self.model, self.served):
+                with naming_test_set(1):
+                    trial_run = self._evaluator.make_trial_run(1, networks[LIVE].module)
+                    verify_networks(self.model, self.served, trial_run)
+                self._verified_modules = (self.model, self.served)
+            yield networks
+        seconds = self._record.seconds
+        seconds["evaluation"] += time.perf_counter() - entered
+        seconds["training"] = time.perf_counter() - self._start_time - seconds["evaluation"]
 
-    def _tell_search(self, search: Search, answers: list[Answers]) -> None:
-        earlier = answers[:-1]
-        margins = [result.margins for result in earlier if result.margins is not None]
-        if not all(self._examiner.can_sample(task, self.model, result) for task, result in enumerate(earlier, start=1)):
-            margins = []
-        search.see_evaluation(sum(self.steps), len(answers), sum(result.examples for result in answers), margins)
+    def _evaluate(
+        self, tasks: Sequence[int], *, identify_examples: bool = False, allow_new_classes: bool = False
+    ) -> list[TaskResult]:
+        """Return the results on these tasks' whole test sets, without recording them. Tasks are numbered from 1."""
+        results = []
+        with self._evaluation_context() as networks:
+            reference = self._kl_reference(main_network(networks).module)
+            for task in tasks:
+                with naming_test_set(task):
+                    result = self._evaluator.evaluate(
+                        task,
+                        networks,
+                        reference,
+                        identify_examples=identify_examples,
+                        allow_new_classes=allow_new_classes,
+                    )
+                results.append(result)
+        return results
 
-    def _look(self, task_end: bool) -> list[Answers]:
-        record, answers = self._record, self._answer(range(1, len(self.steps) + 1), identify=task_end)
-        for values in (values for own in answers if own.language and task_end for values in own.measures.values()):
-            if len(self.steps) == 1 or not self.steps[-1]:  # this is the model that the KL will be from
-                values[KL] = 0.0
-        self._check_names(answers[0])
-        if record.diverged_at is None and not all(own.finite for own in answers):
-            record.diverged_at = sum(self.steps)
-            self.stopped = self.stopped or (
-                f"The model diverged at step {record.diverged_at}." if self._limits else None
-            )
+    def _kl_reference(self, module: nn.Module) -> Network | None:
+        """Return a language model as it was at the last switch, or None if there is no KL to measure from it."""
+        if self._weights_at_switch and not covers_trainable_weights(self._weights_at_switch, module):
+            self._weights_at_switch = {}
+            self._add_note("The set of trainable weights changed after the switch, so the KL cannot be measured.")
+        if self._weights_at_switch and self.steps[-1]:
+            return Network(module, self._weights_at_switch)
+        return None
+
+    def _evaluate_and_record(self, at_task_end: bool) -> list[TaskResult]:
+        """Evaluate all tasks seen so far, and return their results. They are recorded unless the model has diverged."""
+        record = self._record
+        step = sum(self.steps)
+        results = self._evaluate(range(1, len(self.steps) + 1), identify_examples=at_task_end)
+        if at_task_end and (len(self.steps) == 1 or not self.steps[-1]):
+            _set_kl_to_zero(results)  # this very model is the one that the KL will be measured from
+        self._check_arguments_against(results[0])
+
+        if record.diverged_at is None and not all(result.finite for result in results):
+            record.diverged_at = step
+            if self._limits and not self.stopped:
+                self.stopped = f"The model diverged at step {step}."
         if record.diverged_at is None:
-            record.add(self._as_look(answers))
+            record.add(as_evaluation(step, results))
             if record.search:
-                self._tell_search(record.search, answers)
-            self._update_drops(answers)
-            self._host.show(self.latest)
-        return answers
+                report_evaluation_to_search(record.search, self._evaluator, self.model, step, results)
+            self._update_latest_and_stopped(results)
+            self._adapter.log(self.latest)
+        return results
 
-    def _check_names(self, answers: Answers) -> None:
-        self._limits.require_measured(answers, self._examiner.directions)
-        if self._class_names and answers.classes > len(self._class_names):
-            raise UserError(f"class_names: there are {len(self._class_names)} names for {answers.classes} classes.")
+    def _check_arguments_against(self, result: TaskResult) -> None:
+        """Raise if `max_drop` or `class_names` does not fit what the model turned out to give."""
+        self._limits.require_enforceable(result, self._evaluator.directions)
+        if self._class_names and result.classes > len(self._class_names):
+            raise UserError(f"class_names: there are {len(self._class_names)} names for {result.classes} classes.")
 
-    def _update_drops(self, answers: list[Answers]) -> None:
-        """Work out the drops, and what they mean for the limits."""
-        record, readout, step = self._record, self._record.readouts[0], sum(self.steps)
-        drops = largest_drops(self._at_switch, answers[:-1] if self.steps[-1] else [], readout, record.directions)
-        names = self._description["task_names"] or [f"task_{task}" for task in range(1, len(answers) + 1)]
-        shown = *zip(names, (own.figures(readout) for own in answers), strict=False), ("drop", drops)
-        self.latest = {f"{group}/{name}": value for group, figures in shown for name, value in figures.items()}
-        if not self.stopped and (breach := self._limits.breach(drops, step)):
-            self.stopped = breach
-            self.note(f"The run was stopped. {breach}")
+    def _update_latest_and_stopped(self, results: list[TaskResult]) -> None:
+        """Put the results and the drops since the switch into `latest`, and set `stopped` if a drop is too large."""
+        earlier_results = results[:-1] if self.steps[-1] else []
+        drops = largest_drops(self._results_at_switch, earlier_results, self._main_readout, self._record.directions)
 
-    def _as_look(self, answers: list[Answers]) -> EvaluationResult:
-        predicted = {name: [own.predicted[name] for own in answers] for name in answers[0].predicted}
-        labels, measures = [own.labels for own in answers], [own.measures for own in answers]
-        return EvaluationResult(sum(self.steps), len(answers), labels, predicted, measures)
+        task_names = self._description["task_names"] or [f"task_{task}" for task in range(1, len(results) + 1)]
+        self.latest = {}
+        for task_name, result in zip(task_names, results, strict=False):
+            for measure, value in result.accuracy_and_measures(self._main_readout).items():
+                self.latest[f"{task_name}/{measure}"] = value
+        for measure, value in drops.items():
+            self.latest[f"drop/{measure}"] = value
 
-    def _begin_next_task(self, answers: list[Answers]) -> None:
-        self._at_switch, self._reference, self._record.new_before = answers, {}, {}
-        if len(answers) == len(self._test_sets) - 1 and self._has_arrived(len(self._test_sets)):
-            self._at_switch = [*answers, *self._answer([len(self._test_sets)], identify=True, trial=True)]
-            self._record.new_before = self._at_switch[-1].measures[self._record.readouts[0]]
-        if answers[0].language:
-            with self._looking() as networks:
-                leading = next(iter(networks.values()))
-                self._reference = frozen_copy(leading)
-                self._prompts.note_before(leading)
+        violation = self._limits.describe_violation(drops, sum(self.steps))
+        if violation and not self.stopped:
+            self.stopped = violation
+            self._add_note(f"The run was stopped. {violation}")
+
+    def _record_prediction_changes(self, results: list[TaskResult], ends_run: bool) -> None:
+        """Record which examples turned wrong during this task, and at the run's end also each one's predictions."""
+        record = self._record
+        has_same_examples = [
+            result.reorder_like(before) for result, before in zip(results, self._results_at_switch, strict=False)
+        ]
+        earlier_task_count = len(results) - 1
+        is_comparable = all(has_same_examples[:earlier_task_count])
+        if not is_comparable:
+            self._add_note(
+                f"Test set {has_same_examples.index(False) + 1} gives different examples each time that it is read, so "
+                "its curve is noisy, and flips and predictions.csv are left out. Use no random transform or masking in "
+                "a test set."
+            )
+        if not is_comparable or not any(self.steps):
+            record.was_right = {}  # with nothing to compare with, the record counts no flips for this task
+        record.end_task(as_evaluation(sum(self.steps), results))
+
+        if ends_run and earlier_task_count and is_comparable and not any(result.per_token for result in results):
+            class_names = resolve_class_names(self._class_names, [*results, *self._results_at_switch])
+            record.predictions += predictions_before_and_after(
+                results, self._results_at_switch, has_same_examples, self._main_readout, class_names
+            )
+
+    def _begin_next_task(self, results: list[TaskResult]) -> None:
+        """Keep what later evaluations are compared with, and start counting the next task's updates."""
+        self._results_at_switch = results
+        self._weights_at_switch = {}
+        self._record.new_before = {}
+        next_task = len(results) + 1
+        if next_task == self._evaluator.task_count and self._evaluator.has_test_set(next_task):
+            # `mindgap check` needs the last task's result from before its training, to tell whether it was learned.
+            (untrained_result,) = self._evaluate([next_task], identify_examples=True, allow_new_classes=True)
+            self._results_at_switch = [*results, untrained_result]
+            self._record.new_before = untrained_result.measures[self._main_readout]
+        if results[0].language:
+            with self._evaluation_context() as networks:
+                self._weights_at_switch = snapshot_weights(main_network(networks))
+                self._prompt_comparison.record_replies_before(main_network(networks))
         self.steps.append(0)
 
-    def _compare_rows(self, answers: list[Answers], is_last: bool) -> None:
-        """Negative flips; and at the very end, each row's answers before and after."""
-        task, record = len(answers), self._record
-        same = [now.put_in_order_of(before) for now, before in zip(answers, self._at_switch, strict=False)]
-        if not (comparable := all(same[: task - 1])):
-            self.note(
-                f"Test set {same.index(False) + 1} gives other rows each time that it is read, so its curve is noisy, "
-                "and flips and predictions.csv are left out. Use no random transform or masking in a test set."
-            )
-        if not comparable or not any(self.steps):
-            record.was_right = {}
-        record.end_task(self._as_look(answers))
-        if task > 1 and is_last and comparable and not any(own.per_token for own in answers):
-            first, names = record.readouts[0], self._classes(answers)
-            for index, now in enumerate(answers):
-                before = self._at_switch[index].predicted[first] if any(same[index : index + 1]) else None
-                record.predictions += now.predictions(index + 1, first, before, names)
-
-    def _classes(self, answers: list[Answers]) -> list[str]:
-        count = max(own.classes for own in (*answers, *self._at_switch))
-        return (self._class_names or list(map(str, range(count))))[:count]
-
-    def _finish(self, answers: list[Answers]) -> None:
-        record, description = self._record, self._description
-        description["steps"], description["task_names"] = self.steps, description["task_names"][: len(answers)]
-        description["fingerprints"] = {"data": digest([own.fingerprint for own in answers], 16)}
-        if any(own.per_token for own in answers):
-            record.notes.append("Accuracy and flips count tokens, not rows.")
-        elif self._examiner.has_classes:
-            description["classes"] = self._classes(answers)
-        if answers[0].language:
-            description["language"] = True
-            if len(answers) > 1 and len({own.fingerprint for own in answers}) == 1:
-                description["only_new_rows"] = True
-            with self._looking() as networks:
-                description["prompts"] = (
-                    [] if record.diverged_at else self._prompts.compared(next(iter(networks.values())))
-                )
+    def _finish_run(self, results: list[TaskResult]) -> None:
+        """Complete the run's description from the final results, write the run folder, and set `summary`."""
+        record = self._record
+        description = self._description
+        if any(result.per_token for result in results):
+            record.notes.append("Accuracy and flips count tokens, not examples.")
+        elif self._evaluator.has_classes:
+            description["classes"] = resolve_class_names(self._class_names, [*results, *self._results_at_switch])
+        describe_final_results(description, self.steps, results)
+        if results[0].language:
+            with self._evaluation_context() as networks:
+                replies = [] if record.diverged_at else self._prompt_comparison.compare_replies(main_network(networks))
+            description["prompts"] = replies
         if self.stopped:
             description["stopped"] = self.stopped
-        self._reference = {}
+
+        self._weights_at_switch = {}
         self.summary = self._files.write_results(record) if self._files else record.summary(description)
         if SKIPPED_STEPS in self.summary["notes"]:
-            self.warn(SKIPPED_STEPS)
+            self._warn(SKIPPED_STEPS)
 
-    def note(self, text: str) -> None:
-        """For the summary and its pages too."""
+    def _add_note(self, text: str) -> None:
+        """Print a notice once, and keep it for the run's summary and reports."""
         if text not in self._record.notes:
             self._record.notes.append(text)
-            self.warn(text)
+            self._warn(text)
 
-    def warn(self, text: str) -> None:
+    def _warn(self, text: str) -> None:
+        """Print a notice, in the one process that writes the files."""
         if self._files:
             notice(text)
 
 
-@contextmanager
-def _naming_test_set(task: int) -> Iterator[None]:
-    try:
-        yield
-    except UserError as error:
-        raise UserError(f"Test set {task}: {error}") from None
+def _set_kl_to_zero(results: Sequence[TaskResult]) -> None:
+    """Record a KL of 0 for every network in each result of a language model."""
+    for result in results:
+        if result.language:
+            for measures in result.measures.values():
+                measures[KL] = 0.0

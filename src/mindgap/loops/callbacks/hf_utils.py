@@ -1,109 +1,253 @@
-"""Asking a Hugging Face trainer how it prepares rows, and how much weight it gives their loss."""
+"""Everything that mindgap needs from transformers and trl beyond their documented interfaces.
+
+Check this file when either library changes. Each function says why it needs what it uses:
+
+| Library      | Private or undocumented                   | Used in                                      |
+|--------------|-------------------------------------------|----------------------------------------------|
+| transformers | The local variables of `Trainer`'s loop   | `find_calling_trainer`                       |
+| transformers | `callback_handler.callbacks`              | `callbacks_of_type`, `move_callbacks_to_end` |
+| transformers | `is_deepspeed_enabled`                    | `uses_deepspeed`                             |
+| transformers | `current_gradient_accumulation_steps`     | `batches_in_current_update`                  |
+| transformers | `_get_output_dir`, `_trial`               | `checkpoint_folder`                          |
+| transformers | `_prepare_inputs`                         | `_make_loss_probe`                           |
+| transformers | `model_accepts_loss_kwargs`               | `_trainer_divides_loss`                      |
+| trl          | `_metrics`                                | `_make_loss_probe`                           |
+| trl          | `padding_free`                            | `batch_like_trainer`                         |
+| trl          | `_prepare_dataset`                        | `_tokenize_like_trainer`                     |
+| trl          | `_skip_prepare_dataset`                   | `_tokenize_like_trainer`                     |
+| trl          | `_formatting_func`                        | `_tokenize_like_trainer`                     |
+"""
 
 import math
+import sys
 from collections.abc import Callable, Mapping
 from contextlib import suppress
 from copy import copy, deepcopy
-from typing import Any
+from pathlib import Path
+from traceback import walk_stack
+from typing import Any, NamedTuple
 
 import numpy as np
 from torch.utils.data import DataLoader, Dataset, IterableDataset
 
-from mindgap.loops.distributed import from_first, process_count
-from mindgap.loops.evaluation.batches import Source
+from mindgap.loops.distributed import broadcast_from_first, process_count
+from mindgap.loops.evaluation.batches import BatchSource
 from mindgap.methods.calls import eager_eval_mode
 from mindgap.support.errors import UserError
 from mindgap.training.random_state import leaving_randomness_alone
 
+PROBE_BATCH_SIZE = 2
+HALVED_LOSS_RATIO = 0.75  # midway between a loss that has halved and one that has not changed
 
-def as_batches(trainer: Any, source: Any, size: int) -> Source:
-    """A data set of rows goes through what the trainer's own go through. Batches stay as they are."""
-    if not _holds_rows(source):
+
+def find_calling_trainer() -> tuple[Any, str | None]:
+    """Return the Trainer that is calling a callback, and the checkpoint that it resumes from, or None for that.
+
+    A Trainer passes neither to its callbacks, and none of the objects that it does pass refers to it. So both are read
+    from the nearest frame on the call stack that belongs to one of its methods.
+    """
+    from transformers import Trainer
+
+    for frame, _ in walk_stack(sys._getframe()):
+        owner = frame.f_locals.get("self")
+        if isinstance(owner, Trainer):
+            return owner, frame.f_locals.get("resume_from_checkpoint")
+    raise UserError("A TrainerWatcher is a callback of transformers' Trainer. In another loop, use a Watcher.")
+
+
+def callbacks_of_type(trainer: Any, callback_type: type) -> list[Any]:
+    """Return the trainer's callbacks of this type, in order. The Trainer has no method that lists its callbacks."""
+    return [callback for callback in trainer.callback_handler.callbacks if isinstance(callback, callback_type)]
+
+
+def move_callbacks_to_end(trainer: Any, callback_type: type) -> None:
+    """Make the callbacks of this type run after all others, from the next event on.
+
+    `remove_callback` and `add_callback` would change the list that the trainer is iterating over, so it is replaced.
+    """
+    handler = trainer.callback_handler
+    handler.callbacks = sorted(handler.callbacks, key=lambda callback: isinstance(callback, callback_type))
+
+
+def uses_deepspeed(trainer: Any) -> bool:
+    """Return whether DeepSpeed is on. `args.deepspeed` would miss it where accelerate's config turns it on."""
+    return trainer.is_deepspeed_enabled
+
+
+def batches_in_current_update(trainer: Any) -> int:
+    """Return how many batches this update accumulates. At an epoch's end, that can be fewer than `args` says."""
+    return trainer.current_gradient_accumulation_steps
+
+
+def checkpoint_folder(trainer: Any, step: int) -> Path:
+    """Return the folder of the trainer's checkpoint at this step, which `on_save` is not told.
+
+    In a hyperparameter search, each trial has its own subfolder, whose name only a private method knows.
+    """
+    from transformers.trainer_utils import PREFIX_CHECKPOINT_DIR
+
+    output_dir = trainer.args.output_dir
+    if trainer.state.is_hyper_param_search:
+        output_dir = trainer._get_output_dir(trainer._trial)
+    return Path(output_dir) / f"{PREFIX_CHECKPOINT_DIR}-{step}"
+
+
+def log_separately(trainer: Any, values: dict[str, float]) -> None:
+    """Log the values as an entry of their own, without disturbing what the trainer logs itself."""
+    from transformers import Trainer
+
+    was_due = trainer.control.should_log  # logging clears this flag, and the trainer's own entry would be lost
+    # A subclass's `log`, such as trl's, would move its running means from its own next entry into this one.
+    Trainer.log(trainer, values)
+    trainer.control.should_log = was_due
+
+
+def batch_like_trainer(trainer: Any, source: Any, batch_size: int) -> BatchSource:
+    """Return a loader that tokenizes and collates a data set as the trainer does its own. Batches stay as they are."""
+    if not _holds_single_examples(source):
         return source
+    # trl's padding-free collator joins a batch into one long sequence, and not every model keeps the texts in it apart
+    # in eval mode. The trainer's attribute is read because packing turns this on too, whatever `args` says.
+    if getattr(trainer, "padding_free", False):
+        batch_size = 1
     with leaving_randomness_alone():
         try:
-            rows = list(source) if isinstance(source, IterableDataset) else source
-            if hasattr(trainer, "_prepare_dataset") and not getattr(trainer, "_skip_prepare_dataset", False):
-                rows = _tokenized(trainer, rows)
-            own = trainer.get_test_dataloader(rows)  # which has only this process's share
-            # Without padding, a batch is one long row, and not every model keeps its texts apart in eval mode.
-            loader = DataLoader(
-                own.dataset, 1 if getattr(trainer, "padding_free", False) else size, collate_fn=own.collate_fn
-            )
-            next(iter(loader), None)
+            examples = list(source) if isinstance(source, IterableDataset) else source
+            trainer_loader = trainer.get_test_dataloader(_tokenize_like_trainer(trainer, examples))
+            # The trainer's loader gives only this process's share, and a Watcher needs all the examples.
+            loader = DataLoader(trainer_loader.dataset, batch_size, collate_fn=trainer_loader.collate_fn)
+            next(iter(loader), None)  # so that examples which cannot be collated fail here
         except (KeyError, ValueError, TypeError, AttributeError, IndexError) as error:
             raise UserError(
-                f"The trainer cannot batch these rows ({error!r}). Give them the form of its own."
+                f"The trainer cannot batch these examples ({error!r}). Give them in the form of its training data."
             ) from error
     return loader
 
 
-def _tokenized(trainer: Any, rows: Any) -> Any:
-    """By trl's SFTTrainer, but neither packed nor shuffled."""
-    import datasets
-
-    args = copy(trainer.args)
-    args.shuffle_dataset = False
-    if not isinstance(rows, datasets.Dataset):
-        listed = (rows[place] for place in range(len(rows)))
-        rows = datasets.Dataset.from_list(
-            [{args.dataset_text_field: own} if isinstance(own, str) else own for own in listed]
-        )
-    # The function is for the training rows' columns, and rows of another task may be plain texts or chats already.
-    ready = {args.dataset_text_field, "messages", "input_ids"}
-    formatting = (
-        None if set(rows.column_names) <= ready and not _can_format(trainer, rows) else trainer._formatting_func
-    )
-    return trainer._prepare_dataset(rows, trainer.processing_class, args, False, formatting, "watched")
-
-
-def _can_format(trainer: Any, rows: Any) -> bool:
-    with suppress(KeyError, TypeError):
-        return bool(trainer._formatting_func(rows[0]))
-    return False
-
-
-def _holds_rows(source: Any) -> bool:
+def _holds_single_examples(source: Any) -> bool:
+    """Return whether `source` is a data set of single examples, rather than one batch or a collection of batches."""
     if isinstance(source, DataLoader | Mapping):
         return False
     if isinstance(source, Dataset) or hasattr(source, "column_names"):
         return True
     with suppress(TypeError, IndexError):
-        if isinstance(first := source[0], Mapping) and isinstance(source[-1], Mapping):
-            labels = next((first[key] for key in ("labels", "label", "label_ids") if key in first), 0)
-            return np.ndim(first["input_ids"]) == 1 if "input_ids" in first else np.ndim(labels) == 0
-        return isinstance(first, str)
+        first = source[0]
+        if not (isinstance(first, Mapping) and isinstance(source[-1], Mapping)):
+            return isinstance(first, str)
+        if "input_ids" in first:
+            return np.ndim(first["input_ids"]) == 1
+        labels = next((first[key] for key in ("labels", "label", "label_ids") if key in first), 0)
+        return np.ndim(labels) == 0
     return False
 
 
-def weight_of_new_rows(trainer: Any, loader: DataLoader) -> Callable[[int], float]:
-    """By the number of batches in an update: the multiple of their mean loss that its gradient is of.
+def _tokenize_like_trainer(trainer: Any, examples: Any) -> Any:
+    """Tokenize examples as trl's SFTTrainer does, without packing or shuffling. Other trainers leave them as they are.
 
-    The trainer leaves dividing to any model or `compute_loss` that might do it, and many do not."""
+    trl has no public way to prepare a further data set without evaluating on it. It also keeps private the user's
+    formatting function, and whether it skips preparation, which it does for images as well as on request.
+    """
+    if not hasattr(trainer, "_prepare_dataset") or getattr(trainer, "_skip_prepare_dataset", False):
+        return examples
+    import datasets
+
+    args = copy(trainer.args)
+    args.shuffle_dataset = False
+    if not isinstance(examples, datasets.Dataset):
+        entries = (examples[index] for index in range(len(examples)))
+        records = [{args.dataset_text_field: entry} if isinstance(entry, str) else entry for entry in entries]
+        examples = datasets.Dataset.from_list(records)
+
+    # The function was written for the training data's columns. Another task may have plain texts or chats already.
+    formatting_function = trainer._formatting_func
+    has_only_standard_columns = set(examples.column_names) <= {args.dataset_text_field, "messages", "input_ids"}
+    if has_only_standard_columns and not _can_format(formatting_function, examples):
+        formatting_function = None
+    packing = False
+    return trainer._prepare_dataset(examples, trainer.processing_class, args, packing, formatting_function, "watched")
+
+
+def _can_format(formatting_function: Any, examples: Any) -> bool:
+    """Return whether there is a formatting function, and it makes a text of the first example."""
+    with suppress(KeyError, TypeError):
+        return bool(formatting_function(examples[0]))
+    return False
+
+
+class LossScaling(NamedTuple):
+    """How a trainer's loss in one update relates to the mean loss of that update's examples.
+
+    Attributes:
+        process_factor: The factor that the loss gets from the number of processes.
+        loss_averages_batches: Whether the loss function itself averages over all the batches of an update.
+        trainer_divides: Whether the trainer divides each batch's loss by the number of batches.
+    """
+
+    process_factor: float = 1.0
+    loss_averages_batches: bool = True
+    trainer_divides: bool = False
+
+    def weight(self, batch_count: int) -> float:
+        """Return the multiple of the mean loss whose gradient an update of `batch_count` batches accumulates."""
+        summed_batches = 1 if self.loss_averages_batches else batch_count
+        divisor = batch_count if self.trainer_divides else 1
+        return self.process_factor * summed_batches / divisor
+
+
+def measure_loss_scaling(trainer: Any, train_loader: DataLoader) -> LossScaling:
+    """Find out how the trainer scales its loss across accumulated batches and processes, by trying it on one batch.
+
+    The trainer leaves the averaging to any model or `compute_loss` that accepts `num_items_in_batch`, the number of
+    labels in the whole update. Many accept it and ignore it, so this has to be measured.
+    """
     if trainer.args.gradient_accumulation_steps == 1 and process_count() == 1:
-        return lambda _: 1.0
-    asked = copy(trainer)
-    if hasattr(trainer, "_metrics"):  # trl's running means
-        asked._metrics = deepcopy(trainer._metrics)
+        return LossScaling()
     with leaving_randomness_alone():
-        batch = from_first(dict(next(iter(DataLoader(loader.dataset, 2, collate_fn=loader.collate_fn)))))
-    items = trainer._get_num_items_in_batch([batch], trainer.args.device)
+        small_loader = DataLoader(train_loader.dataset, PROBE_BATCH_SIZE, collate_fn=train_loader.collate_fn)
+        batch = broadcast_from_first(dict(next(iter(small_loader))))
+    loss_given_label_count = _make_loss_probe(trainer, batch)
+    _, label_count = trainer.get_batch_samples(iter([batch]), 1, trainer.args.device)
 
-    def loss(count: Any) -> float:
+    process_factor = 1.0
+    loss_averages_batches = False
+    loss = None if label_count is None else loss_given_label_count(label_count)
+    if loss:
+        loss_averages_batches = loss_given_label_count(2 * label_count) / loss < HALVED_LOSS_RATIO
+        processes = process_count()
+        if processes > 1:
+            with suppress(TypeError, ZeroDivisionError):  # a `compute_loss_func` may insist on a count
+                ratio = abs(loss / loss_given_label_count(None))
+                # Rounding to a power of the process count leaves out small differences in how tokens are counted.
+                process_factor = processes ** round(math.log(ratio, processes))
+    trainer_divides = _trainer_divides_loss(trainer, counts_labels=label_count is not None)
+    return LossScaling(process_factor, loss_averages_batches, trainer_divides)
+
+
+def _make_loss_probe(trainer: Any, batch: dict[str, Any]) -> Callable[[Any], float]:
+    """Return a function from `num_items_in_batch` to the trainer's loss on `batch`, which leaves the trainer unchanged.
+
+    trl's `compute_loss` adds to the running means in `_metrics`, so it runs on a copy of the trainer with its own.
+    `_prepare_inputs` is what `training_step` applies before `compute_loss`, and subclasses override it.
+    """
+    trainer_copy = copy(trainer)
+    if hasattr(trainer, "_metrics"):
+        trainer_copy._metrics = deepcopy(trainer._metrics)
+
+    def loss_given_label_count(label_count: Any) -> float:
         with eager_eval_mode(trainer.model):
-            return float(
-                asked.compute_loss(trainer.model, asked._prepare_inputs(dict(batch)), num_items_in_batch=count)
-            )
+            inputs = trainer_copy._prepare_inputs(dict(batch))
+            return float(trainer_copy.compute_loss(trainer.model, inputs, num_items_in_batch=label_count))
 
-    scale, divides = 1.0, False
-    if items is not None and (one := loss(items)):
-        divides = loss(2 * items) / one < 0.75
-        with suppress(TypeError, ZeroDivisionError):  # a `compute_loss_func` may insist on the number
-            if (count := process_count()) > 1:  # by how it treats the other processes, and not by how it counts tokens
-                scale = count ** round(math.log(abs(one / loss(None)), count))
-    left_to_loss = getattr(trainer, "loss_is_scaled_for_ga", None)
-    if left_to_loss is None:
-        left_to_loss = (
-            trainer.model_accepts_loss_kwargs and items is not None
-        ) or trainer.compute_loss_func is not None
-    return lambda batches: scale * (1 if divides else batches) / (1 if left_to_loss else batches)
+    return loss_given_label_count
+
+
+def _trainer_divides_loss(trainer: Any, counts_labels: bool) -> bool:
+    """Return whether the trainer divides each batch's loss by the number of batches in the update.
+
+    Unless a subclass has set `loss_is_scaled_for_ga`, the rule is not exposed, so this repeats `training_step`'s.
+    """
+    is_scaled_already = getattr(trainer, "loss_is_scaled_for_ga", None)
+    if is_scaled_already is None:
+        model_gets_count = trainer.model_accepts_loss_kwargs and counts_labels
+        is_scaled_already = model_gets_count or trainer.compute_loss_func is not None
+    return not is_scaled_already

@@ -1,189 +1,174 @@
-"""Scoring the networks of one look on a batch."""
+"""Scoring all the networks of an evaluation on one batch at a time."""
 
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, replace
-from typing import Any, NamedTuple
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from typing import Any
 
+import numpy as np
 import torch
 import torch.nn.functional as F
-from torch import Tensor, nn
-from torchmetrics import Metric
+from torch import Tensor
 
-from mindgap.loops.evaluation.label_alignment import (
-    PREDICT,
-    LabelAlignment,
-    NotClasses,
-    Precision,
-    is_language_model,
-    loss_of,
-    scores_of,
-    shaped_like,
-    with_labels,
-)
+from mindgap.loops.evaluation.forward_adapter import ClassScores, ForwardAdapter, is_tensor_pair
+from mindgap.loops.evaluation.label_alignment import is_language_model, with_labels_as_input
+from mindgap.loops.evaluation.networks import Network
+from mindgap.loops.evaluation.outputs import extract_loss, match_target_shape
 from mindgap.loops.evaluation.results import BatchResult
-from mindgap.loops.evaluation.test_sets import row_keys
-from mindgap.loops.evaluation.user_metrics import Tally
+from mindgap.loops.evaluation.test_sets import example_keys
+from mindgap.loops.evaluation.user_metrics import DirectedMetric, MetricAccumulator
 from mindgap.methods.calls import IGNORED, ModelBatch, device_of, eager_eval_mode
 from mindgap.methods.readouts import margins_of
 from mindgap.metrics.history import LIVE
 from mindgap.metrics.measures import KL, LOSS
-from mindgap.models.eval_mode import Weights
 from mindgap.support.errors import UserError
 
-Predict = Callable[[nn.Module, Any], Sequence[Any]]
-SOFTMAX_ROWS = 256  # at a time, since each takes several copies of its scores
-
-
-class Network(NamedTuple):
-    """A module, and the weights that it is lent."""
-
-    module: nn.Module
-    weights: Weights
-
-
-@dataclass
-class ForwardAdapter:
-    """How a model is called on the batches of one test set."""
-
-    pairing: LabelAlignment
-    predict: Predict | None
-    precision: Precision
-    gives_probabilities: bool | None = None
-
-    def outputs_and_targets(self, model: nn.Module, batch: ModelBatch) -> Sequence[Any]:
-        with self.precision():
-            if not self.predict:
-                return scores_of(self.pairing.call(model, batch)), batch.labels
-            if not isinstance(returned := self.predict(model, batch.args[0]), tuple | list):
-                raise UserError(f"predict returns a {type(returned).__name__}. It has to return (outputs, targets).")
-            return returned
-
-    def classes(self, network: Network, batch: ModelBatch) -> tuple[Tensor, Tensor, Sequence[Any]]:
-        """(N, positions, classes) logits, (N, positions) labels, and the outputs and targets that gave them."""
-        with eager_eval_mode(network.module, weights=network.weights):
-            given = self.outputs_and_targets(network.module, batch)
-        if len(given) != 2 or not all(isinstance(own, Tensor) for own in given) or not given[0].is_floating_point():
-            raise NotClasses("These are no scores with their labels.")
-        outputs = given[0].reshape(1) if not given[0].ndim else given[0]  # `squeeze` on a single row
-        scores, labels = self.pairing.by_row(outputs, given[1])
-        single = outputs.numel() == given[1].numel()
-        if self.gives_probabilities is None:
-            self.gives_probabilities = self._is_bounded(network, batch, outputs) if single else _sums_to_one(scores)
-        if self.gives_probabilities:
-            scores = scores.float()
-            scores = (
-                (torch.stack([1 - scores[..., 1], scores[..., 1]], -1) if single else scores).clamp(min=1e-30).log()
-            )
-        return scores, labels, given
-
-    def _is_bounded(self, network: Network, batch: ModelBatch, outputs: Tensor) -> bool:
-        """Values cannot tell a probability from a small logit. But only a logit leaves 0..1 with other weights."""
-        trials, weights = [outputs], dict(network.module.named_parameters())
-        for sign in (1, -1):
-            pushed = {name: sign * (8 * weights[name].detach() + 1) for name in list(weights)[-2:]}
-            with eager_eval_mode(network.module, weights={**network.weights, **pushed}):
-                trials.append(self.outputs_and_targets(network.module, batch)[0].reshape(outputs.shape))
-        if any(((own < 0) | (own > 1)).any() for own in trials):
-            return False
-        if weights and torch.equal(trials[1], trials[2]):
-            raise UserError(f"The model's single output may be a logit or a probability. Return its logit. {PREDICT}")
-        return True
-
-
-def _sums_to_one(scores: Tensor) -> bool:
-    return bool(scores.numel() and scores.min() >= 0 and ((scores.float().sum(dim=-1) - 1).abs() < 1e-2).all())
+SOFTMAX_CHUNK_SIZE = 256  # examples or tokens at a time, since the softmax makes several copies of their scores
+CHECKSUM_FEATURES = 4096
 
 
 class BatchScorer:
-    """Of one test set. If the targets are `classes`, a language model's KL is taken from the `reference`."""
+    """Scores networks on the batches of one test set, and accumulates the user's metrics.
+
+    Args:
+        forward: Calls a network on a batch.
+        networks: The networks by read-out name, such as the served and the live one.
+        has_classes: Whether the targets are class labels. If not, there are no predictions, only losses and metrics.
+        metrics: The user's metrics by name.
+        reference: The network from which to measure the KL divergence, if any.
+        allow_new_classes: Whether a label may be a class that the model does not have yet.
+    """
 
     def __init__(
         self,
-        caller: ForwardAdapter,
+        forward: ForwardAdapter,
         networks: Mapping[str, Network],
-        reference: Network | None,
-        metrics: Mapping[str, tuple[Metric, bool]],
-        classes: bool,
-        trial: bool,
+        *,
+        has_classes: bool,
+        metrics: Mapping[str, DirectedMetric],
+        reference: Network | None = None,
+        allow_new_classes: bool = False,
     ) -> None:
-        self.caller, self.networks, self.classes, self.trial = caller, networks, classes, trial
-        self.live = networks[LIVE].module
-        device = device_of(self.live)
-        self.tallies = {name: Tally(metrics, device) for name in networks}
-        self.reference = reference and Network(
-            reference.module, {n: w.to(device) for n, w in reference.weights.items()}
-        )
+        self.networks = networks
+        self.has_classes = has_classes
+        self.live_model = networks[LIVE].module
+        self._forward = forward
+        self._has_metrics = bool(metrics)
+        self._allow_new_classes = allow_new_classes
+        device = device_of(self.live_model)
+        self.accumulators = {readout: MetricAccumulator(metrics, device) for readout in networks}
+        self._reference = None
+        if reference:
+            weights = {name: weight.to(device) for name, weight in reference.weights.items()}
+            self._reference = Network(reference.module, weights)
 
-    def score(self, batch: ModelBatch, counts: bool, identify: bool) -> BatchResult:
-        piece, labels = BatchResult(len(batch)), batch.labels
-        before = self.caller.classes(self.reference, batch)[0] if self.reference else None
-        for name, network in self.networks.items():
-            if self.classes:
-                labels, for_metrics = self._add_classes(piece, name, network, batch, before)
+    def score(self, batch: ModelBatch, *, update_metrics: bool, identify_examples: bool) -> BatchResult:
+        """Run every network on the batch, and return the result. `identify_examples` adds the examples' hashes."""
+        result = BatchResult(len(batch))
+        targets = batch.labels
+        reference_logits = self._forward.class_scores(self._reference, batch).logits if self._reference else None
+        for readout in self.networks:
+            if self.has_classes:
+                targets, metric_arguments = self._score_classes(result, readout, batch, reference_logits)
             else:
-                for_metrics = self._add_values(piece, name, network, batch)
-            if counts and for_metrics:
-                self.tallies[name].update(*for_metrics, tokens=piece.per_token and not self.caller.predict)
-        if identify:
-            batch = replace(batch, labels=labels if batch.labels is None else batch.labels)
-            piece.keys, piece.ramp = row_keys(batch), _ramp(batch)
-        return piece
+                metric_arguments = self._score_other_targets(result, readout, batch)
+            if update_metrics and metric_arguments:
+                flat_tokens = result.per_token and not self._forward.predict
+                self.accumulators[readout].update(*metric_arguments, flat_tokens=flat_tokens)
+        if identify_examples:
+            if batch.labels is None:  # only the user's `predict` knows which part of the batch is the labels
+                batch = replace(batch, labels=targets)
+            result.keys = example_keys(batch)
+            result.input_checksum = _input_checksum(batch)
+        return result
 
-    def _add_values(self, piece: BatchResult, name: str, network: Network, batch: ModelBatch) -> Sequence[Any]:
+    def _score_other_targets(self, result: BatchResult, readout: str, batch: ModelBatch) -> Sequence[Any]:
+        """Add one network's own loss to `result`, if it has one, and return the arguments for the user's metrics."""
+        network = self.networks[readout]
         with eager_eval_mode(network.module, weights=network.weights):
-            given = self.caller.outputs_and_targets(network.module, batch)
-            if self.caller.pairing.has_loss:
-                with self.caller.precision():
-                    loss = loss_of(with_labels(batch).output_of(network.module))
-                piece.sums[name, LOSS] = len(batch) * float(loss if loss is not None else torch.nan)
-        if len(given) == 2 and all(isinstance(own, Tensor) for own in given):
-            piece.finite &= not given[0].isnan().any()
-            return shaped_like(given[1], given[0]), given[1]
-        return given
+            returned = self._forward.outputs_and_targets(network.module, batch)
+            if self._forward.alignment.has_loss:
+                with self._forward.precision():
+                    loss = extract_loss(with_labels_as_input(batch).output_of(network.module))
+                result.sums[readout, LOSS] = len(batch) * float(loss if loss is not None else torch.nan)
+        if not is_tensor_pair(returned):
+            return returned
+        outputs, targets = returned
+        result.is_finite &= not outputs.isnan().any()
+        return match_target_shape(outputs, targets), targets
 
-    def _add_classes(
-        self, piece: BatchResult, name: str, network: Network, batch: ModelBatch, before: Tensor | None
+    def _score_classes(
+        self, result: BatchResult, readout: str, batch: ModelBatch, reference_logits: Tensor | None
     ) -> tuple[Tensor, Sequence[Any]]:
-        scores, labels, given = self.caller.classes(network, batch)
-        kept, piece.classes = labels != IGNORED, scores.shape[2]
-        piece.per_token, piece.language = given[1].numel() > len(given[1]), is_language_model(self.live, scores)
-        piece.scored, piece.labels = kept.sum(dim=1).cpu().numpy(), labels[kept].cpu().numpy()
-        fits = self._check_labels(piece)
-        piece.predicted[name] = scores.argmax(dim=2)[kept].cpu().numpy()
-        piece.finite &= bool(scores.amax(dim=2)[kept].isfinite().all())
-        if not fits:
-            return given[1], ()
-        if scores.shape[1] == 1 and not piece.language:
-            piece.margins[name] = margins_of(scores[kept], labels[kept]).cpu().numpy()
-        for rows, places in zip(*(own.split(SOFTMAX_ROWS) for own in kept.nonzero(as_tuple=True)), strict=True):
-            now = scores[rows, places].float().log_softmax(dim=1)
-            piece.sums[name, LOSS] += float(F.nll_loss(now, labels[rows, places], reduction="sum"))
-            if before is not None:
-                then = before[rows, places].float().log_softmax(dim=1)
-                piece.sums[name, KL] += float((then.exp() * (then - now)).where(then > -torch.inf, 0).sum())
-        if not self.tallies[name] or not kept.any():
-            return given[1], ()
-        if self.caller.predict:
-            return given[1], given
-        if given[0].numel() == given[1].numel():  # binary metrics take the one output
-            return given[1], (given[0].reshape(kept.shape)[kept], labels[kept])
-        return given[1], (scores[kept], labels[kept])
+        """Add one network's predictions, margins, loss and KL to `result`.
 
-    def _check_labels(self, piece: BatchResult) -> bool:
-        """Whether the model has a class for each."""
-        if (lowest := piece.labels.min(initial=0)) < 0:
+        Returns:
+            The batch's targets, and the arguments for the user's metrics, which are empty if there is nothing to add.
+        """
+        scores = self._forward.class_scores(self.networks[readout], batch)
+        logits, labels, _, targets = scores
+        is_scored = labels != IGNORED
+        result.class_count = logits.shape[2]
+        result.per_token = targets.numel() > len(targets)
+        result.is_language = is_language_model(self.live_model, logits)
+        result.labels_per_example = is_scored.sum(dim=1).cpu().numpy()
+        result.labels = labels[is_scored].cpu().numpy()
+        result.has_all_classes = self._check_label_range(result.labels, result.class_count)
+        result.predicted[readout] = logits.argmax(dim=2)[is_scored].cpu().numpy()
+        result.is_finite &= bool(logits.amax(dim=2)[is_scored].isfinite().all())
+        if not result.has_all_classes:
+            return targets, ()
+
+        if logits.shape[1] == 1 and not result.is_language:
+            result.margins[readout] = margins_of(logits[is_scored], labels[is_scored]).cpu().numpy()
+        _add_loss_and_kl(result, readout, scores, is_scored, reference_logits)
+        return targets, self._metric_arguments(scores, is_scored)
+
+    def _metric_arguments(self, scores: ClassScores, is_scored: Tensor) -> Sequence[Any]:
+        """Return the `(outputs, targets)` that the user's metrics get, or nothing if there is nothing to update."""
+        if not self._has_metrics or not is_scored.any():
+            return ()
+        if self._forward.predict:
+            return scores.raw_outputs, scores.raw_targets
+        if scores.raw_outputs.numel() == scores.raw_targets.numel():  # binary metrics take the single output
+            return scores.raw_outputs.reshape(is_scored.shape)[is_scored], scores.labels[is_scored]
+        return scores.logits[is_scored], scores.labels[is_scored]
+
+    def _check_label_range(self, labels: np.ndarray, class_count: int) -> bool:
+        """Return whether the model has a class for every label. Raise for a label that is not allowed."""
+        lowest = labels.min(initial=0)
+        if lowest < 0:
             raise UserError(f"A label is {lowest}. Classes count from 0, and {IGNORED} marks what is not to be scored.")
-        if (highest := piece.labels.max(initial=0)) >= piece.classes and not self.trial:
+        highest = labels.max(initial=0)
+        if highest >= class_count and not self._allow_new_classes:
             raise UserError(
-                f"A label is {highest}, but the model's last class is {piece.classes - 1}. Classes count from 0."
+                f"A label is {highest}, but the model's last class is {class_count - 1}. Classes count from 0."
             )
-        piece.fits = highest < piece.classes
-        return piece.fits
+        return highest < class_count
 
 
-def _ramp(batch: ModelBatch) -> float | None:
-    """A weighted sum of a lone input tensor. With the count of each label, it is the fingerprint of such rows."""
-    if len(tensors := batch.tensors()) != 1:
+def _add_loss_and_kl(
+    result: BatchResult, readout: str, scores: ClassScores, is_scored: Tensor, reference_logits: Tensor | None
+) -> None:
+    """Add the cross-entropy of the scored positions to `result.sums`, and KL(reference ‖ network) if there is one."""
+    all_examples, all_positions = is_scored.nonzero(as_tuple=True)
+    chunks = zip(all_examples.split(SOFTMAX_CHUNK_SIZE), all_positions.split(SOFTMAX_CHUNK_SIZE), strict=True)
+    for examples, positions in chunks:
+        log_probs = scores.logits[examples, positions].float().log_softmax(dim=1)
+        result.sums[readout, LOSS] += float(F.nll_loss(log_probs, scores.labels[examples, positions], reduction="sum"))
+        if reference_logits is not None:
+            reference_log_probs = reference_logits[examples, positions].float().log_softmax(dim=1)
+            terms = reference_log_probs.exp() * (reference_log_probs - log_probs)
+            # A token that the reference rules out contributes 0, where the formula would give NaN.
+            result.sums[readout, KL] += float(terms.where(reference_log_probs > -torch.inf, 0).sum())
+
+
+def _input_checksum(batch: ModelBatch) -> float | None:
+    """Return a sum of the inputs that weights each feature by its position, or None unless they are a single tensor.
+
+    Added up over a test set, it does not depend on the order of the examples, so it goes into the set's fingerprint.
+    """
+    tensors = batch.tensors()
+    if len(tensors) != 1:
         return None
-    sums = tensors[0].detach().cpu().double().sum(dim=0).flatten()[:4096]
-    return float(sums @ torch.arange(1.0, len(sums) + 1).double())
+    feature_sums = tensors[0].detach().cpu().double().sum(dim=0).flatten()[:CHECKSUM_FEATURES]
+    return float(feature_sums @ torch.arange(1.0, len(feature_sums) + 1).double())

@@ -1,4 +1,7 @@
-"""The one reader of users' batches: which parts the model takes, and which are the labels."""
+"""Reading a user's batches: which items go to the model, and which are the labels.
+
+The Watcher, the Stabilizer and LPR all read batches here, so they accept the same forms.
+"""
 
 import inspect
 from collections.abc import Iterable, Iterator, Mapping, Sequence
@@ -12,167 +15,216 @@ from torch.utils._pytree import tree_leaves
 from mindgap.methods.calls import ModelBatch
 from mindgap.support.errors import UserError
 
-CHUNK_ROWS = 64
+DEFAULT_CHUNK_SIZE = 64  # examples
 LABEL_KEYS = ("labels", "label")
-FORMS = "(inputs, labels), (*inputs, labels) or a mapping with `labels`"
-Source = Tensor | Sequence[Any] | Mapping[str, Any] | Iterable[Any]
+BATCH_FORMS = "(inputs, labels), (*inputs, labels) or a mapping with `labels`"
+
+# A test set or a memory: one batch of any length, a list of batches, or a DataLoader.
+BatchSource = Tensor | Sequence[Any] | Mapping[str, Any] | Iterable[Any]
 
 
-class Sampled(dict[str, Tensor]):
-    """A batch of text that the model wrote itself."""
+class SampledBatch(dict[str, Tensor]):
+    """A batch of text that the model generated itself. It is replayed with distillation only."""
 
 
-def batches_of(
-    source: Source, model: nn.Module, *, labelled: bool = True, rows: int = CHUNK_ROWS
+def read_batches(
+    source: BatchSource, model: nn.Module, *, require_labels: bool = True, chunk_size: int = DEFAULT_CHUNK_SIZE
 ) -> Iterator[ModelBatch]:
-    """The batches of a DataLoader or a list; or of one tuple or mapping of tensors, cut into pieces of `rows`.
+    """Yield the non-empty batches of `source`, each split into the model's inputs and the labels.
 
-    Empty batches are left out. Unless `labelled`, inputs alone will do."""
-    if not is_one_batch(source, model, labelled):
-        yield from filter(len, (read_batch(batch, model, labelled=labelled) for batch in source))
-        return
-    yield from filter(len, read_batch(source, model, labelled=labelled).cut(rows))
+    A source that is one large batch is cut into chunks of `chunk_size` examples. Any other keeps its own batches.
+    """
+    if is_one_batch(source, model, require_labels):
+        batches = read_batch(source, model, require_labels=require_labels).cut(chunk_size)
+    else:
+        batches = (read_batch(batch, model, require_labels=require_labels) for batch in source)
+    yield from filter(len, batches)
 
 
-def is_one_batch(source: Source, model: nn.Module, labelled: bool = True) -> bool:
+def is_one_batch(source: BatchSource, model: nn.Module, require_labels: bool = True) -> bool:
+    """Return whether `source` is a single batch, such as `(inputs, labels)`, rather than a collection of batches."""
     if isinstance(source, Tensor | Mapping | ModelBatch):
         return True
     if not isinstance(source, tuple | list) or not source or isinstance(source[0], tuple | list):
         return False
     if isinstance(source[0], Mapping):
-        return isinstance(source[-1], Tensor)
+        return isinstance(source[-1], Tensor)  # (named inputs, labels)
     if not isinstance(source[0], Tensor):
         return False
-    # Tensors of one kind, such as `inputs.split(64)`, are batches of bare inputs.
-    alike = len({(getattr(item, "dtype", None), getattr(item, "ndim", None)) for item in source}) == 1
-    return labelled or not alike or _Signature(model).required > 1 or _ends_in_mask(source, model)
+    if require_labels:
+        return True
+    # Tensors of one kind, such as `inputs.split(64)`, are batches of bare inputs, unless the model takes several.
+    kinds = {(getattr(item, "dtype", None), getattr(item, "ndim", None)) for item in source}
+    return len(kinds) > 1 or _ForwardSignature(model).required_count > 1 or _ends_in_attention_mask(source, model)
 
 
-def read_batch(batch: Any, model: nn.Module, *, labelled: bool = True) -> ModelBatch:
-    """`model`'s signature tells `(ids, mask, labels)` from `(inputs, labels, task_id)`."""
+def read_batch(batch: Any, model: nn.Module, *, require_labels: bool = True) -> ModelBatch:
+    """Split one of a user's batches into the model's arguments and the labels, or raise if that is ambiguous.
+
+    The signature of the model's `forward` tells `(ids, mask, labels)` from `(inputs, labels, task_id)`.
+    """
     if isinstance(batch, ModelBatch):
-        read = batch
-    elif isinstance(batch, Mapping):
-        key = next((key for key in LABEL_KEYS if key in batch), None)
-        read = _named({name: value for name, value in batch.items() if name != key}, key and batch[key], model)
+        _check_labels(batch, require_labels)
+        return batch
+
+    if isinstance(batch, Mapping):
+        label_key = next((key for key in LABEL_KEYS if key in batch), None)
+        inputs = {name: value for name, value in batch.items() if name != label_key}
+        parsed = _read_named_inputs(inputs, batch[label_key] if label_key else None, model)
     elif isinstance(batch, tuple | list) and batch:
-        read = _positional(batch, model, labelled)
+        parsed = _read_positional_items(batch, model, require_labels)
     elif isinstance(batch, Tensor):
-        read = ModelBatch((batch,), {})
+        parsed = ModelBatch((batch,), {})
     else:
-        raise UserError(f"A batch is {FORMS}, not a {type(batch).__name__}.")
-    if labelled and read.labels is None:
-        raise UserError(f"A batch has no labels. It has to be {FORMS}.")
-    if read.labels is not None and not read.labels.ndim:
-        raise UserError("These are single rows, not batches. Put the data set in a DataLoader.")
-    if read.labels is not None and len(read) not in (counts := [len(own) for own in read.tensors() or read.args]):
-        raise UserError(f"There are {counts[0]} inputs but {len(read)} labels.")
-    if isinstance(batch, ModelBatch):
-        return read
-    return replace(read, sampled=isinstance(batch, Sampled), whole=_may_share_images(read))
-
-
-def _may_share_images(batch: ModelBatch) -> bool:
-    """Texts may have as many images as there are rows, and yet not one each. Cutting a long batch is safe all the
-    same: a piece either has its own images, or too many or too few, which the model refuses."""
-    tensors = batch.tensors()
-    has_tokens = any(tensor.ndim == 2 and not tensor.is_floating_point() for tensor in tensors)
-    return has_tokens and any(tensor.ndim > 3 for tensor in tensors) and len(batch) <= CHUNK_ROWS
+        raise UserError(f"A batch has to be {BATCH_FORMS}, not a {type(batch).__name__}.")
+    _check_labels(parsed, require_labels)
+    return replace(parsed, sampled=isinstance(batch, SampledBatch), whole=_may_share_images(parsed))
 
 
 def takes_labels(model: nn.Module) -> bool:
-    return "labels" in _Signature(model).names
+    """Return whether the model's `forward` has a `labels` parameter, as the models of transformers do."""
+    return "labels" in _ForwardSignature(model).keyword_names
 
 
-def unwrapped(model: nn.Module) -> nn.Module:
-    """The module inside torch.compile's wrapper and the data-parallel ones."""
+def unwrap_model(model: nn.Module) -> nn.Module:
+    """Return the module inside any wrappers of torch.compile, DataParallel and DistributedDataParallel."""
     if isinstance(model, nn.DataParallel | nn.parallel.DistributedDataParallel):
-        return unwrapped(model.module)
-    return unwrapped(inner) if (inner := model._modules.get("_orig_mod")) is not None else model
+        return unwrap_model(model.module)
+    uncompiled = model._modules.get("_orig_mod")
+    return model if uncompiled is None else unwrap_model(uncompiled)
 
 
-class _Signature:
+class _ForwardSignature:
+    """What a model's `forward` accepts.
+
+    Attributes:
+        keyword_names: The parameters that can be passed by name.
+        takes_any_keyword: Whether it has `**kwargs`.
+        required_count: The number of positional parameters without a default.
+        takes_several_tensors: Whether more than one tensor can be passed by position.
+    """
+
     def __init__(self, model: nn.Module) -> None:
-        model = unwrapped(model)
-        model = getattr(model, "get_base_model", lambda: model)()  # peft's wrapper hands everything on
+        model = unwrap_model(model)
+        model = getattr(model, "get_base_model", lambda: model)()  # peft's wrapper passes all arguments on
         try:
             parameters = list(inspect.signature(model.forward).parameters.values())
-        except ValueError:  # a traced module
+        except ValueError:  # a traced module has no signature
             parameters = [inspect.Parameter("inputs", inspect.Parameter.POSITIONAL_ONLY)]
-        self.names = [p.name for p in parameters if p.kind in (p.POSITIONAL_OR_KEYWORD, p.KEYWORD_ONLY)]
-        self.any_name = any(p.kind is p.VAR_KEYWORD for p in parameters)
+        self.keyword_names = [p.name for p in parameters if p.kind in (p.POSITIONAL_OR_KEYWORD, p.KEYWORD_ONLY)]
+        self.takes_any_keyword = any(p.kind is p.VAR_KEYWORD for p in parameters)
         # A parameter that defaults to a flag or a number takes no tensor.
-        by_place = [p for p in parameters if p.kind <= p.POSITIONAL_OR_KEYWORD and p.default in (p.empty, None)]
-        self.required = sum(p.default is p.empty for p in by_place)
-        self.takes_several = len(by_place) > 1 or any(p.kind is p.VAR_POSITIONAL for p in parameters)
+        for_tensors = [p for p in parameters if p.kind <= p.POSITIONAL_OR_KEYWORD and p.default in (p.empty, None)]
+        self.required_count = sum(p.default is p.empty for p in for_tensors)
+        self.takes_several_tensors = len(for_tensors) > 1 or any(p.kind is p.VAR_POSITIONAL for p in parameters)
 
 
-def _named(inputs: Mapping[str, Any], labels: Any, model: nn.Module) -> ModelBatch:
-    signature, labels = _Signature(model), _as_labels(labels)
-    given = {name: value for name, value in inputs.items() if isinstance(value, Tensor) or name in signature.names}
-    if not any(isinstance(leaf, Tensor) for leaf in tree_leaves(given)):
+def _check_labels(batch: ModelBatch, require_labels: bool) -> None:
+    """Raise if required labels are missing, or if there is not one entry of the labels for each input."""
+    if batch.labels is None:
+        if require_labels:
+            raise UserError(f"A batch has no labels. It has to be {BATCH_FORMS}.")
+        return
+    if not batch.labels.ndim:
+        raise UserError("These are single examples, not batches. Put the data set in a DataLoader.")
+    input_lengths = [len(inputs) for inputs in batch.tensors() or batch.args]
+    if len(batch) not in input_lengths:
+        raise UserError(f"There are {input_lengths[0]} inputs but {len(batch)} labels.")
+
+
+def _may_share_images(batch: ModelBatch) -> bool:
+    """Return whether this is a short batch of texts and images, which should not be taken apart.
+
+    Such a batch may have as many images as texts, and yet not one image for each text. Cutting a long batch is safe
+    all the same: a chunk either has its own images, or it has too many or too few, which the model refuses.
+    """
+    tensors = batch.tensors()
+    has_tokens = any(tensor.ndim == 2 and not tensor.is_floating_point() for tensor in tensors)
+    has_images = any(tensor.ndim > 3 for tensor in tensors)
+    return has_tokens and has_images and len(batch) <= DEFAULT_CHUNK_SIZE
+
+
+def _read_named_inputs(inputs: Mapping[str, Any], labels: Any, model: nn.Module) -> ModelBatch:
+    """Build a batch that passes `inputs` by name. Entries that are neither tensors nor parameters are left out."""
+    signature = _ForwardSignature(model)
+    labels = _as_label_tensor(labels)
+    kwargs = {
+        name: value for name, value in inputs.items() if isinstance(value, Tensor) or name in signature.keyword_names
+    }
+    if not any(isinstance(leaf, Tensor) for leaf in tree_leaves(kwargs)):
         raise UserError(f"A batch with the keys {list(inputs)} holds no tensor for the model. Collate it first.")
-    unknown = [name for name in given if name not in signature.names]
-    if unknown and len(given) == 1 and ({*signature.names} - {"labels"} or not signature.any_name):
-        return ModelBatch(tuple(given.values()), {}, labels)
-    if unknown and not signature.any_name:
+
+    unknown_names = [name for name in kwargs if name not in signature.keyword_names]
+    takes_only_any_keyword = signature.takes_any_keyword and set(signature.keyword_names) <= {"labels"}
+    if unknown_names and len(kwargs) == 1 and not takes_only_any_keyword:
+        # A lone input goes in by position, whatever the batch calls it.
+        return ModelBatch(tuple(kwargs.values()), {}, labels)
+    if unknown_names and not signature.takes_any_keyword:
         raise UserError(
-            f"A batch has the keys {unknown}, but the model takes {signature.names}. "
-            "Rename or remove them; the labels go under `labels`."
+            f"A batch has the keys {unknown_names}, but the model takes {signature.keyword_names}. "
+            "Rename or remove them. The labels go under `labels`."
         )
-    return ModelBatch((), given, labels)
+    return ModelBatch((), kwargs, labels)
 
 
-def _positional(items: Sequence[Any], model: nn.Module, labelled: bool) -> ModelBatch:
-    signature = _Signature(model)
+def _read_positional_items(items: Sequence[Any], model: nn.Module, require_labels: bool) -> ModelBatch:
+    """Build a batch from a tuple or list whose leading items are inputs, and whose next item is the labels."""
+    signature = _ForwardSignature(model)
     if isinstance(items[0], Mapping) and len(items) <= 2:
         labels = items[1] if len(items) == 2 else None
-        if signature.required == 1 and signature.names[:1] and signature.names[0] not in items[0]:
-            return ModelBatch((dict(items[0]),), {}, _as_labels(labels))
-        return _named(items[0], labels, model)
-    if not labelled and len(items) == 2 and _ends_in_mask(items, model):
+        names = signature.keyword_names
+        takes_the_mapping_itself = signature.required_count == 1 and names and names[0] not in items[0]
+        if takes_the_mapping_itself:
+            return ModelBatch((dict(items[0]),), {}, _as_label_tensor(labels))
+        return _read_named_inputs(items[0], labels, model)
+    if not require_labels and len(items) == 2 and _ends_in_attention_mask(items, model):
         raise UserError(
             "The second of a batch's two tensors could be an attention mask or labels. "
             "Give a mapping, such as {'input_ids': ..., 'attention_mask': ...}."
         )
-    count = _input_count(items, signature)
-    if labelled and any(isinstance(item, Tensor) for item in items[count + 1 :]):
-        raise _unclear(items)
-    inputs, labels = tuple(items[:count]), _as_labels(items[count]) if count < len(items) else None
-    if _ends_in_mask(inputs, model):
-        return ModelBatch(inputs[:-1], {"attention_mask": inputs[-1]}, labels)  # GPT-2's second parameter is a cache
+
+    input_count = _count_inputs(items, signature)
+    if require_labels and any(isinstance(item, Tensor) for item in items[input_count + 1 :]):
+        raise UserError(
+            f"A batch has {len(items)} items, and it is not clear which are the labels and which the model takes. "
+            "Leave out the others, or give a mapping with `labels`."
+        )
+    inputs = tuple(items[:input_count])
+    labels = _as_label_tensor(items[input_count]) if input_count < len(items) else None
+    if _ends_in_attention_mask(inputs, model):
+        # The mask goes in by name, because GPT-2's second parameter is a cache.
+        return ModelBatch(inputs[:-1], {"attention_mask": inputs[-1]}, labels)
     return ModelBatch(inputs, {}, labels)
 
 
-def _input_count(items: Sequence[Any], signature: _Signature) -> int:
-    if len(items) <= 2 or not signature.takes_several:
-        return max(1, signature.required)
-    if signature.required > 1:
-        return max(signature.required, len(items) - 1)
-    if not isinstance(items[-1], Tensor):
+def _count_inputs(items: Sequence[Any], signature: _ForwardSignature) -> int:
+    """Return how many of a batch's leading items are inputs of the model."""
+    if len(items) <= 2 or not signature.takes_several_tensors:
+        return max(1, signature.required_count)
+    if signature.required_count > 1:
+        return max(signature.required_count, len(items) - 1)
+    # The model needs one input and accepts more, so the items themselves have to tell.
+    if not isinstance(items[-1], Tensor) or _could_be_class_labels(items[1]):
         return 1
-    second = items[1]
-    if not (isinstance(second, Tensor) and second.numel() == len(second) and (second == second.long()).all()):
-        return len(items) - 1
-    return 1
+    return len(items) - 1
 
 
-def _unclear(items: Sequence[Any]) -> UserError:
-    return UserError(
-        f"A batch has {len(items)} items, and it is not clear which are the labels and which the model takes. "
-        "Leave out the others, or give a mapping with `labels`."
-    )
+def _could_be_class_labels(item: Any) -> bool:
+    """Return whether `item` is a tensor with one whole number for each example."""
+    return isinstance(item, Tensor) and item.numel() == len(item) and bool((item == item.long()).all())
 
 
-def _ends_in_mask(items: Sequence[Any], model: nn.Module) -> bool:
-    first, last = items[0], items[-1]
+def _ends_in_attention_mask(items: Sequence[Any], model: nn.Module) -> bool:
+    """Return whether the model takes an attention mask, and the last item is 0s and 1s in the shape of the first."""
+    first = items[0]
+    last = items[-1]
     if len(items) < 2 or not (isinstance(first, Tensor) and isinstance(last, Tensor)) or first.shape != last.shape:
         return False
-    return "attention_mask" in _Signature(model).names and bool(((last == 0) | (last == 1)).all())
+    return "attention_mask" in _ForwardSignature(model).keyword_names and bool(((last == 0) | (last == 1)).all())
 
 
-def _as_labels(labels: Any) -> Tensor | None:
-    """Class names and the like are no labels."""
+def _as_label_tensor(labels: Any) -> Tensor | None:
+    """Return the labels as a tensor, or None if they are missing or not numbers, as class names are."""
     try:
         return None if labels is None else torch.as_tensor(labels)
     except (TypeError, ValueError, RuntimeError):

@@ -1,8 +1,10 @@
-"""The one reader of users' models' outputs: which scores belong to which label.
+"""Finding out which of a model's scores belong to which label.
 
-Where the model has a loss of its own, that loss decides."""
+A classifier has one label for each example. A causal language model's scores at a position are for the next token,
+and a soft prompt adds positions that have no label. Where the model computes its own loss, that loss decides.
+"""
 
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable
 from contextlib import AbstractContextManager, nullcontext, suppress
 from dataclasses import dataclass, replace
 from typing import Any
@@ -13,200 +15,250 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from mindgap.loops.evaluation.batches import takes_labels
+from mindgap.loops.evaluation.outputs import equal_up_to_rounding, extract_loss, scores_of
 from mindgap.methods.calls import IGNORED, ModelBatch, device_of, eager_eval_mode
 from mindgap.support.errors import UserError
 
-Precision = Callable[[], AbstractContextManager]
-PREDICT = "A Watcher takes predict=, a function of the model and a batch that returns (outputs, targets)."
+# Returns the context for a forward pass, such as autocast.
+PrecisionContext = Callable[[], AbstractContextManager]
+
+PREDICT_HINT = "A Watcher takes predict=, a function of the model and a batch that returns (outputs, targets)."
+LOSS_TOLERANCE = 1e-4  # the relative error within which a cross-entropy counts as the model's own loss
 
 
-class NotClasses(UserError):
-    """The targets are not one class for each row or token."""
-
-
-def scores_of(output: Any) -> Tensor:
-    scores = output.get("logits") if isinstance(output, Mapping) else getattr(output, "logits", output)
-    if isinstance(scores, tuple) and (len(scores) == 1 or (len(scores) == 2 and loss_of(scores) is not None)):
-        scores = scores[-1]
-    if not isinstance(scores, Tensor):
-        raise UserError(f"The model returns a {type(output).__name__}. It has to be a tensor, or have `.logits`.")
-    return scores
-
-
-def loss_of(output: Any) -> Tensor | None:
-    first = output[0] if isinstance(output, tuple) else output
-    loss = output.get("loss") if isinstance(output, Mapping) else getattr(output, "loss", first)
-    return loss if isinstance(loss, Tensor) and not loss.ndim else None
-
-
-def shaped_like(targets: Tensor, outputs: Tensor) -> Tensor:
-    """(N, 1) against (N,) would broadcast, and compare every output with every target."""
-    return outputs.reshape(targets.shape) if outputs.squeeze().shape == targets.squeeze().shape else outputs
-
-
-def alike(one: Tensor, other: Tensor, model: nn.Module) -> bool:
-    """Whether two outputs differ only by the rounding of the model's weights' type."""
-    if one.shape != other.shape:
-        return False
-    coarse = any(weight.element_size() < 4 for weight in model.parameters())
-    one, other = (own.float().nan_to_num(0, 0, 0) for own in (one, other))
-    return not one.numel() or bool((one - other).abs().max() <= (0.03 if coarse else 1e-4) * other.abs().max())
+class NotClassLabels(UserError):
+    """The targets are not one class number for each example or token."""
 
 
 @dataclass(frozen=True)
 class LabelAlignment:
-    shift: int = 0  # 1 if a position's scores are for the next label
-    prefix: int = 0  # positions before the first label's, such as a soft prompt's
-    needs_labels: bool = False  # the model is called with them, as a decoder is that makes its inputs from them
-    regresses: bool = False  # its own loss takes a single output for a number, and not for a logit
+    """How to call a model, and how to line its scores up with the labels.
+
+    The fields' names are stored in a Stabilizer's state.
+
+    Attributes:
+        shift: 1 if the scores at a position are for the next label, and 0 otherwise.
+        prefix: The number of positions before that of the first label, such as a soft prompt's.
+        needs_labels: Whether the model has to be called with the labels, as a decoder that makes its inputs from them.
+        regresses: Whether the model's own loss treats a single output as a number to predict, rather than a logit.
+        has_loss: Whether the model returns a loss when it is given the labels.
+    """
+
+    shift: int = 0
+    prefix: int = 0
+    needs_labels: bool = False
+    regresses: bool = False
     has_loss: bool = False
 
-    def call(self, model: nn.Module, batch: ModelBatch) -> Any:
-        return (with_labels(batch) if self.needs_labels else batch).output_of(model)
+    def call_model(self, model: nn.Module, batch: ModelBatch) -> Any:
+        """Return the model's raw output on the batch, passing the labels too if it needs them."""
+        return (with_labels_as_input(batch) if self.needs_labels else batch).output_of(model)
 
-    def by_row(self, scores: Tensor, labels: Tensor) -> tuple[Tensor, Tensor]:
-        """(N, positions, classes) and (N, positions), with the ignored labels. A single logit z becomes (0, z)."""
+    def scores_and_labels(self, model: nn.Module, batch: ModelBatch) -> tuple[Tensor, Tensor]:
+        """Run the model, and return (N, positions, classes) scores with their (N, positions) labels."""
+        assert batch.labels is not None
+        return self.align(scores_of(self.call_model(model, batch)), batch.labels)
+
+    def align(self, scores: Tensor, labels: Tensor) -> tuple[Tensor, Tensor]:
+        """Reshape scores to (N, positions, classes) and labels to (N, positions), so that their positions match.
+
+        A classifier has one position. Ignored labels stay in. A single logit z becomes the two scores (0, z).
+
+        Raises:
+            NotClassLabels: If the labels are not one class number for each example or token.
+        """
         labels = labels.to(scores.device)
         if self.regresses:
-            raise NotClasses("The model's own loss takes its output for a number, and not for a class.")
+            raise NotClassLabels("The model's own loss treats its output as a number to predict, not as a class score.")
         if labels.is_floating_point() and (labels != labels.round()).any():
-            raise NotClasses("The labels have fractions, so they are no class numbers.")
+            raise NotClassLabels("The labels have fractions, so they are not class numbers.")
         if self.prefix:
             labels = F.pad(labels, (self.prefix, 0), value=IGNORED)
-        if scores.ndim <= 2 and labels.numel() == len(scores):
+
+        if scores.ndim <= 2 and labels.numel() == len(scores):  # one label for each example
             scores = scores.reshape(len(scores), -1)
-        elif scores.shape[:-1] == labels.shape:
-            scores, labels = (scores[:, :-1], labels[:, 1:]) if self.shift else (scores, labels)
-        elif (len(scores), *scores.shape[2:]) == labels.shape:  # torch's own layout, as in segmentation
+        elif scores.shape[:-1] == labels.shape:  # one label for each token
+            if self.shift:
+                scores = scores[:, :-1]
+                labels = labels[:, 1:]
+        elif (len(scores), *scores.shape[2:]) == labels.shape:  # classes in dimension 1, as in segmentation
             scores = scores.movedim(1, -1)
         else:
-            raise NotClasses(
+            raise NotClassLabels(
                 f"The model's scores have the shape {tuple(scores.shape)} and the labels {tuple(labels.shape)}, "
-                "which is not one class number for each row or token."
+                "which is not one class number for each example or token."
             )
+
         if scores.shape[-1] == 1:
-            if len(others := labels[(labels != 0) & (labels != 1) & (labels != IGNORED)]):
-                raise NotClasses(f"A label is {others[0].item():g}, but a single output tells only class 0 from 1.")
+            non_binary = labels[(labels != 0) & (labels != 1) & (labels != IGNORED)]
+            if len(non_binary):
+                raise NotClassLabels(
+                    f"A label is {non_binary[0].item():g}, but a single output can only tell class 0 from class 1."
+                )
             scores = torch.cat([torch.zeros_like(scores), scores], dim=-1)
         return scores.reshape(len(scores), -1, scores.shape[-1]), labels.reshape(len(scores), -1).long()
 
-    def scoring(self, model: nn.Module, batch: ModelBatch) -> tuple[Tensor, Tensor]:
-        assert batch.labels is not None
-        return self.by_row(scores_of(self.call(model, batch)), batch.labels)
 
-
-def with_labels(batch: ModelBatch) -> ModelBatch:
+def with_labels_as_input(batch: ModelBatch) -> ModelBatch:
+    """Return a batch that also passes its labels to the model, as `labels=`."""
     return replace(batch, kwargs={**batch.kwargs, "labels": batch.labels})
 
 
+def has_scored_label(batch: ModelBatch) -> bool:
+    """Return whether the batch has any label other than the ignored one, −100."""
+    return batch.labels is not None and bool((batch.labels != IGNORED).any())
+
+
 def is_language_model(model: nn.Module, scores: Tensor) -> bool:
-    """Whether these (N, positions, classes) scores are over a vocabulary."""
-    owners: Iterable[Any] = (module for module in model.modules() if hasattr(type(module), "get_output_embeddings"))
-    heads = (owner.get_output_embeddings() for owner in owners)
-    sizes = {module.num_embeddings for module in model.modules() if isinstance(module, nn.Embedding)}
-    return scores.shape[1] > 1 and scores.shape[2] > 2 and (scores.shape[2] in sizes or next(heads, None) is not None)
+    """Return whether the model's (N, positions, classes) scores are over a vocabulary."""
+    _, positions, classes = scores.shape
+    if positions <= 1 or classes <= 2:
+        return False
+    vocabulary_sizes = {module.num_embeddings for module in model.modules() if isinstance(module, nn.Embedding)}
+    if classes in vocabulary_sizes:
+        return True
+    hf_model: Any = next((module for module in model.modules() if hasattr(type(module), "get_output_embeddings")), None)
+    return hf_model is not None and hf_model.get_output_embeddings() is not None
 
 
-def find_pairing(model: nn.Module, batches: Iterable[ModelBatch], precision: Precision = nullcontext) -> LabelAlignment:
-    """From the first of the batches that has a label to score."""
+def find_label_alignment(
+    model: nn.Module, batches: Iterable[ModelBatch], precision: PrecisionContext = nullcontext
+) -> LabelAlignment:
+    """Work out the model's alignment by running it on the first batch that has a label to score."""
 
-    def run(own: ModelBatch) -> Any:
+    def run(inputs: ModelBatch) -> Any:
         with eager_eval_mode(model), precision():
-            return own.output_of(model)
+            return inputs.output_of(model)
 
-    batch = next((b for b in batches if b.labels is not None and (b.labels != IGNORED).any()), None)
+    batch = next(filter(has_scored_label, batches), None)
     if batch is None:
         return LabelAlignment()
     batch = batch.to(device_of(model))
     assert batch.labels is not None
     per_token = batch.labels.ndim == 2 and batch.labels.shape[1] > 1 and not batch.labels.is_floating_point()
     if not takes_labels(model):
-        return LabelAlignment(shift=int(per_token and _predicts_its_input(model, batch, run)))
-    plain = None
-    with suppress(TypeError, ValueError, AttributeError):  # it may need the labels
-        plain = scores_of(run(batch))
-    if plain is not None and _has_no_such_class(plain, batch.labels):  # its own loss would crash
-        return LabelAlignment()
-    with _Entropies() as entropies:
-        output = run(with_labels(batch))
-    loss = loss_of(output)
-    scores = plain if plain is not None and loss is output else scores_of(output)  # some return the loss alone
-    needs_labels = plain is None or (per_token and not alike(plain, scores, model))
-    found = LabelAlignment(needs_labels=needs_labels, has_loss=loss is not None)
+        return LabelAlignment(shift=int(per_token and _predicts_next_token(model, batch, run)))
+
+    scores_without_labels = None
+    with suppress(TypeError, ValueError, AttributeError):  # the model may need the labels
+        scores_without_labels = scores_of(run(batch))
+    if scores_without_labels is not None and _has_label_out_of_range(scores_without_labels, batch.labels):
+        return LabelAlignment()  # the model's own loss would crash, and the caller gives a clearer error
+
+    with _LossRecorder() as recorder:
+        output = run(with_labels_as_input(batch))
+    loss = extract_loss(output)
+    returns_only_loss = loss is output
+    scores = scores_without_labels if scores_without_labels is not None and returns_only_loss else scores_of(output)
+    needs_labels = scores_without_labels is None or (
+        per_token and not equal_up_to_rounding(scores_without_labels, scores, model)
+    )
+    alignment = LabelAlignment(needs_labels=needs_labels, has_loss=loss is not None)
+
     if per_token and scores.ndim == 3:
         if loss is None:
-            return replace(found, shift=int(_predicts_its_input(model, batch, run)))
-        return _paired_as_its_loss(found, batch, scores, [loss, *entropies.found])
-    return replace(found, regresses=loss is not None and scores.numel() == len(batch) and not entropies.binary)
+            return replace(alignment, shift=int(_predicts_next_token(model, batch, run)))
+        return _match_model_loss(alignment, batch, scores, [loss, *recorder.cross_entropies])
+    has_single_output = scores.numel() == len(batch)
+    return replace(alignment, regresses=loss is not None and has_single_output and not recorder.saw_binary_loss)
 
 
-def _has_no_such_class(scores: Tensor, labels: Tensor) -> bool:
+def _has_label_out_of_range(scores: Tensor, labels: Tensor) -> bool:
+    """Return whether any label is a class number that the scores have no entry for."""
     if labels.is_floating_point() or scores.shape == labels.shape or scores.numel() == len(labels):
         return False
-    classes = scores.shape[1] if scores.shape[2:] == labels.shape[1:] else scores.shape[-1]
-    return bool((((labels < 0) & (labels != IGNORED)) | (labels >= classes)).any())
+    class_count = scores.shape[1] if scores.shape[2:] == labels.shape[1:] else scores.shape[-1]
+    is_negative = (labels < 0) & (labels != IGNORED)
+    return bool((is_negative | (labels >= class_count)).any())
 
 
-def _paired_as_its_loss(
-    found: LabelAlignment, batch: ModelBatch, scores: Tensor, losses: list[Tensor]
+def _match_model_loss(
+    alignment: LabelAlignment, batch: ModelBatch, scores: Tensor, losses: list[Tensor]
 ) -> LabelAlignment:
+    """Return `alignment` with the shift and prefix under which the cross-entropy equals one of the model's `losses`.
+
+    `losses` holds the loss that the model returned, and then each cross-entropy that it computed on the way.
+    """
     assert batch.labels is not None
-    prefix = 0 if scores.shape[2:] == batch.labels.shape[1:] else max(0, scores.shape[1] - batch.labels.shape[1])
-    copies, errors = _labels_are_tokens(batch, shift=0), {}
-    for shift in (1, 0) if copies else (0, 1):
-        own, labels = (candidate := replace(found, shift=shift, prefix=prefix)).by_row(scores, batch.labels)
-        entropy = F.cross_entropy(own.flatten(0, 1).float(), labels.flatten())
+    has_classes_in_dim_1 = scores.shape[2:] == batch.labels.shape[1:]
+    prefix = 0 if has_classes_in_dim_1 else max(0, scores.shape[1] - batch.labels.shape[1])
+    labels_copy_tokens = _labels_equal_tokens(batch, shift=0)
+    shifts = (1, 0) if labels_copy_tokens else (0, 1)  # the likelier one goes first, and wins a tie
+
+    errors = {}
+    for shift in shifts:
+        candidate = replace(alignment, shift=shift, prefix=prefix)
+        aligned_scores, labels = candidate.align(scores, batch.labels)
+        entropy = F.cross_entropy(aligned_scores.flatten(0, 1).float(), labels.flatten())
         if not (entropy.isfinite() and losses[0].isfinite()) and (labels != IGNORED).any():
-            return candidate  # the model has diverged, which its caller reports
+            return candidate  # the model has diverged, which the caller reports
         errors[candidate] = min(float((entropy - loss).abs().nan_to_num(1e9) / entropy.clamp(min=1)) for loss in losses)
+
     best = min(errors, key=errors.__getitem__)
-    if not errors[best] <= max(1e-4, torch.finfo(losses[-1].dtype).eps):
+    if not errors[best] <= max(LOSS_TOLERANCE, torch.finfo(losses[-1].dtype).eps):
         raise UserError(
             f"The model's own loss, {float(losses[0]):.4g}, is not the cross-entropy of its logits with these labels "
-            f"or with the next ones, so it is not known which token each is for. {PREDICT}"
+            f"or with the next ones, so mindgap cannot tell which token each logit is for. {PREDICT_HINT}"
         )
-    shifted_by_user = best.shift and not copies and _labels_are_tokens(batch, shift=1)
+    shifted_by_user = best.shift and not labels_copy_tokens and _labels_equal_tokens(batch, shift=1)
     return replace(best, shift=0) if shifted_by_user else best
 
 
-def _labels_are_tokens(batch: ModelBatch, shift: int) -> bool:
-    tokens, labels = _tokens(batch), batch.labels
-    if tokens is None or labels is None or tokens.shape != labels.shape:
+def _labels_equal_tokens(batch: ModelBatch, shift: int) -> bool:
+    """Return whether each scored label equals the input token `shift` positions later."""
+    tokens = _input_tokens(batch)
+    if tokens is None or batch.labels is None or tokens.shape != batch.labels.shape:
         return False
-    labels = labels[:, : labels.shape[1] - shift]
+    labels = batch.labels[:, : batch.labels.shape[1] - shift]
     return bool(((labels == tokens[:, shift:]) | (labels == IGNORED)).all())
 
 
-def _tokens(batch: ModelBatch) -> Tensor | None:
+def _input_tokens(batch: ModelBatch) -> Tensor | None:
+    """Return the batch's `input_ids`, or else its first input tensor."""
     return batch.kwargs.get("input_ids", next(iter(batch.tensors()), None))
 
 
-def _predicts_its_input(model: nn.Module, batch: ModelBatch, run: Callable[[ModelBatch], Any]) -> bool:
-    """Whether the labels are the tokens, and a position sees its own token but no later one."""
-    if not _labels_are_tokens(batch, shift=0) or (tokens := _tokens(batch)) is None or batch.labels is None:
+def _predicts_next_token(model: nn.Module, batch: ModelBatch, run: Callable[[ModelBatch], Any]) -> bool:
+    """Return whether the labels are the input tokens and the model is causal, so that the labels have to be shifted.
+
+    It changes one token. A causal model's scores then change at that position, and at no earlier one.
+    """
+    tokens = _input_tokens(batch)
+    if not _labels_equal_tokens(batch, shift=0) or tokens is None or batch.labels is None:
         return False
-    row, place = (batch.labels != IGNORED).nonzero()[-1].tolist()
-    changed = tokens.clone()
-    changed[row, place] = int(tokens[row, place] == 0)
-    outputs = [scores_of(run(own))[row] for own in (batch, batch.map(lambda own: changed if own is tokens else own))]
-    if len(outputs[0]) != tokens.shape[1]:
+    example, position = (batch.labels != IGNORED).nonzero()[-1].tolist()
+    changed_tokens = tokens.clone()
+    changed_tokens[example, position] = 1 if tokens[example, position] == 0 else 0
+    changed_batch = batch.map(lambda value: changed_tokens if value is tokens else value)
+
+    scores = scores_of(run(batch))[example]
+    changed_scores = scores_of(run(changed_batch))[example]
+    if len(scores) != tokens.shape[1]:
         return False
-    earlier, own_place = ([output[part] for output in outputs] for part in (slice(place), place))
-    return alike(earlier[0], earlier[1], model) and not torch.equal(*own_place)
+    ignores_later_tokens = equal_up_to_rounding(scores[:position], changed_scores[:position], model)
+    return ignores_later_tokens and not torch.equal(scores[position], changed_scores[position])
 
 
-class _Entropies(TorchFunctionMode):
-    """What a model's loss pairs, without its weights, its smoothing and the other terms that it adds."""
+class _LossRecorder(TorchFunctionMode):
+    """Records the classification losses that a model computes while this mode is active.
+
+    Attributes:
+        cross_entropies: The plain cross-entropy of the arguments of each call to `cross_entropy` or `nll_loss`. Unlike
+            the model's final loss, it has no class weights, label smoothing or extra terms.
+        saw_binary_loss: Whether the model computed a binary cross-entropy.
+    """
 
     def __init__(self) -> None:
         super().__init__()
-        self.found, self.binary = list[Tensor](), False
+        self.cross_entropies: list[Tensor] = []
+        self.saw_binary_loss = False
 
     def __torch_function__(self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        result = func(*args, **(kwargs := kwargs or {}))
-        self.binary |= func in (F.binary_cross_entropy_with_logits, F.binary_cross_entropy)
+        kwargs = kwargs or {}
+        result = func(*args, **kwargs)
+        if func in (F.binary_cross_entropy_with_logits, F.binary_cross_entropy):
+            self.saw_binary_loss = True
         if func in (F.cross_entropy, F.nll_loss):
-            self.found.append(
-                F.cross_entropy(args[0].float(), args[1], ignore_index=kwargs.get("ignore_index", IGNORED))
-            )
+            ignore_index = kwargs.get("ignore_index", IGNORED)
+            self.cross_entropies.append(F.cross_entropy(args[0].float(), args[1], ignore_index=ignore_index))
         return result

@@ -1,71 +1,101 @@
-"""The networks that a Watcher scores: the live one, the served one, and a language model as it was at the switch."""
+"""The networks that a Watcher evaluates.
 
-from collections.abc import Callable
-from typing import Any
+The *live* network is the one that trains, and the *served* network is the one that the user predicts with. For a
+language model there is also a *reference*: the model as it was at the last task switch, from which the KL is measured.
+"""
+
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
-from mindgap.loops.distributed import first_statistics
-from mindgap.loops.ema import ServedCopy, require_own_weights, runs_on
-from mindgap.loops.evaluation.batch_scorer import Network
-from mindgap.loops.evaluation.batches import unwrapped
+from mindgap.loops.distributed import first_process_statistics
+from mindgap.loops.ema import ServedCopy
+from mindgap.loops.evaluation.batches import unwrap_model
+from mindgap.loops.weight_checks import require_own_weights, uses_live_weights
 from mindgap.methods.calls import eager_eval_mode
 from mindgap.metrics.history import LIVE
-from mindgap.models.eval_mode import checksums, written_since
+from mindgap.models.eval_mode import Weights, checksums, written_since
 from mindgap.models.shards import is_sharded, reshard
 from mindgap.support.errors import UserError
 
 SERVED = "served"
 
 
-def networks_of(model: nn.Module, served: nn.Module | None) -> dict[str, Network]:
-    """By read-out, the served one first. A Stabilizer that does not average serves the live network itself."""
-    live = _network(model)
+class Network(NamedTuple):
+    """A module, and the tensors by name that replace its own weights while it is evaluated."""
+
+    module: nn.Module
+    weights: Weights
+
+
+def networks_by_readout(model: nn.Module, served: nn.Module | None) -> dict[str, Network]:
+    """Return the networks to evaluate by name, with the served one first if there is one.
+
+    Where the served network is the live one, as under a Stabilizer that does not average, both are the same object.
+    """
+    live_network = _as_network(model)
     if served is None:
-        return {LIVE: live}
-    own = _network(served)
-    is_live = own.module is live.module and own.weights.keys() == live.weights.keys()
-    return {SERVED: live if is_live else own, LIVE: live}
+        return {LIVE: live_network}
+    served_network = _as_network(served)
+    has_same_module = served_network.module is live_network.module
+    if has_same_module and served_network.weights.keys() == live_network.weights.keys():
+        served_network = live_network
+    return {SERVED: served_network, LIVE: live_network}
 
 
-def _network(module: nn.Module) -> Network:
-    """A Stabilizer's weights are scored in the model itself, where a trainer would save and run them."""
-    if copy := ServedCopy.of(module):
-        return Network(copy.live, copy.weights() | first_statistics(module))
-    # Calling a distributed wrapper would change when it syncs, and a compiled one would compile again.
-    return Network(unwrapped(module), first_statistics(unwrapped(module)))
+def main_network(networks: Mapping[str, Network]) -> Network:
+    """Return the network that the user predicts with: the served one if there is one, and else the live one."""
+    return networks[SERVED if SERVED in networks else LIVE]
 
 
 def verify_networks(model: nn.Module, served: nn.Module | None, run: Callable[[nn.Module], Any]) -> None:
-    """That a look changes no weight, and that each module runs its own."""
-    reshard(live := _network(model).module)
-    before = checksums(live)
+    """Raise if evaluating changes a weight, or if a module computes with another one's weights.
+
+    `run` calls a module on a few test examples.
+    """
+    live = _as_network(model).module
+    reshard(live)
+    checksums_before = checksums(live)
     with eager_eval_mode(live):
         run(live)
     require_own_weights(live, run)
-    if changed := written_since(before, live):
-        raise UserError(f"The model changes {changed} even in eval mode, so looking would change its training.")
-    if served is not None and not ServedCopy.of(served) and runs_on(live, unwrapped(served), run):
+    changed = written_since(checksums_before, live)
+    if changed:
+        raise UserError(f"The model changes {changed} even in eval mode, so evaluating it would change its training.")
+    if served is not None and not ServedCopy.find(served) and uses_live_weights(unwrap_model(served), live, run):
         raise UserError(
-            "The served module computes with the live model's weights, as a copy does whose `forward` had been "
-            "replaced. Copy the model before you compile or prepare it."
+            "The served module computes with the live model's weights. That happens when a model is copied after its "
+            "`forward` was replaced. Copy the model before you compile or prepare it."
         )
 
 
-def frozen_copy(network: Network) -> dict[str, Tensor]:
-    """The weights that may still change, off the accelerator unless they are sharded."""
+def snapshot_weights(network: Network) -> dict[str, Tensor]:
+    """Return copies of the network's trainable weights and buffers, on the CPU unless they are sharded."""
     reshard(network.module)
-    weights = dict(network.module.named_parameters())
-    own = {name: weight for name, weight in weights.items() if weight.requires_grad} or weights  # an average has none
-    tensors = own | dict(network.module.named_buffers()) | dict(network.weights)
+    parameters = dict(network.module.named_parameters())
+    trainable = {name: weight for name, weight in parameters.items() if weight.requires_grad}
+    # An averaged model has no trainable weights, and yet all of them may change.
+    tensors = (trainable or parameters) | dict(network.module.named_buffers()) | dict(network.weights)
     return {
         name: tensor.detach().clone() if is_sharded(tensor) else tensor.detach().to(torch.device("cpu"), copy=True)
         for name, tensor in tensors.items()
     }
 
 
-def still_fits(copied: dict[str, Tensor], module: nn.Module) -> bool:
-    """Whether the copy has every weight that is trained now."""
-    trained = ((name, own) for name, own in module.named_parameters() if own.requires_grad)
-    return all(name in copied and copied[name].shape == own.shape for name, own in trained)
+def covers_trainable_weights(snapshot: dict[str, Tensor], module: nn.Module) -> bool:
+    """Return whether `snapshot` has every weight that `module` trains, in the same shape."""
+    trainable = ((name, weight) for name, weight in module.named_parameters() if weight.requires_grad)
+    return all(name in snapshot and snapshot[name].shape == weight.shape for name, weight in trainable)
+
+
+def _as_network(module: nn.Module) -> Network:
+    """Return the module to call in order to evaluate `module`, and the weights to swap into it."""
+    served_copy = ServedCopy.find(module)
+    if served_copy:
+        # A Stabilizer's averaged weights are evaluated in the model itself, where a trainer would save and run them.
+        return Network(served_copy.live, served_copy.averaged_weights() | first_process_statistics(module))
+    # Calling a distributed wrapper would change when it synchronises, and a compiled one would compile again.
+    module = unwrap_model(module)
+    return Network(module, first_process_statistics(module))
