@@ -5,7 +5,7 @@ from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
 
 from mindgap import UserError
-from mindgap.loops.evaluation.batches import read_batches, read_batch
+from mindgap.loops.evaluation.batches import read_batch, read_batches
 from mindgap.loops.evaluation.label_alignment import find_label_alignment
 
 X, Y = torch.arange(20.0).view(5, 4), torch.tensor([0, 1, 2, 1, 0])

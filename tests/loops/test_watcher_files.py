@@ -62,7 +62,8 @@ def test_a_seed_in_the_config_alone_is_pointed_out():
     [
         ({"seed": 0.5}, "seed=0.5"),
         ({"seed": None}, "seed=None"),
-        ({"name": None}, "name=None"),
+        ({"name": ""}, "name=''"),
+        ({"name": 3}, "name=3"),
         ({"every": 0}, "every ≥ 1"),
         ({"config": "fast"}, "config='fast'"),
         ({"config": {"net": nn.ReLU()}}, "holds a ReLU"),
@@ -72,6 +73,13 @@ def test_bad_options_are_refused_at_once(make, options, words):
     with pytest.raises(mindgap.UserError, match=words):
         make([TEST_SET], "run", **options)
     assert not Path("run").exists()
+
+
+def test_only_a_callback_chooses_a_name_for_none():
+    with pytest.raises(mindgap.UserError, match="name=None"):
+        mindgap.Watcher(nn.Linear(4, 4), [TEST_SET], "run", name=None)
+    assert not Path("run").exists()
+    assert mindgap.WatcherCallback([TEST_SET], "run", name=None)._watcher_arguments["name"] == "custom"
 
 
 @pytest.mark.parametrize(

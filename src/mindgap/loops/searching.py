@@ -42,6 +42,7 @@ def search_wants_evaluation(
         networks: dict[str, Network] = {}
 
         def score_samples(indices_by_task: Mapping[int, np.ndarray]) -> Iterator[np.ndarray | None]:
+            """Yield the margins of the chosen examples of each task, or None where a full evaluation is needed."""
             if not networks:  # preparing them takes time, so it waits until the search does ask for a sample
                 networks.update(stack.enter_context(evaluation_context()))
             for task, indices in indices_by_task.items():

@@ -107,7 +107,7 @@ def batch_like_trainer(trainer: Any, source: Any, batch_size: int) -> BatchSourc
     if not _holds_single_examples(source):
         return source
     # trl's padding-free collator joins a batch into one long sequence, and not every model keeps the texts in it apart
-    # in eval mode. The trainer's attribute is read because packing turns this on too, whatever `args` says.
+    # in eval mode. The trainer's attribute is read because packing can turn this on, whatever `args` says.
     if getattr(trainer, "padding_free", False):
         batch_size = 1
     with leaving_randomness_alone():
