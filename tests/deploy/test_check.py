@@ -82,11 +82,33 @@ def test_the_first_line_says_why(capsys):
     stored()
     checked(only("--max-drop 9 --max-class-drop 5"))
     first, second, *_ = capsys.readouterr().out.splitlines()
-    assert second == "- The new task, new: from 0.00% to 60.00% of 10 rows."
-    assert first == "FAILED: class horse lost 50.00 points (20 to 10 right of 20 rows), against --max-class-drop 5."
+    assert second == "- Accuracy on the new task 'new' went from 0.00% to 60.00% (10 test examples)."
+    assert first == (
+        "FAILED: Accuracy on class 'horse' dropped by 50.00 points (from 20 to 10 correct of 20 test examples). "
+        "The limit is 5 points (--max-class-drop)."
+    )
     assert "| horse | 20 | 20 | 10 | 50.00 (21.13 to 69.78) | yes | dog (10) |" in Path("run/check.md").read_text(
         "utf-8"
     )
+
+
+def test_every_failed_limit_is_described_in_the_headline_and_on_a_line_of_its_own(capsys):
+    stored()
+    failures = [
+        "10 of 100 old test examples (10.00%) were right before the update and are wrong now. "
+        "The limit is 3% (--max-flips).",
+        "Accuracy on task 'old' is 8.00 points below its best (it was 95.00% and is 87.00%). "
+        "The limit is 1 point (--max-total-drop).",
+        "At step 1 of the update, accuracy on task 'old' had dropped by 25.00 points "
+        "(from 95 to 70 correct of 100 test examples). The limit is 5 points (--max-dip).",
+        "Accuracy on the new task 'new' is 60.00% (from 0 to 6 correct of 10 test examples). "
+        "The minimum is 70% (--min-new).",
+    ]
+    result = checked(only("--max-flips 3 --max-total-drop 1 --max-dip 5 --min-new 70"))
+    assert result["headline"] == f"FAILED: {' '.join(failures)}"
+    first, *further = capsys.readouterr().out.splitlines()[:4]
+    assert first == f"FAILED: {failures[0]}"
+    assert further == [f"- Also failed: {failure}" for failure in failures[1:]]
 
 
 def test_too_few_rows_leave_it_undecided_until_those_that_it_asks_for_are_added():
@@ -95,9 +117,9 @@ def test_too_few_rows_leave_it_undecided_until_those_that_it_asks_for_are_added(
     stored("many", scale=2)
     few = checked(limits, "few")
     assert few["verdict"] == "UNDECIDED"
-    assert 50 < int(re.search(r"about (\d+) to old", few["headline"])[1]) <= 100
+    assert 50 < int(re.search(r"about (\d+) to task 'old'", few["headline"])[1]) <= 100
     assert checked(f"{limits} --allow-undecided", "few")["passed"]
-    assert checked(limits, "many")["headline"] == "PASSED: every limit holds."
+    assert checked(limits, "many")["headline"] == "PASSED: Every limit is met."
 
 
 def test_a_flag_replaces_only_its_own_default():
@@ -109,7 +131,7 @@ def test_a_flag_replaces_only_its_own_default():
 
 def test_a_collapsed_run_fails_whatever_the_limits():
     stored(collapsed_at=2)
-    assert checked(only("--max-drop 100"))["headline"].startswith("FAILED: the run collapsed")
+    assert checked(only("--max-drop 100"))["headline"].startswith("FAILED: The run collapsed")
 
 
 def test_a_check_that_is_cut_short_leaves_one_verdict(monkeypatch):
@@ -187,7 +209,7 @@ def test_a_check_needs_neither_torch_nor_pandas():
 
 def test_a_diverged_update_fails():
     stored(diverged_at=2)
-    assert checked("--max-drop 100")["headline"] == "FAILED: the update diverged at step 2."
+    assert checked("--max-drop 100")["headline"] == "FAILED: The update diverged at step 2."
 
 
 def test_a_watchers_folder():
@@ -210,6 +232,7 @@ def test_wrong_labels_are_traced_to_the_head_and_shown(refusal):
     result = checked(only("--max-class-drop 5"), "w1")
     assert (result["limits"]["max_class_drop"]["subject"], result["explanation"]["loss"]) == ("cat", 100)
     assert result["explanation"]["parts"] == [{"name": "head", "loss": 0}]
+    assert "drop on class 'cat'" in Path("w1/check.md").read_text("utf-8")
     flipped = sum(p.before == p.label != p.after and p.task < 3 for p in read_predictions(Path("w1/predictions.csv")))
     assert Path("w1/check.html").read_text("utf-8").count("data:image/png") == flipped + 2
 

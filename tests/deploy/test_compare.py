@@ -61,7 +61,7 @@ def test_rows_are_matched_by_id_in_any_form(form, tables):
         ([*NEW, "cat"], {}, "labels.csv lacks the id 200"),
         (NEW[:2], {"row": "7,{1}"}, "repeats the id 7"),
         (["", *NEW[1:]], {}, "no prediction for the id 000"),
-        (NEW, {"row": "{0:03},{3}"}, "Name the classes alike"),
+        (NEW, {"row": "{0:03},{3}"}, "Use the same class names"),
         (["Cat.", *NEW[1:]], {}, "'Cat.' and 'cat' may be one class"),
         (NEW, {"header": ""}, "needs a header"),
     ],
@@ -76,7 +76,7 @@ def test_an_answer_that_no_label_covers_leaves_it_undecided(tables):
     table("old.csv", ["owl"] * 4 + LABELS[4:])
     table("new.csv", LABELS)
     code, result = compared("old.csv", "new.csv", "labels.csv")
-    assert (code, "covers owl" in result["headline"]) == (3, True)
+    assert (code, "no test examples: owl" in result["headline"]) == (3, True)
 
 
 def test_a_run_against_a_checkpoint_of_another_architecture(no_figures, refusal):

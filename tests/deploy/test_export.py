@@ -64,7 +64,7 @@ def trained(train, *options, shape=(6,)):
 @pytest.mark.skipif(torch.__version__ < "2.7", reason="the ONNX exporter of torch 2.6 cannot write these models")
 def test_onnx_needs_only_onnxruntime(train, export):
     folder, rows, expected = trained(train, *TIMM, "strategy=er", "readouts=[ema_ncm]", shape=(3, 23, 37))
-    assert "the run's own answers on its 32 test rows." in export(folder, "out/model.onnx")
+    assert "match the run's on all 32 test examples." in export(folder, "out/model.onnx")
     np.save("rows.npy", rows)
     said = json.loads(subprocess.run([sys.executable, "-c", SERVER], capture_output=True, check=True).stdout)
     np.testing.assert_allclose(np.load("scores.npy"), expected, atol=1e-4, rtol=1e-4)
@@ -96,7 +96,7 @@ def test_safetensors_load_strictly_in_timm(options, train, export):
     module.load_state_dict(load_file("model.safetensors"), strict=True)
     scores = module(functional.normalize(rows, facts["preprocessing"]["mean"], facts["preprocessing"]["std"]))
     if options in (["strategy=aar"], ["strategy=ncm"]):
-        assert "only the scores' order" in said
+        assert "rank the classes in the same order" in said
         offset = 0.5 if options == ["strategy=ncm"] else 0  # half the squared length of a normalised class mean
         scores, expected = (torch.nn.functional.normalize(values + offset) for values in (scores, expected))
     torch.testing.assert_close(scores, expected, atol=1e-4, rtol=1e-4)
@@ -115,7 +115,7 @@ def test_a_run_without_test_rows_is_verified_on_random_ones(train, export):
 
 def test_a_run_whose_data_are_gone_is_verified_on_random_rows(train, export):
     folder = trained(train)[0]
-    assert "its 32 test rows" in export(folder, "model.safetensors")
+    assert "all 32 test examples" in export(folder, "model.safetensors")
     Path("data.npz").unlink()
     assert "32 seeded random inputs" in export(folder, "model.safetensors")
 
@@ -138,7 +138,7 @@ def test_a_failure_leaves_every_file_as_it_was(train, refusal, monkeypatch):
     write_predictions(Path("edited/predictions.csv"), [*lines[:-1], lines[-1]._replace(after=other)])
     assert "cut short or edited" in refused(run="edited")
     write_predictions(Path("edited/predictions.csv"), lines[::-1])  # the same counts, of other rows
-    assert "does not give the answers in predictions.csv" in refused(run="edited", out="out/new/model.safetensors")
+    assert "does not give the predictions in predictions.csv" in refused(run="edited", out="out/new/model.safetensors")
     linear_form = export_formats.linear_form
     monkeypatch.setattr(export_formats, "linear_form", lambda *given: [v.roll(1, 0) for v in linear_form(*given)])
     assert "scores differ from the run's" in refused()
@@ -165,7 +165,7 @@ def test_what_cannot_be_exported_is_named(train, refusal):
 
 def test_a_collapsed_run_is_refused(train, refusal):
     folder, *_ = trained(train, *TIMM, "strategy=er", "readouts=[ema_ncm]", shape=(3, 23, 37))
-    assert "collapsed. To export it all the same, add --force" in refusal("export", folder, "--out", "model.pt2")
+    assert "collapsed. To export it anyway, add --force" in refusal("export", folder, "--out", "model.pt2")
 
 
 @pytest.mark.slow

@@ -1,6 +1,7 @@
 """The verdict on made-up answers, and on updates that go wrong in the ways that a gate must see."""
 
 import json
+import re
 import shutil
 from pathlib import Path
 from types import SimpleNamespace
@@ -60,15 +61,15 @@ def test_a_class_fails_only_beyond_chance(flipped, verdict):
 
 def test_a_class_that_loses_its_few_rows_leaves_it_undecided():
     labels = np.repeat([0, 1, 2], [4, 500, 500])
-    assert verdict_on(labels, np.maximum(labels, 1)).headline.endswith("Give each 20 test rows or more.")
+    assert verdict_on(labels, np.maximum(labels, 1)).headline.endswith("Give each at least 20 test examples.")
 
 
 def test_a_weak_week_does_not_excuse_a_later_one():
     labels, tasks = np.resize([0, 1], 900), np.repeat([1, 2, 3], 300)
     answers = np.where((tasks > 1) & (np.arange(900) % 10 < 4), 1 - labels, labels)
-    course = SimpleNamespace(start=0, summary={}, below_best=lambda *_: 0)
-    evidence = Evidence(list("abc"), Answers([], tasks, labels, answers, answers, ["0", "1"]), course)
-    assert "did not learn c" in judge(evidence, {}).headline
+    history = SimpleNamespace(start_step=0, summary={}, points_below_best=lambda *_: 0)
+    evidence = Evidence(list("abc"), Answers([], tasks, labels, answers, answers, ["0", "1"]), history)
+    assert "did not learn the new task 'c'" in judge(evidence, {}).headline
 
 
 def test_chance_fails_some_class_at_most_one_time_in_twenty():
@@ -84,7 +85,7 @@ def test_classes_that_no_row_covers_leave_it_undecided_and_steady_keeps_them(cap
     write("new.npz", shift=0.3)
     update("w0", "new.npz", "w1", "steps=100")
     code, result = checked("w1")
-    assert (code, "No test row covers 4, 5," in result["headline"]) == (3, True)
+    assert (code, "have no test examples: 4, 5." in result["headline"]) == (3, True)
     write("absent.npz", [4, 5], 200)
     absent = np.load("absent.npz")
     assert np.mean(np.array(mindgap.load("w1").predict(absent["x"]), int) == absent["y"]) > 0.9
@@ -111,7 +112,7 @@ def test_an_update_that_learns_nothing_fails_and_is_not_exported(data, options, 
     write("new.npz", **data)
     update("w0", "new.npz", "w1", "steps=10", *options)
     assert run_command(["check", "w1", "--out", "elsewhere"]) == 1
-    assert "did not learn new" in refusal("export", "w1", "--out", "model.safetensors")
+    assert "did not learn the new task 'new'" in refusal("export", "w1", "--out", "model.safetensors")
     assert run_command(["export", "w1", "--out", "model.safetensors", "--force"]) == 0
     assert (run_command(["repair", "w1", "--out", "w1b"]), Path("w1b").exists()) == (1, False)
     write("next.npz")
@@ -150,7 +151,7 @@ def test_corrected_labels_replace_the_old_ones(capsys):
     kept = read_kept(Path("w0"))
     counts = [side.index.labels.count(3) for side in (kept.test, kept.memory)]
     run = update("w0", "both.npz", "w1", "steps=1")
-    assert "corrects the labels of {} earlier test rows and {} rows".format(*counts) in capsys.readouterr().err
+    assert "corrects the labels of {} old test examples and {} examples".format(*counts) in capsys.readouterr().err
     assert "3" not in {line.label for line in read_predictions(run.folder / "predictions.csv") if line.task == 1}
     assert run.metrics["task_end_acc"][0] == pytest.approx(100 - 100 * counts[0] / len(kept.test.inputs), abs=1)
     assert checked("w1")[1]["limits"]["max_total_drop"]["passed"]
@@ -183,7 +184,7 @@ def test_a_linear_model_on_embeddings_learns_new_classes(capsys):
     assert "no test row" not in capsys.readouterr().err
     code, result = checked("w1")
     assert (code, [own["value"] > 95 for own in result["figures"]["new_classes"]]) == (0, [True, True])
-    assert capsys.readouterr().out.splitlines()[2].startswith("- New classes: 4 ")
+    assert re.match(r"- Accuracy on the new classes is [\d.]+% on '4' ", capsys.readouterr().out.splitlines()[2])
 
 
 @pytest.mark.parametrize(

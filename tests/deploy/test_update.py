@@ -149,7 +149,7 @@ def test_a_sweeps_job_can_be_updated_while_its_data_last(refusal):
     (job,) = Path("grid/folder").iterdir()
     assert counts(update(str(job), "second", "w1", "steps=2"), 0)[1] == counts(Finished(job), 30)[1]
     shutil.rmtree("first")
-    assert "kept no rows" in refusal("update", job, "second", "--out", "w2")
+    assert "kept no copies of its examples" in refusal("update", job, "second", "--out", "w2")
 
 
 def kill_at_rename(fatal):

@@ -14,8 +14,7 @@ from torch.nn.utils import parameters_to_vector
 
 import mindgap
 from mindgap.cli.main import run_command
-from mindgap.explanation.findings import Findings
-from mindgap.explanation.replay import PathPoint
+from mindgap.explanation.findings import Findings, PathPoint
 
 RUN = ["benchmark=split_mnist", "strategy=er", "tasks=3", "steps=30", "lr=0.2"]
 
@@ -81,7 +80,7 @@ def test_the_page_agrees_with_the_run_and_with_updates_by_hand(capsys):
 def test_a_frozen_networks_head_did_it_and_without_replay_it_is_a_conflict(train):
     run = train(*RUN[:1], "strategy=finetune", "freeze=true", "steps=60", "lr=1")
     found = mindgap.explain(run.folder)
-    assert (found.kind, found.has_rest) == ("conflict", False)
+    assert (found.kind, found.has_other_gradients) == ("conflict", False)
     assert [(part.name, part.loss) for part in found.layers.parts] == [("head", 0)]
     assert {name for own in found.classes for name, _ in own.taken_for} <= {"2", "3"}
 
@@ -92,7 +91,7 @@ def test_a_dip_between_the_runs_looks_is_found_and_a_projection_counts(train):
     found = mindgap.explain(run.folder)
     assert found.accuracy[1] == pytest.approx(min(own.old_accuracy for own in found.path.values()))
     assert found.accuracy[0] - found.accuracy[1] > run.metrics["worst_drop"] + 1
-    assert found.has_rest
+    assert found.has_other_gradients
 
 
 @pytest.mark.parametrize(
@@ -149,7 +148,10 @@ def test_refusals(train, refusal):
     assert "one of 1, 2" in refusal("explain", "run", "--switch", "3")
     assert "one of head" in refusal("explain", "run", "--readout", "ema")
     Path("run/explain.html").write_text("mine")
-    assert "not mindgap's" in refusal("explain", "run")
-    for change, cause in (({"seed": 5}, "does not give this run"), ({"loss": {"_target_": "os.getcwd"}}, "--trust")):
+    assert "not written by mindgap" in refusal("explain", "run")
+    for change, cause in (
+        ({"seed": 5}, "does not reproduce this run"),
+        ({"loss": {"_target_": "os.getcwd"}}, "--trust"),
+    ):
         Path("run/summary.json").write_text(json.dumps(run.summary | {"config": run.summary["config"] | change}))
         assert cause in refusal("explain", "run", "--out", "elsewhere")

@@ -1,1 +1,1 @@
-"""Keeping a deployed model up to date: `update`, `check` and `export`."""
+"""Keeping a deployed model up to date: update it, check the update before release, and export it."""

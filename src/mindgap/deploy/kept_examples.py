@@ -1,4 +1,4 @@
-"""A run's test rows and memory, from its folder or else from its data."""
+"""The test examples and the replay memory of a finished run, which updates, checks and exports all need."""
 
 import numpy as np
 
@@ -10,20 +10,35 @@ from mindgap.store.summary import Summary
 from mindgap.support.errors import UserError
 
 
-def kept_rows(run: RunFolder, summary: Summary) -> Kept:
-    """Only adoptions and updates keep copies of rows."""
-    if kept := read_kept(run.path):
+def load_kept_examples(run: RunFolder, summary: Summary) -> Kept:
+    """Return a finished run's test examples and replay memory.
+
+    Updates, and runs that adopt a model with `steps=0`, store copies of them in their `kept/` folder. For any other
+    run, they are read from the original data again.
+
+    Raises:
+        UserError: If the copies are missing, and the original data cannot replace them.
+    """
+    kept = read_kept(run.path)
+    if kept:
         return kept
-    if "lineage" in summary:
-        raise UserError(f"{run.path} lacks kept/, which holds the earlier tasks' rows. Copy the whole folder again.")
+    is_update = "lineage" in summary
+    if is_update:
+        raise UserError(
+            f"{run.path} has no kept/ folder, which holds the examples of the earlier tasks. "
+            "Copy the whole run folder again."
+        )
     try:
         sequence = Planner().tasks_of(run, summary)
     except UserError as error:
         raise UserError(
-            f"{run.path} kept no rows, and {error} Put them back, or adopt the run with other data: "
-            f"mindgap train benchmark=folder data.path=DATA init={run.path} steps=0"
+            f"{run.path} kept no copies of its examples, and {error} Restore the data, or adopt the run with other "
+            f"data: mindgap train benchmark=folder data.path=DATA init={run.path} steps=0"
         ) from error
+
     from mindgap.training.callbacks.snapshot import rows_to_keep  # imports torch
 
-    sides = rows_to_keep(sequence, read_settings(summary["config"]))
-    return Kept(**{side: Rows(index, np.concatenate(list(chunks))) for side, (index, chunks) in sides.items()})
+    examples = {}
+    for name, (index, chunks) in rows_to_keep(sequence, read_settings(summary["config"])).items():
+        examples[name] = Rows(index, np.concatenate(list(chunks)))
+    return Kept(test=examples["test"], memory=examples["memory"])

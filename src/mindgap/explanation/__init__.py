@@ -1,1 +1,1 @@
-"""`mindgap explain`: repeat the updates after one task switch, and show why accuracy dropped."""
+"""`mindgap explain`: repeat a run's training after one switch between tasks, and show why accuracy dropped."""

@@ -1,4 +1,4 @@
-"""`mindgap.explain`: from a run's folder to the plan that made it, and on to the page."""
+"""`mindgap.explain`, which repeats a finished run's training to find out why its accuracy dropped."""
 
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -7,7 +7,7 @@ from mindgap.config.composer import Overrides, ResolvedConfig
 from mindgap.config.hydra_jobs import Job
 from mindgap.config.plain import SLOTS
 from mindgap.config.settings import read_settings
-from mindgap.deploy.update.api import tasks_of_update
+from mindgap.deploy.update.api import rebuild_update_tasks
 from mindgap.explanation.switch import choose_switch
 from mindgap.metrics.history import curves
 from mindgap.run.plan import Plan, Planner
@@ -22,7 +22,8 @@ from mindgap.support.process import add_import_paths
 if TYPE_CHECKING:
     from mindgap.explanation.findings import Findings
 
-_TRAINING = {*SLOTS, "parts", "readouts", "protect"} - {"benchmark"}  # the groups whose code a replay runs
+# The config groups that name code which is run when the training is repeated.
+_GROUPS_WITH_CODE = {*SLOTS, "parts", "readouts", "protect"} - {"benchmark"}
 
 
 def explain(
@@ -34,51 +35,113 @@ def explain(
     config_dir: str | Path | None = None,
     trust: bool = False,
 ) -> "Findings":
-    """`mindgap explain` in this process. What it returns has the page's `answer` and `points`, and its numbers."""
+    """Find out why accuracy dropped after a switch between tasks, as the command `mindgap explain` does.
+
+    It reports which classes dropped, which layers caused the drop, how the new task's gradient compares with that of
+    replay, and whether the drop was a detour that training could have avoided. It writes the result as a page,
+    `explain.html`, and its numbers as `explain.json`.
+
+    Runs do not store the weights that this needs, so the training is repeated up to the end of the new task. That takes
+    about as long as it did the first time. The run's data and initial weights have to be where they were, and for an
+    update so does the run before it. Parts that were defined in a notebook work as long as they are still defined.
+
+    Args:
+        folder: The folder of a finished run or update.
+        switch: Which switch to explain: K is the one from task K to task K + 1. By default, it is the one after which
+            an earlier task's accuracy drops most.
+        readout: Which of the run's read-outs (its ways of predicting) to examine, such as "head" for the live network
+            that the optimizer trains. By default, it is the one that the run serves.
+        out: The folder for the two files. By default, it is the run's folder.
+        config_dir: The folder of your own plugins, if the run used any that are not in the working directory.
+        trust: Whether to run any code that the run's config names. Set this only for a run whose origin you trust.
+
+    Returns:
+        The findings. Their `answer` and `points` give the result in words, and `kind` is "no gap", "conflict",
+        "new classes", "barrier" or "detour". The other attributes hold the numbers.
+
+    Raises:
+        UserError: If the folder is a Watcher's, a repair or a run that diverged; if the run has no such switch or
+            read-out; if its data are missing or have changed; if its config names code that needs `trust`; or if a
+            file that mindgap did not write would be replaced. Also if the repeated training differs from a recorded
+            accuracy by more than 2 points, which can happen on another machine when the learning rate is high.
+
+    Example:
+        ```python
+        import mindgap
+
+        run = mindgap.train(["benchmark=split_mnist", "strategy=er", "tasks=2", "steps=10", "logger=none"])
+        findings = mindgap.explain(run.folder)
+        print(findings.answer)
+        for point in findings.points:
+            print("-", point)
+        ```
+    """
     run = RunFolder(absolute(folder))
-    summary, target = run.finished(), absolute(out) if out else run.path
-    if summary["benchmark"] == OWN_LOOP:
-        raise UserError(
-            f"{run.path} is a Watcher's. explain repeats a run's updates, so it needs one of mindgap's own."
-        )
-    if "repair" in summary:
-        raise UserError(f"{run.path} is a repair, which took no updates. Explain the update that it was made from.")
+    summary = run.finished()
+    out_folder = absolute(out) if out else run.path
+    _require_repeatable(run, summary)
     readout = readout or summary["readout"]
     if readout not in summary["by_readout"]:
         raise UserError(f"--readout {readout}: must be one of {', '.join(summary['by_readout'])}.")
-    if summary["status"] == "diverged":
+    foreign_files = RunFolder(out_folder).foreign(EXPLANATIONS)
+    if foreign_files:
         raise UserError(
-            f"{run.path} diverged at step {summary['diverged_at']}. Lower its lr, or end it earlier with tasks=."
+            f"{foreign_files[0]} was not written by mindgap, and would be replaced. Choose another folder with --out."
         )
-    for path in RunFolder(target).foreign(EXPLANATIONS):
-        raise UserError(f"{path} is not mindgap's, and would be replaced. Choose a folder with --out.")
     recorded = curves(run.history(), readout)
-    chosen = choose_switch(recorded, switch)
+    chosen_switch = choose_switch(recorded, switch)
 
-    from mindgap.explanation.findings import Findings  # these import torch
+    from mindgap.explanation.analysis import analyse_rerun  # these import torch
     from mindgap.explanation.page import write_pages
-    from mindgap.explanation.replay import Replay
+    from mindgap.explanation.rerun import Rerun
     from mindgap.run.api import leaving_the_process_as_it_was
     from mindgap.run.hardware import true_fp32
 
+    import_paths = [Path.cwd()]
+    if config_dir:
+        import_paths.append(absolute(config_dir))
     with leaving_the_process_as_it_was(), true_fp32():
-        add_import_paths([Path.cwd(), *([absolute(config_dir)] if config_dir else [])])
+        add_import_paths(import_paths)
         if not trust:
-            nodes = {slot: summary["config"].get(slot, {}) for slot in sorted(_TRAINING)}
-            require_harmless(nodes, run.path, "If you trust it, add --trust.")
-        replay = Replay(_plan(run, summary), chosen, readout, recorded)
-        replay.run()
-        findings = Findings.of(replay)
-    write_pages(findings, " ".join(title(summary).split("\n")), target)
+            groups = {name: summary["config"].get(name, {}) for name in sorted(_GROUPS_WITH_CODE)}
+            require_harmless(groups, run.path, "If you trust it, add --trust.")
+        rerun = Rerun(_rebuild_plan(run, summary), chosen_switch, readout, recorded)
+        rerun.run()
+        findings = analyse_rerun(rerun)
+    write_pages(findings, title(summary).replace("\n", " "), out_folder)
     return findings
 
 
-def _plan(run: RunFolder, summary: Summary) -> Plan:
-    """With the run's own threads and kind of device, since others round otherwise."""
-    config = summary["config"] | {"threads": summary.get("threads"), "device": None, "compile": False}
-    config["accelerator"] = "cpu" if summary.get("device") == "cpu" else "auto"
+def _require_repeatable(run: RunFolder, summary: Summary) -> None:
+    """Raise unless mindgap's own trainer made the run, and its training reached the end."""
+    if summary["benchmark"] == OWN_LOOP:
+        raise UserError(
+            f"{run.path} was recorded by a Watcher. explain has to repeat the training, so it works only on runs that "
+            "mindgap trained itself."
+        )
+    if "repair" in summary:
+        raise UserError(f"{run.path} is a repair, which was not trained. Explain the update that it was made from.")
+    if summary["status"] == "diverged":
+        raise UserError(
+            f"{run.path} diverged at step {summary['diverged_at']}. Train it again with a lower lr, or end it earlier "
+            "with tasks=."
+        )
+
+
+def _rebuild_plan(run: RunFolder, summary: Summary) -> Plan:
+    """Return the settings and the tasks with which to repeat a finished run's training."""
+    # Another number of threads or kind of device would round differently.
+    config = summary["config"] | {
+        "threads": summary.get("threads"),
+        "accelerator": "cpu" if summary.get("device") == "cpu" else "auto",
+        "device": None,
+        "compile": False,
+    }
+    is_update = "lineage" in summary
     try:
-        sequence = tasks_of_update(summary) if "lineage" in summary else Planner().tasks_of(run, summary)
+        sequence = rebuild_update_tasks(summary) if is_update else Planner().tasks_of(run, summary)
     except UserError as error:
-        raise UserError(f"{run.path} cannot be explained without repeating its updates, and {error}") from error
-    return Plan(ResolvedConfig(read_settings(config), Overrides(()), [], [], Job({}, {}, [])), sequence, summary, [])
+        raise UserError(f"{run.path} cannot be explained without repeating its training, but {error}") from error
+    # There is no command line and no Hydra job, so only the settings are filled in.
+    resolved = ResolvedConfig(read_settings(config), Overrides(()), [], [], Job({}, {}, []))
+    return Plan(resolved, sequence, summary, [])

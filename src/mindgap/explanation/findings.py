@@ -1,149 +1,232 @@
-"""What a replayed switch shows, as numbers and in words."""
+"""What `mindgap.explain` finds out about a switch between tasks, as numbers and in words.
 
-from collections import Counter
+The field names of these classes are the keys of `explain.json`.
+"""
+
 from dataclasses import dataclass
-from typing import Literal
+from typing import Literal, NamedTuple
 
 import numpy as np
 
-from mindgap.explanation.replay import Gradients, PathPoint, Replay
+from mindgap.explanation.gradients import Gradients
 from mindgap.explanation.switch import Switch
 from mindgap.metrics.accuracy import RECOVERED_WITHIN
-from mindgap.run.interpolation import Explanation, Weights, on_the_line, put_back
+from mindgap.report.table import counted
+from mindgap.run.interpolation import Explanation
 
-SHARES = np.linspace(0, 1, 11).tolist()  # of the straight line
-NOTHING_ELSE = 1e-4  # of the incoming gradient's norm: what is left of it by rounding
 Kind = Literal["no gap", "detour", "barrier", "conflict", "new classes"]
 
 
+class PathPoint(NamedTuple):
+    """The test results of one set of weights, on up to 1,000 examples each of an old task and the new task.
+
+    Attributes:
+        old_loss: The cross-entropy in nats on the earlier task that drops most. NaN if one of its classes is masked.
+        old_accuracy: The accuracy on that task, in percent.
+        new_loss: The cross-entropy in nats on the new task. NaN if one of its classes is masked.
+        new_accuracy: The accuracy on the new task, in percent.
+    """
+
+    old_loss: float
+    old_accuracy: float
+    new_loss: float
+    new_accuracy: float
+
+
 @dataclass(frozen=True)
-class ClassCourse:
-    """One class of one earlier task, in percent."""
+class ClassAccuracy:
+    """How one class of one earlier task fared after a switch.
+
+    Attributes:
+        task: The task's number, counting from 1.
+        name: The class's name.
+        rows: The number of the class's test examples in that task.
+        before: Its accuracy at the switch, in percent.
+        lowest: Its accuracy at the switch's lowest point (`Switch.lowest`), in percent.
+        end: Its accuracy at the end of the new task, in percent.
+        taken_for: The up to three classes that it is most often mistaken for at the lowest point, as pairs of a name
+            and a count. Only examples that were right at the switch count.
+    """
 
     task: int
     name: str
     rows: int
     before: float
-    lowest: float  # at the switch's lowest point
+    lowest: float
     end: float
-    taken_for: list[tuple[str, int]]  # there, by its rows that were right before
+    taken_for: list[tuple[str, int]]
 
 
 @dataclass(frozen=True)
 class Findings:
+    """Why accuracy dropped after one switch between tasks. `mindgap.explain` returns this.
+
+    `answer` and `points` give the result in words, and `kind` gives it as a category. Unless an attribute says
+    otherwise, it is about the earlier task whose accuracy drops most, which is `switch.task`.
+
+    Attributes:
+        switch: Which switch this is. It leads from task `switch.number` to the next, and has the steps `switch.start`,
+            `switch.lowest` and `switch.end`. The lowest point can be a step that the run did not evaluate.
+        readout: The name of the read-out that was examined, such as "head" or "ema".
+        task_names: The names of all of the run's tasks.
+        accuracy: The task's accuracy in percent at the switch, at its lowest point, and at the end of the new task.
+        classes: The same three accuracies for each class of every earlier task, with what the class is mistaken for.
+            The largest drop comes first.
+        layers: How much of the drop is undone by restoring the old head, the old BatchNorm statistics or one old stage
+            of the backbone at the lowest point. `layers.sentence` sums it up.
+        gradients: By step, the gradient norm of the new task's examples (`incoming`), that of everything else (`rest`),
+            and the `cosine` between them. Everything else includes replayed examples, EWC's penalty, GEM's projection,
+            and the old examples of `stream=joint`. It covers the first 10 steps after the switch and about 25 more.
+        path: By step, the loss and the accuracy on the old and the new task along the path that training took.
+        line: The same along the straight line from the weights at the switch (key 0) to those at the end of the new
+            task (key 1), in steps of 0.1.
+        deviation: The largest difference between an accuracy of the repeated training and the recorded one, in points.
+
+    Example:
+        ```python
+        import mindgap
+
+        run = mindgap.train(["benchmark=split_mnist", "strategy=er", "tasks=2", "steps=10", "logger=none"])
+        findings = mindgap.explain(run.folder)
+        before, lowest, end = findings.accuracy
+        print(findings.kind, f"{before - lowest:.1f} points", findings.classes[0].name)
+        ```
+    """
+
     switch: Switch
     readout: str
     task_names: list[str]
-    accuracy: tuple[float, float, float]  # of the task that is hit hardest: before, at its lowest and at the end
-    classes: list[ClassCourse]  # the furthest fall first
+    accuracy: tuple[float, float, float]
+    classes: list[ClassAccuracy]
     layers: Explanation
-    gradients: dict[int, Gradients]  # by step
-    path: dict[int, PathPoint]  # by step
-    line: dict[float, PathPoint]  # by share
-    deviation: float  # of the replay's accuracies from the run's, in points
-
-    @classmethod
-    def of(cls, replay: Replay) -> "Findings":
-        switch, test, names = replay.switch, replay.data.test, [task.name for task in replay.data.sequence.tasks]
-        moments, labels = (switch.start, switch.lowest, switch.end), test.labels.cpu().numpy()
-        before, lowest, after = (replay.weights[step] for step in moments)
-        rows = test.rows(switch.task)
-        first, least, last = (100 * float(np.mean(replay.answers[step][rows] == labels[rows])) for step in moments)
-
-        def loss(weights: Weights) -> float:
-            return replay.path[switch.start].old_accuracy - replay.standing(weights, switch.lowest).old_accuracy
-
-        parts = put_back(replay.network, before, lowest, loss)
-        layers = Explanation(
-            f"task {switch.task}", len(replay.old_rows), switch.lowest, loss(lowest), loss(before), parts, "fall"
-        )
-        line = {round(share, 2): replay.standing(on_the_line(before, after, share), switch.end) for share in SHARES}
-        courses = sorted(_courses(replay, labels), key=lambda own: own.lowest - own.before)
-        seen = replay.split.found, replay.path, line, float(replay.deviation)
-        return cls(switch, replay.readout, names, (first, least, last), courses, layers, *seen)
-
-    @property
-    def line_drop(self) -> float:
-        """How far the task sinks along the straight line below the lower of its two ends, in points."""
-        accuracies = [own.old_accuracy for own in self.line.values()]
-        return min(accuracies[0], accuracies[-1]) - min(accuracies)
+    gradients: dict[int, Gradients]
+    path: dict[int, PathPoint]
+    line: dict[float, PathPoint]
+    deviation: float
 
     @property
     def kind(self) -> Kind:
-        """By whether half of the fall lasts, half needs no update, or the line has half of the part that passes."""
+        """The kind of drop, which is the first of these that applies.
+
+        - "no gap": Accuracy drops by at most one point.
+        - "conflict": At least half of the drop remains at the end of the new task. Another method may still avoid it.
+        - "new classes": The old weights show at least half of the drop as soon as the new classes are unmasked.
+        - "barrier": Accuracy recovers, but the straight line between the old and the final weights sinks at least half
+          as far below its lower end as the path of training does.
+        - "detour": Accuracy recovers, and the straight line does not sink that far.
+        """
         before, lowest, end = self.accuracy
-        if before - lowest <= RECOVERED_WITHIN:
+        drop = before - lowest
+        if drop <= RECOVERED_WITHIN:
             return "no gap"
-        if before - end >= (before - lowest) / 2:
+        if before - end >= drop / 2:
             return "conflict"
-        if self.path[min(self.path)].old_accuracy - self.line[0].old_accuracy >= (before - lowest) / 2:
+        # The path and the line start from the same weights, but on the line the new classes can be predicted.
+        first_step = min(self.path)
+        drop_from_unmasking = self.path[first_step].old_accuracy - self.line[0].old_accuracy
+        if drop_from_unmasking >= drop / 2:
             return "new classes"
-        return "barrier" if self.line_drop >= (min(before, end) - lowest) / 2 else "detour"
+        temporary_drop = min(before, end) - lowest
+        return "barrier" if self.line_drop >= temporary_drop / 2 else "detour"
 
     @property
-    def has_rest(self) -> bool:
-        return any(own.rest > NOTHING_ELSE * own.incoming for own in self.gradients.values())
+    def line_drop(self) -> float:
+        """How many points accuracy sinks along the straight line, below the lower of the line's two ends."""
+        accuracies = [point.old_accuracy for point in self.line.values()]
+        return min(accuracies[0], accuracies[-1]) - min(accuracies)
+
+    @property
+    def has_other_gradients(self) -> bool:
+        """Whether anything but the new task's examples, such as replay, adds to the gradient at any examined step."""
+        return any(gradients.has_rest for gradients in self.gradients.values())
 
     @property
     def answer(self) -> str:
-        switch, (before, lowest, end) = self.switch, self.accuracy
-        into, steps = self._task(switch.number + 1), switch.lowest - switch.start
+        """A few sentences that say how far accuracy dropped, and what kind of drop it was."""
+        new_task = self._describe_task(self.switch.number + 1)
         if self.kind == "no gap":
-            return f"There is no gap at the switch into {into}: no earlier task falls by more than a point."
-        course = f"After the switch into {into}, {self._task(switch.task)} falls from {before:.1f}% to {lowest:.1f}% "
-        course += f"in {steps} step{'s' * (steps > 1)}, and ends at {end:.1f}%. "
-        least = min(own.old_accuracy for own in self.line.values())
-        line = "on the straight line from the weights before to those after"
-        reasons = {
-            "detour": f"{'Most of the fall' if before - end > RECOVERED_WITHIN else 'It'} is a detour: {line}, "
-            f"it never goes below {least:.1f}%.",
-            "barrier": f"It comes back, but over a barrier: even {line}, it sinks to {least:.1f}%.",
-            "new classes": "Most of the fall needs no update: once the new task's classes can be answered, the weights "
-            f"from before score only {self.line[0].old_accuracy:.1f}%.",
-            "conflict": "It is a true conflict for this method: the weights that it ends at have lost the task, so no "
-            "other path to them would help.",
-        }
-        late = [own.old_accuracy for step, own in self.path.items() if 2 * step >= switch.start + switch.end]
-        back_and_forth = (np.abs(np.diff(late)).sum() - abs(late[-1] - late[0])) / 2
-        doubt = (
-            f" But it still swings between {min(late):.0f}% and {max(late):.0f}%, so where it ends is partly chance."
-        )
-        return course + reasons[self.kind] + doubt * bool(back_and_forth > (before - lowest) / 4)
+            return f"There is no gap after the switch to {new_task}: no earlier task drops by more than one point."
+        before, lowest, end = self.accuracy
+        steps = counted(self.switch.lowest - self.switch.start, "step")
+        sentences = [
+            f"After the switch to {new_task}, accuracy on {self._describe_task(self.switch.task)} drops from "
+            f"{before:.1f}% to {lowest:.1f}% in {steps}, and ends at {end:.1f}%.",
+            self._describe_kind(),
+            self._describe_late_swings(),
+        ]
+        return " ".join(sentence for sentence in sentences if sentence)
 
     @property
     def points(self) -> list[str]:
-        first = self.gradients[self.switch.start + 1]
-        gradients = "The incoming rows alone make the gradient."
-        if self.has_rest and first.rest > NOTHING_ELSE * first.incoming:
-            ratio = np.format_float_positional(first.incoming / first.rest, 3, fractional=False, trim="-")
-            gradients = f"In the first update, the incoming rows' gradient is {ratio} times as long as all the rest."
-        elif self.has_rest:
-            gradients = "In the first update, the incoming rows alone make the gradient."
+        """Supporting remarks on the classes, the layers and the gradients. Without a gap, only on the gradients."""
         if self.kind == "no gap":
-            return [gradients]
-        worst, *others = (own for own in self.classes if own.task == self.switch.task)
-        classes = f"Class {worst.name} falls furthest, from {worst.before:.1f}% to {worst.lowest:.1f}%"
-        classes += f", and is taken most often for {worst.taken_for[0][0]}." if worst.taken_for else "."
-        if others:
-            start, then = (f"{own:.1f}%" for own in (others[-1].before, others[-1].lowest))
-            classes += f" Class {others[-1].name} " + (
-                f"stays at {then}." if start == then else f"goes from {start} to {then}."
-            )
-        return [classes, self.layers.sentence, gradients]
+            return [self._describe_gradients()]
+        return [self._describe_classes(), self.layers.sentence, self._describe_gradients()]
 
-    def _task(self, number: int) -> str:
+    def _describe_task(self, number: int) -> str:
+        """Return a task's number with its name, such as "task 2 (60°)"."""
         return f"task {number} ({self.task_names[number - 1]})"
 
+    def _describe_kind(self) -> str:
+        """Return the kind of drop in words, with the evidence for it. There has to be a drop."""
+        if self.kind == "conflict":
+            return (
+                "For this method the two tasks truly conflict: at least half of the drop remains in the final weights, "
+                "so no other path to those weights would help."
+            )
+        if self.kind == "new classes":
+            return (
+                "Most of the drop comes from the new classes, and not from training: as soon as they can be predicted, "
+                f"the old weights have an accuracy of only {self.line[0].old_accuracy:.1f}%."
+            )
+        lowest_on_line = min(point.old_accuracy for point in self.line.values())
+        on_the_line = "on the straight line from the old weights to the final ones"
+        if self.kind == "barrier":
+            return f"Accuracy recovers, but over a barrier: even {on_the_line}, it sinks to {lowest_on_line:.1f}%."
+        before, _, end = self.accuracy
+        subject = "Most of the drop" if before - end > RECOVERED_WITHIN else "The drop"
+        return f"{subject} is a detour: {on_the_line}, accuracy never goes below {lowest_on_line:.1f}%."
 
-def _courses(replay: Replay, labels: np.ndarray) -> list[ClassCourse]:
-    switch, names, found = replay.switch, replay.network.classes, []
-    answers = [replay.answers[step] for step in (switch.start, switch.lowest, switch.end)]
-    for task in range(1, switch.number + 1):
-        of_task = replay.data.test.rows(task)
-        for label in np.unique(labels[of_task]):
-            rows = of_task[labels[of_task] == label]
-            before, lowest, end = (own[rows] == label for own in answers)
-            given = Counter(names[own] for own in answers[1][rows][before & ~lowest]).most_common(3)
-            shares = 100 * float(before.mean()), 100 * float(lowest.mean()), 100 * float(end.mean())
-            found.append(ClassCourse(task, names[label], len(rows), *shares, given))
-    return found
+    def _describe_late_swings(self) -> str | None:
+        """Return a warning if accuracy still swings by over a quarter of the drop in the new task's second half."""
+        midpoint = (self.switch.start + self.switch.end) / 2
+        late = [point.old_accuracy for step, point in self.path.items() if step >= midpoint]
+        total_movement = np.abs(np.diff(late)).sum()
+        net_movement = abs(late[-1] - late[0])
+        reversed_movement = (total_movement - net_movement) / 2
+        before, lowest, _ = self.accuracy
+        if reversed_movement <= (before - lowest) / 4:
+            return None
+        return (
+            f"Late in the new task, accuracy still swings between {min(late):.0f}% and {max(late):.0f}%, so its final "
+            "value is partly chance."
+        )
+
+    def _describe_classes(self) -> str:
+        """Return sentences on the task's class that drops most, and on the one that drops least."""
+        classes = [accuracy for accuracy in self.classes if accuracy.task == self.switch.task]
+        worst = classes[0]
+        text = f"Class '{worst.name}' drops most, from {worst.before:.1f}% to {worst.lowest:.1f}%"
+        if worst.taken_for:
+            confused_class, _ = worst.taken_for[0]
+            text += f", and is most often mistaken for '{confused_class}'"
+        if len(classes) == 1:
+            return f"{text}."
+        best = classes[-1]
+        before = f"{best.before:.1f}%"
+        lowest = f"{best.lowest:.1f}%"
+        change = f"stays at {lowest}" if before == lowest else f"goes from {before} to {lowest}"
+        return f"{text}. Class '{best.name}' does best, and {change}."
+
+    def _describe_gradients(self) -> str:
+        """Return a sentence on how much of the first gradient after the switch comes from the new task."""
+        if not self.has_other_gradients:
+            return "The whole gradient comes from the new task's examples."
+        first = self.gradients[self.switch.start + 1]
+        if not first.has_rest:
+            return "In the first step after the switch, the whole gradient comes from the new task's examples."
+        ratio = np.format_float_positional(first.incoming / first.rest, precision=3, fractional=False, trim="-")
+        return (
+            f"In the first step after the switch, the gradient from the new task's examples has {ratio} times the norm "
+            "of the gradient from replay and everything else."
+        )

@@ -1,10 +1,10 @@
-"""Writing a served model as ONNX, torch.export or safetensors, and opening the file again as a server would."""
+"""Writing a model as ONNX, torch.export or safetensors, and opening the file again as a server would."""
 
 import logging
 import os
 import warnings
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager, redirect_stderr
+from contextlib import contextmanager, redirect_stderr
 from dataclasses import dataclass
 from io import BytesIO, StringIO
 from pathlib import Path
@@ -20,18 +20,30 @@ from mindgap.store.tensors import METADATA_KEY
 from mindgap.support.errors import UserError
 
 ONNX_OPSET = 18  # the first that can resize with antialiasing
-_OTHER_FORMATS = "Export it as .onnx or .pt2."
+ONNX_LOG_ONLY_FATAL = 4
+_TRY_OTHER_FORMATS = "Export it as .onnx or .pt2."
 
 
 @dataclass(frozen=True)
-class Written:
-    scores: Callable[[Tensor], Tensor]  # computed by what was read back from the file
-    same_scores: bool = True  # or else it need only rank the classes alike
+class ExportedModel:
+    """A model that was read back from the file that it was exported to.
+
+    Attributes:
+        score: A function from a batch of inputs to the scores of the classes.
+        has_same_scores: Whether the scores should equal the original's. If not, only their order should.
+        remark: A sentence for the user about how the file differs from the original, if it does.
+    """
+
+    score: Callable[[Tensor], Tensor]
+    has_same_scores: bool = True
     remark: str = ""
 
 
 class _Served(nn.Module):
-    """The read-out is fitted once, so a file holds class means and none of the memory."""
+    """A run's network followed by its read-out, which turns features into class scores.
+
+    The read-out is fitted once here, so that the exported file holds class means but nothing of the replay memory.
+    """
 
     def __init__(self, model: TrainedModel) -> None:
         super().__init__()
@@ -40,34 +52,39 @@ class _Served(nn.Module):
         self.eval()
 
     def forward(self, inputs: Tensor) -> Tensor:
+        """Return the class scores for a batch."""
         return self.scorer(self.network.backbone(inputs))
 
 
-def _program(model: TrainedModel) -> torch.export.ExportedProgram:
-    # The tracer would take a length of 1 for fixed.
-    example, any_length = torch.zeros(2, *model.shape), {0: torch.export.Dim("batch")}
-    program = torch.export.export(_Served(model), (example,), dynamic_shapes=(any_length,), strict=False)
-    for graph in (part.graph for part in program.graph_module.modules() if isinstance(part, torch.fx.GraphModule)):
-        for node in graph.nodes:
-            node.meta.pop("stack_trace", None)  # it has this machine's paths
+def _trace(model: TrainedModel) -> torch.export.ExportedProgram:
+    """Trace the model with `torch.export`, for batches of any size."""
+    example_batch = torch.zeros(2, *model.shape)  # The tracer would treat a batch size of 1 as fixed.
+    any_batch_size = {0: torch.export.Dim("batch")}
+    program = torch.export.export(_Served(model), (example_batch,), dynamic_shapes=(any_batch_size,), strict=False)
+    for module in program.graph_module.modules():
+        if isinstance(module, torch.fx.GraphModule):
+            for node in module.graph.nodes:
+                node.meta.pop("stack_trace", None)  # It would reveal paths on this machine.
     return program
 
 
-def write_pt2(model: TrainedModel, path: Path, metadata: str) -> Written:
-    with _quietly():
-        buffer = BytesIO()  # on a full disk, torch's own writer aborts the process
-        torch.export.save(_program(model), buffer, extra_files={f"{METADATA_KEY}.json": metadata})
+def write_pt2(model: TrainedModel, path: Path, metadata: str) -> ExportedModel:
+    """Write the model with `torch.export`, with the JSON `metadata` as an extra file, and load it again."""
+    with _silence_exporter():
+        buffer = BytesIO()  # On a full disk, torch's own file writer would abort the process.
+        torch.export.save(_trace(model), buffer, extra_files={f"{METADATA_KEY}.json": metadata})
         path.write_bytes(buffer.getbuffer())
-        return Written(torch.export.load(path).module())
+        return ExportedModel(torch.export.load(path).module())
 
 
-def write_onnx(model: TrainedModel, path: Path, metadata: str) -> Written:
-    os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")  # or onnxruntime would report its use over the network
+def write_onnx(model: TrainedModel, path: Path, metadata: str) -> ExportedModel:
+    """Write the model and its JSON `metadata` as ONNX into an empty folder, and open the file with onnxruntime."""
+    os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")  # Otherwise onnxruntime reports its use over the network.
     import onnxruntime
 
-    with _quietly():
+    with _silence_exporter():
         program = torch.onnx.export(
-            _program(model),
+            _trace(model),
             dynamic_shapes=({0: "batch"},),
             input_names=["inputs"],
             output_names=["scores"],
@@ -77,79 +94,125 @@ def write_onnx(model: TrainedModel, path: Path, metadata: str) -> Written:
         )
     assert program is not None
     for node in program.model.graph.all_nodes():
-        node.metadata_props.clear()  # stack traces, with this machine's paths
+        node.metadata_props.clear()  # These are stack traces, which would reveal paths on this machine.
     program.model.metadata_props[METADATA_KEY] = metadata
     program.save(path, external_data=False)
-    if len(list(path.parent.iterdir())) > 1:
+    has_separate_weights_file = len(list(path.parent.iterdir())) > 1
+    if has_separate_weights_file:
         raise UserError("This model is too large for one ONNX file. Export it as .pt2 or .safetensors.")
+
     options = onnxruntime.SessionOptions()
-    options.intra_op_num_threads, options.log_severity_level = torch.get_num_threads(), 4
+    options.intra_op_num_threads = torch.get_num_threads()
+    options.log_severity_level = ONNX_LOG_ONLY_FATAL
     session = onnxruntime.InferenceSession(path.read_bytes(), options, providers=["CPUExecutionProvider"])
-    return Written(lambda inputs: torch.from_numpy(session.run(None, {"inputs": inputs.numpy()})[0]))
+
+    def score(inputs: Tensor) -> Tensor:
+        return torch.from_numpy(session.run(None, {"inputs": inputs.numpy()})[0])
+
+    return ExportedModel(score)
 
 
-def write_safetensors(model: TrainedModel, path: Path, metadata: str) -> Written:
-    """The file has no code, so the read-out has to become the weights of the model's own head."""
+def write_safetensors(model: TrainedModel, path: Path, metadata: str) -> ExportedModel:
+    """Write the model's weights and its JSON `metadata` as safetensors, and load them again.
+
+    The format holds no code, so the run's read-out has to be expressed as the weights of a linear head.
+    """
     from safetensors.torch import load, save
 
-    network, readout, backbone = model.network, model.readout, model.network.backbone
-    if type(readout) not in (Readout, NearestClassMean):
+    network = model.network
+    backbone = network.backbone
+    if type(model.readout) not in (Readout, NearestClassMean):
         raise UserError(
-            f"The read-out {type(readout).__name__} cannot be written as a head's weights. {_OTHER_FORMATS}"
+            f"The read-out {type(model.readout).__name__} cannot be written as a head's weights. {_TRY_OTHER_FORMATS}"
         )
-    by_means = isinstance(readout, NearestClassMean) and len(model.labels) > 0
-    scales_features = getattr(readout, "normalize", False) if by_means else isinstance(network.head, CosineHead)
-    weight, bias, allowed = linear_form(network, readout, model.features, model.labels)
-    weight, bias = torch.where(allowed[:, None], weight, 0), torch.where(allowed, bias, MASKED)
-    module = _with_head(network, weight, bias)
+    weight, bias, is_allowed = linear_form(network, model.readout, model.features, model.labels)
+    # A class that the run never predicts gets a constant, very low score.
+    weight = torch.where(is_allowed[:, None], weight, 0)
+    bias = torch.where(is_allowed, bias, MASKED)
+    module = _with_linear_head(network, weight, bias)
     state = {key: value.clone(memory_format=torch.contiguous_format) for key, value in module.state_dict().items()}
     path.write_bytes(save(state, {"format": "pt", METADATA_KEY: metadata}))
-    read_back = module.state_dict()  # for the layers' version numbers, which the format has no room for
-    read_back.clear()
-    read_back.update(load(path.read_bytes()))
-    module.eval().load_state_dict(read_back, strict=True)
 
-    def scores(inputs: Tensor) -> Tensor:
+    # A `state_dict` also carries the layers' version numbers. The file cannot, so its tensors are put into a real one.
+    loaded_state = module.state_dict()
+    loaded_state.clear()
+    loaded_state.update(load(path.read_bytes()))
+    module.eval().load_state_dict(loaded_state, strict=True)
+
+    def score(inputs: Tensor) -> Tensor:
         outputs = module(backbone.prepare(inputs) if isinstance(backbone, Adopted) else inputs)
         return getattr(outputs, "logits", outputs)
 
-    remark = "The run scales features to length 1 and the original model does not, so only the scores' order is alike."
-    may_end_in_softmax = isinstance(backbone, Adopted) and backbone.origin is None
-    return Written(scores, not scales_features and not may_end_in_softmax, remark * scales_features)
+    if _normalizes_features(model):
+        remark = (
+            "The run scales its features to length 1 and this file cannot, so its scores differ from the run's, but "
+            "rank the classes in the same order."
+        )
+        return ExportedModel(score, has_same_scores=False, remark=remark)
+    is_users_own_module = isinstance(backbone, Adopted) and backbone.origin is None
+    return ExportedModel(score, has_same_scores=not is_users_own_module)  # Such a module may end in a softmax.
 
 
-def _with_head(network: Classifier, weight: Tensor, bias: Tensor) -> nn.Module:
+def _normalizes_features(model: TrainedModel) -> bool:
+    """Return whether the model scales features to length 1 before scoring them, which a linear head cannot do."""
+    uses_class_means = isinstance(model.readout, NearestClassMean) and len(model.labels) > 0
+    if uses_class_means:
+        return getattr(model.readout, "normalize", False)
+    return isinstance(model.network.head, CosineHead)
+
+
+def _with_linear_head(network: Classifier, weight: Tensor, bias: Tensor) -> nn.Module:
+    """Return the network in its original architecture, with a linear head that has this `weight` and `bias`.
+
+    Raises:
+        UserError: If a model from another library has no head that can hold them.
+    """
     backbone = network.backbone
-    if not isinstance(backbone, Adopted):
-        plain = Classifier(backbone, network.classes)
-        plain.head.load_state_dict({"weight": weight, "bias": bias})
-        return plain
+    if not isinstance(backbone, Adopted):  # one of mindgap's built-in backbones
+        classifier = Classifier(backbone, network.classes)
+        classifier.head.load_state_dict({"weight": weight, "bias": bias})
+        return classifier
+
     name = type(backbone.module).__name__
-    if not backbone.taken and not (torch.equal(weight, torch.eye(backbone.width)) and bias.allclose(0 * bias)):
-        raise UserError(f"{name} has no linear head whose keys could hold this run's read-out. {_OTHER_FORMATS}")
-    if bias.any() and not any("bias" in key for layer in backbone.taken.values() for key in layer.state_dict()):
-        raise UserError(f"The head of {name} has no bias, and this run's read-out needs one. {_OTHER_FORMATS}")
+    original_head_layers = backbone.taken  # They were removed from the module when the run wrapped it.
+    if not original_head_layers:
+        is_identity = torch.equal(weight, torch.eye(backbone.width)) and bias.allclose(0 * bias)
+        if not is_identity:
+            raise UserError(f"{name} has no linear head that could hold this run's read-out. {_TRY_OTHER_FORMATS}")
+    head_has_bias = any("bias" in key for layer in original_head_layers.values() for key in layer.state_dict())
+    if bias.any() and not head_has_bias:
+        raise UserError(f"The head of {name} has no bias, but this run's read-out needs one. {_TRY_OTHER_FORMATS}")
     return backbone.with_head(weight, bias)
 
 
 @contextmanager
-def _quietly() -> Iterator[None]:
-    """The exporters warn of their own internals, and print whole graphs when they fail."""
-    with warnings.catch_warnings(), redirect_stderr(StringIO()), ExitStack() as undo:
+def _silence_exporter() -> Iterator[None]:
+    """Hide warnings, logs and standard error. torch's exporters warn about their internals, and print whole graphs."""
+    previous_level = logging.root.manager.disable
+    with warnings.catch_warnings(), redirect_stderr(StringIO()):
         warnings.simplefilter("ignore")
-        undo.callback(logging.disable, logging.root.manager.disable)
         logging.disable(logging.CRITICAL)
-        yield
+        try:
+            yield
+        finally:
+            logging.disable(previous_level)
 
 
 @dataclass(frozen=True)
-class Format:
-    write: Callable[[TrainedModel, Path, str], Written]
+class ExportFormat:
+    """A file format that a model can be exported to.
+
+    Attributes:
+        write: A function that takes the model, a path and JSON metadata, writes the file, and reads it back.
+        packages: The optional packages that it needs.
+    """
+
+    write: Callable[[TrainedModel, Path, str], ExportedModel]
     packages: tuple[str, ...] = ()
 
 
 FORMATS = {
-    ".onnx": Format(write_onnx, ("onnx", "onnxscript", "onnxruntime")),
-    ".pt2": Format(write_pt2),
-    ".safetensors": Format(write_safetensors, ("safetensors",)),
+    ".onnx": ExportFormat(write_onnx, ("onnx", "onnxscript", "onnxruntime")),
+    ".pt2": ExportFormat(write_pt2),
+    ".safetensors": ExportFormat(write_safetensors, ("safetensors",)),
 }

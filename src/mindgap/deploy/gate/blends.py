@@ -1,85 +1,64 @@
-"""Models between the one before an update and the one after it, and the largest share that keeps the limits."""
+"""A blend is a model whose weights lie between those before an update and those after it."""
 
 import math
 from dataclasses import dataclass
 
-import numpy as np
-import torch
-
 from mindgap.deploy.gate.evidence import Evidence
-from mindgap.deploy.gate.judgement import Judgement, judge
-from mindgap.deploy.gate.limits import TOLERANCE, Limits, Outcome
-from mindgap.deploy.gate.scoring import Scorer
-from mindgap.run.interpolation import Weights, on_the_line
-
-SHARES = (1.0, 0.8, 0.6, 0.4, 0.2)
-HALVINGS = 2  # of the gap above the largest of those that keeps the limits
+from mindgap.deploy.gate.limits import LimitResult
 
 
 @dataclass(frozen=True)
 class Blend:
+    """The test results of a model that keeps only a share of an update.
+
+    Attributes:
+        share: How much of the update the weights keep, from 0 (the old weights) to 1 (the updated ones).
+        new_class_share: The same for the head's weight vectors of new classes. It can be larger than `share`, because
+            those vectors have no old values that are worth going back to.
+        evidence: The statistics of this model against the old one.
+        limit_results: The result of each limit on this model.
+        has_failures: Whether this model fails a limit or did not learn the new task.
+    """
+
     share: float
-    new_class_share: float  # of the head's rows for new classes, which have no earlier values worth going back to
+    new_class_share: float
     evidence: Evidence
-    judgement: Judgement
+    limit_results: list[LimitResult]
+    has_failures: bool
 
     @property
-    def is_safe(self) -> bool:
-        """Whether it keeps the limits on losses, with a margin."""
-        return all(o.passed and _has_margin(o) for o in self.judgement.outcomes if o.name != "min_new")
+    def forgetting_results(self) -> list[LimitResult]:
+        """The results of the limits that protect the earlier tasks."""
+        return [result for result in self.limit_results if result.limits_forgetting]
 
     @property
-    def is_good(self) -> bool:
-        return self.is_safe and not self.judgement.failures
+    def protects_earlier_tasks(self) -> bool:
+        """Whether the model meets every limit on the earlier tasks, with a safety margin."""
+        return all(result.passed and _has_safety_margin(result) for result in self.forgetting_results)
+
+    @property
+    def passes(self) -> bool:
+        """Whether the model both protects the earlier tasks and learned the new one."""
+        return self.protects_earlier_tasks and not self.has_failures
 
 
-def _has_margin(outcome: Outcome) -> bool:
-    """One standard error: these rows choose the share, so others look a little worse. Classes have their own test."""
-    for figure in outcome.figures if outcome.name != "max_class_drop" else ():
-        gained = 0 if outcome.name == "max_flips" else figure.lost - (figure.before or 0) + figure.after
-        error = 100 * math.sqrt(figure.lost + gained - (figure.lost - gained) ** 2 / figure.rows) / figure.rows
-        if outcome.excess(figure.interval.value + error) > TOLERANCE:
+def first_passing_blend(blends: list[Blend]) -> Blend | None:
+    """Return the first blend that passes, or None if none does."""
+    return next((blend for blend in blends if blend.passes), None)
+
+
+def _has_safety_margin(result: LimitResult) -> bool:
+    """Return whether every statistic would still meet the limit if it were one standard error worse.
+
+    The share is chosen on these very test examples, so the blend will do a little worse on others.
+    """
+    if result.name == "max_class_drop":  # Classes have a significance test of their own.
+        return True
+    for statistic in result.statistics:
+        turned_wrong = statistic.turned_wrong
+        turned_right = 0 if result.name == "max_flips" else statistic.turned_right
+        count_variance = turned_wrong + turned_right - (turned_wrong - turned_right) ** 2 / statistic.total
+        standard_error = 100 * math.sqrt(count_variance) / statistic.total
+        if result.is_violated_by(statistic.value + standard_error):
             return False
     return True
-
-
-def best_of(blends: list[Blend]) -> Blend | None:
-    return next((blend for blend in blends if blend.is_good), None)
-
-
-class Blender:
-    def __init__(self, scorer: Scorer, evidence: Evidence, limits: Limits) -> None:
-        self.scorer, self.evidence = scorer, evidence
-        self.limits = {name: limit for name, limit in limits.items() if name != "max_dip"}  # a blend has no course
-        new = {figure.subject for figure in evidence.new_classes}
-        self._is_new = torch.tensor([name in new for name in scorer.network.classes])
-        self._rows = np.arange(len(scorer.kept.test.inputs))
-
-    def search(self) -> list[Blend]:
-        """All that were tried, the largest share first."""
-        blends = [self._blend(share) for share in SHARES]
-        low, gap = max((blend.share for blend in blends if blend.is_safe), default=0), SHARES[-1]
-        for _ in range(HALVINGS if low < 1 else 0):
-            blends.append(self._blend(round(low + (gap := gap / 2), 3)))
-            low = blends[-1].share if blends[-1].is_safe else low
-        return sorted(blends, key=lambda blend: -blend.share)
-
-    def weights(self, share: float, new_class_share: float) -> Weights:
-        before, after = self.scorer.before, self.scorer.after
-        if share == 1:
-            return after
-        weights = on_the_line(before, after, share)
-        for key in (key for key in self.scorer.network.class_rows() if weights[key] is not after[key]):
-            weights[key][self._is_new] = before[key].lerp(after[key], new_class_share)[self._is_new]
-        return weights
-
-    def _blend(self, share: float) -> Blend:
-        """With new classes, the best of three shares for their rows. Those cost no further pass over the rows."""
-        tried, features = [], None
-        for own in dict.fromkeys((1.0, (1 + share) / 2, share) if self._is_new.any() else (share,)):
-            weights = self.weights(share, own)
-            if features is None or self.scorer.network.backbone.own_head():
-                features = self.scorer.features(weights, self._rows)
-            evidence = self.evidence.with_answers(self.scorer.answers(weights, features))
-            tried.append(Blend(share, own, evidence, judge(evidence, self.limits)))
-        return best_of(tried) or next((blend for blend in tried if blend.is_safe), tried[-1])

@@ -1,4 +1,7 @@
-"""A run's or a checkpoint's answers on all rows of some data, each read in the form that its model takes."""
+"""Running a finished run's model or a checkpoint on the data of `mindgap compare`.
+
+The data are read once for each model, because two models may need images of different sizes.
+"""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -13,8 +16,8 @@ from mindgap.data.dataset import Dataset
 from mindgap.data.examples import Examples
 from mindgap.data.sources import load_dataset
 from mindgap.data.tasks import Task, TaskSequence
-from mindgap.deploy.gate.compare import Side, ids_of
-from mindgap.deploy.gate.prediction_tables import Column
+from mindgap.deploy.gate.compare import Side, example_ids
+from mindgap.deploy.gate.prediction_tables import ClassColumn
 from mindgap.models.eval_mode import eval_mode
 from mindgap.run.init_from import init_run, request_run
 from mindgap.run.inputs import DataReader
@@ -25,53 +28,87 @@ from mindgap.store.kept import read_trained_rows
 from mindgap.support.errors import UserError
 from mindgap.support.process import data_root
 
-_SIDES = ("old.", "new.")
-_OTHER_FILES = (".onnx", ".pt2", ".xlsx", ".xls", ".parquet", ".json")
+_UNSUPPORTED_SUFFIXES = (".onnx", ".pt2", ".xlsx", ".xls", ".parquet", ".json")
 
 
-def side_of_model(composer: Composer, typed: Sequence[str], data: Path, trust: bool, name: str, path: Path) -> Side:
-    """Settings that begin with `old.` or `new.` are for that model alone."""
-    own = [text.replace(f"{name}.", "", 1) for text in typed if text.lstrip("+").startswith(f"{name}.")]
-    typed = [*(text for text in typed if not text.lstrip("+").startswith(_SIDES)), *own]
-    if not (run := init_run(path)):
-        if path.is_dir() or path.suffix.lower() in _OTHER_FILES:
-            raise UserError(f"{path} is no run's folder, PyTorch checkpoint or CSV file of answers. Give one of those.")
-        return _of_checkpoint(composer, typed, data, path)
-    if unused := [text for text in own if not text.lstrip("+").startswith("data.")]:
-        raise UserError(f"{name}.{unused[0]}: {path} is a run, which has its own model and settings.")
-    settings = composer.request(
-        Overrides([text for text in typed if text.lstrip("+").startswith("data.")])
-    ).settings.data
+def side_of_model(composer: Composer, overrides: Sequence[str], data: Path, trust: bool, role: str, path: Path) -> Side:
+    """Run one of the two compared models on every example in `data`.
+
+    Args:
+        composer: Turns overrides into settings.
+        overrides: The user's `key=value` arguments. A key that starts with `old.` or `new.` is for that model alone.
+        data: The labelled test data.
+        trust: Whether to run any code that a run's config names.
+        role: Which model this is: "old" or "new".
+        path: The model's run folder or checkpoint.
+    """
+    shared = [text for text in overrides if not _key_starts_with(text, ("old.", "new."))]
+    specific = [text.replace(f"{role}.", "", 1) for text in overrides if _key_starts_with(text, f"{role}.")]
+
+    run = init_run(path)
+    if not run:
+        if path.is_dir() or path.suffix.lower() in _UNSUPPORTED_SUFFIXES:
+            raise UserError(
+                f"{path} is not a run folder, a PyTorch checkpoint or a CSV file of predictions. Give one of those."
+            )
+        return _run_checkpoint(composer, shared + specific, data, path)
+
+    for text in specific:
+        if not _key_starts_with(text, "data."):
+            raise UserError(f"{role}.{text} cannot be set, because {path} is a run with its own model and settings.")
+    data_overrides = [text for text in shared + specific if _key_starts_with(text, "data.")]
+    data_settings = composer.request(Overrides(data_overrides)).settings.data
     model = load_run(run.path, trust)
-    root, columns = data_root(settings.root), settings.headings
     dataset = load_dataset(
-        "folder", root, data, split="none", columns=columns, shape=model.shape, framing=model.framing
+        "folder",
+        data_root(data_settings.root),
+        data,
+        split="none",
+        columns=data_settings.headings,
+        shape=model.shape,
+        framing=model.framing,
     )
-    answers = _column(path, dataset, model.classes, model.answers(dataset.inputs, np.arange(len(dataset.labels))))
-    side = Side(answers, _answerable(model.classes, model.network.allowed), dataset)
-    return side if (trained := read_trained_rows(run.path)) is None else replace(side, trained=trained)
+    predicted = model.answers(dataset.inputs, np.arange(len(dataset.labels)))
+    compared = _to_compared_model(path, dataset, predicted, model.classes, model.network.allowed)
+    trained_keys = read_trained_rows(run.path)
+    return compared if trained_keys is None else replace(compared, trained_keys=trained_keys)
 
 
-def _of_checkpoint(composer: Composer, typed: Sequence[str], data: Path, path: Path) -> Side:
-    adopting = {"benchmark": "folder", "data.path": str(data), "init": str(path), "steps": 0, "strategy": "finetune"}
-    request = request_run(composer, typed, adopting)
-    dataset, fingerprint = DataReader().read(request.settings, "none")
-    rows = np.arange(len(dataset.labels))
-    sequence = TaskSequence(dataset, [Task("", rows, rows)], False)
-    network = initial_network(plan_of(request, sequence, fingerprint, "none"), "linear")
+def _key_starts_with(override: str, prefix: str | tuple[str, ...]) -> bool:
+    """Return whether the key of a `key=value` override starts with `prefix`, ignoring Hydra's leading plus signs."""
+    return override.lstrip("+").startswith(prefix)
+
+
+def _run_checkpoint(composer: Composer, overrides: Sequence[str], data: Path, checkpoint: Path) -> Side:
+    """Load a checkpoint as `mindgap train init=CHECKPOINT steps=0` would, and run it on every example in `data`."""
+    adoption_settings = {
+        "benchmark": "folder",
+        "data.path": str(data),
+        "init": str(checkpoint),
+        "steps": 0,
+        "strategy": "finetune",
+    }
+    config = request_run(composer, overrides, adoption_settings)
+    dataset, fingerprint = DataReader().read(config.settings, "none")
+    all_indices = np.arange(len(dataset.labels))
+    sequence = TaskSequence(dataset, [Task("", train=all_indices, test=all_indices)], class_incremental=False)
+    network = initial_network(plan_of(config, sequence, fingerprint, "none"), "linear")
     if not network.has_loaded_head:
-        raise UserError(f"{path} has no head that answers the classes of {data}. Check model= and init_classes=.")
+        raise UserError(
+            f"{checkpoint} has no head that predicts the classes of {data}. Check model= and init_classes=."
+        )
+
     examples = Examples(sequence, "test")
-    examples.row_values = network.backbone.row_values
+    examples.row_values = network.backbone.row_values  # so that the batches are sized for this network
     with eval_mode(network):
-        places = torch.cat([network(inputs).argmax(dim=1) for inputs, _ in examples.chunks(rows)]).numpy()
-    answerable = _answerable(network.classes, network.settled_state()["allowed"])
-    return Side(_column(path, dataset, network.classes, places), answerable, dataset)
+        predicted = torch.cat([network(inputs).argmax(dim=1) for inputs, _ in examples.chunks(all_indices)]).numpy()
+    return _to_compared_model(checkpoint, dataset, predicted, network.classes, network.settled_state()["allowed"])
 
 
-def _column(path: Path, dataset: Dataset, classes: list[str], places: np.ndarray) -> Column:
-    return Column(path, ids_of(dataset), np.array(classes, object)[places])
-
-
-def _answerable(classes: list[str], allowed: Tensor) -> list[str]:
-    return [name for name, flag in zip(classes, allowed.tolist(), strict=True) if flag]
+def _to_compared_model(
+    path: Path, dataset: Dataset, predicted: np.ndarray, classes: list[str], allowed: Tensor
+) -> Side:
+    """Convert a model's predicted class indices to names. The mask `allowed` marks the classes that it can predict."""
+    predictions = ClassColumn(path, example_ids(dataset), np.array(classes, object)[predicted])
+    allowed_classes = [name for name, is_allowed in zip(classes, allowed.tolist(), strict=True) if is_allowed]
+    return Side(predictions, allowed_classes, dataset)

@@ -1,27 +1,38 @@
-"""Where a failed update's loss comes from."""
+"""Finding the layers that made an update fail a limit."""
 
 import numpy as np
 
-from mindgap.deploy.gate.limits import Outcome
+from mindgap.deploy.gate.limits import LimitResult
 from mindgap.deploy.gate.predictions import Answers
-from mindgap.deploy.gate.scoring import Scorer
+from mindgap.deploy.gate.scoring import Predictor
 from mindgap.run.interpolation import MAX_ROWS, Explanation, Weights, put_back
 from mindgap.support.randomness import generator
 
 
-def explain(scorer: Scorer, answers: Answers, failed: Outcome) -> Explanation:
-    rows = np.sort(generator(0, "explanation").permutation(failed.worst.members)[:MAX_ROWS])
-    at_lowest = failed.name == "max_dip" and "lowest" in scorer.switch
-    earlier, updated = scorer.before, scorer.switch["lowest"] if at_lowest else scorer.after
+def attribute_drop_to_layers(predictor: Predictor, predictions: Answers, failed: LimitResult) -> Explanation:
+    """Restore the old weights of one layer at a time, and return how much of the drop remains with each.
 
-    def is_right(weights: Weights) -> np.ndarray:
-        return scorer.answers(weights, scorer.features(weights, rows)) == np.array(scorer.kept.test.index.labels)[rows]
+    The drop is that of the task or class that is furthest beyond the `failed` limit, on a sample of its test examples.
+    """
+    sample = np.sort(generator(0, "explanation").permutation(failed.worst.indices)[:MAX_ROWS])
+    labels = np.array(predictor.examples.test.index.labels)[sample]
+    was_right = (predictions.before == predictions.labels)[sample]
 
-    def loss(weights: Weights) -> float:
-        now = is_right(weights)
-        return 100 * float(np.mean(was_right & ~now) if failed.name == "max_flips" else was_right.mean() - now.mean())
+    def measure_drop(weights: Weights) -> float:
+        """Return the drop in accuracy with `weights` in points, or for `max_flips` the percentage turned wrong."""
+        is_right = predictor.predict(weights, predictor.compute_features(weights, sample)) == labels
+        if failed.name == "max_flips":
+            return 100 * float(np.mean(was_right & ~is_right))
+        return 100 * float(was_right.mean() - is_right.mean())
 
-    was_right = (answers.before == answers.labels)[rows]
-    parts = put_back(scorer.network, earlier, updated, loss)
-    step = scorer.switch["lowest_step"] if at_lowest else None
-    return Explanation(failed.worst.subject, len(rows), step, loss(updated), loss(earlier), parts)
+    old_weights = predictor.weights_before
+    new_weights = predictor.weights_after
+    step = None
+    if failed.name == "max_dip" and predictor.weights_at_worst_drop is not None:
+        new_weights = predictor.weights_at_worst_drop
+        step = predictor.worst_drop_step
+
+    layers = put_back(predictor.network, old_weights, new_weights, measure_drop)
+    drop = measure_drop(new_weights)
+    drop_with_old_weights = measure_drop(old_weights)
+    return Explanation(failed.worst.subject, len(sample), step, drop, drop_with_old_weights, layers)

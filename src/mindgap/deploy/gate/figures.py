@@ -1,17 +1,19 @@
-"""The pictures of a check's page."""
+"""The plots and thumbnails in `check.html`."""
 
 import io
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
+from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from PIL import Image
 
 from mindgap.data.pixels import to_bytes
+from mindgap.deploy.gate.blends import Blend
 from mindgap.deploy.gate.evidence import Evidence
 from mindgap.deploy.gate.limits import flag
-from mindgap.deploy.gate.measures import Measures
-from mindgap.deploy.gate.predictions import UpdateHistory
+from mindgap.deploy.gate.measures import MeasureCheck
+from mindgap.deploy.gate.update_history import UpdateHistory
 from mindgap.metrics.glossary import role
 from mindgap.metrics.history import LIVE, curves
 from mindgap.report.page import Picture
@@ -19,82 +21,116 @@ from mindgap.report.plots import COLOURS, line_style, plain, tidy
 from mindgap.report.plots.measures import CAPTION, measures_figure
 from mindgap.report.plots.style import as_png, shortened, whole_numbers
 
-if TYPE_CHECKING:
-    from mindgap.deploy.gate.blends import Blend
+THUMBNAIL_PIXELS = 96
+MAX_HIGHLIGHTED_TASKS = 5
+SERVED_STYLE: dict[str, Any] = {"marker": ".", "markersize": 4}
+LIVE_STYLE: dict[str, Any] = {"alpha": 0.4, "linewidth": 0.8}
 
-THUMBNAIL_SIDE = 96
-TASKS_NAMED = 5
 
+def accuracy_picture(evidence: Evidence, history: UpdateHistory) -> Picture:
+    """Plot the earlier tasks' change in accuracy during the update, beside the new task's accuracy.
 
-def dip_picture(evidence: Evidence, course: UpdateHistory) -> Picture:
-    """Beside each other: the earlier tasks' change since the update began, and the new task's accuracy."""
+    If the run serves something other than the live network that it trains, such as an average of it, both are drawn.
+    """
     figure = Figure(figsize=(8, 2.9), layout="constrained")
-    old, new = figure.subplots(1, 2, width_ratios=[3, 2])
-    served, (learned,) = course.summary["readout"], evidence.new
-    named = np.argsort([-dip.interval.value for dip in evidence.dips], kind="stable")[:TASKS_NAMED].tolist()
+    earlier_axes, new_axes = figure.subplots(1, 2, width_ratios=[3, 2])
+    served = history.summary["readout"]
     for readout in dict.fromkeys([served, LIVE]):
-        own = curves(course.history, readout)
-        during = own.steps >= course.start
-        steps, accuracy = own.steps[during] - course.start, own.accuracy[during]
-        weight: dict[str, Any] = (
-            {"marker": ".", "markersize": 4} if readout == served else {"alpha": 0.4, "linewidth": 0.8}
-        )
-        for task in range(len(evidence.earlier)):
-            if task in named:
-                label = plain(shortened(evidence.names[task], 24)) if readout == served else None
-                style = line_style(sorted(named).index(task)) | {"label": label and f" {label}"} | weight
-                old.plot(steps, accuracy[:, task] - accuracy[0, task], **style)
-            elif readout == served:
-                old.plot(steps, accuracy[:, task] - accuracy[0, task], color="0.8", linewidth=0.7, zorder=1)
-        if readout == served and learned.before is not None:
-            accuracy[0, -1] = 100 * learned.before / learned.rows
-        new.plot(steps, accuracy[:, -1], color=COLOURS[-1], label="served" if readout == served else "live", **weight)
-    old.axhline(0, color="0.5", linewidth=0.7, zorder=0)
-    tidy(old, title="Earlier tasks", xlabel="steps of the update", ylabel="change in accuracy (points)")
-    tidy(new, title="New task", xlabel="steps of the update", ylabel="accuracy (%)")
-    for axes in (old, new):
+        is_served = readout == served
+        readout_curves = curves(history.history, readout)
+        is_in_update = readout_curves.steps >= history.start_step
+        steps = readout_curves.steps[is_in_update] - history.start_step
+        accuracy = readout_curves.accuracy[is_in_update]  # of shape (evaluations, tasks)
+        _plot_earlier_tasks(earlier_axes, evidence, steps, accuracy, is_served)
+
+        if is_served and evidence.new_task.accuracy_before is not None:
+            accuracy[0, -1] = evidence.new_task.accuracy_before  # The history need not have it before the update.
+        style = SERVED_STYLE if is_served else LIVE_STYLE
+        new_axes.plot(steps, accuracy[:, -1], color=COLOURS[-1], label="served" if is_served else "live", **style)
+
+    earlier_axes.axhline(0, color="0.5", linewidth=0.7, zorder=0)
+    tidy(earlier_axes, title="Earlier tasks", xlabel="steps of the update", ylabel="change in accuracy (points)")
+    tidy(new_axes, title="New task", xlabel="steps of the update", ylabel="accuracy (%)")
+    for axes in (earlier_axes, new_axes):
         axes.legend(fontsize=8, frameon=False)
         axes.xaxis.set_major_locator(whole_numbers(5))
-    caption = "Dots mark the steps at which the served model was scored. Faint lines, if any, are the live network."
-    return Picture(as_png(figure), caption + " The last dot is the repaired model's." * ("repair" in course.summary))
+
+    caption = "Accuracy during the update. Each dot is an evaluation of the served model, which makes the predictions."
+    if served != LIVE:
+        caption += " Faint lines show the live network, which is the one that the optimizer trains."
+    if "repair" in history.summary:
+        caption += " The last dot is the repaired model."
+    return Picture(as_png(figure), caption)
 
 
-def cost_picture(blends: "list[Blend]", best: "Blend | None") -> Picture:
-    """A panel for each limit and one for the new task, against the share of the update."""
-    losses = [outcome for outcome in blends[0].judgement.outcomes if outcome.name != "min_new"]
+def _plot_earlier_tasks(
+    axes: Axes, evidence: Evidence, steps: np.ndarray, accuracy: np.ndarray, is_served: bool
+) -> None:
+    """Draw each earlier task's change in accuracy since the first of the `steps`.
+
+    The tasks with the worst drops get a colour and a name. The others are grey, and drawn only for the served model.
+    """
+    worst_first = np.argsort([-drop.value for drop in evidence.worst_drops], kind="stable")
+    highlighted = sorted(worst_first[:MAX_HIGHLIGHTED_TASKS].tolist())
+    for index in range(len(evidence.earlier_tasks)):
+        change = accuracy[:, index] - accuracy[0, index]
+        if index in highlighted:
+            style = line_style(highlighted.index(index))
+            if is_served:
+                # matplotlib leaves a label out of the legend if it starts with an underscore, hence the space.
+                label = " " + plain(shortened(evidence.task_names[index], 24))
+                style = style | SERVED_STYLE | {"label": label}
+            else:
+                style = style | LIVE_STYLE | {"label": None}
+            axes.plot(steps, change, **style)
+        elif is_served:
+            axes.plot(steps, change, color="0.8", linewidth=0.7, zorder=1)
+
+
+def blends_picture(blends: list[Blend], best_blend: Blend | None) -> Picture:
+    """Plot each limit's worst value and the new task's accuracy against the share of the update that is kept."""
+    limit_results = blends[0].forgetting_results  # Every blend has the same limits, in the same order.
     figure = Figure(figsize=(8, 2.3), layout="constrained")
-    *panels, new = figure.subplots(1, len(losses) + 1, sharex=True, squeeze=False)[0]
-    shares = [100 * blend.share for blend in blends]
-    for place, (axes, outcome) in enumerate(zip(panels, losses, strict=True)):
-        axes.plot(
-            shares, [blend.judgement.outcomes[place].worst.interval.value for blend in blends], ".-", color=COLOURS[0]
-        )
-        axes.axhline(outcome.limit, color="0.3", linewidth=0.8, linestyle="--")
-        tidy(axes, title=flag(outcome.name))
-    new.plot(shares, [blend.evidence.new[0].interval.value for blend in blends], ".-", color=COLOURS[-1])
-    tidy(new, title="New task (%)", xlim=(0, 105), xticks=[0, 50, 100])
-    for axes in (*panels, new) if best else ():
-        axes.axvline(100 * best.share, color="#007a59", linewidth=3, alpha=0.3)  # type: ignore[union-attr]
+    *limit_panels, new_task_panel = figure.subplots(1, len(limit_results) + 1, sharex=True, squeeze=False)[0]
+    percentages = [100 * blend.share for blend in blends]
+    for index, (axes, result) in enumerate(zip(limit_panels, limit_results, strict=True)):
+        worst_values = [blend.forgetting_results[index].worst.value for blend in blends]
+        axes.plot(percentages, worst_values, ".-", color=COLOURS[0])
+        axes.axhline(result.limit, color="0.3", linewidth=0.8, linestyle="--")
+        tidy(axes, title=flag(result.name))
+    new_task_panel.plot(percentages, [blend.evidence.new_task.value for blend in blends], ".-", color=COLOURS[-1])
+    tidy(new_task_panel, title="New task (%)", xlim=(0, 105), xticks=[0, 50, 100])
     figure.supxlabel("share of the update that is kept (%)", fontsize=10)
-    return Picture(
-        as_png(figure), "Dashed lines are the limits." + " The band is the share that repair takes." * bool(best)
-    )
+
+    caption = "The results of models between the old weights (0%) and the updated ones (100%). Dashed lines are limits."
+    if best_blend:
+        for axes in (*limit_panels, new_task_panel):
+            axes.axvline(100 * best_blend.share, color="#007a59", linewidth=3, alpha=0.3)
+        caption += " The green band marks the share that mindgap repair chooses."
+    return Picture(as_png(figure), caption)
 
 
-def measures_picture(measures: Measures) -> Picture:
+def measures_picture(measures: MeasureCheck) -> Picture:
+    """Plot the measures other than accuracy over the run, with a line for each read-out."""
     summary = measures.summary
-    lines = {role(name, summary["readout"]): [(summary, measures.rows, name)] for name in summary["by_readout"]}
+    lines = {}
+    for readout in summary["by_readout"]:
+        label = role(readout, summary["readout"])
+        lines[label] = [(summary, measures.history, readout)]
     return Picture(as_png(measures_figure(lines)), CAPTION)
 
 
-def thumbnail(inputs: np.ndarray) -> bytes | None:
-    """Of one (C, H, W) row. Feature vectors have none."""
-    if inputs.ndim != 3:
+def thumbnail(example: np.ndarray) -> bytes | None:
+    """Return a small PNG of an image of shape (C, H, W), or None if the example is not an image."""
+    if example.ndim != 3:
         return None
-    if inputs.dtype != np.uint8:
-        low, high = min(0, inputs.min()), max(1, inputs.max())
-        inputs = to_bytes((inputs - low) / (high - low))
-    image, buffer = Image.fromarray(inputs[:3].transpose(1, 2, 0) if len(inputs) >= 3 else inputs[0]), io.BytesIO()
-    image.thumbnail((THUMBNAIL_SIDE, THUMBNAIL_SIDE))
+    if example.dtype != np.uint8:
+        low = min(0, example.min())
+        high = max(1, example.max())
+        example = to_bytes((example - low) / (high - low))
+    has_colour = len(example) >= 3
+    image = Image.fromarray(example[:3].transpose(1, 2, 0) if has_colour else example[0])
+    image.thumbnail((THUMBNAIL_PIXELS, THUMBNAIL_PIXELS))
+    buffer = io.BytesIO()
     image.save(buffer, "png")
     return buffer.getvalue()

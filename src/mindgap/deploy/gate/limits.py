@@ -1,101 +1,159 @@
-"""The limits, and whether some evidence keeps them."""
+"""The limits that an update has to meet, such as `--max-drop`, and the test of the evidence against them."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 
-from mindgap.deploy.gate.evidence import Evidence, Quantity
+from mindgap.deploy.gate.evidence import Evidence, Statistic
 from mindgap.support.errors import UserError
 
-TOLERANCE = 1e-9  # a figure that equals its limit keeps it, however 100·k/n rounds
-Limits = Mapping[str, float | None]  # those that the user gave. None is off.
+TOLERANCE = 1e-9  # A value that equals its limit meets it, however 100·k/n is rounded.
+
+# The limits that the user set, by name, such as {"max_drop": 2}. None switches a limit off.
+Limits = Mapping[str, float | None]
 
 
 @dataclass(frozen=True)
-class Kind:
-    figures: str  # the attribute of `Evidence` that has them
+class LimitDefinition:
+    """What one limit applies to.
+
+    Attributes:
+        statistics: A function that returns the statistics that each have to meet the limit.
+        meaning: What is limited, in words for `--help` and for tables.
+        default: The limit's value if the user sets none, or None if it is off by default.
+        needs_update: Whether it applies only to an update, and not to a comparison of any two models.
+    """
+
+    statistics: Callable[[Evidence], list[Statistic]]
     meaning: str
-    sentence: str
     default: float | None = None
     needs_update: bool = False
 
 
 KINDS = {
-    "max_drop": Kind("drops", "each earlier task's final loss, in points", "task {} lost {} points", 1),
-    "max_class_drop": Kind("class_drops", "each class's final loss, in points", "class {} lost {} points", 5),
-    "max_flips": Kind(
-        "flips", "the percentage of earlier rows that went from right to wrong", "in {}, {}% of rows turned wrong", 3
+    "max_drop": LimitDefinition(
+        statistics=lambda evidence: evidence.task_drops,
+        meaning="each earlier task's final drop in accuracy, in points",
+        default=1,
     ),
-    "max_total_drop": Kind(
-        "total_drops",
-        "each earlier task's loss from its best, in points",
-        "task {} is {} points below its best",
-        3,
-        True,
+    "max_class_drop": LimitDefinition(
+        statistics=lambda evidence: evidence.class_drops,
+        meaning="each class's final drop in accuracy, in points",
+        default=5,
     ),
-    "max_dip": Kind(
-        "dips", "each earlier task's worst drop during the update", "task {} dipped by {} points", needs_update=True
+    "max_flips": LimitDefinition(
+        statistics=lambda evidence: evidence.flips,
+        meaning="the percentage of old test examples that went from right to wrong",
+        default=3,
     ),
-    "min_new": Kind("new", "the new task's accuracy, in percent", "the new task {} is at {}%", needs_update=True),
+    "max_total_drop": LimitDefinition(
+        statistics=lambda evidence: evidence.drops_from_best,
+        meaning="each earlier task's drop from its best accuracy so far, in points",
+        default=3,
+        needs_update=True,
+    ),
+    "max_dip": LimitDefinition(
+        statistics=lambda evidence: evidence.worst_drops,
+        meaning="each earlier task's worst drop in accuracy during the update, in points",
+        needs_update=True,
+    ),
+    "min_new": LimitDefinition(
+        statistics=lambda evidence: [evidence.new_task] if evidence.is_update else [],
+        meaning="the new task's accuracy, in percent",
+        needs_update=True,
+    ),
 }
 
 
 def flag(name: str) -> str:
+    """Return the command-line flag of a limit, such as `--max-drop` for `max_drop`."""
     return f"--{name.replace('_', '-')}"
 
 
-def in_force(given: Limits) -> dict[str, float]:
-    limits = {name: given.get(name, kind.default) for name, kind in KINDS.items()}
+def active_limits(user_limits: Limits) -> dict[str, float]:
+    """Return every limit that is switched on, with the user's value or else its default."""
+    limits = {name: user_limits.get(name, definition.default) for name, definition in KINDS.items()}
     return {name: limit for name, limit in limits.items() if limit is not None}
 
 
-def as_flags(given: Limits) -> str:
-    return "".join(f" {flag(name)} {'off' if limit is None else f'{limit:g}'}" for name, limit in given.items())
+def to_command_line(user_limits: Limits) -> list[str]:
+    """Return the command-line arguments that set these limits, such as `["--max-drop", "2"]`."""
+    arguments = []
+    for name, limit in user_limits.items():
+        arguments += [flag(name), "off" if limit is None else f"{limit:g}"]
+    return arguments
 
 
 @dataclass(frozen=True)
-class Outcome:
+class LimitResult:
+    """The result of testing one limit.
+
+    Attributes:
+        name: The limit's name, such as `max_drop`.
+        limit: The limit's value.
+        statistics: The statistics that each have to meet it, such as one for each task.
+    """
+
     name: str
     limit: float
-    figures: list[Quantity]
+    statistics: list[Statistic]
 
     @property
-    def worst(self) -> Quantity:
-        return max(self.figures, key=lambda figure: (self._fails(figure), self.excess(figure.interval.value)))
+    def limits_forgetting(self) -> bool:
+        """Whether the limit protects the earlier tasks, as all do except the minimum for the new task."""
+        return self.name != "min_new"
+
+    @property
+    def worst(self) -> Statistic:
+        """The statistic that fails the limit by the most, or if none fails, the one with the worst value."""
+        return max(self.statistics, key=lambda statistic: (self._fails(statistic), self._excess(statistic.value)))
 
     @property
     def passed(self) -> bool:
+        """Whether no statistic fails the limit."""
         return not self._fails(self.worst)
 
     @property
     def conclusive(self) -> bool:
-        """Whether the intervals say the same: all are within the limit, or one is wholly beyond it."""
-        ends = [sorted(map(self.excess, (figure.interval.low, figure.interval.high))) for figure in self.figures]
+        """Whether the confidence intervals agree with the result.
+
+        A pass is conclusive if every interval is within the limit, and a failure if some interval is wholly beyond it.
+        """
+        ends_beyond_limit = [
+            (self.is_violated_by(statistic.interval.low), self.is_violated_by(statistic.interval.high))
+            for statistic in self.statistics
+        ]
         if self.passed:
-            return all(worse <= TOLERANCE for _, worse in ends)
-        return any(better > TOLERANCE for better, _ in ends)
+            return not any(low or high for low, high in ends_beyond_limit)
+        return any(low and high for low, high in ends_beyond_limit)
 
-    @property
-    def verdict(self) -> str:
-        if self.passed and self.excess(self.worst.interval.value) > TOLERANCE:
-            return "holds; chance explains it"
-        return "holds" if self.passed else "fails"
+    def is_violated_by(self, value: float) -> bool:
+        """Return whether `value` is beyond the limit: above a maximum, or below a minimum."""
+        return self._excess(value) > TOLERANCE
 
-    @property
-    def reason(self) -> str:
-        figure = self.worst
-        finding = KINDS[self.name].sentence.format(figure.subject, f"{figure.interval.value:.2f}")
-        return f"{finding} ({figure.counts}), against {flag(self.name)} {self.limit:g}"
+    def _excess(self, value: float) -> float:
+        """Return how far `value` is beyond the limit. The result is negative if it is within the limit."""
+        is_minimum = self.name.startswith("min")
+        return self.limit - value if is_minimum else value - self.limit
 
-    def excess(self, value: float) -> float:
-        return self.limit - value if self.name.startswith("min") else value - self.limit
-
-    def _fails(self, figure: Quantity) -> bool:
-        return self.excess(figure.interval.value) > TOLERANCE and not figure.by_chance
+    def _fails(self, statistic: Statistic) -> bool:
+        """Return whether the statistic is beyond the limit, and chance does not explain that."""
+        return self.is_violated_by(statistic.value) and not statistic.by_chance
 
 
-def outcomes_of(evidence: Evidence, given: Limits) -> list[Outcome]:
-    """Of the limits in force. A default one that has no figures is left out."""
-    outcomes = [Outcome(name, limit, getattr(evidence, KINDS[name].figures)) for name, limit in in_force(given).items()]
-    for name in (outcome.name for outcome in outcomes if not outcome.figures and outcome.name in given):
-        raise UserError(f"{flag(name)} cannot be evaluated: this run did not record each row's answers.")
-    return [outcome for outcome in outcomes if outcome.figures]
+def apply_limits(evidence: Evidence, user_limits: Limits) -> list[LimitResult]:
+    """Test the evidence against every active limit. A default limit that has nothing to measure is skipped.
+
+    Raises:
+        UserError: If the user set a limit that has nothing to measure.
+    """
+    results = []
+    for name, limit in active_limits(user_limits).items():
+        statistics = KINDS[name].statistics(evidence)
+        if statistics:
+            results.append(LimitResult(name, limit, statistics))
+        elif name in user_limits:
+            raise UserError(
+                f"{flag(name)} cannot be evaluated, because this run did not record a prediction for each test "
+                f"example. Use {flag(name)} off."
+            )
+    return results

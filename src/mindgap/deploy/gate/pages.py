@@ -1,243 +1,222 @@
-"""A judgement as terminal lines, `check.json`, `check.md` and `check.html`."""
+"""Showing a judgement in the terminal, and writing it as `check.json`, `check.md` and `check.html`."""
 
-from collections import Counter
-from dataclasses import asdict
-from itertools import chain, islice, zip_longest
+from dataclasses import replace
+from itertools import zip_longest
 from pathlib import Path
+from typing import TYPE_CHECKING, Literal
 
-from mindgap.deploy.gate.evidence import Evidence, Quantity
-from mindgap.deploy.gate.figures import cost_picture, dip_picture, measures_picture, thumbnail
+from mindgap.deploy.gate.check_json import judgement_to_json
+from mindgap.deploy.gate.evidence import Evidence
+from mindgap.deploy.gate.figures import accuracy_picture, blends_picture, measures_picture, thumbnail
 from mindgap.deploy.gate.judgement import Judgement
-from mindgap.deploy.gate.limits import KINDS, flag
-from mindgap.deploy.gate.measures import FLAG
+from mindgap.deploy.gate.measures import MeasureCheck
+from mindgap.deploy.gate.page_tables import blends_table, classes_table, limits_table, measures_table, tasks_table
+from mindgap.deploy.gate.wording import describe_accuracy, describe_subject
 from mindgap.metrics.measures import KL
 from mindgap.report import render
-from mindgap.report.measure_words import HEADINGS, NOTE, answers_table, figures_of
-from mindgap.report.page import Bullets, Card, Gallery, Page, Paragraph, Table, Title, Verdict
+from mindgap.report.measure_words import answers_table
+from mindgap.report.page import Card, Gallery, Page, Paragraph, Picture, Table, Title, Verdict
 from mindgap.report.table import significant
 from mindgap.store.folder import CHECKS, RunFolder
-from mindgap.store.migrations import FORMAT
 from mindgap.support.console import listed
 from mindgap.support.errors import UserError
 from mindgap.support.files import write_json
 
-COMMENT_ROWS, PAGE_ROWS, FLIPS_SHOWN = 5, 20, 48
+if TYPE_CHECKING:
+    from mindgap.run.interpolation import Explanation  # imports torch
+
+MAX_MARKDOWN_ROWS = 5  # check.md has to fit in a pull-request comment.
+MAX_HTML_ROWS = 20
+MAX_FLIPS_SHOWN = 48
+ZERO_WIDTH_SPACE = "\u200b"
+_STATUS_OF_VERDICT: dict[str, Literal["passed", "failed", "undecided"]] = {
+    "PASSED": "passed",
+    "FAILED": "failed",
+    "UNDECIDED": "undecided",
+}
 
 
 def refuse_foreign_pages(folder: Path) -> None:
-    for path in RunFolder(folder).foreign(CHECKS):
-        raise UserError(f"{path} was not written by a check, and would be replaced. Choose --out.")
+    """Raise if writing a check's three files to `folder` would overwrite a file that mindgap did not write."""
+    foreign_files = RunFolder(folder).foreign(CHECKS)
+    if foreign_files:
+        raise UserError(
+            f"{foreign_files[0]} was not written by mindgap, and would be replaced. Choose another folder with --out."
+        )
 
 
 def remove_pages(folder: Path) -> None:
-    """Before new ones are written, so that those in a folder never disagree. check.json shows whose the others are."""
+    """Delete the files of an earlier check, so that a folder never holds files with different verdicts."""
+    # check.json goes last, because it is what marks the other two as mindgap's.
     for name in reversed(CHECKS):
         (folder / name).unlink(missing_ok=True)
 
 
 def write_pages(judgement: Judgement, folder: Path) -> None:
-    comment = render.markdown([_verdict(judgement), *_paragraphs(judgement), *_tables(judgement, COMMENT_ROWS)])
-    page = render.html(f"mindgap: {judgement.verdict}", _page(judgement))
+    """Write `check.json`, `check.md` and `check.html` to `folder`."""
+    markdown = render.markdown(_markdown_page(judgement))
+    markdown = markdown.replace("@", f"@{ZERO_WIDTH_SPACE}")  # In a pull-request comment, @name would notify someone.
+    html = render.html(f"mindgap: {judgement.verdict}", _html_page(judgement))
+    may_show_test_images = judgement.get_input is not None
+
     folder.mkdir(parents=True, exist_ok=True)
-    write_json(folder / "check.json", _as_data(judgement))
-    render.write(folder / "check.md", comment.replace("@", "@\u200b"))  # in a comment, @name would notify someone
-    render.write(folder / "check.html", page, private=judgement.inputs is not None)  # it shows some of those rows
+    write_json(folder / "check.json", judgement_to_json(judgement))
+    render.write(folder / "check.md", markdown)
+    render.write(folder / "check.html", html, private=may_show_test_images)
 
 
 def show(judgement: Judgement) -> None:
-    limits = [f"{limit}: {value} for {where}: {state}" for limit, state, value, where, _ in _limits(judgement).body]
-    measures = [_measures(judgement)] if (own := judgement.measures) and (own.lead or own.limits) else []
-    render.show([_verdict(judgement), Bullets(limits), *_paragraphs(judgement), *measures, *costs(judgement)])
+    """Print the verdict, its reasons and the main tables to the terminal."""
+    tables = [limits_table(judgement.limit_results, with_meanings=False)]
+    if judgement.measures and judgement.measures.affects_verdict:
+        tables.append(measures_table(judgement.measures))
+    tables.append(blends_table(judgement.blends))
+    render.show([_verdict_block(judgement), *_paragraphs(judgement), *(table for table in tables if table.rows)])
 
 
-def _page(judgement: Judgement) -> Page:
-    opening: Page = [Title("mindgap check"), _verdict(judgement), *_paragraphs(judgement)]
-    if (measures := judgement.measures) and measures.rows and measures.by_name:
-        opening = [*opening, *[measures_picture(measures)] * (measures.lead or bool(measures.limits))]
-    if (evidence := judgement.evidence) is None:
-        return [*opening, *_tables(judgement, PAGE_ROWS)]
-    pictures = [cost_picture(judgement.blends, judgement.best)] if judgement.blends else []
-    pictures += [dip_picture(evidence, evidence.course)] if evidence.course else []
-    return [*opening, *pictures, *_tables(judgement, PAGE_ROWS), *_flips(judgement, evidence)]
+def _markdown_page(judgement: Judgement) -> Page:
+    """Return the blocks of `check.md`, which has short tables and no pictures."""
+    tables = _tables(judgement, max_rows=MAX_MARKDOWN_ROWS, max_replies=MAX_MARKDOWN_ROWS)
+    return [_verdict_block(judgement), *_paragraphs(judgement), *tables]
 
 
-def _verdict(judgement: Judgement) -> Verdict:
-    points = []
-    if evidence := judgement.evidence:
-        points += [f"The new task, {new.subject}: {_change(new)}." for new in evidence.new]
-        if classes := [f"{own.subject} {own.interval.value:.2f}% of {own.rows:,} rows" for own in evidence.new_classes]:
-            points.append(f"New classes: {'; '.join(classes)}.")
-        points += [f"{own.subject.capitalize()}: {_change(own)}." for own in evidence.flips]
-    if (measures := judgement.measures) and measures.lead:
-        changes = ((name, own["before"][-1], own["final"][-1]) for name, own in measures.by_name.items() if name != KL)
-        parts = [
-            f"{name} {f'from {significant(then)} to ' * (then is not None)}{significant(now)}"
-            for name, then, now in changes
+def _html_page(judgement: Judgement) -> Page:
+    """Return the blocks of `check.html`."""
+    gallery = _gallery_of_flips(judgement)
+    return [
+        Title("mindgap check"),
+        _verdict_block(judgement),
+        *_paragraphs(judgement),
+        *_pictures(judgement),
+        *_tables(judgement, max_rows=MAX_HTML_ROWS, max_replies=None),
+        *([gallery] if gallery else []),
+    ]
+
+
+def _verdict_block(judgement: Judgement) -> Verdict:
+    """Return the block that opens each page: the verdict with its first reason, then further reasons and accuracies."""
+    headline = judgement.headline
+    bullets = []
+    cautions = []
+    if judgement.failures:
+        first_failure, *further_failures = judgement.failures
+        headline = f"{judgement.verdict}: {first_failure}"
+        bullets += [f"Also failed: {failure}" for failure in further_failures]
+        cautions = judgement.doubts  # Without a failure, the headline has them.
+    if judgement.measures and judgement.measures.is_primary:
+        bullets.append(_describe_measures_on_new_task(judgement.measures))
+    if judgement.evidence:
+        bullets += _describe_accuracies(judgement.evidence)
+    return Verdict("", headline, bullets, cautions, status=_STATUS_OF_VERDICT[judgement.verdict])
+
+
+def _describe_measures_on_new_task(measures: MeasureCheck) -> str:
+    """Return a sentence such as "On the new task, mse went from 0.66 to 0.02"."""
+    changes = []
+    for name, measure in measures.by_name.items():
+        if name == KL:  # It is a distance from the old model, so it says nothing about the new task.
+            continue
+        before = measure["before"][-1]
+        after = measure["final"][-1]
+        if before is None:
+            changes.append(f"{name} is {significant(after)}")
+        else:
+            changes.append(f"{name} went from {significant(before)} to {significant(after)}")
+    return f"On the new task, {listed(changes, 4)}."
+
+
+def _describe_accuracies(evidence: Evidence) -> list[str]:
+    """Return a sentence each on the accuracy of the new task, the new classes and the earlier tasks, where known."""
+    sentences = []
+    if evidence.is_update:
+        new_task = evidence.new_task
+        sentences.append(f"Accuracy on the new task '{new_task.subject}' {describe_accuracy(new_task, evidence)}.")
+    if evidence.new_classes:
+        accuracies = [
+            f"{new_class.value:.2f}% on '{new_class.subject}' ({new_class.total:,} test examples)"
+            for new_class in evidence.new_classes
         ]
-        points.insert(0, f"The new task: {listed(parts, 4)}.")
-    status = {"PASSED": "passed", "FAILED": "failed", "UNDECIDED": "undecided"}[judgement.verdict]
-    return Verdict("", judgement.headline, points, judgement.doubts * bool(judgement.failures), status=status)  # type: ignore[arg-type]
+        sentences.append(f"Accuracy on the new classes is {', '.join(accuracies)}.")
+    if evidence.flips:
+        (pooled,) = evidence.flips  # This statistic has the counts of all earlier tasks together.
+        tasks = "the earlier tasks" if evidence.is_update else "all tasks"
+        sentences.append(f"Accuracy on {tasks} {describe_accuracy(pooled, evidence)}.")
+    return sentences
 
 
-def _change(figure: Quantity) -> str:
-    before = "" if figure.before is None else f"from {100 * figure.before / figure.rows:.2f}% to "
-    return f"{before}{100 * figure.after / figure.rows:.2f}% of {figure.rows:,} rows"
+def _explanation_for_display(judgement: Judgement) -> "Explanation | None":
+    """Return the judgement's explanation, if it has one, worded for a reader: "the drop on class 'cat'"."""
+    if not judgement.explanation:
+        return None
+    subject = describe_subject(judgement.failed_forgetting_limits[0])
+    return replace(judgement.explanation, subject=subject, word="drop")
 
 
 def _paragraphs(judgement: Judgement) -> list[Paragraph]:
-    cause = judgement.explanation.sentence if judgement.explanation else ""
+    """Return the paragraphs under the verdict: the cause of a failure, its remedy, and any notes."""
+    explanation = _explanation_for_display(judgement)
+    cause = explanation.sentence if explanation else ""
     return [Paragraph(text) for text in (cause, judgement.remedy, *judgement.notes) if text]
 
 
-def _number(value: float) -> str:
-    return f"{round(value, 2) + 0:.2f}"  # adding 0 turns -0.0 into 0.0
+def _pictures(judgement: Judgement) -> list[Picture]:
+    """Return the plots for which the judgement has data."""
+    pictures = []
+    measures = judgement.measures
+    if measures and measures.history and measures.by_name and measures.affects_verdict:
+        pictures.append(measures_picture(measures))
+    evidence = judgement.evidence
+    if evidence and judgement.blends:
+        pictures.append(blends_picture(judgement.blends, judgement.best_blend))
+    if evidence and evidence.history:
+        pictures.append(accuracy_picture(evidence, evidence.history))
+    return pictures
 
 
-def _with_interval(figure: Quantity) -> str:
-    return "{} ({} to {})".format(*map(_number, figure.interval))
+def _tables(judgement: Judgement, max_rows: int, max_replies: int | None) -> list[Table]:
+    """Return the tables for which the judgement has data.
 
-
-def _tables(judgement: Judgement, most: int) -> list[Table]:
-    prompts = judgement.measures.summary.get("prompts", []) if judgement.measures else []
-    tables = [_limits(judgement), _measures(judgement), answers_table(prompts if most == PAGE_ROWS else prompts[:most])]
-    if evidence := judgement.evidence:
-        sources = [judgement.explanation.table(most)] if judgement.explanation else []
-        tables += [*costs(judgement), *sources, _classes(evidence, most), _tasks(evidence, most)]
+    Args:
+        judgement: The judgement to show.
+        max_rows: The most layers, classes and tasks to list.
+        max_replies: The most replies of a language model to list, or None for all.
+    """
+    tables = [limits_table(judgement.limit_results, with_meanings=True)]
+    if judgement.measures:
+        tables.append(measures_table(judgement.measures))
+        tables.append(answers_table(judgement.measures.summary.get("prompts", [])[:max_replies]))
+    if judgement.evidence:
+        tables.append(blends_table(judgement.blends))
+        explanation = _explanation_for_display(judgement)
+        if explanation:
+            tables.append(explanation.table(max_rows))
+        tables.append(classes_table(judgement.evidence, max_rows))
+        tables.append(tasks_table(judgement.evidence, max_rows))
     return [table for table in tables if table.rows]
 
 
-def _measures(judgement: Judgement) -> Table:
-    rows = []
-    for name, own in (measures.by_name if (measures := judgement.measures) else {}).items():
-        assert measures
-        limit = measures.limits.get(name)
-        verdict = "no limit" if limit is None else "holds" if measures.holds(name) else "fails"
-        figures = {HEADINGS[key].capitalize(): significant(value) for key, value in figures_of(own).items()}
-        rows.append({"Measure": name, "Limit": significant(limit), "Verdict": verdict} | figures)
-    return Table("Measures", rows, f"{NOTE} {FLAG} limits the final one.", words=["Verdict"])
-
-
-def _limits(judgement: Judgement) -> Table:
-    rows = [
-        {
-            "Limit": f"{flag(outcome.name)} {outcome.limit:g}",
-            "Verdict": outcome.verdict,
-            "Worst value": _with_interval(outcome.worst),
-            "Where": outcome.worst.subject,
-            "What it limits": KINDS[outcome.name].meaning,
-        }
-        for outcome in judgement.outcomes
-    ]
-    note = "Brackets hold 95% intervals over the test rows. A class fails only if chance does not explain its loss."
-    return Table("Limits", rows, note, words=["Verdict", "Where", "What it limits"])
-
-
-def costs(judgement: Judgement) -> list[Table]:
-    rows = [
-        {
-            "Kept": f"{blend.share:.0%}"
-            + f", of new classes {blend.new_class_share:.0%}" * (blend.new_class_share != blend.share),
-            **{flag(o.name): _number(o.worst.interval.value) for o in blend.judgement.outcomes if o.name != "min_new"},
-            "New task": _number(blend.evidence.new[0].interval.value),
-            "Verdict": "passes"
-            if blend.is_good
-            else "unlearned"
-            if blend.is_safe
-            else "fails"
-            if blend.judgement.failures
-            else "no margin",
-        }
-        for blend in judgement.blends
-    ]
-    note = "Each row is a blend of the weights before and after. One that passes keeps its limits by a standard error."
-    return [Table("What taking back a part of the update costs", rows, note, words=["Verdict"])] if rows else []
-
-
-def _classes(evidence: Evidence, most: int) -> Table:
-    rows = []
-    for loss in islice((loss for loss in evidence.class_drops if loss.lost), most):
-        assert evidence.answers
-        given = Counter(evidence.answers.after[evidence.flipped(loss.members)].tolist()).most_common(3)
-        rows.append(
-            {
-                "Class": loss.subject,
-                "Rows": str(loss.rows),
-                "Right before": str(loss.before),
-                "Right after": str(loss.after),
-                "Loss in points": _with_interval(loss),
-                "Beyond chance": "no" if loss.by_chance else "yes",
-                "Now mistaken for": ", ".join(f"{evidence.answers.classes[c]} ({count})" for c, count in given),
-            }
-        )
-    note = "The last column counts the rows that went from right to wrong."
-    return Table("Worst classes", rows, note, words=["Beyond chance", "Now mistaken for"])
-
-
-def _tasks(evidence: Evidence, most: int) -> Table:
-    columns = {"Final loss in points": evidence.drops, "Below its best": evidence.total_drops}
-    columns["Worst drop during the update"] = evidence.dips
-    order = sorted(range(len(evidence.drops)), key=lambda task: -evidence.drops[task].interval.value)
-    rows = [
-        {"Task": evidence.names[task], "Rows": str(evidence.drops[task].rows)}
-        | {heading: _with_interval(figures[task]) for heading, figures in columns.items() if figures}
-        for task in order[:most]
-    ]
-    title = "Earlier tasks" if evidence.course else "Tasks"
-    return Table(
-        title + f": the worst {most} of {len(order)}" * (len(order) > most), rows, "A negative loss is a gain."
-    )
-
-
-def _flips(judgement: Judgement, evidence: Evidence) -> list[Gallery]:
-    """The worst class's first, and some of each class."""
-    if not (answers := evidence.answers):
-        return []
-    by_class = [evidence.flipped(loss.members)[:FLIPS_SHOWN].tolist() for loss in evidence.class_drops]
-    shown = set(islice((place for place in chain(*zip_longest(*by_class)) if place is not None), FLIPS_SHOWN))
+def _gallery_of_flips(judgement: Judgement) -> Gallery | None:
+    """Return thumbnails of test examples that went from right to wrong, or None if there are no such examples."""
+    evidence = judgement.evidence
+    if not evidence or not evidence.predictions:
+        return None
+    predictions = evidence.predictions
+    flips_by_class = [predictions.flipped(drop.indices)[:MAX_FLIPS_SHOWN].tolist() for drop in evidence.class_drops]
     cards = []
-    for place in (place for place in chain(*by_class) if place in shown):
-        label, answer = (answers.classes[column[place]] for column in (answers.labels, answers.after))
-        cards.append(
-            Card(judgement.inputs and thumbnail(judgement.inputs(place)), label, f"→ {answer}", answers.rows[place])
-        )
-    note = f"{len(cards)} of {sum(loss.lost for loss in evidence.class_drops):,}, as label → new answer."
-    return [Gallery("Rows that went from right to wrong", note, cards)] if cards else []
+    for index in _select_evenly(flips_by_class, MAX_FLIPS_SHOWN):
+        image = thumbnail(judgement.get_input(index)) if judgement.get_input else None
+        label = predictions.classes[predictions.labels[index]]
+        prediction = predictions.classes[predictions.after[index]]
+        cards.append(Card(image, label, f"→ {prediction}", predictions.example_names[index]))
+    if not cards:
+        return None
+    flip_count = sum(drop.turned_wrong for drop in evidence.class_drops)
+    note = f"These are {len(cards)} of {flip_count:,} such examples. Each shows its label → the new prediction."
+    return Gallery("Test examples that went from right to wrong", note, cards)
 
 
-def _as_data(judgement: Judgement) -> dict[str, object]:
-    def figure(own: Quantity) -> dict[str, object]:
-        value, *interval = own.interval
-        counts = {"rows": own.rows, "right_before": own.before, "right_after": own.after}
-        return {"value": value, "interval": interval, "subject": own.subject, **counts}
-
-    def limits(own: Judgement) -> dict[str, object]:
-        return {
-            o.name: {"limit": o.limit, **figure(o.worst), "passed": o.passed, "conclusive": o.conclusive}
-            for o in own.outcomes
-        }
-
-    evidence, kinds = judgement.evidence, [*(kind.figures for kind in KINDS.values()), "new_classes"]
-    return {
-        "format": FORMAT,
-        "verdict": judgement.verdict,
-        "passed": not judgement.exit_code,
-        "headline": judgement.headline,
-        "limits": limits(judgement),
-        "measures": {
-            name: {
-                **own,
-                "limit": measures.limits.get(name),
-                "passed": name not in measures.limits or measures.holds(name),
-            }
-            for measures in filter(None, [judgement.measures])
-            for name, own in measures.by_name.items()
-        },
-        "doubts": judgement.doubts,
-        "figures": evidence and {kind: list(map(figure, getattr(evidence, kind))) for kind in kinds},
-        "explanation": judgement.explanation and asdict(judgement.explanation),
-        "blends": [
-            {"share": b.share, "passed": b.is_good, "new": figure(b.evidence.new[0]), "limits": limits(b.judgement)}
-            for b in judgement.blends
-        ],
-        "notes": judgement.notes,
-    }
+def _select_evenly(groups: list[list[int]], count: int) -> list[int]:
+    """Select up to `count` items by taking one from each group in turn, and return them group by group."""
+    interleaved = [item for turn in zip_longest(*groups) for item in turn if item is not None]
+    selected = set(interleaved[:count])
+    return [item for group in groups for item in group if item in selected]

@@ -1,8 +1,9 @@
-"""Tables of `id,prediction` and `id,label`, as any framework or spreadsheet saves them."""
+"""Reading tables of `id,prediction` and `id,label`, in whatever form a framework or a spreadsheet saved them."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Literal
 
 import numpy as np
 import pandas as pd
@@ -12,114 +13,207 @@ from mindgap.support.console import listed
 from mindgap.support.errors import UserError
 from mindgap.support.spreadsheet import Sheet, matching, read_json_lines, read_sheet
 
-TABLES = (".csv", ".tsv", ".txt", ".jsonl")
-# For each role, its headings from the surest to the least sure. pandas writes its index under an empty one.
-_HEADINGS = {
-    "id": ("id", r"(row|sample|example|item|image)_?id|uu?id|key|row|idx|index|path|file(_?name)?|image", ""),
+Role = Literal["prediction", "label"]  # what the class names in a table are
+
+TABLE_SUFFIXES = (".csv", ".tsv", ".txt", ".jsonl")
+
+# Regular expressions for column headings. Each tuple goes from the most certain match to the least certain.
+_ID_HEADINGS = ("id", r"(row|sample|example|item|image)_?id|uu?id|key|row|idx|index|path|file(_?name)?|image")
+_PREDICTED_CLASS = r"(pred|predicted|prediction)_?(label|class|category)"
+_CLASS_HEADINGS = {
     "prediction": (
         r"predictions?|preds?|predicted|y_?(pred|hat)|answer",
-        r"(pred|predicted|prediction)_?(label|class|category)",
+        _PREDICTED_CLASS,
         r"label|class|category|target|output|y",
     ),
-    "label": ("label", r"labels|y_?true|(ground_?)?truth|true_?(label|class)|gold|actual|target", r"class|category|y"),
+    "label": (
+        "label",
+        r"labels|y_?true|(ground_?)?truth|true_?(label|class)|gold|actual|target",
+        r"class|category|y",
+    ),
 }
-_OF_THE_OTHER_ROLE = {
+# For each role, the headings that clearly belong to the other role. They show that the user swapped two files.
+_SWAPPED_HEADINGS = {
     "prediction": (r"y_?true|(ground_?)?truth|true_?(label|class)|gold|actual",),
-    "label": (r"predictions?|preds?|predicted|y_?(pred|hat)", _HEADINGS["prediction"][1]),
+    "label": (r"predictions?|preds?|predicted|y_?(pred|hat)", _PREDICTED_CLASS),
 }
-_NO_VALUE = {"", "nan", "null", "#n/a", "<na>"}
+_MISSING_VALUES = {"", "nan", "null", "#n/a", "<na>"}
 
 
 @dataclass(frozen=True)
-class Column:
-    """A value for each id."""
+class ClassColumn:
+    """A class name for each example: either the labels or one model's predictions.
+
+    Attributes:
+        source: The file or folder that they came from.
+        ids: The unique id of each example.
+        names: The class name of each example.
+        tasks: The task name of each example, if these are labels that come with tasks.
+    """
 
     source: Path
     ids: pd.Index
-    values: np.ndarray
+    names: np.ndarray
     tasks: np.ndarray | None = None
 
-    def in_order_of(self, labels: "Column") -> np.ndarray:
-        if (places := self.ids.get_indexer(labels.ids)).min() < 0:
-            own, wanted = (_loosely(column.ids) for column in (self, labels))
-            if own.is_unique and wanted.is_unique:
-                places = own.get_indexer(wanted)
-        if (missing := places < 0).any():
-            raise UserError(f"{self.source} lacks {_ids(labels.ids[missing])}, which {labels.source} has.")
+    def align_with(self, labels: "ClassColumn") -> np.ndarray:
+        """Return these class names in the order of the ids in `labels`.
+
+        Raises:
+            UserError: If either has an id that the other lacks.
+        """
+        positions = self.ids.get_indexer(labels.ids)  # -1 for an id that is missing here
+        if positions.min() < 0:
+            normalized_ids = _normalize_ids(self.ids)
+            normalized_label_ids = _normalize_ids(labels.ids)
+            if normalized_ids.is_unique and normalized_label_ids.is_unique:
+                positions = normalized_ids.get_indexer(normalized_label_ids)
+        is_missing = positions < 0
+        if is_missing.any():
+            raise UserError(f"{self.source} lacks {_describe_ids(labels.ids[is_missing])}, which {labels.source} has.")
         if len(self.ids) > len(labels.ids):
-            raise UserError(f"{labels.source} lacks {_ids(self.ids.delete(places))}, which {self.source} has.")
-        return self.values[places]
+            extra_ids = self.ids.delete(positions)
+            raise UserError(f"{labels.source} lacks {_describe_ids(extra_ids)}, which {self.source} has.")
+        return self.names[positions]
 
 
 def is_table(path: Path) -> bool:
-    return path.suffix.lower() in TABLES and not path.is_dir()
+    """Return whether the path names a table, judging by its suffix."""
+    return path.suffix.lower() in TABLE_SUFFIXES and not path.is_dir()
 
 
-def read_column(path: Path, role: str) -> Column:
-    """`role` is prediction or label."""
-    sheet = (
-        read_json_lines(path) if path.suffix.lower() == ".jsonl" else read_sheet(path, lambda h: _is_header(h, role))
-    )
+def read_class_column(path: Path, role: Role) -> ClassColumn:
+    """Read the ids and the class names from a table of predictions or labels, and the tasks if labels have them.
+
+    Raises:
+        UserError: If a column is missing, an id is empty or repeated, or a class name is missing or ambiguous.
+    """
+    sheet = _read_table(path, role)
+    id_column, class_column = _find_columns(sheet, role)
+    class_heading = sheet.headings[class_column]
+    if matching([class_heading], _SWAPPED_HEADINGS[role]):
+        raise UserError(f"{path} has the column {class_heading}, where {role}s are needed. The order is OLD NEW DATA.")
+
+    has_empty_id = sheet.cells[id_column] == ""
+    if has_empty_id.any():
+        raise sheet.error(has_empty_id.idxmax(), "the id is empty")
+    ids = pd.Index(sheet.cells[id_column], dtype=object)
+    if not ids.is_unique:
+        raise UserError(f"{path} repeats {_describe_ids(ids[ids.duplicated()].unique())}.")
+
+    names = sheet.cells[class_column]
+    distinct_names = names.unique()
+    missing_values = [name for name in distinct_names if name.lower() in _MISSING_VALUES]
+    if missing_values:
+        raise UserError(f"{path} has no {role} for {_describe_ids(ids[names.isin(missing_values)])}.")
+    _require_unambiguous_names(path, distinct_names)
+
+    task_columns = matching(sheet.headings, ["task"]) if role == "label" else []
+    tasks = sheet.cells[task_columns[0]].to_numpy() if task_columns else None
+    return ClassColumn(path, ids, names.to_numpy(), tasks)
+
+
+def encode_classes(
+    columns: Sequence[np.ndarray], model_classes: Sequence[str] = ()
+) -> tuple[list[np.ndarray], list[str]]:
+    """Convert several arrays of class names to indices into one shared list of classes.
+
+    Classes are numbered and spelled as they first occur, so the labels should be the first column. "Cat" in one column
+    is the same class as "cat" in another, unless some column has both spellings.
+
+    Args:
+        columns: The arrays of class names.
+        model_classes: Further classes to include, even if they occur in no column.
+
+    Returns:
+        An array of indices for each column, and the list of class names.
+    """
+    factorized = [pd.factorize(column) for column in (*columns, np.array(model_classes, object))]
+    spelling_matters = any(_has_similar_names(distinct_names) for _, distinct_names in factorized)
+
+    classes: list[str] = []
+    index_of_key: dict[str, int] = {}
+    encoded = []
+    for codes, distinct_names in factorized:
+        class_indices = []
+        for name in distinct_names:
+            key = _exact_spelling(name) if spelling_matters else bare(as_seen(name))
+            if key not in index_of_key:
+                index_of_key[key] = len(classes)
+                classes.append(as_seen(name))
+            class_indices.append(index_of_key[key])
+        encoded.append(np.array(class_indices, int)[codes])
+    return encoded[: len(columns)], classes
+
+
+def _read_table(path: Path, role: Role) -> Sheet:
+    """Read a CSV, TSV or JSON-lines file, and raise unless it has a header that fits the `role`."""
+    sheet: Sheet | None
+    if path.suffix.lower() == ".jsonl":
+        sheet = read_json_lines(path)
+    else:
+        sheet = read_sheet(path, lambda headings: _is_header(headings, role))
     if sheet is None or not _is_header(sheet.headings, role):
         raise UserError(f"{path} needs a header with the columns id and {role}.")
-    key, value = _places(sheet, role)
-    if matching([sheet.headings[value]], _OF_THE_OTHER_ROLE[role]):
-        raise UserError(f"{path} has {sheet.headings[value]}, where a {role} is needed. The order is OLD NEW DATA.")
-    ids, values = pd.Index(sheet.cells[key], dtype=object), sheet.cells[value]
-    if (empty := sheet.cells[key] == "").any():
-        raise sheet.error(empty.idxmax(), "the id is empty")
-    if not ids.is_unique:
-        raise UserError(f"{path} repeats {_ids(ids[ids.duplicated()].unique())}.")
-    if blanks := [text for text in values.unique() if text.lower() in _NO_VALUE]:
-        raise UserError(f"{path} has no {role} for {_ids(ids[values.isin(blanks)])}.")
-    alike: dict[str, str] = {}
-    for name in dict.fromkeys(map(_spelling, values.unique())):
-        if (other := alike.setdefault(bare(name), name)) != name and name not in stated_classes(path):
+    return sheet
+
+
+def _is_header(headings: list[str], role: Role) -> bool:
+    """Return whether a line of a table identifies both the column of ids and the column of class names."""
+    named = [heading for heading in headings if heading]
+    # A heading without letters or digits, such as "#", matches the empty pattern.
+    has_id = bool(matching(named, (*_ID_HEADINGS, "")))
+    has_class = bool(matching(named, _CLASS_HEADINGS[role]))
+    if len(named) == 2:  # Recognizing one of two columns identifies the other.
+        return has_id or has_class
+    has_pandas_index = len(headings) > 1 and not headings[0]  # pandas writes its index under an empty heading
+    return has_class and (has_id or has_pandas_index)
+
+
+def _find_columns(sheet: Sheet, role: Role) -> tuple[int, int]:
+    """Return the positions of the column of ids and the column of class names, and raise if either is ambiguous."""
+    named_columns = [column for column, heading in enumerate(sheet.headings) if heading]
+    id_columns = matching(sheet.headings, _ID_HEADINGS)
+    class_columns = matching(sheet.headings, _CLASS_HEADINGS[role])
+    if not class_columns:
+        class_columns = [column for column in named_columns if column not in id_columns]
+    if not id_columns and len(named_columns) == 2:
+        id_columns = [column for column in named_columns if column not in class_columns]
+    elif not id_columns:
+        id_columns = [0]  # the index that pandas wrote
+    return sheet.only(id_columns, "id", "Call it id"), sheet.only(class_columns, role, f"Call it {role}")
+
+
+def _require_unambiguous_names(path: Path, names: Sequence[str]) -> None:
+    """Raise if two class names differ only in case or punctuation, unless the user's list of classes allows it."""
+    first_spellings: dict[str, str] = {}
+    for name in dict.fromkeys(map(_exact_spelling, names)):
+        first_spelling = first_spellings.setdefault(bare(name), name)
+        if first_spelling != name and name not in stated_classes(path):
             raise UserError(
-                f"{path}: {other!r} and {name!r} may be one class or two. Spell them alike, or put both on lines of "
-                f"{classes_file(path)}."
+                f"{path}: {first_spelling!r} and {name!r} may be one class or two. If they are one, spell them the "
+                f"same. If they are two, put each on a line of {classes_file(path)}."
             )
-    tasks = [sheet.cells[place].to_numpy() for place in matching(sheet.headings, ["task"]) if role == "label"]
-    return Column(path, ids, values.to_numpy(), tasks[0] if tasks else None)
 
 
-def _is_header(headings: list[str], role: str) -> bool:
-    """Of two columns, one that is known tells the other."""
-    known = [bool(matching(list(filter(None, headings)), _HEADINGS[own])) for own in ("id", role)]
-    has_index = len(headings) > 1 and not headings[0]
-    return all(known) or (any(known) and sum(map(bool, headings)) == 2) or (known[1] and has_index)
+def _has_similar_names(names: Sequence[str]) -> bool:
+    """Return whether two of the class names differ only in case or punctuation."""
+    spellings = set(map(_exact_spelling, names))
+    return len(set(map(bare, spellings))) < len(spellings)
 
 
-def _places(sheet: Sheet, role: str) -> tuple[int, int]:
-    named = [place for place, heading in enumerate(sheet.headings) if heading]
-    keys, values = (matching(sheet.headings, patterns) for patterns in (_HEADINGS["id"][:-1], _HEADINGS[role]))
-    values = values or [place for place in named if place not in keys]
-    keys = keys or ([place for place in named if place not in values] if len(named) == 2 else [0])
-    return sheet.only(keys, "id", "Call it id"), sheet.only(values, role, f"Call it {role}")
+def _exact_spelling(name: str) -> str:
+    """Return a class name with its case and punctuation, but without invisible characters or a number's ".0"."""
+    return without_point_zero(as_seen(name))
 
 
-def _loosely(ids: pd.Index) -> pd.Index:
-    """A spreadsheet drops leading zeros, pandas adds .0, and Windows has its own slash."""
+def _normalize_ids(ids: pd.Index) -> pd.Index:
+    """Undo what tools do to ids: spreadsheets drop leading zeros, pandas adds ".0", and Windows uses backslashes."""
     return ids.str.replace(r"^0*(\d+?)([.,]0+)?$", r"\1", regex=True).str.replace("\\", "/")
 
 
-def _ids(ids: pd.Index) -> str:
-    return f"the id {ids[0]}" if len(ids) == 1 else f"{len(ids):,} ids: {listed(list(ids), 10)}"
-
-
-def encode(columns: Sequence[np.ndarray], known: Sequence[str] = ()) -> tuple[list[np.ndarray], list[str]]:
-    """Each name's place among the classes, and those. The first column has the labels, whose spelling counts."""
-    factors = [pd.factorize(column) for column in (*columns, np.array(known, object))]
-    spelled = [set(map(_spelling, names)) for _, names in factors]
-    # Cat in one file is cat in another, unless one of them has both.
-    key = _spelling if any(len(set(map(bare, names))) < len(names) for names in spelled) else lambda n: bare(as_seen(n))
-    classes: dict[str, tuple[int, str]] = {}
-    coded = []
-    for codes, names in factors:
-        places = [classes.setdefault(key(name), (len(classes), as_seen(name)))[0] for name in names]
-        coded.append(np.array(places, int)[codes])
-    return coded[:-1], [name for _, name in classes.values()]
-
-
-def _spelling(name: str) -> str:
-    return without_point_zero(as_seen(name))
+def _describe_ids(ids: pd.Index) -> str:
+    """Return a phrase for an error message, such as "the id 7" or "2 ids: 198, 199"."""
+    if len(ids) == 1:
+        return f"the id {ids[0]}"
+    return f"{len(ids):,} ids: {listed(list(ids), 10)}"

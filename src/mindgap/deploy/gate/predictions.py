@@ -1,57 +1,62 @@
-"""What two models answered on the same rows, and how an update's accuracies went between them."""
+"""The predictions of an old and a new model on the same test examples."""
 
-from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
 
-from mindgap.metrics.history import HistoryRow
 from mindgap.store.predictions import Prediction
-from mindgap.store.summary import Summary
 
-UNKNOWN = -1  # a Watcher need not score its last task beforehand
+# The class index of a prediction that was not recorded. A Watcher need not evaluate its last task beforehand.
+NOT_RECORDED = -1
 
 
 @dataclass(frozen=True)
 class Answers:
-    rows: Sequence[str]  # their names
-    tasks: np.ndarray  # from 1
-    labels: np.ndarray  # this and the next two are places in `classes`
+    """The labels of some test examples, with the predictions of the old and the new model.
+
+    Attributes:
+        example_names: The name of each example, such as its file path.
+        tasks: The number of each example's task, counting from 1.
+        labels: Each example's true class, as an index into `classes`.
+        before: The old model's prediction for each example, as an index into `classes`, or `NOT_RECORDED`.
+        after: The new model's prediction for each example, as an index into `classes`.
+        classes: The name of every class that is a label, or that either model can predict.
+    """
+
+    example_names: Sequence[str]
+    tasks: np.ndarray
+    labels: np.ndarray
     before: np.ndarray
     after: np.ndarray
-    classes: list[str]  # all that a row has, or that either model can answer
+    classes: list[str]
 
     @classmethod
-    def of(cls, predictions: Sequence[Prediction], classes: Sequence[str]) -> "Answers":
-        """The `classes` keep their places."""
-        tasks, rows, *columns = zip(*predictions, strict=True)
-        names = list(dict.fromkeys(name for column in (classes, *columns) for name in column if name))
-        places = {name: place for place, name in enumerate(names)} | {"": UNKNOWN}
-        labels, before, after = (np.array([places[name] for name in column]) for column in columns)
-        return cls(rows, np.array(tasks), labels, before, after, names)
+    def from_records(cls, records: Sequence[Prediction], model_classes: Sequence[str]) -> "Answers":
+        """Convert the lines of `predictions.csv`, which hold class names, to arrays of class indices.
 
-    def predictions(self) -> list[Prediction]:
-        names = np.array([*self.classes, ""], object)
-        columns = (names[own] for own in (self.labels, self.before, self.after))
-        return list(map(Prediction, self.tasks.tolist(), self.rows, *columns))
+        The `model_classes` keep their indices, and any other class is numbered after them.
+        """
+        tasks, example_names, labels, before, after = zip(*records, strict=True)
+        distinct_names = dict.fromkeys((*model_classes, *labels, *before, *after))
+        classes = [name for name in distinct_names if name]
+        index_of = {name: index for index, name in enumerate(classes)}
+        index_of[""] = NOT_RECORDED
 
+        def to_indices(names: Sequence[str]) -> np.ndarray:
+            return np.array([index_of[name] for name in names])
 
-class UpdateHistory:
-    """A run's last task, as its served read-out was scored."""
+        return cls(example_names, np.array(tasks), to_indices(labels), to_indices(before), to_indices(after), classes)
 
-    def __init__(self, summary: Summary, history: list[HistoryRow]) -> None:
-        self.summary, self.history = summary, history
-        self.start, self.end = sum(summary["steps"][:-1]), sum(summary["steps"])
-        self.right: dict[int, dict[int, int]] = defaultdict(dict)  # by task, then step
-        self.rows: dict[int, int] = {}
-        for row in history:
-            if row.readout == summary["readout"]:
-                self.right[row.eval_task][row.step], self.rows[row.eval_task] = row.correct, row.total
+    def to_records(self) -> list[Prediction]:
+        """Return the lines of `predictions.csv`, with class names in place of indices."""
+        names = np.array([*self.classes, ""], object)  # NOT_RECORDED is -1, so it selects the empty name
+        columns = self.tasks.tolist(), self.example_names, names[self.labels], names[self.before], names[self.after]
+        return list(map(Prediction, *columns))
 
-    def below_best(self, task: int, step: int) -> float:
-        """How many points the task is below its best at any task's end so far, in this run or in its chain."""
-        right, inherited = self.right[task], self.summary.get("below_best", [])
-        ends = [end for end in np.cumsum(self.summary["steps"])[task - 1 :].tolist() if end <= step and end in right]
-        levels = [100 * (right[end] - right[step]) / self.rows[task] for end in ends]
-        return max(0.0, *levels, *(levels[0] + points for points in inherited[task - 1 : task]))
+    def flipped(self, indices: np.ndarray) -> np.ndarray:
+        """Return those of the example `indices` that the old model got right and the new model gets wrong."""
+        labels = self.labels[indices]
+        was_right = self.before[indices] == labels
+        is_wrong = self.after[indices] != labels
+        return indices[was_right & is_wrong]

@@ -1,4 +1,4 @@
-"""The largest part of an update that keeps the limits, as an update of its own."""
+"""`mindgap repair`: save the largest share of an update that meets the limits, as an update of its own."""
 
 import shutil
 import tempfile
@@ -7,13 +7,14 @@ from pathlib import Path
 
 import numpy as np
 
-from mindgap.deploy.gate.blends import Blend, Blender, best_of
+from mindgap.deploy.gate.blend_search import BlendSearch
+from mindgap.deploy.gate.blends import Blend, first_passing_blend
 from mindgap.deploy.gate.evidence import Evidence
-from mindgap.deploy.gate.judgement import Judgement
+from mindgap.deploy.gate.judgement import Judgement, judge
 from mindgap.deploy.gate.limits import Limits
-from mindgap.deploy.gate.runs import require_earlier_weights
-from mindgap.deploy.gate.scoring import Scorer
-from mindgap.deploy.kept_examples import kept_rows
+from mindgap.deploy.gate.runs import require_weights_before_update
+from mindgap.deploy.gate.scoring import Predictor
+from mindgap.deploy.kept_examples import load_kept_examples
 from mindgap.metrics.history import LIVE
 from mindgap.run.results import write_results
 from mindgap.store.folder import RunFolder
@@ -27,76 +28,115 @@ from mindgap.support.files import write_json
 
 
 def repair(run: Path, out: Path, limits: Limits, trust: bool = False) -> Judgement:
-    """Writes `out` only if the judgement has no failure. It shows what each share costs."""
+    """Blend the weights from before and after an update, and save the largest share of the update that passes.
+
+    Args:
+        run: The folder of the update.
+        out: A new folder for the repaired update. It is written only if some share passes.
+        limits: The limits that the user set. The others keep their defaults.
+        trust: Whether to run any code that the run's config names.
+
+    Returns:
+        The judgement of the repaired model, or a failed one if no share passes. It includes the results of every share
+        that was tried.
+    """
     folder = RunFolder(run)
     summary = folder.finished()
     if out.resolve().is_relative_to(run.resolve()) or out.is_file() or any(out.glob("*")):
-        raise UserError(f"--out {out} exists, or is within {run}. Choose a new folder.")
+        raise UserError(f"--out {out} already exists, or is inside {run}. Choose a new folder.")
     if summary["status"] == "diverged":
-        return Judgement([f"the update diverged at step {summary['diverged_at']}, and left no model"])
+        return Judgement(failures=[f"The update diverged at step {summary['diverged_at']}, and left no model."])
     if "repair" in summary:
-        raise UserError(f"{run} is a repair. Repair the update that it was made from, with the limits that you want.")
-    evidence = Evidence.of_run(folder, summary)
-    require_earlier_weights(run)
-    blender = Blender(Scorer(run, kept_rows(folder, summary), trust), evidence, limits)
-    blends = blender.search()
-    if not (best := best_of(blends)):
-        return Judgement(["no share of this update both keeps the limits and learns the new task"], blends=blends)
+        raise UserError(f"{run} is a repair itself. Repair the original update again, with the limits that you want.")
+    evidence = Evidence.from_run(folder, summary)
+    require_weights_before_update(run)
+
+    predictor = Predictor(run, load_kept_examples(folder, summary), trust)
+    search = BlendSearch(predictor, evidence, limits)
+    blends = search.run()
+    best_blend = first_passing_blend(blends)
+    if not best_blend:
+        failure = "No share of this update both meets the limits and learns the new task, so nothing was written."
+        return Judgement(failures=[failure], blends=blends)
+
+    # The folder is written under another name first, so that `out` is either complete or absent.
     out.parent.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(prefix=".partial-", dir=out.parent) as scratch:
-        (draft := Path(scratch, "next")).mkdir()
-        _write_model(folder, draft, summary, blender, best)
-        best.judgement.notes = _write_results(folder, RunFolder(draft), summary, best)["notes"]
+        draft = Path(scratch, "next")
+        draft.mkdir()
+        _write_model(folder, draft, summary, search, best_blend)
+        _write_results(folder, RunFolder(draft), summary, best_blend)
         draft.replace(out)
-    best.judgement.blends, best.judgement.best = blends, best
-    best.judgement.inputs = blender.scorer.kept.test.inputs.__getitem__
-    best.judgement.evidence = Evidence.of_run(RunFolder(out), RunFolder(out).finished())
-    return best.judgement
+
+    repaired = RunFolder(out)
+    repaired_summary = repaired.finished()
+    judgement = judge(best_blend.evidence, search.limits)
+    judgement.evidence = Evidence.from_run(repaired, repaired_summary)
+    judgement.notes = repaired_summary["notes"]
+    judgement.blends = blends
+    judgement.best_blend = best_blend
+    judgement.get_input = predictor.examples.test.inputs.__getitem__
+    return judgement
 
 
-def _write_model(run: RunFolder, out: Path, summary: Summary, blender: Blender, blend: Blend) -> None:
-    """With all that later checks and updates need."""
-    weights, kept = blender.weights(blend.share, blend.new_class_share), blender.scorer.kept
-    _, *memory = blender.scorer.features(weights, np.empty(0, int))
-    saved = read_model(run / "model.pt") | {"format": FORMAT, "state_dict": weights, "memory": memory}
-    save_tensors(out / "model.pt", saved | ({"live_state_dict": weights} if summary["readout"] == LIVE else {}))
-    sides = {"test": kept.test, "memory": kept.memory}
-    write_kept(out, kept.test.inputs.shape[1:], {side: (rows.index, [rows.inputs]) for side, rows in sides.items()})
+def _write_model(run: RunFolder, out: Path, summary: Summary, search: BlendSearch, blend: Blend) -> None:
+    """Write the blend's `model.pt` to `out`, with the examples and old weights that later checks and updates need."""
+    weights = search.blend_weights(blend.share, blend.new_class_share)
+    features = search.predictor.compute_features(weights, test_indices=np.empty(0, int))
+    checkpoint = read_model(run / "model.pt") | {
+        "format": FORMAT,
+        "state_dict": weights,
+        "memory": [features.memory, features.memory_labels],
+    }
+    if summary["readout"] == LIVE:  # The run serves the very network that it trains, and not an average of it.
+        checkpoint["live_state_dict"] = weights
+    save_tensors(out / "model.pt", checkpoint)
+
+    test = search.predictor.examples.test
+    memory = search.predictor.examples.memory
+    input_shape = test.inputs.shape[1:]
+    write_kept(out, input_shape, {"test": (test.index, [test.inputs]), "memory": (memory.index, [memory.inputs])})
     shutil.copy(switch_file(run.path), out / "switch.pt")
     if (run / TRAINED_ROWS).exists():
         shutil.copy(run / TRAINED_ROWS, out)
 
 
-def _write_results(run: RunFolder, out: RunFolder, summary: Summary, blend: Blend) -> Summary:
-    """The update's own, but for the last look at what it serves."""
-    evidence, served, tasks = blend.evidence, summary["readout"], len(summary["steps"])
-    assert evidence.answers
-    assert evidence.course
-    right = [figure.after for figure in (*evidence.drops, *evidence.new)]
-    last = evidence.course.end, served
-    record = Record(
-        list(dict.fromkeys([served, *summary["by_readout"]])),
-        [
-            r._replace(correct=right[r.eval_task - 1]) if (r.step, r.readout) == last else r
-            for r in evidence.course.history
-        ],
-        seconds=summary["seconds"],
-        predictions=evidence.answers.predictions(),
-    )
-    for name, metrics in summary["by_readout"].items():
-        for task, flips in enumerate(metrics["flips_per_switch"] or (), start=2):
-            record.flips.setdefault(task, {})[name] = flips  # type: ignore[assignment]
-    record.flips[tasks][served] = evidence.flips[0].interval.value
-    rows = len(evidence.answers.rows)
+def _write_results(run: RunFolder, out: RunFolder, summary: Summary, blend: Blend) -> None:
+    """Write the repaired update's history, predictions and summary to `out`. `summary` is that of the original."""
+    record = _record_ending_with_blend(summary, blend)
     record.notes.append(
-        f"This model keeps {blend.share:.0%} of the update in {run.path.name}. Its own {rows:,} test rows chose that "
-        "share, so other rows may look a little worse."
+        f"This model keeps {blend.share:.0%} of the update in {run.path.name}. That share was chosen on these same "
+        f"{len(record.predictions):,} test examples, so the model may do a little worse on others."
     )
     description = summary.copy()
-    description.pop("measures", None)  # they are of the whole update
-    description["format"], description["id"] = FORMAT, uuid.uuid4().hex[:12]
+    description.pop("measures", None)  # They were measured on the whole update, and not on the blend.
+    description["format"] = FORMAT
+    description["id"] = uuid.uuid4().hex[:12]
     description["repair"] = {"of": summary["id"], "share": blend.share, "new_class_share": blend.new_class_share}
-    written = write_results(out, record, description)
-    write_json(out / "run.json", written)
+    write_json(out / "run.json", write_results(out, record, description))
     shutil.copy(run / "scalars.csv", out.path)
-    return written
+
+
+def _record_ending_with_blend(summary: Summary, blend: Blend) -> Record:
+    """Return the update's recorded results, with the served model's last evaluation replaced by the blend's."""
+    evidence = blend.evidence
+    assert evidence.predictions
+    assert evidence.history
+    served = summary["readout"]
+    correct_by_task = [statistic.correct_after for statistic in (*evidence.task_drops, evidence.new_task)]
+    history = []
+    for evaluation in evidence.history.history:
+        if evaluation.step == evidence.history.end_step and evaluation.readout == served:
+            history.append(evaluation._replace(correct=correct_by_task[evaluation.eval_task - 1]))
+        else:
+            history.append(evaluation)
+
+    readouts = list(dict.fromkeys([served, *summary["by_readout"]]))  # the served one first
+    record = Record(readouts, history, seconds=summary["seconds"], predictions=evidence.predictions.to_records())
+    for readout, metrics in summary["by_readout"].items():
+        # Flips are stored under the task that a switch leads into, so the first switch is task 2.
+        for task, flip_percentage in enumerate(metrics["flips_per_switch"] or (), start=2):
+            record.flips.setdefault(task, {})[readout] = flip_percentage  # type: ignore[assignment]
+    last_task = len(summary["steps"])
+    record.flips[last_task][served] = evidence.flips[0].value
+    return record

@@ -1,13 +1,14 @@
-"""Checking one run's last task: the update."""
+"""`mindgap check`: judge the last task of a finished run as an update to the model before it."""
 
 import os
 import shlex
 from pathlib import Path
 
+from mindgap.deploy.gate.blends import Blend, first_passing_blend
 from mindgap.deploy.gate.evidence import Evidence, require_update
 from mindgap.deploy.gate.judgement import Judgement, judge
-from mindgap.deploy.gate.limits import Limits, as_flags, flag
-from mindgap.deploy.gate.measures import FLAG, MeasureLimits, Measures
+from mindgap.deploy.gate.limits import Limits, flag, to_command_line
+from mindgap.deploy.gate.measures import FLAG, MeasureCheck, MeasureLimits
 from mindgap.store.folder import RunFolder
 from mindgap.store.kept import read_kept
 from mindgap.store.migrations import switch_file
@@ -18,67 +19,102 @@ from mindgap.support.errors import UserError
 def check(
     run: Path, limits: Limits, explain: bool = True, trust: bool = False, measure_limits: MeasureLimits | None = None
 ) -> Judgement:
+    """Judge whether the model of a finished run is fit to replace the one from before its last task.
+
+    Args:
+        run: The folder of an update, an ordinary run or a Watcher.
+        limits: The limits on accuracy that the user set. The others keep their defaults.
+        explain: Whether to run the model after a failure, to find the layers at fault and a possible repair.
+        trust: Whether to run any code that the run's config names.
+        measure_limits: The limits on other measures, by name.
+    """
     folder = RunFolder(run)
     summary = folder.finished()
     if summary["status"] == "diverged":
-        return Judgement([f"the update diverged at step {summary['diverged_at']}"])
+        return Judgement(failures=[f"The update diverged at step {summary['diverged_at']}."])
     require_update(folder, summary)
-    if has_accuracy(summary):
-        judgement = judge(Evidence.of_run(folder, summary), limits)
-    elif given := [name for name, limit in limits.items() if limit is not None]:
-        raise UserError(f"{flag(given[0])} cannot be evaluated: this run's targets are no classes. Use {FLAG}.")
-    else:
-        judgement = Judgement([])
-    judgement.measures = measures = Measures.of(summary, measure_limits or {}, folder.measures())
-    judgement.failures += measures.failures()
-    judgement.doubts += measures.doubts()
-    if "stopped" in summary:
-        judgement.failures.insert(0, "a limit stopped the run")
+
+    judgement = _judge_accuracy(folder, summary, limits)
+    judgement.measures = MeasureCheck.from_run(summary, measure_limits or {}, folder.measures())
+    judgement.failures = _failures_of_training(summary) + judgement.failures + judgement.measures.find_failures()
+    judgement.doubts += judgement.measures.find_doubts()
     judgement.notes += summary.get("notes", ())
-    if summary["status"] == "collapsed":
-        judgement.failures.insert(
-            0, f"the run collapsed at step {summary['collapsed_at']}, to one answer for nearly all rows"
-        )
-    if kept := read_kept(run):
-        judgement.inputs = kept.test.inputs.__getitem__
-    explain &= summary["benchmark"] != OWN_LOOP  # a Watcher keeps no model
-    if explain and any(not outcome.passed for outcome in judgement.outcomes if outcome.name != "min_new"):
+    kept = read_kept(run)
+    if kept:
+        judgement.get_input = kept.test.inputs.__getitem__
+
+    has_model = summary["benchmark"] != OWN_LOOP  # A Watcher saves no model.
+    if explain and has_model and judgement.failed_forgetting_limits:
         try:
-            _run_the_model(judgement, folder, summary, limits, trust)
-        except UserError as error:  # the verdict stands without it
-            judgement.notes.append(f"There is no explanation: {error}")
+            _add_cause_and_remedy(judgement, folder, summary, limits, trust)
+        except UserError as error:  # The verdict stands without an explanation.
+            judgement.notes.append(f"The cause of the failure could not be analysed: {error}")
     return judgement
 
 
-def require_earlier_weights(run: Path) -> None:
+def require_weights_before_update(run: Path) -> None:
+    """Raise unless the run saved its weights from just before its last task."""
     if not switch_file(run).exists():
-        raise UserError(f"{run} lacks the weights from before its last task, which runs on your own data keep.")
+        raise UserError(
+            f"{run} does not have the weights from before its last task. Only runs on your own data save them."
+        )
 
 
-def _run_the_model(judgement: Judgement, folder: RunFolder, summary: Summary, limits: Limits, trust: bool) -> None:
-    """Adds where the loss comes from, and what it would cost to take back a part of the update."""
-    require_earlier_weights(folder.path)
-    from mindgap.deploy.gate.blends import Blender, best_of  # these import torch
-    from mindgap.deploy.gate.explanation import explain
-    from mindgap.deploy.gate.scoring import Scorer
-    from mindgap.deploy.kept_examples import kept_rows
+def _judge_accuracy(folder: RunFolder, summary: Summary, limits: Limits) -> Judgement:
+    """Apply the limits on accuracy. A run without accuracy passes, unless the user set such a limit, which raises."""
+    if has_accuracy(summary):
+        return judge(Evidence.from_run(folder, summary), limits)
+    for name, limit in limits.items():
+        if limit is not None:
+            raise UserError(
+                f"{flag(name)} cannot be evaluated, because this run has no classes and so no accuracy. Use {FLAG}."
+            )
+    return Judgement(failures=[])
+
+
+def _failures_of_training(summary: Summary) -> list[str]:
+    """Return a message for each event during training that fails the update whatever the limits are."""
+    failures = []
+    if summary["status"] == "collapsed":
+        failures.append(
+            f"The run collapsed at step {summary['collapsed_at']}: it predicted one class for nearly all examples."
+        )
+    if "stopped" in summary:
+        failures.append("The run was stopped early, because a drop exceeded its max_drop.")
+    return failures
+
+
+def _add_cause_and_remedy(
+    judgement: Judgement, folder: RunFolder, summary: Summary, limits: Limits, trust: bool
+) -> None:
+    """Run the model, and add to `judgement` which layers caused the drop and whether a share of the update passes."""
+    require_weights_before_update(folder.path)
+    from mindgap.deploy.gate.blend_search import BlendSearch  # these import torch
+    from mindgap.deploy.gate.explanation import attribute_drop_to_layers
+    from mindgap.deploy.gate.scoring import Predictor
+    from mindgap.deploy.kept_examples import load_kept_examples
 
     assert judgement.evidence
-    assert judgement.evidence.answers
-    scorer = Scorer(folder.path, kept_rows(folder, summary), trust)
-    failed = [outcome for outcome in judgement.outcomes if not outcome.passed and outcome.name != "min_new"]
-    judgement.inputs = scorer.kept.test.inputs.__getitem__
-    judgement.explanation = explain(scorer, judgement.evidence.answers, failed[0])
-    if any(outcome.name == "max_dip" for outcome in failed):  # no blend changes what happened on the way
-        return
-    blender = Blender(scorer, judgement.evidence, limits)
-    judgement.blends = blender.search()
-    judgement.best = best = best_of(judgement.blends)
-    if best:
-        command = f"mindgap repair {shlex.quote(os.path.relpath(folder.path))} --out NEXT{as_flags(blender.limits)}"
-        judgement.remedy = (
-            f"Keeping {best.share:.0%} of the update holds every limit, with "
-            f"{best.evidence.new[0].interval.value:.2f}% on the new task. To make that model: {command}"
-        )
-    else:
-        judgement.remedy = "No share of this update both keeps the limits and learns the new task."
+    assert judgement.evidence.predictions
+    predictor = Predictor(folder.path, load_kept_examples(folder, summary), trust)
+    failed = judgement.failed_forgetting_limits
+    judgement.get_input = predictor.examples.test.inputs.__getitem__
+    judgement.explanation = attribute_drop_to_layers(predictor, judgement.evidence.predictions, failed[0])
+    if any(result.name == "max_dip" for result in failed):
+        return  # Blending the weights afterwards cannot change what happened during training.
+
+    search = BlendSearch(predictor, judgement.evidence, limits)
+    judgement.blends = search.run()
+    judgement.best_blend = first_passing_blend(judgement.blends)
+    judgement.remedy = _describe_remedy(judgement.best_blend, folder.path, search.limits)
+
+
+def _describe_remedy(best_blend: Blend | None, run: Path, limits: Limits) -> str:
+    """Return a message with the `mindgap repair` command that makes `best_blend`, or saying that no repair works."""
+    if not best_blend:
+        return "mindgap repair cannot help: no share of this update both meets the limits and learns the new task."
+    command = shlex.join(["mindgap", "repair", os.path.relpath(run), "--out", "NEXT", *to_command_line(limits)])
+    return (
+        f"A model that keeps {best_blend.share:.0%} of the update's change to the weights meets every limit, and has "
+        f"{best_blend.evidence.new_task.value:.2f}% accuracy on the new task. To make it, run: {command}"
+    )

@@ -1,4 +1,4 @@
-"""Teaching a finished run's model one more task, in a folder that then stands on its own."""
+"""Training a finished run's model on one more task. The new folder holds all that the next update needs."""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -12,15 +12,15 @@ from mindgap.config.settings import Data, read_settings
 from mindgap.data.dataset import Dataset
 from mindgap.data.sources import load_dataset
 from mindgap.data.tasks import TaskSequence
-from mindgap.deploy.gate.predictions import UpdateHistory
-from mindgap.deploy.kept_examples import kept_rows
-from mindgap.deploy.update.append_task import join
+from mindgap.deploy.gate.update_history import UpdateHistory
+from mindgap.deploy.kept_examples import load_kept_examples
+from mindgap.deploy.update.append_task import append_task
 from mindgap.deploy.update.inherited import inherited_settings, refuse_fixed_settings
 from mindgap.run.init_from import request_run
 from mindgap.run.job import run_plan
 from mindgap.run.plan import Plan, data_form, plan_of
 from mindgap.store.folder import RunFolder
-from mindgap.store.identity import INPUTS, changed_inputs
+from mindgap.store.identity import INPUTS, Flat, changed_inputs
 from mindgap.store.kept import Kept, Rows, read_trained_rows
 from mindgap.store.predictions import verified_predictions
 from mindgap.store.summary import Description, Summary
@@ -30,48 +30,72 @@ from mindgap.support.errors import UserError
 from mindgap.support.process import data_root
 
 
-def update(composer: Composer, run: Path, data: Path, out: Path, typed: Sequence[str]) -> Summary:
-    earlier = _with_a_model(RunFolder(run))
-    _require_own_place(out, run, data)
-    if objection := objection_to(RunFolder(run)):
-        notice(f"{objection} This update goes on from it all the same.")
-    request = _request(composer, earlier, run, data, typed, RunFolder(out).description())
-    kept, new = _rows(RunFolder(run), earlier, data, request.settings.data)
-    distinct = not request.wishes.defaults.get("scores_trained_rows")
-    plan = plan_of(request, *join(earlier, kept, new, data, read_trained_rows(run), distinct), "stable")
-    plan.description["lineage"] = [*earlier.get("lineage", ()), earlier["id"]]
-    course, end = UpdateHistory(earlier, RunFolder(run).history()), sum(earlier["steps"])
-    plan.description["below_best"] = [course.below_best(task, end) for task in sorted(course.rows)]
-    plan = replace(plan, served_before=partial(_served_by, RunFolder(run), plan.sequence))
-    if earlier.get("trained_on") == data_form(request.settings):
-        plan.description["trained_on"] = earlier["trained_on"]
-    _require_same_update(RunFolder(out), plan)
-    return run_plan(composer, plan, RunFolder(out))
+def update(composer: Composer, run: Path, data: Path, out: Path, overrides: Sequence[str]) -> Summary:
+    """Train a finished run's model on new data, and return the update's summary.
+
+    Args:
+        composer: Turns overrides into settings.
+        run: The folder of the finished run or update. It is never changed.
+        data: The new data, which become one more task.
+        out: A new folder for the update. If it holds the same update unfinished, that is resumed.
+        overrides: The user's `key=value` arguments.
+    """
+    parent_folder = RunFolder(run)
+    out_folder = RunFolder(out)
+    parent = _summary_of_run_with_model(parent_folder)
+    _require_usable_out_folder(out, run, data)
+    objection = objection_to(parent_folder)
+    if objection:
+        notice(f"{objection} The update starts from it anyway.")
+
+    config = _resolve_config(composer, parent, run, data, overrides, out_folder.description())
+    kept, new = _load_examples(parent_folder, parent, data, config.settings.data)
+    # This default is set only for an update that an old version of mindgap began.
+    test_only_unseen = not config.wishes.defaults.get("scores_trained_rows")
+    sequence, fingerprint = append_task(parent, kept, new, data, read_trained_rows(run), test_only_unseen)
+
+    plan = plan_of(config, sequence, fingerprint, "stable")
+    plan = replace(plan, served_before=partial(_predict_with_parent, parent_folder, plan.sequence))
+    plan.description["lineage"] = [*parent.get("lineage", ()), parent["id"]]
+    plan.description["below_best"] = _points_below_best(parent_folder, parent)
+    # An image has one hash as a file and another as an array, so the record of trained examples stays complete only
+    # while the data keep one form.
+    if parent.get("trained_on") == data_form(config.settings):
+        plan.description["trained_on"] = parent["trained_on"]
+    _require_same_update(out_folder, plan)
+    return run_plan(composer, plan, out_folder)
 
 
-def tasks_of_update(update: Summary) -> TaskSequence:
-    """Those of a finished one, from the run before it and its data."""
-    settings = read_settings(update["config"])
-    run, data = Path(settings.init or ""), Path(settings.data.path or "")
+def rebuild_update_tasks(summary: Summary) -> TaskSequence:
+    """Return the tasks of a finished update, rebuilt from the run before it and from its data.
+
+    Raises:
+        UserError: If either is missing or has changed. The message is a clause for the caller to complete.
+    """
+    settings = read_settings(summary["config"])
+    parent_folder = RunFolder(Path(settings.init or ""))
+    data = Path(settings.data.path or "")
+    test_only_unseen = not summary.get("defaults", {}).get("scores_trained_rows")
     try:
-        earlier = _with_a_model(RunFolder(run))
-        distinct = not update.get("defaults", {}).get("scores_trained_rows")
-        rows = _rows(RunFolder(run), earlier, data, settings.data)
-        sequence, fingerprint = join(earlier, *rows, data, read_trained_rows(run), distinct)
+        parent = _summary_of_run_with_model(parent_folder)
+        kept, new = _load_examples(parent_folder, parent, data, settings.data)
+        trained_keys = read_trained_rows(parent_folder.path)
+        sequence, fingerprint = append_task(parent, kept, new, data, trained_keys, test_only_unseen)
     except UserError as error:
         raise UserError(f"the run before it or its data cannot be read: {error}") from error
-    if fingerprint != update["fingerprints"]["data"]:
+    if fingerprint != summary["fingerprints"]["data"]:
         raise UserError("its data have changed.")
     return sequence
 
 
-def _rows(run: RunFolder, earlier: Summary, data: Path, settings: Data) -> tuple[Kept, Dataset]:
-    """The run's kept rows and the new data, both in the form that its model takes."""
-    from mindgap.run.trained import file_framing  # imports torch
+def _load_examples(run: RunFolder, summary: Summary, data: Path, settings: Data) -> tuple[Kept, Dataset]:
+    """Return the examples that a run kept and the new data, both in the shape that the run's model takes."""
+    from mindgap.run.trained import file_framing  # these import torch
     from mindgap.store.tensors import read_model
 
-    kept, saved = kept_rows(run, earlier), read_model(run / "model.pt")
-    shape = tuple(saved["shape"])
+    kept = load_kept_examples(run, summary)
+    checkpoint = read_model(run / "model.pt")
+    shape = tuple(checkpoint["shape"])
     new = load_dataset(
         "folder",
         data_root(settings.root),
@@ -80,64 +104,109 @@ def _rows(run: RunFolder, earlier: Summary, data: Path, settings: Data) -> tuple
         resplit=settings.split is not None,
         columns=settings.headings,
         shape=shape,
-        framing=file_framing(saved),
+        framing=file_framing(checkpoint),
     )
-
-    def in_colour(rows: np.ndarray) -> np.ndarray:
-        is_grey = len(shape) == 3 and shape[0] == 3 and rows.shape[1:] == (1, *shape[1:])
-        return np.broadcast_to(rows, (len(rows), *shape)) if is_grey else rows
-
-    kept = Kept(*(Rows(side.index, in_colour(side.inputs)) for side in (kept.test, kept.memory)))
-    return kept, replace(new, inputs=in_colour(new.inputs), keys=new.row_keys())
+    test = Rows(kept.test.index, _grey_to_colour(kept.test.inputs, shape))
+    memory = Rows(kept.memory.index, _grey_to_colour(kept.memory.inputs, shape))
+    # The hashes are taken before the conversion, so that they match those that earlier runs recorded.
+    new = replace(new, inputs=_grey_to_colour(new.inputs, shape), keys=new.row_keys())
+    return Kept(test, memory), new
 
 
-def _served_by(run: RunFolder, sequence: TaskSequence) -> list[str]:
-    """The run's answer for each test row: as it recorded them, and by its model for the rest."""
+def _grey_to_colour(inputs: np.ndarray, model_shape: tuple[int, ...]) -> np.ndarray:
+    """Repeat the channel of grey images if the model takes colour images. Other inputs are returned as they are."""
+    model_takes_colour = len(model_shape) == 3 and model_shape[0] == 3
+    if model_takes_colour and inputs.shape[1:] == (1, *model_shape[1:]):
+        return np.broadcast_to(inputs, (len(inputs), *model_shape))
+    return inputs
+
+
+def _points_below_best(run: RunFolder, summary: Summary) -> list[float]:
+    """Return how many points each task's accuracy is below its best at the end of a run."""
+    history = UpdateHistory(summary, run.history())
+    return [history.points_below_best(task, history.end_step) for task in sorted(history.totals)]
+
+
+def _predict_with_parent(parent: RunFolder, sequence: TaskSequence) -> list[str]:
+    """Return the class name that the run before an update predicts for each of the update's test examples.
+
+    The predictions that the run recorded are reused, and its model is run on the remaining examples.
+    """
     from mindgap.run.load import load_run  # imports torch
 
-    recorded = [line.after for line in verified_predictions(run)]
-    rest = np.concatenate([task.test for task in sequence.tasks])[len(recorded) :]
-    model = load_run(run.path, False, "An update builds only modules and read-outs that you already have.")
-    return recorded + [model.classes[place] for place in model.answers(sequence.dataset.inputs, rest)]
+    recorded = [prediction.after for prediction in verified_predictions(parent)]
+    test_indices = np.concatenate([task.test for task in sequence.tasks])
+    model = load_run(parent.path, False, "An update builds only modules and read-outs that you already have.")
+    predicted = model.answers(sequence.dataset.inputs, test_indices[len(recorded) :])
+    return recorded + [model.classes[index] for index in predicted]
 
 
-def _with_a_model(run: RunFolder) -> Summary:
+def _summary_of_run_with_model(run: RunFolder) -> Summary:
+    """Return a finished run's summary, and raise if the run saved no model."""
     summary = run.finished()
     if not (run / "model.pt").exists():
-        raise UserError(f"{run.path} holds no model" + (": it diverged." if summary["status"] == "diverged" else "."))
+        reason = ", because it diverged" if summary["status"] == "diverged" else ""
+        raise UserError(f"{run.path} holds no model{reason}.")
     return summary
 
 
-def _require_own_place(out: Path, *inputs: Path) -> None:
-    for other in inputs:
-        if out.resolve().is_relative_to(other.resolve()):
-            raise UserError(f"--out {out} is within {other}, which an update never changes. Choose a new folder.")
+def _require_usable_out_folder(out: Path, run: Path, data: Path) -> None:
+    """Raise if `out` lies inside the run or the data, or if it holds the user's files and no run to resume."""
+    for protected in (run, data):
+        if out.resolve().is_relative_to(protected.resolve()):
+            raise UserError(f"--out {out} is inside {protected}, which an update never changes. Choose a new folder.")
     folder = RunFolder(out)
-    if out.is_file() or (not folder.description() and folder.foreign(path.name for path in out.glob("[!.]*"))):
-        raise UserError(f"--out {out} exists, and is not an update to resume. Choose a new folder.")
+    visible_files = (path.name for path in out.glob("[!.]*"))
+    if out.is_file() or (not folder.description() and folder.foreign(visible_files)):
+        raise UserError(f"--out {out} already exists, and is not an update to resume. Choose a new folder.")
 
 
 def _require_same_update(out: RunFolder, plan: Plan) -> None:
-    """A finished update may be in service, or the start of later ones, so it is not run again in its place."""
-    if (there := out.summary()) and (changed := changed_inputs(there, plan.description)):
-        differing = " and ".join(INPUTS[key] for key in changed)
-        raise UserError(f"--out {out.path} holds another run: {differing} differ. Choose a new folder.")
+    """Raise if `out` holds a finished run that differs from the planned one.
+
+    A finished update may be in service, or be the start of later updates, so it is never replaced.
+    """
+    finished = out.summary()
+    if not finished:
+        return
+    changed = changed_inputs(finished, plan.description)
+    if changed:
+        differences = " and ".join(INPUTS[key] for key in changed)
+        raise UserError(f"--out {out.path} holds another run: {differences} differ. Choose a new folder.")
 
 
-def _request(
-    composer: Composer, earlier: Summary, run: Path, data: Path, typed: Sequence[str], begun: Description | None
+def _resolve_config(
+    composer: Composer, parent: Summary, run: Path, data: Path, overrides: Sequence[str], resumed: Description | None
 ) -> ResolvedConfig:
-    """`begun` describes the update that is in its folder already."""
-    refuse_fixed_settings(composer, typed)
-    given = composer.explicit_keys(Overrides(typed))
-    usual = {"strategy": "steady", "memory": "carried", "steps": earlier["steps"][-1]}
-    own = {key: value for key, value in usual.items() if value and key not in given}
-    own |= {"benchmark": "folder", "benchmark.cut": "given", "data.path": str(data), "init": str(run)}
-    request = request_run(composer, typed, inherited_settings(composer, earlier, run, Overrides(typed, own)) | own)
-    if begun and (defaults := begun.get("defaults")):
-        request = composer.request(replace(request.wishes, defaults=defaults))
-    if not isinstance(steps := request.settings.steps, int) or not steps:
+    """Combine the user's overrides, the settings of the run before, and an update's defaults.
+
+    Args:
+        composer: Turns overrides into settings.
+        parent: The summary of the run that is updated.
+        run: That run's folder.
+        data: The path of the new data.
+        overrides: The user's `key=value` arguments.
+        resumed: The description of this update, if it was started before. It keeps the defaults that it began with.
+    """
+    refuse_fixed_settings(composer, overrides)
+    user_keys = composer.explicit_keys(Overrides(overrides))
+    update_defaults: Flat = {"strategy": "steady", "memory": "carried"}
+    if parent["steps"][-1]:  # A run that only adopted a model has 0 steps, which is no default for an update.
+        update_defaults["steps"] = parent["steps"][-1]
+    settings = {key: value for key, value in update_defaults.items() if key not in user_keys}
+    settings |= {"benchmark": "folder", "benchmark.cut": "given", "data.path": str(data), "init": str(run)}
+    inherited = inherited_settings(composer, parent, run, Overrides(overrides, settings))
+    config = request_run(composer, overrides, inherited | settings)
+    if resumed and resumed.get("defaults"):
+        config = composer.request(replace(config.wishes, defaults=resumed["defaults"]))
+
+    steps = config.settings.steps
+    if not isinstance(steps, int) or not steps:
         raise UserError(f"steps={steps}: an update learns one task, so give one whole number ≥ 1.")
-    if request.settings.data.split == "shuffled" and "data.split" in given:
-        raise UserError("data.split=shuffled: an update keeps each row on its side, so only stable is allowed.")
-    return request.changed(steps=[*[0] * len(earlier["steps"]), steps])
+    if config.settings.data.split == "shuffled" and "data.split" in user_keys:
+        raise UserError(
+            "data.split=shuffled: an update must not move examples between the training and test splits. "
+            "Use data.split=stable."
+        )
+    no_steps_on_earlier_tasks = [0] * len(parent["steps"])
+    return config.changed(steps=[*no_steps_on_earlier_tasks, steps])

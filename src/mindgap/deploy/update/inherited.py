@@ -1,14 +1,18 @@
-"""The settings that an update takes over from the run before it."""
+"""The settings that an update inherits from the run before it.
 
-from collections.abc import Sequence
+Each key in the tuples below stands for itself and for every key under it, as `eval` does for `eval.every`.
+"""
+
+from collections.abc import Collection, Sequence
 from pathlib import Path
+from typing import Any
 
 from mindgap.config.composer import Composer, Overrides
 from mindgap.store.identity import Flat, flatten, under
 from mindgap.store.summary import Summary
 from mindgap.support.errors import UserError
 
-# The run and the new data decide these.
+# The run and the new data decide these, so the user cannot set them.
 _FIXED = (
     "benchmark",
     "tasks",
@@ -21,7 +25,8 @@ _FIXED = (
     "hydra.mode",
 )
 _FIXED_DATA = ("data.path", "data.image_size", "data.validation", "eval.rows")
-_ALWAYS = (
+# Inherited whether the user chose them or they were defaults.
+_ALWAYS_INHERITED = (
     "batch_size",
     "replay_size",
     "memory_size",
@@ -33,42 +38,96 @@ _ALWAYS = (
     "data.test_share",
     "data.columns",
 )
-_IF_EXPLICIT = ("precision", "compile", "accelerator", "threads", "checkpoint_seconds", "logger", "wandb")
-_NEVER = ("strategy", "steps", "memory", "data", "device", "probes", "max_time", "sweep", "hydra")
+# Inherited only if the user chose them.
+_INHERITED_IF_CHOSEN = ("precision", "compile", "accelerator", "threads", "checkpoint_seconds", "logger", "wandb")
+# Any other key that the user chose counts as a setting of the training method.
+_NOT_METHOD_SETTINGS = (
+    *_FIXED,
+    "strategy",
+    "steps",
+    "memory",
+    "data",
+    "device",
+    "probes",
+    "max_time",
+    "sweep",
+    "hydra",
+)
 
 
-def refuse_fixed_settings(composer: Composer, typed: Sequence[str]) -> None:
-    for override in map(composer.app.parse, typed):
+def refuse_fixed_settings(composer: Composer, overrides: Sequence[str]) -> None:
+    """Raise if one of the user's `key=value` arguments sets something that an update cannot change."""
+    for override in map(composer.app.parse, overrides):
         if under(override.key, _FIXED + _FIXED_DATA):
             raise UserError(f"{override.key}: an update takes this from its run and its data, so it cannot be set.")
 
 
-def inherited_settings(composer: Composer, run: Summary, folder: Path, wishes: Overrides) -> Flat:
-    """Whatever the run sets and the user now leaves alone.
+def inherited_settings(composer: Composer, parent: Summary, folder: Path, overrides: Overrides) -> Flat:
+    """Return the settings that carry over from a run to its update, by dotted key.
 
-    A method's settings, such as `lr`, carry over only if the user chose them, for this strategy or when adopting."""
-    config, given = run["config"], composer.explicit_keys(wishes)
-    flat, explicit = flatten(config), set(run.get("explicit", ()))
-    keys = {key for key in flat if under(key, _ALWAYS)} | {key for key in explicit if under(key, _IF_EXPLICIT)}
-    if (root := flat.get("data.root")) and Path(root).expanduser().parent.is_dir():  # or else it is another machine's
-        keys.add("data.root")
-    strategy = composer.composition(wishes).choices["strategy"]
-    if strategy == run["strategy"] or not any(run["steps"]):
-        method = {key for key in explicit if not under(key, _FIXED + _NEVER)}
-        # A rate means something only to its own optimizer.
-        keys |= method - {"lr"} if "optimizer" in given else method | ({"optimizer"} if "lr" in method else set())
-    keys -= {key for key in run.get("defaults", ()) if under(key, ("eval",))}  # a new run has today's
-    if "eval.dense" in given:  # which turns the search off, here as in any run
-        keys.discard("eval.search")
-    keys.discard("eval.rows")  # the run has kept only those rows
-    if "protect" in keys:  # its options merge into one node, so the config does not name them
-        keys |= {key for key in flat if under(key, ("protect",))}
-    values = flat | config["choices"]
-    inherited = {key: values[key] for key in sorted(keys) if key in values and not under(key, tuple(given))}
-    for key, value in inherited.items():
-        if "${" in str(value) or key.endswith("_target_"):
-            raise UserError(f"{folder} sets {key}, which can run code. If you trust it, give that setting again.")
-        options = value if isinstance(value, list) else [value]
-        if composer.is_group(key) and (missing := set(options) - set(composer.app.options(key))):
-            raise UserError(f"{folder} has {key}={min(missing)}, which is not built in. Add its --config-dir.")
+    Args:
+        composer: Turns overrides into settings.
+        parent: The summary of the run that is updated.
+        folder: That run's folder, for messages.
+        overrides: The settings of the update itself. They are never replaced by inherited ones.
+
+    Raises:
+        UserError: If an inherited setting could run code, or names a plugin that is not available.
+    """
+    user_keys = composer.explicit_keys(overrides)
+    strategy = composer.composition(overrides).choices["strategy"]
+    parent_values = flatten(parent["config"]) | parent["config"]["choices"]
+    inherited = {}
+    for key in sorted(_keys_to_inherit(parent, strategy, user_keys)):
+        if key in parent_values and not under(key, tuple(user_keys)):
+            _require_usable(composer, folder, key, parent_values[key])
+            inherited[key] = parent_values[key]
     return inherited
+
+
+def _keys_to_inherit(parent: Summary, strategy: str, user_keys: Collection[str]) -> set[str]:
+    """Return the keys that an update with this `strategy` inherits, unless its user sets them (`user_keys`)."""
+    parent_values = flatten(parent["config"])
+    keys = {key for key in parent_values if under(key, _ALWAYS_INHERITED)}
+    keys |= {key for key in parent.get("explicit", ()) if under(key, _INHERITED_IF_CHOSEN)}
+    keys |= _method_keys_to_inherit(parent, strategy, user_keys)
+
+    data_root = parent_values.get("data.root")
+    if data_root and Path(data_root).expanduser().parent.is_dir():  # Otherwise the path is from another machine.
+        keys.add("data.root")
+    # Where the run followed an older version's evaluation defaults, the update uses the current ones.
+    keys -= {key for key in parent.get("defaults", ()) if under(key, ("eval",))}
+    if "eval.dense" in user_keys:  # As in any run, that setting turns the search for minima off.
+        keys.discard("eval.search")
+    keys.discard("eval.rows")  # The run kept only the test examples that this setting selected.
+    if "protect" in keys:  # Its options are merged into one node, so the config has their values but not their names.
+        keys |= {key for key in parent_values if under(key, ("protect",))}
+    return keys
+
+
+def _method_keys_to_inherit(parent: Summary, strategy: str, user_keys: Collection[str]) -> set[str]:
+    """Return the keys of the training method's settings, such as `lr`, that an update inherits.
+
+    They carry over only if the user chose them, either for the same strategy or when adopting a model with `steps=0`.
+    """
+    parent_only_adopted = not any(parent["steps"])
+    if strategy != parent["strategy"] and not parent_only_adopted:
+        return set()
+    keys = {key for key in parent.get("explicit", ()) if not under(key, _NOT_METHOD_SETTINGS)}
+    # A learning rate suits only the optimizer that it was chosen for.
+    if "optimizer" in user_keys:
+        keys.discard("lr")
+    elif "lr" in keys:
+        keys.add("optimizer")
+    return keys
+
+
+def _require_usable(composer: Composer, folder: Path, key: str, value: Any) -> None:
+    """Raise if an inherited setting could run code, or chooses an option of a config group that does not exist here."""
+    if "${" in str(value) or key.endswith("_target_"):
+        raise UserError(f"{folder} sets {key}, which can run code. If you trust it, give that setting again.")
+    if composer.is_group(key):
+        chosen_options = value if isinstance(value, list) else [value]
+        missing = set(chosen_options) - set(composer.app.options(key))
+        if missing:
+            raise UserError(f"{folder} has {key}={min(missing)}, which is not built in. Add its --config-dir.")
