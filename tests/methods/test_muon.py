@@ -6,7 +6,7 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from mindgap.methods.muon import Muon, orthogonalized
+from mindgap.methods.muon import Muon, orthogonalize
 
 
 def by_svd(matrix):
@@ -21,16 +21,16 @@ def by_svd(matrix):
 @given(st.integers(1, 12), st.integers(1, 12), st.sampled_from([1e-6, 1, 1e6]), st.integers(0, 99))
 def test_any_shape_and_size(rows, columns, size, seed):
     matrix = size * torch.randn(rows, columns, generator=torch.Generator().manual_seed(seed))
-    assert torch.allclose(orthogonalized(matrix), by_svd(matrix), atol=1e-3)
+    assert torch.allclose(orthogonalize(matrix), by_svd(matrix), atol=1e-3)
 
 
 def test_singular_values_a_hundred_times_apart_come_out_alike():
-    found = orthogonalized(torch.diag(torch.logspace(0, -2, 6))).diagonal()
+    found = orthogonalize(torch.diag(torch.logspace(0, -2, 6))).diagonal()
     assert 0.6 < found.min() < found.max() < 1.25
 
 
 def test_no_gradient_is_no_step():
-    assert not orthogonalized(torch.zeros(3, 4)).any()
+    assert not orthogonalize(torch.zeros(3, 4)).any()
 
 
 @pytest.mark.parametrize("layout", [torch.contiguous_format, torch.channels_last])
@@ -54,7 +54,7 @@ def test_three_steps(layout):
 def test_a_batchs_gradient_of_low_rank_and_a_real_size():
     torch.manual_seed(0)
     matrix = torch.randn(160, 20) @ torch.randn(20, 1440) + 1e-3 * torch.randn(160, 1440)
-    assert torch.allclose(orthogonalized(matrix), by_svd(matrix), atol=1e-4)
+    assert torch.allclose(orthogonalize(matrix), by_svd(matrix), atol=1e-4)
 
 
 def test_the_row_of_a_class_still_to_come_does_not_decay():

@@ -14,7 +14,7 @@ from mindgap.data.readers.mnist import load_mnist
 from mindgap.data.tasks import cut_into_tasks
 from mindgap.data.timeline import Timeline
 from mindgap.methods import streams
-from mindgap.methods.averaging import debiased_share, tensors_of, update_average
+from mindgap.methods.averaging import debiased_update_weight, tensors_of, update_average
 from mindgap.methods.losses import ACELoss, BalancedLoss, SmoothedLoss
 from mindgap.methods.memory import Order, Reservoir
 from mindgap.methods.readouts import NearestClassMean
@@ -69,7 +69,7 @@ def test_average_forgets_the_initial_weights():
     averaged, live = nn.Linear(1, 1), nn.Linear(1, 1)
     for updates, value in enumerate((2.0, 8.0), start=1):
         live.weight.data.fill_(value)
-        update_average(tensors_of(averaged), live, debiased_share(0.5, updates))
+        update_average(tensors_of(averaged), live, debiased_update_weight(0.5, updates))
     assert averaged.weight.item() == pytest.approx((0.5 * 2 + 8) / 1.5)
 
 

@@ -1,4 +1,7 @@
-"""An exponential average of a model's weights and running statistics."""
+"""An exponential moving average of a model's weights and running statistics.
+
+The *live* model is the one that the optimizer trains. The *average* is a copy of it that follows it slowly.
+"""
 
 import copy
 import inspect
@@ -14,123 +17,163 @@ from torch.optim import Optimizer
 from mindgap.models.eval_mode import has_own_modes, preserve_state, swap_weights
 from mindgap.models.shards import local, sharded_modules
 
-WINDOWS_PER_TASK = 12
-STATISTICS = ("running_mean", "running_var")
+WINDOWS_PER_TASK = 12  # the automatic decay averages over a window that fits into a task this many times
+STATISTICS = ("running_mean", "running_var")  # the only buffers that are averaged
 Model = TypeVar("Model", bound=nn.Module)
 
 
 def decay_for(steps: int) -> float:
-    """An average that looks back a twelfth of a task of `steps` updates, so that it has caught up by the end."""
+    """Return a decay that averages over a twelfth of a task of `steps` updates, and so catches up by its end."""
     return max(0.0, 1 - WINDOWS_PER_TASK / steps)
 
 
-def debiased_share(decay: float, updates: int) -> float:
-    """The share of the `updates`-th update, as in Adam, such that the starting weights have none."""
+def debiased_update_weight(decay: float, updates: int) -> float:
+    """Return the weight of update number `updates` in an average that ignores the model's initial weights.
+
+    This is Adam's bias correction: the first update has weight 1, and later ones tend to `1 - decay`.
+    """
     return (1 - decay) / (1 - decay**updates)
 
 
 def latest_share(decay: float, updates: int, knew_something: bool) -> float:
-    """That of the `updates`-th update. The starting weights count only if they knew something."""
-    return 1 - decay if knew_something else debiased_share(decay, updates)
+    """Return the weight of the latest update in the moving average.
+
+    Args:
+        decay: The decay of the average.
+        updates: The number of updates so far, including the latest.
+        knew_something: Whether the initial weights were already trained. Only then do they count in the average.
+    """
+    return 1 - decay if knew_something else debiased_update_weight(decay, updates)
 
 
 def start_average(live: Model, *, shared: bool = False) -> Model:
-    """A copy that takes no gradients. It shares the frozen weights, so under LoRA it costs next to nothing.
+    """Return a copy of the model that takes no gradients, to hold the averaged weights.
 
-    If `shared`, it shares the trainable ones too, and so averages nothing."""
-    merged = _written_by_modes(live)
+    The copy shares the frozen weights with `live`, so under LoRA it costs almost no memory.
 
-    def own(parameter: nn.Parameter) -> nn.Parameter:
-        if not parameter.requires_grad and _storage(parameter) not in merged:
+    Args:
+        live: The model that is being trained.
+        shared: Share the trainable weights too. The copy then averages nothing, and always equals the live model.
+    """
+    written_storages = _storages_written_by_mode_changes(live)
+
+    def parameter_for_average(parameter: nn.Parameter) -> nn.Parameter:
+        can_be_shared = _storage_id(parameter) not in written_storages
+        if can_be_shared and not parameter.requires_grad:
             return parameter
-        alias = shared and _storage(parameter) not in merged
-        return nn.Parameter(parameter.detach() if alias else parameter.detach().clone(), requires_grad=False)
+        values = parameter.detach() if can_be_shared and shared else parameter.detach().clone()
+        return nn.Parameter(values, requires_grad=False)
 
-    memo: dict[int, Any] = {id(parameter): own(parameter) for parameter in live.parameters()}
-    if sharded_modules(live):  # FSDP refuses to be copied
-        average: Any = _skeleton(live, memo)
+    # This serves as the memo of `deepcopy`: it maps an object's id to what takes its place in the copy.
+    replacements: dict[int, Any] = {id(parameter): parameter_for_average(parameter) for parameter in live.parameters()}
+    if sharded_modules(live):  # an FSDP model cannot be deep-copied
+        average: Any = _copy_as_bare_modules(live, replacements)
         average.forward = BorrowedForward(live, average, live)
         return average
-    for value in (value for module in live.modules() for value in vars(module).values()):
-        if isinstance(value, Tensor) and not value.is_leaf:  # as weight_norm computes. deepcopy refuses its history.
-            memo[id(value)] = value.detach()
-        elif isinstance(value, Optimizer):
-            memo[id(value)] = value
-    average = copy.deepcopy(live, memo)
-    for module, original in zip(average.modules(), live.modules(), strict=True):
+
+    for module in live.modules():
+        for value in vars(module).values():
+            if isinstance(value, Tensor) and not value.is_leaf:
+                # deepcopy refuses a tensor with autograd history, such as the weight that weight_norm computes.
+                replacements[id(value)] = value.detach()
+            elif isinstance(value, Optimizer):
+                replacements[id(value)] = value
+    average = copy.deepcopy(live, replacements)
+
+    for copied, original in zip(average.modules(), live.modules(), strict=True):
         if "forward" in vars(original) and not isinstance(original, torch.jit.ScriptModule):
-            module.forward = BorrowedForward(original, module)
-            vars(module).pop("_original_forward", None)  # accelerate would put that back
+            copied.forward = BorrowedForward(original, copied)
+            vars(copied).pop("_original_forward", None)  # accelerate would restore this as `forward`
     return average
 
 
 class BorrowedForward:
-    """Runs the `original` module with the weights of its copy.
+    """A `forward` for a copied module, which runs the original module with the copy's weights.
 
-    A `forward` that was replaced, as by torch.compile, accelerate and trl, goes on calling the original in any copy."""
+    torch.compile, accelerate and trl replace a module's `forward` with a function that is bound to that module. A deep
+    copy of the module would go on running the original, with the original's weights.
+
+    Args:
+        original: The module that was copied.
+        copied: The copy, whose weights are used.
+        call: What to call while those weights are in place. The default is `original.forward`.
+    """
 
     def __init__(self, original: nn.Module, copied: nn.Module, call: Callable[..., Any] | None = None) -> None:
-        self.original, self.copied, self.call = original, copied, call
+        self.original = original
+        self.copied = copied
+        self.call = call
         self.__signature__ = inspect.signature(original.forward)
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        """Put the copy's weights in the original module, call it uncompiled and in eval mode, and restore it."""
         weights = averaged_weights(self.copied, self.original)
         with swap_weights(self.original, weights), torch.compiler.set_stance("force_eager"):
             return (self.call or self.original.forward)(*args, **kwargs)
 
     def __reduce__(self) -> tuple:
-        """A further copy has to stand alone."""
+        """Pickle or copy as the class's ordinary `forward`, so that a further copy does not need the original."""
         return partial, (type(self.copied).forward, self.copied)
 
 
 def averaged_weights(average: nn.Module, live: nn.Module) -> dict[str, Tensor]:
-    """All but the frozen ones."""
+    """Return the average's parameters and buffers by name, without the parameters that are frozen in `live`."""
     frozen = {name for name, parameter in live.named_parameters() if not parameter.requires_grad}
     return {name: tensor for name, tensor in tensors_of(average).items() if name not in frozen}
 
 
-def _skeleton(module: nn.Module, parameters: Mapping[int, Any]) -> nn.Module:
-    """Bare modules that hold the same names."""
-    bare = nn.Module()
-    bare._parameters = {name: parameters.get(id(own)) for name, own in module._parameters.items()}
-    bare._buffers, bare._non_persistent_buffers_set = copy.deepcopy(module._buffers), module._non_persistent_buffers_set
-    bare._modules = {name: _skeleton(child, parameters) for name, child in module.named_children()}
-    return bare
-
-
-def _written_by_modes(model: nn.Module) -> set[int]:
-    """The storages that `train()` or `eval()` writes to, as where an adapter is merged."""
-    if not has_own_modes(model):
-        return set()
-    with torch.no_grad(), preserve_state(model) as writes:
-        before = [(parameter, _storage(parameter)) for parameter in model.parameters()]
-        with writes:
-            model.train().eval()
-        replaced = {storage for parameter, storage in before if _storage(parameter) != storage}
-        return replaced | {_storage(tensor) for tensor, _ in writes.earlier}
-
-
-def _storage(tensor: Tensor) -> int:
-    return local(tensor).untyped_storage()._cdata  # not every device has addresses
-
-
 @torch.no_grad()
 def update_average(averaged: Mapping[str, Tensor], live: nn.Module, share: float) -> None:
-    """Move each of the `averaged` tensors that `share` of the way to the live one of its name.
+    """Move each averaged tensor, in place, the fraction `share` of the way to the live tensor of the same name.
 
-    Buffers other than running statistics are copied: between two masks or two counts there may be no valid value."""
-    for name, new in tensors_of(live).items():
-        if name not in averaged or averaged[name].shape != new.shape:  # a cache that the model has grown
+    Buffers other than running statistics are copied instead, since there may be no valid value between two masks or
+    two counts.
+    """
+    for name, tensor in tensors_of(live).items():
+        if name not in averaged or averaged[name].shape != tensor.shape:  # a cache that the model has added or grown
             continue
-        is_averaged = isinstance(new, nn.Parameter) or name.endswith(STATISTICS)
-        old, new = local(averaged[name]), local(new)
-        if old.data_ptr() == new.data_ptr() != 0:  # a shared weight
+        should_average = isinstance(tensor, nn.Parameter) or name.endswith(STATISTICS)
+        average = local(averaged[name])  # of a sharded tensor, this process's shard
+        latest = local(tensor)
+        if average.data_ptr() == latest.data_ptr() != 0:  # the two models share this weight
             continue
-        if is_averaged and old.is_floating_point():
-            old.lerp_(new if new.dtype == old.dtype else new.to(old.dtype), share)
+        if should_average and average.is_floating_point():
+            average.lerp_(latest if latest.dtype == average.dtype else latest.to(average.dtype), share)
         else:
-            old.copy_(new)
+            average.copy_(latest)
 
 
 def tensors_of(model: nn.Module) -> dict[str, Tensor]:
+    """Return the model's parameters and buffers by name."""
     return dict(chain(model.named_parameters(), model.named_buffers()))
+
+
+def _copy_as_bare_modules(module: nn.Module, replacements: Mapping[int, Any]) -> nn.Module:
+    """Return a tree of plain `nn.Module`s with the same names of children, parameters and buffers as `module`.
+
+    `replacements` gives the copy's parameter for the id of each original one.
+    """
+    bare = nn.Module()
+    bare._parameters = {name: replacements.get(id(parameter)) for name, parameter in module._parameters.items()}
+    bare._buffers = copy.deepcopy(module._buffers)
+    bare._non_persistent_buffers_set = module._non_persistent_buffers_set
+    bare._modules = {name: _copy_as_bare_modules(child, replacements) for name, child in module.named_children()}
+    return bare
+
+
+def _storages_written_by_mode_changes(model: nn.Module) -> set[int]:
+    """Return the ids of the storages that `train()` or `eval()` changes, as some layers do to merge an adapter."""
+    if not has_own_modes(model):
+        return set()
+    with torch.no_grad(), preserve_state(model) as writes:
+        storages_before = [(parameter, _storage_id(parameter)) for parameter in model.parameters()]
+        with writes:  # records every in-place write
+            model.train().eval()
+        replaced = {storage for parameter, storage in storages_before if _storage_id(parameter) != storage}
+        written_in_place = {_storage_id(tensor) for tensor, _ in writes.earlier}
+        return replaced | written_in_place
+
+
+def _storage_id(tensor: Tensor) -> int:
+    """Return a number that identifies the tensor's storage. `data_ptr` will not do, as not every device has one."""
+    return local(tensor).untyped_storage()._cdata

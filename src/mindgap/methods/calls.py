@@ -1,9 +1,8 @@
-"""Calling a model on a batch, and hooking into its layers and its optimizer."""
+"""Calling any model on a batch, whatever its arguments, and small helpers for models and optimizers."""
 
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
-from functools import partial
 from typing import Any
 
 import torch
@@ -20,123 +19,127 @@ IGNORED = -100  # the label of a token that is not scored, in torch and in trans
 
 @dataclass(frozen=True)
 class ModelBatch:
-    """`model(*args, **kwargs)` gives the outputs that `labels` belong to."""
+    """The arguments of one call `model(*args, **kwargs)`, with the labels that its outputs are compared with."""
 
     args: tuple[Any, ...]
     kwargs: Mapping[str, Any]
     labels: Tensor | None = None
-    whole: bool = False  # its rows cannot be taken apart, even where their shapes would allow it
-    sampled: bool = False  # the model wrote it, so its labels say only which tokens count
+    whole: bool = False
+    """Whether the batch must never be split into examples, even if its shapes would allow that."""
+    sampled: bool = False
+    """Whether the model generated this text itself. The labels then say only which tokens count."""
 
     def tensors(self) -> list[Tensor]:
-        """Those among the inputs."""
+        """Return the tensors among the arguments, at any depth of nesting, except for scalars."""
         return [leaf for leaf in tree_leaves((self.args, self.kwargs)) if isinstance(leaf, Tensor) and leaf.ndim]
 
     def output_of(self, model: nn.Module) -> Any:
+        """Call the model on this batch, and return its output."""
         return model(*self.args, **self.kwargs)
 
     def fields(self) -> tuple[Any, ...]:
-        """As plain data, for `ModelBatch(*fields)`."""
+        """Return the batch as plain data for a checkpoint. `ModelBatch(*fields)` rebuilds it."""
         return self.args, dict(self.kwargs), self.labels, self.whole, self.sampled
 
     @property
     def divisible(self) -> bool:
-        """Whether every tensor has an entry for each row. Flattened images and packed texts do not."""
+        """Whether the batch can be split into examples, which needs one entry for each example in every tensor.
+
+        Flattened image patches and packed texts cannot be split.
+        """
         tensors = self.tensors()
         return not self.whole and bool(tensors) and all(len(tensor) == len(self) for tensor in tensors)
 
     @property
     def tokens_per_row(self) -> int:
-        """1 for inputs and labels that are no sequences."""
-        labels = [] if self.labels is None else [self.labels]
-        sequences = (t for t in (*labels, *self.tensors()) if t.ndim == 2 and not t.is_floating_point())
-        return max((tensor.shape[1] for tensor in sequences), default=1)
+        """The length of the longest token sequence in the inputs and labels, or 1 if they hold no sequences."""
+        tensors = self.tensors()
+        if self.labels is not None:
+            tensors.append(self.labels)
+        lengths = (tensor.shape[1] for tensor in tensors if tensor.ndim == 2 and not tensor.is_floating_point())
+        return max(lengths, default=1)
 
     def cut(self, rows: int, tokens: int | None = None) -> Iterator["ModelBatch"]:
-        """In pieces of at most so many `rows`, and so many `tokens` unless one row has more."""
-        rows = min(rows, max(1, tokens // self.tokens_per_row)) if tokens else rows
-        if len(self) <= rows or not self.divisible:
+        """Yield the batch in smaller batches, or in one piece if it cannot be split.
+
+        Args:
+            rows: The most examples in a piece.
+            tokens: The most tokens in a piece, if given. A piece always has at least one example, however long.
+        """
+        size = rows
+        if tokens:
+            size = min(size, max(1, tokens // self.tokens_per_row))
+        if len(self) <= size or not self.divisible:
             yield self
-        else:
-            yield from (self[start : start + rows] for start in range(0, len(self), rows))
+            return
+        for start in range(0, len(self), size):
+            yield self[start : start + size]
 
     def __len__(self) -> int:
-        return len((self.tensors() or self.args)[0] if self.labels is None else self.labels)
+        """Return the number of examples, going by the labels, or else by the first input."""
+        if self.labels is not None:
+            return len(self.labels)
+        inputs = self.tensors() or self.args
+        return len(inputs[0])
 
-    def __getitem__(self, rows: slice | Tensor) -> "ModelBatch":
-        return self.map(lambda value: value[rows] if isinstance(value, Tensor) and value.ndim else value)
+    def __getitem__(self, index: slice | Tensor) -> "ModelBatch":
+        """Return a batch of the selected examples."""
+        return self.map(lambda value: value[index] if isinstance(value, Tensor) and value.ndim else value)
 
     def to(self, device: torch.device) -> "ModelBatch":
+        """Return the batch with every value that has a `to` method moved to the device."""
         return self.map(lambda value: value.to(device) if hasattr(value, "to") else value)
 
-    def map(self, change: Any) -> "ModelBatch":
+    def map(self, change: Callable[[Any], Any]) -> "ModelBatch":
+        """Return the batch with `change` applied to the labels and to every value nested in the arguments."""
         args, kwargs, labels = tree_map(change, (self.args, self.kwargs, self.labels))
         return replace(self, args=args, kwargs=kwargs, labels=labels)
 
 
-# Calls a model, and gives (N, positions, classes) scores with their (N, positions) labels. Some may be IGNORED.
+# A function that calls a model on a batch, and returns (N, positions, classes) scores and (N, positions) labels.
+# A classifier has one position for each example, and a language model one for each token. Some labels may be IGNORED.
 Scoring = Callable[[nn.Module, ModelBatch], tuple[Tensor, Tensor]]
 
 
 def innermost(optimizer: Any) -> Optimizer:
-    """The optimizer inside accelerate's and Lightning's wrappers, which have no hooks of their own."""
-    while isinstance(inner := getattr(optimizer, "optimizer", None), Optimizer) and inner is not optimizer:
-        optimizer = inner
+    """Return the torch optimizer inside accelerate's and Lightning's wrappers, which cannot take hooks themselves."""
+    while True:
+        wrapped = getattr(optimizer, "optimizer", None)
+        if not isinstance(wrapped, Optimizer) or wrapped is optimizer:
+            break
+        optimizer = wrapped
     if not isinstance(optimizer, Optimizer):
         raise UserError(f"A torch.optim optimizer is required, not a {type(optimizer).__name__}.")
     return optimizer
 
 
 def overflowed(optimizer: Optimizer) -> bool:
-    """Whether this step is void. GradScaler calls a fused optimizer even then, and tells it so."""
+    """Return whether the current step changes nothing, because its mixed-precision gradients overflowed.
+
+    GradScaler calls a fused optimizer even then, and tells it through the attribute `found_inf`.
+    """
     return bool(getattr(optimizer, "found_inf", False))
 
 
 def device_of(model: nn.Module) -> torch.device:
+    """Return the device of the model's first parameter, or the default device if it has none."""
     return next(model.parameters(), torch.empty(0)).device
-
-
-def on_input(layer: nn.Module, collect: Callable[[Tensor], None]) -> RemovableHandle:
-    def hook(_: nn.Module, args: tuple, kwargs: dict) -> None:
-        inputs = [*args, *kwargs.values()][0]
-        with torch.autocast(inputs.device.type, enabled=False):  # a model may turn it on in its own `forward`
-            collect(inputs.to(torch.promote_types(inputs.dtype, torch.float32)))
-
-    return layer.register_forward_pre_hook(hook, with_kwargs=True)
 
 
 @contextmanager
 def eager_eval_mode(
     model: nn.Module, hooks: Iterable[RemovableHandle] = (), weights: Weights | None = None
 ) -> Iterator[None]:
-    """`eval_mode`, without compiled code, which would ignore the `hooks`. They are removed afterwards."""
+    """Run the model in eval mode, without gradients and without compiled code, and restore it afterwards.
+
+    Args:
+        model: The model.
+        hooks: Hooks to remove at the end. Compiled code would ignore them.
+        weights: Parameters and buffers, by name, to use in place of the model's.
+    """
     try:
         with eval_mode(model, weights), torch.compiler.set_stance("force_eager"):
             yield
     finally:
         for hook in hooks:
             hook.remove()
-
-
-def read_memory(
-    model: nn.Module,
-    memory: Iterable[ModelBatch],
-    layers: Mapping[str, nn.Module],
-    *,
-    run: Callable[[ModelBatch], object],
-    collect: Callable[[str, Tensor, ModelBatch], None],
-    watch: Callable[[nn.Module, Callable[[Tensor], None]], RemovableHandle] = on_input,
-) -> int:
-    """One pass over the memory that changes nothing in the model. Returns the number of rows.
-
-    `run` calls the model on a batch. Meanwhile `collect` gets each layer's name and inputs, with that batch."""
-
-    def with_batch(name: str, inputs: Tensor) -> None:
-        collect(name, inputs, batch)
-
-    rows = 0
-    with eager_eval_mode(model, [watch(layer, partial(with_batch, name)) for name, layer in layers.items()]):
-        for batch in memory:
-            run(batch)
-            rows += len(batch)
-    return rows

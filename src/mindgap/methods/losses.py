@@ -1,4 +1,9 @@
-"""Losses. Each gives every row a loss, and leaves it to `Loss.mean` to weigh the rows."""
+"""The loss functions. Each computes a loss for every example, and leaves it to `Loss.mean` to combine them.
+
+A batch has N examples: *incoming* ones, which are the new data, and *replayed* ones from the memory. The angular losses
+need a cosine head. Its outputs are cos θ, where θ is the angle between an example's features and a class's weight
+vector. They multiply the cosines by a scale s to get logits.
+"""
 
 import torch
 import torch.nn.functional as F
@@ -9,126 +14,277 @@ from mindgap.methods.schedules import fade_in_fade_out
 from mindgap.models.classifier import MASKED
 from mindgap.support.errors import UserError
 
+# These are added to every class's count, so that the logarithm is finite for a class with no example.
+BALANCED_PSEUDO_COUNT = 0.5
+ADJUSTED_PSEUDO_COUNT = 0.01
+
 
 def sum_of_means(losses: Tensor, replayed: Tensor) -> Tensor:
-    """By weights, not by indexing, which would make a GPU wait for the count."""
-    return (losses / torch.where(replayed, replayed.sum(), (~replayed).sum())).sum()
+    """Return the mean of the incoming examples' losses plus the mean of the replayed ones'. Both arguments are (N,)."""
+    # Indexing by the mask would be plainer, but would make the CPU wait for the GPU to count the examples.
+    group_sizes = torch.where(replayed, replayed.sum(), (~replayed).sum())
+    return (losses / group_sizes).sum()
 
 
-def softened_divergence(own: Tensor, taught: Tensor, temperature: float) -> Tensor:
-    """The mean over rows of KL(taught ‖ own), for logits at that temperature."""
-    now, then = ((logits / temperature).log_softmax(dim=1) for logits in (own, taught))
-    return F.kl_div(now, then, reduction="batchmean", log_target=True)
+def distillation_divergence(student_logits: Tensor, teacher_logits: Tensor, temperature: float) -> Tensor:
+    """Return the mean over examples of KL(teacher ‖ student), for (N, classes) logits softened by the temperature."""
+    student_log_probs = (student_logits / temperature).log_softmax(dim=1)
+    teacher_log_probs = (teacher_logits / temperature).log_softmax(dim=1)
+    return F.kl_div(student_log_probs, teacher_log_probs, reduction="batchmean", log_target=True)
 
 
 class Loss(Component):
-    """Cross-entropy, and the base class of all losses. `head` names the head it needs: `linear` or `cosine`."""
+    """Cross-entropy, and the base class for a loss function of your own.
+
+    Override `logits` to change what goes into the cross-entropy, `forward` to compute another loss, or `on_batch` if
+    you need the whole batch. A run has one loss, which the setting `loss` chooses. To add a term to it, use a `Part`.
+
+    A subclass's attributes are checkpointed as those of a `Part` are. If it defines `get_extra_state`, that state is
+    saved instead, with its parameters and buffers.
+
+    Attributes:
+        head: The kind of output layer that the loss needs: `"linear"` or `"cosine"`. Set it on your class.
+
+    Example:
+        ```python
+        import torch.nn.functional as F
+
+        import mindgap
+
+
+        class FocalLoss(mindgap.Loss):
+            def forward(self, outputs, labels, replayed, progress=0.0):
+                losses = F.cross_entropy(outputs, labels, reduction="none")
+                return self.mean((1 - (-losses).exp()) ** 2 * losses, replayed)
+
+
+        settings = ["benchmark=split_mnist", "strategy=er", "tasks=2", "steps=5", "logger=none"]
+        mindgap.train([*settings, "loss._target_=__main__.FocalLoss"])
+        ```
+    """
 
     head = "linear"
-    one_mean = False  # the strategy sets this and the next
-    halves: tuple[float, float] | None = None  # the weights of the incoming and the replayed rows
+    """The kind of output layer that the loss needs: `"linear"` or `"cosine"`."""
+    one_mean = False
+    """Whether to take one mean over the whole batch. The trainer sets it from the setting `one_mean`."""
+    halves: tuple[float, float] | None = None
+    """The weights of the incoming and the replayed examples. The trainer sets them from the setting `loss_weights`."""
 
     def forward(self, outputs: Tensor, labels: Tensor, replayed: Tensor, progress: float = 0.0) -> Tensor:
-        """`outputs` is (N, classes), `labels` and the boolean `replayed` are (N,), and `progress` is t/T."""
+        """Compute the loss of a batch of N examples.
+
+        Args:
+            outputs: The model's outputs, of shape (N, classes).
+            labels: The class indices, of shape (N,).
+            replayed: A boolean mask of shape (N,), which is true for the examples from the memory.
+            progress: The fraction of the current task's updates that are finished, from 0 to 1.
+
+        Returns:
+            The loss, as a scalar tensor.
+        """
         logits = self.logits(outputs, labels, replayed, progress)
         return self.mean(F.cross_entropy(logits, labels, reduction="none"), replayed)
 
     def mean(self, losses: Tensor, replayed: Tensor) -> Tensor:
-        """The mean over incoming rows plus that over replayed ones, where an empty half adds 0; or one over all."""
-        if self.halves:  # a batch with nothing to replay has no halves to weigh
-            losses = losses * torch.where(replayed.any(), torch.where(replayed, *self.halves[::-1]), 1.0)
+        """Combine the examples' losses as the settings `one_mean` and `loss_weights` ask.
+
+        Args:
+            losses: Each example's loss, of shape (N,).
+            replayed: A boolean mask of shape (N,), which is true for the examples from the memory.
+
+        Returns:
+            By default, the mean over the incoming examples plus the mean over the replayed ones. An empty group adds 0.
+        """
+        if self.halves:
+            incoming_weight, replayed_weight = self.halves
+            weights = torch.where(replayed, replayed_weight, incoming_weight)
+            losses = losses * torch.where(replayed.any(), weights, 1.0)  # a batch without replay is not weighted
         return losses.mean() if self.one_mean else sum_of_means(losses, replayed)
 
     def logits(self, outputs: Tensor, labels: Tensor, replayed: Tensor, progress: float) -> Tensor:
+        """Turn the model's outputs into the logits of the cross-entropy. This base class leaves them as they are.
+
+        Args:
+            outputs: The model's outputs, of shape (N, classes).
+            labels: The class indices, of shape (N,).
+            replayed: A boolean mask of shape (N,), which is true for the examples from the memory.
+            progress: The fraction of the current task's updates that are finished, from 0 to 1.
+
+        Returns:
+            The logits, of shape (N, classes).
+        """
         return outputs
 
     def on_batch(self, outputs: Tensor, batch: Batch) -> Tensor:
-        """What training calls. Override it if the loss needs more of the batch than `forward` gets."""
+        """Compute the loss for the trainer. Override this if you need more of the batch than `forward` receives.
+
+        Args:
+            outputs: The model's outputs, of shape (N, classes).
+            batch: The examples of this update.
+
+        Returns:
+            The loss, as a scalar tensor.
+        """
         return self(outputs, batch.labels, batch.replayed, batch.position.progress)
 
 
 class SmoothedLoss(Loss):
-    """Cross-entropy with label smoothing (Szegedy et al. 2016), which keeps margins from growing without end."""
+    """Cross-entropy with label smoothing (Szegedy et al. 2016), which keeps margins from growing without end.
+
+    The fraction `smoothing` of each target is spread evenly over the classes that are not masked.
+    """
 
     def __init__(self, smoothing: float = 0.1) -> None:
         super().__init__()
         self.smoothing = smoothing
 
     def forward(self, outputs: Tensor, labels: Tensor, replayed: Tensor, progress: float = 0.0) -> Tensor:
-        log_p, allowed = outputs.float().log_softmax(dim=1), outputs > MASKED / 2
-        uniform = -(log_p * allowed).sum(dim=1) / allowed.sum(dim=1)
-        return self.mean(F.nll_loss(log_p, labels, reduction="none").lerp(uniform, self.smoothing), replayed)
+        """Return a mix of the cross-entropy with the labels and the cross-entropy with a uniform target."""
+        log_probs = outputs.float().log_softmax(dim=1)
+        is_unmasked = outputs > MASKED / 2
+        uniform_losses = -(log_probs * is_unmasked).sum(dim=1) / is_unmasked.sum(dim=1)
+        label_losses = F.nll_loss(log_probs, labels, reduction="none")
+        return self.mean(label_losses.lerp(uniform_losses, self.smoothing), replayed)
 
 
 class ACELoss(Loss):
-    """Caccia et al. (2022): incoming rows compete only among the incoming classes and those not yet seen."""
+    """Asymmetric cross-entropy (Caccia et al. 2022), in which new data do not push down the logits of old classes.
 
-    seen: Tensor
+    An incoming example competes only among the classes of this batch's incoming examples and the classes not yet seen.
+    A replayed example competes among all classes.
+    """
+
+    seen: Tensor  # (classes,) whether each class has been trained on
 
     def setup(self, context: Context) -> None:
-        known = context.train.labels[: context.train.bounds[context.order.timeline.known]]
-        self.register_buffer("seen", torch.bincount(known.cpu(), minlength=context.classes) > 0)
+        """Mark as seen the classes of the tasks that a loaded model already knows."""
+        known_example_count = context.train.bounds[context.order.timeline.known]
+        known_labels = context.train.labels[:known_example_count]
+        self.register_buffer("seen", torch.bincount(known_labels.cpu(), minlength=context.classes) > 0)
 
     def logits(self, outputs: Tensor, labels: Tensor, replayed: Tensor, progress: float) -> Tensor:
-        present = (F.one_hot(labels, len(self.seen)).bool() & ~replayed[:, None]).any(dim=0)
-        self.seen |= present
-        return outputs.masked_fill(~replayed[:, None] & self.seen & ~present, -torch.inf)
+        """Mark the incoming classes as seen, and set the incoming examples' logits of other seen classes to −∞."""
+        is_incoming = ~replayed[:, None]  # (N, 1)
+        incoming_classes = (F.one_hot(labels, len(self.seen)).bool() & is_incoming).any(dim=0)  # (classes,)
+        self.seen |= incoming_classes
+        return outputs.masked_fill(is_incoming & self.seen & ~incoming_classes, -torch.inf)
 
 
 class AARLoss(Loss):
-    """Adaptive Angular Replay: cross-entropy of s·cos θ, where s fades in and out over a task for incoming rows,
-    and out and in for replayed ones. `outputs` are the cosines that a `CosineHead` gives."""
+    """The loss of Adaptive Angular Replay (AAR): cross-entropy of scaled cosines, with scales that vary over a task.
+
+    The model has to end in a `CosineHead`. Its outputs are cos θ, where θ is the angle between an example's features
+    and a class's weight vector. The logits are s · cos θ. After t of a task's T updates, the scale s is
+
+    - s_min + (s_max − s_min) · sin²(πt/T) for incoming examples, so that they fade in and out;
+    - s_min + (s_max − s_min) · cos²(πt/T) for replayed examples, so that they count most around a task switch.
+
+    The loss is the mean over the incoming examples plus the mean over the replayed ones. The method is from *Stabilize
+    Continual Learning with Hyper Spherical Replay* (submitted to ICLR 2025). The paper gives no scales, and the best
+    ones depend on the model, so tune them. `strategy=aar` uses 5 and 10, or 2 and 4 for the MLP.
+
+    Args:
+        s_min: The smallest scale.
+        s_max: The largest scale.
+
+    Raises:
+        UserError: Unless 0 < `s_min` ≤ `s_max`.
+
+    Example:
+        ```python
+        import torch
+        from torch import nn
+
+        import mindgap
+
+        model = nn.Sequential(nn.Linear(20, 16), nn.ReLU(), mindgap.CosineHead(16, 4))
+        criterion = mindgap.AARLoss(s_min=5, s_max=10)
+
+        inputs, labels = torch.randn(8, 20), torch.randint(4, (8,))
+        replayed = torch.arange(8) >= 4  # the second half of the batch comes from the memory
+        loss = criterion(model(inputs), labels, replayed, progress=0.25)
+        loss.backward()
+        ```
+    """
 
     head = "cosine"
 
     def __init__(self, s_min: float = 10.0, s_max: float = 20.0) -> None:
         super().__init__()
         if not 0 < s_min <= s_max:
-            raise UserError(f"s_min={s_min}, s_max={s_max}: 0 < s_min ≤ s_max is required.")
-        self.s_min, self.s_max = s_min, s_max
-        self.scales = fade_in_fade_out(0.0, s_min, s_max)
+            raise UserError(f"s_min={s_min}, s_max={s_max}: s_min must be above 0, and at most s_max.")
+        self.s_min = s_min
+        self.s_max = s_max
+        self.scales = fade_in_fade_out(0.0, s_min, s_max)  # the latest (incoming, replayed) scales, for the log
 
     def logits(self, outputs: Tensor, labels: Tensor, replayed: Tensor, progress: float) -> Tensor:
-        self.scales = incoming, memory = fade_in_fade_out(progress, self.s_min, self.s_max)
-        return outputs * torch.where(replayed, memory, incoming)[:, None]
+        """Multiply each example's cosines by the current scale for incoming or for replayed examples.
+
+        Args:
+            outputs: The cosines, of shape (N, classes).
+            labels: The class indices, of shape (N,). They are not used here.
+            replayed: A boolean mask of shape (N,), which is true for the examples from the memory.
+            progress: The fraction t/T of the current task's updates that are finished.
+
+        Returns:
+            The logits, of shape (N, classes).
+        """
+        self.scales = fade_in_fade_out(progress, self.s_min, self.s_max)
+        incoming_scale, replayed_scale = self.scales
+        return outputs * torch.where(replayed, replayed_scale, incoming_scale)[:, None]
 
     def logged(self) -> dict[str, float]:
-        return dict(zip(("scale/incoming", "scale/memory"), self.scales, strict=True))
+        """Report the scales of the latest update.
+
+        Returns:
+            The two scales, as `scale/incoming` and `scale/memory`.
+        """
+        incoming_scale, replayed_scale = self.scales
+        return {"scale/incoming": incoming_scale, "scale/memory": replayed_scale}
 
 
 class AngularLoss(AARLoss):
-    """Cross-entropy of s·cos θ with a constant s."""
+    """Cross-entropy of s · cos θ, with the same constant scale s for all examples."""
 
     def __init__(self, scale: float = 10.0) -> None:
         super().__init__(scale, scale)
 
 
 class BalancedLoss(AngularLoss):
-    """The angular loss with each class's logit raised by the log of its count in the batch (Menon et al. 2021).
+    """The angular loss, with each class's logit raised by the log of its count in the batch (Menon et al. 2021).
 
-    A replay batch is mostly of the new classes. The offset accounts for that, so the network need not learn it."""
+    Even with replay, most of a batch belongs to the new classes. The offset accounts for that imbalance, so the network
+    need not learn it.
+    """
 
     def logits(self, outputs: Tensor, labels: Tensor, replayed: Tensor, progress: float) -> Tensor:
-        counts = F.one_hot(labels, outputs.shape[1]).sum(dim=0) + 0.5  # half a row keeps absent classes in play
-        return super().logits(outputs, labels, replayed, progress) + counts.log()
+        """Return s · cos θ + log(the class's count in this batch + ½)."""
+        class_counts = F.one_hot(labels, outputs.shape[1]).sum(dim=0) + BALANCED_PSEUDO_COUNT
+        return super().logits(outputs, labels, replayed, progress) + class_counts.log()
 
 
 class AdjustedLoss(AngularLoss):
-    """As `BalancedLoss`, but the replayed half counts as the memory's classes lead one to expect.
+    """Like `BalancedLoss`, but it counts the replayed classes by their expected frequency, not by this batch's draw.
 
-    Where a batch has far fewer rows than there are classes, its own counts understate the lean to the incoming ones."""
+    If a batch has far fewer examples than there are classes, its own counts understate how much more common the
+    incoming classes are.
+    """
 
     def setup(self, context: Context) -> None:
+        """Keep the context, which gives the labels in the memory."""
         self.context = context
 
     def on_batch(self, outputs: Tensor, batch: Batch) -> Tensor:
-        stored = self.context.train.labels_of(self.context.memory.rows(batch.step))
-        incoming = (F.one_hot(batch.labels, outputs.shape[1]) * ~batch.replayed[:, None]).sum(dim=0)
-        shares = torch.zeros_like(incoming).index_add_(0, stored, torch.ones_like(stored)) / max(1, len(stored))
-        expected = incoming + batch.replayed.sum() * shares + 0.01  # which keeps a class with no row in play
-        return super().on_batch(outputs + expected.log() / self.s_min, batch)
+        """Return the angular loss, with the log of each class's expected count in a batch added to its logit."""
+        memory_labels = self.context.train.labels_of(self.context.memory.rows(batch.step))
+        incoming_counts = (F.one_hot(batch.labels, outputs.shape[1]) * ~batch.replayed[:, None]).sum(dim=0)
+        memory_counts = torch.zeros_like(incoming_counts).index_add_(0, memory_labels, torch.ones_like(memory_labels))
+        memory_frequencies = memory_counts / max(1, len(memory_labels))
+        expected_counts = incoming_counts + batch.replayed.sum() * memory_frequencies + ADJUSTED_PSEUDO_COUNT
+        # The offset is divided by the scale here, because the angular loss multiplies the sum by it.
+        return super().on_batch(outputs + expected_counts.log() / self.s_min, batch)
 
 
 def logit_scale(loss: Loss) -> float:
-    """What makes logits of the head's outputs, outside training."""
+    """Return the factor that turns the model's outputs into logits outside the loss: s_min if it is angular, else 1."""
     return loss.s_min if isinstance(loss, AARLoss) else 1.0

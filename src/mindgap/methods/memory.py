@@ -1,7 +1,8 @@
-"""The order in which rows arrive, and the memories that keep some of them.
+"""The order in which training examples arrive, and the replay memories that keep some of them.
 
-Both follow from the seed and the step, so a resumed run needs no saved state. Memories hold row numbers, so they never
-store an augmented image."""
+Both are functions of the seed and the step, so a resumed run needs no saved state. A memory holds the indices of
+examples in the training set, so it never stores an augmented image.
+"""
 
 import math
 from dataclasses import dataclass
@@ -12,170 +13,244 @@ import numpy as np
 from mindgap.data.timeline import Position, Timeline
 from mindgap.support.randomness import generator
 
+NEW_EXAMPLES_DIVISOR = 10  # in a `Carried` memory, new examples get a tenth of the size in extra slots
+
 
 @lru_cache(maxsize=2)
-def _epoch(seed: int, task: int, epoch: int, count: int) -> np.ndarray:
+def _epoch_permutation(seed: int, task: int, epoch: int, count: int) -> np.ndarray:
+    """Return the shuffled order of `count` examples in one epoch of a task."""
     return generator(seed, "epoch", task, epoch).permutation(count)
 
 
 @dataclass(frozen=True)
 class Order:
-    seed: int
-    timeline: Timeline
-    bounds: list[int]  # task k holds rows bounds[k - 1] to bounds[k]
-    batch_size: int
-    repeats: int = 1  # updates per incoming batch
-    one_pass: bool = False  # rows arrive once, and a task's last batch may be short
+    """The order in which the training examples arrive: task by task, in shuffled epochs."""
 
-    def batch(self, position: Position, first_row: int, size: int) -> np.ndarray:
-        """`size` rows from `first_row` to the end of the current task, in shuffled epochs."""
-        count = self.bounds[position.task] - first_row
-        batches = math.ceil(count / size) if self.one_pass else max(1, count // size)
-        epoch, index = divmod(position.step // self.repeats, batches)
-        return first_row + _epoch(self.seed, position.task, epoch, count)[index * size : (index + 1) * size]
+    seed: int
+    """The run's seed."""
+    timeline: Timeline
+    """Each task's number of updates (`steps`), and the step at which it ends (`ends`)."""
+    bounds: list[int]
+    """Task k, counted from 1, has the examples with indices from `bounds[k - 1]` up to but excluding `bounds[k]`."""
+    batch_size: int
+    """The number of incoming examples in an update."""
+    repeats: int = 1
+    """The number of consecutive updates on each incoming batch."""
+    one_pass: bool = False
+    """Whether each example arrives only once. A task's last batch may then be short; otherwise it is left out."""
+
+    def batch(self, position: Position, first_index: int, size: int) -> np.ndarray:
+        """Return the indices of the batch of `size` examples for the update at `position`.
+
+        The epochs run over the examples from `first_index` to the end of the current task.
+        """
+        count = self.bounds[position.task] - first_index
+        batches_per_epoch = math.ceil(count / size) if self.one_pass else max(1, count // size)
+        epoch, batch_number = divmod(position.step // self.repeats, batches_per_epoch)
+        permutation = _epoch_permutation(self.seed, position.task, epoch, count)
+        return first_index + permutation[batch_number * size : (batch_number + 1) * size]
 
     def incoming(self, position: Position) -> np.ndarray:
+        """Return the indices of the current task's examples for the update at `position`."""
         return self.batch(position, self.bounds[position.task - 1], self.batch_size)
 
 
 class Memory:
-    """Each row is offered once: after the update that first uses it, or in one pass after the last of its repeats.
+    """The base class of replay memories. It works out in advance what each of its slots holds at every step.
 
-    A subclass decides where it goes."""
+    Each example is offered to the memory once: after the first update on it, or, in a single pass, after the last
+    repeat of its batch. A subclass's `slots` decides whether it is stored, and which example it replaces.
+
+    Args:
+        order: The order in which the examples arrive.
+        size: The number of slots.
+        labels: The labels of all training examples.
+    """
 
     def __init__(self, order: Order, size: int, labels: np.ndarray) -> None:
-        """`labels` are those of all training rows."""
-        offers = [self.offers(order, task) for task in range(1, len(order.bounds))]
-        steps, rows = (np.concatenate(column) for column in zip(*offers, strict=True))
+        offers_by_task = [self.offers(order, task) for task in range(1, len(order.bounds))]
+        steps = np.concatenate([task_steps for task_steps, _ in offers_by_task])
+        indices = np.concatenate([task_indices for _, task_indices in offers_by_task])
         self.size = size
-        slots = self.slots(labels[rows], generator(order.seed, "reservoir").random(len(rows)))
-        kept = slots < size
-        self._steps, self._rows, self._slots = steps[kept], rows[kept], slots[kept]
+        draws = generator(order.seed, "reservoir").random(len(indices))
+        slots = self.slots(labels[indices], draws)
+
+        # The writes to the memory, in order: at which step, which example goes into which slot.
+        is_stored = slots < size
+        self._write_steps = steps[is_stored]
+        self._write_indices = indices[is_stored]
+        self._write_slots = slots[is_stored]
 
     def offers(self, order: Order, task: int) -> tuple[np.ndarray, np.ndarray]:
-        """The steps at which a task's rows are offered, and those rows."""
-        return _on_arrival(order, task)
+        """Return two arrays of equal length: the steps at which a task's examples are offered, and their indices."""
+        return _offers_on_arrival(order, task)
 
     def slots(self, labels: np.ndarray, draws: np.ndarray) -> np.ndarray:
-        """For each offered row, with its label and a uniform draw: the slot that it takes, or `size` or more for none.
-        Slots are filled in order before any is taken again."""
+        """Return the slot that each offered example takes, or a number ≥ `size` if it is not stored.
+
+        All slots have to be filled, in order, before any is overwritten.
+
+        Args:
+            labels: The examples' labels, in the order of their offers.
+            draws: A uniform random number in [0, 1) for each example.
+        """
         raise NotImplementedError
 
     def rows(self, step: int) -> np.ndarray:
-        """The contents after `step` updates, slot by slot."""
-        accepted = int(np.searchsorted(self._steps, step, side="right"))
-        latest = np.zeros(min(accepted, self.size), dtype=np.int64)
-        np.maximum.at(latest, self._slots[:accepted], np.arange(accepted))
-        return self._rows[latest]
+        """Return the indices of the examples in the memory after `step` updates, one for each filled slot."""
+        write_count = int(np.searchsorted(self._write_steps, step, side="right"))
+        latest_write = np.zeros(min(write_count, self.size), dtype=np.int64)  # for each slot
+        np.maximum.at(latest_write, self._write_slots[:write_count], np.arange(write_count))
+        return self._write_indices[latest_write]
 
 
 class Reservoir(Memory):
-    """Vitter's algorithm R: every row has the same chance to be kept."""
+    """A memory in which every example so far is equally likely to be (Vitter's algorithm R)."""
 
     def slots(self, labels: np.ndarray, draws: np.ndarray) -> np.ndarray:
-        number = np.arange(len(labels))
-        return np.where(number < self.size, number, (draws * (number + 1)).astype(np.int64))
+        """Fill the slots in order. Then give offer n a random slot from 0 to n, which may lie beyond the memory."""
+        offer_numbers = np.arange(len(labels))
+        random_slots = (draws * (offer_numbers + 1)).astype(np.int64)
+        return np.where(offer_numbers < self.size, offer_numbers, random_slots)
 
 
 class Balanced(Memory):
-    """Equal room for each class (Chrysakis and Moens 2020). A class grows at the cost of the largest one until it is
-    among the largest itself, and is a reservoir of its own from then on."""
+    """A memory with equal room for each class (Chrysakis and Moens 2020)."""
 
     def slots(self, labels: np.ndarray, draws: np.ndarray) -> np.ndarray:
-        return _balanced_slots(labels, draws, self.size)
+        """Return each offered example's slot under class-balanced reservoir sampling."""
+        return _class_balanced_slots(labels, draws, self.size)
 
 
 class Finished(Balanced):
-    """A task's rows are offered only when it ends (De Lange et al. 2023)."""
+    """A class-balanced memory that takes in a task's examples only when the task ends (De Lange et al. 2023)."""
 
     def offers(self, order: Order, task: int) -> tuple[np.ndarray, np.ndarray]:
-        rows = super().offers(order, task)[1]
-        return np.full(len(rows), order.timeline.ends[task - 1]), rows
+        """Return the task's last step once for each of its examples, and the examples' indices."""
+        _, indices = super().offers(order, task)
+        return np.full(len(indices), order.timeline.ends[task - 1]), indices
 
 
 class Carried(Memory):
-    """For updates: the rows of the tasks that are known from the start all stay, however many new ones arrive. Those
-    get a tenth as much room beside them, so that a new class has a mean."""
+    """The memory for updating a deployed model, in which new examples never displace old ones.
+
+    The old examples are those of the tasks that the model knows from the start. New examples get a tenth as much room
+    beside them, so that a new class has a mean for the nearest-class-mean read-out. Both groups are class-balanced.
+    """
 
     def __init__(self, order: Order, size: int, labels: np.ndarray) -> None:
-        self.known = order.bounds[order.timeline.known]
-        old, new = labels[: self.known], labels[self.known :]
-        self.room = min(self.known, room_for(old, size))
-        beside = max(size // 10, len(np.setdiff1d(new, old))) if size else 0
-        super().__init__(order, self.room + beside if self.known else size, labels)
+        self.old_example_count = order.bounds[order.timeline.known]
+        old_labels = labels[: self.old_example_count]
+        new_labels = labels[self.old_example_count :]
+        self.old_slot_count = min(self.old_example_count, room_for(old_labels, size))
+        new_class_count = len(np.setdiff1d(new_labels, old_labels))
+        new_slot_count = max(size // NEW_EXAMPLES_DIVISOR, new_class_count) if size else 0
+        total_size = self.old_slot_count + new_slot_count if self.old_example_count else size
+        super().__init__(order, total_size, labels)
 
     def slots(self, labels: np.ndarray, draws: np.ndarray) -> np.ndarray:
-        old = _balanced_slots(labels[: self.known], draws[: self.known], self.room)
-        new = _balanced_slots(labels[self.known :], draws[self.known :], self.size - self.room)
-        return np.concatenate([np.where(old < self.room, old, self.size), self.room + new])
+        """Return each offered example's slot. The old examples share the first slots, and the new ones the rest."""
+        old = slice(self.old_example_count)
+        new = slice(self.old_example_count, None)
+        old_slots = _class_balanced_slots(labels[old], draws[old], self.old_slot_count)
+        old_slots = np.where(old_slots < self.old_slot_count, old_slots, self.size)  # "not stored" is `self.size` here
+        new_slots = _class_balanced_slots(labels[new], draws[new], self.size - self.old_slot_count)
+        return np.concatenate([old_slots, self.old_slot_count + new_slots])
 
 
 def room_for(labels: np.ndarray, size: int) -> int:
-    """`size`, or more if a class would otherwise have no row. 0 asks for none."""
-    return size and max(size, len(np.unique(labels)))
+    """Return the memory size, raised to the number of classes so that each can have an example. A size of 0 stays 0."""
+    if not size:
+        return size
+    return max(size, len(np.unique(labels)))
 
 
-def _balanced_slots(labels: np.ndarray, draws: np.ndarray, size: int) -> np.ndarray:
-    members: list[list[int]] = [[] for _ in range(labels.max(initial=0) + 1)]
-    held, seen = np.zeros((2, len(members)), dtype=np.int64)
-    grown_up, slots = np.zeros(len(members), dtype=bool), np.arange(len(labels))
-    for number, (label, draw) in enumerate(zip(labels, draws, strict=True)):
-        seen[label] += 1
-        if number >= size:
-            grown_up |= (held == held.max()) & (seen > 0)
-            if grown_up[label] or not size:
-                place = int(draw * seen[label])
-                slots[number] = members[label][place] if place < held[label] else size
+def _class_balanced_slots(labels: np.ndarray, draws: np.ndarray, size: int) -> np.ndarray:
+    """Return each example's slot in a class-balanced memory of `size` slots, or `size` if it is not stored.
+
+    Once the memory is full, a class takes slots from the largest class until it is among the largest itself. From then
+    on, it does reservoir sampling within its own slots. `draws` has a uniform random number for each example.
+    """
+    class_count = labels.max(initial=0) + 1
+    slots_by_class: list[list[int]] = [[] for _ in range(class_count)]
+    stored_counts = np.zeros(class_count, dtype=np.int64)
+    offered_counts = np.zeros(class_count, dtype=np.int64)
+    has_been_largest = np.zeros(class_count, dtype=bool)
+    slots = np.arange(len(labels))  # right for the first `size` examples, which fill the memory in order
+    for offer, (label, draw) in enumerate(zip(labels, draws, strict=True)):
+        offered_counts[label] += 1
+        if offer >= size:
+            has_been_largest |= (stored_counts == stored_counts.max()) & (offered_counts > 0)
+            if has_been_largest[label] or not size:
+                position = int(draw * offered_counts[label])
+                slots[offer] = slots_by_class[label][position] if position < stored_counts[label] else size
                 continue
-            largest = held.argmax()
-            slots[number] = members[largest].pop(int(draw * held[largest]))
-            held[largest] -= 1
-        members[label].append(slots[number])
-        held[label] += 1
+            largest_class = stored_counts.argmax()
+            slots[offer] = slots_by_class[largest_class].pop(int(draw * stored_counts[largest_class]))
+            stored_counts[largest_class] -= 1
+        slots_by_class[label].append(slots[offer])
+        stored_counts[label] += 1
     return slots
 
 
-def _on_arrival(order: Order, task: int) -> tuple[np.ndarray, np.ndarray]:
-    """A task of 0 steps is known from the start."""
-    start, length = order.timeline.starts[task - 1], order.timeline.steps[task - 1]
-    first_row, count = order.bounds[task - 1], order.bounds[task] - order.bounds[task - 1]
+def _offers_on_arrival(order: Order, task: int) -> tuple[np.ndarray, np.ndarray]:
+    """Return the step at which each of a task's examples has first been trained on, and the examples' indices.
+
+    A task of 0 steps stands for what a loaded model already knows, so all of its examples are offered at its start.
+    """
+    first_step = order.timeline.starts[task - 1]
+    length = order.timeline.steps[task - 1]
+    first_index = order.bounds[task - 1]
+    count = order.bounds[task] - first_index
     if not length:
-        return np.full(count, start), np.arange(first_row, first_row + count)
-    offered, waiting = np.zeros(count, dtype=bool), count
-    steps, rows = [], []
+        return np.full(count, first_step), np.arange(first_index, first_index + count)
+
+    delay = order.repeats if order.one_pass else 1  # updates from a batch's arrival to its offer
+    was_offered = np.zeros(count, dtype=bool)
+    remaining = count
+    steps = []
+    indices = []
     for step in range(0, length, order.repeats):
         batch = order.incoming(Position(task, step, length))
-        new = batch[~offered[batch - first_row]]
-        offered[new - first_row] = True
-        steps.append(np.full(len(new), start + step + (order.repeats if order.one_pass else 1)))
-        rows.append(new)
-        waiting -= len(new)
-        if not waiting:
+        first_arrivals = batch[~was_offered[batch - first_index]]
+        was_offered[first_arrivals - first_index] = True
+        steps.append(np.full(len(first_arrivals), first_step + step + delay))
+        indices.append(first_arrivals)
+        remaining -= len(first_arrivals)
+        if not remaining:
             break
-    return np.concatenate(steps), np.concatenate(rows)
+    return np.concatenate(steps), np.concatenate(indices)
 
 
 def rows_per_task(order: Order, size: int, tasks: int) -> np.ndarray:
-    """A fixed memory: `size` rows of each of the first `tasks` tasks."""
-    chosen = [
-        start + generator(order.seed, "task memory", task).permutation(end - start)[:size]
-        for task, (start, end) in enumerate(zip(order.bounds[:tasks], order.bounds[1:], strict=False), start=1)
-    ]
-    return np.concatenate([np.empty(0, dtype=np.int64), *chosen])
+    """Return the indices of `size` random examples from each of the first `tasks` tasks. The seed fixes the choice."""
+    chosen = [np.empty(0, dtype=np.int64)]
+    for task, (start, end) in enumerate(zip(order.bounds[:tasks], order.bounds[1:], strict=False), start=1):
+        permutation = generator(order.seed, "task memory", task).permutation(end - start)
+        chosen.append(start + permutation[:size])
+    return np.concatenate(chosen)
 
 
 def evenly(tasks: np.ndarray, labels: np.ndarray, size: int, seed: int) -> np.ndarray:
-    """At most `size` row numbers, in order: each class of each task gets one in turn, and no class two in a row."""
+    """Return the sorted indices of at most `size` random examples, spread evenly over the tasks and classes.
+
+    `tasks` and `labels` have one entry for each example. The choice goes in rounds, in which each class of each task
+    gives one example. Within a round, every class gives one before any class gives a second from another task.
+    """
     shuffled = generator(seed, "kept memory").permutation(len(labels))
-    turn = _ranks(np.stack([tasks[shuffled], labels[shuffled]], axis=1))
-    within_turn = _ranks(np.stack([turn, labels[shuffled]], axis=1))
-    return np.sort(shuffled[np.lexsort((within_turn, turn))[:size]])
+    rounds = _count_earlier_duplicates(np.stack([tasks[shuffled], labels[shuffled]], axis=1))
+    turns_in_round = _count_earlier_duplicates(np.stack([rounds, labels[shuffled]], axis=1))
+    by_priority = np.lexsort((turns_in_round, rounds))  # the last key is the primary one
+    return np.sort(shuffled[by_priority[:size]])
 
 
-def _ranks(keys: np.ndarray) -> np.ndarray:
-    """For each row of `keys`, how many equal ones come before it."""
-    groups = np.unique(keys, axis=0, return_inverse=True)[1].reshape(-1)
-    order = np.argsort(groups, kind="stable")
-    ranks = np.empty_like(order)
-    ranks[order] = np.arange(len(order)) - np.searchsorted(groups[order], groups[order])
-    return ranks
+def _count_earlier_duplicates(keys: np.ndarray) -> np.ndarray:
+    """Return, for each row of the matrix `keys`, how many equal rows come before it."""
+    _, group_ids = np.unique(keys, axis=0, return_inverse=True)
+    group_ids = group_ids.reshape(-1)
+    by_group = np.argsort(group_ids, kind="stable")
+    sorted_ids = group_ids[by_group]
+    group_starts = np.searchsorted(sorted_ids, sorted_ids)
+    counts = np.empty_like(by_group)
+    counts[by_group] = np.arange(len(by_group)) - group_starts
+    return counts

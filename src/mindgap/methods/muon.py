@@ -1,4 +1,7 @@
-"""Muon (Jordan et al. 2024). torch's own takes neither convolutions nor biases, and older versions lack it."""
+"""The Muon optimizer (Jordan et al. 2024).
+
+torch's version takes neither convolutions nor biases, and older releases of torch lack it.
+"""
 
 from collections.abc import Callable, Iterable
 from functools import reduce
@@ -9,34 +12,47 @@ from torch import Tensor
 
 from mindgap.models.kernels import product
 
-POLYNOMIAL = 3.4445, -4.7750, 2.0315  # Jordan et al.'s: it lifts small singular values fast, at the cost of precision
-ITERATIONS = 4
-AT_ONCE = 0.1
+# Jordan et al.'s linear, cubic and quintic coefficients. They raise small singular values fast, but imprecisely.
+NEWTON_SCHULZ_COEFFICIENTS = (3.4445, -4.7750, 2.0315)
+NEWTON_SCHULZ_ITERATIONS = 4
+IMMEDIATE_FRACTION = 0.1  # with `spread`, the fraction of each step that is taken at once
 
 
-def orthogonalized(matrix: Tensor) -> Tensor:
-    """The matrix with the same singular vectors, and all but its least singular values between 0.6 and 1.25."""
+def orthogonalize(matrix: Tensor) -> Tensor:
+    """Return a matrix with the same singular vectors, and all but the smallest singular values from 0.6 to 1.25.
+
+    Each Newton–Schulz iteration replaces the matrix X by (aI + bG + cG²)X, where G = XXᵀ is its Gram matrix. The
+    iterations need only the small matrix G, so their factors are collected, and applied to X once at the end.
+    """
     if matrix.shape[0] > matrix.shape[1]:
-        return orthogonalized(matrix.T).T
-    linear, cubic, quintic = POLYNOMIAL
-    rows = (matrix / matrix.norm().clamp(min=1e-30))[None]
-    # Each iteration multiplies the rows by a polynomial in their Gram matrix, so it can run on that small one alone.
-    gram = product(rows, rows.mT)
+        return orthogonalize(matrix.T).T
+    linear, cubic, quintic = NEWTON_SCHULZ_COEFFICIENTS
+    normalized = (matrix / matrix.norm().clamp(min=1e-30))[None]  # `product` multiplies batches of matrices
+    gram = product(normalized, normalized.mT)
     factors: list[Tensor] = []
-    for _ in range(ITERATIONS):
-        gram = product(product(factors[-1], gram), factors[-1]) if factors else gram
-        factors.append(product(gram, gram).mul_(quintic).add_(gram, alpha=cubic))
-        factors[-1][0].diagonal().add_(linear)
-    return product(reduce(product, factors), rows)[0]
+    for _ in range(NEWTON_SCHULZ_ITERATIONS):
+        if factors:
+            gram = product(product(factors[-1], gram), factors[-1])
+        factor = product(gram, gram).mul_(quintic).add_(gram, alpha=cubic)
+        factor[0].diagonal().add_(linear)
+        factors.append(factor)
+    return product(reduce(product, factors), normalized)[0]
 
 
 class Muon(torch.optim.Optimizer):
     """Nesterov momentum, with each weight matrix's step made orthogonal, so that rare directions are learned too.
 
-    Such a step has the rate `lr · matrix_rate`, and so has its weight decay. Biases and norms take the plain step.
+    Biases and normalisation layers take the plain momentum step, without weight decay.
 
-    With `spread`, a tenth of each step is taken at once, and the rest over about that many updates, where the noise of
-    successive steps cancels (Ma and Yarats 2019; Defazio et al. 2024)."""
+    Args:
+        params: The parameters to train.
+        lr: The learning rate.
+        matrix_rate: A factor on `lr` for the weight matrices' steps, and for their weight decay.
+        momentum: The decay of the moving average of the gradients.
+        weight_decay: The decoupled weight decay of the weight matrices.
+        spread: If given, a tenth of each step is taken at once, and the rest over about this many updates. The noise of
+            successive steps then cancels (Ma and Yarats 2019; Defazio et al. 2024).
+    """
 
     def __init__(
         self,
@@ -47,39 +63,56 @@ class Muon(torch.optim.Optimizer):
         weight_decay: float = 0.02,
         spread: int | None = None,
     ) -> None:
-        defaults = {"lr": lr, "matrix_rate": matrix_rate, "momentum": momentum, "weight_decay": weight_decay}
-        super().__init__(params, defaults | {"spread": spread})
+        defaults = {
+            "lr": lr,
+            "matrix_rate": matrix_rate,
+            "momentum": momentum,
+            "weight_decay": weight_decay,
+            "spread": spread,
+        }
+        super().__init__(params, defaults)
 
     def step(self, closure: Callable[[], float] | None = None) -> Any:
+        """Update every parameter that has a gradient, and return the closure's loss if there is a closure."""
         loss = closure() if closure else None
         for group in self.param_groups:
             for parameter in group["params"]:
                 if parameter.grad is not None:
                     # Lightning steps under autocast, and in 16 bits the iteration's rounding errors blow up.
                     with torch.autocast(parameter.device.type, enabled=False):
-                        self._update(parameter, parameter.grad, group)
+                        self._update_parameter(parameter, parameter.grad, group)
         return loss
 
     @torch.no_grad()
-    def _update(self, parameter: Tensor, gradient: Tensor, group: dict[str, Any]) -> None:
-        spread = group.get("spread")  # a checkpoint of format 2 has none
-        if not (state := self.state[parameter]):
-            state["mean"] = torch.zeros_like(parameter)
+    def _update_parameter(self, parameter: Tensor, gradient: Tensor, group: dict[str, Any]) -> None:
+        """Take one step on one parameter, with the settings of its parameter group."""
+        spread = group.get("spread")  # a checkpoint of format 2 lacks this key
+        state = self.state[parameter]
+        if not state:
+            state["mean"] = torch.zeros_like(parameter)  # the moving average of the gradients
             if spread:
-                state["owed"] = torch.zeros_like(parameter)
-        direction = gradient.lerp(state["mean"].lerp_(gradient, 1 - group["momentum"]), group["momentum"])
+                state["owed"] = torch.zeros_like(parameter)  # what is left of earlier steps, to be taken later
+
+        mean_gradient = state["mean"].lerp_(gradient, 1 - group["momentum"])
+        direction = gradient.lerp(mean_gradient, group["momentum"])  # Nesterov's look-ahead
         rate = group["lr"]
         if parameter.ndim > 1:
             rate *= group["matrix_rate"]
-            # The order of the columns does not matter, and this one needs no copy of a channels-last weight.
-            rows = direction.movedim(1, -1)
-            direction = orthogonalized(rows.flatten(1)).reshape(rows.shape).movedim(-1, 1)
-            # A masked class's row must not decay while it waits: from near 0, one step would turn it to any feature.
-            learns = torch.linalg.vector_norm(direction, dim=tuple(range(1, parameter.ndim)), keepdim=True) > 0
-            direction.addcmul_(parameter, learns * group["weight_decay"])
+            direction = _matrix_direction(direction, parameter, group["weight_decay"])
         if spread:
-            owed = state["owed"].add_(direction, alpha=rate * (1 - AT_ONCE))
-            parameter.sub_(owed, alpha=1 / spread)
-            owed.mul_(1 - 1 / spread)
-            rate *= AT_ONCE
+            deferred = state["owed"].add_(direction, alpha=rate * (1 - IMMEDIATE_FRACTION))
+            parameter.sub_(deferred, alpha=1 / spread)
+            deferred.mul_(1 - 1 / spread)
+            rate *= IMMEDIATE_FRACTION
         parameter.sub_(direction, alpha=rate)
+
+
+def _matrix_direction(momentum: Tensor, weight: Tensor, weight_decay: float) -> Tensor:
+    """Return the orthogonalized momentum plus weight decay, for a weight that is seen as one row for each output."""
+    # The order of the columns does not matter, and this order needs no copy of a channels-last weight.
+    channels_last = momentum.movedim(1, -1)
+    direction = orthogonalize(channels_last.flatten(1)).reshape(channels_last.shape).movedim(-1, 1)
+    # Only rows with a gradient decay. The weight vector of a masked class would otherwise shrink until the class
+    # arrives, and from near 0, a single step could turn it towards any feature.
+    has_gradient = torch.linalg.vector_norm(direction, dim=tuple(range(1, weight.ndim)), keepdim=True) > 0
+    return direction.addcmul_(weight, has_gradient * weight_decay)

@@ -1,4 +1,4 @@
-"""The two contracts for plugins that stack: a `Part` of a method, and a `Probe` that only looks."""
+"""The two kinds of plugin that a run can have several of: a `Part` changes training, and a `Probe` only measures."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -10,128 +10,337 @@ from torch import Tensor
 
 from mindgap.methods.context import Batch, Context
 from mindgap.methods.losses import Loss, logit_scale
-from mindgap.methods.streams import NO_ROWS
+from mindgap.methods.streams import NO_EXAMPLES
 from mindgap.models.classifier import Classifier
 from mindgap.models.eval_mode import eval_mode
 from mindgap.support.errors import UserError
 
 
 class Part:
-    """Override any of the hooks. The attributes below exist from `setup` on, and your own are checkpointed."""
+    """The base class for a continual-learning method of your own. Subclass it, and override some of its hooks.
+
+    The trainer calls the hooks in this order:
+
+    1. `setup`, once.
+    2. `start_task`, before each task.
+    3. In every update: `choose`, the forward pass, `loss`, the backward pass, `gradients`, the optimizer's step, and
+       `remember` if examples enter the memory.
+    4. `end_task`, after each task.
+
+    It also calls `logged` at each full evaluation. The methods `replay`, `logits`, `row_losses` and `recall` are
+    helpers for you to call. A run can have several parts, as in `parts=[ewc,agem]`, and calls them in that order. A
+    part that overrides no hook is refused, and so is one with an unused method that resembles a hook.
+
+    **Checkpoints** hold your attributes, so a stopped run resumes exactly. They may be numbers, tensors, arrays,
+    random generators, containers, copies of the model, torch's layers and optimizers, and objects of classes from your
+    module. A reference to the model or to one of its weights stays a reference. Any other object is built again when
+    the run resumes, so it must not change. Leave out what cannot be pickled, such as an open file, in `__getstate__`.
+
+    **Changes to the model** are checkpointed if they freeze a weight, or set a layer's mode or a number such as its
+    dropout rate. Register hooks and replace layers only in `setup`. To train layers of your own, pass them to
+    `self.optimizer.add_param_group` there.
+
+    **A learning rate** that you set in `setup`, `start_task` or `end_task` lasts, and the schedule multiplies it. One
+    that you set in `choose`, `loss` or `gradients` holds for that update only.
+
+    Attributes:
+        model: The network that is trained, with its `backbone` and `head`. Like the other attributes, it exists from
+            `setup` on, and not yet in `__init__`.
+        optimizer: The run's optimizer.
+        context: The training data, the replay memory and the run's settings.
+        criterion: The run's loss function.
+        rng: A NumPy generator for this part alone, which is seeded from the run's seed.
+
+    Example:
+        ```python
+        import mindgap
+
+
+        class StayClose(mindgap.Part):
+            # Penalises moving the head away from where it was when the task began.
+            def start_task(self, task):
+                self.anchor = self.model.head.weight.detach().clone()
+
+            def loss(self, outputs, batch):
+                return 0.1 * (self.model.head.weight - self.anchor).square().sum()
+
+
+        settings = ["benchmark=split_mnist", "strategy=er", "tasks=2", "steps=5", "logger=none"]
+        run = mindgap.train([*settings, "+parts.stay_close._target_=__main__.StayClose"])
+        print(run.metrics["worst_drop"])
+        ```
+    """
 
     model: Classifier
+    """The network that is trained, with its `backbone` and `head`. It is never the averaged copy."""
     optimizer: torch.optim.Optimizer
+    """The run's optimizer."""
     context: Context
-    criterion: Loss  # the run's own
-    rng: np.random.Generator  # seeded, and this part's alone
-    _kept: tuple[np.ndarray, Tensor] | None = None  # the memory's rows slot by slot, and what goes with each
+    """The training data, the replay memory and the run's settings."""
+    criterion: Loss
+    """The run's loss function."""
+    rng: np.random.Generator
+    """A NumPy generator for this part alone, which is seeded from the run's seed."""
+
+    # For each slot of the memory: the index of the example in it, and what `remember` returned for that example.
+    # Checkpoints store it under this name.
+    _kept: tuple[np.ndarray, Tensor] | None = None
 
     def __deepcopy__(self, memo: dict) -> "Part":
-        """The model may hold one of its methods as a hook, and is copied."""
+        """Return the part itself, so that copying a model that has one of its methods as a hook does not copy it."""
         return self
 
     def setup(self) -> None:
-        """Once, before training and before a checkpoint is loaded."""
+        """Prepare for the run. This is called once before training, and before any checkpoint is loaded."""
 
     def start_task(self, task: int) -> None:
-        """Before the task's first update. Tasks count from 1."""
+        """Act before a task's first update. This is not called for a task of 0 steps.
+
+        Args:
+            task: The task's number, counted from 1.
+        """
 
     def choose(self, batch: Batch) -> np.ndarray | None:
-        """The numbers of the rows to replay, in place of the batch's."""
+        """Choose the examples to replay in this update. This is called before the forward pass.
+
+        Args:
+            batch: The batch so far. Its incoming examples stay in it.
+
+        Returns:
+            The indices, in `context.train`, of the examples to replay in place of the batch's. None keeps the batch.
+        """
         return None
 
     def loss(self, outputs: Tensor, batch: Batch) -> Tensor | None:
-        """A term to add to the loss."""
+        """Compute a term to add to the loss. This is called after the forward pass.
+
+        Args:
+            outputs: The model's outputs, of shape (N, classes). With `mask_unseen=true`, a class that is yet to come
+                has an output of about −10,000.
+            batch: The examples of this update.
+
+        Returns:
+            A scalar tensor that has a gradient, or None to add nothing.
+        """
         return None
 
     def gradients(self, batch: Batch) -> None:
-        """When the parameters hold the batch's gradients, which it may change."""
+        """Read or change the parameters' `.grad`. This is called after the backward pass, before LPR and the step.
+
+        Args:
+            batch: The examples of this update.
+        """
 
     def remember(self, outputs: Tensor, batch: Batch) -> Tensor:
-        """A value for each row of the batch. That of a row which enters the memory stays with it, for `recall`."""
+        """Compute values to store with the examples that enter the memory. `recall` gives them back.
+
+        This is called without gradients, and only if you override it. Examples that enter right after an update on
+        them come with that update's batch and outputs. For others, as with `memory=finished` or a loaded model, the
+        network is run in eval mode.
+
+        Args:
+            outputs: The model's outputs, of shape (N, classes).
+            batch: N examples, of which some or all enter the memory.
+
+        Returns:
+            A tensor of shape (N, ...). An example's value is kept for as long as the example is in the memory.
+        """
         raise NotImplementedError
 
     def end_task(self, task: int) -> None:
-        """After the task's last update. Tasks of 0 steps end just before the run's first one."""
+        """Act after a task's last update.
+
+        A task of 0 steps stands for what a loaded model already knows. It ends just before the run's first update.
+
+        Args:
+            task: The task's number, counted from 1.
+        """
 
     def logged(self) -> dict[str, float]:
-        """Values of the latest update, to record at each evaluation."""
+        """Report values from the latest update. This is called at each full evaluation.
+
+        Returns:
+            Numbers by name, for `scalars.csv` and the logger. No other component may use the same names.
+        """
         return {}
 
     def replay(self, rows: np.ndarray, step: int, count: int | None = None) -> Batch:
-        """These rows, or `count` drawn from them, as replayed rows: on the device, and augmented as in training."""
-        return self.context.batch(
-            NO_ROWS, rows if count is None else self.rng.permutation(rows)[:count], step, self.rng
-        )
+        """Build a batch of replayed examples, on the training device and augmented as in training.
+
+        Args:
+            rows: The examples' indices in `context.train`, such as `context.memory.rows(step)`.
+            step: The number of finished updates, such as `batch.step`.
+            count: If given, draw at most this many of the examples at random, without replacement.
+
+        Returns:
+            A batch in which every example is marked as replayed.
+        """
+        if count is not None:
+            rows = self.rng.permutation(rows)[:count]
+        return self.context.batch(NO_EXAMPLES, rows, step, self.rng)
 
     def logits(self, outputs: Tensor) -> Tensor:
-        """The outputs in fp32, and scaled if they are the cosines of a cosine head."""
+        """Turn the model's outputs into logits.
+
+        Args:
+            outputs: The model's outputs, of shape (N, classes).
+
+        Returns:
+            The outputs in float32. If the run's loss is an `AARLoss`, as all the built-in losses for a cosine head are,
+            they are multiplied by its smallest scale.
+        """
         return logit_scale(self.criterion) * outputs.float()
 
     def row_losses(self, outputs: Tensor, batch: Batch) -> Tensor:
-        """Each row's cross-entropy."""
+        """Compute each example's plain cross-entropy, whatever the run's loss is.
+
+        Args:
+            outputs: The model's outputs, of shape (N, classes).
+            batch: The N examples that they belong to.
+
+        Returns:
+            The losses, of shape (N,).
+        """
         return F.cross_entropy(self.logits(outputs), batch.labels, reduction="none")
 
     def recall(self, rows: np.ndarray) -> Tensor:
-        """What `remember` gave for these rows of the memory."""
-        held, values = self._kept or (NO_ROWS, torch.empty(0))
-        if not np.isin(rows, held).all():
-            raise KeyError(f"{type(self).__name__}.recall: it has kept nothing for row {np.setdiff1d(rows, held)[0]}.")
-        return values[torch.from_numpy(_places(rows, held)).to(values.device)]
+        """Return the values that `remember` computed for some examples in the memory.
+
+        Args:
+            rows: The examples' indices in `context.train`.
+
+        Returns:
+            One value for each example, of shape (len(rows), ...).
+
+        Raises:
+            KeyError: If an example is not in the memory, or the part does not override `remember`.
+        """
+        stored_indices, values = self._kept or (NO_EXAMPLES, torch.empty(0))
+        if not np.isin(rows, stored_indices).all():
+            missing = np.setdiff1d(rows, stored_indices)[0]
+            raise KeyError(
+                f"{type(self).__name__}.recall has no value for example {missing}. "
+                "It has values only for the examples in the memory, and only if the part overrides remember."
+            )
+        slots = torch.from_numpy(_find_positions(rows, stored_indices))
+        return values[slots.to(values.device)]
 
 
 class Probe:
-    """`measure` is called at every look, in eval mode and without gradients. It must not write to the weights."""
+    """The base class for a measurement of your own during training. Subclass it, and override `measure`.
 
-    model: Classifier  # the live network
+    The numbers go to `probes/NAME.csv` in the run's folder, to a figure beside it, and to the logger. A probe's
+    attributes are checkpointed as those of a `Part` are.
+
+    Attributes:
+        model: The network that is trained, with its `backbone` and `head`. It is never the averaged copy.
+        context: The training data, the replay memory and the run's settings.
+
+    Example:
+        ```python
+        import mindgap
+
+
+        class HeadNorm(mindgap.Probe):
+            def measure(self, step):
+                return {"head": self.model.head.weight.norm()}
+
+
+        settings = ["benchmark=split_mnist", "strategy=er", "tasks=2", "steps=5", "logger=none"]
+        run = mindgap.train([*settings, "+probes.norm._target_=__main__.HeadNorm"])
+        print((run.folder / "probes" / "norm.csv").read_text())
+        ```
+    """
+
+    model: Classifier
+    """The network that is trained, with its `backbone` and `head`. It is never the averaged copy."""
     context: Context
+    """The training data, the replay memory and the run's settings."""
 
     def measure(self, step: int) -> Mapping[str, float]:
-        """Numbers by name, after `step` updates."""
+        """Measure the model. This is called at each full evaluation.
+
+        The model is in eval mode, and gradients are off unless you use `torch.enable_grad()`. Every `.grad` starts
+        empty. Changes to gradients, buffers, modes and the global random generators are undone afterwards. Do not write
+        to the weights: the run stops with an error if it notices that.
+
+        Args:
+            step: The number of finished updates.
+
+        Returns:
+            Numbers by name. Scalar tensors will do.
+        """
         raise NotImplementedError
 
 
 def numbers_by_name(values: Any, source: str) -> dict[str, float]:
+    """Convert a mapping that a plugin returned to floats by name, or raise an error that names the method `source`."""
     try:
-        return {str(name): float(own.detach() if isinstance(own, Tensor) else own) for name, own in values.items()}
+        return {
+            str(name): float(value.detach() if isinstance(value, Tensor) else value) for name, value in values.items()
+        }
     except (AttributeError, TypeError, ValueError, RuntimeError):
         raise UserError(f"{source} has to return a dict with one number for each name.") from None
 
 
 def follow_memory(part: Part, step: int, outputs: Tensor | None = None, batch: Batch | None = None) -> None:
-    """Make what `part` keeps match the memory after `step` updates, of which the last had this `batch`."""
+    """Call `part.remember` for the examples that have entered the memory, and store its values for `part.recall`.
+
+    Args:
+        part: The part. Nothing happens unless it overrides `remember`.
+        step: The number of finished updates.
+        outputs: The model's outputs in the latest update, if there was one.
+        batch: The examples of that update.
+    """
     if type(part).remember is Part.remember:
         return
-    context, (held, values) = part.context, part._kept or (NO_ROWS, None)
-    stored = context.memory.rows(step)
-    slots = np.flatnonzero(stored != np.pad(held, (0, len(stored) - len(held)), constant_values=-1))
-    found: list[tuple[np.ndarray, Tensor]] = []
-    if batch is not None and outputs is not None and (in_batch := np.isin(stored[slots], batch.rows)).any():
-        with torch.no_grad():
-            own = _remembered(part, outputs.detach(), batch)
-        places = torch.from_numpy(_places(stored[slots[in_batch]], batch.rows))
-        found.append((slots[in_batch], own[places.to(own.device)]))
-        slots = slots[~in_batch]
-    if len(slots):  # they enter at the start or at a task's end, so the model is run for them
+    context = part.context
+    indices = context.memory.rows(step)  # the example in each slot of the memory
+    previous_indices = part._kept[0] if part._kept else NO_EXAMPLES
+    padded_previous = np.pad(previous_indices, (0, len(indices) - len(previous_indices)), constant_values=-1)
+    changed_slots = np.flatnonzero(indices != padded_previous)
+    new_values: list[tuple[np.ndarray, Tensor]] = []  # pairs of slots and their values
+
+    # The outputs of the examples in the latest batch are at hand.
+    if batch is not None and outputs is not None:
+        is_in_batch = np.isin(indices[changed_slots], batch.rows)
+        if is_in_batch.any():
+            with torch.no_grad():
+                batch_values = _call_remember(part, outputs.detach(), batch)
+            slots = changed_slots[is_in_batch]
+            positions = torch.from_numpy(_find_positions(indices[slots], batch.rows))
+            new_values.append((slots, batch_values[positions.to(batch_values.device)]))
+            changed_slots = changed_slots[~is_in_batch]
+
+    # The other examples entered at the start of the run or at the end of a task, so the model has to be run on them.
+    if len(changed_slots):
         with eval_mode(part.model):
-            for chunk in context.train.split(slots):
-                entering = context.batch(stored[chunk], NO_ROWS, step, None)
-                found.append((chunk, _remembered(part, part.model(entering.inputs), entering)))
-    for chunk, own in found:
-        if values is None:
-            dtype = torch.promote_types(own.dtype, torch.float32) if own.is_floating_point() else own.dtype
-            values = own.new_zeros((min(context.memory.size, len(context.train.labels)), *own.shape[1:]), dtype=dtype)
-        values[torch.from_numpy(chunk).to(values.device)] = own.to(values.dtype)
-        part._kept = stored, values
+            for slots in context.train.split(changed_slots):
+                entering = context.batch(indices[slots], NO_EXAMPLES, step, None)
+                new_values.append((slots, _call_remember(part, part.model(entering.inputs), entering)))
+
+    for slots, values in new_values:
+        table = part._kept[1] if part._kept else _allocate_value_table(context, values)
+        table[torch.from_numpy(slots).to(table.device)] = values.to(table.dtype)
+        part._kept = (indices, table)
 
 
-def _remembered(part: Part, outputs: Tensor, batch: Batch) -> Tensor:
+def _allocate_value_table(context: Context, values: Tensor) -> Tensor:
+    """Return zeros with room for one entry like those of `values` in each slot of the memory. Floats get 32 bits."""
+    dtype = torch.promote_types(values.dtype, torch.float32) if values.is_floating_point() else values.dtype
+    slot_count = min(context.memory.size, len(context.train.labels))
+    return values.new_zeros((slot_count, *values.shape[1:]), dtype=dtype)
+
+
+def _call_remember(part: Part, outputs: Tensor, batch: Batch) -> Tensor:
+    """Return the result of `part.remember`, and raise unless it has one value for each example."""
     values = part.remember(outputs, batch)
     if not isinstance(values, Tensor) or values.shape[:1] != (len(batch.rows),):
-        raise UserError(f"{type(part).__name__}.remember has to return a tensor with a value for each of the rows.")
+        raise UserError(f"{type(part).__name__}.remember has to return a tensor with a value for each example.")
     return values
 
 
-def _places(rows: np.ndarray, among: np.ndarray) -> np.ndarray:
-    order = np.argsort(among, kind="stable")
-    return order[np.searchsorted(among, rows, sorter=order)]
+def _find_positions(wanted: np.ndarray, array: np.ndarray) -> np.ndarray:
+    """Return the first position in the unsorted `array` of each of the `wanted` values, which must all occur in it."""
+    sorter = np.argsort(array, kind="stable")
+    return sorter[np.searchsorted(array, wanted, sorter=sorter)]

@@ -1,4 +1,4 @@
-"""Calling the hooks of a run's parts, and refusing what would otherwise be ignored or misread."""
+"""Calling the hooks of a run's `Part` plugins, and refusing mistakes that would otherwise go unnoticed."""
 
 from collections.abc import Iterator, Mapping
 from difflib import get_close_matches
@@ -15,81 +15,116 @@ from mindgap.methods.parts import Part, numbers_by_name
 from mindgap.support.errors import UserError
 
 HOOKS = ("setup", "start_task", "choose", "loss", "gradients", "remember", "end_task", "logged")
-OTHERS_HOOKS = ("on_", "before_", "after_")  # as Lightning and Avalanche name theirs
+FOREIGN_HOOK_PREFIXES = ("on_", "before_", "after_")  # how Lightning and Avalanche name their hooks
+MISSPELLING_SIMILARITY = 0.7  # a method name that is this similar to a hook's is taken for a misspelling
 
 
 class Stack(dict[str, Part]):
-    """Parts by name, in the order of their calls."""
+    """A run's parts by name, in the order in which their hooks are called."""
 
     def __init__(self, parts: Mapping[str, Any]) -> None:
         super().__init__(parts)
         for name, part in self.items():
             if not isinstance(part, Part):
                 raise UserError(f"parts.{name}: {type(part).__name__} has to be a subclass of mindgap.Part.")
-            _require_hooks(type(part))
+            _check_hook_names(type(part))
 
     def choose(self, batch: Batch) -> Batch:
+        """Let each part replace the batch's replayed examples, and return the resulting batch."""
         for part in self.values():
-            if (chosen := part.choose(batch)) is None:
-                continue
-            rows = torch.as_tensor(np.array(chosen) if isinstance(chosen, np.ndarray) else chosen)
-            count = len(part.context.train.labels)
-            whole = not rows.is_floating_point() and rows.dtype != torch.bool
-            if rows.ndim != 1 or (len(rows) and not (whole and 0 <= rows.min() <= rows.max() < count)):
-                raise _misuse(part, "choose", f"has to return numbers of rows, from 0 to {count - 1}, and no mask")
-            batch = part.context.training_batch(batch.incoming.rows, rows.long().cpu().numpy(), batch.step)
+            chosen = part.choose(batch)
+            if chosen is not None:
+                replayed = _validate_chosen_indices(part, chosen)
+                batch = part.context.training_batch(batch.incoming.rows, replayed, batch.step)
         return batch
 
     def add_losses(self, loss: Tensor, outputs: Tensor, batch: Batch) -> Tensor:
+        """Return the loss plus each part's term."""
         for part in self.values():
-            if (term := part.loss(outputs, batch)) is None:
-                continue
-            if not isinstance(term, Tensor | int | float) or (term := torch.as_tensor(term)).numel() != 1:
-                raise _misuse(part, "loss", "has to return one number. Take the mean over the rows")
-            if not term.requires_grad and term != 0:
-                raise _misuse(
-                    part,
-                    "loss",
-                    "returns a term without a gradient, which would change nothing. Compute it from `outputs` or "
-                    "`model.parameters()`, without `item()`, `detach()` or `state_dict()`",
-                )
-            loss = loss + term.reshape(())
+            term = part.loss(outputs, batch)
+            if term is not None:
+                loss = loss + _validate_loss_term(part, term)
         return loss
 
     def gradients(self, batch: Batch) -> None:
+        """Let each part change the gradients in place."""
         for part in self.values():
             if part.gradients(batch) is not None:  # type: ignore[func-returns-value]
-                raise _misuse(part, "gradients", "returns something, which would be ignored. Write to each `.grad`")
+                problem = "returns a value, which would be ignored. Change each parameter's `.grad` in place instead"
+                raise _hook_error(part, "gradients", problem)
 
     def logged(self, taken: set[str]) -> dict[str, float]:
-        found: dict[str, float] = {}
+        """Return all the values that the parts report. Raise if a name occurs twice, or is already `taken`."""
+        all_values: dict[str, float] = {}
         for part in self.values():
-            own = numbers_by_name(part.logged(), f"{type(part).__name__}.logged")
-            if twice := own.keys() & {*taken, *found}:
-                raise _misuse(part, "logged", f"gives {min(twice)}, which is recorded already. Choose another name")
-            found |= own
-        return found
+            values = numbers_by_name(part.logged(), f"{type(part).__name__}.logged")
+            duplicates = values.keys() & {*taken, *all_values}
+            if duplicates:
+                problem = f"returns {min(duplicates)}, which is recorded already. Choose another name"
+                raise _hook_error(part, "logged", problem)
+            all_values |= values
+        return all_values
 
 
-def _misuse(part: Part, hook: str, fault: str) -> UserError:
-    return UserError(f"{type(part).__name__}.{hook} {fault}.")
+def _validate_chosen_indices(part: Part, chosen: Any) -> np.ndarray:
+    """Return what `part.choose` returned as an array, and raise unless it holds indices of training examples."""
+    # An array is copied, because torch cannot wrap one with negative strides.
+    indices = torch.as_tensor(np.array(chosen) if isinstance(chosen, np.ndarray) else chosen)
+    example_count = len(part.context.train.labels)
+    are_integers = not indices.is_floating_point() and indices.dtype != torch.bool
+    is_valid = indices.ndim == 1
+    if is_valid and len(indices):  # an empty list is fine, although torch reads it as floats
+        is_valid = are_integers and bool(0 <= indices.min() <= indices.max() < example_count)
+    if not is_valid:
+        problem = f"has to return a list of example indices from 0 to {example_count - 1}, and no mask"
+        raise _hook_error(part, "choose", problem)
+    return indices.long().cpu().numpy()
 
 
-def _require_hooks(kind: type[Part]) -> None:
-    """A method that looks like a hook, and that no other one names, would never run."""
-    own = {
-        name: value for base in reversed(kind.__mro__) if base not in Part.__mro__ for name, value in vars(base).items()
-    }
-    methods = {name: value for name, value in own.items() if isfunction(value) and not hasattr(Part, name)}
-    named = {name for value in own.values() if isfunction(value) for name in _names_in(value.__code__)}
-    for name in sorted(name for name in methods.keys() - named if not name.startswith("_")):
-        if name.startswith(OTHERS_HOOKS) or get_close_matches(name, set(HOOKS) - own.keys(), cutoff=0.7):
-            raise UserError(f"{kind.__name__}.{name} would never be called. A part's hooks are {', '.join(HOOKS)}.")
-    if own.keys().isdisjoint(HOOKS):
-        raise UserError(f"{kind.__name__} would do nothing. Override one of {', '.join(HOOKS)}.")
+def _validate_loss_term(part: Part, term: Any) -> Tensor:
+    """Return what `part.loss` returned as a scalar tensor, and raise unless it is 0 or one number with a gradient."""
+    if not isinstance(term, Tensor | int | float) or torch.as_tensor(term).numel() != 1:
+        raise _hook_error(part, "loss", "has to return one number. Take the mean over the examples")
+    term = torch.as_tensor(term)
+    if not term.requires_grad and term != 0:
+        raise _hook_error(
+            part,
+            "loss",
+            "returns a term without a gradient, which would change nothing. Compute it from `outputs` or "
+            "`model.parameters()`, without `item()`, `detach()` or `state_dict()`",
+        )
+    return term.reshape(())
 
 
-def _names_in(code: CodeType) -> Iterator[str]:
+def _hook_error(part: Part, hook: str, problem: str) -> UserError:
+    """Return an error whose sentence starts with the part's class and hook, and goes on with `problem`."""
+    return UserError(f"{type(part).__name__}.{hook} {problem}.")
+
+
+def _check_hook_names(part_class: type[Part]) -> None:
+    """Raise if the class overrides no hook, or has a method that resembles a hook but that nothing would call."""
+    members: dict[str, Any] = {}  # all that the class and its bases define, apart from `Part` itself
+    for base in reversed(part_class.__mro__):
+        if base not in Part.__mro__:
+            members.update(vars(base))
+    methods = {name: member for name, member in members.items() if isfunction(member)}
+    mentioned_names = {name for method in methods.values() for name in _names_used_in(method.__code__)}
+    missing_hooks = set(HOOKS) - members.keys()
+
+    hook_list = ", ".join(HOOKS)
+    for name in sorted(methods):
+        if name.startswith("_") or hasattr(Part, name) or name in mentioned_names:
+            continue
+        is_misspelt_hook = bool(get_close_matches(name, missing_hooks, cutoff=MISSPELLING_SIMILARITY))
+        if is_misspelt_hook or name.startswith(FOREIGN_HOOK_PREFIXES):
+            raise UserError(f"{part_class.__name__}.{name} would never be called. A part's hooks are {hook_list}.")
+    if members.keys().isdisjoint(HOOKS):
+        raise UserError(f"{part_class.__name__} would do nothing. Override one of {hook_list}.")
+
+
+def _names_used_in(code: CodeType) -> Iterator[str]:
+    """Yield the global and attribute names that the code uses, including those in its nested functions."""
     yield from code.co_names
-    for inner in (own for own in code.co_consts if isinstance(own, CodeType)):
-        yield from _names_in(inner)
+    for constant in code.co_consts:
+        if isinstance(constant, CodeType):
+            yield from _names_used_in(constant)

@@ -1,4 +1,8 @@
-"""Streams say which rows are in a batch: the incoming ones, and the ones replayed from the memory."""
+"""Streams, which decide the examples of each training batch.
+
+A stream takes the run's context and the number of finished updates. It returns two arrays of indices in the training
+set: the incoming examples, and the examples that are replayed from the memory.
+"""
 
 from collections.abc import Callable
 
@@ -8,23 +12,29 @@ from mindgap.methods.context import Context
 from mindgap.support.randomness import generator
 
 Stream = Callable[[Context, int], tuple[np.ndarray, np.ndarray]]
-NO_ROWS = np.empty(0, dtype=np.int64)
+NO_EXAMPLES = np.empty(0, dtype=np.int64)
 
 
 def current(context: Context, step: int) -> tuple[np.ndarray, np.ndarray]:
-    """The current task alone."""
-    return context.order.incoming(context.order.timeline.before(step)), NO_ROWS
+    """Return a batch of the current task, and nothing to replay."""
+    position = context.order.timeline.before(step)
+    return context.order.incoming(position), NO_EXAMPLES
 
 
 def joint(context: Context, step: int) -> tuple[np.ndarray, np.ndarray]:
-    """The union of all tasks so far: `batch_size` rows for each, or a replay batch's worth if classes are added."""
-    order, position = context.order, context.order.timeline.before(step)
+    """Return a batch from all the data of the tasks so far, and nothing to replay.
+
+    The batch has `batch_size` examples for each task so far. If tasks add classes, it is as large as one with replay.
+    """
+    order = context.order
+    position = order.timeline.before(step)
     size = order.batch_size + context.replay_size if context.class_incremental else order.batch_size * position.task
-    return order.batch(position, 0, size), NO_ROWS
+    return order.batch(position, first_index=0, size=size), NO_EXAMPLES
 
 
 def replay(context: Context, step: int) -> tuple[np.ndarray, np.ndarray]:
-    """The current task, and rows drawn from the memory without replacement."""
+    """Return a batch of the current task, and up to `replay_size` examples from the memory, without replacement."""
     stored = context.memory.rows(step)
-    drawn = generator(context.order.seed, "replay", step).permutation(stored)[: context.replay_size]
-    return current(context, step)[0], drawn
+    replayed = generator(context.order.seed, "replay", step).permutation(stored)[: context.replay_size]
+    incoming, _ = current(context, step)
+    return incoming, replayed

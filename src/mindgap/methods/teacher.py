@@ -1,29 +1,44 @@
-"""Distillation from the network's own average (Tarvainen and Valpola 2017; Michel et al. 2024)."""
+"""Distillation from a moving average of the network itself (Tarvainen and Valpola 2017; Michel et al. 2024)."""
 
 from torch import Tensor
 
 from mindgap.methods.averaging import latest_share, start_average, tensors_of, update_average
 from mindgap.methods.context import Batch
-from mindgap.methods.losses import softened_divergence
+from mindgap.methods.losses import distillation_divergence
 from mindgap.methods.parts import Part
 
 
 class MeanTeacher(Part):
-    """On the replayed rows, the probabilities at a `temperature` are held to those of averaged weights.
+    """Keeps the predictions on replayed examples close to those of a teacher, which has the averaged weights.
 
-    The network soon knows the memory's labels by heart, and then they hold nothing in place. These targets still do."""
+    The network soon fits the memory's labels perfectly, and their loss then holds nothing in place. The teacher's soft
+    targets still do.
+
+    Args:
+        strength: The weight of the distillation term.
+        temperature: The temperature that softens both models' probabilities. The term is multiplied by its square.
+        decay: The decay of the teacher's moving average.
+    """
 
     def __init__(self, strength: float = 1.0, temperature: float = 2.0, decay: float = 0.99) -> None:
-        self.strength, self.temperature, self.decay = strength, temperature, decay
+        self.strength = strength
+        self.temperature = temperature
+        self.decay = decay
 
     def setup(self) -> None:
+        """Start the teacher as a copy of the model."""
         self.teacher = start_average(self.model).eval()
 
     def loss(self, outputs: Tensor, batch: Batch) -> Tensor | None:
-        share = latest_share(self.decay, batch.step + 1, self.context.order.timeline.known > 0)
-        update_average(tensors_of(self.teacher), self.model, share)
-        first = len(batch.incoming.rows)
-        if first == len(batch.rows):
+        """Update the teacher, and return the distillation term of the replayed examples, or None if there are none."""
+        model_was_loaded = self.context.order.timeline.known > 0
+        update_weight = latest_share(self.decay, batch.step + 1, model_was_loaded)
+        update_average(tensors_of(self.teacher), self.model, update_weight)
+
+        first_replayed = len(batch.incoming.rows)
+        if first_replayed == len(batch.rows):
             return None
-        own, taught = self.logits(outputs[first:]), self.logits(self.teacher(batch.inputs[first:]))
-        return self.strength * self.temperature**2 * softened_divergence(own, taught, self.temperature)
+        student_logits = self.logits(outputs[first_replayed:])
+        teacher_logits = self.logits(self.teacher(batch.inputs[first_replayed:]))
+        divergence = distillation_divergence(student_logits, teacher_logits, self.temperature)
+        return self.strength * self.temperature**2 * divergence

@@ -1,1 +1,1 @@
-"""The methods that others are compared with. Each uses only what a user's `Part` can."""
+"""Published methods to compare with. Each is a `Part`, and uses the same hooks as a plugin of your own."""

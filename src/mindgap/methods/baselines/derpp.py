@@ -1,4 +1,4 @@
-"""DER++ (Buzzega et al. 2020), their Algorithm 2."""
+"""Dark Experience Replay++ (Buzzega et al. 2020), Algorithm 2 of the paper."""
 
 import torch
 from torch import Tensor
@@ -9,27 +9,37 @@ from mindgap.models.classifier import MASKED
 
 
 class DERpp(Part):
-    """One draw from the memory is held to the outputs that its rows had when they entered it (α), and another to its
-    labels (β)."""
+    """DER++, which replays both the labels of old examples and the outputs that the model once gave for them.
+
+    Each of its two terms draws `replay_size` examples from the memory, and has a forward pass of its own.
+
+    Args:
+        alpha: The paper's α, the weight of the mean squared difference between the current and the stored outputs.
+        beta: The paper's β, the weight of the cross-entropy with the labels.
+    """
 
     def __init__(self, alpha: float = 0.1, beta: float = 0.5) -> None:
-        self.alpha, self.beta = alpha, beta
+        self.alpha = alpha
+        self.beta = beta
 
     def remember(self, outputs: Tensor, batch: Batch) -> Tensor:
+        """Store each example's (classes,) outputs as it enters the memory."""
         return outputs
 
     def loss(self, outputs: Tensor, batch: Batch) -> Tensor | None:
-        stored, count = self.context.memory.rows(batch.step), self.context.replay_size
-        if not len(stored) or not count:
+        """Return the sum of the two replay terms, or None if there is nothing to replay."""
+        memory_indices = self.context.memory.rows(batch.step)
+        replay_size = self.context.replay_size
+        if not len(memory_indices) or not replay_size:
             return None
         total = torch.zeros((), device=outputs.device)
         if self.alpha:
-            drawn = self.replay(stored, batch.step, count)
-            earlier = self.recall(drawn.rows)
-            known = earlier > MASKED / 2  # a class that was masked then has no output to return to
-            errors = (self.model(drawn.inputs) - earlier) * known
-            total = total + self.alpha * errors.square().sum() / known.sum()
+            replayed = self.replay(memory_indices, batch.step, replay_size)
+            stored_outputs = self.recall(replayed.rows)  # (examples, classes)
+            was_unmasked = stored_outputs > MASKED / 2  # a class that was masked has no stored output to return to
+            errors = (self.model(replayed.inputs) - stored_outputs) * was_unmasked
+            total = total + self.alpha * errors.square().sum() / was_unmasked.sum()
         if self.beta:
-            drawn = self.replay(stored, batch.step, count)
-            total = total + self.beta * self.row_losses(self.model(drawn.inputs), drawn).mean()
+            replayed = self.replay(memory_indices, batch.step, replay_size)
+            total = total + self.beta * self.row_losses(self.model(replayed.inputs), replayed).mean()
         return total

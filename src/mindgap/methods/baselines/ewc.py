@@ -1,4 +1,4 @@
-"""Elastic Weight Consolidation (Kirkpatrick et al. 2017), their equation 3 with one term for each finished task."""
+"""Elastic Weight Consolidation (Kirkpatrick et al. 2017), equation 3 of the paper, with a term for each old task."""
 
 import numpy as np
 import torch
@@ -10,43 +10,70 @@ from mindgap.models.eval_mode import eval_mode
 
 
 class EWC(Part):
-    """Adds λ/2 · Σ F (θ − θ*)², where F is the diagonal of the Fisher information on `rows` rows of the task.
+    """EWC, which penalises moving the weights that mattered to earlier tasks.
 
-    The tasks' terms add up to one quadratic and a constant, so it keeps one F and one θ* however many there are."""
+    Each finished task adds λ/2 · Σ F (θ − θ*)² to the loss. The sum runs over the weights θ. The anchors θ* are their
+    values at the end of that task, and F is the diagonal of the Fisher information on that task.
+
+    The tasks' terms add up to one quadratic plus a constant. So only one F and one θ* are stored: the sum of the tasks'
+    F, and the mean of their θ* weighted by F.
+
+    Args:
+        strength: The weight λ of the penalty.
+        rows: The number of examples of a task from which F is estimated.
+    """
 
     def __init__(self, strength: float = 10.0, rows: int = 1000) -> None:
-        self.strength, self.rows = strength, rows
+        self.strength = strength
+        self.rows = rows
 
     def setup(self) -> None:
+        """List the trainable weights. F and θ* get one tensor of the same shape for each, when a task ends."""
         self.weights = [weight for weight in self.model.parameters() if weight.requires_grad]
         self.fisher: list[Tensor] = []
         self.anchors: list[Tensor] = []
 
     def loss(self, outputs: Tensor, batch: Batch) -> Tensor | None:
+        """Return the penalty for moving the weights from their anchors, or None during the first task."""
         if not self.fisher:
             return None
-        terms = zip(self.fisher, self.weights, self.anchors, strict=True)
-        return self.strength / 2 * torch.stack([(f * (now - then).square()).sum() for f, now, then in terms]).sum()
+        penalties = [
+            (fisher * (weight - anchor).square()).sum()
+            for fisher, weight, anchor in zip(self.fisher, self.weights, self.anchors, strict=True)
+        ]
+        return self.strength / 2 * torch.stack(penalties).sum()
 
     def end_task(self, task: int) -> None:
-        if task == len(self.context.order.timeline.steps):
+        """Add the task's Fisher information to the total, and move the anchors towards the current weights."""
+        is_last_task = task == len(self.context.order.timeline.steps)
+        if is_last_task:
             return
         if not self.fisher:
-            self.fisher, self.anchors = ([torch.zeros_like(weight) for weight in self.weights] for _ in range(2))
-        for total, anchor, own, weight in zip(self.fisher, self.anchors, self._fisher(task), self.weights, strict=True):
-            total += own
-            anchor.lerp_(weight.detach(), (own / total).nan_to_num(1.0))
+            self.fisher = [torch.zeros_like(weight) for weight in self.weights]
+            self.anchors = [torch.zeros_like(weight) for weight in self.weights]
+        estimates = self._estimate_fisher(task)
+        for total, anchor, estimate, weight in zip(self.fisher, self.anchors, estimates, self.weights, strict=True):
+            total += estimate
+            anchor.lerp_(weight.detach(), (estimate / total).nan_to_num(1.0))
 
-    def _fisher(self, task: int) -> list[Tensor]:
-        """With random signs s, the gradient of Σ s √p log p has the mean square Σ p (∇ log p)²: one pass for a row."""
-        drawn = np.resize(self.rng.permutation(self.context.train.rows(task)), self.rows)  # a small task's, repeated
-        sums = [torch.zeros_like(weight) for weight in self.weights]
+    def _estimate_fisher(self, task: int) -> list[Tensor]:
+        """Return the diagonal of the Fisher information on a task's examples, as one tensor for each weight.
+
+        For one example with predicted class probabilities p, it is Σ p (∇ log p)², summed over the classes. That would
+        take a backward pass for each class. With a random sign s for each class, the square of Σ s √p ∇ log p has the
+        same expected value, and takes only one.
+        """
+        shuffled = self.rng.permutation(self.context.train.rows(task))
+        indices = np.resize(shuffled, self.rows)  # the examples of a small task are repeated
+        squared_gradient_sums = [torch.zeros_like(weight) for weight in self.weights]
         with eval_mode(self.model), torch.enable_grad():
-            for row in drawn[:, None]:
-                log_p = self.logits(self.model(self.context.train.fetch(row)[0]))[0].log_softmax(dim=0)
-                signs = torch.from_numpy(self.rng.choice([-1, 1], len(log_p))).to(log_p.device)
-                score = (signs * (log_p.detach() / 2).exp() * log_p).sum()
-                gradients = torch.autograd.grad(score, self.weights, materialize_grads=True)
-                for total, gradient in zip(sums, gradients, strict=True):
+            for single_index in indices[:, None]:
+                inputs, _ = self.context.train.fetch(single_index)
+                log_probs = self.logits(self.model(inputs))[0].log_softmax(dim=0)  # (classes,)
+                signs = torch.from_numpy(self.rng.choice([-1, 1], len(log_probs))).to(log_probs.device)
+                root_probs = (log_probs.detach() / 2).exp()
+                objective = (signs * root_probs * log_probs).sum()
+                gradients = torch.autograd.grad(objective, self.weights, materialize_grads=True)
+                for total, gradient in zip(squared_gradient_sums, gradients, strict=True):
                     total.addcmul_(gradient, gradient)
-        return [total / len(drawn) for total in sums]
+        return [total / len(indices) for total in squared_gradient_sums]

@@ -1,37 +1,50 @@
-"""Learning without Forgetting (Li and Hoiem 2017), their equations 2 to 4, on one head."""
+"""Learning without Forgetting (Li and Hoiem 2017), equations 2 to 4 of the paper, with one head for all tasks."""
 
 import copy
 
 from torch import Tensor, nn
 
 from mindgap.methods.context import Batch
-from mindgap.methods.losses import softened_divergence
+from mindgap.methods.losses import distillation_divergence
 from mindgap.methods.parts import Part
 
 
 class LwF(Part):
-    """On the incoming rows, the earlier classes' probabilities at a `temperature` are held to those of the model as
-    the last task left it. The paper's cross-entropy is this KL divergence and a constant."""
+    """LwF, which keeps the old classes' probabilities on new data close to those of the model before this task.
+
+    The term is a KL divergence, which differs from the paper's cross-entropy only by a constant.
+
+    Args:
+        strength: The weight of the distillation term.
+        temperature: The temperature that softens both models' probabilities.
+    """
 
     def __init__(self, strength: float = 1.0, temperature: float = 2.0) -> None:
-        self.strength, self.temperature = strength, temperature
+        self.strength = strength
+        self.temperature = temperature
         self.teacher: nn.Module | None = None
 
     def start_task(self, task: int) -> None:
+        """From the second task on, freeze a copy of the model as the teacher, and note which classes it knows."""
         if task == 1:
             return
         self.teacher = copy.deepcopy(self.model).eval().requires_grad_(False)
-        labels, first = self.context.train.labels.cpu(), self.context.train.bounds[task - 1]
-        before, later = (own.bincount(minlength=self.context.classes) > 0 for own in (labels[:first], labels[first:]))
-        is_loaded = self.context.order.timeline.known > 0  # so it may know classes that no row has
-        self.earlier = (before | ~later if is_loaded else before).nonzero()[:, 0]
+
+        labels = self.context.train.labels.cpu()
+        first_of_task = self.context.train.bounds[task - 1]
+        is_old_class = labels[:first_of_task].bincount(minlength=self.context.classes) > 0
+        model_was_loaded = self.context.order.timeline.known > 0
+        if model_was_loaded:  # it may also know classes of which the data have no example
+            is_still_to_come = labels[first_of_task:].bincount(minlength=self.context.classes) > 0
+            is_old_class |= ~is_still_to_come
+        self.earlier = is_old_class.nonzero()[:, 0]  # the old classes' indices; checkpoints store this name
 
     def loss(self, outputs: Tensor, batch: Batch) -> Tensor | None:
+        """Return the distillation term over the old classes of the incoming examples, or None without a teacher."""
         if self.teacher is None:
             return None
         incoming = batch.incoming
-        then, now = (
-            self.logits(own)[:, self.earlier.to(own.device)]
-            for own in (self.teacher(incoming.inputs), outputs[: len(incoming.rows)])
-        )
-        return self.strength * softened_divergence(now, then, self.temperature)
+        old_classes = self.earlier.to(outputs.device)
+        teacher_logits = self.logits(self.teacher(incoming.inputs))[:, old_classes]  # (examples, old classes)
+        student_logits = self.logits(outputs[: len(incoming.rows)])[:, old_classes]
+        return self.strength * distillation_divergence(student_logits, teacher_logits, self.temperature)

@@ -1,67 +1,96 @@
-"""LPR's matrix in width × rank numbers: P = I − V diag(ωλ / (1 + ωλ)) Vᵀ.
+"""A low-rank approximation of LPR's preconditioner, which takes rank × d numbers for a layer with d inputs.
 
-V holds the leading eigenvectors of ZᵀZ, and λ their eigenvalues as multiples of the mean one."""
+Z holds the layer's inputs on the memory, and ω is the strength of the damping. The columns of V are the leading
+eigenvectors of ZᵀZ, and λ are their eigenvalues divided by the mean eigenvalue. The preconditioner is then
+
+    P = I − V diag(ωλ / (1 + ωλ)) Vᵀ = I − FᵀF,
+
+and only the factor F is stored.
+"""
 
 import torch
 from torch import Tensor, nn
 
-from mindgap.methods.lpr.layers import CONVOLUTIONS, find_layers, groups
+from mindgap.methods.lpr.layers import CONVOLUTIONS, find_layers, group_count
 from mindgap.models.kernels import product
 from mindgap.support.errors import Diverged
 
 
 def dampable_layers(model: nn.Module) -> dict[str, nn.Module]:
-    """The linear layers and convolutions that train a weight of their own."""
-    kinds = (nn.Linear, *CONVOLUTIONS)
-    return find_layers(model, lambda _, layer: isinstance(layer, kinds) or _is_transposed(layer), tied=False)
+    """Return the linear and convolution layers by name, if their weight is trainable and no other module shares it."""
+
+    def is_supported(name: str, layer: nn.Module) -> bool:
+        return isinstance(layer, (nn.Linear, *CONVOLUTIONS)) or _has_transposed_weight(layer)
+
+    return find_layers(model, is_supported, include_tied=False)
 
 
-def _is_transposed(layer: nn.Module) -> bool:
-    return type(layer).__name__ == "Conv1D" and hasattr(layer, "nf")  # GPT-2's linear layer, with an (in, out) weight
+def _has_transposed_weight(layer: nn.Module) -> bool:
+    """Return whether this is GPT-2's `Conv1D`, a linear layer whose weight has the shape (inputs, outputs)."""
+    return type(layer).__name__ == "Conv1D" and hasattr(layer, "nf")
 
 
-class Sketch:
-    """Incremental PCA: `rank` rows whose Gram matrix is the leading part of that of all rows so far."""
+class InputSketch:
+    """Incremental PCA of a layer's inputs Z, in bounded memory.
+
+    The rows seen so far are compressed to `rank` rows, whose Gram matrix has the leading eigenvectors and eigenvalues
+    of ZᵀZ.
+    """
 
     def __init__(self, rank: int) -> None:
-        self.rank, self.blocks, self.energy = rank, list[Tensor](), 0.0
+        self.rank = rank
+        self.chunks: list[Tensor] = []  # the compressed rows and those added since, each of shape (groups, n, d)
+        self.sum_of_squares: Tensor | float = 0.0  # for each group, the trace of ZᵀZ
 
     def add(self, rows: Tensor) -> None:
-        """`rows` is (groups, n, d)."""
-        for block in rows.split(2 * self.rank, dim=1):
-            self.blocks.append(block)
-            self.energy = self.energy + block.square().sum(dim=(1, 2), keepdim=True)  # type: ignore[assignment]
-            if sum(held.shape[1] for held in self.blocks) >= 3 * self.rank:
-                self.blocks = [self._leading()]
+        """Add rows of Z, of shape (groups, n, d), and compress whenever three times `rank` rows have piled up."""
+        for chunk in rows.split(2 * self.rank, dim=1):
+            self.chunks.append(chunk)
+            self.sum_of_squares = self.sum_of_squares + chunk.square().sum(dim=(1, 2), keepdim=True)
+            if sum(stored.shape[1] for stored in self.chunks) >= 3 * self.rank:
+                self.chunks = [self._principal_components()]
 
-    def factor(self, omega: float) -> Tensor:
-        """F of shape (groups, rank, d), such that P = I − FᵀF."""
-        rows = self._leading()  # each is √eigenvalue · eigenvector
-        mean = self.energy / rows.shape[2]
-        return rows * (omega / (mean + omega * rows.square().sum(dim=2, keepdim=True)).clamp(min=1e-30)).sqrt()
+    def preconditioner_factor(self, omega: float) -> Tensor:
+        """Return the F of shape (groups, rank, d) for which the preconditioner of strength `omega` is I − FᵀF."""
+        components = self._principal_components()
+        eigenvalues = components.square().sum(dim=2, keepdim=True)
+        mean_eigenvalue = self.sum_of_squares / components.shape[2]
+        return components * (omega / (mean_eigenvalue + omega * eigenvalues).clamp(min=1e-30)).sqrt()
 
-    def _leading(self) -> Tensor:
-        rows = torch.cat(self.blocks, dim=1)
-        wide = rows.shape[1] < rows.shape[2]  # the smaller of the two Gram matrices will do
-        gram = product(rows, rows.mT) if wide else product(rows.mT, rows)
+    def _principal_components(self) -> Tensor:
+        """Return the leading eigenvectors of ZᵀZ, each times the root of its eigenvalue, as (groups, rank, d)."""
+        rows = torch.cat(self.chunks, dim=1)
+        # ZZᵀ and ZᵀZ have the same nonzero eigenvalues, so the smaller of the two will do.
+        is_wide = rows.shape[1] < rows.shape[2]
+        gram = product(rows, rows.mT) if is_wide else product(rows.mT, rows)
         if not gram.isfinite().all():
             raise Diverged("a layer's input on the memory")
-        # In float64, because fp32 can fail to converge on repeated rows. Not every device has that, or eigh.
-        values, vectors = (part[..., -self.rank :].to(rows) for part in torch.linalg.eigh(gram.cpu().double()))
-        return product(vectors.mT, rows) if wide else vectors.mT * values.clamp(min=0).sqrt()[..., None]
+        # float32 can fail to converge on repeated rows. Not every device has float64 or `eigh`, so this uses the CPU.
+        eigenvalues, eigenvectors = torch.linalg.eigh(gram.cpu().double())  # in ascending order
+        eigenvalues = eigenvalues[..., -self.rank :].to(rows)
+        eigenvectors = eigenvectors[..., -self.rank :].to(rows)
+        if is_wide:
+            return product(eigenvectors.mT, rows)
+        return eigenvectors.mT * eigenvalues.clamp(min=0).sqrt()[..., None]
 
 
-def damps_rows_apart(layer: nn.Module) -> bool:
-    """Whether any of its weight's rows can be damped without the others."""
-    return not _is_transposed(layer) and groups(layer) == 1
+def has_independent_weight_rows(layer: nn.Module) -> bool:
+    """Return whether any rows of the layer's weight, such as one shard, can be damped without the other rows."""
+    return not _has_transposed_weight(layer) and group_count(layer) == 1
 
 
-def damp(layer: nn.Module, weight: Tensor, before: Tensor, factor: Tensor, gain: float) -> None:
-    """Turn the change Δ that the layer's `weight` has just had into gain · ΔP."""
-    weight, before = (weight.T, before.T) if _is_transposed(layer) else (weight, before)
+def damp_update(layer: nn.Module, weight: Tensor, old_weight: Tensor, factor: Tensor, gain: float) -> None:
+    """Replace the update Δ = `weight` − `old_weight` by `gain` · ΔP, writing the result to `weight`.
+
+    The preconditioner is P = I − FᵀF, where F is the `factor`, of shape (groups, rank, d).
+    """
+    if _has_transposed_weight(layer):
+        weight = weight.T
+        old_weight = old_weight.T
     if weight.ndim > 2 and not weight.is_contiguous():  # channels last: reordering F is cheaper than reordering Δ
         factor = factor.unflatten(2, weight.shape[1:]).movedim(2, -1).flatten(2)
-        weight, before = weight.movedim(1, -1), before.movedim(1, -1)
-    change = (weight - before).reshape(groups(layer), -1, factor.shape[2]).to(factor.dtype)
-    change.baddbmm_(product(change, factor.mT), factor, alpha=-1)
-    torch.add(before, change.view(weight.shape), alpha=gain, out=weight)
+        weight = weight.movedim(1, -1)
+        old_weight = old_weight.movedim(1, -1)
+    update = (weight - old_weight).reshape(group_count(layer), -1, factor.shape[2]).to(factor.dtype)
+    update.baddbmm_(product(update, factor.mT), factor, alpha=-1)  # Δ − (ΔFᵀ)F
+    torch.add(old_weight, update.view(weight.shape), alpha=gain, out=weight)

@@ -1,4 +1,4 @@
-"""Changing an update after the optimizer has made it, whatever the weight's type and wherever its parts lie."""
+"""Editing a weight after the optimizer's step, even if it has only 16 bits or is sharded over several processes."""
 
 import zlib
 from collections.abc import Iterator
@@ -9,29 +9,45 @@ from torch import Tensor
 
 from mindgap.models.shards import gathered, is_sharded, local, overwrite, splits_only_rows
 
+FLOAT32_BYTES = 4
+
 
 @contextmanager
-def editing(
-    weight: Tensor, before: Tensor, *, seed: object, rows_apart: bool = True
+def edit_weight(
+    weight: Tensor, old_weight: Tensor, *, seed: object, rows_are_independent: bool = True
 ) -> Iterator[tuple[Tensor, Tensor]]:
-    """Both as plain tensors of at least 32 bits. Changes to the first go into the `weight`.
+    """Yield a weight's new and old values as plain tensors of at least 32 bits, and write back changes to the first.
 
-    If the edit takes the `rows_apart`, a sharded weight needs no communication. `seed` decides the rounding."""
-    needs_all = is_sharded(weight) and not (rows_apart and splits_only_rows(weight))
-    stored, then = map(gathered if needs_all else local, (weight, before))
-    if stored.element_size() >= 4:
-        yield stored, then
+    Args:
+        weight: The parameter, after the optimizer's step.
+        old_weight: A copy of it from before the step.
+        seed: Any value whose `repr` seeds the random rounding of a 16-bit weight.
+        rows_are_independent: Whether the edit treats each row of the weight separately. If so, a process edits only its
+            own shard, and needs no communication.
+    """
+    needs_whole_weight = is_sharded(weight) and not (rows_are_independent and splits_only_rows(weight))
+    to_plain_tensor = gathered if needs_whole_weight else local
+    values = to_plain_tensor(weight)
+    old_values = to_plain_tensor(old_weight)
+    if values.element_size() >= FLOAT32_BYTES:
+        yield values, old_values
     else:
-        yield (now := stored.float()), then.float()
-        stored.copy_(_rounded_at_random(now, stored.dtype, zlib.crc32(repr(seed).encode())))
-    if needs_all:
-        overwrite(weight, stored)
+        precise_values = values.float()
+        yield precise_values, old_values.float()
+        values.copy_(_round_stochastically(precise_values, values.dtype, zlib.crc32(repr(seed).encode())))
+    if needs_whole_weight:
+        overwrite(weight, values)
 
 
-def _rounded_at_random(exact: Tensor, dtype: torch.dtype, seed: int) -> Tensor:
-    """Right on average. Rounding to the nearest would lose any change below half the distance between two values."""
+def _round_stochastically(exact: Tensor, dtype: torch.dtype, seed: int) -> Tensor:
+    """Round each value up or down to `dtype` at random, so that it is right on average.
+
+    Rounding to the nearest value would lose every change of less than half the distance between two values.
+    """
     nearest = exact.to(dtype)
     error = exact - nearest
-    other = torch.nextafter(nearest, torch.full_like(nearest, torch.inf).copysign(error).to(dtype))
+    towards_exact = torch.full_like(nearest, torch.inf).copysign(error).to(dtype)
+    second_nearest = torch.nextafter(nearest, towards_exact)
     draws = torch.rand(exact.shape, device=exact.device, generator=torch.Generator(exact.device).manual_seed(seed))
-    return torch.where(draws < error / (other.float() - nearest), other, nearest)
+    chance_of_second = error / (second_nearest.float() - nearest)
+    return torch.where(draws < chance_of_second, second_nearest, nearest)

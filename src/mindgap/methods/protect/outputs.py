@@ -1,4 +1,8 @@
-"""What is kept of the deployed model's outputs on the memory, and how far other outputs are from them."""
+"""Stored outputs of a model, and measures of how far later outputs on the same examples are from them.
+
+There is a class for each kind of model: a classifier, a language model, and any other, such as a regression model.
+Throughout, `scores` are a model's full outputs on M examples or tokens, of shape (M, classes).
+"""
 
 import math
 from collections.abc import Sequence
@@ -10,92 +14,117 @@ from typing_extensions import Self
 
 from mindgap.models.classifier import MASKED
 
-
-class _Kept(NamedTuple):
-    values: Tensor
-    classes: Tensor
+MIN_REST_PROBABILITY = 1e-6  # for the tokens that are not stored, so that their logarithm is finite
 
 
-class Outputs(_Kept):
-    """Some outputs of M rows or tokens, and which they are. Both are (M, k). `scores` are all of them, (M, classes)."""
+class _OutputFields(NamedTuple):
+    """The fields of `Outputs`. They are declared apart, so that its subclasses can have constants and methods."""
+
+    values: Tensor  # (M, k): the k stored outputs of each example or token
+    classes: Tensor  # (M, k): the class that each of them belongs to
+
+
+class Outputs(_OutputFields):
+    """The base class for what is stored of a model's outputs on M examples or tokens."""
 
     @classmethod
     def of(cls, scores: Tensor) -> Self:
+        """Return what is to be stored of the (M, classes) scores."""
         raise NotImplementedError
 
     @classmethod
-    def joined(cls, parts: Sequence[Sequence[Tensor]]) -> Self:
-        return cls(*(torch.cat(column) for column in zip(*parts, strict=True)))
+    def concatenate(cls, chunks: Sequence[Sequence[Tensor]]) -> Self:
+        """Join several (values, classes) pairs along the axis of examples."""
+        values = torch.cat([chunk_values for chunk_values, _ in chunks])
+        classes = torch.cat([chunk_classes for _, chunk_classes in chunks])
+        return cls(values, classes)
 
     def distance(self, scores: Tensor) -> Tensor:
-        """The distillation loss."""
+        """Return the distillation loss between the stored outputs and new scores for the same examples."""
         raise NotImplementedError
 
-    def move(self, scores: Tensor) -> float:
-        """What the step limit bounds."""
+    def relative_change(self, scores: Tensor) -> float:
+        """Return how far the new scores are from the stored outputs, in the unit of the step limit `max_move`."""
         raise NotImplementedError
 
 
 class Logits(Outputs):
-    """A classifier's highest."""
+    """A classifier's highest logits for each example."""
 
-    KEPT = 32
+    TOP_K = 32
 
     @classmethod
     def of(cls, scores: Tensor) -> Self:
-        return cls(*scores.float().topk(min(cls.KEPT, scores.shape[1]), dim=1))
+        """Return the highest of each example's logits, with their classes."""
+        values, classes = scores.float().topk(min(cls.TOP_K, scores.shape[1]), dim=1)
+        return cls(values, classes)
 
     def distance(self, scores: Tensor) -> Tensor:
-        """The mean squared difference, short of a shift of all of a row's logits."""
-        values, classes = (own.to(scores.device) for own in self)
-        return _variance(scores.gather(1, classes).float() - values, values > MASKED / 2)
+        """Return the mean squared difference from the stored logits, ignoring a shift of all of an example's logits."""
+        stored_logits = self.values.to(scores.device)
+        new_logits = scores.gather(1, self.classes.to(scores.device)).float()
+        is_unmasked = stored_logits > MASKED / 2
+        return _variance_within_rows(new_logits - stored_logits, is_unmasked)
 
-    def move(self, scores: Tensor) -> float:
-        """As a share of a row's spread. The floor lets a model that is still unsure of everything learn."""
-        spread = _variance(self.values, self.values > MASKED / 2)
-        return math.sqrt(float(self.distance(scores) / spread.clamp(min=1)))
+    def relative_change(self, scores: Tensor) -> float:
+        """Return the root mean square change of the logits, divided by their standard deviation within an example."""
+        variance = _variance_within_rows(self.values, self.values > MASKED / 2)
+        # The floor lets a model learn while it is still unsure of everything, and its logits hardly differ.
+        return math.sqrt(float(self.distance(scores) / variance.clamp(min=1)))
 
 
 class Distribution(Outputs):
-    """The log-probabilities of a language model's likeliest tokens. All others count as one."""
+    """The log-probabilities of a language model's likeliest next tokens. All other tokens count as one outcome."""
 
-    KEPT = 256
+    TOP_K = 256
 
     @classmethod
     def of(cls, scores: Tensor) -> Self:
-        values, classes = scores.float().topk(min(cls.KEPT, scores.shape[1]), dim=1)
-        return cls((values - scores.float().logsumexp(dim=1, keepdim=True)).clamp(min=MASKED), classes)
+        """Return the log-probabilities of the likeliest tokens at each position, with their ids."""
+        logits, token_ids = scores.float().topk(min(cls.TOP_K, scores.shape[1]), dim=1)
+        log_probs = logits - scores.float().logsumexp(dim=1, keepdim=True)
+        return cls(log_probs.clamp(min=MASKED), token_ids)
 
     def distance(self, scores: Tensor) -> Tensor:
-        """The mean KL divergence from these."""
-        then, classes = (own.to(scores.device) for own in self)
-        now = scores.float().log_softmax(dim=1).gather(1, classes).clamp(min=MASKED)
-        rest_then, rest_now = ((1 - own.exp().sum(dim=1)).clamp(min=1e-6) for own in (then, now))
-        divergence = (then.exp() * (then - now)).sum(dim=1) + rest_then * (rest_then / rest_now).log()
-        return divergence.sum() / max(1, len(scores))
+        """Return the mean over positions of KL(stored ‖ new)."""
+        old_log_probs = self.values.to(scores.device)
+        token_ids = self.classes.to(scores.device)
+        new_log_probs = scores.float().log_softmax(dim=1).gather(1, token_ids).clamp(min=MASKED)
+        # These are the total probabilities of the tokens that are not stored.
+        old_rest = (1 - old_log_probs.exp().sum(dim=1)).clamp(min=MIN_REST_PROBABILITY)
+        new_rest = (1 - new_log_probs.exp().sum(dim=1)).clamp(min=MIN_REST_PROBABILITY)
+        stored_terms = (old_log_probs.exp() * (old_log_probs - new_log_probs)).sum(dim=1)
+        divergences = stored_terms + old_rest * (old_rest / new_rest).log()
+        return divergences.sum() / max(1, len(scores))
 
-    def move(self, scores: Tensor) -> float:
-        """√(2·KL), which is the standard deviation of a small change in the logits."""
+    def relative_change(self, scores: Tensor) -> float:
+        """Return √(2·KL), which for a small change of the logits is the standard deviation of that change."""
         return math.sqrt(abs(2 * float(self.distance(scores))))
 
 
 class Values(Outputs):
-    """All outputs of a model that does not choose one class."""
+    """All outputs of a model that does not choose one class, such as a regression model."""
 
     @classmethod
     def of(cls, scores: Tensor) -> Self:
+        """Return all the scores in float32, with an empty tensor in place of the classes."""
         return cls(scores.float(), torch.empty(len(scores), 0, dtype=torch.long))
 
     def distance(self, scores: Tensor) -> Tensor:
+        """Return the mean squared difference from the stored outputs."""
         return (scores - self.values.to(scores.device)).square().mean()
 
-    def move(self, scores: Tensor) -> float:
-        """As a share of their spread over the rows. Without any, there is nothing to keep."""
-        spread = float(self.values.var(dim=0, correction=0).mean())
-        return math.sqrt(float(self.distance(scores)) / spread) if spread else 0.0
+    def relative_change(self, scores: Tensor) -> float:
+        """Return the root mean square change of the outputs, divided by their standard deviation over the examples.
+
+        If the stored outputs are the same for all examples, there is nothing to preserve, and the result is 0.
+        """
+        variance = float(self.values.var(dim=0, correction=0).mean())
+        return math.sqrt(float(self.distance(scores)) / variance) if variance else 0.0
 
 
-def _variance(values: Tensor, counted: Tensor) -> Tensor:
-    values = values.where(counted, 0)
-    centred = values - values.sum(dim=1, keepdim=True) / counted.sum(dim=1, keepdim=True).clamp(min=1)
-    return (centred * counted).square().sum() / counted.sum().clamp(min=1)
+def _variance_within_rows(matrix: Tensor, mask: Tensor) -> Tensor:
+    """Return the mean squared deviation of the entries from their row's mean, counting only those in the mask."""
+    matrix = matrix.where(mask, 0)
+    row_means = matrix.sum(dim=1, keepdim=True) / mask.sum(dim=1, keepdim=True).clamp(min=1)
+    return ((matrix - row_means) * mask).square().sum() / mask.sum().clamp(min=1)

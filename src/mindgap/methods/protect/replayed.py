@@ -1,4 +1,4 @@
-"""The protections as a part of a strategy, whose batches already hold the replayed rows."""
+"""The protections inside mindgap's trainer, whose batches already include the replayed examples."""
 
 import numpy as np
 import torch
@@ -13,55 +13,68 @@ from mindgap.methods.protect.protector import Protector, ProtectorState
 from mindgap.models.classifier import MASKED
 from mindgap.support.randomness import generator
 
-CHUNK_ROWS = 32  # reading the memory then takes less room than a training step
+CHUNK_SIZE = 32  # examples; the pass over the memory then needs less room than a training step
+NOT_PROTECTED = -1
 
 
 class ReplayProtection(Component):
-    """Protects the rows that the memory held when the task began."""
+    """Connects a `Protector` to the trainer, to protect the examples that were in the memory when the task began."""
 
     def __init__(self, protections: Protections) -> None:
         super().__init__()
         self.protections = protections
-        self._places: dict[int, int] = {}  # from a training row to its number in the protector's memory
+        # From a protected example's index in the training set to its position in the protector's memory.
+        self._memory_positions: dict[int, int] = {}
 
     def attach(self, context: Context, model: nn.Module, optimizer: Optimizer, loss: Loss) -> None:
+        """Hook a protector into the optimizer, and note the classes of which there is no training example."""
         self.context = context
-        self._absent = torch.bincount(context.train.labels, minlength=context.classes) == 0
-        self.protector = Protector(model, optimizer, self.protections, _one_label_a_row, logit_scale(loss))
+        self._absent_classes = torch.bincount(context.train.labels, minlength=context.classes) == 0
+        self.protector = Protector(model, optimizer, self.protections, _score_classifier, logit_scale(loss))
 
     def start_task(self, step: int, deployed: nn.Module) -> None:
-        rows = generator(self.context.order.seed, "protected", step).permutation(self.context.memory.rows(step))
-        chunks = (self.context.train.fetch(rows[at : at + CHUNK_ROWS]) for at in range(0, len(rows), CHUNK_ROWS))
-        self.protector.start_task(
-            (ModelBatch((inputs,), {}, labels) for inputs, labels in chunks), len(rows), deployed, self._absent
-        )
-        self._places = {row: place for place, row in enumerate(rows.tolist())}
+        """Start to protect the outputs of the `deployed` model on what the memory holds after `step` updates."""
+        indices = generator(self.context.order.seed, "protected", step).permutation(self.context.memory.rows(step))
+        starts = range(0, len(indices), CHUNK_SIZE)
+        chunks = (self.context.train.fetch(indices[start : start + CHUNK_SIZE]) for start in starts)
+        batches = (ModelBatch((inputs,), {}, labels) for inputs, labels in chunks)
+        self.protector.start_task(batches, len(indices), deployed, self._absent_classes)
+        self._memory_positions = {index: position for position, index in enumerate(indices.tolist())}
 
     def shielded(self, outputs: Tensor) -> Tensor:
-        """The outputs for the loss. A class that the model knows and no row has would only ever be pushed down."""
+        """Return the outputs for the loss, with the classes masked that the model knows but no training example has.
+
+        The loss could only ever push those classes down.
+        """
         absent = self.protector.absent_classes
         return outputs if absent is None else outputs.masked_fill(absent.to(outputs.device), MASKED)
 
     def distillation(self, outputs: Tensor, batch: Batch) -> Tensor:
-        """The loss of those of the batch's rows that are protected."""
-        places = np.array([self._places.get(row, -1) for row in batch.rows.tolist()])
-        if (places < 0).all():
+        """Return the distillation loss of the protected examples in the batch, or 0 if it has none."""
+        positions = np.array([self._memory_positions.get(index, NOT_PROTECTED) for index in batch.rows.tolist()])
+        is_protected = positions != NOT_PROTECTED
+        if not is_protected.any():
             return outputs.new_zeros(())
-        protected = torch.from_numpy(np.flatnonzero(places >= 0)).to(outputs.device)
-        return self.protector.distillation(outputs[protected], places[places >= 0].tolist())
+        protected_outputs = outputs[torch.from_numpy(np.flatnonzero(is_protected)).to(outputs.device)]
+        return self.protector.distillation(protected_outputs, positions[is_protected].tolist())
 
     def logged(self) -> dict[str, float]:
+        """Return the fraction of an update that the step limit keeps and its latest measurement, if it is on."""
         limit = self.protector.limit
-        return {"train/update_kept": limit.kept, "train/move": limit.moved} if limit.max_move else {}
+        return {"train/update_kept": limit.kept_fraction, "train/move": limit.moved} if limit.max_move else {}
 
     def get_extra_state(self) -> tuple[list[int], ProtectorState]:
-        return list(self._places), self.protector.state_dict()
+        """Return the protected examples' indices, in order, and the protector's state, for a checkpoint."""
+        return list(self._memory_positions), self.protector.state_dict()
 
     def set_extra_state(self, state: tuple[list[int], ProtectorState]) -> None:
-        self._places = {row: place for place, row in enumerate(state[0])}
-        self.protector.load_state_dict(state[1])
+        """Restore the protected examples and the protector from a checkpoint."""
+        indices, protector_state = state
+        self._memory_positions = {index: position for position, index in enumerate(indices)}
+        self.protector.load_state_dict(protector_state)
 
 
-def _one_label_a_row(model: nn.Module, batch: ModelBatch) -> tuple[Tensor, Tensor]:
+def _score_classifier(model: nn.Module, batch: ModelBatch) -> tuple[Tensor, Tensor]:
+    """Return (N, 1, classes) scores and (N, 1) labels, as if each example were a sequence of one token."""
     assert batch.labels is not None
     return batch.output_of(model)[:, None], batch.labels[:, None]
