@@ -1,4 +1,4 @@
-"""A loss: the focal loss (Lin et al. 2017)."""
+"""An example of a loss function. Choose it with `loss=focal`."""
 
 import torch.nn.functional as F
 from torch import Tensor
@@ -7,12 +7,15 @@ import mindgap
 
 
 class FocalLoss(mindgap.Loss):
-    """Rows that the model already gets right count less."""
+    """The focal loss (Lin et al. 2017). The larger `gamma`, the less an example counts once the model gets it right."""
 
     def __init__(self, gamma: float) -> None:
         super().__init__()
         self.gamma = gamma
 
     def forward(self, outputs: Tensor, labels: Tensor, replayed: Tensor, progress: float = 0.0) -> Tensor:
-        losses = F.cross_entropy(outputs, labels, reduction="none")
-        return self.mean((1 - (-losses).exp()) ** self.gamma * losses, replayed)
+        """Return the loss of a batch. `replayed` marks the examples that come from the replay memory."""
+        cross_entropies = F.cross_entropy(outputs, labels, reduction="none")
+        label_probabilities = (-cross_entropies).exp()
+        losses = (1 - label_probabilities) ** self.gamma * cross_entropies
+        return self.mean(losses, replayed)  # weighs new and replayed examples as the built-in losses do

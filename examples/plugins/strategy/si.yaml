@@ -1,5 +1,5 @@
 # @package _global_
-# A name of its own, and so a colour of its own in reports.
+# `strategy=si` is plain fine-tuning plus the part `synaptic`. As a strategy, it gets its own name and colour in reports.
 defaults:
   - finetune
   - override /parts: [synaptic]
