@@ -1,6 +1,10 @@
-"""One run of baselines.py in Avalanche: METHOD SEED TASKS_FILE SETTINGS_AS_JSON. Prints its accuracy and its seconds.
+"""Avalanche's half of baselines.py: one run of one method, with an evaluation after every update.
 
-Run by the interpreter of an environment that has avalanche-lib and quadprog. The rows are tensors in memory."""
+    /path/to/avalanche/python benchmarks/avalanche_loop.py METHOD SEED TASKS_FILE SETTINGS_AS_JSON
+
+TASKS_FILE holds the examples, as tensors. The script prints the final accuracy in percent, and the seconds that the run
+took. It needs avalanche-lib and quadprog, and does not import mindgap.
+"""
 
 import json
 import random
@@ -12,45 +16,85 @@ import numpy as np
 import torch
 from avalanche.benchmarks import benchmark_from_datasets
 from avalanche.benchmarks.scenarios.online import split_online_stream
-from avalanche.benchmarks.utils import _make_taskaware_tensor_classification_dataset as dataset_of
+from avalanche.benchmarks.utils import _make_taskaware_tensor_classification_dataset as make_dataset
 from avalanche.evaluation.metrics import accuracy_metrics
 from avalanche.training import DER, Naive, plugins
 from torch import nn
 
-method, seed, tasks, own = sys.argv[1], int(sys.argv[2]), torch.load(sys.argv[3]), json.loads(sys.argv[4])
-for seeded in (random.seed, np.random.seed, torch.manual_seed):
-    seeded(seed)
-streams = benchmark_from_datasets(
-    **{side: [dataset_of(*rows, task_labels=0) for rows in tasks[side]] for side in tasks}
-)
-hidden = (layer for pair in pairwise([784, *own["hidden"]]) for layer in (nn.Linear(*pair), nn.ReLU()))
-model = nn.Sequential(nn.Flatten(), *hidden, nn.Linear(own["hidden"][-1], 10))
+BATCH_SIZE = 10
+# DER++ is a strategy in Avalanche, and plain fine-tuning needs no plugin.
+METHOD_PLUGINS = {
+    "agem": plugins.AGEMPlugin,
+    "gem": plugins.GEMPlugin,
+    "mir": plugins.MIRPlugin,
+    "ewc": plugins.EWCPlugin,
+    "lwf": plugins.LwFPlugin,
+}
 
 
-class Looks(plugins.SupervisedPlugin):
-    seen = 0
+class EvaluateEveryStep(plugins.SupervisedPlugin):
+    """Evaluates the tasks so far after every update, and keeps the latest accuracies."""
+
+    def __init__(self, test_stream) -> None:
+        super().__init__()
+        self.test_stream = test_stream
+        self.task = 0  # the task that is being trained, counted from 1
+        self.accuracies = {}
 
     def after_training_iteration(self, strategy: Naive, **_: object) -> None:
-        batch = strategy.mbatch  # evaluating clears it, and MIR reads it afterwards
-        self.latest, strategy.mbatch = strategy.eval(streams.test_stream[: self.seen]), batch
+        """Evaluate, and then restore the training batch, which evaluating clears and MIR still needs."""
+        training_batch = strategy.mbatch
+        self.accuracies = strategy.eval(self.test_stream[: self.task])
+        strategy.mbatch = training_batch
 
 
-kinds = {"agem": plugins.AGEMPlugin, "gem": plugins.GEMPlugin, "mir": plugins.MIRPlugin}
-kinds |= {"ewc": plugins.EWCPlugin, "lwf": plugins.LwFPlugin}
-looks = Looks()
-strategy = (DER if method == "derpp" else Naive)(
-    model=model,
-    optimizer=torch.optim.SGD(model.parameters(), own["lr"]),
-    criterion=nn.CrossEntropyLoss(),
-    train_mb_size=10,
-    eval_mb_size=1000,
-    plugins=[kinds[method](**own["theirs"]), looks] if method in kinds else [looks],
-    evaluator=plugins.EvaluationPlugin(accuracy_metrics(experience=True), loggers=[]),
-    **own["theirs"] if method == "derpp" else {},
-)
-started = time.perf_counter()
-for looks.seen, task in enumerate(streams.train_stream, start=1):
-    # Its MIR fills the memory after each experience, so that every batch has to be one.
-    for experience in split_online_stream([task], 10) if method == "mir" else [task]:
-        strategy.train(experience, eval_streams=[])
-print(100 * np.mean(list(looks.latest.values())), time.perf_counter() - started)
+def build_mlp(hidden_sizes: list[int]) -> nn.Module:
+    """Return an MLP for MNIST with hidden layers of these widths."""
+    layers = [nn.Flatten()]
+    for inputs, outputs in pairwise([784, *hidden_sizes]):
+        layers += [nn.Linear(inputs, outputs), nn.ReLU()]
+    return nn.Sequential(*layers, nn.Linear(hidden_sizes[-1], 10))
+
+
+def build_strategy(method: str, settings: dict, evaluation: EvaluateEveryStep) -> Naive | DER:
+    """Return Avalanche's strategy for the method, with a new model. `settings` are the fields of a baselines.Setup."""
+    model = build_mlp(settings["hidden"])
+    method_arguments = settings["avalanche_arguments"]
+    method_plugins = [METHOD_PLUGINS[method](**method_arguments)] if method in METHOD_PLUGINS else []
+    arguments = {
+        "model": model,
+        "optimizer": torch.optim.SGD(model.parameters(), settings["lr"]),
+        "criterion": nn.CrossEntropyLoss(),
+        "train_mb_size": BATCH_SIZE,
+        "eval_mb_size": 1000,
+        "plugins": [*method_plugins, evaluation],
+        "evaluator": plugins.EvaluationPlugin(accuracy_metrics(experience=True), loggers=[]),
+    }
+    return DER(**arguments, **method_arguments) if method == "derpp" else Naive(**arguments)
+
+
+def main(method: str, seed: int, tasks_file: str, settings: dict) -> None:
+    """Train on the tasks in `tasks_file`, and print the final accuracy and the seconds."""
+    tasks = torch.load(tasks_file)
+    random.seed(seed)
+    np.random.seed(seed)
+    torch.manual_seed(seed)
+    benchmark = benchmark_from_datasets(
+        train=[make_dataset(inputs, labels, task_labels=0) for inputs, labels in tasks["train"]],
+        test=[make_dataset(inputs, labels, task_labels=0) for inputs, labels in tasks["test"]],
+    )
+    evaluation = EvaluateEveryStep(benchmark.test_stream)
+    strategy = build_strategy(method, settings, evaluation)
+
+    started = time.perf_counter()
+    for task in benchmark.train_stream:
+        evaluation.task += 1
+        # Avalanche's MIR fills the memory only after an experience, so every batch has to be one.
+        experiences = split_online_stream([task], BATCH_SIZE) if method == "mir" else [task]
+        for experience in experiences:
+            strategy.train(experience, eval_streams=[])
+    print(100 * np.mean(list(evaluation.accuracies.values())), time.perf_counter() - started)
+
+
+if __name__ == "__main__":
+    main(method=sys.argv[1], seed=int(sys.argv[2]), tasks_file=sys.argv[3], settings=json.loads(sys.argv[4]))

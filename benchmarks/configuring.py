@@ -1,4 +1,7 @@
-"""The share of a small run from Python that goes to configuration: all outside `fit`, and building the parts."""
+"""Measure what fraction of a small `mindgap.train` call goes to configuration.
+
+That is all the time outside `fit`, plus the time spent building the configured components.
+"""
 
 import contextlib
 import io
@@ -6,6 +9,7 @@ import os
 import tempfile
 import time
 from statistics import median
+from types import ModuleType
 
 import numpy as np
 
@@ -13,43 +17,51 @@ import mindgap
 from mindgap.config import parts
 from mindgap.run import fit
 
-SMALL = "benchmark=folder data.path=rows.npz model=mlp model.hidden=[24,24] steps=12 logger=none threads=1"
-STRATEGIES, SEEDS = ("er", "lpr", "aar", "steady"), 4
-seconds = {"fit": 0.0, "parts": 0.0}
+SMALL_RUN = "benchmark=folder data.path=examples.npz model=mlp model.hidden=[24,24] steps=12 logger=none threads=1"
+STRATEGIES = ("er", "lpr", "aar", "steady")
+SEED_COUNT = 4
+seconds_in = {"fit": 0.0, "instantiate": 0.0}  # the CPU seconds of the current run, by timed function
 
 
-def clock(module, name, key):
-    function = getattr(module, name)
+def add_timer(module: ModuleType, function_name: str) -> None:
+    """Replace a function of the module with one that also adds its CPU time to `seconds_in`."""
+    function = getattr(module, function_name)
 
-    def clocked(*args, **kwargs):
+    def timed(*args, **kwargs):
         started = time.process_time()
         try:
             return function(*args, **kwargs)
         finally:
-            seconds[key] += time.process_time() - started
+            seconds_in[function_name] += time.process_time() - started
 
-    setattr(module, name, clocked)
+    setattr(module, function_name, timed)
 
 
-def run(strategy, seed):
-    """The CPU seconds of one run, and those of them that configure it."""
-    seconds.update(fit=0.0, parts=0.0)
+def time_run(strategy: str, seed: int) -> tuple[float, float]:
+    """Return the CPU seconds of one run, and how many of them go to configuration."""
+    seconds_in.update(fit=0.0, instantiate=0.0)
     started = time.process_time()
     with contextlib.redirect_stderr(io.StringIO()):
-        mindgap.train([*SMALL.split(), f"strategy={strategy}", f"seed={seed}"])
+        mindgap.train([*SMALL_RUN.split(), f"strategy={strategy}", f"seed={seed}"])
     total = time.process_time() - started
-    return total, total - seconds["fit"] + seconds["parts"]
+    return total, total - seconds_in["fit"] + seconds_in["instantiate"]
+
+
+def main() -> None:
+    """Print the median times of each strategy's first run in this process, and of its later runs."""
+    add_timer(fit, "fit")
+    add_timer(parts, "instantiate")
+    with tempfile.TemporaryDirectory() as folder:
+        os.chdir(folder)
+        np.savez("examples.npz", x=np.random.default_rng(0).normal(size=(300, 6)), y=np.arange(300) % 4)
+        time_run("finetune", 0)  # pays for the imports
+        first_runs = [time_run(strategy, 0) for strategy in STRATEGIES]
+        later_runs = [time_run(strategy, seed) for seed in range(1, SEED_COUNT) for strategy in STRATEGIES]
+    for name, runs in (("first run of a strategy", first_runs), ("later runs", later_runs)):
+        total = median(run_seconds for run_seconds, _ in runs)
+        configuration = median(configuration_seconds for _, configuration_seconds in runs)
+        print(f"{name}: {total:.2f} s, of which {configuration:.2f} s ({configuration / total:.0%}) configure it")
 
 
 if __name__ == "__main__":
-    clock(fit, "fit", "fit")
-    clock(parts, "instantiate", "parts")
-    with tempfile.TemporaryDirectory() as scratch:
-        os.chdir(scratch)
-        np.savez("rows.npz", x=np.random.default_rng(0).normal(size=(300, 6)), y=np.arange(300) % 4)
-        run("finetune", 0)  # pays for the imports
-        first = [run(strategy, 0) for strategy in STRATEGIES]
-        later = [run(strategy, seed) for seed in range(1, SEEDS) for strategy in STRATEGIES]
-    for name, runs in (("first run of a strategy", first), ("later runs", later)):
-        total, own = map(median, zip(*runs, strict=True))
-        print(f"{name}: {total:.2f} s, of which {own:.2f} s ({own / total:.0%}) configure it")
+    main()

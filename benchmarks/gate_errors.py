@@ -1,4 +1,7 @@
-"""How often the gate is wrong, under its default limits, on simulated answers whose truth is known."""
+"""Measure how often the gate's verdict is wrong under its default limits, on simulated predictions.
+
+An update that is as good as the old model should pass, and the two harmful updates should not.
+"""
 
 import numpy as np
 
@@ -6,25 +9,55 @@ from mindgap.deploy.gate.evidence import Evidence
 from mindgap.deploy.gate.judgement import judge
 from mindgap.deploy.gate.predictions import Answers
 
-TRIALS, ACCURACY, CHURN, CLASS_ROWS = 1000, 0.85, 0.01, 40
-CASES = ("as good as before", "loses 5 points", "loses half a class")
+TRIALS = 1000
+ACCURACY = 0.85  # of the old model
+CHURN = 0.01  # in every update, this fraction of the examples turns wrong by chance, and as many turn right
+ACCURACY_DROP = 0.05
+DAMAGED_CLASS_SIZE = 40
+
+HARMLESS = "as good as before"
+LESS_ACCURATE = "loses 5 points"
+DAMAGES_A_CLASS = "loses half a class"
+CASES = (HARMLESS, LESS_ACCURATE, DAMAGES_A_CLASS)
 
 
-def passes(case: str, rows: int, classes: int, rng: np.random.Generator) -> bool:
-    """The classes are of equal size, but for the first, which has 40 rows where half of it is lost."""
-    first = CLASS_ROWS * (case == CASES[2])
-    labels = np.concatenate([np.zeros(first, int), np.resize(np.arange(bool(first), classes), rows - first)])
-    was_right, loss = rng.random(rows) < ACCURACY, np.full(rows, (CHURN + 0.05 * (case == CASES[1])) / ACCURACY)
-    loss[:first] = 0.5
-    is_right = was_right ^ (rng.random(rows) < np.where(was_right, loss, CHURN / (1 - ACCURACY)))
-    before, after = (np.where(right, labels, (labels + 1) % classes) for right in (was_right, is_right))
-    answers = Answers([], np.ones(rows, int), labels, before, after, list(map(str, range(classes))))
-    return judge(Evidence(["all"], answers), {}).verdict == "PASSED"
+def simulated_update_passes(case: str, example_count: int, class_count: int, rng: np.random.Generator) -> bool:
+    """Draw a model's predictions before and after one kind of update, and return whether the gate passes it.
+
+    The classes are of equal size, except that a damaged class, which is class 0, has `DAMAGED_CLASS_SIZE` examples.
+    """
+    damaged_count = DAMAGED_CLASS_SIZE if case == DAMAGES_A_CLASS else 0
+    intact_classes = np.arange(1 if damaged_count else 0, class_count)
+    labels = np.concatenate([np.zeros(damaged_count, int), np.resize(intact_classes, example_count - damaged_count)])
+
+    was_right = rng.random(example_count) < ACCURACY
+    drop = ACCURACY_DROP if case == LESS_ACCURATE else 0
+    chance_to_turn_wrong = np.full(example_count, (CHURN + drop) / ACCURACY)
+    chance_to_turn_wrong[:damaged_count] = 0.5
+    chance_to_turn_right = CHURN / (1 - ACCURACY)
+    flips = rng.random(example_count) < np.where(was_right, chance_to_turn_wrong, chance_to_turn_right)
+    is_right = was_right ^ flips
+
+    wrong_classes = (labels + 1) % class_count
+    before = np.where(was_right, labels, wrong_classes)
+    after = np.where(is_right, labels, wrong_classes)
+    tasks = np.ones(example_count, int)
+    class_names = [str(label) for label in range(class_count)]
+    predictions = Answers([], tasks, labels, before, after, class_names)
+    return judge(Evidence(["all"], predictions), {}).verdict == "PASSED"
+
+
+def main() -> None:
+    """Print a table of how often each kind of update passes, for several sizes of the test set."""
+    print(f"Percent of {TRIALS} trials that pass\n| Test examples | Classes | {' | '.join(CASES)} |")
+    for example_count, class_count in ((400, 7), (400, 77), (4000, 7), (4000, 77)):
+        rng = np.random.default_rng([example_count, class_count])
+        cells = []
+        for case in CASES:
+            passed = [simulated_update_passes(case, example_count, class_count, rng) for _ in range(TRIALS)]
+            cells.append(f"{100 * np.mean(passed):.1f}")
+        print(f"| {example_count:,} | {class_count} | {' | '.join(cells)} |", flush=True)
 
 
 if __name__ == "__main__":
-    print(f"Percent of {TRIALS} trials that pass\n| Test rows | Classes | {' | '.join(CASES)} |")
-    for rows, classes in ((400, 7), (400, 77), (4000, 7), (4000, 77)):
-        rng = np.random.default_rng([rows, classes])
-        shares = [100 * np.mean([passes(case, rows, classes, rng) for _ in range(TRIALS)]) for case in CASES]
-        print(f"| {rows:,} | {classes} | {' | '.join(f'{share:.1f}' for share in shares)} |", flush=True)
+    main()

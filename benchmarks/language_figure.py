@@ -1,4 +1,4 @@
-"""Draws the trade-off of docs/language.md from the results of language.py."""
+"""Draw the manual's figure of forgetting against learning in a language model, from the results of language.py."""
 
 from pathlib import Path
 
@@ -8,8 +8,8 @@ from matplotlib.figure import Figure
 from mindgap.report.plots.style import COLOURS, COLUMN, for_print, legend_below, save, tidy
 
 ROOT = Path(__file__).resolve().parents[1]
-# By label: a pattern of methods, and their style. Curves start at plain fine-tuning.
-KINDS = {
+# For each entry of the legend: a regular expression for its methods, and its style. Lines start at plain fine-tuning.
+SERIES = {
     "plain, at 2e-4": ("plain", {"color": COLOURS[6], "marker": "s", "zorder": 3}),
     "blended back": ("plain|blend .*", {"color": COLOURS[4], "marker": ".", "linestyle": "--"}),
     "lower rates": ("plain( lr=.*)?", {"color": COLOURS[0], "marker": "v", "linestyle": ":"}),
@@ -20,17 +20,21 @@ KINDS = {
 
 
 @for_print
-def trade_off(runs: pd.DataFrame) -> Figure:
+def plot_trade_off(runs: pd.DataFrame) -> Figure:
+    """Return a figure of each run's rise in loss on news against its gain on the new task."""
     figure = Figure(figsize=(1.4 * COLUMN, 2.6), layout="constrained")
-    axes, entries = figure.add_subplot(), []
-    for label, (pattern, style) in KINDS.items():
-        own = runs[runs.method.str.fullmatch(pattern)].sort_values("final_rise")
-        entries.append((axes.plot(own.gain, own.final_rise, **{"linestyle": "", "markersize": 5} | style)[0], label))
+    axes = figure.add_subplot()
+    legend_entries = []
+    for label, (pattern, style) in SERIES.items():
+        matching = runs[runs.method.str.fullmatch(pattern)].sort_values("final_rise")
+        full_style = {"linestyle": "", "markersize": 5} | style
+        (line,) = axes.plot(matching.gain, matching.final_rise, **full_style)
+        legend_entries.append((line, label))
     tidy(axes, xlabel="gain on the new task (nats a token)", ylabel="final rise on news (nats a token)")
-    legend_below(figure, entries)
+    legend_below(figure, legend_entries)
     return figure
 
 
 if __name__ == "__main__":
     results = pd.read_csv(ROOT / "benchmarks/results/language.csv")
-    save(trade_off(results.query("seed == 0 and length == 0")), ROOT / "docs/figures/language.png")
+    save(plot_trade_off(results.query("seed == 0 and length == 0")), ROOT / "docs/figures/language.png")

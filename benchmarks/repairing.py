@@ -1,12 +1,15 @@
-"""`update`, and `repair` where the check fails, on three shifts of PACS. It goes on where it stopped.
+"""Run `mindgap update` on three new domains of PACS, and `mindgap repair` wherever the update fails its check.
 
-Each domain's images are dealt out once: 45% train, 20% are the runs' test rows, and the rest are fresh rows that no run
-sees. A third of those are validation rows, for choosing settings."""
+Each domain's images are split once: 45% are for training, and 20% are the runs' test examples. No run sees the rest. A
+third of those are the validation split, for choosing settings, and two thirds are the fresh split, for the results.
+Updates that already have a result are skipped.
+"""
 
 import argparse
 import contextlib
 import io
 import json
+from itertools import product
 from pathlib import Path
 
 import numpy as np
@@ -15,95 +18,158 @@ import pandas as pd
 import mindgap
 from mindgap.cli.main import run_command
 
-SHIFTS = {
+# For each new domain, the two domains that the deployed model knows.
+KNOWN_DOMAINS = {
     "sketch": ("photo", "art_painting"),
     "cartoon": ("photo", "art_painting"),
     "art_painting": ("cartoon", "sketch"),
 }
-SIDES = {"train": 0.45, "test": 0.2, "validation": 0.35 / 3, "fresh": 0.7 / 3}
-COMMON = ["benchmark=folder", "logger=none", "batch_size=16", "replay_size=16", "eval.dense=0", "eval.every=1000"]
-FIRST = [
+SPLIT_FRACTIONS = {"train": 0.45, "test": 0.2, "validation": 0.35 / 3, "fresh": 0.7 / 3}
+COMMON_OVERRIDES = [
+    "benchmark=folder",
+    "logger=none",
+    "batch_size=16",
+    "replay_size=16",
+    "eval.dense=0",
+    "eval.every=1000",
+]
+FIRST_RUN_OVERRIDES = [
     "model=timm/resnet18.a1_in1k",
     "model.input_size=64",
     "benchmark.task_count=1",
     "strategy=finetune",
     "steps=300",
+    "optimizer=adamw",
+    "lr=0.001",
+    "schedule=warmup_cooldown",
 ]
-FIRST += ["optimizer=adamw", "lr=0.001", "schedule=warmup_cooldown"]
 METHODS = ["strategy=steady", "strategy=er optimizer=adamw lr=0.001 schedule=warmup_cooldown"]
+BAD_INPUT_EXIT_CODE = 2
 
 
-def rows_of(pacs: Path, domains: tuple[str, ...]) -> pd.DataFrame:
-    parts = []
-    for files in (sorted((pacs / domain).glob("*/*")) for domain in domains):
-        sides = np.random.default_rng(0).choice(list(SIDES), len(files), p=list(SIDES.values()))
-        parts.append(pd.DataFrame({"path": files, "label": [file.parent.name for file in files], "split": sides}))
-    return pd.concat(parts)
+def list_images(pacs: Path, domains: tuple[str, ...]) -> pd.DataFrame:
+    """Return a table with the path, the label and the split of every image of these domains."""
+    tables = []
+    for domain in domains:
+        files = sorted((pacs / domain).glob("*/*"))
+        splits = np.random.default_rng(0).choice(list(SPLIT_FRACTIONS), len(files), p=list(SPLIT_FRACTIONS.values()))
+        tables.append(pd.DataFrame({"path": files, "label": [file.parent.name for file in files], "split": splits}))
+    return pd.concat(tables)
 
 
-def listed(rows: pd.DataFrame, path: Path) -> Path:
-    rows[rows["split"].isin(["train", "test"])].to_csv(path, index=False)
+def write_image_list(images: pd.DataFrame, path: Path) -> Path:
+    """Write the training and test images, which are all that a run may see, to a CSV file, and return its path."""
+    images[images["split"].isin(["train", "test"])].to_csv(path, index=False)
     return path
 
 
-def command(*arguments: object) -> int:
+def run_mindgap(*arguments: object) -> int:
+    """Run a mindgap command in this process without its output, and return its exit code. Raise on bad input."""
     with contextlib.redirect_stdout(io.StringIO()):
-        code = run_command(list(map(str, arguments)))
-    assert code != 2, arguments
-    return code
+        exit_code = run_command(list(map(str, arguments)))
+    assert exit_code != BAD_INPUT_EXIT_CODE, arguments
+    return exit_code
 
 
-def is_right(run: Path, rows: pd.DataFrame) -> np.ndarray:
-    return np.array(mindgap.load(run).predict(rows["path"].tolist())) == rows["label"].to_numpy()
+def correct_predictions(run: Path, images: pd.DataFrame) -> np.ndarray:
+    """Return, for each image, whether the run's model predicts its label."""
+    return np.array(mindgap.load(run).predict(images["path"].tolist())) == images["label"].to_numpy()
+
+
+def train_deployed_model(old_images: pd.DataFrame, name: str, out: Path) -> Path:
+    """Train a model on the old domains, adopt it as a deployed model, and return the folder of the adopting run."""
+    first_run = out / f"first_{name}"
+    adopting_run = out / f"adopted_{name}"
+    data = f"data.path={write_image_list(old_images, first_run.with_suffix('.csv'))}"
+    run_mindgap("train", *COMMON_OVERRIDES, data, *FIRST_RUN_OVERRIDES, f"hydra.run.dir={first_run}")
+    run_mindgap("train", *COMMON_OVERRIDES, data, f"init={first_run}", "steps=0", f"hydra.run.dir={adopting_run}")
+    return adopting_run
+
+
+def check_and_repair(run: Path) -> tuple[Path | None, float]:
+    """Check an update, and repair it if it does not pass.
+
+    Returns:
+        The run to deploy, or None if not even a repair passes, and the fraction of the update that this run keeps.
+    """
+    if run_mindgap("check", run, "--no-explain") == 0:
+        return run, 1.0
+    repaired = Path(f"{run} repaired")
+    exit_code = 0 if repaired.exists() else run_mindgap("repair", run, "--out", repaired)
+    kept_fraction = json.loads((repaired / "summary.json").read_text())["repair"]["share"] if repaired.exists() else 0
+    return (repaired if exit_code == 0 else None), kept_fraction
+
+
+class UpdateScorer:
+    """Compares updates with the deployed model, on old and new images that no run has seen."""
+
+    def __init__(self, deployed_run: Path, old_images: pd.DataFrame, new_images: pd.DataFrame) -> None:
+        self.old_images = old_images
+        self.new_images = new_images
+        self.old_was_correct = correct_predictions(deployed_run, old_images)
+        self.new_accuracy_before = self._new_accuracy(deployed_run)
+
+    def score(self, run: Path) -> dict[str, float]:
+        """Check and repair an update, and return its columns of the results.
+
+        The `new_` columns are accuracies on the new domain: before the update, after it, and after any repair. `flips`
+        is the percentage of old images that turn wrong, and is left out if the update cannot be deployed.
+        """
+        passing_run, kept_fraction = check_and_repair(run)
+        unrepaired_accuracy = self._new_accuracy(run)
+        scores = {
+            "share": kept_fraction,
+            "passes": passing_run is not None,
+            "new_before": self.new_accuracy_before,
+            "new_unrepaired": unrepaired_accuracy,
+        }
+        if passing_run is None:  # the old model stays deployed
+            return scores | {"new_after": self.new_accuracy_before}
+        scores["new_after"] = unrepaired_accuracy if passing_run == run else self._new_accuracy(passing_run)
+        turned_wrong = self.old_was_correct & ~correct_predictions(passing_run, self.old_images)
+        scores["flips"] = 100 * turned_wrong.mean()
+        return scores
+
+    def _new_accuracy(self, run: Path) -> float:
+        """Return the run's accuracy on the new domain, in percent."""
+        return 100 * correct_predictions(run, self.new_images).mean()
+
+
+def run_shift(shift: str, pacs: Path, out: Path, split: str, seeds: list[int], methods: list[str]) -> None:
+    """Update a model on the domain `shift` with each seed and method, and write each result to a JSON file."""
+    old_images = list_images(pacs, KNOWN_DOMAINS[shift])
+    new_images = list_images(pacs, (shift,))
+    deployed_run = train_deployed_model(old_images, KNOWN_DOMAINS[shift][0], out)
+    scorer = UpdateScorer(
+        deployed_run, old_images[old_images["split"] == split], new_images[new_images["split"] == split]
+    )
+    for seed, method in product(seeds, methods):
+        run = out / f"{shift} {seed} {method}"
+        result_file = Path(f"{run} {split}.json")
+        if result_file.exists():
+            continue
+        new_data = write_image_list(new_images, out / f"{shift}.csv")
+        run_mindgap("update", deployed_run, new_data, "--out", run, "steps=60", f"seed={seed}", *method.split())
+        result = {"shift": shift, "seed": seed, "method": method, "rows": split} | scorer.score(run)
+        result_file.write_text(json.dumps(result))
+        print(result_file.read_text(), flush=True)
 
 
 def main() -> None:
+    """Run the chosen shifts, and collect all results in one CSV file."""
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("pacs", type=Path, help="a folder for each domain")
-    parser.add_argument("out", type=Path, help="for the runs, and fresh.csv with the results")
-    parser.add_argument("--rows", choices=["fresh", "validation"], default="fresh")
-    parser.add_argument("--shifts", nargs="+", default=list(SHIFTS))
+    parser.add_argument("pacs", type=Path, help="the PACS data set, with a folder for each domain")
+    parser.add_argument("out", type=Path, help="the folder for the runs, and for fresh.csv with the results")
+    parser.add_argument("--rows", choices=["fresh", "validation"], default="fresh", help="the split to evaluate on")
+    parser.add_argument("--shifts", nargs="+", default=list(KNOWN_DOMAINS), help="the new domains")
     parser.add_argument("--seeds", nargs="+", type=int, default=[0, 1, 2])
-    parser.add_argument("--methods", nargs="+", default=METHODS)
+    parser.add_argument("--methods", nargs="+", default=METHODS, help="each is a quoted list of overrides")
     options = parser.parse_args()
-    pacs, out = options.pacs.absolute(), options.out.absolute()
+
+    out = options.out.absolute()
     out.mkdir(exist_ok=True)
     for shift in options.shifts:
-        old, new = rows_of(pacs, SHIFTS[shift]), rows_of(pacs, (shift,))
-        first, adopted = out / f"first_{SHIFTS[shift][0]}", out / f"adopted_{SHIFTS[shift][0]}"
-        data = f"data.path={listed(old, first.with_suffix('.csv'))}"
-        command("train", *COMMON, data, *FIRST, f"hydra.run.dir={first}")
-        command("train", *COMMON, data, f"init={first}", "steps=0", f"hydra.run.dir={adopted}")
-        scored = [rows[rows["split"] == options.rows] for rows in (old, new)]
-        was_right = [is_right(adopted, rows) for rows in scored]
-        for seed, method in ((seed, method) for seed in options.seeds for method in options.methods):
-            run = out / f"{shift} {seed} {method}"
-            if (result := Path(f"{run} {options.rows}.json")).exists():
-                continue
-            command(
-                "update",
-                adopted,
-                listed(new, out / f"{shift}.csv"),
-                "--out",
-                run,
-                "steps=60",
-                f"seed={seed}",
-                *method.split(),
-            )
-            served, share = run, 1.0
-            if code := command("check", run, "--no-explain"):
-                served = Path(f"{run} repaired")
-                code = 0 if served.exists() else command("repair", run, "--out", served)
-                share = json.loads((served / "summary.json").read_text())["repair"]["share"] if served.exists() else 0
-            figures = {"shift": shift, "seed": seed, "method": method, "rows": options.rows, "share": share}
-            figures |= {"passes": not code, "new_before": 100 * was_right[1].mean()}
-            figures["new_unrepaired"] = figures["new_after"] = 100 * is_right(run, scored[1]).mean()
-            if not code:
-                figures["flips"] = 100 * (was_right[0] & ~is_right(served, scored[0])).mean()
-            if served != run:
-                figures["new_after"] = figures["new_before"] if code else 100 * is_right(served, scored[1]).mean()
-            result.write_text(json.dumps(figures))
-            print(result.read_text(), flush=True)
+        run_shift(shift, options.pacs.absolute(), out, options.rows, options.seeds, options.methods)
     results = pd.DataFrame(json.loads(path.read_text()) for path in sorted(out.glob(f"* {options.rows}.json")))
     results.round(3).to_csv(out / f"{options.rows}.csv", index=False)
 

@@ -1,7 +1,11 @@
-"""Prints the median seconds of one training step of `cifar100`, once compiling is over. Arguments are overrides."""
+"""Print the median seconds of one training step of `benchmark=cifar100`, once any compiling is over.
+
+Any arguments are overrides of `mindgap train`, such as `compile=true`.
+"""
 
 import sys
 import time
+from itertools import pairwise
 from statistics import median
 
 from lightning.pytorch import Callback
@@ -12,21 +16,32 @@ from mindgap.run.hardware import make_trainer
 from mindgap.run.plan import Planner
 from mindgap.support.process import keep_freed_memory
 
-WARM_UP, TIMED = 4, 12
+WARM_UP_STEPS = 4
+TIMED_STEPS = 12
 
 
-class Clock(Callback):
+class StepClock(Callback):
+    """Records the time at which each training step ends."""
+
     def __init__(self) -> None:
-        self.times: list[float] = []
+        self.end_times: list[float] = []
 
     def on_train_batch_end(self, *_: object, **__: object) -> None:
-        self.times.append(time.perf_counter())
+        """Note the time."""
+        self.end_times.append(time.perf_counter())
+
+
+def main(extra_overrides: list[str]) -> None:
+    """Train for a few steps without evaluating, and print the median time of those after the warm-up."""
+    keep_freed_memory()
+    steps = WARM_UP_STEPS + TIMED_STEPS
+    overrides = ["benchmark=cifar100", "strategy=er", "tasks=1", f"steps={steps}", "accelerator=cpu", *extra_overrides]
+    plan = Planner().plan(Composer().request(overrides))
+    strategy, data = assemble(plan)
+    clock = StepClock()
+    make_trainer(plan.settings, [clock]).fit(strategy, datamodule=data)
+    print(median(end - start for start, end in pairwise(clock.end_times[WARM_UP_STEPS - 1 :])))
 
 
 if __name__ == "__main__":
-    keep_freed_memory()
-    overrides = ["benchmark=cifar100", "strategy=er", "tasks=1", f"steps={WARM_UP + TIMED}", "accelerator=cpu"]
-    plan, clock = Planner().plan(Composer().request([*overrides, *sys.argv[1:]])), Clock()
-    strategy, data = assemble(plan)
-    make_trainer(plan.settings, [clock]).fit(strategy, datamodule=data)
-    print(median(end - start for start, end in zip(clock.times[WARM_UP - 1 :], clock.times[WARM_UP:], strict=False)))
+    main(sys.argv[1:])

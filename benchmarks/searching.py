@@ -1,8 +1,10 @@
-"""The search for minima, against a full evaluation at every step after a switch. It goes on where it stopped.
+"""Measure how closely the search for minima matches a full evaluation at every step after a task switch.
 
     python benchmarks/searching.py results.csv
 
-Each case is trained twice, with a seed of its own. The search's constants were chosen on runs with seed 100."""
+Each case is trained once with each kind of evaluation, with its position in `CASES` as the seed. The search's constants
+were chosen on other runs, with seed 100. Cases that are already in the results file are skipped.
+"""
 
 import argparse
 import tempfile
@@ -12,7 +14,7 @@ import pandas as pd
 
 import mindgap
 
-COMMON = "logger=none accelerator=cpu data.allow_sample=false"
+COMMON_OVERRIDES = "logger=none accelerator=cpu data.allow_sample=false"
 ROTATED = "benchmark=rotated_mnist tasks=2"
 SPLIT = "benchmark=split_mnist eval.rows=500"
 RESNET = "benchmark=cifar100_lite model.width=20 tasks=3 steps=400"
@@ -40,9 +42,12 @@ CASES = [
 ]
 
 
-def measure(case: str, seed: int) -> dict[str, object]:
-    """The misses are in points, for the read-out that the search misses by most."""
-    overrides = f"{COMMON} {case} seed={seed}".split()
+def compare_with_full_evaluation(case: str, seed: int) -> dict[str, object]:
+    """Train one case with the search and with an evaluation at every step, and return its row of the results.
+
+    A `_miss` column is the difference between the two in percentage points, for the read-out where it is largest.
+    """
+    overrides = f"{COMMON_OVERRIDES} {case} seed={seed}".split()
     with tempfile.TemporaryDirectory() as folder:
         searched = mindgap.train([*overrides, "eval.search_budget=null"], f"{folder}/searched").summary
         reference = mindgap.train([*overrides, "eval.dense=100000"], f"{folder}/reference").summary
@@ -58,13 +63,15 @@ def measure(case: str, seed: int) -> dict[str, object]:
 
 
 def main() -> None:
+    """Run the cases that the results file lacks, and print all results."""
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("results", type=Path)
+    parser.add_argument("results", type=Path, help="the CSV file to add the results to")
     path = parser.parse_args().results
+
     rows = pd.read_csv(path).to_dict("records") if path.exists() else []
     for seed, case in enumerate(CASES):
         if not any(row["case"] == case for row in rows):
-            rows.append(measure(case, seed))
+            rows.append(compare_with_full_evaluation(case, seed))
             pd.DataFrame(rows).round(3).to_csv(path, index=False)
     print(pd.DataFrame(rows).to_string())
 
