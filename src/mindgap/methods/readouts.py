@@ -26,6 +26,8 @@ class Readout:
 
     Example:
         ```python
+        from pathlib import Path
+
         import torch
         import torch.nn.functional as F
 
@@ -42,8 +44,12 @@ class Readout:
                 return lambda queries: one_hot[torch.cdist(queries, features).argmin(dim=1)]
 
 
+        # A new read-out gets its name from a YAML file in a folder of your own.
+        Path("plugins/readouts").mkdir(parents=True, exist_ok=True)
+        Path("plugins/readouts/nearest.yaml").write_text("nearest: {_target_: __main__.NearestNeighbour}")
+
         settings = ["benchmark=split_mnist", "strategy=er", "tasks=2", "steps=5", "logger=none"]
-        run = mindgap.train([*settings, "+readouts.nearest._target_=__main__.NearestNeighbour"])
+        run = mindgap.train([*settings, "readouts=[nearest]"], config_dir="plugins")
         print(run.summary["by_readout"]["nearest"]["final_acc"])
         ```
     """
