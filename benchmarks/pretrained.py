@@ -24,7 +24,7 @@ from pretrained_loops import BankingExperiment, VitLoraExperiment
 from pretrained_pacs import PacsExperiment, bf16_autocast
 
 from mindgap.loops.evaluation.batches import read_batch
-from mindgap.loops.evaluation.label_alignment import scores_of
+from mindgap.loops.evaluation.outputs import scores_of
 from mindgap.models.eval_mode import eval_mode
 from mindgap.support.process import keep_freed_memory
 

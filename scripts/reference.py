@@ -67,7 +67,7 @@ def keep(name: str) -> None:
 
 def draw_headline(report: Report) -> None:
     """The README's figure."""
-    figure = drop_figure(featured(report.blocks[0], report.baseline), wide=True)
+    figure = drop_figure(featured(report.comparison_groups[0], report.baseline), wide=True)
     figure.suptitle("Rotated MNIST: accuracy lost on earlier tasks after a switch", fontsize=9)
     save(figure, ROOT / "docs" / "figures" / "headline.png")
 

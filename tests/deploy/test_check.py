@@ -165,7 +165,7 @@ def test_bad_input_exits_with_2(refusal):
     assert "did not record" in checked("--max-drop 50 --max-total-drop 50", "counts")["headline"]
     assert checked(only("--max-drop 8 --max-dip 25 --min-new 60"), "counts")["passed"]
     assert "--max-flips cannot be evaluated" in refusal("check", "counts", "--max-flips", 3)
-    assert "is no run" in refusal("check", "nowhere")
+    assert "is not a run folder" in refusal("check", "nowhere")
     assert "from 0 to 100" in refusal("check", "run", "--max-drop", "nan")
     assert "would be replaced" in refusal("check", "run", "--out", "mine")
     lines = Path("run/predictions.csv").read_text().splitlines(keepends=True)

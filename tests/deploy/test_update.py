@@ -123,7 +123,7 @@ def test_bad_input_harms_nothing(refusal, capsys):
         "w0 nowhere --out next": "does not exist",
         "w0 shouting --out next": "may be the model's class 'cat'",
         "w0 vectors.npz --out next": "shape",
-        "good other --out next": "is no run",
+        "good other --out next": "is not a run folder",
         "w0 other --out w0": "never changes",
         "w0 other --out w0/next": "never changes",
         "w0 other --out good": "exists",

@@ -172,7 +172,7 @@ def test_a_chat_model_that_stops_answering_does_not_pass(capsys):
     first, *plain = watch.watcher.summary["prompts"]
     assert (first["prompt"], set(first["after"].split()), len(plain)) == ("<b> a", {"q"}, 5)
     assert run_command(["check", "run"]) == 1
-    assert "against --max-measure-drop loss=0.1" in json.loads(Path("run/check.json").read_text())["headline"]
+    assert "The limit is 0.1 (--max-measure-drop loss)" in json.loads(Path("run/check.json").read_text())["headline"]
     lenient = ["--max-measure-drop", "loss=off", "--max-drop", "off", "--max-total-drop", "off", "--max-flips", "100"]
     assert run_command(["check", "run", *lenient]) == 3
     result = json.loads(Path("run/check.json").read_text())

@@ -88,7 +88,7 @@ def scores_of(model, files):
 
 def serve(file):
     """The scores that the manual's server computes, and what it prints."""
-    block = re.search(r"## Serving.*?```python\n(.*?)```", (ROOT / "docs/export.md").read_text("utf-8"), re.S)[1]
+    block = re.search(r"## Serving.*?```python\n(.*?)```", (ROOT / "docs/guides/export.md").read_text("utf-8"), re.S)[1]
     printed = []
     exec(block.replace('"cat.jpg"', repr(str(file))), names := {"print": printed.append})
     return torch.from_numpy(names["scores"]), *printed

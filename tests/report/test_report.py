@@ -195,7 +195,7 @@ def test_switches_place_the_tasks_of_a_csv_file(no_figures, refusal, capsys):
     assert "for CSV files of accuracies, and none was given" in refusal("report", "runs", "--switches", "5,9")
     with pytest.raises(SystemExit):
         run_command(["report", "mine.csv", "--switches", "5;9"])
-    assert "is no list of steps" in capsys.readouterr().err
+    assert "is not a list of steps" in capsys.readouterr().err
 
 
 @pytest.mark.parametrize(("change", "follows"), [("", True), ("batch_size=64", False)])

@@ -21,7 +21,7 @@ def rows(capsys):
 def test_each_task_has_its_name_and_its_own_drop(rows):
     lines = rows(write_update("w1", ["w0"], ["[b]jan", "feb", "mar"], [90, 80, 40], [70, 82, 75], dip=5))
     assert {"accuracy final worst worst drop", "task when learned accuracy drop (live) recovery"} < set(lines)
-    assert "1: [b]jan 90.00 70.00 20.00 20.00 never" in lines
+    assert "1: [b]jan 90.00 70.00 20.00 20.00 did not recover" in lines
     assert "2: feb 80.00 82.00 5.00 10.00 within 3 steps" in lines
     assert "3: mar 75.00 75.00 - - -" in lines
 
@@ -54,7 +54,7 @@ def test_of_many_tasks_the_hardest_hit_are_listed(rows):
     lines = rows(write_own("many", steps=[2] * 50, accuracy=lambda task, done, seen, _: 90 - 9 * (task > seen == 42)))
     listed = [line for line in lines if line[:1].isdigit()]
     assert len(listed) == 20
-    assert "42 90.00 81.00 9.00 1 of 8 never" in listed
+    assert "42 90.00 81.00 9.00 did not recover after 1 of 8 switches" in listed
 
 
 @pytest.mark.parametrize("data", ["mnist", None, ["a"], {"validation": 0.1}])

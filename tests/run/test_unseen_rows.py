@@ -34,7 +34,7 @@ def test_test_rows_that_are_also_training_rows_are_left_out(train, refusal):
     rows = write("data.npz", range(100), range(90, 130))
     assert scored(train(*OWN, "data.path=data.npz"), rows) == set(range(100, 130))
     write("same.npz", range(100), range(20))
-    assert "all 20 test rows" in refusal("train", *Finished.small(*OWN, "data.path=same.npz"))
+    assert "all 20 test examples" in refusal("train", *Finished.small(*OWN, "data.path=same.npz"))
 
 
 @pytest.mark.parametrize("more", [[], ["init_classes=[]"], ["steps=0"]], ids=str)
@@ -129,6 +129,8 @@ def test_an_update_refuses_trained_rows_of_which_its_chain_knows_only_some(train
     first = train(*OWN, "data.path=first.npz", "memory_size=40")
     (first.folder / "trained_rows.npy").unlink()
     write("grown.npz", range(400))
-    assert "do not tell all of those" in refusal("update", first.folder, "grown.npz", "--out", "next", "steps=2")
+    assert "did not record all of their training examples" in refusal(
+        "update", first.folder, "grown.npz", "--out", "next", "steps=2"
+    )
     write("fixed.npz", range(200, 400), range(150, 200))
     assert "needs some of its own" in refusal("update", first.folder, "fixed.npz", "--out", "next", "steps=2")

@@ -100,14 +100,14 @@ def test_a_run_that_resumes_within_a_fall_has_the_same_history(budget, train, mo
 def test_seeds_that_were_evaluated_at_different_steps_are_pooled_and_drawn(train):
     runs = [train(*SLOW_FALL, f"seed={seed}") for seed in (0, 1)]
     assert steps_of(runs[0]) != steps_of(runs[1])
-    ((setting,),) = (block.settings for block in Report([run.folder for run in runs]).blocks)
+    ((setting,),) = (block.run_groups for block in Report([run.folder for run in runs]).comparison_groups)
     line = curves_figure([setting]).axes[0].lines[0]
     assert line.get_ydata()[-1] == pytest.approx(np.mean([run.metrics["final_acc_per_task"][0] for run in runs]))
 
 
 def test_lines_join_scheduled_evaluations_and_the_bottom_is_a_mark(train):
     searched, fixed = train(*SLOW_FALL, UNLIMITED), train(*SLOW_FALL, "eval.dense=10")
-    drawn, plain = (curves_figure(Report([run.folder]).blocks[0].settings) for run in (searched, fixed))
+    drawn, plain = (curves_figure(Report([run.folder]).comparison_groups[0].run_groups) for run in (searched, fixed))
     for panel in (0, 1):
         np.testing.assert_array_equal(*(figure.axes[panel].lines[0].get_xydata() for figure in (drawn, plain)))
     (bottom,) = drawn.axes[1].collections[0].get_offsets()
@@ -124,7 +124,7 @@ def test_a_report_says_where_the_minima_come_from_and_keeps_them_apart(train):
     folders = {train("steps=20", override).folder: origin for override, origin in origins.items()}
     report = Report(list(folders))
     assert dict(zip(report.runs["run"], report.runs["minima"], strict=True)) == {f.name: o for f, o in folders.items()}
-    for block, origin in zip(report.blocks, origins.values(), strict=True):
+    for block, origin in zip(report.comparison_groups, origins.values(), strict=True):
         assert origin in block.minima_in_words()
 
 

@@ -76,7 +76,7 @@ def test_a_dropped_batch_is_neither_trained_on_nor_stored(images):
 @pytest.mark.parametrize(
     ("typed", "cause"),
     [
-        (["steps=one_pass", "drop_last=true", "batch_size=65"], "64 rows make no batch of 65"),
+        (["steps=one_pass", "drop_last=true", "batch_size=65"], "64 examples do not fill one batch of 65"),
         (["steps=5", "drop_last=false"], "only steps=one_pass"),
         (["eval.dense=[0,3]"], "a list of steps"),
     ],
@@ -191,7 +191,7 @@ def test_weights_that_had_standardised_inputs_keep_them(images, train):
 
 def test_a_lone_last_row_is_refused_before_training(images, refusal):
     lone = [*(own for own in ONLINE if not own.startswith("batch_size")), "batch_size=63", "strategy=finetune"]
-    assert "batches of one row" in refusal("train", *lone, "logger=none")
+    assert "batches of one example" in refusal("train", *lone, "logger=none")
 
 
 @pytest.mark.parametrize(

@@ -136,8 +136,8 @@ def test_a_late_change_that_no_checkpoint_holds_is_refused(change, refusal, no_f
         ("loss", lambda self, outputs, batch: self.row_losses(outputs, batch), "one number"),
         ("gradients", lambda self, batch: [], "would be ignored"),
         ("choose", lambda self, batch: batch.rows > 3, "no mask"),
-        ("choose", lambda self, batch: [-1], "numbers of rows"),
-        ("remember", lambda self, outputs, batch: outputs[:2], "each of the rows"),
+        ("choose", lambda self, batch: [-1], "example indices"),
+        ("remember", lambda self, outputs, batch: outputs[:2], "each example"),
         ("logged", lambda self: {"mine": torch.ones(3)}, "one number"),
         ("logged", lambda self: {"train/loss": 1}, "recorded already"),
     ],
@@ -171,7 +171,7 @@ def test_an_average_is_named_by_its_read_out(train):
     run = train(*RUN, "strategy=ncm", "readouts=[ncm,ema_ncm,ema]")
     rows = {
         row["Method"]: row["Final accuracy"]
-        for row in paper_table(Report([run.folder]).blocks[0], "sd", ["final_acc"]).rows
+        for row in paper_table(Report([run.folder]).comparison_groups[0], "sd", ["final_acc"]).rows
     }
     names = {"ER": "head", "ER, averaged": "ema", "NCM": "ncm", "NCM, averaged": "ema_ncm"}
     assert rows == {name: f"{run.summary['by_readout'][own]['final_acc']:.2f}" for name, own in names.items()}

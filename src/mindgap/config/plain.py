@@ -9,7 +9,7 @@ from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
 from mindgap.config.arguments import PATH_KEYS, TEXT_KEYS
-from mindgap.config.groups import SLOTS as SLOTS
+from mindgap.config.groups import SLOTS
 from mindgap.config.hydra_app import read_hydra_setting
 from mindgap.store.identity import flatten, run_name
 from mindgap.store.summary import Config

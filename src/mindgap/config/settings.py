@@ -44,7 +44,6 @@ from mindgap.config.value_types import (
     must_be,
     one_of,
 )
-from mindgap.config.value_types import in_seconds as in_seconds
 from mindgap.data.sources import SOURCES
 from mindgap.data.tasks import CUTS
 from mindgap.store.identity import flatten

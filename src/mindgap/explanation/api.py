@@ -3,9 +3,9 @@
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from mindgap.config.composer import Overrides, ResolvedConfig
+from mindgap.config.groups import SLOTS
 from mindgap.config.hydra_jobs import Job
-from mindgap.config.plain import SLOTS
+from mindgap.config.overrides import Overrides, ResolvedConfig
 from mindgap.config.settings import read_settings
 from mindgap.deploy.update.api import rebuild_update_tasks
 from mindgap.explanation.switch import choose_switch

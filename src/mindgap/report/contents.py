@@ -91,11 +91,6 @@ class Report:
         self.runs = runs_frame([*self.comparison_groups, *update_groups], root)
         self.tables = [table for table in self._build_tables(runs, root, spread) if len(table.frame)]
 
-    @property
-    def blocks(self) -> list[ComparisonGroup]:
-        """Another name for `comparison_groups`."""
-        return self.comparison_groups
-
     def _collect_notes(self, runs: list[FoundRun], root: Path) -> Iterator[str]:
         """Yield the notes on empty columns, hidden differences, single runs, timelines and a missing baseline."""
         for metric in self.columns:

@@ -153,11 +153,6 @@ class ComparisonGroup:
     title: str = ""
 
     @property
-    def settings(self) -> list[RunGroup]:
-        """Another name for `run_groups`."""
-        return self.run_groups
-
-    @property
     def main_groups(self) -> list[RunGroup]:
         """The run groups whose read-out is the one that their strategy predicts with."""
         return [group for group in self.run_groups if group.is_main]

@@ -7,7 +7,7 @@ from pathlib import Path
 from lightning.pytorch import Callback
 
 from mindgap.config.parts import make
-from mindgap.config.settings import in_seconds
+from mindgap.config.value_types import in_seconds
 from mindgap.run.loggers import make_logger_callback
 from mindgap.run.plan import Plan
 from mindgap.store.folder import RunFolder

@@ -4,7 +4,9 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from itertools import product
 
-from mindgap.config.composer import Composer, Overrides, ResolvedConfig, UnusedKey
+from mindgap.config.composer import Composer
+from mindgap.config.keys import UnusedKey
+from mindgap.config.overrides import Overrides, ResolvedConfig
 from mindgap.run.init_from import request_run
 from mindgap.store.identity import run_name
 from mindgap.support.errors import UserError

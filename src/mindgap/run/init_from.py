@@ -7,7 +7,8 @@ from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple
 
 from mindgap.config.arguments import expand_model
-from mindgap.config.composer import Composer, Overrides, ResolvedConfig
+from mindgap.config.composer import Composer
+from mindgap.config.overrides import Overrides, ResolvedConfig
 from mindgap.config.settings import Settings
 from mindgap.run.inputs import model_library
 from mindgap.run.trust import require_harmless

@@ -5,9 +5,10 @@ import time
 from pathlib import Path
 from typing import Any
 
-from mindgap.config.composer import Composer, ResolvedConfig
+from mindgap.config.composer import Composer
 from mindgap.config.hydra_app import resolving
 from mindgap.config.hydra_jobs import run_job
+from mindgap.config.overrides import ResolvedConfig
 from mindgap.run.init_from import init_files
 from mindgap.run.plan import Plan, Planner
 from mindgap.store.folder import RESULTS, RunFolder

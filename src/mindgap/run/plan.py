@@ -11,7 +11,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from mindgap.config.composer import Composer, ResolvedConfig
+from mindgap.config.composer import Composer
+from mindgap.config.overrides import ResolvedConfig
 from mindgap.config.settings import Settings, read_settings
 from mindgap.data.labels import readable
 from mindgap.data.tasks import TaskSequence, cut_into_tasks

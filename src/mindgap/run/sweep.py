@@ -9,10 +9,11 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-from mindgap.config.composer import Composer, ResolvedConfig
+from mindgap.config.composer import Composer
 from mindgap.config.hydra_app import resolving
 from mindgap.config.hydra_jobs import Launcher
-from mindgap.config.settings import in_seconds
+from mindgap.config.overrides import ResolvedConfig
+from mindgap.config.value_types import in_seconds
 from mindgap.run.grid import GridPoint, expand
 from mindgap.run.job import made_by_other_version, reuse_or_prepare
 from mindgap.run.monitor import Monitor

@@ -11,7 +11,7 @@ from pathlib import Path
 
 from filelock import BaseFileLock, FileLock, Timeout
 
-from mindgap.config.composer import ResolvedConfig
+from mindgap.config.overrides import ResolvedConfig
 from mindgap.metrics.accuracy import Metrics
 from mindgap.run.job import reuse_or_prepare, train_in_folder
 from mindgap.run.plan import Planner

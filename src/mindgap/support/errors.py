@@ -8,7 +8,7 @@ from rich.filesize import decimal
 # Advice that is added to an error when the user seems to have brought text or a language model.
 OTHER_DATA = (
     "mindgap's trainer takes images and arrays. For text, or a model of Hugging Face's transformers, keep your own "
-    "training loop and add a Watcher, a Stabilizer or a TrainerWatcher: see docs/loops.md."
+    "training loop and add a Watcher, a Stabilizer or a TrainerWatcher: see docs/guides/own-loop.md."
 )
 
 

@@ -11,7 +11,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from mindgap.config.composer import Composer, Overrides
+from mindgap.config.composer import Composer
+from mindgap.config.overrides import Overrides
 from mindgap.data.dataset import Dataset
 from mindgap.data.examples import Examples
 from mindgap.data.sources import load_dataset

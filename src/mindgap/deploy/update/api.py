@@ -7,7 +7,8 @@ from pathlib import Path
 
 import numpy as np
 
-from mindgap.config.composer import Composer, Overrides, ResolvedConfig
+from mindgap.config.composer import Composer
+from mindgap.config.overrides import Overrides, ResolvedConfig
 from mindgap.config.settings import Data, read_settings
 from mindgap.data.dataset import Dataset
 from mindgap.data.sources import load_dataset

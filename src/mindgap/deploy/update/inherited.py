@@ -7,7 +7,8 @@ from collections.abc import Collection, Sequence
 from pathlib import Path
 from typing import Any
 
-from mindgap.config.composer import Composer, Overrides
+from mindgap.config.composer import Composer
+from mindgap.config.overrides import Overrides
 from mindgap.store.identity import Flat, flatten, under
 from mindgap.store.summary import Summary
 from mindgap.support.errors import UserError
