@@ -67,7 +67,7 @@ METHODS = {
 
 def export_tasks(overrides: list[str]) -> dict[str, list[tuple[torch.Tensor, torch.Tensor]]]:
     """Return the inputs and labels that mindgap trains and tests on with these overrides, by split and task."""
-    _, data = assemble(Planner().plan(Composer().request(overrides)))
+    _, data = assemble(Planner().plan(Composer().resolve_config(overrides)))
     batches = [data.context.order.incoming(data.timeline.before(step)) for step in range(TASK_COUNT * STEPS_PER_TASK)]
     indices_by_task = np.split(np.concatenate(batches), TASK_COUNT)
     return {

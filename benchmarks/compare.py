@@ -24,7 +24,7 @@ import torch.nn.functional as F
 from torch.utils.flop_counter import FlopCounterMode
 from workloads import MLP_FORWARD_FLOPS, MLP_UPDATE_FLOPS, WORKLOADS, Workload
 
-from mindgap.models.kernels import has_bf16, product
+from mindgap.models.kernels import batched_matmul, has_bf16
 from mindgap.models.networks import ResNet18
 
 HERE = Path(__file__).parent
@@ -82,7 +82,7 @@ def peak_flops_per_second() -> float:
     """Return the best rate of a float32 matrix product on this machine, with torch's kernel or with mindgap's."""
     left = torch.rand(2048, 1024)
     right = torch.rand(1024, 1024)
-    kernels = (lambda: F.linear(left, right), lambda: product(left[None], right.T[None]))
+    kernels = (lambda: F.linear(left, right), lambda: batched_matmul(left[None], right.T[None]))
     seconds = []
     for _ in range(MATMUL_REPEATS):
         for multiply in kernels:

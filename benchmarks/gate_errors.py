@@ -7,7 +7,7 @@ import numpy as np
 
 from mindgap.deploy.gate.evidence import Evidence
 from mindgap.deploy.gate.judgement import judge
-from mindgap.deploy.gate.predictions import Answers
+from mindgap.deploy.gate.predictions import PairedPredictions
 
 TRIALS = 1000
 ACCURACY = 0.85  # of the old model
@@ -43,7 +43,7 @@ def simulated_update_passes(case: str, example_count: int, class_count: int, rng
     after = np.where(is_right, labels, wrong_classes)
     tasks = np.ones(example_count, int)
     class_names = [str(label) for label in range(class_count)]
-    predictions = Answers([], tasks, labels, before, after, class_names)
+    predictions = PairedPredictions([], tasks, labels, before, after, class_names)
     return judge(Evidence(["all"], predictions), {}).verdict == "PASSED"
 
 

@@ -5,7 +5,7 @@ from pathlib import Path
 import pandas as pd
 from matplotlib.figure import Figure
 
-from mindgap.report.plots.style import COLOURS, COLUMN, for_print, legend_below, save, tidy
+from mindgap.report.plots.style import COLOURS, COLUMN_WIDTH, add_legend_below, save, style_panel, with_print_style
 
 ROOT = Path(__file__).resolve().parents[1]
 # For each entry of the legend: a regular expression for its methods, and its style. Lines start at plain fine-tuning.
@@ -19,10 +19,10 @@ SERIES = {
 }
 
 
-@for_print
+@with_print_style
 def plot_trade_off(runs: pd.DataFrame) -> Figure:
     """Return a figure of each run's rise in loss on news against its gain on the new task."""
-    figure = Figure(figsize=(1.4 * COLUMN, 2.6), layout="constrained")
+    figure = Figure(figsize=(1.4 * COLUMN_WIDTH, 2.6), layout="constrained")
     axes = figure.add_subplot()
     legend_entries = []
     for label, (pattern, style) in SERIES.items():
@@ -30,8 +30,8 @@ def plot_trade_off(runs: pd.DataFrame) -> Figure:
         full_style = {"linestyle": "", "markersize": 5} | style
         (line,) = axes.plot(matching.gain, matching.final_rise, **full_style)
         legend_entries.append((line, label))
-    tidy(axes, xlabel="gain on the new task (nats a token)", ylabel="final rise on news (nats a token)")
-    legend_below(figure, legend_entries)
+    style_panel(axes, xlabel="gain on the new task (nats a token)", ylabel="final rise on news (nats a token)")
+    add_legend_below(figure, legend_entries)
     return figure
 
 

@@ -24,7 +24,7 @@ from pretrained_loops import BankingExperiment, VitLoraExperiment
 from pretrained_pacs import PacsExperiment, bf16_autocast
 
 from mindgap.loops.evaluation.batches import read_batch
-from mindgap.loops.evaluation.outputs import scores_of
+from mindgap.loops.evaluation.outputs import extract_scores
 from mindgap.models.eval_mode import eval_mode
 from mindgap.support.process import keep_freed_memory
 
@@ -67,7 +67,7 @@ def correct_predictions(model, batches):
     with eval_mode(model), bf16_autocast():
         for raw_batch in batches:
             batch = read_batch(raw_batch, model)
-            is_correct.append(scores_of(batch.output_of(model)).argmax(dim=1) == batch.labels)
+            is_correct.append(extract_scores(batch.run_model(model)).argmax(dim=1) == batch.labels)
     return torch.cat(is_correct)
 
 

@@ -137,7 +137,7 @@ def train_resnet(domains_by_task, steps, overrides, on_step=None, initial_weight
         "accelerator=cpu",
         "+optimizer.fused=true",
     ]
-    config = Composer().request([*common_overrides, *overrides])
+    config = Composer().resolve_config([*common_overrides, *overrides])
     pacs = load_pacs()
     dataset = Dataset(pacs.images, pacs.labels, classes=list("1234567"))
     tasks = [

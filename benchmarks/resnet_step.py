@@ -36,7 +36,7 @@ def main(extra_overrides: list[str]) -> None:
     keep_freed_memory()
     steps = WARM_UP_STEPS + TIMED_STEPS
     overrides = ["benchmark=cifar100", "strategy=er", "tasks=1", f"steps={steps}", "accelerator=cpu", *extra_overrides]
-    plan = Planner().plan(Composer().request(overrides))
+    plan = Planner().plan(Composer().resolve_config(overrides))
     strategy, data = assemble(plan)
     clock = StepClock()
     make_trainer(plan.settings, [clock]).fit(strategy, datamodule=data)

@@ -31,7 +31,7 @@ COMMON_OVERRIDES = [
 
 def export_work(overrides: list[str]) -> dict[str, object]:
     """Return all that Avalanche needs to repeat a run, with each task's examples in the order of mindgap's batches."""
-    strategy, data = assemble(Planner().plan(Composer().request(overrides)))
+    strategy, data = assemble(Planner().plan(Composer().resolve_config(overrides)))
     work: dict = {
         "weights": [weight.detach() for weight in strategy.model.parameters()],
         "lr": strategy.lr,

@@ -37,7 +37,7 @@ class Workload:
     @property
     def evaluation_steps(self) -> set[int]:
         """The steps after which the model is evaluated."""
-        return set(Timeline(self.steps).looks(self.every, self.dense)) if self.evaluates else set()
+        return set(Timeline(self.steps).evaluation_steps(self.every, self.dense)) if self.evaluates else set()
 
     def overrides(self) -> list[str]:
         """Return the settings with which `mindgap train` does this work."""

@@ -19,7 +19,7 @@ from typing import Any, get_args
 import yaml
 from pydantic import BaseModel
 
-from mindgap.cli.main import COMMANDS, ENVIRONMENT_VARIABLES, build_top_parser, parser_of
+from mindgap.cli.main import COMMANDS, ENVIRONMENT_VARIABLES, build_command_parser, build_top_parser
 from mindgap.cli.parser import CommandParser
 from mindgap.config.composer import Composer
 from mindgap.config.groups import GROUPS
@@ -214,7 +214,7 @@ def benchmark_table() -> str:
     composer = Composer()
     rows = []
     for file in option_files("benchmark"):
-        settings = composer.request([f"benchmark={file.option}"]).settings
+        settings = composer.resolve_config([f"benchmark={file.option}"]).settings
         benchmark = settings.benchmark
         task_count = len(benchmark.angles) if benchmark.cut == "rotation" else benchmark.task_count
         tasks = f"{settings.tasks} of {task_count}" if settings.tasks else str(task_count or "from the data")
@@ -382,7 +382,7 @@ def commands_page() -> str:
         "[Settings](settings.md) lists what can be given as `key=value`.",
     ]
     for command in COMMANDS:
-        parser = parser_of(command)
+        parser = build_command_parser(command)
         blocks += [f"## `{parser.prog}`", COMMANDS[command], examples_block(parser), arguments_table(parser)]
         blocks += parser.details
         if parser.exit_codes:

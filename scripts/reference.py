@@ -11,7 +11,7 @@ from PIL import Image
 from mindgap.report.contents import Report
 from mindgap.report.plots import save
 from mindgap.report.plots.leading import drop_figure
-from mindgap.report.ranking import featured
+from mindgap.report.ranking import choose_featured_groups
 from mindgap.report.write import write_report
 
 ROOT = Path(__file__).resolve().parents[1]
@@ -67,7 +67,7 @@ def keep(name: str) -> None:
 
 def draw_headline(report: Report) -> None:
     """The README's figure."""
-    figure = drop_figure(featured(report.comparison_groups[0], report.baseline), wide=True)
+    figure = drop_figure(choose_featured_groups(report.comparison_groups[0], report.baseline), wide=True)
     figure.suptitle("Rotated MNIST: accuracy lost on earlier tasks after a switch", fontsize=9)
     save(figure, ROOT / "docs" / "figures" / "headline.png")
 

@@ -13,7 +13,7 @@ from helpers import Finished, write_idx
 from hypothesis import settings
 
 from mindgap.cli.main import run_command
-from mindgap.data.readers.mnist import load_sample
+from mindgap.data.readers.mnist import load_mnist_sample
 
 settings.register_profile("quick", max_examples=30, deadline=None, derandomize=True, database=None)
 settings.load_profile("quick")
@@ -27,7 +27,7 @@ def pytest_collection_finish():
 @pytest.fixture(scope="session")
 def digits(tmp_path_factory):
     """A data root with 500 + 200 real digits in MNIST's files."""
-    root, sample = tmp_path_factory.mktemp("digits"), load_sample("")
+    root, sample = tmp_path_factory.mktemp("digits"), load_mnist_sample("")
     train, test = (~sample.is_test).nonzero()[0][::8], sample.is_test.nonzero()[0][::5]
     write_idx(root / "MNIST" / "raw", *((sample.inputs[rows, 0], sample.labels[rows]) for rows in (train, test)))
     return root

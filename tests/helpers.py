@@ -83,4 +83,4 @@ class RunsCode:
 
 
 def load_initial(network, path, names=None, **options):
-    import_weights(network, Checkpoint.of(path, load_checkpoint(path)), names, **options)
+    import_weights(network, Checkpoint.from_content(path, load_checkpoint(path)), names, **options)

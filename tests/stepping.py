@@ -13,7 +13,7 @@ COMPOSER = Composer()
 
 
 def assembled(*overrides):
-    return assemble(Planner().plan(COMPOSER.request(Finished.small(*overrides))))
+    return assemble(Planner().plan(COMPOSER.resolve_config(Finished.small(*overrides))))
 
 
 def fit(strategy, data, *callbacks, scale=None):

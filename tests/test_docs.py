@@ -23,8 +23,8 @@ from helpers import ROOT, write_images
 from weeks import write_week
 
 import mindgap
-from mindgap.cli.main import COMMANDS, parser_of, run_command
-from mindgap.deploy.gate.limits import KINDS, flag
+from mindgap.cli.main import COMMANDS, build_command_parser, run_command
+from mindgap.deploy.gate.limits import LIMIT_DEFINITIONS, limit_flag
 
 DOCS = ROOT / "docs"
 PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", ROOT / "multirun" / "README.md", *sorted(DOCS.rglob("*.md"))]
@@ -94,7 +94,10 @@ def run(line):
     codes = (0, 1, 3) if command in ("check", "compare") else (0,)  # a verdict depends on the accuracies
     if command == "repair":  # two steps learn nothing
         shutil.rmtree(arguments[arguments.index("--out") + 1], ignore_errors=True)
-        arguments += [*(f"{flag(name)}=off" for name in KINDS if name != "max_dip"), "--allow-undecided"]
+        arguments += [
+            *(f"{limit_flag(name)}=off" for name in LIMIT_DEFINITIONS if name != "max_dip"),
+            "--allow-undecided",
+        ]
     if command == "export":
         arguments.append("--force")
     assert run_command([command, *arguments]) in codes, line
@@ -228,7 +231,7 @@ def test_the_api_reference_has_every_public_name():
 def test_what_cannot_run_here_is_parsed(line):
     assert ("command", line) in steps_of(*PAGES)
     command, *arguments = shlex.split(line)
-    options = parser_of(command).parse_intermixed_args(arguments)
+    options = build_command_parser(command).parse_intermixed_args(arguments)
     if "-m" in arguments:
         assert run_command([command, "--cfg", "hydra", *options.overrides]) == 0
 

@@ -8,7 +8,7 @@ import shutil
 import pytest
 from helpers import ROOT
 
-from mindgap.cli.main import COMMANDS, build_top_parser, parser_of
+from mindgap.cli.main import COMMANDS, build_command_parser, build_top_parser
 from mindgap.config.command_line import read_command_line
 from mindgap.config.composer import Composer
 from mindgap.config.groups import GROUPS
@@ -16,9 +16,9 @@ from mindgap.config.recipes import CASE_DESCRIPTIONS, which_cases_hold
 from mindgap.config.validation import COMPONENT_ARGUMENT_TYPES
 from mindgap.metrics import glossary
 from mindgap.metrics.accuracy import Metrics
-from mindgap.metrics.measures import Measure
+from mindgap.metrics.measures import MeasureSummary
 from mindgap.metrics.search import SearchSummary
-from mindgap.run.grid import expand
+from mindgap.run.grid import expand_sweep
 
 spec = importlib.util.spec_from_file_location("generate_reference", ROOT / "scripts" / "generate_reference.py")
 generator = importlib.util.module_from_spec(spec)
@@ -45,13 +45,13 @@ def test_every_group_is_on_the_page():
 
 
 def test_every_recipe_case_is_described():
-    cases = which_cases_hold(Composer().request([]).settings.config, (), None, False)
+    cases = which_cases_hold(Composer().resolve_config([]).settings.config, (), None, False)
     assert set(CASE_DESCRIPTIONS) == set(cases)
 
 
 def test_every_stored_metric_is_defined():
     assert set(glossary.METRIC_DEFINITIONS) == set(Metrics.__annotations__)
-    assert set(glossary.MEASURE_SUMMARY_KEYS) == set(Measure.__annotations__)
+    assert set(glossary.MEASURE_SUMMARY_KEYS) == set(MeasureSummary.__annotations__)
     assert set(glossary.SEARCH_SUMMARY_KEYS) == set(SearchSummary.__annotations__)
 
 
@@ -82,13 +82,13 @@ def test_links_lead_to_headings_of_the_three_pages(name):
 
 @pytest.mark.parametrize("command", [None, *COMMANDS])
 def test_help_starts_with_valid_examples(command):
-    parser = parser_of(command) if command else build_top_parser()
+    parser = build_command_parser(command) if command else build_top_parser()
     assert parser.format_help().startswith("Examples:\n")
     assert len(parser.examples) >= (3 if command in (None, "train") else 1)
     for example in parser.examples:
         program, name, *arguments = shlex.split(example.command)
         assert (program, name) == ("mindgap", command or name)
-        flags = parser_of(name).parse_intermixed_args(arguments)
+        flags = build_command_parser(name).parse_intermixed_args(arguments)
         if name in ("train", "inspect"):
             composer, overrides, _ = read_command_line(flags.overrides, multirun=True)
-            assert expand(composer, overrides)
+            assert expand_sweep(composer, overrides)

@@ -1,7 +1,7 @@
 """A history whose metrics were worked out by hand."""
 
 from mindgap.metrics.accuracy import all_metrics
-from mindgap.metrics.history import HistoryRow, curves
+from mindgap.metrics.history import HistoryRow, curves_from_history
 
 # Three tasks that end at steps 10, 30 and 50: {step: the accuracy of each seen task}.
 WORKED = {5: [60], 10: [90], 11: [70, 20], 12: [50, 30], **{t: [80, 40] for t in range(13, 21)}}
@@ -15,4 +15,4 @@ def rows(table):
 
 
 def metrics(table):
-    return all_metrics(curves(rows(table), "head"))
+    return all_metrics(curves_from_history(rows(table), "head"))

@@ -7,7 +7,7 @@ from helpers import ROOT, Finished, command, write_images
 
 from mindgap.cli.main import run_command
 from mindgap.config.composer import Composer
-from mindgap.run.grid import expand
+from mindgap.run.grid import expand_sweep
 
 MISTAKES = {
     "omgea=1": "omgea: there is no such setting. Did you mean omega?",
@@ -50,7 +50,7 @@ def test_the_checkouts_entry_point_shows_help():
 
 
 def config(*overrides):
-    return Composer().request(overrides).settings.config
+    return Composer().resolve_config(overrides).settings.config
 
 
 def test_later_settings_win():
@@ -78,20 +78,22 @@ def test_later_settings_win():
     ],
 )
 def test_sweeps_expand_to_distinct_jobs(overrides, count):
-    assert len({job.name for job in expand(Composer(), overrides.split())}) == count
+    assert len({job.name for job in expand_sweep(Composer(), overrides.split())}) == count
 
 
 @pytest.mark.parametrize("name", ["aar_paper", "aar_cifar100", "aar_lite"])
 def test_sweeps_of_the_aar_protocol_use_the_chosen_scales(name):
-    jobs = expand(Composer(), [f"experiment={name}", "benchmark=cifar100", "seed=0", "strategy=angular,aar,steady"])
-    angular, aar, steady = (job.request.settings.loss for job in jobs)
+    jobs = expand_sweep(
+        Composer(), [f"experiment={name}", "benchmark=cifar100", "seed=0", "strategy=angular,aar,steady"]
+    )
+    angular, aar, steady = (job.resolved_config.settings.loss for job in jobs)
     assert (angular["scale"], aar["s_min"], aar["s_max"]) == (5, 5, 10)
     assert steady["scale"] == 10  # its own
 
 
 @pytest.mark.parametrize("name", [path.stem for path in (ROOT / "conf" / "experiment").glob("*.yaml")])
 def test_every_named_sweep_composes_and_has_a_make_target(name):
-    assert expand(Composer(), [f"experiment={name}", "seed=0"])
+    assert expand_sweep(Composer(), [f"experiment={name}", "seed=0"])
     assert subprocess.run(["make", "-n", name], cwd=ROOT, capture_output=True).returncode == 0
 
 

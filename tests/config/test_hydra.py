@@ -15,7 +15,7 @@ from mindgap.cli.main import run_command
 from mindgap.config.command_line import read_command_line
 from mindgap.config.composer import Composer
 from mindgap.config.groups import GROUPS
-from mindgap.run.grid import expand
+from mindgap.run.grid import expand_sweep
 
 pytestmark = pytest.mark.usefixtures("no_figures")
 LOCAL = ["-m", "hydra.launcher.n_jobs=1", "hydra.sweep.dir=grid"]
@@ -37,11 +37,11 @@ def write(path, text):
 
 def request(*arguments, **places):
     composer, overrides, _ = read_command_line(arguments, **places)
-    return composer.request(overrides)
+    return composer.resolve_config(overrides)
 
 
 def jobs(*arguments, **places):
-    return [job.request for job in expand(*read_command_line(arguments, multirun=True, **places)[:2])]
+    return [job.resolved_config for job in expand_sweep(*read_command_line(arguments, multirun=True, **places)[:2])]
 
 
 @pytest.mark.parametrize(
@@ -112,7 +112,7 @@ def test_presets_are_announced_and_explicit_settings_win(train, capsys):
 
 
 def test_a_request_counts_as_chosen_only_what_the_user_chose():
-    assert Composer().request(["strategy=lpr", "lr=0.2"]).explicit == ["lr", "strategy"]
+    assert Composer().resolve_config(["strategy=lpr", "lr=0.2"]).explicit_keys == ["lr", "strategy"]
 
 
 def test_a_runs_hydra_files_and_log(train, monkeypatch):

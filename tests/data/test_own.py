@@ -13,8 +13,8 @@ from helpers import write_images
 from PIL import Image
 
 from mindgap import UserError
-from mindgap.data.decoding import as_array, read_image
-from mindgap.data.labels import readable
+from mindgap.data.decoding import image_to_array, read_image
+from mindgap.data.labels import printable_name
 from mindgap.data.tasks import cut_into_tasks
 
 
@@ -84,7 +84,7 @@ def test_limits(tmp_path, load, monkeypatch):
 )
 def test_images_are_read_as_shown(image, suffix, shown, tmp_path):
     image.save(tmp_path / f"image.{suffix}")
-    assert tuple(as_array(read_image(tmp_path / f"image.{suffix}"), (3, 4, 4))[:, 2, 2]) == shown
+    assert tuple(image_to_array(read_image(tmp_path / f"image.{suffix}"), (3, 4, 4))[:, 2, 2]) == shown
 
 
 def test_exif_rotation_and_mixed_sizes(tmp_path, load):
@@ -183,7 +183,7 @@ def test_names_in_latin_1_or_with_a_carriage_return(at, split, tmp_path, load):
     dataset = load(f"data/{at}", split=split)
     assert [name.split() for name in dataset.classes] == [["a", "b"], ["café"]]
     assert [name.split() for name in dataset.domain_names] == [["1", "été"], ["2", "b"]]
-    assert sorted(map(readable, dataset.names)) == sorted(path for path, _, _ in rows)
+    assert sorted(map(printable_name, dataset.names)) == sorted(path for path, _, _ in rows)
 
 
 def test_arrays(tmp_path, load):
@@ -231,7 +231,7 @@ def test_a_batch_for_an_existing_model(tmp_path, load):
     write_images(tmp_path / "data", ["cat"])
     batch = load("data", shape=(3, 6, 4))
     assert batch.classes == ["cat"]
-    assert np.array_equal(batch.inputs[2], as_array(read_image(tmp_path / "data/cat/2.png"), (3, 6, 4)))
+    assert np.array_equal(batch.inputs[2], image_to_array(read_image(tmp_path / "data/cat/2.png"), (3, 6, 4)))
 
 
 def test_names_that_look_alike_are_one_class(tmp_path, load):

@@ -6,8 +6,8 @@ import torch
 from PIL import Image
 
 from mindgap import UserError
-from mindgap.data.decoding import as_array, read_image
-from mindgap.data.pixels import to_bytes, to_fractions, whole_as_bytes
+from mindgap.data.decoding import image_to_array, read_image
+from mindgap.data.pixels import integer_images_to_bytes, to_bytes, to_fractions
 
 RAMP = np.arange(1, 129).reshape(8, 16)
 
@@ -24,10 +24,10 @@ def test_bytes_and_fractions(kind):
 
 def test_only_whole_numbers_become_bytes():
     deep = np.arange(2**16).astype(np.uint16)
-    assert np.array_equal(whole_as_bytes(deep), (deep / 257).round())
-    assert whole_as_bytes(np.array([0.0, 255.0])).dtype == np.uint8
+    assert np.array_equal(integer_images_to_bytes(deep), (deep / 257).round())
+    assert integer_images_to_bytes(np.array([0.0, 255.0])).dtype == np.uint8
     for values in ([0.0, 1.0], [0.5, 200.0], [-1.0, 200.0], [0.0, 256.0]):
-        assert whole_as_bytes(np.array(values)).dtype == np.float64
+        assert integer_images_to_bytes(np.array(values)).dtype == np.float64
 
 
 def write(root, first, second, suffix="tif", **options):
@@ -43,7 +43,7 @@ def write(root, first, second, suffix="tif", **options):
 def test_deep_images_keep_their_content(values, tmp_path, load):
     write(tmp_path / "data", values, values * 0)
     assert np.array_equal(load("data").inputs[0, 0], RAMP)
-    assert np.array_equal(as_array(read_image(tmp_path / "data/a/0.tif"), (1, 8, 16))[0], RAMP)
+    assert np.array_equal(image_to_array(read_image(tmp_path / "data/a/0.tif"), (1, 8, 16))[0], RAMP)
 
 
 @pytest.mark.parametrize(

@@ -100,11 +100,11 @@ def test_a_class_of_copies_trains_and_is_not_scored():
     labels = np.arange(200) % 2
     inputs = np.random.default_rng(0).normal(size=(200, 2)).astype(np.float32) * labels[:, None]
     dataset = Dataset(inputs, labels, ["copies", "other"]).with_split(0.2, "stable")
-    (task,) = cut_into_tasks(dataset, "class", trained=NOTHING).tasks
+    (task,) = cut_into_tasks(dataset, "class", trained_keys=NOTHING).tasks
     assert ((labels[task.train] == 0).sum(), set(labels[task.test])) == (80, {1})
     only_copies = Dataset(np.eye(2, dtype=np.float32)[labels], labels, ["a", "b"]).with_split(0.2, "stable")
     with pytest.raises(UserError, match="trains on all 40 test examples"):
-        cut_into_tasks(only_copies, "class", trained=NOTHING)
+        cut_into_tasks(only_copies, "class", trained_keys=NOTHING)
 
 
 def test_test_rows_that_are_training_rows_are_not_scored(tmp_path, load):
@@ -112,7 +112,7 @@ def test_test_rows_that_are_training_rows_are_not_scored(tmp_path, load):
     write_images(tmp_path / "data", ["test/a"], count=3)
     write_images(tmp_path / "data", ["test/b"], count=1)
     dataset = load("data")
-    sequence = cut_into_tasks(dataset, "class", trained=NOTHING)
+    sequence = cut_into_tasks(dataset, "class", trained_keys=NOTHING)
     assert not dataset.held_out
     assert [dataset.names[row] for row in sequence.tasks[0].test] == ["test/b/0.png"]
     assert "Leaving 3 test examples out of the scores, because the model is also trained on them." in sequence.notes

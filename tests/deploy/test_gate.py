@@ -17,8 +17,8 @@ import mindgap
 from mindgap.cli.main import run_command
 from mindgap.deploy.gate.evidence import Evidence
 from mindgap.deploy.gate.judgement import judge
-from mindgap.deploy.gate.predictions import Answers
-from mindgap.metrics.statistics import beyond_chance
+from mindgap.deploy.gate.predictions import PairedPredictions
+from mindgap.metrics.statistics import dropped_beyond_chance
 from mindgap.store.kept import read_kept
 from mindgap.store.predictions import read_predictions
 
@@ -50,7 +50,9 @@ def checked(run, *flags):
 
 def verdict_on(labels, after):
     classes = list(map(str, range(labels.max() + 1)))
-    return judge(Evidence(["all"], Answers(classes, np.ones(len(labels), int), labels, labels, after, classes)), {})
+    return judge(
+        Evidence(["all"], PairedPredictions(classes, np.ones(len(labels), int), labels, labels, after, classes)), {}
+    )
 
 
 @pytest.mark.parametrize(("flipped", "verdict"), [(1, "PASSED"), (4, "PASSED"), (5, "FAILED")])
@@ -68,16 +70,16 @@ def test_a_weak_week_does_not_excuse_a_later_one():
     labels, tasks = np.resize([0, 1], 900), np.repeat([1, 2, 3], 300)
     answers = np.where((tasks > 1) & (np.arange(900) % 10 < 4), 1 - labels, labels)
     history = SimpleNamespace(start_step=0, summary={}, points_below_best=lambda *_: 0)
-    evidence = Evidence(list("abc"), Answers([], tasks, labels, answers, answers, ["0", "1"]), history)
+    evidence = Evidence(list("abc"), PairedPredictions([], tasks, labels, answers, answers, ["0", "1"]), history)
     assert "did not learn the new task 'c'" in judge(evidence, {}).headline
 
 
 def test_chance_fails_some_class_at_most_one_time_in_twenty():
     rng = np.random.default_rng(0)
-    assert np.mean([beyond_chance(*rng.poisson(4, (2, 77))).any() for _ in range(400)]) <= 0.05
+    assert np.mean([dropped_beyond_chance(*rng.poisson(4, (2, 77))).any() for _ in range(400)]) <= 0.05
     for lost, gained in ((9, 2), (8, 2), (5, 0), (4, 0)):
         alone = binomtest(lost, lost + gained, alternative="greater").pvalue <= 0.05
-        assert beyond_chance(np.array([lost, 1]), np.array([gained, 0])).tolist() == [alone, False]
+        assert dropped_beyond_chance(np.array([lost, 1]), np.array([gained, 0])).tolist() == [alone, False]
 
 
 def test_classes_that_no_row_covers_leave_it_undecided_and_steady_keeps_them(capsys):

@@ -3,6 +3,7 @@
 import copy
 import os
 import shutil
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -30,9 +31,11 @@ EVERYTHING = ["strategy=steady", "protect=all", "readouts=[ema_ncm,ema,ncm,head]
 
 @pytest.fixture(autouse=True)
 def _trainer(monkeypatch, no_figures):
-    monkeypatch.setattr("mindgap.report.plots.probes.finish", lambda *_: None)
+    monkeypatch.setattr("mindgap.report.plots.probes.save_with_title", lambda *_: None)
     if not REAL:
         monkeypatch.setattr("mindgap.run.hardware.Trainer", stand_in.trainer)
+        monkeypatch.setattr("mindgap.deploy.gate.scoring.best_device", lambda: DEVICE)
+        monkeypatch.setattr("mindgap.deploy.gate.compared_models.best_device", lambda: DEVICE)
 
 
 def assert_close(theirs, ours):
@@ -85,6 +88,19 @@ def test_update_check_and_export():
     expected = model(images).detach()
     torch.testing.assert_close(torch.export.load("model.pt2").module()(images), expected)
     assert model.to(DEVICE).predict(images) == [model.classes[index] for index in expected.argmax(dim=1)]
+
+
+@pytest.mark.parametrize("readout", ["ema", "ncm"])
+def test_compare_and_repair_predict_there_as_the_run_did(readout):
+    adopted()
+    write_week("new", ("cat", "eel"))
+    write_week("fresh", ("cat", "dog", "owl"))
+    update("w0", "new", "w1", "steps=20", f"readouts=[{readout}]", "accelerator=cpu")
+    assert run_command(["repair", "w1", "--out", "w1b", "--min-new", "off", "--allow-undecided"]) == 0
+    assert Path("w1b/predictions.csv").read_text() == Path("w1/predictions.csv").read_text()
+
+    torch.save({"state_dict": torch.load("w0/model.pt")["state_dict"], "classes": ["cat", "dog", "owl"]}, "plain.pt")
+    assert run_command(["compare", "plain.pt", "w1b", "fresh", "old.model=mlp", "old.model.hidden=[16]"]) == 0
 
 
 def own_loop(model, rows, device, protect):

@@ -108,7 +108,7 @@ def test_each_text_in_the_memory_keeps_its_own_images(images):
     stabilizer = mindgap.Stabilizer(model, torch.optim.SGD(model.parameters()))
     stabilizer.start_task([memory], steps=10)
     assert [stabilizer.replay_loss().item() for _ in range(3)] == pytest.approx([own_loss(model, memory)] * 3, rel=1e-5)
-    assert stabilizer._memory.buckets[0].whole == (images != (1, 1, 1, 1))
+    assert stabilizer._memory.buckets[0].keep_whole == (images != (1, 1, 1, 1))
 
 
 def test_a_model_that_reads_its_last_position_gets_each_row_as_it_was_given():

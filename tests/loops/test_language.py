@@ -13,7 +13,7 @@ from torchmetrics.text import Perplexity
 
 import mindgap
 from mindgap.cli.main import run_command
-from mindgap.methods.protect.outputs import Distribution
+from mindgap.methods.protect.outputs import StoredDistribution
 from mindgap.store.folder import RunFolder
 
 pytestmark = [pytest.mark.usefixtures("no_figures"), pytest.mark.filterwarnings("ignore")]
@@ -65,7 +65,7 @@ def test_the_kl_from_the_likeliest_tokens_is_a_close_lower_bound():
     then = 4 * torch.randn(8, 1000)
     now = then + 0.5 * torch.randn(8, 1000)
     exact = F.kl_div(now.log_softmax(1), then.log_softmax(1), log_target=True, reduction="batchmean")
-    assert 0.98 * exact < Distribution.of(then).distance(now) <= exact
+    assert 0.98 * exact < StoredDistribution.from_scores(then).distance(now) <= exact
 
 
 def test_samples_follow_the_models_distribution_whatever_its_generation_config():
@@ -192,7 +192,7 @@ def test_sampled_and_real_rows_make_one_memory():
     memory = [*mindgap.sample_memory(model, tokenizer, rows=4, length=5), "a b c", "d e f g", "h i"]
     watch = mindgap.TrainerWatcher([["a b"], ["c d"]], "run", switches=[0], memory=[memory])
     tiny.trainer(model, tiny.as_rows(NEW), watch, kind=tiny.SFTTrainer).train()
-    assert {bucket.sampled: len(bucket) for bucket in watch._stabilizer._memory.buckets} == {True: 4, False: 3}
+    assert {bucket.is_generated: len(bucket) for bucket in watch._stabilizer._memory.buckets} == {True: 4, False: 3}
     with pytest.raises(mindgap.UserError, match="single text"):
         mindgap.TrainerWatcher({"general": "a b c", "new": ["c d"]}, "run")
 

@@ -14,7 +14,7 @@ from torch.utils.data import DataLoader, TensorDataset
 
 import mindgap
 from mindgap.cli.main import run_command
-from mindgap.store.folder import OBSERVATIONS, OUTPUTS, RunFolder
+from mindgap.store.folder import ALL_RUN_FILES, MEASUREMENT_FILES, RunFolder
 
 TEST_SET = torch.eye(4), torch.arange(4)
 pytestmark = pytest.mark.usefixtures("no_figures")
@@ -102,7 +102,7 @@ def test_bad_test_sets_are_refused_at_once(test_sets, words):
 
 @pytest.mark.parametrize("when", ["before", "meanwhile", "between two runs"])
 def test_a_users_file_stays_as_it_is(when):
-    for name in OUTPUTS:
+    for name in ALL_RUN_FILES:
         if name.endswith(".png") and when == "between two runs":
             continue  # the user would have replaced the Watcher's own figure
         folder = Path(f"with {name}")
@@ -117,7 +117,7 @@ def test_a_users_file_stays_as_it_is(when):
             watch(folder, save)
             (summary,) = (path for path in folder.rglob("summary.json") if path.read_text() != "mine")
             assert len(RunFolder(summary.parent).history()) == 3
-        elif save() or name in {"run.json", *OBSERVATIONS} - {"predictions.csv"}:
+        elif save() or name in {"run.json", *MEASUREMENT_FILES} - {"predictions.csv"}:
             with pytest.raises(mindgap.UserError, match="not written by a Watcher"):
                 watch(folder)
         else:

@@ -14,7 +14,7 @@ from torch.distributed.fsdp import fully_shard
 from torch.utils.data import DataLoader
 
 import mindgap
-from mindgap.models.shards import gathered
+from mindgap.models.shards import gather_full_tensor
 
 RANK, COUNT = int(os.environ.get("RANK", 0)), int(os.environ.get("WORLD_SIZE", 1))
 
@@ -32,7 +32,7 @@ def built(family):
 
 
 def results(watcher, model, **more):
-    weights = torch.cat([gathered(own).flatten() for own in model.parameters()])
+    weights = torch.cat([gather_full_tensor(own).flatten() for own in model.parameters()])
     measures = {name: [*own["final"], own["worst_drop"]] for name, own in watcher.summary["measures"].items()}
     return measures | {
         "accuracy": watcher.summary["metrics"]["final_acc_per_task"],
@@ -75,7 +75,7 @@ def plain_loop(family, wrapper, folder):
             watcher.step()
             hook.remove()
         state = (
-            {n: gathered(own).clone() for n, own in model.state_dict().items()},
+            {n: gather_full_tensor(own).clone() for n, own in model.state_dict().items()},
             stabilizer.state_dict(),
             watcher.state_dict(),
         )

@@ -3,7 +3,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from mindgap.data.timeline import Timeline
-from mindgap.methods.memory import Balanced, Carried, Order, evenly
+from mindgap.methods.memory import Balanced, Carried, Order, sample_balanced_indices
 
 
 def arriving(seed, counts, steps):
@@ -37,8 +37,18 @@ def test_a_flood_of_new_rows_evicts_no_carried_one():
 
 def test_the_kept_memory_has_every_class_and_task():
     tasks, labels = np.repeat([1, 1, 2, 2], [100, 2, 100, 100]), np.repeat([0, 1, 0, 2], [100, 2, 100, 100])
-    assert np.bincount((3 * tasks + labels)[evenly(tasks, labels, 14, seed=0)]).tolist() == [0, 0, 0, 4, 2, 0, 4, 0, 4]
-    assert all(sorted(labels[evenly(tasks, labels, 3, seed)]) == [0, 1, 2] for seed in range(10))
+    assert np.bincount((3 * tasks + labels)[sample_balanced_indices(tasks, labels, 14, seed=0)]).tolist() == [
+        0,
+        0,
+        0,
+        4,
+        2,
+        0,
+        4,
+        0,
+        4,
+    ]
+    assert all(sorted(labels[sample_balanced_indices(tasks, labels, 3, seed)]) == [0, 1, 2] for seed in range(10))
 
 
 def test_the_setting_chooses_the_memory(train):

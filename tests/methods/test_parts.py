@@ -14,11 +14,11 @@ from mindgap.data.readers.mnist import load_mnist
 from mindgap.data.tasks import cut_into_tasks
 from mindgap.data.timeline import Timeline
 from mindgap.methods import streams
-from mindgap.methods.averaging import debiased_update_weight, tensors_of, update_average
+from mindgap.methods.averaging import debiased_update_weight, parameters_and_buffers, update_average
 from mindgap.methods.losses import ACELoss, BalancedLoss, SmoothedLoss
 from mindgap.methods.memory import Order, Reservoir
 from mindgap.methods.readouts import NearestClassMean
-from mindgap.models.classifier import MASKED
+from mindgap.models.classifier import MASKED_SCORE
 from mindgap.training.datamodule import TaskDataModule
 
 OUTPUTS = torch.tensor([[0.5, -0.2, 0.1, 0.3], [0.0, 0.9, -0.4, 0.2], [0.3, 0.3, -1.0, 0.6]])
@@ -52,7 +52,7 @@ def test_balanced_and_smoothed():
     shifted = 3 * OUTPUTS + torch.tensor([1.5, 0.5, 2.5, 0.5]).log()
     each = F.cross_entropy(shifted, LABELS, reduction="none")
     assert BalancedLoss(3)(OUTPUTS, LABELS, REPLAYED).item() == pytest.approx(each[:2].mean() + each[2])
-    masked = F.pad(OUTPUTS, (0, 2), value=MASKED)
+    masked = F.pad(OUTPUTS, (0, 2), value=MASKED_SCORE)
     expected = F.cross_entropy(OUTPUTS, LABELS, label_smoothing=0.2)
     assert SmoothedLoss(0.2)(masked, LABELS, REPLAYED & False).item() == pytest.approx(expected)
 
@@ -69,7 +69,7 @@ def test_average_forgets_the_initial_weights():
     averaged, live = nn.Linear(1, 1), nn.Linear(1, 1)
     for updates, value in enumerate((2.0, 8.0), start=1):
         live.weight.data.fill_(value)
-        update_average(tensors_of(averaged), live, debiased_update_weight(0.5, updates))
+        update_average(parameters_and_buffers(averaged), live, debiased_update_weight(0.5, updates))
     assert averaged.weight.item() == pytest.approx((0.5 * 2 + 8) / 1.5)
 
 
@@ -79,7 +79,7 @@ def test_only_weights_and_running_statistics_are_averaged():
         model.register_buffer("mask", torch.tensor([-torch.inf, value]))
         for tensor in model.weight.data, model.running_mean, model.running_var:
             tensor.fill_(value)
-    update_average(tensors_of(averaged), live, 0.25)
+    update_average(parameters_and_buffers(averaged), live, 0.25)
     assert (averaged.weight.item(), averaged.running_mean.item(), averaged.running_var.item()) == (2, 2, 2)
     assert averaged.mask.tolist() == [-torch.inf, 5]
 

@@ -5,8 +5,8 @@ from hypothesis import strategies as st
 from worked_history import WORKED, metrics, rows
 
 from mindgap.metrics.accuracy import all_metrics, gap_seen_at, has_collapsed
-from mindgap.metrics.drops import recoveries, recovery_in_words
-from mindgap.metrics.history import Curves, HistoryRow, curves
+from mindgap.metrics.drops import list_recovery_times, recovery_in_words
+from mindgap.metrics.history import Curves, HistoryRow, curves_from_history
 
 
 def test_history_worked_by_hand():
@@ -43,7 +43,7 @@ def test_history_worked_by_hand():
     ("looks", "gaps"), [((1, 5, 10), [20, -1]), ((2,), [40, -1]), ((5, 15), [10, 7]), ((1, 12), [None, None])]
 )
 def test_gap_seen_at_some_steps(looks, gaps):
-    assert gap_seen_at(curves(rows(WORKED), "head"), looks) == gaps
+    assert gap_seen_at(curves_from_history(rows(WORKED), "head"), looks) == gaps
 
 
 def test_one_task_defines_no_gap():
@@ -86,9 +86,9 @@ def test_collapse_needs_varied_labels():
 def test_recovered_means_seen_to_stay_back(later, steps, words):
     rows = [HistoryRow(0, 1, 1, "head", 900, 1000)]
     rows += [HistoryRow(step, 2, task, "head", int(10 * own), 1000) for step, own in later.items() for task in (1, 2)]
-    metrics = all_metrics(curves(rows, "head"))
+    metrics = all_metrics(curves_from_history(rows, "head"))
     assert (metrics["recovery_steps"], metrics["safe_after"]) == ([[steps]], [steps])
-    assert recovery_in_words(recoveries(metrics)) == words
+    assert recovery_in_words(list_recovery_times(metrics)) == words
     assert (metrics["transient_drop"] is None) == (len(later) == 1)
 
 

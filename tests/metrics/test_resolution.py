@@ -1,12 +1,12 @@
 from worked_history import metrics, rows
 
-from mindgap.metrics.drops import unresolved_dip
-from mindgap.metrics.history import curves
+from mindgap.metrics.drops import missed_minimum_warning
+from mindgap.metrics.history import curves_from_history
 
 
 def warning(*after_the_switch):
     table = {10: [90]} | {step: [value, 50] for step, value in zip((11, 12, 13, 28), after_the_switch, strict=True)}
-    return unresolved_dip(curves(rows(table), "head"))
+    return missed_minimum_warning(curves_from_history(rows(table), "head"))
 
 
 def test_a_drop_that_is_still_deepening_at_the_last_dense_evaluation():

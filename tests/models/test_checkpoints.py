@@ -17,7 +17,7 @@ from omegaconf import OmegaConf
 from torch import nn
 
 from mindgap import UserError
-from mindgap.models.adopted import Adopted
+from mindgap.models.adopted import AdoptedBackbone
 from mindgap.models.classifier import Classifier
 
 INPUTS = torch.randn(200, 6, generator=torch.Generator().manual_seed(0)) * 3
@@ -31,7 +31,7 @@ def net(rows=3, *after):
 def loaded(content, names=CLASSES, classes=CLASSES, module=None, **options):
     if content is not None:
         torch.save(content, FILE)
-    network = Classifier(Adopted(module or net(len(classes)), (6,), classes=len(classes)), list(classes))
+    network = Classifier(AdoptedBackbone(module or net(len(classes)), (6,), classes=len(classes)), list(classes))
     load_initial(network, FILE, names, **options)
     return network.eval()
 

@@ -52,7 +52,9 @@ def test_scores_are_the_librarys(case, tmp_path):
 
     arguments = {k: v for k, v in network.backbone.origin.arguments.items() if k != "img_size"}
     again = library_model(name, size, num_classes=4, **arguments)[0]
-    again.load_state_dict(network.backbone.with_head(network.head.weight, network.head.bias).state_dict(), strict=True)
+    again.load_state_dict(
+        network.backbone.module_with_head(network.head.weight, network.head.bias).state_dict(), strict=True
+    )
     torch.testing.assert_close(again(normalised), scores, **close)
 
 

@@ -10,7 +10,7 @@ from torchvision.transforms.functional import normalize
 
 import mindgap
 from mindgap.data.readers.mnist import load_mnist
-from mindgap.models.adopted import Adopted, from_timm, from_torchvision
+from mindgap.models.adopted import AdoptedBackbone, from_timm, from_torchvision
 from mindgap.models.classifier import Classifier
 from mindgap.models.preparation import Prepare
 from mindgap.store.tensors import read_model
@@ -107,7 +107,7 @@ def test_chunks_are_sized_after_scaling_up(train, monkeypatch):
     """For the evaluation, the memory's features, the probes and LPR's refresh alike."""
     lengths, forward = set(), Prepare.forward
     monkeypatch.setattr(Prepare, "forward", lambda self, images: lengths.add(len(images)) or forward(self, images))
-    monkeypatch.setattr("mindgap.data.examples.chunk_rows", lambda values, _: 5 * 3 * 32 * 32 // values)
+    monkeypatch.setattr("mindgap.data.examples.examples_per_chunk", lambda values, _: 5 * 3 * 32 * 32 // values)
     options = "model=timm/test_resnet", "model.pretrained=false", "model.input_size=32", "benchmark.cut=class"
     small = "steps=1", "batch_size=2", "replay_size=2", "strategy=lpr", "readouts=[ncm]", "probes=norms"
     train(*write_rows("data", list("abcd"), (3, 4, 4))[0][:2], *options, *small)
@@ -153,6 +153,6 @@ def test_an_own_module_has_to_prepare_images_as_its_checkpoint_states(stated, ca
     right = Small(prepare)
     torch.save({"state_dict": right.state_dict(), "classes": CLASSES, "config": stated}, "deployed.pt")
     with pytest.raises(mindgap.UserError, match=cause):
-        load_initial(Classifier(Adopted(Small(), (3, 8, 8)), CLASSES), Path("deployed.pt"))
-    load_initial(network := Classifier(Adopted(Small(prepare), (3, 8, 8)), CLASSES), Path("deployed.pt"))
+        load_initial(Classifier(AdoptedBackbone(Small(), (3, 8, 8)), CLASSES), Path("deployed.pt"))
+    load_initial(network := Classifier(AdoptedBackbone(Small(prepare), (3, 8, 8)), CLASSES), Path("deployed.pt"))
     torch.testing.assert_close(network.eval()(images(2, 8)), right(images(2, 8)))

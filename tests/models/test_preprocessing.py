@@ -21,12 +21,12 @@ from torchvision.transforms._presets import ImageClassification
 import mindgap
 from mindgap.cli.main import run_command
 from mindgap.config.composer import Composer
-from mindgap.data.decoding import as_array, read_image
+from mindgap.data.decoding import image_to_array, read_image
 from mindgap.data.resize_crop import CROP_MODES, INTERPOLATIONS
 from mindgap.data.sources import load_dataset
 from mindgap.models.libraries import library_preprocessing
-from mindgap.models.preparation import Prepare, crop_fraction, framing_of
-from mindgap.run.init_from import request_run
+from mindgap.models.preparation import Prepare, crop_fraction, resize_crop_for
+from mindgap.run.init_from import resolve_run_config
 from mindgap.store.kept import read_kept
 from mindgap.store.migrations import upgrade_description
 from mindgap.store.predictions import read_predictions
@@ -82,7 +82,7 @@ def timm_transform(settings, **options):
 
 
 def scores_of(model, files):
-    rows = [as_array(read_image(file), model.shape, model.framing) for file in files]
+    rows = [image_to_array(read_image(file), model.shape, model.resize_crop) for file in files]
     return model(torch.from_numpy(np.stack(rows))).detach()
 
 
@@ -119,7 +119,7 @@ def test_files_and_arrays_get_timms_pixels(mode, shape, size, crop, interpolatio
     settings = {"size": size, "crop": crop, "crop_mode": mode, "interpolation": interpolation} | NORMS
     image = piece(np.random.default_rng(shape), *shape)
     expected = timm_transform(settings, normalize=False)(image)
-    assert np.array_equal(as_array(image, (3, *size), framing_of(settings)), expected)
+    assert np.array_equal(image_to_array(image, (3, *size), resize_crop_for(settings)), expected)
     in_network = Prepare((3, *shape), settings).frame(torchvision.transforms.functional.to_tensor(image)[None])
     assert (in_network[0] * 255 - expected).abs().max() < 1.3  # Pillow rounds after each of its two passes
 
@@ -131,7 +131,7 @@ def test_torchvisions_transforms_are_followed():
         settings = library_preprocessing("torchvision", name, {})
         if (key := (repr(theirs), repr(settings))) not in checked:
             checked.add(key)
-            row = torch.tensor(as_array(image, (3, *settings["size"]), framing_of(settings))) / 255
+            row = torch.tensor(image_to_array(image, (3, *settings["size"]), resize_crop_for(settings))) / 255
             assert torch.equal(Prepare(row.shape, settings, framed=True)(row[None])[0], theirs(image)), name
 
 
@@ -205,7 +205,7 @@ def test_real_weights_answer_as_in_their_library(library, train):
 
 def requested(content, *typed):
     torch.save({"state_dict": {"weight": torch.ones(1)}} | content, "deployed.pt")
-    model = request_run(Composer(), ["init=deployed.pt", *typed]).settings.model
+    model = resolve_run_config(Composer(), ["init=deployed.pt", *typed]).settings.model
     return library_preprocessing(model["_target_"].rpartition("from_")[2], model["name"], model)
 
 
@@ -213,7 +213,7 @@ def test_torchvisions_script_states_its_transform():
     arguments = argparse.Namespace(val_resize_size=232, val_crop_size=224, interpolation="bicubic", train_crop_size=176)
     settings = requested({"args": arguments}, "model=torchvision/efficientnet_v2_l")
     theirs = ImageClassification(crop_size=224, resize_size=232, interpolation=Image.Resampling.BICUBIC)
-    row = torch.tensor(as_array(PHOTO, (3, 224, 224), framing_of(settings))) / 255
+    row = torch.tensor(image_to_array(PHOTO, (3, 224, 224), resize_crop_for(settings))) / 255
     assert torch.equal(Prepare(row.shape, settings, framed=True)(row[None])[0], theirs(PHOTO))
 
 
@@ -281,7 +281,7 @@ def test_small_images_are_cached_small_and_framed_exactly(mode):
         piece(rng, 9, 14).convert(mode).save(f"data/{CLASSES[number % 3]}/{number}.png")
     settings = {"size": [64, 64], "crop": 0.9, "crop_mode": "border", "interpolation": "bicubic"} | NORMS
     first, other = (
-        load_dataset("folder", Path("root"), Path("data"), framing=framing_of(settings | own))
+        load_dataset("folder", Path("root"), Path("data"), resize_crop=resize_crop_for(settings | own))
         for own in ({}, {"crop": 1})
     )
     transform = timm_transform(settings, normalize=False)

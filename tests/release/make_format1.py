@@ -13,12 +13,12 @@ from unittest.mock import patch
 import torch
 from mindgap.cli.composer import GROUPS, Composer
 from mindgap.core.identity import flatten, run_name
+from mindgap.training.checkpoint import Checkpoints
 from release_cases import CURVES, FINISHED, STOPPED, SWEEP, queries, write_inputs
 
 import mindgap
 from mindgap.cli.main import COMMANDS, _parser, run_command
 from mindgap.training import strategies
-from mindgap.training.callbacks.checkpoint import Checkpoints
 
 ARCHIVE = Path(__file__).resolve().with_name("format1.tar.xz")
 CHECKOUT = Path(mindgap.__file__).parents[2]

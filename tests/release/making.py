@@ -6,9 +6,9 @@ from pathlib import Path
 from unittest.mock import patch
 
 import torch
+from mindgap.training.checkpoint import Checkpoints
 
 from mindgap.cli.main import run_command
-from mindgap.training.callbacks.checkpoint import Checkpoints
 
 
 def run(line, code=0):

@@ -19,7 +19,7 @@ _COMPOSER = Composer()
 
 @cache
 def _config(overrides):
-    return _COMPOSER.request(overrides.split()).settings.config
+    return _COMPOSER.resolve_config(overrides.split()).settings.config
 
 
 def store(record, folder=None, **facts):
@@ -34,7 +34,7 @@ def store(record, folder=None, **facts):
 def record_of(steps, accuracy, readouts=("head",), every=10**6, rows=10000, **state):
     """`accuracy(task in training, its steps so far, evaluated task, read-out)` gives percent."""
     timeline, record = Timeline(steps), Record(list(readouts), **state)
-    for step in timeline.looks(every, 10):
+    for step in timeline.evaluation_steps(every, 10):
         task, done, _ = timeline.after(step)
         record.history += [
             HistoryRow(step, task, seen, readout, round(rows / 100 * accuracy(task, done, seen, readout)), rows)

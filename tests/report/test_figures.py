@@ -12,8 +12,8 @@ from matplotlib.font_manager import fontManager
 from report.made_up import record_of, write_own, write_run, write_update
 
 from mindgap.metrics.accuracy import all_metrics
-from mindgap.metrics.drops import deepest
-from mindgap.metrics.history import curves
+from mindgap.metrics.drops import worst_drop_curve
+from mindgap.metrics.history import curves_from_history
 from mindgap.report.contents import Report
 from mindgap.report.plots import accuracy_figure, save
 from mindgap.report.plots.fonts import add_fallback_fonts
@@ -41,8 +41,8 @@ def assert_fits(figure):
 def test_the_dip_peaks_at_the_worst_drop(steps, adopted, seed):
     rng = np.random.default_rng(seed)
     record = record_of([0] * adopted + [*steps, 3], lambda *_: rng.uniform(0, 100), every=7)
-    run = curves(record.history, "head")
-    assert deepest(run).drop.max() == pytest.approx(max(0, all_metrics(run)["worst_drop"]))
+    run = curves_from_history(record.history, "head")
+    assert worst_drop_curve(run).drop.max() == pytest.approx(max(0, all_metrics(run)["worst_drop"]))
 
 
 def test_methods_are_overlaid_and_small_dips_get_a_close_up():
@@ -75,7 +75,7 @@ def test_long_names_fit():
 
 def test_a_hundred_tasks_fit():
     record = record_of([2] * 100, lambda task, done, seen, readout: 90 - done * (task - seen) / 9, ("ema", "head"))
-    by_readout = {readout: curves(record.history, readout) for readout in record.readouts}
+    by_readout = {readout: curves_from_history(record.history, readout) for readout in record.readouts}
     figure = accuracy_figure(by_readout, "many", [f"week number {week}" for week in range(100)])
     assert [axes.get_title() for axes in figure.axes[:2]] == ["served (ema)", "live"]
     assert_fits(figure)
@@ -93,11 +93,13 @@ def test_runs_without_a_switch_or_an_end_are_drawn():
     write_own("adopted", steps=[0, 0])
     write_update("w1", ["w0"], ["a", "b"], [90, 10], [90, 90], diverged_at=1)
     assert set(drawn()) == {"timeline", "curves_1"}
-    assert_fits(accuracy_figure({"head": curves([], "head")}, "diverged at once"))
+    assert_fits(accuracy_figure({"head": curves_from_history([], "head")}, "diverged at once"))
 
 
 def test_a_letter_that_the_usual_font_lacks_comes_from_another(capsys):
-    figure = accuracy_figure({"head": curves([], "head")}, "\N{SCRIPT SMALL G}")  # matplotlib's own STIX has it
+    figure = accuracy_figure(
+        {"head": curves_from_history([], "head")}, "\N{SCRIPT SMALL G}"
+    )  # matplotlib's own STIX has it
     add_fallback_fonts(figure)
     assert len(figure.texts[0].get_fontfamily()) == 2
     assert_fits(figure)
@@ -108,7 +110,7 @@ def test_a_letter_that_the_usual_font_lacks_comes_from_another(capsys):
 
 def test_a_letter_that_no_font_has_is_named(monkeypatch, capsys):
     monkeypatch.setattr(fontManager, "ttflist", [font for font in fontManager.ttflist if font.name == "DejaVu Sans"])
-    save(accuracy_figure({"head": curves([], "head")}, "猫"), Path("boxes.png"))
+    save(accuracy_figure({"head": curves_from_history([], "head")}, "猫"), Path("boxes.png"))
     assert "No installed font has 猫" in capsys.readouterr().err
 
 

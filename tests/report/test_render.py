@@ -33,7 +33,7 @@ def test_every_text_appears_and_stays_text(capsys):
 
 
 def test_a_table_has_the_same_cells_in_every_form(capsys):
-    table = Table("T", [{"name": "a_b", "n": "1"}, {"name": "c", "why": "50%"}], words=["why"])
+    table = Table("T", [{"name": "a_b", "n": "1"}, {"name": "c", "why": "50%"}], text_columns=["why"])
     assert "| name | n | why |\n| --- | --- | --- |\n| a_b | 1 | – |\n| c | – | 50% |" in render.markdown([table])
     assert all(line in render.latex({"t": table}) for line in ("{lrl}", r"a\_b & 1 & -- \\", r"c & -- & 50\% \\"))
     render.show([table.select_columns(["name", "why"])])

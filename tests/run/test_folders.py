@@ -11,8 +11,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import mindgap
-from mindgap.store.folder import OUTPUTS, RunFolder
-from mindgap.support.files import as_cell, from_cell
+from mindgap.store.folder import ALL_RUN_FILES, RunFolder
+from mindgap.support.files import escape_formula, unescape_formula
 
 pytestmark = pytest.mark.usefixtures("no_figures")
 OWN = Finished.small("benchmark=folder", "tasks=1", "steps=2")
@@ -38,7 +38,7 @@ def test_a_probe_belongs_to_the_same_run():
     assert mindgap.train(Finished.small("strategy=er")) == probed
 
 
-@pytest.mark.parametrize("name", sorted(set(OUTPUTS) - {"wandb", "logs"}))
+@pytest.mark.parametrize("name", sorted(set(ALL_RUN_FILES) - {"wandb", "logs"}))
 def test_a_users_file_is_never_replaced(name, refusal):
     Path("mine").mkdir()
     Path("mine", name).write_text("mine")
@@ -99,5 +99,5 @@ def test_a_lone_row_under_batchnorm_is_refused_before_training(refusal):
 
 @given(st.text("'=+-@\t1.a", max_size=5))
 def test_text_survives_as_a_cell(text):
-    assert from_cell(as_cell(text)) == text
-    assert not as_cell(text).startswith(("=", "+", "@", "\t"))
+    assert unescape_formula(escape_formula(text)) == text
+    assert not escape_formula(text).startswith(("=", "+", "@", "\t"))

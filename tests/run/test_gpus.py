@@ -9,7 +9,7 @@ def test_workers_go_round_the_gpus_and_take_freed_ones(tmp_path, monkeypatch):
     composer, jobs = Composer(), [ExitStack() for _ in range(8)]
 
     def start(job, *overrides):
-        return jobs[job].enter_context(assign_gpu(composer.request(overrides), tmp_path)).settings.device
+        return jobs[job].enter_context(assign_gpu(composer.resolve_config(overrides), tmp_path)).settings.device
 
     assert [start(job) for job in range(5)] == [0, 1, 2, 3, 0]
     jobs[2].close()

@@ -5,14 +5,14 @@ import json
 import pytest
 from report.made_up import write_own, write_update
 
-from mindgap.run.results import show, title
+from mindgap.run.results import print_summary, run_title
 from mindgap.store.folder import RunFolder
 
 
 @pytest.fixture
 def rows(capsys):
     def shown(folder):
-        show(RunFolder(folder).summary(), folder)
+        print_summary(RunFolder(folder).summary(), folder)
         return [" ".join(line.split()) for line in capsys.readouterr().out.splitlines()]
 
     return shown
@@ -59,4 +59,4 @@ def test_of_many_tasks_the_hardest_hit_are_listed(rows):
 
 @pytest.mark.parametrize("data", ["mnist", None, ["a"], {"validation": 0.1}])
 def test_a_users_config_does_not_break_the_title(data):
-    assert title(RunFolder(write_own("ncm", {"data": data})).summary()) == "ncm on own_loop (seed=0)"
+    assert run_title(RunFolder(write_own("ncm", {"data": data})).summary()) == "ncm on own_loop (seed=0)"

@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 
 from mindgap import UserError
 from mindgap.support.numbers import read_numbers
-from mindgap.support.spreadsheet import matching, read_sheet, read_text
+from mindgap.support.spreadsheet import find_matching_columns, read_sheet, read_text
 
 WESTERN = ["café", "thé", "Größe", "œuf", "5 €", "São João", "å", "a\xa0b", "Ærø", "É", "20°", "ÄÖÜ", "“x” – y", "cat"]
 
@@ -44,8 +44,11 @@ def under(headings, path):
 
 def test_the_surest_heading_decides():
     headings, patterns = ["Image ID", "File-Name", "id"], ["file_name", ".*id"]
-    assert (matching(headings, patterns), matching(headings, patterns, taken={"file_name"})) == ([1], [0, 2])
-    assert matching(headings, ["file"]) == []
+    assert (
+        find_matching_columns(headings, patterns),
+        find_matching_columns(headings, patterns, taken={"file_name"}),
+    ) == ([1], [0, 2])
+    assert find_matching_columns(headings, ["file"]) == []
 
 
 @pytest.mark.parametrize(

@@ -7,7 +7,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import mindgap
-from mindgap.methods.new_classes import turn_away
+from mindgap.methods.new_classes import rotate_new_classes_away
 from mindgap.models.classifier import CosineHead
 
 FAST_HEAD = ["scale=10", "class_weight_length=null"]  # with these, unmasking makes the live network fall
@@ -23,7 +23,7 @@ def test_only_the_new_rows_that_would_win_are_turned(seed, width):
     before = head.weight.detach().clone()
     cosines = F.cosine_similarity(features[:, None], before, dim=2)
     would_win = new & (cosines > cosines[:, :3].amax(dim=1, keepdim=True)).any(dim=0)
-    turn_away(head, new, known, features)
+    rotate_new_classes_away(head, new, known, features)
     after = F.cosine_similarity(features[:, None], head.weight, dim=2)
     assert torch.equal(after[:, :7].argmax(dim=1), cosines[:, :3].argmax(dim=1))
     assert torch.equal((head.weight != before).any(dim=1), would_win)

@@ -10,7 +10,7 @@ import torch
 from mindgap import UserError
 from mindgap.config.composer import Composer
 from mindgap.config.parts import strategy_arguments
-from mindgap.methods.protect.protections import ALL, Protections
+from mindgap.methods.protect.protections import CLASSIFIER_PROTECTIONS, Protections
 from mindgap.support.errors import Interrupted
 from mindgap.training.callbacks.checkpoint import Checkpoints
 
@@ -19,16 +19,16 @@ COMPOSER = Composer()
 
 
 def settings(*overrides):
-    return COMPOSER.request(list(overrides)).settings
+    return COMPOSER.resolve_config(list(overrides)).settings
 
 
 def test_the_files_of_the_protections_have_the_stabilizers_defaults():
-    assert Protections(**settings("strategy=er", "protect=all").protect) == ALL
+    assert Protections(**settings("strategy=er", "protect=all").protect) == CLASSIFIER_PROTECTIONS
 
 
 def test_steady_and_the_stabilizer_have_one_recipe():
     own = settings("strategy=steady", *PRETRAINED)
-    assert strategy_arguments(own)["protect"] == ALL
+    assert strategy_arguments(own)["protect"] == CLASSIFIER_PROTECTIONS
     assert (own.choices["optimizer"], own.lr, own.average_decay) == ("adamw", 0.0004, "auto")
     assert (own.choices["precondition"], own.choices["stream"]) == ("none", "replay")
 

@@ -23,7 +23,7 @@ def network(head="linear"):
 @pytest.mark.parametrize("name", sorted(path.stem for path in (ROOT / "conf" / "strategy").glob("*.yaml")))
 def test_the_class_trains_as_the_command_does(name, train):
     overrides = Finished.small("steps=3")
-    plan = Planner().plan(Composer().request([f"strategy={name}", *overrides]))
+    plan = Planner().plan(Composer().resolve_config([f"strategy={name}", *overrides]))
     configured, data = assemble(plan)
     in_python = type(configured).from_overrides(configured.model, *overrides)
     make_trainer(plan.settings, []).fit(in_python, datamodule=data)
@@ -53,7 +53,7 @@ PRETRAINED = ["benchmark=folder", "model=timm/resnet18", "strategy=steady"]
 
 @pytest.mark.parametrize("typed", ["omega=2", "lr=0.009", "lr=0.01", "lr=0.5", "precondition=lpr_online", "warmup=0"])
 def test_no_setting_of_a_method_changes_the_recipe(typed):
-    usual, settings = (Composer().request([*PRETRAINED, *more]).settings for more in ([], [typed]))
+    usual, settings = (Composer().resolve_config([*PRETRAINED, *more]).settings for more in ([], [typed]))
     assert settings.protect == usual.protect | ({"omega": 2} if typed == "omega=2" else {})
     assert (settings.choices["optimizer"], settings.protect["rank"], settings.average_decay) == ("adamw", 64, "auto")
 
@@ -63,18 +63,18 @@ def test_no_setting_of_a_method_changes_the_recipe(typed):
     [("split_mnist", ["teacher"]), ("split_mnist parts=none", []), ("rotated_mnist", []), ("cifar100", [])],
 )
 def test_the_mlp_gets_a_teacher_where_tasks_add_classes(typed, parts):
-    assert list(Composer().request(f"strategy=steady benchmark={typed}".split()).settings.parts) == parts
+    assert list(Composer().resolve_config(f"strategy=steady benchmark={typed}".split()).settings.parts) == parts
 
 
 def test_a_recipe_can_be_named():
-    scratch = Composer().request([*PRETRAINED, "recipe=scratch"]).settings
+    scratch = Composer().resolve_config([*PRETRAINED, "recipe=scratch"]).settings
     assert (scratch.protect, scratch.choices["precondition"], scratch.lr) == ({}, "lpr_adaptive", 0.03)
     for typed, cause in {
         "recipe=fast": "auto, angular, scratch, single_pass, trained",
         "refresh=3": "lpr_adaptive",
     }.items():
         with pytest.raises(UserError, match=cause):
-            Composer().request([*PRETRAINED, typed])
+            Composer().resolve_config([*PRETRAINED, typed])
 
 
 @pytest.mark.parametrize(
@@ -86,12 +86,14 @@ def test_a_recipe_can_be_named():
     ],
 )
 def test_aar_fits_what_its_paper_leaves_open_to_the_mlp(typed, expected):
-    settings = Composer().request(f"strategy=aar {typed}".split()).settings
+    settings = Composer().resolve_config(f"strategy=aar {typed}".split()).settings
     assert (settings.s_min, settings.s_max, settings.class_weight_length, settings.lr) == expected
 
 
 def test_longer_class_weights_start_with_the_same_predictions():
-    plans = (Planner().plan(Composer().request(["strategy=angular", f"class_weight_length={n}"])) for n in (3, "null"))
+    plans = (
+        Planner().plan(Composer().resolve_config(["strategy=angular", f"class_weight_length={n}"])) for n in (3, "null")
+    )
     longer, usual = (assemble(plan)[0].model for plan in plans)
     inputs = torch.rand(5, 1, 28, 28)
     torch.testing.assert_close(longer.head.weight.norm(dim=1), torch.full((10,), 3.0))
@@ -103,4 +105,4 @@ def test_longer_class_weights_start_with_the_same_predictions():
     [("cifar100", 64), ("mini_imagenet", 64), ("clrs", 64), ("cifar100_lite", 64), ("cifar100_small", 20)],
 )
 def test_the_papers_benchmarks_have_the_full_width(typed, width):
-    assert Composer().request([f"benchmark={typed}"]).settings.model["width"] == width
+    assert Composer().resolve_config([f"benchmark={typed}"]).settings.model["width"] == width

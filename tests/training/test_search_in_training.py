@@ -10,7 +10,7 @@ from mindgap.cli.main import run_command
 from mindgap.config.composer import Composer
 from mindgap.report.contents import Report
 from mindgap.report.plots.details import curves_figure
-from mindgap.run.grid import expand
+from mindgap.run.grid import expand_sweep
 
 SLOW_FALL = ["benchmark=split_mnist", "strategy=er", "steps=150", "lr=0.01", "replay_size=1", "eval.every=150"]
 UNLIMITED = "eval.search_budget=null"
@@ -116,7 +116,7 @@ def test_lines_join_scheduled_evaluations_and_the_bottom_is_a_mark(train):
 
 def test_a_budget_without_a_search_is_refused_and_a_sweep_leaves_it_out(refusal):
     assert "Add eval.search=true" in refusal("train", "eval.dense=5", "eval.search_budget=2")
-    assert len(expand(Composer(), ["eval.search=true,false", "eval.search_budget=0.1,null"])) == 3
+    assert len(expand_sweep(Composer(), ["eval.search=true,false", "eval.search_budget=0.1,null"])) == 3
 
 
 def test_a_report_says_where_the_minima_come_from_and_keeps_them_apart(train):

@@ -42,7 +42,7 @@ ONLINE += ["batch_size=12", "replay_size=6"]
 
 @cache
 def protocol():
-    return Composer().request(["benchmark=cifar100_online", "strategy=er"]).settings
+    return Composer().resolve_config(["benchmark=cifar100_online", "strategy=er"]).settings
 
 
 def test_the_protocol():
@@ -50,22 +50,24 @@ def test_the_protocol():
     assert settings.steps_per_task([2375] * 20) == [225] * 20
     assert (settings.batch_size, settings.replay_size, settings.memory_size, settings.lr) == (32, 32, 2000, 0.1)
     assert (settings.choices["memory"], settings.benchmark.shuffle_classes) == ("balanced", False)
-    assert Timeline([225] * 20).looks(settings.eval.every, settings.eval.dense) == list(range(3, 4501, 3))
+    assert Timeline([225] * 20).evaluation_steps(settings.eval.every, settings.eval.dense) == list(range(3, 4501, 3))
 
 
 def test_the_surveys_protocol():
-    settings = Composer().request(["benchmark=cifar100_survey", "eval.every=30", "eval.dense=[3,6,9,12,15]"]).settings
+    settings = (
+        Composer().resolve_config(["benchmark=cifar100_survey", "eval.every=30", "eval.dense=[3,6,9,12,15]"]).settings
+    )
     assert settings.steps_per_task([2375] * 20) == [711] * 20
     assert (settings.batch_size, settings.replay_size, settings.memory_size) == (10, 10, 2000)
     assert (settings.choices["memory"], settings.benchmark.shuffle_classes) == ("balanced", True)
     assert (settings.model["mean"], settings.model["std"]) == ([0.5071, 0.4865, 0.4409], [0.2673, 0.2564, 0.2762])
-    looks = Timeline([711] * 2).looks(settings.eval.every, settings.eval.dense)
+    looks = Timeline([711] * 2).evaluation_steps(settings.eval.every, settings.eval.dense)
     assert looks == sorted({*range(30, 1422, 30), 711, 714, 717, 720, 723, 726, 1422})
 
 
 def test_a_dropped_batch_is_neither_trained_on_nor_stored(images):
     typed = [own for own in ONLINE if not own.startswith("memory_size")]
-    request = Composer().request(Finished.small(*typed, "strategy=er", "drop_last=true", "memory_size=200"))
+    request = Composer().resolve_config(Finished.small(*typed, "strategy=er", "drop_last=true", "memory_size=200"))
     strategy, data = assemble(Planner().plan(request))
     batches = [strategy.stream(data.context, step)[0] for step in range(0, data.timeline.total, 3)]
     assert list(map(len, batches)) == [12] * 10  # of 64 rows a task
@@ -101,7 +103,7 @@ def test_each_row_arrives_once_and_is_stored_after_its_repeats(counts, size, rep
 
 def test_a_run_is_the_plain_loop(images, train):
     run = train(*ONLINE, "strategy=er", "readouts=[head,ema]")
-    strategy, data = assemble(Planner().plan(Composer().request(Finished.small(*ONLINE, "strategy=er"))))
+    strategy, data = assemble(Planner().plan(Composer().resolve_config(Finished.small(*ONLINE, "strategy=er"))))
     layers, head = copy.deepcopy(strategy.model.backbone.layers), copy.deepcopy(strategy.model.head)
     optimizer = torch.optim.SGD([*layers.parameters(), *head.parameters()], lr=0.1)
 
@@ -140,7 +142,7 @@ def test_steadys_losses_are_those_of_a_plain_loop(images, train):
     typed += ["strategy=steady", "recipe=single_pass", "optimizer=sgd"]
     typed += ["parts.teacher.decay=0.8", "parts.teacher.strength=3"]
     run = train(*typed, "lr=0.01", "readouts=[head]")
-    strategy, data = assemble(Planner().plan(Composer().request(Finished.small(*typed))))
+    strategy, data = assemble(Planner().plan(Composer().resolve_config(Finished.small(*typed))))
     live, teacher = strategy.model, copy.deepcopy(strategy.model).eval()
     optimizer, states = torch.optim.SGD(live.parameters(), lr=0.01), []
     for step in range(36):
@@ -170,7 +172,7 @@ def test_steadys_losses_are_those_of_a_plain_loop(images, train):
     [("online", (None, [], "balanced", 0.99)), ("survey", (100, [0.997], "adjusted", 0.995))],
 )
 def test_steady_holds_its_live_network_only_with_small_batches(benchmark, expected):
-    settings = Composer().request([f"benchmark=cifar100_{benchmark}", "strategy=steady"]).settings
+    settings = Composer().resolve_config([f"benchmark=cifar100_{benchmark}", "strategy=steady"]).settings
     teachers = [part["decay"] for part in settings.parts.values()]
     assert (settings.optimizer["spread"], teachers, settings.choices["loss"], settings.average_decay) == expected
 
@@ -206,7 +208,7 @@ def test_a_lone_last_row_is_refused_before_training(images, refusal):
     ],
 )
 def test_steady_has_a_recipe_for_it(typed, optimizer, precondition):
-    choices = Composer().request(["benchmark=cifar100_online", "strategy=steady", *typed]).settings.choices
+    choices = Composer().resolve_config(["benchmark=cifar100_online", "strategy=steady", *typed]).settings.choices
     assert (choices["optimizer"], choices["precondition"]) == (optimizer, precondition)
 
 

@@ -17,7 +17,7 @@ class LastUpdate(Callback):
 
     def on_before_optimizer_step(self, trainer, strategy, optimizer):
         name, self.layer = next(iter(strategy.precondition.lpr.layers.items()))
-        parameters = strategy.precondition.lpr._parameters(name)
+        parameters = strategy.precondition.lpr._layer_parameters(name)
         twins = [parameter.detach().clone() for parameter in parameters]
         plain = torch.optim.Adam(twins, lr=optimizer.param_groups[0]["lr"])
         for twin, parameter in zip(twins, parameters, strict=True):

@@ -14,7 +14,7 @@ from stepping import assembled, fit
 
 import mindgap
 from mindgap.cli.main import run_command
-from mindgap.methods.stack import Stack
+from mindgap.methods.stack import PartStack
 from mindgap.report.contents import Report
 from mindgap.report.paper import paper_table
 
@@ -146,7 +146,7 @@ def test_a_mistake_in_a_part_is_named(name, method, cause):
     strategy, data = assembled(*RUN, "strategy=er")
 
     def run():
-        strategy.parts = Stack({"mine": type("Mine", (mindgap.Part,), {name: method})()})
+        strategy.parts = PartStack({"mine": type("Mine", (mindgap.Part,), {name: method})()})
         fit(strategy, data).logged()
 
     with pytest.raises(mindgap.UserError, match=f"Mine.*{cause}"):

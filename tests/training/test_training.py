@@ -10,7 +10,7 @@ from helpers import PLUGINS, ROOT, Finished
 import mindgap
 from mindgap.cli.main import run_command
 from mindgap.config.composer import Composer
-from mindgap.methods.memory import rows_per_task
+from mindgap.methods.memory import sample_indices_per_task
 from mindgap.run.assemble import assemble
 from mindgap.run.plan import Planner
 
@@ -19,7 +19,7 @@ RESNET = ["benchmark=split_mnist", "model=resnet18", "model.width=4", "steps=3",
 
 
 def built(*overrides):
-    return assemble(Planner().plan(Composer().request(Finished.small(*overrides))))
+    return assemble(Planner().plan(Composer().resolve_config(Finished.small(*overrides))))
 
 
 @pytest.mark.parametrize("benchmark", ["rotated_mnist", "split_mnist"])
@@ -69,7 +69,7 @@ def test_first_update_of_task_two_by_hand(strategy, train):
     module.model.load_state_dict(before)
     batch = data.batch(module.stream, 12)
     torch.nn.functional.cross_entropy(module.model(batch.inputs), batch.labels).backward()
-    z = data.train.fetch(rows_per_task(data.context.order, 40, 1 if strategy == "lpr" else 2))[0].flatten(1)
+    z = data.train.fetch(sample_indices_per_task(data.context.order, 40, 1 if strategy == "lpr" else 2))[0].flatten(1)
     hidden = z @ before["backbone.layers.0.0.weight"].T + before["backbone.layers.0.0.bias"]
     inputs = {
         "backbone.layers.0.0.weight": z,

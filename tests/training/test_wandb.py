@@ -51,11 +51,11 @@ def test_offline_run_holds_the_results_and_every_key_of_the_dashboard(capsys):
     assert logged == {row.step: 100 * row.correct / row.total for row in run.history if row.eval_task == 1}
     assert (config["strategy"], config["omega"], summary["worst_drop"]) == ("aar", 0.01, run.metrics["worst_drop"])
 
-    from mindgap.report.workspace import workspace
+    from mindgap.report.workspace import build_workspace
 
     in_history = {key for row in history for key in row} | {"Step"}
     places = {"Config": config, "SummaryMetric": summary, "str": in_history, "Metric": in_history}
-    panels = [panel for section in workspace("team", "project").sections for panel in section.panels]
+    panels = [panel for section in build_workspace("team", "project").sections for panel in section.panels]
     keys = [key for panel in panels for key in plotted_keys(panel)]
     assert len(keys) > 20
     assert [key for place, key in keys if key not in places[place]] == []

@@ -5,11 +5,11 @@ import math
 
 from mindgap.cli import gate
 from mindgap.cli.parser import CommandParser, Example
-from mindgap.deploy.gate.limits import KINDS
-from mindgap.deploy.gate.measures import FLAG
+from mindgap.deploy.gate.limits import LIMIT_DEFINITIONS
+from mindgap.deploy.gate.measures import MEASURE_DROP_FLAG
 from mindgap.deploy.gate.runs import check
 from mindgap.support.errors import UserError
-from mindgap.support.files import absolute
+from mindgap.support.files import absolute_path
 
 _EXAMPLES = (
     Example("Check an update against the default limits.", "mindgap check runs/w1"),
@@ -29,14 +29,16 @@ def build_parser(name: str, summary: str) -> CommandParser:
     )
     parser.add_argument(
         "run",
-        type=absolute,
+        type=absolute_path,
         metavar="RUN",
         help="The folder of an update or a Watcher, or of an ordinary run, whose last task is then checked.",
     )
-    parser.add_argument("-o", "--out", type=absolute, metavar="DIR", help="Where to write the files. Default: RUN.")
-    gate.add_gate_flags(parser, KINDS)
     parser.add_argument(
-        FLAG,
+        "-o", "--out", type=absolute_path, metavar="DIR", help="Where to write the files. Default: RUN."
+    )
+    gate.add_gate_flags(parser, LIMIT_DEFINITIONS)
+    parser.add_argument(
+        MEASURE_DROP_FLAG,
         metavar="NAME=X|off",
         action="append",
         default=[],
@@ -53,12 +55,12 @@ def build_parser(name: str, summary: str) -> CommandParser:
 
 def run(flags: argparse.Namespace) -> int:
     """Check a run against the limits, print and write the verdict, and return its exit code."""
-    from mindgap.deploy.gate.pages import refuse_foreign_pages  # imports matplotlib
+    from mindgap.deploy.gate.pages import refuse_to_overwrite_user_files  # imports matplotlib
 
     gate.make_user_modules_importable(flags)
     limits = gate.read_limits(flags)
     out = flags.out or flags.run
-    refuse_foreign_pages(out)  # The verdict must not overwrite files that mindgap did not write.
+    refuse_to_overwrite_user_files(out)  # The verdict must not overwrite files that mindgap did not write.
     measure_limits = dict(_parse_measure_limit(text) for text in flags.max_measure_drop)
     explain_failure = not flags.no_explain
     judgement = check(flags.run, limits, explain_failure, flags.trust, measure_limits)
@@ -72,5 +74,7 @@ def _parse_measure_limit(text: str) -> tuple[str, float | None]:
         return name, None
     limit = gate.parse_number(value)
     if not name or limit is None or not 0 <= limit < math.inf:
-        raise UserError(f"{FLAG} {text}: must be a measure with a number ≥ 0 or off, such as mse=0.1 or mse=off.")
+        raise UserError(
+            f"{MEASURE_DROP_FLAG} {text}: must be a measure with a number ≥ 0 or off, such as mse=0.1 or mse=off."
+        )
     return name, limit

@@ -7,12 +7,12 @@ from typing import TYPE_CHECKING
 
 from mindgap.cli import gate
 from mindgap.cli.parser import CommandParser, Example
-from mindgap.deploy.gate.limits import KINDS
+from mindgap.deploy.gate.limits import LIMIT_DEFINITIONS
 from mindgap.support.errors import UserError
-from mindgap.support.files import absolute
+from mindgap.support.files import absolute_path
 
 if TYPE_CHECKING:
-    from mindgap.deploy.gate.compare import Side
+    from mindgap.deploy.gate.compare import ComparedModel
 
 _EXAMPLES = (
     Example("Compare two runs on a folder of labelled images.", "mindgap compare runs/w0 runs/w3 held-out"),
@@ -36,14 +36,16 @@ def build_parser(name: str, summary: str) -> CommandParser:
     parser = CommandParser(name, summary, examples=_EXAMPLES, details=details, exit_codes=_EXIT_CODES)
     parser.add_argument(
         "old",
-        type=absolute,
+        type=absolute_path,
         metavar="OLD",
         help="The model in service: a run's folder, a checkpoint, or a table with the columns `id` and `prediction`.",
     )
-    parser.add_argument("new", type=absolute, metavar="NEW", help="The model that is to replace it, in any such form.")
+    parser.add_argument(
+        "new", type=absolute_path, metavar="NEW", help="The model that is to replace it, in any such form."
+    )
     parser.add_argument(
         "data",
-        type=absolute,
+        type=absolute_path,
         metavar="DATA",
         help="Labelled examples, in any form that `benchmark=folder` reads. For two tables, it is a table with the "
         "columns `id` and `label`.",
@@ -58,19 +60,21 @@ def build_parser(name: str, summary: str) -> CommandParser:
     parser.add_argument(
         "-o",
         "--out",
-        type=absolute,
+        type=absolute_path,
         metavar="DIR",
         default="comparison",
         help="Where to write the files. Default: `comparison`.",
     )
-    gate.add_gate_flags(parser, [limit_name for limit_name, limit in KINDS.items() if not limit.needs_update])
+    gate.add_gate_flags(
+        parser, [limit_name for limit_name, limit in LIMIT_DEFINITIONS.items() if not limit.needs_update]
+    )
     return parser
 
 
 def run(flags: argparse.Namespace) -> int:
     """Compare the two models or tables, print and write the verdict, and return its exit code."""
     from mindgap.deploy.gate.compare import compare
-    from mindgap.deploy.gate.pages import refuse_foreign_pages
+    from mindgap.deploy.gate.pages import refuse_to_overwrite_user_files
     from mindgap.deploy.gate.prediction_tables import is_table
 
     gate.make_user_modules_importable(flags)
@@ -79,18 +83,18 @@ def run(flags: argparse.Namespace) -> int:
         raise UserError(f"{flags.overrides[0]}: settings are for models, but OLD and NEW are both tables. Remove it.")
     if (flags.out / "run.json").exists():
         raise UserError(f"--out {flags.out} is a run, whose own check this would replace. Choose another folder.")
-    refuse_foreign_pages(flags.out)  # The verdict must not overwrite files that mindgap did not write.
+    refuse_to_overwrite_user_files(flags.out)  # The verdict must not overwrite files that mindgap did not write.
     judgement = compare(flags.old, flags.new, flags.data, limits, partial(_predict_with_model, flags))
     return gate.deliver_verdict(judgement, flags.allow_undecided, flags.out)
 
 
-def _predict_with_model(flags: argparse.Namespace, name: str, path: Path) -> "Side":
+def _predict_with_model(flags: argparse.Namespace, name: str, path: Path) -> "ComparedModel":
     """Load the run or checkpoint at `path`, and return its predictions on the data. `name` is "old" or "new".
 
     The imports are here so that comparing two tables needs neither Hydra nor torch.
     """
     from mindgap.config.command_line import read_command_line
-    from mindgap.deploy.gate.compared_models import side_of_model
+    from mindgap.deploy.gate.compared_models import run_compared_model
 
     composer, overrides, _ = read_command_line(flags.overrides, config_dir=flags.config_dir)
-    return side_of_model(composer, overrides, flags.data, flags.trust, name, path)
+    return run_compared_model(composer, overrides, flags.data, flags.trust, name, path)

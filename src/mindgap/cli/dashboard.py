@@ -60,7 +60,7 @@ def _create_workspace(flags: argparse.Namespace, client_settings: Any) -> None:
     """Build the workspace and list its sections. Unless this is a dry run, save it and print its address."""
     import wandb
 
-    from mindgap.report.workspace import workspace
+    from mindgap.report.workspace import build_workspace
 
     entity = flags.entity or client_settings.entity
     project = flags.project or client_settings.project or DEFAULT_PROJECT
@@ -72,7 +72,7 @@ def _create_workspace(flags: argparse.Namespace, client_settings: Any) -> None:
             raise UserError(f"W&B is out of reach: {obstacle}. --dry-run checks the dashboard without saving it.")
         entity = entity or wandb.Api().default_entity
 
-    dashboard = workspace(str(entity), project, flags.tasks)
+    dashboard = build_workspace(str(entity), project, flags.tasks)
     for section in dashboard.sections:
         say(f"{section.name}: {len(section.panels)} panels")
     if flags.dry_run:

@@ -4,7 +4,7 @@ import argparse
 
 from mindgap.cli.parser import CommandParser, Example
 from mindgap.support.console import say
-from mindgap.support.files import absolute
+from mindgap.support.files import absolute_path
 
 _EXAMPLES = (
     Example("Explain the switch with the worst drop.", "mindgap explain outputs/er"),
@@ -23,7 +23,7 @@ _DETAILS = (
 def build_parser(name: str, summary: str) -> CommandParser:
     """Return the parser of `mindgap explain`."""
     parser = CommandParser(name, summary, examples=_EXAMPLES, details=_DETAILS)
-    parser.add_argument("run", type=absolute, metavar="RUN", help="The folder of a run or an update.")
+    parser.add_argument("run", type=absolute_path, metavar="RUN", help="The folder of a run or an update.")
     parser.add_argument(
         "--switch",
         type=int,
@@ -36,7 +36,9 @@ def build_parser(name: str, summary: str) -> CommandParser:
         help="The read-out (way of predicting) to explain, such as `head` for the network as it was trained. Default: "
         "the one that makes the run's predictions.",
     )
-    parser.add_argument("-o", "--out", type=absolute, metavar="DIR", help="Where to write the files. Default: RUN.")
+    parser.add_argument(
+        "-o", "--out", type=absolute_path, metavar="DIR", help="Where to write the files. Default: RUN."
+    )
     parser.add_config_dir_flag()
     parser.add_trust_flag()
     return parser

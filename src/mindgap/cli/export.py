@@ -5,7 +5,7 @@ from pathlib import Path
 
 from mindgap.cli.parser import CommandParser, Example
 from mindgap.support.console import say
-from mindgap.support.files import absolute
+from mindgap.support.files import absolute_path
 from mindgap.support.process import add_import_paths
 
 _EXAMPLES = (
@@ -21,11 +21,11 @@ _DETAILS = (
 def build_parser(name: str, summary: str) -> CommandParser:
     """Return the parser of `mindgap export`."""
     parser = CommandParser(name, summary, examples=_EXAMPLES, details=_DETAILS)
-    parser.add_argument("run", type=absolute, metavar="RUN", help="The folder of a finished run or update.")
+    parser.add_argument("run", type=absolute_path, metavar="RUN", help="The folder of a finished run or update.")
     parser.add_argument(
         "-o",
         "--out",
-        type=absolute,
+        type=absolute_path,
         metavar="FILE",
         required=True,
         help="The file to write. Its suffix chooses the format: `.onnx`, `.pt2` for torch.export, or `.safetensors`. "

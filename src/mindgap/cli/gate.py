@@ -6,11 +6,11 @@ from pathlib import Path
 
 from mindgap.cli.parser import CommandParser
 from mindgap.deploy.gate.judgement import Judgement
-from mindgap.deploy.gate.limits import KINDS, Limits, flag
+from mindgap.deploy.gate.limits import LIMIT_DEFINITIONS, Limits, limit_flag
 from mindgap.store.verdict import write_verdict
 from mindgap.support.console import say
 from mindgap.support.errors import UserError
-from mindgap.support.files import absolute
+from mindgap.support.files import absolute_path
 from mindgap.support.process import add_import_paths
 
 LIMITS_HELP = (
@@ -30,7 +30,7 @@ UNDECIDED_HELP = (
 def add_gate_flags(parser: CommandParser, limit_names: Iterable[str]) -> None:
     """Add a flag for each of the named limits, such as `max_drop`, and the flags that all three commands have."""
     for name in limit_names:
-        parser.add_argument(flag(name), metavar="X|off", help=_describe_limit(name))
+        parser.add_argument(limit_flag(name), metavar="X|off", help=_describe_limit(name))
     parser.add_argument(
         "--allow-undecided", action="store_true", help="Exit with 0 in place of 3 if the verdict is UNDECIDED."
     )
@@ -40,7 +40,7 @@ def add_gate_flags(parser: CommandParser, limit_names: Iterable[str]) -> None:
 
 def _describe_limit(name: str) -> str:
     """Return the help of a limit's flag, which says what it limits and what its default is."""
-    limit = KINDS[name]
+    limit = LIMIT_DEFINITIONS[name]
     if name == "min_new":
         description = f"The lower limit on {limit.meaning}. By default, the new task only has to have been learned."
     else:
@@ -52,13 +52,13 @@ def _describe_limit(name: str) -> str:
 def make_user_modules_importable(flags: argparse.Namespace) -> None:
     """Let a run's config find the user's modules, in `--config-dir` and in the current folder."""
     user_folders = [flags.config_dir] if flags.config_dir else []
-    add_import_paths([*user_folders, absolute(".")])
+    add_import_paths([*user_folders, absolute_path(".")])
 
 
 def read_limits(flags: argparse.Namespace) -> Limits:
     """Return the limits that the user gave, by name. None stands for a limit that was switched off."""
     limits = {}
-    for name in KINDS:
+    for name in LIMIT_DEFINITIONS:
         text = getattr(flags, name, None)  # Not every command has every limit.
         if text is not None:
             limits[name] = _parse_limit(name, text)
@@ -71,7 +71,7 @@ def _parse_limit(name: str, text: str) -> float | None:
         return None
     limit = parse_number(text)
     if limit is None or not 0 <= limit <= 100:
-        raise UserError(f"{flag(name)} {text}: must be a number from 0 to 100, or off.")
+        raise UserError(f"{limit_flag(name)} {text}: must be a number from 0 to 100, or off.")
     return limit
 
 
@@ -92,10 +92,10 @@ def deliver_verdict(judgement: Judgement, allow_undecided: bool, out: Path, run:
         out: The folder for check.html, check.json and check.md.
         run: The run that was judged, if any. It records the verdict, which `export` and `update` consult later.
     """
-    from mindgap.deploy.gate.pages import remove_pages, show, write_pages  # imports matplotlib
+    from mindgap.deploy.gate.pages import remove_pages, show_judgement, write_pages  # imports matplotlib
 
     judgement.allows_undecided = allow_undecided
-    show(judgement)
+    show_judgement(judgement)
     try:
         remove_pages(out)
         if run:

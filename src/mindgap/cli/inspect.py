@@ -5,10 +5,10 @@ from pathlib import Path
 
 from mindgap.cli.parser import CommandParser, Example
 from mindgap.config.command_line import read_command_line
-from mindgap.run.init_from import request_run
+from mindgap.run.init_from import resolve_run_config
 from mindgap.run.plan import Planner
 from mindgap.run.preview import preview
-from mindgap.support.files import absolute
+from mindgap.support.files import absolute_path
 
 _EXAMPLES = (
     Example("See how your folder of images is cut into tasks.", "mindgap inspect benchmark=folder data.path=photos"),
@@ -38,6 +38,6 @@ def run(flags: argparse.Namespace) -> int:
     composer, overrides, _ = read_command_line(
         flags.overrides, config_dir=flags.config_dir, config_name=flags.config_name
     )
-    plan = Planner().plan(request_run(composer, overrides))
-    preview(plan, absolute(flags.out))
+    plan = Planner().plan(resolve_run_config(composer, overrides))
+    preview(plan, absolute_path(flags.out))
     return 0

@@ -70,7 +70,7 @@ def build_top_parser() -> CommandParser:
     return parser
 
 
-def parser_of(command: str) -> CommandParser:
+def build_command_parser(command: str) -> CommandParser:
     """Import a sub-command's module, and return the parser of its arguments."""
     return import_module(f"mindgap.cli.{command}").build_parser(f"mindgap {command}", COMMANDS[command])
 
@@ -83,7 +83,7 @@ def run_command(arguments: Sequence[str]) -> int:
         arguments = ["train", *arguments]
         os.environ["COMP_LINE"] = os.environ.get("COMP_LINE", "").replace(" train ", " ", 1)
     command = build_top_parser().parse_args(arguments[:1] or ["--help"]).command
-    flags = parser_of(command).parse_intermixed_args(arguments[1:])
+    flags = build_command_parser(command).parse_intermixed_args(arguments[1:])
     return _run_and_report_errors(command, flags)
 
 

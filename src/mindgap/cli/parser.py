@@ -6,7 +6,7 @@ import textwrap
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
-from mindgap.support.files import absolute
+from mindgap.support.files import absolute_path
 
 _MIN_HELP_WIDTH = 40
 _MAX_HELP_WIDTH = 100
@@ -52,7 +52,7 @@ class CommandParser(argparse.ArgumentParser):
     def add_config_dir_flag(self) -> None:
         """Add `--config-dir`."""
         self.add_argument(
-            "-cd", "--config-dir", type=absolute, metavar="DIR", help="A folder with your own configs and modules."
+            "-cd", "--config-dir", type=absolute_path, metavar="DIR", help="A folder with your own configs and modules."
         )
 
     def add_trust_flag(self) -> None:

@@ -4,8 +4,8 @@ import argparse
 
 from mindgap.cli import gate
 from mindgap.cli.parser import CommandParser, Example
-from mindgap.deploy.gate.limits import KINDS
-from mindgap.support.files import absolute
+from mindgap.deploy.gate.limits import LIMIT_DEFINITIONS
+from mindgap.support.files import absolute_path
 
 _EXAMPLES = (
     Example("Repair an update that failed its check.", "mindgap repair runs/w1 --out runs/w1b"),
@@ -28,23 +28,23 @@ def build_parser(name: str, summary: str) -> CommandParser:
     """Return the parser of `mindgap repair`."""
     details = (_METHOD_HELP, gate.LIMITS_HELP)
     parser = CommandParser(name, summary, examples=_EXAMPLES, details=details, exit_codes=_EXIT_CODES)
-    parser.add_argument("run", type=absolute, metavar="RUN", help="The folder of an update.")
+    parser.add_argument("run", type=absolute_path, metavar="RUN", help="The folder of an update.")
     parser.add_argument(
-        "-o", "--out", type=absolute, metavar="NEXT", required=True, help="A new folder for the result. Required."
+        "-o", "--out", type=absolute_path, metavar="NEXT", required=True, help="A new folder for the result. Required."
     )
     # Blending the final weights cannot change the worst drop that happened during training.
-    gate.add_gate_flags(parser, [limit_name for limit_name in KINDS if limit_name != "max_dip"])
+    gate.add_gate_flags(parser, [limit_name for limit_name in LIMIT_DEFINITIONS if limit_name != "max_dip"])
     return parser
 
 
 def run(flags: argparse.Namespace) -> int:
     """Write the repaired update with its verdict, or only print the verdict if no share passes."""
-    from mindgap.deploy.gate.pages import show
+    from mindgap.deploy.gate.pages import show_judgement
     from mindgap.deploy.gate.repair import repair  # imports torch
 
     gate.make_user_modules_importable(flags)
     judgement = repair(flags.run, flags.out, gate.read_limits(flags), flags.trust)
     if judgement.failures:
-        show(judgement)
+        show_judgement(judgement)
         return judgement.exit_code
     return gate.deliver_verdict(judgement, flags.allow_undecided, out=flags.out, run=flags.out)

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from mindgap.cli.parser import CommandParser, Example
 from mindgap.support.errors import UserError
-from mindgap.support.files import absolute
+from mindgap.support.files import absolute_path
 
 _EXAMPLES = (
     Example("Report on every run under outputs/.", "mindgap report outputs"),
@@ -28,14 +28,14 @@ def build_parser(name: str, summary: str) -> CommandParser:
     parser.add_argument(
         "paths",
         nargs="+",
-        type=absolute,
+        type=absolute_path,
         metavar="PATH",
         help="Any mix of run folders, folders that hold runs, and CSV files of accuracies.",
     )
     parser.add_argument(
         "-o",
         "--out",
-        type=absolute,
+        type=absolute_path,
         metavar="DIR",
         help="Where to write the report. Default: `report/` inside the first PATH, or beside it if that is a file.",
     )

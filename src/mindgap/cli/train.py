@@ -84,10 +84,10 @@ def run(flags: argparse.Namespace) -> int:
 
         return sweep(composer, overrides)
 
-    from mindgap.run.init_from import request_run
-    from mindgap.run.job import run_request
-    from mindgap.run.results import show
+    from mindgap.run.init_from import resolve_run_config
+    from mindgap.run.job import run_config
+    from mindgap.run.results import print_summary
 
-    summary, folder = run_request(composer, request_run(composer, overrides))
-    show(summary, folder.path)
+    summary, folder = run_config(composer, resolve_run_config(composer, overrides))
+    print_summary(summary, folder.path)
     return 0

@@ -4,7 +4,7 @@ import argparse
 
 from mindgap.cli.parser import CommandParser, Example
 from mindgap.support.errors import UserError
-from mindgap.support.files import absolute
+from mindgap.support.files import absolute_path
 
 _EXAMPLES = (
     Example("Teach last week's model this week's images.", "mindgap update runs/w0 arrivals/w1 --out runs/w1"),
@@ -27,18 +27,18 @@ def build_parser(name: str, summary: str) -> CommandParser:
     """Return the parser of `mindgap update`."""
     parser = CommandParser(name, summary, examples=_EXAMPLES, details=_DETAILS, exit_codes=_EXIT_CODES)
     parser.add_argument(
-        "run", type=absolute, metavar="RUN", help="The folder of a finished run or update. It is never changed."
+        "run", type=absolute_path, metavar="RUN", help="The folder of a finished run or update. It is never changed."
     )
     parser.add_argument(
         "data",
-        type=absolute,
+        type=absolute_path,
         metavar="DATA",
         help="The new data, which become one task: a folder of images, a list or an .npz file. They may bring new "
         "classes.",
     )
     parser.add_argument("overrides", nargs="*", metavar="key=value", help="Settings that differ from those of RUN.")
     parser.add_argument(
-        "-o", "--out", type=absolute, metavar="NEXT", required=True, help="A new folder for the update. Required."
+        "-o", "--out", type=absolute_path, metavar="NEXT", required=True, help="A new folder for the update. Required."
     )
     parser.add_config_dir_flag()
     return parser
@@ -48,11 +48,11 @@ def run(flags: argparse.Namespace) -> int:
     """Train the update and print its results. The exit code is 1 if it diverged."""
     from mindgap.config.command_line import read_command_line
     from mindgap.deploy.update.api import update
-    from mindgap.run.results import show
+    from mindgap.run.results import print_summary
 
     if not flags.data.exists():
         raise UserError(f"{flags.data} does not exist.")
     composer, overrides, _ = read_command_line(flags.overrides, config_dir=flags.config_dir)
     summary = update(composer, flags.run, flags.data, flags.out, overrides)
-    show(summary, flags.out)
+    print_summary(summary, flags.out)
     return 1 if summary["status"] == "diverged" else 0

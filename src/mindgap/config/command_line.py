@@ -13,7 +13,7 @@ from mindgap.config.groups import GROUPS
 from mindgap.config.overrides import Overrides
 from mindgap.support.console import say
 from mindgap.support.errors import UserError
-from mindgap.support.files import absolute
+from mindgap.support.files import absolute_path
 from mindgap.support.process import add_import_paths
 
 
@@ -34,8 +34,8 @@ def read_command_line(
     """
     search_path_overrides = [argument for argument in arguments if _key_of(argument) == "hydra.searchpath"]
     composer = Composer(
-        user_dir=absolute(config_dir) if config_dir else None,
-        main_dir=absolute(config_path) if config_path else None,
+        user_dir=absolute_path(config_dir) if config_dir else None,
+        main_dir=absolute_path(config_path) if config_path else None,
         name=(config_name or "config").removesuffix(".yaml"),
         search_path_overrides=search_path_overrides,
     )
@@ -91,5 +91,5 @@ def print_requested_info(composer: Composer, overrides: list[str], flags: argpar
         say("\nSettings, with the options chosen so far. docs/reference/settings.md describes each one:\n")
         say(OmegaConf.to_yaml(cfg, resolve=flags.resolve))
     else:
-        composer.app.print_info(flags, [*presets, *user_overrides.typed])
+        composer.app.print_info(flags, [*presets, *user_overrides.command_line])
     return True

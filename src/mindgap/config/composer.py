@@ -20,8 +20,8 @@ from mindgap.config.hydra_app import (
     HydraApp,
     escape_interpolations,
     one_line_errors,
-    resolving,
     set_up_hydra,
+    use_hydra_config,
 )
 from mindgap.config.hydra_jobs import Job, build_job_config
 from mindgap.config.keys import HOW_TO_LIST_SETTINGS, OverrideChecker, UnusedKey, has_key, resolve_alias
@@ -29,7 +29,7 @@ from mindgap.config.overrides import Overrides, ResolvedConfig
 from mindgap.config.plain import register_resolvers, to_plain_config
 from mindgap.config.recipes import read_recipe, which_cases_hold
 from mindgap.config.settings import Eval, read_settings
-from mindgap.metrics.search import default_dense
+from mindgap.metrics.schedule import default_dense_steps
 from mindgap.store.identity import flatten, run_name
 from mindgap.store.summary import Config
 from mindgap.support.errors import UserError
@@ -82,7 +82,7 @@ class Composer:
         """The folders in which a `_target_` may find the user's modules: the current one and their config folders."""
         return [Path.cwd(), *(folder for folder in self.app.folders() if folder != config_dir())]
 
-    def request(self, overrides: Overrides | Sequence[str], with_recipe: bool = True) -> ResolvedConfig:
+    def resolve_config(self, overrides: Overrides | Sequence[str], with_recipe: bool = True) -> ResolvedConfig:
         """Compose and validate the settings of one run.
 
         Args:
@@ -94,17 +94,17 @@ class Composer:
         """
         if not isinstance(overrides, Overrides):
             overrides = Overrides(overrides)
-        overrides = replace(overrides, typed=expand_model(overrides.typed))
+        overrides = replace(overrides, command_line=expand_model(overrides.command_line))
         presets = self.presets(overrides) if with_recipe else []
         composition, cfg = self._compose_and_apply(overrides, presets)
 
         inherited_keys = {key for key in overrides.inherited if self.is_group(key) or has_key(cfg, key)}
         file_keys = _keys_set_by_user_files(composition)
-        command_line_keys = {resolve_alias(cfg, self.app.parse(line).key) for line in overrides.typed}
+        command_line_keys = {resolve_alias(cfg, self.app.parse(line).key) for line in overrides.command_line}
         chosen_keys = file_keys | command_line_keys
         _fill_in_evaluation_defaults(cfg, chosen_keys, file_keys)
 
-        job = _describe_job(cfg, composition, [*presets, *overrides.typed])
+        job = _describe_job(cfg, composition, [*presets, *overrides.command_line])
         settings = read_settings(_resolve_interpolations(cfg, composition))
         return ResolvedConfig(settings, overrides, presets, sorted(chosen_keys | inherited_keys), job)
 
@@ -113,7 +113,7 @@ class Composer:
         _, cfg = self._compose_and_apply(overrides, presets)
         return cfg
 
-    def peek(self, overrides: Overrides, key: str) -> Any:
+    def peek_explicit_value(self, overrides: Overrides, key: str) -> Any:
         """Return the value that the user has given a top-level setting, or None, without applying the recipe.
 
         This is for a setting that no recipe changes and that further overrides depend on, such as `init`.
@@ -124,7 +124,7 @@ class Composer:
 
     def presets(self, overrides: Overrides) -> list[str]:
         """Return the overrides that the strategy's recipe adds. They leave alone every key that `overrides` sets."""
-        if "recipe" not in self.composition(overrides).values:
+        if "recipe" not in self.compose_options(overrides).values:
             return []
         config = self._config_before_recipe(overrides)
         fixed_keys = self.explicit_keys(overrides) | set(overrides.defaults)
@@ -134,15 +134,15 @@ class Composer:
         line_by_key = {self.app.parse(line).key: line for line in read_recipe(self.app, config, cases)}
         line_by_key = {key: line for key, line in line_by_key.items() if key not in fixed_keys}
         # A preset for an option that the user has replaced, such as `omega` with `precondition=none`, is dropped.
-        existing_keys = flatten(self.composition(overrides, list(line_by_key.values())).values)
+        existing_keys = flatten(self.compose_options(overrides, list(line_by_key.values())).values)
         return [line for key, line in line_by_key.items() if self.is_group(key) or key in existing_keys]
 
     def explicit_keys(self, overrides: Overrides) -> set[str]:
         """Return the keys that the user chose: on the command line, for an earlier run, or in a config file."""
-        command_line_keys = {self.app.parse(line).key for line in overrides.typed}
-        return command_line_keys | set(overrides.inherited) | _keys_set_by_user_files(self.composition(overrides))
+        command_line_keys = {self.app.parse(line).key for line in overrides.command_line}
+        return command_line_keys | set(overrides.inherited) | _keys_set_by_user_files(self.compose_options(overrides))
 
-    def composition(self, overrides: Overrides, presets: Sequence[str] = ()) -> Composition:
+    def compose_options(self, overrides: Overrides, presets: Sequence[str] = ()) -> Composition:
         """Compose the files of the options that `overrides` and `presets` choose, without overriding any setting.
 
         Raises:
@@ -153,7 +153,7 @@ class Composer:
             for key, value in (overrides.defaults | overrides.inherited).items()
             if self.is_group(key)
         ]
-        parsed = [self.app.parse(line) for line in (*presets, *stored_choices, *overrides.typed)]
+        parsed = [self.app.parse(line) for line in (*presets, *stored_choices, *overrides.command_line)]
         for override in parsed:
             if override.sweep is not None:
                 raise UserError(f"{override.line}: several values make a sweep. Add -m, or write a list as [a,b].")
@@ -173,9 +173,9 @@ class Composer:
 
     def hydra_config(self, resolved: ResolvedConfig) -> DictConfig:
         """Return a run's whole config, including the `hydra` node, in the form that Hydra needs to run it."""
-        composition = self.composition(resolved.wishes, resolved.presets)
+        composition = self.compose_options(resolved.overrides, resolved.presets)
         cfg = build_job_config(composition.hydra, resolved.job)
-        for line in resolved.wishes.typed:
+        for line in resolved.overrides.command_line:
             if self.app.parse(line).key == "hydra.run.dir":
                 self.app.apply(line, cfg)
         OmegaConf.get_cache(cfg)["run_name"] = run_name(resolved.settings.config)  # `${run_name:}` reads it from here
@@ -186,7 +186,7 @@ class Composer:
         cfg = self.hydra_config(resolved)
         cfg.hydra.job.num = number
         cfg.hydra.job.id = str(number)
-        with resolving(cfg):
+        with use_hydra_config(cfg):
             return str(cfg.hydra.sweep.subdir)
 
     def is_group(self, key: str) -> bool:
@@ -202,14 +202,14 @@ class Composer:
         self, overrides: Overrides, presets: list[str], skip_unknown_keys: bool = False
     ) -> tuple[Composition, DictConfig]:
         """Return the composed files of the chosen options, and a copy of their config with all values applied."""
-        composition = self.composition(overrides, presets)
+        composition = self.compose_options(overrides, presets)
         cfg = OmegaConf.create(composition.values)
         for line in presets:
             if not self.is_group(self.app.parse(line).key):
                 self.app.apply(line, cfg)
         self._apply_stored_values(cfg, overrides, _keys_set_by_user_files(composition))
         OmegaConf.set_struct(cfg, True)  # From here on, only `+key=value` can add a key.
-        self._apply_command_line(cfg, overrides.typed, skip_unknown_keys)
+        self._apply_command_line(cfg, overrides.command_line, skip_unknown_keys)
         return composition, cfg
 
     def _apply_stored_values(self, cfg: DictConfig, overrides: Overrides, file_keys: set[str]) -> None:
@@ -266,7 +266,7 @@ def _fill_in_evaluation_defaults(cfg: DictConfig, chosen_keys: set[str], file_ke
     if cfg.eval.search is None:
         cfg.eval.search = "eval.dense" not in chosen_keys
     if cfg.eval.dense is None:
-        cfg.eval.dense = default_dense(cfg.eval.search)
+        cfg.eval.dense = default_dense_steps(cfg.eval.search)
     if cfg.eval.search is False:
         if "eval.search_budget" in chosen_keys - file_keys:
             raise UnusedKey("eval.search_budget", "this run does not search for minima. Add eval.search=true.")
@@ -283,7 +283,7 @@ def _resolve_interpolations(cfg: DictConfig, composition: Composition) -> Config
     """Return `cfg` as plain data with every `${...}` resolved, including those that refer to Hydra's own settings."""
     job = _describe_job(cfg, composition, [])
     if "${hydra" in repr(job.values):  # Building the `hydra` node is slow, so it is done only where it is needed.
-        with resolving(build_job_config(composition.hydra, job)):
+        with use_hydra_config(build_job_config(composition.hydra, job)):
             return to_plain_config(cfg, composition.choices)
     with one_line_errors():
         return to_plain_config(cfg, composition.choices)

@@ -6,9 +6,19 @@ from pathlib import Path
 from mindgap.support.errors import UserError
 
 # The groups of which a run has exactly one option. A run stores the names of those options under `choices`.
-SLOTS = ("strategy", "benchmark", "stream", "memory", "loss", "precondition", "schedule", "model", "optimizer")
+SINGLE_CHOICE_GROUPS = (
+    "strategy",
+    "benchmark",
+    "stream",
+    "memory",
+    "loss",
+    "precondition",
+    "schedule",
+    "model",
+    "optimizer",
+)
 # Every group that a user chooses from as GROUP=OPTION.
-GROUPS = (*SLOTS, "protect", "parts", "readouts", "probes", "logger", "experiment")
+GROUPS = (*SINGLE_CHOICE_GROUPS, "protect", "parts", "readouts", "probes", "logger", "experiment")
 
 
 @cache

@@ -263,7 +263,7 @@ def quote(text: str) -> str:
 
 
 @contextmanager
-def resolving(cfg: DictConfig, one_line: bool = True) -> Iterator[None]:
+def use_hydra_config(cfg: DictConfig, one_line: bool = True) -> Iterator[None]:
     """Make `cfg` Hydra's current config for a while, so that `${hydra:...}` resolves as it would inside the job.
 
     With `one_line`, errors of Hydra and OmegaConf inside the block become a `UserError`.
@@ -279,7 +279,7 @@ def resolving(cfg: DictConfig, one_line: bool = True) -> Iterator[None]:
 
 
 @contextmanager
-def apart_from_the_callers_hydra() -> Iterator[None]:
+def isolate_hydra_state() -> Iterator[None]:
     """Set Hydra's global state aside for a while and then restore it, because the caller may be a Hydra app too."""
     singletons = Singleton._instances
     saved_resolvers = copy.copy(BaseContainer._resolvers)

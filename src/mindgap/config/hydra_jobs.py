@@ -22,7 +22,7 @@ from hydra.core.utils import JobReturn, JobStatus, configure_log, env_override
 from hydra.types import HydraContext, RunMode
 from omegaconf import DictConfig, OmegaConf
 
-from mindgap.config.hydra_app import escape_interpolations, is_hydra_override, one_line_errors, resolving
+from mindgap.config.hydra_app import escape_interpolations, is_hydra_override, one_line_errors, use_hydra_config
 from mindgap.store.summary import Config
 
 
@@ -76,7 +76,7 @@ def run_job(task: Callable[[], object], cfg: DictConfig, folder: Path, configure
     callbacks.on_run_start(config=cfg, config_name=hydra.job.config_name)
 
     with ExitStack() as cleanup:
-        cleanup.enter_context(resolving(cfg, one_line=False))
+        cleanup.enter_context(use_hydra_config(cfg, one_line=False))
         cleanup.enter_context(env_override(hydra.job.env_set))
         if hydra.job.chdir:
             cleanup.callback(os.chdir, os.getcwd())

@@ -10,7 +10,7 @@ from mindgap.config.groups import GROUPS
 from mindgap.config.hydra_app import HydraApp, Override
 from mindgap.config.validation import COMPONENT_ARGUMENT_TYPES
 from mindgap.store.identity import flatten
-from mindgap.support.errors import OTHER_DATA, UserError
+from mindgap.support.errors import ADVICE_FOR_TEXT_DATA, UserError
 
 HOW_TO_LIST_SETTINGS = "`mindgap train --help` lists the settings."
 _TOP_LEVEL_KEY = re.compile(r"^(\w+):", re.MULTILINE)
@@ -59,7 +59,7 @@ class OverrideChecker:
             if group == "model" and not self.app.has_file(f"model/{option}"):
                 raise UserError(
                     f"model={option}: must be one of {', '.join(available)}, timm/NAME or torchvision/NAME. "
-                    f"{OTHER_DATA}"
+                    f"{ADVICE_FOR_TEXT_DATA}"
                 )
             removes_group = option is None and (group == "experiment" or choice.line.startswith("~"))
             is_in_subfolder = "/" in str(option)  # left for Hydra to check

@@ -6,7 +6,7 @@ from typing import Any
 
 from mindgap.config.hydra_jobs import Job
 from mindgap.config.settings import Settings, read_settings
-from mindgap.store.identity import Flat
+from mindgap.store.identity import FlatConfig
 
 
 @dataclass(frozen=True)
@@ -16,16 +16,16 @@ class Overrides:
     Each of the first three fields wins over those after it, and all three win over a strategy's recipe.
 
     Attributes:
-        typed: The overrides from the command line, such as `lr=0.5`.
+        command_line: The overrides from the command line, such as `lr=0.5`.
         inherited: Values by dotted key that the user chose for an earlier run. Those that no longer apply are ignored.
         defaults: Values by dotted key that replace the defaults of the built-in config files.
         init_head: The kind of head of the run that `init` names, such as "cosine". Recipes depend on it.
         init_is_linear: Whether the model that `init` names is a single linear layer. Recipes depend on it.
     """
 
-    typed: Sequence[str]
-    inherited: Flat = field(default_factory=dict)
-    defaults: Flat = field(default_factory=dict)
+    command_line: Sequence[str]
+    inherited: FlatConfig = field(default_factory=dict)
+    defaults: FlatConfig = field(default_factory=dict)
     init_head: str | None = None
     init_is_linear: bool = False
 
@@ -36,19 +36,19 @@ class ResolvedConfig:
 
     Attributes:
         settings: The settings.
-        wishes: The overrides that they were composed from.
+        overrides: The overrides that they were composed from.
         presets: The overrides that the strategy's recipe added.
-        explicit: The sorted keys that the user chose, as opposed to defaults and presets.
+        explicit_keys: The sorted keys that the user chose, as opposed to defaults and presets.
         job: The same config in the form that Hydra saves and shows to callbacks.
     """
 
     settings: Settings
-    wishes: Overrides
+    overrides: Overrides
     presets: list[str]
-    explicit: list[str]
+    explicit_keys: list[str]
     job: Job
 
-    def changed(self, **values: Any) -> "ResolvedConfig":
+    def with_values(self, **values: Any) -> "ResolvedConfig":
         """Return a copy in which some top-level settings have other values, and validate it again."""
         job = replace(self.job, values=self.job.values | values)
         return replace(self, settings=read_settings(self.settings.config | values), job=job)

@@ -8,19 +8,19 @@ from hydra.errors import InstantiationException
 from hydra.utils import instantiate
 
 from mindgap.config.composer import Composer
-from mindgap.config.hydra_app import apart_from_the_callers_hydra
-from mindgap.config.settings import Node, Settings
+from mindgap.config.hydra_app import isolate_hydra_state
+from mindgap.config.settings import ComponentConfig, Settings
 from mindgap.support.errors import UserError
 
 # The components in which one strategy differs from another.
-PARTS = ("stream", "loss", "precondition", "schedule", "readouts", "parts")
+STRATEGY_COMPONENTS = ("stream", "loss", "precondition", "schedule", "readouts", "parts")
 _SINGLE_COMPONENTS = ("stream", "loss", "precondition", "schedule", "optimizer")
 _NAMED_COMPONENTS = ("readouts", "parts")  # A run can have several of each, by name.
 _PLAIN_ARGUMENTS = ("lr", "reset_optimizer", "mask_unseen", "one_mean", "loss_weights", "average_decay", "compile")
 _PROTECTIONS_CLASS = "mindgap.methods.protect.protections.Protections"
 
 
-def make(node: Node, *args: Any, **kwargs: Any) -> Any:
+def build_component(node: ComponentConfig, *args: Any, **kwargs: Any) -> Any:
     """Call the class or function that a config's `_target_` names, with the config's arguments and the given ones.
 
     With `_partial_: true` in the config, return a `functools.partial` in place of calling it.
@@ -54,11 +54,11 @@ def _check_partial_arguments(function: partial, target: str) -> None:
 
 def strategy_arguments(settings: Settings) -> dict[str, Any]:
     """Build the keyword arguments of a `Strategy`: its components, and plain settings such as the learning rate."""
-    arguments = {key: make(getattr(settings, key)) for key in _SINGLE_COMPONENTS}
+    arguments = {key: build_component(getattr(settings, key)) for key in _SINGLE_COMPONENTS}
     for key in _NAMED_COMPONENTS:
-        arguments[key] = {name: make(node) for name, node in getattr(settings, key).items()}
+        arguments[key] = {name: build_component(node) for name, node in getattr(settings, key).items()}
     if settings.protect:
-        arguments["protect"] = make({**settings.protect, "_target_": _PROTECTIONS_CLASS})
+        arguments["protect"] = build_component({**settings.protect, "_target_": _PROTECTIONS_CLASS})
     for key in _PLAIN_ARGUMENTS:
         value = getattr(settings, key)
         if value is not None:
@@ -66,13 +66,13 @@ def strategy_arguments(settings: Settings) -> dict[str, Any]:
     return arguments
 
 
-def settings_of(strategy: str, overrides: list[str] | None = None) -> Settings:
+def strategy_settings(strategy: str, overrides: list[str] | None = None) -> Settings:
     """Return the settings that `mindgap train strategy=STRATEGY OVERRIDES` would use.
 
     If `overrides` is None, the model and the benchmark are unknown. The result then has the strategy's own defaults,
     without the presets by which its recipe adapts it to those two.
     """
-    with apart_from_the_callers_hydra():
+    with isolate_hydra_state():
         if overrides is None:
-            return Composer().request([f"strategy={strategy}"], with_recipe=False).settings
-        return Composer().request([f"strategy={strategy}", *overrides]).settings
+            return Composer().resolve_config([f"strategy={strategy}"], with_recipe=False).settings
+        return Composer().resolve_config([f"strategy={strategy}", *overrides]).settings

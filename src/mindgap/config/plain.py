@@ -9,7 +9,7 @@ from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
 from mindgap.config.arguments import PATH_KEYS, TEXT_KEYS
-from mindgap.config.groups import SLOTS
+from mindgap.config.groups import SINGLE_CHOICE_GROUPS
 from mindgap.config.hydra_app import read_hydra_setting
 from mindgap.store.identity import flatten, run_name
 from mindgap.store.summary import Config
@@ -27,7 +27,7 @@ def to_plain_config(cfg: DictConfig, choices: Mapping[str, Any]) -> Config:
     """
     _decode_environment_variables(cfg)
     config: Any = OmegaConf.to_container(cfg, resolve=True, throw_on_missing=True)
-    config["choices"] = {group: choices.get(group) for group in SLOTS}
+    config["choices"] = {group: choices.get(group) for group in SINGLE_CHOICE_GROUPS}
     config["choices"]["readouts"] = list(config.get("readouts") or ())
     if config.get("parts"):  # Their order changes the result, so it is recorded as a list.
         config["choices"]["parts"] = list(config["parts"])

@@ -50,7 +50,7 @@ from mindgap.store.identity import flatten
 from mindgap.store.summary import Config
 from mindgap.support.errors import UserError
 
-Node = dict[str, Any]  # the config of one component: its `_target_`, and the arguments to call that with
+ComponentConfig = dict[str, Any]  # the config of one component: its `_target_`, and the arguments to call that with
 
 # Most runs lack these settings, but a run that has one needs a value for it.
 _NEVER_NULL = ("omega", "omega0", "refresh", "scale", "s_min", "s_max", "smoothing", "warmup", "cooldown")
@@ -216,39 +216,46 @@ class Settings(_Section):
     choices: dict[str, Any] = Field(description="The name of the option that was chosen from each group.")
 
     # The components, each of which comes from a group in conf/.
-    strategy: Node = Field(
+    strategy: ComponentConfig = Field(
         default_factory=dict,
         description="The continual learning method. A strategy is a choice of options from the other groups, and you "
         "can replace any of them, as in `strategy=aar precondition=lpr_online`.",
     )
-    model: Node = Field(description="The network.")
-    optimizer: Node = Field(description="The optimizer. Its learning rate is the setting `lr`.")
-    stream: Node = Field(description="Which examples make up a training batch.")
-    memory: Node = Field(description="Which examples the replay memory keeps. Its size is the setting `memory_size`.")
-    loss: Node = Field(description="The loss function, which also decides whether the head is linear or a cosine head.")
-    precondition: Node = Field(
+    model: ComponentConfig = Field(description="The network.")
+    optimizer: ComponentConfig = Field(description="The optimizer. Its learning rate is the setting `lr`.")
+    stream: ComponentConfig = Field(description="Which examples make up a training batch.")
+    memory: ComponentConfig = Field(
+        description="Which examples the replay memory keeps. Its size is the setting `memory_size`."
+    )
+    loss: ComponentConfig = Field(
+        description="The loss function, which also decides whether the head is linear or a cosine head."
+    )
+    precondition: ComponentConfig = Field(
         description="The variant of Layerwise Proximal Replay (LPR), if any. LPR multiplies a layer's update by "
         "P = (I + ω ZᵀZ)⁻¹, where Z holds the layer's inputs on earlier examples, so that its outputs on those "
         "examples change little."
     )
-    protect: Node = Field(
+    protect: ComponentConfig = Field(
         default_factory=dict,
         description="Protections that keep a trained model's predictions on the memory while it learns. Any strategy "
         "takes `protect=all`, or a list such as `protect=[statistics,lpr]`. They act from the first task that starts "
         "with a memory.",
     )
-    parts: dict[str, Node] = Field(
+    parts: dict[str, ComponentConfig] = Field(
         default_factory=dict,
         description="Plugins that take part in each update, as a list such as `parts=[ewc,agem]`. The baseline methods "
         "are parts, and so is a method that you write as a `mindgap.Part`.",
     )
-    schedule: Node = Field(description="How the learning rate changes within each task.")
-    readouts: Annotated[dict[str, Node], must_be("at least one, such as readouts=[head]", is_not_empty)] = Field(
-        description="The ways of predicting with the network, as a list such as `readouts=[ema,ncm]`. The first is "
-        "*served*: it makes the run's predictions. The `head` of the *live* network, which is the one being trained, "
-        "is always recorded too."
+    schedule: ComponentConfig = Field(description="How the learning rate changes within each task.")
+    readouts: Annotated[dict[str, ComponentConfig], must_be("at least one, such as readouts=[head]", is_not_empty)] = (
+        Field(
+            description="The ways of predicting with the network, as a list such as `readouts=[ema,ncm]`. The first is "
+            "*served*: it makes the run's predictions. The `head` of the *live* network, "
+            "which is the one being trained, "
+            "is always recorded too."
+        )
     )
-    probes: dict[str, Node] = Field(
+    probes: dict[str, ComponentConfig] = Field(
         default_factory=dict,
         description="Measurements inside the network around each switch, as `probes=all` or a list such as "
         "`probes=[cka,norms]`. They write to the run's `probes/` folder, and do not change training.",
@@ -345,10 +352,12 @@ class Settings(_Section):
         description="Stop a run or a sweep with a checkpoint after this long: seconds, or a time such as `90min` or "
         "`2:30:00`. The same command resumes it.",
     )
-    logger: Annotated[Literal["wandb", "none"] | Node, must_be("wandb, none, or a Lightning logger")] = Field(
-        description="Where the curves, the metrics and the settings are copied as the run trains: `wandb`, "
-        "`tensorboard`, `csv`, `none`, or a config of your own that names any Lightning logger. The run's folder "
-        "always holds everything, so a logger that fails does not stop the run."
+    logger: Annotated[Literal["wandb", "none"] | ComponentConfig, must_be("wandb, none, or a Lightning logger")] = (
+        Field(
+            description="Where the curves, the metrics and the settings are copied as the run trains: `wandb`, "
+            "`tensorboard`, `csv`, `none`, or a config of your own that names any Lightning logger. The run's folder "
+            "always holds everything, so a logger that fails does not stop the run."
+        )
     )
     wandb: Wandb = Field(description="Where the run appears in Weights & Biases.")
     sweep: Sweep | None = Field(default=None, description="The settings of a sweep as a whole.")

@@ -17,7 +17,7 @@ from mindgap.config.value_types import (
     one_of,
 )
 from mindgap.data.resize_crop import CROP_MODES, INTERPOLATIONS
-from mindgap.store.identity import Flat
+from mindgap.store.identity import FlatConfig
 from mindgap.support.errors import UserError
 
 if TYPE_CHECKING:
@@ -64,7 +64,7 @@ COMPONENT_ARGUMENT_TYPES: dict[str, Any] = {
 }
 
 
-def is_built_in_argument(key: str, flat_config: Flat) -> bool:
+def is_built_in_argument(key: str, flat_config: FlatConfig) -> bool:
     """Return whether a dotted key is a known argument of one of mindgap's or torch's classes.
 
     A class of the user's may mean something else by the same name, so its arguments are not checked.

@@ -48,7 +48,7 @@ def _zeros_come_first(steps: int | list[int] | str) -> bool:
     return len(steps) > 0 and not any(steps[:zero_count])
 
 
-def in_seconds(duration: float | str) -> float:
+def duration_in_seconds(duration: float | str) -> float:
     """Convert a duration such as 90, "90min" or "2:30:00" to seconds. Text that is no duration gives NaN."""
     if not isinstance(duration, str):
         return duration
@@ -93,7 +93,7 @@ LossWeights = Annotated[
     must_be("two numbers ≥ 0, such as [0.3,0.7]", lambda weights: len(weights) == 2 and any(weights)),
 ]
 Duration = Annotated[
-    float | str, must_be("seconds, or a time such as 90min or 2:30:00", lambda value: in_seconds(value) > 0)
+    float | str, must_be("seconds, or a time such as 90min or 2:30:00", lambda value: duration_in_seconds(value) > 0)
 ]
 Angles = Annotated[list[float], must_be("a list of degrees, such as [0,90]", is_not_empty)]
 TaskNames = Annotated[list[str | int], must_be("a list of task names, such as [a,b]", is_not_empty)]

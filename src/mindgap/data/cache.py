@@ -20,7 +20,7 @@ from filelock import FileLock
 from mindgap.data.dataset import array_digest
 from mindgap.store.identity import digest
 from mindgap.support.errors import UserError
-from mindgap.support.files import replacing, write_json
+from mindgap.support.files import atomic_write, write_json
 
 VERSION = 4  # Raise this when decoding changes. It makes every entry stale.
 MAX_BYTES = 2**40
@@ -95,7 +95,7 @@ def _write_images(path: Path, contents: CacheContents, source: Path) -> None:
             "folder on a larger disk."
         )
     # These are plain writes, because a full disk kills a process that writes through a memory map.
-    with replacing(path, private=True) as temporary, temporary.open("wb") as file:
+    with atomic_write(path, private=True) as temporary, temporary.open("wb") as file:
         np.lib.format.write_array_header_1_0(file, {"descr": "|u1", "fortran_order": False, "shape": contents.shape})
         for image in contents.images:
             file.write(image.tobytes())

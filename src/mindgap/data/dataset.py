@@ -74,11 +74,11 @@ class Dataset:
             return self
         if method == "shuffled":
             return replace(self, is_test=stratified_mask(self.strata(), test_share, "test"), held_out=True)
-        keys = self.row_keys()
+        keys = self.example_keys()
         is_test = keys_to_uniform(keys, "test") < test_share
         return replace(self, is_test=is_test, held_out=True, keys=keys, stable_share=test_share)
 
-    def row_keys(self) -> np.ndarray:
+    def example_keys(self) -> np.ndarray:
         """Return each example's key, a 64-bit hash of its content. They are computed if the reader gave none."""
         return array_keys(self.inputs) if self.keys is None else self.keys
 
@@ -95,7 +95,7 @@ def array_digest(array: np.ndarray) -> str:
     return digest.hexdigest()
 
 
-def groups(values: np.ndarray) -> list[np.ndarray]:
+def group_indices(values: np.ndarray) -> list[np.ndarray]:
     """Return the indices of each distinct value, from the smallest value up: [7, 3, 7] gives [[1], [0, 2]]."""
     if len(values) == 0:
         return []
@@ -116,7 +116,7 @@ def stratified_mask(strata: np.ndarray, share: float, split: str) -> np.ndarray:
     """
     mask = np.zeros(len(strata), dtype=bool)
     shuffled = generator(0, split).permutation(len(strata))
-    for positions in groups(strata[shuffled]):
+    for positions in group_indices(strata[shuffled]):
         members = shuffled[positions]
         count = min(max(1, round(share * len(members))), len(members) - 1)
         mask[members[:count]] = True

@@ -102,7 +102,7 @@ def find_value_range(image: Image.Image) -> ValueRange:
     return ValueRange(white, brightest)
 
 
-def as_array(image: Image.Image, shape: Sequence[int], resize_crop: ResizeCrop | None = None) -> np.ndarray:
+def image_to_array(image: Image.Image, shape: Sequence[int], resize_crop: ResizeCrop | None = None) -> np.ndarray:
     """Convert an image to bytes of `shape` (C, H, W). It is turned upright, and transparent pixels become white.
 
     Without `resize_crop`, the image is scaled to cover H × W and cropped about its centre.

@@ -42,15 +42,15 @@ class Examples:
         bounds: The index at which each task starts, followed by the number of examples. Task k has the indices from
             `bounds[k - 1]` up to, but not including, `bounds[k]`.
         shape: The shape of one input: (C, H, W) for images, or (D,) for feature vectors.
-        row_values: The number of values in one input after the model has scaled it up, or 0 if it does not. Set it
-            so that chunks are sized for what the model really computes on.
+        model_input_values: The number of values in one input after the model has scaled it up, or 0 if it does not. Set
+            it so that chunks are sized for what the model really computes on.
     """
 
     def __init__(self, sequence: TaskSequence, split: str) -> None:
         indices_by_task = [getattr(task, split) for task in sequence.tasks]
         self.bounds = [0, *accumulate(map(len, indices_by_task))]
         self.shape = tuple(sequence.dataset.inputs.shape[1:])
-        self.row_values = 0
+        self.model_input_values = 0
         self._dataset_inputs = sequence.dataset.inputs
         self._dataset_names = sequence.dataset.names
         self._dataset_indices = np.concatenate(indices_by_task)  # where each example is in the data set
@@ -156,9 +156,9 @@ class Examples:
         Returns:
             An iterator over the (inputs, labels) of each chunk, in order and without augmentation.
         """
-        return map(self.fetch, self.split(indices))
+        return map(self.fetch, self.chunk_indices(indices))
 
-    def split(self, indices: np.ndarray) -> Iterator[np.ndarray]:
+    def chunk_indices(self, indices: np.ndarray) -> Iterator[np.ndarray]:
         """Cut indices into chunks, which bound memory use and let activations stay in the processor's cache.
 
         Args:
@@ -167,7 +167,7 @@ class Examples:
         Returns:
             An iterator over consecutive slices of `indices`.
         """
-        chunk_size = chunk_rows(max(self._dataset_inputs[0].size, self.row_values), self.labels.device)
+        chunk_size = examples_per_chunk(max(self._dataset_inputs[0].size, self.model_input_values), self.labels.device)
         return (indices[start : start + chunk_size] for start in range(0, len(indices), chunk_size))
 
     def _read_inputs(self, indices: np.ndarray) -> Tensor:
@@ -185,7 +185,7 @@ class Examples:
         return torch.from_numpy(inputs)
 
 
-def chunk_rows(values_per_example: int, device: torch.device) -> int:
+def examples_per_chunk(values_per_example: int, device: torch.device) -> int:
     """Return how many examples of this size a model should get in one forward pass outside of training."""
     budget = CHUNK_VALUES if device.type == "cpu" else _ACCELERATOR_FACTOR * CHUNK_VALUES
     is_small = values_per_example < _SMALL_EXAMPLE_VALUES

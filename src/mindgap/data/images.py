@@ -16,14 +16,14 @@ from mindgap.data.cache import CacheContents, load_or_build_cache
 from mindgap.data.dataset import Dataset
 from mindgap.data.decoding import (
     ValueRange,
-    as_array,
     find_value_range,
     has_high_bit_depth,
     image_key,
+    image_to_array,
     open_image,
     read_header,
 )
-from mindgap.data.labels import choose_spellings, encode_classes, encode_tasks, readable, select_used_splits
+from mindgap.data.labels import choose_spellings, encode_classes, encode_tasks, printable_name, select_used_splits
 from mindgap.data.listing.tree import MAX_IMAGES, ImageEntry
 from mindgap.data.pixels import check_brightness
 from mindgap.data.resize_crop import ResizeCrop
@@ -106,7 +106,7 @@ class _LazilyUpscaledImages:
         upscaled = np.empty((*batch_shape, *self.shape[1:]), self.dtype)
         for index in np.ndindex(batch_shape):
             image = Image.fromarray(selected[index][0] if is_grey else selected[index].transpose(1, 2, 0))
-            upscaled[index] = as_array(image, self.shape[1:], self.resize_crop)
+            upscaled[index] = image_to_array(image, self.shape[1:], self.resize_crop)
         return upscaled
 
 
@@ -161,7 +161,7 @@ def _canonical_order(entries: list[ImageEntry], keep_spelling: bool) -> list[int
 def _relative_names(files: list[str], folder: Path) -> list[str]:
     """Return each file's path from `folder`, with forward slashes. A file outside it keeps its whole path."""
     prefix = os.path.join(os.path.normpath(folder), "")
-    return [readable(file.removeprefix(prefix)).replace(os.sep, "/") for file in files]
+    return [printable_name(file.removeprefix(prefix)).replace(os.sep, "/") for file in files]
 
 
 def _load_images(root: Path, source: Path, files: Sequence[str], sizing: ImageSizing) -> _DecodedImages:
@@ -236,7 +236,7 @@ def _decode(
         with open_image(file) as image:
             image.load()
             value_range = find_value_range(image) if has_high_bit_depth(image) else None
-            return as_array(image, shape, resize_crop), image_key(file, image), value_range
+            return image_to_array(image, shape, resize_crop), image_key(file, image), value_range
 
     keys: list[int] = []
     brightest_by_white: dict[int, tuple[float, str]] = {}

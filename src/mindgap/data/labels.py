@@ -58,19 +58,19 @@ def natural_sort_key(name: str) -> tuple[list[int | str], str]:
     return [int(piece) if position % 2 else piece.casefold() for position, piece in enumerate(pieces)], name
 
 
-def readable(name: str) -> str:
+def printable_name(name: str) -> str:
     """Return a file name that can be printed and stored. Bytes that are not UTF-8 are read as Windows-1252."""
     if name.isascii():
         return name
     return name.translate(_SURROGATES_TO_CP1252).encode(errors="backslashreplace").decode()
 
 
-def as_seen(name: str) -> str:
+def normalise_name(name: str) -> str:
     """Return one spelling for all names that look the same on screen.
 
     It has single ordinary spaces, no invisible characters, and composed accents (NFC).
     """
-    composed = unicodedata.normalize("NFC", readable(name))
+    composed = unicodedata.normalize("NFC", printable_name(name))
     return " ".join(re.sub(_INVISIBLE_CHARACTERS, "", composed).split())
 
 
@@ -79,7 +79,7 @@ def without_point_zero(name: str) -> str:
     return re.sub(r"^(-?\d+)[.,]0+$", r"\1", name)
 
 
-def bare(name: str) -> str:
+def loose_name_key(name: str) -> str:
     """Return a key that is equal for names that may mean the same class, such as One and one_, or 1 and 1.0.
 
     It ignores letter case, separators between words, and the difference between full-width and ordinary characters.
@@ -103,12 +103,12 @@ def classes_file(source: Path) -> Path:
     return min(folder.glob("[cC]lasses.[tT][xX][tT]"), default=folder / "classes.txt")
 
 
-def stated_classes(source: Path) -> set[str]:
+def read_confirmed_classes(source: Path) -> set[str]:
     """Return the names that the user has confirmed as classes in the data's `classes.txt`, if there is one."""
     file = classes_file(source)
     if not file.is_file():
         return set()
-    return {as_seen(line) for line in read_text(file).split("\n")} - {""}
+    return {normalise_name(line) for line in read_text(file).split("\n")} - {""}
 
 
 def parse_name(name: str) -> ParsedName:
@@ -143,10 +143,10 @@ def choose_spellings(names: Iterable[str], keep_spelling: bool) -> dict[str, str
     Normally, names lose their unusual spaces and invisible characters, so that names that look the same are the same.
     With `keep_spelling`, which `data.split=shuffled` sets, they stay as they are unless two of them look the same.
     """
-    normalised = {name: as_seen(name) for name in dict.fromkeys(names)}
+    normalised = {name: normalise_name(name) for name in dict.fromkeys(names)}
     all_look_different = len(set(normalised.values())) == len(normalised)
     if keep_spelling and all_look_different:
-        return {name: readable(name) for name in normalised}
+        return {name: printable_name(name) for name in normalised}
     return normalised
 
 
@@ -218,9 +218,9 @@ def _check_suspicious_classes(classes: list[str], confirmed: Collection[str], so
     suspicions = list(_find_suspicious_classes(classes))
     if not suspicions:
         return
-    all_confirmed = {*map(as_seen, confirmed), *stated_classes(source)}
+    all_confirmed = {*map(normalise_name, confirmed), *read_confirmed_classes(source)}
     for name, problem in suspicions:
-        if as_seen(name) not in all_confirmed:
+        if normalise_name(name) not in all_confirmed:
             message = f"{source}: {problem}."
             if name:
                 message += f" If {name!r} is a class of its own, put its name on a line of {classes_file(source)}."
@@ -248,7 +248,7 @@ def _find_suspicious_classes(classes: list[str]) -> Iterator[tuple[str, str]]:
             yield name, f"{name!r} looks like several labels, but an example can have only one"
 
         # "golden retriever" beside "golden_retriever". Names without a letter are left alone.
-        loose_name = bare(name)
+        loose_name = loose_name_key(name)
         if re.search(r"[^\W\d]", loose_name):
             similar_name = first_spelling.setdefault(loose_name, name)
             if similar_name != name:

@@ -37,7 +37,7 @@ def is_16_bit(images: np.ndarray) -> bool:
     return bool(images.dtype == np.uint16 and images.max() > 255)
 
 
-def whole_as_bytes(images: np.ndarray) -> np.ndarray:
+def integer_images_to_bytes(images: np.ndarray) -> np.ndarray:
     """Convert images to uint8 if they are 16-bit, or hold whole numbers from 0 to 255 in any dtype.
 
     Other images are returned as they are. That includes images of only 0s and 1s, in which 1 is white.

@@ -51,7 +51,7 @@ class ResizeCrop:
         canvas.paste(scaled, (-left, -top))
         return canvas
 
-    def along(self, axis: int, height: int, width: int) -> Image.Image:
+    def axis_matrix(self, axis: int, height: int, width: int) -> Image.Image:
         """Return the scaling and cropping of a `height` × `width` image along one axis, as a matrix.
 
         Entry (i, j) is the weight of input line j in output line i, where lines are pixel rows for axis 0 and pixel

@@ -13,10 +13,10 @@ from mindgap.data.readers.arrays import load_arrays
 from mindgap.data.readers.cifar import load_cifar100
 from mindgap.data.readers.clrs import load_clrs
 from mindgap.data.readers.mini_imagenet import load_mini_imagenet
-from mindgap.data.readers.mnist import load_mnist, load_sample
+from mindgap.data.readers.mnist import load_mnist, load_mnist_sample
 from mindgap.data.resize_crop import ResizeCrop
 from mindgap.support.console import notice
-from mindgap.support.errors import OTHER_DATA, UserError
+from mindgap.support.errors import ADVICE_FOR_TEXT_DATA, UserError
 
 SOURCES = ("mnist", "cifar100", "mini_imagenet", "clrs", "folder")
 _ACCEPTED_PATHS = (
@@ -38,7 +38,7 @@ def load_dataset(
     resplit: bool = False,
     columns: Mapping[str, str] | None = None,
     shape: tuple[int, ...] | None = None,
-    framing: ResizeCrop | None = None,
+    resize_crop: ResizeCrop | None = None,
 ) -> Dataset:
     """Read a built-in data set, or the user's own data if `source` is "folder".
 
@@ -58,12 +58,12 @@ def load_dataset(
         columns: The heading of the column for "path", "label", "task" or "split" in a list (`data.columns`).
         shape: The input shape of the existing model that the data are for. Image files are decoded to it, and a
             single class is enough.
-        framing: How the model wants image files scaled and cropped.
+        resize_crop: How the model wants image files scaled and cropped.
     """
     if path is not None and not path.exists():
         raise UserError(f"data.path: {path} does not exist.")
     if source == "folder":
-        sizing = ImageSizing(image_size, largest_image, tuple(shape) if shape else None, framing)
+        sizing = ImageSizing(image_size, largest_image, tuple(shape) if shape else None, resize_crop)
         dataset = _load_user_data(root, path, sizing, columns or {}, split, resplit)
         return dataset if split == "none" else dataset.with_split(test_share, split)
     if source == "mini_imagenet":
@@ -81,10 +81,10 @@ def load_dataset(
             raise UserError(
                 f"{error} This experiment needs the full set, so the sample is refused (data.allow_sample=false)."
             ) from error
-        return load_sample(str(error))
+        return load_mnist_sample(str(error))
 
 
-def holds_arrays(path: Path) -> bool:
+def is_npz_file(path: Path) -> bool:
     """Return whether a path is an `.npz` file, as opposed to a folder or a list of images."""
     return path.is_file() and path.suffix.lower() == ".npz"
 
@@ -98,7 +98,7 @@ def _load_user_data(
     # The shuffled split depends on the examples' order, which depends on the exact spelling of their classes.
     keep_spelling = split_method == "shuffled"
 
-    if holds_arrays(path):
+    if is_npz_file(path):
         if sizing.square_side is not None:
             raise UserError("data.image_size applies only to image files, and arrays keep their size. Leave it out.")
         if columns:
@@ -107,7 +107,7 @@ def _load_user_data(
         return load_arrays(path, min_classes, keep_spelling)
 
     if not path.is_dir() and path.suffix.lower() not in TABLE_SUFFIXES:
-        raise UserError(f"data.path: {path} is not {_ACCEPTED_PATHS}. {OTHER_DATA}")
+        raise UserError(f"data.path: {path} is not {_ACCEPTED_PATHS}. {ADVICE_FOR_TEXT_DATA}")
     if sizing.model_shape and len(sizing.model_shape) != 3:
         raise UserError(f"{path} gives images, but the model takes feature vectors. Give it an .npz file.")
     entries = list_examples(path, columns, resplit=resplit or split_method == "none")

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field, replace
 import numpy as np
 
 from mindgap.data.dataset import Dataset
-from mindgap.data.train_test_split import choose_sides, moved_note, side_notes
+from mindgap.data.train_test_split import choose_train_and_scored, describe_moved_examples, describe_uncovered_classes
 from mindgap.store.identity import digest
 from mindgap.support.console import count_of
 from mindgap.support.errors import UserError
@@ -51,16 +51,16 @@ class TaskSequence:
         tasks: The tasks in the order of training. Task k, counting from 1, is `tasks[k - 1]`.
         class_incremental: Whether no class is trained on in more than one of the benchmark's tasks.
         notes: Notices about the data, to show to the user before training.
-        trained: The keys (content hashes) of all examples that these tasks, or the model before them, train on. None
-            if they are not tracked.
-        left_out: The indices of the test examples that are not scored, because their keys are in `trained`.
+        trained_keys: The keys (content hashes) of all examples that these tasks, or the model before them, train on.
+            None if they are not tracked.
+        left_out: The indices of the test examples that are not scored, because their keys are in `trained_keys`.
     """
 
     dataset: Dataset
     tasks: list[Task]
     class_incremental: bool
     notes: list[str] = field(default_factory=list)
-    trained: np.ndarray | None = None
+    trained_keys: np.ndarray | None = None
     left_out: np.ndarray = field(default_factory=_no_indices)
 
     def fingerprint(self, dataset_fingerprint: str) -> str:
@@ -86,11 +86,11 @@ def cut_into_tasks(
     angles: Sequence[float] = (),
     order: Sequence[str] | None = None,
     shuffle_classes: bool = True,
-    first: int | None = None,
+    max_tasks: int | None = None,
     validation: float = 0.0,
     split: str = "shuffled",
-    trained: np.ndarray | None = None,
-    test_rows: int | None = None,
+    trained_keys: np.ndarray | None = None,
+    max_test_examples: int | None = None,
 ) -> TaskSequence:
     """Cut a data set into tasks, each with examples to train on and examples to score.
 
@@ -104,18 +104,18 @@ def cut_into_tasks(
         angles: Each task's rotation in degrees, for the cut "rotation".
         order: The names of the tasks to use, in the order of training. None keeps them all in their order.
         shuffle_classes: Whether the cut "class" shuffles the classes before it groups them.
-        first: Keep only this many tasks, from the first on.
+        max_tasks: Keep only this many tasks, from the first on.
         validation: The share of the training examples to hold out, and to score in place of the test examples.
         split: How to choose validation examples: "stable" by their content, or "shuffled" as a share of each class.
-        trained: The keys (content hashes) of the examples that the model has already been trained on. If this is not
-            None, even if it is empty, neither those nor copies of these tasks' training examples are scored.
-        test_rows: Score at most this many examples of each task.
+        trained_keys: The keys (content hashes) of the examples that the model has already been trained on. If this is
+            not None, even if it is empty, neither those nor copies of these tasks' training examples are scored.
+        max_test_examples: Score at most this many examples of each task.
     """
     if cut == "auto":
         cut = "class" if dataset.domains is None else "given"
     scored_split = "validation" if validation else "test"
     names, task_of_example = _assign_examples_to_tasks(dataset, cut, seed, task_count, shuffle_classes)
-    train, test, moved = choose_sides(dataset, task_of_example, validation, split)
+    train, test, moved = choose_train_and_scored(dataset, task_of_example, validation, split)
     unscored = np.flatnonzero(dataset.is_test) if validation and dataset.is_test is not None else _no_indices()
     all_examples = Task("", train, test, unscored=unscored)
 
@@ -127,29 +127,29 @@ def cut_into_tasks(
         tasks = _build_disjoint_tasks(all_examples, names, task_of_example)
     if order is not None:
         tasks = _select_tasks_by_name(tasks, order)
-    if first is not None and first > len(tasks):
-        raise UserError(f"tasks={first}: this benchmark has {len(tasks)} tasks, so 1 to {len(tasks)} are allowed.")
+    if max_tasks is not None and max_tasks > len(tasks):
+        raise UserError(f"tasks={max_tasks}: this benchmark has {len(tasks)} tasks, so 1 to {len(tasks)} are allowed.")
     class_incremental = _is_class_incremental(dataset, tasks)
-    tasks = tasks[:first]
+    tasks = tasks[:max_tasks]
 
     left_out = _no_indices()
-    if trained is not None:
-        keys = dataset.row_keys()
-        trained = np.union1d(trained, keys[np.concatenate([task.train for task in tasks])])
-        tasks, left_out = _leave_out_trained_examples(tasks, np.isin(keys, trained), scored_split)
+    if trained_keys is not None:
+        keys = dataset.example_keys()
+        trained_keys = np.union1d(trained_keys, keys[np.concatenate([task.train for task in tasks])])
+        tasks, left_out = _leave_out_trained_examples(tasks, np.isin(keys, trained_keys), scored_split)
     _check_tasks_have_both_splits(tasks, scored_split)
 
-    notes = side_notes(dataset, [(task.train, task.test) for task in tasks], scored_split)
+    notes = describe_uncovered_classes(dataset, [(task.train, task.test) for task in tasks], scored_split)
     if len(moved):
-        notes.append(moved_note(dataset, moved, scored_split))
+        notes.append(describe_moved_examples(dataset, moved, scored_split))
     if len(left_out):
         notes.append(
             f"Leaving {count_of(len(left_out), f'{scored_split} example')} out of the scores, because the model is "
             "also trained on them."
         )
-    if test_rows:
-        tasks = [_limit_test_examples(task, test_rows) for task in tasks]
-    return TaskSequence(dataset, tasks, class_incremental, notes, trained, left_out)
+    if max_test_examples:
+        tasks = [_limit_test_examples(task, max_test_examples) for task in tasks]
+    return TaskSequence(dataset, tasks, class_incremental, notes, trained_keys, left_out)
 
 
 def _assign_examples_to_tasks(

@@ -5,6 +5,8 @@ from collections.abc import Sequence
 from itertools import accumulate
 from typing import NamedTuple
 
+from mindgap.metrics.schedule import is_scheduled
+
 
 class Position(NamedTuple):
     """A point in training, relative to the current task. A plugin gets it as `batch.position`.
@@ -42,7 +44,8 @@ class Timeline:
         starts: The global step at which each task starts.
         ends: The global step at which each task ends.
         total: The number of updates in the whole run.
-        known: The number of leading tasks with 0 steps. They stand for what a loaded model has learned already.
+        known_task_count: The number of leading tasks with 0 steps. They stand for what a loaded model has learned
+            already.
         switches: The global steps at which one task has ended and training goes on with another.
     """
 
@@ -51,7 +54,7 @@ class Timeline:
         self.ends = list(accumulate(steps))
         self.starts = [0, *self.ends[:-1]]
         self.total = self.ends[-1]
-        self.known = self.ends.count(0)
+        self.known_task_count = self.ends.count(0)
         self.switches = sorted({end for end in self.ends if end < self.total})
 
     def before(self, step: int) -> Position:
@@ -77,12 +80,12 @@ class Timeline:
             model knows, or else in task 1.
         """
         if step == 0:
-            task = max(1, self.known)
+            task = max(1, self.known_task_count)
             return Position(task, 0, self.steps[task - 1])
         previous = self.before(step - 1)
         return Position(previous.task, previous.step + 1, previous.length)
 
-    def looks(self, every: int, dense: int | Sequence[int]) -> list[int]:
+    def evaluation_steps(self, every: int, dense: int | Sequence[int]) -> list[int]:
         """Return the global steps at which to evaluate. They always include the end of each task.
 
         Args:
@@ -92,7 +95,5 @@ class Timeline:
         Returns:
             The steps in increasing order.
         """
-        offsets = range(1, dense + 1) if isinstance(dense, int) else dense
-        after_switches = (switch + offset for switch in self.switches for offset in offsets)
-        steps = {*range(every, self.total, every), *after_switches, *self.ends}
-        return sorted(step for step in steps if step <= self.total)
+        scheduled = {step for step in range(1, self.total) if is_scheduled(step, self.switches, every, dense)}
+        return sorted(scheduled | set(self.ends))

@@ -6,9 +6,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from mindgap.data.dataset import Dataset, groups, stratified_mask
+from mindgap.data.dataset import Dataset, group_indices, stratified_mask
 from mindgap.data.keys import keys_to_uniform
-from mindgap.support.console import count_of, listed
+from mindgap.support.console import count_of, format_list
 
 _MAX_CLASSES_IN_NOTE = 8
 
@@ -21,7 +21,9 @@ class SplitIndices(NamedTuple):
     moved: np.ndarray  # those of either kind that are not in the split that their content chose
 
 
-def choose_sides(dataset: Dataset, task_of_example: np.ndarray, validation: float, method: str) -> SplitIndices:
+def choose_train_and_scored(
+    dataset: Dataset, task_of_example: np.ndarray, validation: float, method: str
+) -> SplitIndices:
     """Choose the examples to train on and the examples to score.
 
     A split by content can leave a tiny task without training examples or without scored ones, in which case a few
@@ -49,17 +51,17 @@ def choose_sides(dataset: Dataset, task_of_example: np.ndarray, validation: floa
         is_scored = stratified_mask(dataset.strata()[pool], share, scored_split) if validation else dataset.is_test
         return SplitIndices(pool[~is_scored], pool[is_scored], moved=pool[:0])
 
-    keys = dataset.row_keys()[pool]
+    keys = dataset.example_keys()[pool]
     chosen_by_content = keys_to_uniform(keys, scored_split) < share if validation else dataset.is_test
     is_scored = chosen_by_content.copy()
 
     # Copies of one example all land in one split. A class that has nothing else still needs training examples.
-    for members in groups(dataset.strata()[pool]):
+    for members in group_indices(dataset.strata()[pool]):
         if len(members) > 1 and (keys[members] == keys[members[0]]).all():
             is_scored[members] = stratified_mask(np.zeros(len(members)), share, scored_split)
 
     # A task that lies wholly in one split gives one example, with its copies, to the other split.
-    for members in groups(task_of_example[pool]):
+    for members in group_indices(task_of_example[pool]):
         all_scored = bool(is_scored[members].all())
         if all_scored or not is_scored[members].any():
             example = _pick_example_to_move(members, keys, dataset.labels[pool], scored_split, all_scored)
@@ -95,7 +97,7 @@ def _pick_example_to_move(
     return None
 
 
-def moved_note(dataset: Dataset, moved: np.ndarray, scored_split: str) -> str:
+def describe_moved_examples(dataset: Dataset, moved: np.ndarray, scored_split: str) -> str:
     """Return a notice that the examples `moved` were put into the other split because the data are so few."""
     name = dataset.names[moved[0]] if dataset.names is not None else moved[0]
     class_name = dataset.classes[dataset.labels[moved[0]]]
@@ -106,8 +108,11 @@ def moved_note(dataset: Dataset, moved: np.ndarray, scored_split: str) -> str:
     )
 
 
-def side_notes(
-    dataset: Dataset, task_splits: Sequence[tuple[np.ndarray, np.ndarray]], scored_split: str, known: int = 0
+def describe_uncovered_classes(
+    dataset: Dataset,
+    task_splits: Sequence[tuple[np.ndarray, np.ndarray]],
+    scored_split: str,
+    known_class_count: int = 0,
 ) -> list[str]:
     """Return notices about classes that are scored before they are trained on, or are never scored.
 
@@ -115,13 +120,13 @@ def side_notes(
         dataset: The data set.
         task_splits: For each task in order, the indices of its training examples and of its scored examples.
         scored_split: "test" or "validation".
-        known: How many classes, from the first on, the model has learned before these tasks.
+        known_class_count: How many classes, from the first on, the model has learned before these tasks.
     """
     class_count = len(dataset.classes)
     is_trained = np.zeros(class_count, bool)
     is_scored = np.zeros(class_count, bool)
     is_scored_too_early = np.zeros(class_count, bool)
-    is_trained[:known] = True
+    is_trained[:known_class_count] = True
     for train, scored in task_splits:
         is_trained[dataset.labels[train]] = True
         is_scored[dataset.labels[scored]] = True
@@ -152,4 +157,4 @@ def side_notes(
 
 def _list_classes(dataset: Dataset, class_mask: np.ndarray) -> str:
     """Return the names of the classes that a mask selects, as text for a notice."""
-    return listed([repr(dataset.classes[index]) for index in np.flatnonzero(class_mask)], _MAX_CLASSES_IN_NOTE)
+    return format_list([repr(dataset.classes[index]) for index in np.flatnonzero(class_mask)], _MAX_CLASSES_IN_NOTE)

@@ -6,7 +6,7 @@ import numpy as np
 
 from mindgap.explanation.findings import ClassAccuracy, Findings, PathPoint
 from mindgap.explanation.rerun import Rerun
-from mindgap.run.interpolation import Explanation, Weights, on_the_line, put_back
+from mindgap.run.interpolation import LayerAttribution, Weights, interpolate_weights, restore_each_layer_group
 
 LINE_SHARES = np.linspace(0, 1, 11).tolist()  # where the straight line is evaluated
 MAX_CONFUSED_CLASSES = 3
@@ -35,7 +35,7 @@ def analyse_rerun(rerun: Rerun) -> Findings:
     )
 
 
-def _attribute_drop_to_layers(rerun: Rerun) -> Explanation:
+def _attribute_drop_to_layers(rerun: Rerun) -> LayerAttribution:
     """At the lowest point, restore the old weights of one layer at a time, and return how much of the drop remains."""
     switch = rerun.switch
     old_weights = rerun.weights[switch.start]
@@ -44,11 +44,13 @@ def _attribute_drop_to_layers(rerun: Rerun) -> Explanation:
     def measure_drop(weights: Weights) -> float:
         return rerun.path[switch.start].old_accuracy - rerun.evaluate(weights, switch.lowest).old_accuracy
 
-    layers = put_back(rerun.network, old_weights, lowest_weights, measure_drop)
+    layers = restore_each_layer_group(rerun.network, old_weights, lowest_weights, measure_drop)
     drop = measure_drop(lowest_weights)
     drop_with_old_weights = measure_drop(old_weights)
     subject = f"task {switch.task}"
-    return Explanation(subject, len(rerun.old_sample), switch.lowest, drop, drop_with_old_weights, layers, word="drop")
+    return LayerAttribution(
+        subject, len(rerun.old_sample), switch.lowest, drop, drop_with_old_weights, layers, word="drop"
+    )
 
 
 def _evaluate_straight_line(rerun: Rerun) -> dict[float, PathPoint]:
@@ -56,7 +58,8 @@ def _evaluate_straight_line(rerun: Rerun) -> dict[float, PathPoint]:
     before = rerun.weights[rerun.switch.start]
     after = rerun.weights[rerun.switch.end]
     return {
-        round(share, 2): rerun.evaluate(on_the_line(before, after, share), rerun.switch.end) for share in LINE_SHARES
+        round(share, 2): rerun.evaluate(interpolate_weights(before, after, share), rerun.switch.end)
+        for share in LINE_SHARES
     }
 
 

@@ -3,27 +3,27 @@
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from mindgap.config.groups import SLOTS
+from mindgap.config.groups import SINGLE_CHOICE_GROUPS
 from mindgap.config.hydra_jobs import Job
 from mindgap.config.overrides import Overrides, ResolvedConfig
 from mindgap.config.settings import read_settings
 from mindgap.deploy.update.api import rebuild_update_tasks
 from mindgap.explanation.switch import choose_switch
-from mindgap.metrics.history import curves
+from mindgap.metrics.history import curves_from_history
 from mindgap.run.plan import Plan, Planner
-from mindgap.run.results import title
-from mindgap.run.trust import require_harmless
-from mindgap.store.folder import EXPLANATIONS, RunFolder
+from mindgap.run.results import run_title
+from mindgap.run.trust import require_safe_targets
+from mindgap.store.folder import EXPLANATION_FILES, RunFolder
 from mindgap.store.summary import OWN_LOOP, Summary
 from mindgap.support.errors import UserError
-from mindgap.support.files import absolute
+from mindgap.support.files import absolute_path
 from mindgap.support.process import add_import_paths
 
 if TYPE_CHECKING:
     from mindgap.explanation.findings import Findings
 
 # The config groups that name code which is run when the training is repeated.
-_GROUPS_WITH_CODE = {*SLOTS, "parts", "readouts", "protect"} - {"benchmark"}
+_GROUPS_WITH_CODE = {*SINGLE_CHOICE_GROUPS, "parts", "readouts", "protect"} - {"benchmark"}
 
 
 def explain(
@@ -76,39 +76,39 @@ def explain(
             print("-", point)
         ```
     """
-    run = RunFolder(absolute(folder))
-    summary = run.finished()
-    out_folder = absolute(out) if out else run.path
+    run = RunFolder(absolute_path(folder))
+    summary = run.require_summary()
+    out_folder = absolute_path(out) if out else run.path
     _require_repeatable(run, summary)
     readout = readout or summary["readout"]
     if readout not in summary["by_readout"]:
         raise UserError(f"--readout {readout}: must be one of {', '.join(summary['by_readout'])}.")
-    foreign_files = RunFolder(out_folder).foreign(EXPLANATIONS)
+    foreign_files = RunFolder(out_folder).foreign_files(EXPLANATION_FILES)
     if foreign_files:
         raise UserError(
             f"{foreign_files[0]} was not written by mindgap, and would be replaced. Choose another folder with --out."
         )
-    recorded = curves(run.history(), readout)
+    recorded = curves_from_history(run.history(), readout)
     chosen_switch = choose_switch(recorded, switch)
 
     from mindgap.explanation.analysis import analyse_rerun  # these import torch
     from mindgap.explanation.page import write_pages
     from mindgap.explanation.rerun import Rerun
-    from mindgap.run.api import leaving_the_process_as_it_was
+    from mindgap.run.api import preserve_process_state
     from mindgap.run.hardware import true_fp32
 
     import_paths = [Path.cwd()]
     if config_dir:
-        import_paths.append(absolute(config_dir))
-    with leaving_the_process_as_it_was(), true_fp32():
+        import_paths.append(absolute_path(config_dir))
+    with preserve_process_state(), true_fp32():
         add_import_paths(import_paths)
         if not trust:
             groups = {name: summary["config"].get(name, {}) for name in sorted(_GROUPS_WITH_CODE)}
-            require_harmless(groups, run.path, "If you trust it, add --trust.")
+            require_safe_targets(groups, run.path, "If you trust it, add --trust.")
         rerun = Rerun(_rebuild_plan(run, summary), chosen_switch, readout, recorded)
         rerun.run()
         findings = analyse_rerun(rerun)
-    write_pages(findings, title(summary).replace("\n", " "), out_folder)
+    write_pages(findings, run_title(summary).replace("\n", " "), out_folder)
     return findings
 
 
@@ -139,7 +139,7 @@ def _rebuild_plan(run: RunFolder, summary: Summary) -> Plan:
     }
     is_update = "lineage" in summary
     try:
-        sequence = rebuild_update_tasks(summary) if is_update else Planner().tasks_of(run, summary)
+        sequence = rebuild_update_tasks(summary) if is_update else Planner().reload_tasks(run, summary)
     except UserError as error:
         raise UserError(f"{run.path} cannot be explained without repeating its training, but {error}") from error
     # There is no command line and no Hydra job, so only the settings are filled in.

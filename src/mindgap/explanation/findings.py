@@ -11,8 +11,8 @@ import numpy as np
 from mindgap.explanation.gradients import Gradients
 from mindgap.explanation.switch import Switch
 from mindgap.metrics.accuracy import RECOVERED_WITHIN
-from mindgap.report.table import counted
-from mindgap.run.interpolation import Explanation
+from mindgap.run.interpolation import LayerAttribution
+from mindgap.support.console import count_of
 
 Kind = Literal["no gap", "detour", "barrier", "conflict", "new classes"]
 
@@ -98,7 +98,7 @@ class Findings:
     task_names: list[str]
     accuracy: tuple[float, float, float]
     classes: list[ClassAccuracy]
-    layers: Explanation
+    layers: LayerAttribution
     gradients: dict[int, Gradients]
     path: dict[int, PathPoint]
     line: dict[float, PathPoint]
@@ -147,7 +147,7 @@ class Findings:
         if self.kind == "no gap":
             return f"There is no gap after the switch to {new_task}: no earlier task drops by more than one point."
         before, lowest, end = self.accuracy
-        steps = counted(self.switch.lowest - self.switch.start, "step")
+        steps = count_of(self.switch.lowest - self.switch.start, "step")
         sentences = [
             f"After the switch to {new_task}, accuracy on {self._describe_task(self.switch.task)} drops from "
             f"{before:.1f}% to {lowest:.1f}% in {steps}, and ends at {end:.1f}%.",

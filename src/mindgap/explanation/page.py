@@ -14,8 +14,17 @@ from mindgap.explanation.findings import Findings, PathPoint
 from mindgap.explanation.gradients import Gradients
 from mindgap.report import render
 from mindgap.report.page import Heading, Page, Paragraph, Picture, Table, Title, Verdict
-from mindgap.report.plots.accuracy import since_the_switch
-from mindgap.report.plots.style import COLOURS, PAGE, as_png, for_print, legend_below, plain, shortened, tidy
+from mindgap.report.plots.accuracy import use_log_steps_axis
+from mindgap.report.plots.style import (
+    COLOURS,
+    PAGE_WIDTH,
+    add_legend_below,
+    as_png,
+    escape_math,
+    shorten_middle,
+    style_panel,
+    with_print_style,
+)
 from mindgap.store.migrations import FORMAT
 from mindgap.support.files import write_json
 
@@ -106,14 +115,14 @@ def _class_table(findings: Findings) -> Table:
     )
     if len(findings.classes) > MAX_CLASSES_LISTED:
         note += f" explain.json has all {len(findings.classes)} classes."
-    return Table("", rows, note, words=["Mistaken for"])
+    return Table("", rows, note, text_columns=["Mistaken for"])
 
 
-@for_print
+@with_print_style
 def _path_figure(findings: Findings) -> Figure:
     """Plot loss (top) and accuracy (bottom) along the path of training (left) and the straight line (right)."""
     switch = findings.switch
-    figure = Figure(figsize=(PAGE, 3.6), layout="constrained")
+    figure = Figure(figsize=(PAGE_WIDTH, 3.6), layout="constrained")
     (path_loss, line_loss), (path_accuracy, line_accuracy) = figure.subplots(2, 2, sharex="col", sharey="row")
     steps_since_switch = [step - switch.start for step in findings.path]
     _plot_both_tasks(path_loss, path_accuracy, steps_since_switch, list(findings.path.values()))
@@ -123,12 +132,12 @@ def _path_figure(findings: Findings) -> Figure:
     line_loss.set(title="The straight line")
     path_accuracy.set(ylabel="accuracy (%)")
     line_accuracy.set(xlabel="share of the way from old to final weights")
-    since_the_switch(path_accuracy)
+    use_log_steps_axis(path_accuracy)
 
     def label(task: int) -> str:
-        return f"task {task}: {shortened(findings.task_names[task - 1], 30)}"
+        return f"task {task}: {shorten_middle(findings.task_names[task - 1], 30)}"
 
-    legend_below(figure, [(old_curve, label(switch.task)), (new_curve, label(switch.number + 1))])
+    add_legend_below(figure, [(old_curve, label(switch.task)), (new_curve, label(switch.number + 1))])
     return figure
 
 
@@ -140,16 +149,16 @@ def _plot_both_tasks(loss_axes: Axes, accuracy_axes: Axes, x: list[Any], points:
     loss_axes.plot(x, new_loss, **style, **NEW_TASK_STYLE)
     (old_curve,) = accuracy_axes.plot(x, old_accuracy, **style, **OLD_TASK_STYLE)
     (new_curve,) = accuracy_axes.plot(x, new_accuracy, **style, **NEW_TASK_STYLE)
-    tidy(loss_axes)
-    tidy(accuracy_axes)
+    style_panel(loss_axes)
+    style_panel(accuracy_axes)
     return [old_curve, new_curve]
 
 
-@for_print
+@with_print_style
 def _class_figure(findings: Findings) -> Figure:
     """Plot each class's accuracy before the switch, at the lowest point and at the end, with a row for each class."""
     classes = findings.classes[:MAX_CLASSES_DRAWN]
-    figure = Figure(figsize=(PAGE, 0.6 + 0.17 * len(classes)), layout="constrained")
+    figure = Figure(figsize=(PAGE_WIDTH, 0.6 + 0.17 * len(classes)), layout="constrained")
     axes = figure.add_subplot()
     rows = range(len(classes))
     before = [accuracy.before for accuracy in classes]
@@ -160,16 +169,20 @@ def _class_figure(findings: Findings) -> Figure:
     (before_marks,) = axes.plot(before, rows, "o", color="black", markersize=4, clip_on=False)
     (lowest_marks,) = axes.plot(lowest, rows, "<", color=COLOURS[3], markersize=5, clip_on=False)
     (end_marks,) = axes.plot(end, rows, "|", color=COLOURS[2], markersize=9, markeredgewidth=2, clip_on=False)
-    axes.set_yticks(rows, [plain(f"{shortened(accuracy.name, 24)}, task {accuracy.task}") for accuracy in classes])
-    tidy(axes, xlabel="accuracy (%)", xlim=(-2, 102), ylim=(len(classes) - 0.4, -0.6))
-    legend_below(figure, [(before_marks, "before"), (lowest_marks, "at the lowest point"), (end_marks, "at the end")])
+    axes.set_yticks(
+        rows, [escape_math(f"{shorten_middle(accuracy.name, 24)}, task {accuracy.task}") for accuracy in classes]
+    )
+    style_panel(axes, xlabel="accuracy (%)", xlim=(-2, 102), ylim=(len(classes) - 0.4, -0.6))
+    add_legend_below(
+        figure, [(before_marks, "before"), (lowest_marks, "at the lowest point"), (end_marks, "at the end")]
+    )
     return figure
 
 
-@for_print
+@with_print_style
 def _gradient_figure(findings: Findings) -> Figure:
     """Plot the norm of the new task's gradient and, if anything else contributes, that norm and their cosine."""
-    figure = Figure(figsize=(PAGE, 2), layout="constrained")
+    figure = Figure(figsize=(PAGE_WIDTH, 2), layout="constrained")
     panel_count = 2 if findings.has_other_gradients else 1
     panels: list[Axes] = list(figure.subplots(1, panel_count, squeeze=False)[0])
     steps_since_switch = [step - findings.switch.start for step in findings.gradients]
@@ -180,7 +193,7 @@ def _gradient_figure(findings: Findings) -> Figure:
     incoming_norms = [gradient.incoming for gradient in gradients]
     (incoming_curve,) = norm_axes.plot(steps_since_switch, incoming_norms, **NEW_TASK_STYLE, **style)
     legend_entries = [(incoming_curve, "the new task's examples")]
-    tidy(norm_axes, ylabel="gradient norm")
+    style_panel(norm_axes, ylabel="gradient norm")
     if findings.has_other_gradients:
         rest_norms = [gradient.rest for gradient in gradients]
         (rest_curve,) = norm_axes.plot(steps_since_switch, rest_norms, **OLD_TASK_STYLE, **style)
@@ -188,9 +201,9 @@ def _gradient_figure(findings: Findings) -> Figure:
         cosine_axes = panels[1]
         cosines = [gradient.cosine if gradient.has_rest else np.nan for gradient in gradients]
         cosine_axes.plot(steps_since_switch, cosines, color="black", linewidth=1, **style)
-        tidy(cosine_axes, ylabel="cosine between the two", ylim=(-1.05, 1.05))
+        style_panel(cosine_axes, ylabel="cosine between the two", ylim=(-1.05, 1.05))
     norm_axes.set_ylim(0, None)
     for axes in panels:
-        since_the_switch(axes)
-    legend_below(figure, legend_entries)
+        use_log_steps_axis(axes)
+    add_legend_below(figure, legend_entries)
     return figure

@@ -5,7 +5,6 @@ from dataclasses import replace
 from typing import Any
 
 import numpy as np
-import torch
 import torch.nn.functional as F
 from rich.progress import Progress
 from torch import Tensor
@@ -14,14 +13,14 @@ from mindgap.explanation.findings import PathPoint
 from mindgap.explanation.gradients import GradientSplit
 from mindgap.explanation.switch import Switch
 from mindgap.methods.losses import logit_scale
-from mindgap.methods.readouts import embed
+from mindgap.methods.prediction import FittedReadouts, embed_memory
 from mindgap.metrics.history import Curves
-from mindgap.models.classifier import MASKED
+from mindgap.models.classifier import MASKED_SCORE
 from mindgap.models.eval_mode import eval_mode
 from mindgap.run.assemble import assemble
 from mindgap.run.fit import quiet_libraries
 from mindgap.run.hardware import make_trainer
-from mindgap.run.interpolation import MAX_ROWS, Weights
+from mindgap.run.interpolation import MAX_EXPLAINED_EXAMPLES, Weights
 from mindgap.run.plan import Plan
 from mindgap.store.record import Record
 from mindgap.support.console import err
@@ -113,7 +112,9 @@ class Rerun(StepCallback):
         predicts with the values from before that, so they would be a misleading start for the straight line.
         """
         if self.strategy.step == self.switch.start:
-            class_weights = {key: value.detach().clone() for key, value in self._tracked_network.class_rows().items()}
+            class_weights = {
+                key: value.detach().clone() for key, value in self._tracked_network.per_class_parameters().items()
+            }
             self.weights[self.switch.start] |= class_weights
 
     def evaluate(self, weights: Weights, step: int) -> PathPoint:
@@ -126,11 +127,11 @@ class Rerun(StepCallback):
 
     def _sample_test_examples(self, task: int) -> np.ndarray:
         """Return the sorted indices of a fixed random sample of a task's test examples."""
-        return np.sort(generator(0, "explanation").permutation(self.data.test.rows(task))[:MAX_ROWS])
+        return np.sort(generator(0, "explanation").permutation(self.data.test.rows(task))[:MAX_EXPLAINED_EXAMPLES])
 
     def _copy_weights(self) -> Weights:
         """Return a copy of the current weights of the network that the read-out predicts with."""
-        return {name: value.clone() for name, value in self._tracked_network.settled_state().items()}
+        return {name: value.clone() for name, value in self._tracked_network.state_dict_with_merged_mask().items()}
 
     def _predict_and_verify(self, step: int, weights: Weights) -> np.ndarray:
         """Return the predictions on the old tasks seen by `step`, and raise if the run recorded other accuracies."""
@@ -141,7 +142,7 @@ class Rerun(StepCallback):
         # `bounds` has the index of each task's first test example, followed by the total number.
         correct_per_task = np.add.reduceat(is_correct, test.bounds[:task_count], dtype=int)
         accuracies = 100 * correct_per_task / np.diff(test.bounds)[:task_count]
-        recorded_accuracies = self.recorded.at(np.array([step]))[0, :task_count]
+        recorded_accuracies = self.recorded.interpolate_at(np.array([step]))[0, :task_count]
 
         differences = np.abs(accuracies - recorded_accuracies)
         worst = int(differences.argmax())
@@ -179,26 +180,20 @@ class Rerun(StepCallback):
 
     def _logits(self, weights: Weights, step: int, test_indices: np.ndarray) -> Tensor:
         """Return the read-out's logits for some test examples, with `weights` and the replay memory of `step`."""
-        network = self.network
-        backbone = network.backbone
-        readout = self.strategy.readouts[self.readout]
-        network.load_state_dict(weights)
-        memory_indices = self.data.context.memory.rows(step)
-        if not readout.uses_memory:
-            memory_indices = memory_indices[:0]
-        with eval_mode(network):
-            memory_features, memory_labels = embed(backbone, backbone.width, self.data.train.chunks(memory_indices))
-            score = readout.fit(network, memory_features, memory_labels)
-            scores = torch.cat([score(backbone(inputs)) for inputs, _ in self.data.test.chunks(test_indices)])
-        # The training loss may scale the head's scores, as it does for cosines. The test loss has to do the same.
-        scores_come_from_head = score == network.scores
-        return scores.float() * (logit_scale(self.strategy.loss) if scores_come_from_head else 1)
+        readouts = {self.readout: self.strategy.readouts[self.readout]}
+        memory_chunks = self.data.train.chunks(self.data.context.memory.rows(step))
+        self.network.load_state_dict(weights)
+        with eval_mode(self.network):
+            memory = embed_memory(self.network, readouts.values(), memory_chunks)
+            fitted = FittedReadouts(self.network, readouts, memory)
+            scores = fitted.predict(inputs for inputs, _ in self.data.test.chunks(test_indices))[self.readout]
+        return fitted.as_logits(self.readout, scores, logit_scale(self.strategy.loss))
 
 
 def _loss_and_accuracy(logits: Tensor, labels: Tensor) -> tuple[float, float]:
     """Return the cross-entropy in nats and the accuracy in percent. The loss is NaN if a true class is masked."""
     labels = labels.to(logits.device)
-    true_classes_are_unmasked = (logits.gather(1, labels[:, None]) > MASKED / 2).all()
+    true_classes_are_unmasked = (logits.gather(1, labels[:, None]) > MASKED_SCORE / 2).all()
     loss = float(F.cross_entropy(logits, labels)) if true_classes_are_unmasked else np.nan
     accuracy = 100 * float((logits.argmax(dim=1) == labels).float().mean())
     return loss, accuracy

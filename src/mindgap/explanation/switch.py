@@ -55,7 +55,7 @@ def choose_switch(curves: Curves, number: int | None) -> Switch:
         if not len(steps_since_switch):  # The run did not train on the next task.
             continue
         evaluation, task_index = np.unravel_index(np.nanargmax(drops), drops.shape)
-        start = int(curves.steps[curves.ends[candidate - 1]])
+        start = int(curves.steps[curves.task_end_indices[candidate - 1]])
         worst_drops[candidate] = drops[evaluation, task_index]
         switches[candidate] = Switch(
             number=candidate,

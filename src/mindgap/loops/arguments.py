@@ -17,7 +17,7 @@ from torch import Tensor
 from torch.utils.data import DataLoader
 
 from mindgap.loops.evaluation.batches import BatchSource
-from mindgap.metrics.search import default_dense
+from mindgap.metrics.schedule import default_dense_steps
 from mindgap.store.summary import OWN_LOOP, Description, describe
 from mindgap.support.errors import UserError
 
@@ -113,7 +113,7 @@ def _parse_schedule(every: int, dense: int | None, search: bool | None, budget: 
     if not search and budget != 1:
         raise UserError(f"search_budget={budget}: has no effect, because the search is off. Add search=True.")
     every = parse_int("every", every)
-    dense = default_dense(search) if dense is None else parse_int("dense", dense)
+    dense = default_dense_steps(search) if dense is None else parse_int("dense", dense)
     if every < 1 or dense < 0:
         raise UserError("A Watcher needs every ≥ 1 and dense ≥ 0.")
     return {"every": every, "dense": dense, "search": search, "search_budget": _as_json_value("search_budget", budget)}

@@ -9,8 +9,8 @@ from typing import Any, TypeVar
 from torch import Tensor, distributed, nn
 from torch.utils._pytree import tree_map_only
 
-from mindgap.methods.averaging import STATISTICS
-from mindgap.models.shards import gathered, is_sharded, sharded_modules
+from mindgap.methods.averaging import RUNNING_STATISTICS
+from mindgap.models.shards import gather_full_tensor, is_sharded, sharded_modules
 from mindgap.support.errors import UserError
 
 Value = TypeVar("Value")
@@ -54,13 +54,15 @@ def first_process_statistics(model: nn.Module) -> dict[str, Tensor]:
 
     Each process keeps its own statistics, but those of rank 0 get saved, so they are the ones to evaluate.
     """
-    statistics = {name: buffer for name, buffer in model.named_buffers() if name.endswith(STATISTICS)}
+    statistics = {name: buffer for name, buffer in model.named_buffers() if name.endswith(RUNNING_STATISTICS)}
     return broadcast_from_first(statistics) if statistics and process_count() > 1 else {}
 
 
 def gather_shards(state: Value) -> Value:
     """Return `state` with each sharded tensor made whole, so that one process can save it and any number load it."""
-    return tree_map_only(Tensor, lambda tensor: gathered(tensor).cpu() if is_sharded(tensor) else tensor, state)
+    return tree_map_only(
+        Tensor, lambda tensor: gather_full_tensor(tensor).cpu() if is_sharded(tensor) else tensor, state
+    )
 
 
 def require_supported_sharding(model: nn.Module) -> None:

@@ -1,15 +1,14 @@
 """How far earlier tasks have dropped since the last task switch, and the limits that a user has set on that."""
 
+from collections import defaultdict
 from collections.abc import Iterable, Mapping
 from numbers import Real
 from typing import Any
 
-import numpy as np
-
 from mindgap.loops.evaluation.results import TaskResult
 from mindgap.metrics.history import LIVE
-from mindgap.metrics.measures import ACCURACY, KL, drop, require_reachable
-from mindgap.support.console import listed
+from mindgap.metrics.measures import ACCURACY, KL, largest_drop, require_reachable_limit
+from mindgap.support.console import format_list
 from mindgap.support.errors import UserError
 
 MAX_LISTED_MEASURES = 10
@@ -26,14 +25,17 @@ def largest_drops(
         readout: The name of the network to compare, such as the served one.
         directions: For the user's metrics, whether higher is better. Of the built-in values, only accuracy is.
     """
-    drops: dict[str, float] = {}
+    values_at_switch = defaultdict(list)
+    current_values = defaultdict(list)
     for result_before, result in zip(at_switch, current, strict=False):
         values_before = result_before.accuracy_and_measures(readout)
         for name, value in result.accuracy_and_measures(readout).items():
-            higher_is_better = directions.get(name, name == ACCURACY)
-            task_drop = drop(name, higher_is_better, values_before.get(name, 0.0), value)
-            drops[name] = float(np.maximum(drops.get(name, task_drop), task_drop))  # unlike `max`, it keeps a NaN
-    return drops
+            values_at_switch[name].append(values_before.get(name, 0.0))
+            current_values[name].append(value)
+    return {
+        name: largest_drop(values_at_switch[name], values, name, directions.get(name, name == ACCURACY))
+        for name, values in current_values.items()
+    }
 
 
 class DropLimits:
@@ -55,11 +57,11 @@ class DropLimits:
         for name in self._limits:
             if name not in measured:
                 raise UserError(
-                    f"max_drop: {name} is not measured. The measures are {listed(measured, MAX_LISTED_MEASURES)}."
+                    f"max_drop: {name} is not measured. The measures are {format_list(measured, MAX_LISTED_MEASURES)}."
                 )
         for name, value in result.measures[LIVE].items():
             if name in self._limits and directions.get(name):
-                require_reachable(f"max_drop: {name}", self._limits[name], [value])
+                require_reachable_limit(f"max_drop: {name}", self._limits[name], [value])
 
     def describe_violation(self, drops: Mapping[str, float], step: int) -> str | None:
         """Return a sentence about the first drop that is NaN or above its limit, or None if there is none."""

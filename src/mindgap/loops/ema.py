@@ -12,16 +12,16 @@ from torch import Tensor, nn
 from mindgap.loops.evaluation.outputs import equal_up_to_rounding
 from mindgap.loops.weight_checks import uses_live_weights
 from mindgap.methods.averaging import (
-    STATISTICS,
+    RUNNING_STATISTICS,
     BorrowedForward,
     averaged_weights,
-    start_average,
-    tensors_of,
+    copy_for_averaging,
+    parameters_and_buffers,
     update_average,
 )
 from mindgap.methods.calls import eager_eval_mode
-from mindgap.models.eval_mode import has_own_modes, preserve_state
-from mindgap.models.shards import local, overwrite, reshard, sharded_modules
+from mindgap.models.eval_mode import overrides_train_or_eval, preserve_state
+from mindgap.models.shards import local_shard, overwrite, reshard, sharded_modules
 from mindgap.support.errors import UserError
 
 SAMPLED_VALUES = 32  # entries of each weight that are compared in order to notice a change
@@ -139,7 +139,7 @@ class ServedCopy:
         expected_shapes = {name: tensor.shape for name, tensor in self.state_dict().items()}
         if expected_shapes != {name: tensor.shape for name, tensor in state.items()}:
             raise UserError("This state is of a model with other trainable weights. Build the model as it was saved.")
-        module_tensors = tensors_of(self.module.train())
+        module_tensors = parameters_and_buffers(self.module.train())
         for name, average in self.state_dict().items():
             overwrite(average, state[name])
             overwrite(module_tensors[name], average)  # a different tensor if the module is in 16 bits
@@ -148,7 +148,7 @@ class ServedCopy:
     def _build_copy(self) -> nn.Module:
         """Return a new copy of the live model in eval mode, and reset all that this object tracks about the two."""
         reshard(self.live)
-        module = start_average(self.live, shared=not self.is_averaging).train().eval()
+        module = copy_for_averaging(self.live, share_trainable=not self.is_averaging).train().eval()
         if self._borrows_forward:
             module.forward = BorrowedForward(self.live, module)
         self._hooks = [module.register_forward_pre_hook(_catch_up), module.register_state_dict_pre_hook(_catch_up)]
@@ -156,8 +156,9 @@ class ServedCopy:
         # In 16 bits, the average's small steps would be rounded away.
         self._float32_averages = {
             name: tensor.float()
-            for name, tensor in tensors_of(module).items()
-            if tensor.dtype in (torch.float16, torch.bfloat16) and (name in averaged_names or name.endswith(STATISTICS))
+            for name, tensor in parameters_and_buffers(module).items()
+            if tensor.dtype in (torch.float16, torch.bfloat16)
+            and (name in averaged_names or name.endswith(RUNNING_STATISTICS))
         }
         self._layout = self._parameter_layout()
         self._remember_live_weights()
@@ -166,7 +167,11 @@ class ServedCopy:
     @torch.no_grad()
     def _move_towards_live(self, share: float, names: Collection[str] | None = None) -> None:
         """Move the copy's tensors, or only those in `names`, this `share` of the way to the live model's."""
-        tensors = {name: tensor for name, tensor in tensors_of(self.module).items() if names is None or name in names}
+        tensors = {
+            name: tensor
+            for name, tensor in parameters_and_buffers(self.module).items()
+            if names is None or name in names
+        }
         float32_averages = {name: tensor for name, tensor in self._float32_averages.items() if name in tensors}
         with self._both_in_train_mode():
             update_average(tensors | float32_averages, self.live, share)
@@ -181,7 +186,7 @@ class ServedCopy:
 
         Such a model may merge adapters into its weights or cache results in eval mode, which must not be averaged.
         """
-        if not has_own_modes(self.module):
+        if not overrides_train_or_eval(self.module):
             yield
             return
         self.module.train()
@@ -197,7 +202,7 @@ class ServedCopy:
         """Describe the live model's parameters without their values. If this changes, the copy has to be rebuilt."""
         layout = []
         for weight in self.live.parameters():
-            shared_address = None if self.is_averaging else local(weight).data_ptr()
+            shared_address = None if self.is_averaging else local_shard(weight).data_ptr()
             layout.append((id(weight), weight.shape, weight.device, weight.dtype, weight.requires_grad, shared_address))
         return layout
 
@@ -229,7 +234,7 @@ class ServedCopy:
 
 def sample_weight_values(weights: Iterable[Tensor]) -> Tensor:
     """Return a (weights, SAMPLED_VALUES) matrix of evenly spaced entries from this process's shard of each weight."""
-    shards = [shard if shard.numel() else shard.new_zeros(1) for shard in map(local, weights)]
+    shards = [shard if shard.numel() else shard.new_zeros(1) for shard in map(local_shard, weights)]
     if not shards:
         shards = [torch.zeros(1)]
     samples = [shard.take(_evenly_spaced_indices(shard.numel(), shard.device)) for shard in shards]

@@ -5,24 +5,24 @@ from itertools import count
 from pathlib import Path
 
 from mindgap.run.results import write_results
-from mindgap.store.folder import CHECKS, OBSERVATIONS, RunFolder
+from mindgap.store.folder import CHECK_FILES, MEASUREMENT_FILES, RunFolder
 from mindgap.store.record import Record
 from mindgap.store.summary import Description, Summary
 from mindgap.support.console import notice
 from mindgap.support.errors import UserError
-from mindgap.support.files import absolute, write_json
+from mindgap.support.files import absolute_path, write_json
 
 _RUN_FILE = "run.json"
 _PREDICTIONS_FILE = "predictions.csv"
-_WRITTEN_FILES = (_RUN_FILE, *OBSERVATIONS)
-_CHECK_FILES = (*CHECKS, "verdict.json")  # what `mindgap check` adds to a run
+_WRITTEN_FILES = (_RUN_FILE, *MEASUREMENT_FILES)
+_CHECK_FILES = (*CHECK_FILES, "verdict.json")  # what `mindgap check` adds to a run
 
 
 class WatcherFiles:
     """Claims a folder for one Watcher's run, and writes to it. An earlier Watcher's run there goes to `superseded/`."""
 
     def __init__(self, path: str | Path, description: Description) -> None:
-        self._folder = RunFolder(absolute(path))
+        self._folder = RunFolder(absolute_path(path))
         self._description = description
         if self._folder.path.is_file():
             raise UserError(f"{self._folder.path} is a file. A Watcher needs a folder.")
@@ -44,7 +44,7 @@ class WatcherFiles:
     def write_results(self, record: Record) -> Summary:
         """Write the finished run, and return its summary."""
         self._resolve_conflicts()
-        if record.predictions and self._folder.foreign([_PREDICTIONS_FILE], watcher=True):
+        if record.predictions and self._folder.foreign_files([_PREDICTIONS_FILE], watcher=True):
             record.predictions = []
             note = f"{_PREDICTIONS_FILE} was not written, because the folder has another file of that name."
             record.notes.append(note)
@@ -86,10 +86,10 @@ class WatcherFiles:
     def _conflicting_user_file(self) -> Path | None:
         """Return a file that no Watcher wrote, under a name that the run needs. It can do without predictions.csv."""
         needed_names = [name for name in _WRITTEN_FILES if name != _PREDICTIONS_FILE]
-        return next(iter(self._folder.foreign(needed_names, watcher=True)), None)
+        return next(iter(self._folder.foreign_files(needed_names, watcher=True)), None)
 
     def _watcher_files(self) -> list[str]:
         """Return the names of the files in the folder that come from any Watcher, or from a check of its run."""
         names = (*_WRITTEN_FILES, *_CHECK_FILES)
-        user_files = self._folder.foreign(names, watcher=True)
+        user_files = self._folder.foreign_files(names, watcher=True)
         return [name for name in names if (self._folder / name).exists() and self._folder / name not in user_files]

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from torch.nn.utils.rnn import pad_sequence
 
 from mindgap.loops.evaluation.batches import SampledBatch, unwrap_model
-from mindgap.methods.calls import IGNORED, device_of
+from mindgap.methods.calls import IGNORED_LABEL, device_of
 from mindgap.support.errors import UserError
 
 Tokens = list[int]
@@ -122,8 +122,8 @@ class TextGenerator:
                 labels.append(continuation)
             else:
                 inputs.append(prefix + continuation)
-                labels.append([IGNORED] * len(prefix) + continuation)
-        return SampledBatch(self._padded_inputs(inputs, "right") | {"labels": _pad(labels, IGNORED, "right")})
+                labels.append([IGNORED_LABEL] * len(prefix) + continuation)
+        return SampledBatch(self._padded_inputs(inputs, "right") | {"labels": _pad(labels, IGNORED_LABEL, "right")})
 
     def _apply_chat_template(self, prompt: str) -> str:
         turns = [{"role": "user", "content": prompt}]

@@ -14,11 +14,11 @@ from mindgap.loops.evaluation.label_alignment import (
     find_label_alignment,
     is_language_model,
 )
-from mindgap.loops.evaluation.outputs import equal_up_to_rounding, match_target_shape, scores_of
+from mindgap.loops.evaluation.outputs import equal_up_to_rounding, extract_scores, match_target_shape
 from mindgap.loops.evaluation.precision import run_in_32_bits
 from mindgap.loops.recipes import CLASSIFIER, CUSTOM_LOSS, LANGUAGE_MODEL
 from mindgap.loops.replay_buffer import MEMORY_CHUNK_TOKENS
-from mindgap.methods.calls import IGNORED, ModelBatch, device_of, eager_eval_mode
+from mindgap.methods.calls import IGNORED_LABEL, ModelBatch, device_of, eager_eval_mode
 from mindgap.support.errors import UserError
 
 INSPECTED_EXAMPLES = 2  # examples on which a model is tried, to find out what kind of model it is
@@ -40,7 +40,9 @@ class MemoryScorer:
 
     def inspect_model(self, batches: Sequence[ModelBatch]) -> str:
         """Try the model on a few examples to set `alignment`, and return what kind of model it is."""
-        chunks = [chunk for batch in batches for chunk in batch.cut(INSPECTED_EXAMPLES, MEMORY_CHUNK_TOKENS)]
+        chunks = [
+            chunk for batch in batches for chunk in batch.split_into_chunks(INSPECTED_EXAMPLES, MEMORY_CHUNK_TOKENS)
+        ]
         self.alignment = find_label_alignment(self.model, chunks)
         if self.custom_loss:
             return CUSTOM_LOSS
@@ -50,7 +52,7 @@ class MemoryScorer:
 
     def raw_scores(self, module: nn.Module, batch: ModelBatch) -> Tensor:
         """Run `module`, which is the model or a copy of it, and return its scores in their own shape."""
-        return scores_of(self.alignment.call_model(module, batch))
+        return extract_scores(self.alignment.call_model(module, batch))
 
     def scores_and_labels(self, module: nn.Module, batch: ModelBatch) -> tuple[Tensor, Tensor]:
         """Run `module`, and return (N, positions, classes) scores with their (N, positions) labels.
@@ -76,9 +78,9 @@ class MemoryScorer:
             return outputs.reshape(len(batch), -1), mean_loss * len(batch)
 
         scores, labels = self.scores_and_labels(self.model, batch)
-        is_scored = labels != IGNORED
+        is_scored = labels != IGNORED_LABEL
         scores = scores[is_scored].float()
-        if batch.sampled:
+        if batch.is_generated:
             # A model's own samples teach it nothing that distillation does not, and it would learn them by heart.
             return scores, scores.new_zeros(())
         return scores, F.cross_entropy(scores, labels[is_scored], reduction="sum")
@@ -95,7 +97,7 @@ class MemoryScorer:
         batch = batch.to(device)
         with eager_eval_mode(self.model):
             scores, labels = run_in_32_bits(lambda: self.scores_and_labels(self.model, batch), device)
-        return scores[order][labels[order] != IGNORED]
+        return scores[order][labels[order] != IGNORED_LABEL]
 
 
 @contextmanager

@@ -5,8 +5,13 @@ from typing import NamedTuple
 
 from torch import nn
 
-from mindgap.methods.protect.outputs import Distribution, Logits, Outputs, Values
-from mindgap.methods.protect.protections import ALL, FOR_LANGUAGE, FOR_VALUES, Protections
+from mindgap.methods.protect.outputs import StoredDistribution, StoredLogits, StoredOutputs, StoredValues
+from mindgap.methods.protect.protections import (
+    CLASSIFIER_PROTECTIONS,
+    LANGUAGE_PROTECTIONS,
+    REGRESSION_PROTECTIONS,
+    Protections,
+)
 
 # The kinds of model. A Stabilizer's state stores one of these strings under "recipe".
 CLASSIFIER = "classes"
@@ -19,7 +24,7 @@ ADAPTER_ASPECT_RATIO = 4  # a matrix that is more than this many times as long a
 class Recipe(NamedTuple):
     """How to protect one kind of model."""
 
-    output_type: type[Outputs]  # how the outputs before a task are stored, and compared with later ones
+    output_type: type[StoredOutputs]  # how the outputs before a task are stored, and compared with later ones
     protections: Protections  # the defaults, which the user's arguments override
 
 
@@ -27,9 +32,12 @@ def recipe_for(model_kind: str, model: nn.Module) -> Recipe:
     """Return the recipe for a classifier, a language model or a model with a custom loss."""
     if model_kind == LANGUAGE_MODEL:
         # Adapters have few directions to learn in, and LPR would halve their learning.
-        protections = replace(FOR_LANGUAGE, rank=0) if _trains_only_adapters(model) else FOR_LANGUAGE
-        return Recipe(Distribution, protections)
-    return {CLASSIFIER: Recipe(Logits, ALL), CUSTOM_LOSS: Recipe(Values, FOR_VALUES)}[model_kind]
+        protections = replace(LANGUAGE_PROTECTIONS, rank=0) if _trains_only_adapters(model) else LANGUAGE_PROTECTIONS
+        return Recipe(StoredDistribution, protections)
+    return {
+        CLASSIFIER: Recipe(StoredLogits, CLASSIFIER_PROTECTIONS),
+        CUSTOM_LOSS: Recipe(StoredValues, REGRESSION_PROTECTIONS),
+    }[model_kind]
 
 
 def _trains_only_adapters(model: nn.Module) -> bool:

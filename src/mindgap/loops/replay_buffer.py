@@ -15,7 +15,7 @@ from mindgap.loops.distributed import gather_from_all, process_count
 from mindgap.loops.evaluation.batches import BatchSource, read_batches
 from mindgap.loops.evaluation.label_alignment import has_scored_label
 from mindgap.loops.evaluation.test_sets import example_keys
-from mindgap.methods.calls import IGNORED, ModelBatch
+from mindgap.methods.calls import IGNORED_LABEL, ModelBatch
 from mindgap.support.errors import UserError
 
 MEMORY_CHUNK_SIZE = 16  # examples in each batch of a memory that comes as whole tensors
@@ -63,7 +63,7 @@ class ReplayBuffer:
         Batches are padded and taken apart only where `same_outputs` shows that the model's outputs stay the same. Any
         other batch is marked as `whole`, and becomes a bucket of its own.
         """
-        batches = [replace(batch, whole=not _has_independent_examples(batch, same_outputs)) for batch in batches]
+        batches = [replace(batch, keep_whole=not _has_independent_examples(batch, same_outputs)) for batch in batches]
         masks = [mask for mask in map(_paddable_mask, batches) if mask is not None]
         longest = max((mask.shape[1] for mask in masks), default=0)
 
@@ -76,12 +76,12 @@ class ReplayBuffer:
 
         groups: dict[object, list[ModelBatch]] = {}
         for index, batch in enumerate(batches):
-            group_key = index if batch.whole else _layout(batch)
+            group_key = index if batch.keep_whole else _layout(batch)
             groups.setdefault(group_key, []).append(batch)
         buckets = []
         for group in groups.values():
             bucket = _concatenate(group)
-            buckets.append(bucket if bucket.whole else bucket[torch.from_numpy(rng.permutation(len(bucket)))])
+            buckets.append(bucket if bucket.keep_whole else bucket[torch.from_numpy(rng.permutation(len(bucket)))])
         return cls(buckets, paddable)
 
     def __len__(self) -> int:
@@ -90,7 +90,7 @@ class ReplayBuffer:
     def batches_in_order(self, batch_size: int) -> Iterator[ModelBatch]:
         """Yield all examples in the order of their numbers, in batches of at most `batch_size` where they divide."""
         for bucket in self.buckets:
-            yield from map(self._trim_if_paddable, bucket.cut(batch_size, MEMORY_CHUNK_TOKENS))
+            yield from map(self._trim_if_paddable, bucket.split_into_chunks(batch_size, MEMORY_CHUNK_TOKENS))
 
     def draw(self, count: int, rng: np.random.Generator) -> Iterator[tuple[ModelBatch, list[int]]]:
         """Draw `count` examples at random, and yield them as `(batch, the examples' numbers)`.
@@ -102,7 +102,7 @@ class ReplayBuffer:
         remaining = count
         for bucket_index in rng.choice(len(sizes), len(sizes), replace=False, p=sizes / len(self)):
             bucket = self.buckets[bucket_index]
-            if bucket.divisible:
+            if bucket.can_be_split:
                 indices = rng.permutation(sizes[bucket_index])[:remaining]
                 batch = bucket[torch.from_numpy(indices)]
             else:
@@ -135,10 +135,10 @@ def _has_independent_examples(batch: ModelBatch, same_outputs: SameOutputs) -> b
 
     A batch that is marked `whole` only as a precaution, as texts with images are, is tested in reverse order.
     """
-    if not batch.whole:
-        return batch.divisible
-    unmarked = replace(batch, whole=False)
-    if not unmarked.divisible:
+    if not batch.keep_whole:
+        return batch.can_be_split
+    unmarked = replace(batch, keep_whole=False)
+    if not unmarked.can_be_split:
         return False
     reverse_order = torch.arange(len(batch)).flip(0)
     return same_outputs(unmarked, unmarked[reverse_order], reverse_order)
@@ -147,8 +147,8 @@ def _has_independent_examples(batch: ModelBatch, same_outputs: SameOutputs) -> b
 def _shortest_text(batches: Sequence[ModelBatch]) -> ModelBatch | None:
     """Return the shortest labelled example among the paddable batches, without its padding. None if there is none."""
     text_batches = (batch for batch in batches if _paddable_mask(batch) is not None)
-    texts = (_trim_right(example) for batch in text_batches for example in batch.cut(1))
-    return min(filter(has_scored_label, texts), key=lambda text: text.tokens_per_row, default=None)
+    texts = (_trim_right(example) for batch in text_batches for example in batch.split_into_chunks(1))
+    return min(filter(has_scored_label, texts), key=lambda text: text.tokens_per_example, default=None)
 
 
 def _has_batch_dimension(value: Any) -> bool:
@@ -173,7 +173,7 @@ def _concatenate(batches: list[ModelBatch]) -> ModelBatch:
 def _paddable_mask(batch: ModelBatch) -> Tensor | None:
     """Return the attention mask if all the batch's inputs have one value for each token, and None otherwise."""
     mask = batch.kwargs.get("attention_mask")
-    if not isinstance(mask, Tensor) or mask.ndim != 2 or "decoder_input_ids" in batch.kwargs or batch.whole:
+    if not isinstance(mask, Tensor) or mask.ndim != 2 or "decoder_input_ids" in batch.kwargs or batch.keep_whole:
         return None
     return mask if all(tensor.shape == mask.shape for tensor in batch.tensors()) else None
 
@@ -196,7 +196,7 @@ def _map_token_tensors(batch: ModelBatch, change: Callable[[Tensor, int], Tensor
     changed = replace(batch, labels=None).map(change_input)
     labels = batch.labels
     if labels is not None and labels.shape == mask.shape and not labels.is_floating_point():
-        labels = change(labels, IGNORED)
+        labels = change(labels, IGNORED_LABEL)
     return replace(changed, labels=labels)
 
 
@@ -216,7 +216,7 @@ def _trim_right(batch: ModelBatch) -> ModelBatch:
         return batch
     is_used = mask.any(dim=0)
     if batch.labels is not None and batch.labels.shape == mask.shape:
-        is_used = is_used | (batch.labels != IGNORED).any(dim=0)
+        is_used = is_used | (batch.labels != IGNORED_LABEL).any(dim=0)
     unused_at_end = int(is_used.flip(0).int().argmax())
     length = len(is_used) - unused_at_end
     return _map_token_tensors(batch, lambda tensor, _: tensor[:, :length])

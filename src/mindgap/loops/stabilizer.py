@@ -22,16 +22,16 @@ from mindgap.loops.optimizer_checks import OtherOptimizerDetector, require_usabl
 from mindgap.loops.recipes import CLASSIFIER, CUSTOM_LOSS, LANGUAGE_MODEL, recipe_for
 from mindgap.loops.replay_buffer import MEMORY_CHUNK_SIZE, MEMORY_CHUNK_TOKENS, ReplayBuffer, read_memory_batches
 from mindgap.loops.weight_checks import require_own_weights
-from mindgap.methods.averaging import decay_for, tensors_of
-from mindgap.methods.calls import ModelBatch, device_of, innermost, overflowed
-from mindgap.methods.protect.protections import ALL, thaw_statistics
+from mindgap.methods.averaging import decay_for_task_length, parameters_and_buffers
+from mindgap.methods.calls import ModelBatch, device_of, step_overflowed, unwrap_optimizer
+from mindgap.methods.protect.protections import CLASSIFIER_PROTECTIONS, thaw_statistics
 from mindgap.methods.protect.protector import Protector, ProtectorState
 from mindgap.methods.steps import StepHooks
 from mindgap.models.shards import overwrite
 from mindgap.store.migrations import FORMAT, upgrade_stabilizer
 from mindgap.support.errors import UserError
 from mindgap.support.randomness import generator
-from mindgap.training.random_state import leaving_randomness_alone
+from mindgap.training.random_state import preserve_random_state
 
 # The default `replay_size` is the size of the memory's first batch, within these limits.
 MAX_REPLAY_EXAMPLES = 64
@@ -143,7 +143,7 @@ class Stabilizer:
             raise UserError(f"loss={loss!r}: must be a function of (outputs, targets), such as F.mse_loss.")
         require_supported_sharding(model)
         self._model = unwrap_model(model)
-        self._optimizer = innermost(optimizer)
+        self._optimizer = unwrap_optimizer(optimizer)
         self._seed = int(seed)
         self._requested_average = average
         self._requested_replay_size = None if replay_size is None else require_positive_int("replay_size", replay_size)
@@ -157,7 +157,9 @@ class Stabilizer:
             "max_move": max_move,
         }
         self._protection_overrides = {name: value for name, value in requested.items() if value is not None}
-        protections = replace(ALL, **self._protection_overrides)  # a classifier's, until a memory shows otherwise
+        protections = replace(
+            CLASSIFIER_PROTECTIONS, **self._protection_overrides
+        )  # a classifier's, until a memory shows otherwise
         require_usable_optimizer(self._optimizer, self._model, protections)
 
         previous_stabilizer = attached_stabilizer(self._optimizer)
@@ -208,10 +210,10 @@ class Stabilizer:
         Raises:
             UserError: If the memory has no labelled example, or its batches or the model's outputs cannot be read.
         """
-        decay = decay_for(require_positive_int("steps", steps))
+        decay = decay_for_task_length(require_positive_int("steps", steps))
         require_usable_optimizer(self._optimizer, self._model, self._protector.protections)
         self._served_copy.catch_up()
-        with leaving_randomness_alone(memory):
+        with preserve_random_state(memory):
             batches = [] if memory is None else read_memory_batches(memory, self._model)
             if batches:
                 self._use_recipe(self._scorer.inspect_model(batches))
@@ -263,7 +265,7 @@ class Stabilizer:
                 example_numbers += numbers
         scores = torch.cat(batch_scores)
         mean_loss = sum(summed_losses) / max(1, len(scores))
-        return mean_loss + self._protector.distillation(scores, example_numbers)
+        return mean_loss + self._protector.distillation_loss(scores, example_numbers)
 
     def load_served(self) -> None:
         """Put the served weights into the model, so that whatever saves the model saves those."""
@@ -275,7 +277,7 @@ class Stabilizer:
         Returns:
             The copies by name. There are none if the weights are not averaged.
         """
-        tensors = tensors_of(self._model)
+        tensors = parameters_and_buffers(self._model)
         names = [name for name in self._served_copy.averaged_weights() if name in tensors]
         whole_tensors = gather_shards({name: tensors[name].detach() for name in names})
         return {name: tensor.clone() for name, tensor in whole_tensors.items()}
@@ -338,7 +340,7 @@ class Stabilizer:
         """Switch to the default protections for this kind of model, with the user's arguments on top."""
         recipe = recipe_for(model_kind, self._model)
         self._model_kind = model_kind
-        self._protector.kind = recipe.output_type
+        self._protector.outputs_class = recipe.output_type
         self._protector.protections = replace(recipe.protections, **self._protection_overrides)
 
     def _prepare_served_copy(self) -> None:
@@ -352,7 +354,7 @@ class Stabilizer:
 
     def _verify_modules(self, batch: ModelBatch) -> None:
         """Raise unless the model and its averaged copy each compute with their own weights on this batch."""
-        examples = next(batch.cut(MEMORY_CHUNK_SIZE, MEMORY_CHUNK_TOKENS)).to(device_of(self._model))
+        examples = next(batch.split_into_chunks(MEMORY_CHUNK_SIZE, MEMORY_CHUNK_TOKENS)).to(device_of(self._model))
         require_own_weights(self._model, partial(self._scorer.alignment.call_model, batch=examples))
         if self._served_copy.is_averaging:
             self._served_copy.verify(partial(self._scorer.raw_scores, batch=examples))
@@ -373,18 +375,18 @@ class Stabilizer:
         if (self.decay is None or was_never_replayed) and _has_gradients(self._model):
             self._require_task()
             raise UserError("The memory is not replayed, so the model would forget. Add replay_loss() to your loss.")
-        if not overflowed(self._optimizer):
+        if not step_overflowed(self._optimizer):
             self._served_copy.update(self.decay or 0.0)
 
 
 class _LoopProtector(Protector):
     """A Protector whose step limit also works across several processes and with 16-bit models."""
 
-    def agree(self, measured: float) -> float:
+    def synchronize_measurement(self, measured: float) -> float:
         """Return the measurement of process 0, so that all processes shorten an update alike."""
         return broadcast_from_first(measured)
 
-    def probe_scores(self, probe: ModelBatch) -> tuple[Tensor, Tensor]:
+    def score_batch(self, probe: ModelBatch) -> tuple[Tensor, Tensor]:
         """Return the scores and labels in float32, since one update may move them by less than 16 bits can show."""
         return run_in_32_bits(lambda: self.scoring(self.model, probe), device_of(self.model))
 
@@ -392,7 +394,7 @@ class _LoopProtector(Protector):
 @torch.no_grad()
 def load_matching_weights(model: nn.Module, weights: Mapping[str, Tensor]) -> None:
     """Copy `weights` into the model's tensors of the same name and shape, and ignore the rest."""
-    tensors = tensors_of(model)
+    tensors = parameters_and_buffers(model)
     for name, weight in weights.items():
         if name in tensors and tensors[name].shape == weight.shape:
             overwrite(tensors[name], weight)
@@ -400,12 +402,12 @@ def load_matching_weights(model: nn.Module, weights: Mapping[str, Tensor]) -> No
 
 def attached_stabilizer(optimizer: Optimizer) -> Stabilizer | None:
     """Return the Stabilizer that is hooked into this optimizer, or None."""
-    return vars(innermost(optimizer)).get(OPTIMIZER_ATTRIBUTE)
+    return vars(unwrap_optimizer(optimizer)).get(OPTIMIZER_ATTRIBUTE)
 
 
 def _default_replay_size(memory: list[ModelBatch]) -> int:
     """Return the size of the memory's first batch, within the limits on examples and tokens. 0 without a memory."""
-    return len(next(memory[0].cut(MAX_REPLAY_EXAMPLES, MAX_REPLAY_TOKENS))) if memory else 0
+    return len(next(memory[0].split_into_chunks(MAX_REPLAY_EXAMPLES, MAX_REPLAY_TOKENS))) if memory else 0
 
 
 def _has_gradients(model: nn.Module) -> bool:

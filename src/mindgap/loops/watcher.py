@@ -3,6 +3,7 @@
 import time
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from itertools import accumulate
 from pathlib import Path
 from typing import Any
 
@@ -38,7 +39,8 @@ from mindgap.loops.recording import (
 from mindgap.loops.searching import MAX_ASSUMED_BATCH_SIZE, report_evaluation_to_search, search_wants_evaluation
 from mindgap.metrics.history import LIVE
 from mindgap.metrics.measures import KL
-from mindgap.metrics.search import SKIPPED_STEPS, Search, default_dense
+from mindgap.metrics.schedule import default_dense_steps, is_scheduled
+from mindgap.metrics.search import SKIPPED_STEPS, Search
 from mindgap.store.migrations import FORMAT, upgrade_watcher
 from mindgap.store.record import Record
 from mindgap.store.summary import Summary
@@ -246,7 +248,12 @@ class Watcher:
             "tasks": (task_count, record.readouts),
             "steps": list(self.steps),
             "record": record.state_dict(),
-            "rest": (record.diverged_at, list(record.notes), dict(record.directions), record.new_before),
+            "rest": (
+                record.diverged_at,
+                list(record.notes),
+                dict(record.higher_is_better),
+                record.last_task_measures_before,
+            ),
             "stopped": self.stopped,
             "has_classes": self._evaluator.has_classes,
             "at_switch": [result.state_dict() for result in self._results_at_switch],
@@ -273,14 +280,14 @@ class Watcher:
             raise UserError("This state was saved with other `prompts`, or another tokenizer. Give the same.")
         if self._schedule["search"] and state["record"]["search"] is None:
             # A run that began without the search goes on without it.
-            dense = max(self._schedule["dense"], default_dense(search=False))
+            dense = max(self._schedule["dense"], default_dense_steps(search=False))
             self._schedule |= {"search": False, "search_budget": 1, "dense": dense}
 
         record = self._new_record(self._record.readouts)
         record.load_state_dict(state["record"])
-        record.diverged_at, notes, directions, record.new_before = state["rest"]
+        record.diverged_at, notes, directions, record.last_task_measures_before = state["rest"]
         record.notes = list(notes)
-        record.directions |= directions
+        record.higher_is_better |= directions
         self._record = record
         self.steps = list(state["steps"])
         self.summary = None
@@ -298,7 +305,7 @@ class Watcher:
 
     def _new_record(self, readouts: list[str]) -> Record:
         search = Search(self._schedule["search_budget"]) if self._schedule["search"] else None
-        return Record(readouts=readouts, directions=self._evaluator.directions, search=search)
+        return Record(readouts=readouts, higher_is_better=self._evaluator.directions, search=search)
 
     def _require_running(self) -> None:
         """Raise if the run has ended, with the reason."""
@@ -308,8 +315,8 @@ class Watcher:
 
     def _is_evaluation_scheduled(self) -> bool:
         """Return whether `every` or `dense` asks for an evaluation after the update that was just counted."""
-        is_just_after_switch = len(self.steps) > 1 and self.steps[-1] <= self._schedule["dense"]
-        return sum(self.steps) % self._schedule["every"] == 0 or is_just_after_switch
+        *switches, step = accumulate(self.steps)
+        return is_scheduled(step, switches, self._schedule["every"], self._schedule["dense"])
 
     def _search_wants_evaluation(self) -> bool:
         """Return whether the search for minima asks for a full evaluation. It may score samples to decide."""
@@ -396,7 +403,9 @@ class Watcher:
     def _update_latest_and_stopped(self, results: list[TaskResult]) -> None:
         """Put the results and the drops since the switch into `latest`, and set `stopped` if a drop is too large."""
         earlier_results = results[:-1] if self.steps[-1] else []
-        drops = largest_drops(self._results_at_switch, earlier_results, self._main_readout, self._record.directions)
+        drops = largest_drops(
+            self._results_at_switch, earlier_results, self._main_readout, self._record.higher_is_better
+        )
 
         task_names = self._description["task_names"] or [f"task_{task}" for task in range(1, len(results) + 1)]
         self.latest = {}
@@ -439,13 +448,13 @@ class Watcher:
         """Keep what later evaluations are compared with, and start counting the next task's updates."""
         self._results_at_switch = results
         self._weights_at_switch = {}
-        self._record.new_before = {}
+        self._record.last_task_measures_before = {}
         next_task = len(results) + 1
         if next_task == self._evaluator.task_count and self._evaluator.has_test_set(next_task):
             # `mindgap check` needs the last task's result from before its training, to tell whether it was learned.
             (untrained_result,) = self._evaluate([next_task], identify_examples=True, allow_new_classes=True)
             self._results_at_switch = [*results, untrained_result]
-            self._record.new_before = untrained_result.measures[self._main_readout]
+            self._record.last_task_measures_before = untrained_result.measures[self._main_readout]
         if results[0].language:
             with self._evaluation_context() as networks:
                 self._weights_at_switch = snapshot_weights(main_network(networks))

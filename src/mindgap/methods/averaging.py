@@ -14,15 +14,15 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from mindgap.models.eval_mode import has_own_modes, preserve_state, swap_weights
-from mindgap.models.shards import local, sharded_modules
+from mindgap.models.eval_mode import overrides_train_or_eval, preserve_state, swap_weights
+from mindgap.models.shards import local_shard, sharded_modules
 
 WINDOWS_PER_TASK = 12  # the automatic decay averages over a window that fits into a task this many times
-STATISTICS = ("running_mean", "running_var")  # the only buffers that are averaged
+RUNNING_STATISTICS = ("running_mean", "running_var")  # the only buffers that are averaged
 Model = TypeVar("Model", bound=nn.Module)
 
 
-def decay_for(steps: int) -> float:
+def decay_for_task_length(steps: int) -> float:
     """Return a decay that averages over a twelfth of a task of `steps` updates, and so catches up by its end."""
     return max(0.0, 1 - WINDOWS_PER_TASK / steps)
 
@@ -35,25 +35,26 @@ def debiased_update_weight(decay: float, updates: int) -> float:
     return (1 - decay) / (1 - decay**updates)
 
 
-def latest_share(decay: float, updates: int, knew_something: bool) -> float:
+def latest_update_weight(decay: float, updates: int, starts_trained: bool) -> float:
     """Return the weight of the latest update in the moving average.
 
     Args:
         decay: The decay of the average.
         updates: The number of updates so far, including the latest.
-        knew_something: Whether the initial weights were already trained. Only then do they count in the average.
+        starts_trained: Whether the initial weights were already trained. Only then do they count in the average.
     """
-    return 1 - decay if knew_something else debiased_update_weight(decay, updates)
+    return 1 - decay if starts_trained else debiased_update_weight(decay, updates)
 
 
-def start_average(live: Model, *, shared: bool = False) -> Model:
+def copy_for_averaging(live: Model, *, share_trainable: bool = False) -> Model:
     """Return a copy of the model that takes no gradients, to hold the averaged weights.
 
     The copy shares the frozen weights with `live`, so under LoRA it costs almost no memory.
 
     Args:
         live: The model that is being trained.
-        shared: Share the trainable weights too. The copy then averages nothing, and always equals the live model.
+        share_trainable: Share the trainable weights too. The copy then averages nothing, and always equals the live
+            model.
     """
     written_storages = _storages_written_by_mode_changes(live)
 
@@ -61,7 +62,7 @@ def start_average(live: Model, *, shared: bool = False) -> Model:
         can_be_shared = _storage_id(parameter) not in written_storages
         if can_be_shared and not parameter.requires_grad:
             return parameter
-        values = parameter.detach() if can_be_shared and shared else parameter.detach().clone()
+        values = parameter.detach() if can_be_shared and share_trainable else parameter.detach().clone()
         return nn.Parameter(values, requires_grad=False)
 
     # This serves as the memo of `deepcopy`: it maps an object's id to what takes its place in the copy.
@@ -119,31 +120,31 @@ class BorrowedForward:
 def averaged_weights(average: nn.Module, live: nn.Module) -> dict[str, Tensor]:
     """Return the average's parameters and buffers by name, without the parameters that are frozen in `live`."""
     frozen = {name for name, parameter in live.named_parameters() if not parameter.requires_grad}
-    return {name: tensor for name, tensor in tensors_of(average).items() if name not in frozen}
+    return {name: tensor for name, tensor in parameters_and_buffers(average).items() if name not in frozen}
 
 
 @torch.no_grad()
-def update_average(averaged: Mapping[str, Tensor], live: nn.Module, share: float) -> None:
-    """Move each averaged tensor, in place, the fraction `share` of the way to the live tensor of the same name.
+def update_average(averaged: Mapping[str, Tensor], live: nn.Module, update_weight: float) -> None:
+    """Move each averaged tensor, in place, the fraction `update_weight` of the way to the live tensor of the same name.
 
     Buffers other than running statistics are copied instead, since there may be no valid value between two masks or
     two counts.
     """
-    for name, tensor in tensors_of(live).items():
+    for name, tensor in parameters_and_buffers(live).items():
         if name not in averaged or averaged[name].shape != tensor.shape:  # a cache that the model has added or grown
             continue
-        should_average = isinstance(tensor, nn.Parameter) or name.endswith(STATISTICS)
-        average = local(averaged[name])  # of a sharded tensor, this process's shard
-        latest = local(tensor)
+        should_average = isinstance(tensor, nn.Parameter) or name.endswith(RUNNING_STATISTICS)
+        average = local_shard(averaged[name])  # of a sharded tensor, this process's shard
+        latest = local_shard(tensor)
         if average.data_ptr() == latest.data_ptr() != 0:  # the two models share this weight
             continue
         if should_average and average.is_floating_point():
-            average.lerp_(latest if latest.dtype == average.dtype else latest.to(average.dtype), share)
+            average.lerp_(latest if latest.dtype == average.dtype else latest.to(average.dtype), update_weight)
         else:
             average.copy_(latest)
 
 
-def tensors_of(model: nn.Module) -> dict[str, Tensor]:
+def parameters_and_buffers(model: nn.Module) -> dict[str, Tensor]:
     """Return the model's parameters and buffers by name."""
     return dict(chain(model.named_parameters(), model.named_buffers()))
 
@@ -163,17 +164,17 @@ def _copy_as_bare_modules(module: nn.Module, replacements: Mapping[int, Any]) ->
 
 def _storages_written_by_mode_changes(model: nn.Module) -> set[int]:
     """Return the ids of the storages that `train()` or `eval()` changes, as some layers do to merge an adapter."""
-    if not has_own_modes(model):
+    if not overrides_train_or_eval(model):
         return set()
     with torch.no_grad(), preserve_state(model) as writes:
         storages_before = [(parameter, _storage_id(parameter)) for parameter in model.parameters()]
         with writes:  # records every in-place write
             model.train().eval()
         replaced = {storage for parameter, storage in storages_before if _storage_id(parameter) != storage}
-        written_in_place = {_storage_id(tensor) for tensor, _ in writes.earlier}
+        written_in_place = {_storage_id(tensor) for tensor, _ in writes.saved_values}
         return replaced | written_in_place
 
 
 def _storage_id(tensor: Tensor) -> int:
     """Return a number that identifies the tensor's storage. `data_ptr` will not do, as not every device has one."""
-    return local(tensor).untyped_storage()._cdata
+    return local_shard(tensor).untyped_storage()._cdata

@@ -14,7 +14,7 @@ from torch.utils.hooks import RemovableHandle
 from mindgap.models.eval_mode import Weights, eval_mode
 from mindgap.support.errors import UserError
 
-IGNORED = -100  # the label of a token that is not scored, in torch and in transformers
+IGNORED_LABEL = -100  # the label of a token that is not scored, in torch and in transformers
 
 
 @dataclass(frozen=True)
@@ -24,34 +24,34 @@ class ModelBatch:
     args: tuple[Any, ...]
     kwargs: Mapping[str, Any]
     labels: Tensor | None = None
-    whole: bool = False
+    keep_whole: bool = False
     """Whether the batch must never be split into examples, even if its shapes would allow that."""
-    sampled: bool = False
+    is_generated: bool = False
     """Whether the model generated this text itself. The labels then say only which tokens count."""
 
     def tensors(self) -> list[Tensor]:
         """Return the tensors among the arguments, at any depth of nesting, except for scalars."""
         return [leaf for leaf in tree_leaves((self.args, self.kwargs)) if isinstance(leaf, Tensor) and leaf.ndim]
 
-    def output_of(self, model: nn.Module) -> Any:
+    def run_model(self, model: nn.Module) -> Any:
         """Call the model on this batch, and return its output."""
         return model(*self.args, **self.kwargs)
 
     def fields(self) -> tuple[Any, ...]:
         """Return the batch as plain data for a checkpoint. `ModelBatch(*fields)` rebuilds it."""
-        return self.args, dict(self.kwargs), self.labels, self.whole, self.sampled
+        return self.args, dict(self.kwargs), self.labels, self.keep_whole, self.is_generated
 
     @property
-    def divisible(self) -> bool:
+    def can_be_split(self) -> bool:
         """Whether the batch can be split into examples, which needs one entry for each example in every tensor.
 
         Flattened image patches and packed texts cannot be split.
         """
         tensors = self.tensors()
-        return not self.whole and bool(tensors) and all(len(tensor) == len(self) for tensor in tensors)
+        return not self.keep_whole and bool(tensors) and all(len(tensor) == len(self) for tensor in tensors)
 
     @property
-    def tokens_per_row(self) -> int:
+    def tokens_per_example(self) -> int:
         """The length of the longest token sequence in the inputs and labels, or 1 if they hold no sequences."""
         tensors = self.tensors()
         if self.labels is not None:
@@ -59,17 +59,17 @@ class ModelBatch:
         lengths = (tensor.shape[1] for tensor in tensors if tensor.ndim == 2 and not tensor.is_floating_point())
         return max(lengths, default=1)
 
-    def cut(self, rows: int, tokens: int | None = None) -> Iterator["ModelBatch"]:
+    def split_into_chunks(self, max_examples: int, max_tokens: int | None = None) -> Iterator["ModelBatch"]:
         """Yield the batch in smaller batches, or in one piece if it cannot be split.
 
         Args:
-            rows: The most examples in a piece.
-            tokens: The most tokens in a piece, if given. A piece always has at least one example, however long.
+            max_examples: The most examples in a piece.
+            max_tokens: The most tokens in a piece, if given. A piece always has at least one example, however long.
         """
-        size = rows
-        if tokens:
-            size = min(size, max(1, tokens // self.tokens_per_row))
-        if len(self) <= size or not self.divisible:
+        size = max_examples
+        if max_tokens:
+            size = min(size, max(1, max_tokens // self.tokens_per_example))
+        if len(self) <= size or not self.can_be_split:
             yield self
             return
         for start in range(0, len(self), size):
@@ -101,7 +101,7 @@ class ModelBatch:
 Scoring = Callable[[nn.Module, ModelBatch], tuple[Tensor, Tensor]]
 
 
-def innermost(optimizer: Any) -> Optimizer:
+def unwrap_optimizer(optimizer: Any) -> Optimizer:
     """Return the torch optimizer inside accelerate's and Lightning's wrappers, which cannot take hooks themselves."""
     while True:
         wrapped = getattr(optimizer, "optimizer", None)
@@ -113,7 +113,7 @@ def innermost(optimizer: Any) -> Optimizer:
     return optimizer
 
 
-def overflowed(optimizer: Optimizer) -> bool:
+def step_overflowed(optimizer: Optimizer) -> bool:
     """Return whether the current step changes nothing, because its mixed-precision gradients overflowed.
 
     GradScaler calls a fused optimizer even then, and tells it through the attribute `found_inf`.

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from mindgap.methods.context import Batch, Component, Context
 from mindgap.methods.schedules import fade_in_fade_out
-from mindgap.models.classifier import MASKED
+from mindgap.models.classifier import MASKED_SCORE
 from mindgap.support.errors import UserError
 
 # These are added to every class's count, so that the logarithm is finite for a class with no example.
@@ -67,7 +67,7 @@ class Loss(Component):
     """The kind of output layer that the loss needs: `"linear"` or `"cosine"`."""
     one_mean = False
     """Whether to take one mean over the whole batch. The trainer sets it from the setting `one_mean`."""
-    halves: tuple[float, float] | None = None
+    loss_weights: tuple[float, float] | None = None
     """The weights of the incoming and the replayed examples. The trainer sets them from the setting `loss_weights`."""
 
     def forward(self, outputs: Tensor, labels: Tensor, replayed: Tensor, progress: float = 0.0) -> Tensor:
@@ -95,8 +95,8 @@ class Loss(Component):
         Returns:
             By default, the mean over the incoming examples plus the mean over the replayed ones. An empty group adds 0.
         """
-        if self.halves:
-            incoming_weight, replayed_weight = self.halves
+        if self.loss_weights:
+            incoming_weight, replayed_weight = self.loss_weights
             weights = torch.where(replayed, replayed_weight, incoming_weight)
             losses = losses * torch.where(replayed.any(), weights, 1.0)  # a batch without replay is not weighted
         return losses.mean() if self.one_mean else sum_of_means(losses, replayed)
@@ -141,7 +141,7 @@ class SmoothedLoss(Loss):
     def forward(self, outputs: Tensor, labels: Tensor, replayed: Tensor, progress: float = 0.0) -> Tensor:
         """Return a mix of the cross-entropy with the labels and the cross-entropy with a uniform target."""
         log_probs = outputs.float().log_softmax(dim=1)
-        is_unmasked = outputs > MASKED / 2
+        is_unmasked = outputs > MASKED_SCORE / 2
         uniform_losses = -(log_probs * is_unmasked).sum(dim=1) / is_unmasked.sum(dim=1)
         label_losses = F.nll_loss(log_probs, labels, reduction="none")
         return self.mean(label_losses.lerp(uniform_losses, self.smoothing), replayed)
@@ -158,7 +158,7 @@ class ACELoss(Loss):
 
     def setup(self, context: Context) -> None:
         """Mark as seen the classes of the tasks that a loaded model already knows."""
-        known_example_count = context.train.bounds[context.order.timeline.known]
+        known_example_count = context.train.bounds[context.order.timeline.known_task_count]
         known_labels = context.train.labels[:known_example_count]
         self.register_buffer("seen", torch.bincount(known_labels.cpu(), minlength=context.classes) > 0)
 

@@ -139,10 +139,10 @@ class Carried(Memory):
     """
 
     def __init__(self, order: Order, size: int, labels: np.ndarray) -> None:
-        self.old_example_count = order.bounds[order.timeline.known]
+        self.old_example_count = order.bounds[order.timeline.known_task_count]
         old_labels = labels[: self.old_example_count]
         new_labels = labels[self.old_example_count :]
-        self.old_slot_count = min(self.old_example_count, room_for(old_labels, size))
+        self.old_slot_count = min(self.old_example_count, memory_size_for_all_classes(old_labels, size))
         new_class_count = len(np.setdiff1d(new_labels, old_labels))
         new_slot_count = max(size // NEW_EXAMPLES_DIVISOR, new_class_count) if size else 0
         total_size = self.old_slot_count + new_slot_count if self.old_example_count else size
@@ -158,7 +158,7 @@ class Carried(Memory):
         return np.concatenate([old_slots, self.old_slot_count + new_slots])
 
 
-def room_for(labels: np.ndarray, size: int) -> int:
+def memory_size_for_all_classes(labels: np.ndarray, size: int) -> int:
     """Return the memory size, raised to the number of classes so that each can have an example. A size of 0 stays 0."""
     if not size:
         return size
@@ -222,7 +222,7 @@ def _offers_on_arrival(order: Order, task: int) -> tuple[np.ndarray, np.ndarray]
     return np.concatenate(steps), np.concatenate(indices)
 
 
-def rows_per_task(order: Order, size: int, tasks: int) -> np.ndarray:
+def sample_indices_per_task(order: Order, size: int, tasks: int) -> np.ndarray:
     """Return the indices of `size` random examples from each of the first `tasks` tasks. The seed fixes the choice."""
     chosen = [np.empty(0, dtype=np.int64)]
     for task, (start, end) in enumerate(zip(order.bounds[:tasks], order.bounds[1:], strict=False), start=1):
@@ -231,7 +231,7 @@ def rows_per_task(order: Order, size: int, tasks: int) -> np.ndarray:
     return np.concatenate(chosen)
 
 
-def evenly(tasks: np.ndarray, labels: np.ndarray, size: int, seed: int) -> np.ndarray:
+def sample_balanced_indices(tasks: np.ndarray, labels: np.ndarray, size: int, seed: int) -> np.ndarray:
     """Return the sorted indices of at most `size` random examples, spread evenly over the tasks and classes.
 
     `tasks` and `labels` have one entry for each example. The choice goes in rounds, in which each class of each task

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from mindgap.models.kernels import product
+from mindgap.models.kernels import batched_matmul
 
 # Jordan et al.'s linear, cubic and quintic coefficients. They raise small singular values fast, but imprecisely.
 NEWTON_SCHULZ_COEFFICIENTS = (3.4445, -4.7750, 2.0315)
@@ -27,16 +27,16 @@ def orthogonalize(matrix: Tensor) -> Tensor:
     if matrix.shape[0] > matrix.shape[1]:
         return orthogonalize(matrix.T).T
     linear, cubic, quintic = NEWTON_SCHULZ_COEFFICIENTS
-    normalized = (matrix / matrix.norm().clamp(min=1e-30))[None]  # `product` multiplies batches of matrices
-    gram = product(normalized, normalized.mT)
+    normalized = (matrix / matrix.norm().clamp(min=1e-30))[None]  # `batched_matmul` multiplies batches of matrices
+    gram = batched_matmul(normalized, normalized.mT)
     factors: list[Tensor] = []
     for _ in range(NEWTON_SCHULZ_ITERATIONS):
         if factors:
-            gram = product(product(factors[-1], gram), factors[-1])
-        factor = product(gram, gram).mul_(quintic).add_(gram, alpha=cubic)
+            gram = batched_matmul(batched_matmul(factors[-1], gram), factors[-1])
+        factor = batched_matmul(gram, gram).mul_(quintic).add_(gram, alpha=cubic)
         factor[0].diagonal().add_(linear)
         factors.append(factor)
-    return product(reduce(product, factors), normalized)[0]
+    return batched_matmul(reduce(batched_matmul, factors), normalized)[0]
 
 
 class Muon(torch.optim.Optimizer):
@@ -86,7 +86,7 @@ class Muon(torch.optim.Optimizer):
     @torch.no_grad()
     def _update_parameter(self, parameter: Tensor, gradient: Tensor, group: dict[str, Any]) -> None:
         """Take one step on one parameter, with the settings of its parameter group."""
-        spread = group.get("spread")  # a checkpoint of format 2 lacks this key
+        spread = group["spread"]
         state = self.state[parameter]
         if not state:
             state["mean"] = torch.zeros_like(parameter)  # the moving average of the gradients

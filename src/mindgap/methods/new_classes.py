@@ -10,7 +10,7 @@ MAX_TURNS = 100
 
 
 @torch.no_grad()
-def turn_away(head: nn.Linear, new: Tensor, known: Tensor, features: Tensor) -> None:
+def rotate_new_classes_away(head: nn.Linear, new: Tensor, known: Tensor, features: Tensor) -> None:
     """Rotate each new class's weight vector away from the mean feature, just until the class wins no old example.
 
     With few features, an untrained vector has cosines as large as a trained one's. The averaged model would keep that

@@ -283,7 +283,7 @@ def numbers_by_name(values: Any, source: str) -> dict[str, float]:
         raise UserError(f"{source} has to return a dict with one number for each name.") from None
 
 
-def follow_memory(part: Part, step: int, outputs: Tensor | None = None, batch: Batch | None = None) -> None:
+def update_remembered_values(part: Part, step: int, outputs: Tensor | None = None, batch: Batch | None = None) -> None:
     """Call `part.remember` for the examples that have entered the memory, and store its values for `part.recall`.
 
     Args:
@@ -315,7 +315,7 @@ def follow_memory(part: Part, step: int, outputs: Tensor | None = None, batch: B
     # The other examples entered at the start of the run or at the end of a task, so the model has to be run on them.
     if len(changed_slots):
         with eval_mode(part.model):
-            for slots in context.train.split(changed_slots):
+            for slots in context.train.chunk_indices(changed_slots):
                 entering = context.batch(indices[slots], NO_EXAMPLES, step, None)
                 new_values.append((slots, _call_remember(part, part.model(entering.inputs), entering)))
 

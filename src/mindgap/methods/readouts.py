@@ -98,7 +98,7 @@ class NearestClassMean(Readout):
         return lambda queries: F.linear(normalize(queries), means, biases)
 
 
-def margins_of(scores: Tensor, labels: Tensor) -> Tensor:
+def prediction_margins(scores: Tensor, labels: Tensor) -> Tensor:
     """Return each example's score for its label minus its best other score, from (N, classes) scores and (N,) labels.
 
     A margin is always finite and never 0. It is positive exactly if the prediction is right, even in a tie.
@@ -111,7 +111,7 @@ def margins_of(scores: Tensor, labels: Tensor) -> Tensor:
     return torch.where(scores.argmax(dim=1) == labels, magnitudes, -magnitudes)
 
 
-def embed(backbone: nn.Module, width: int, chunks: Iterable[tuple[Tensor, Tensor]]) -> tuple[Tensor, Tensor]:
+def compute_features(backbone: nn.Module, width: int, chunks: Iterable[tuple[Tensor, Tensor]]) -> tuple[Tensor, Tensor]:
     """Run the backbone on (inputs, labels) batches, and return all (N, width) features and (N,) labels. N may be 0."""
     feature_chunks = []
     label_chunks = []

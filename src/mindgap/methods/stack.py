@@ -19,7 +19,7 @@ FOREIGN_HOOK_PREFIXES = ("on_", "before_", "after_")  # how Lightning and Avalan
 MISSPELLING_SIMILARITY = 0.7  # a method name that is this similar to a hook's is taken for a misspelling
 
 
-class Stack(dict[str, Part]):
+class PartStack(dict[str, Part]):
     """A run's parts by name, in the order in which their hooks are called."""
 
     def __init__(self, parts: Mapping[str, Any]) -> None:
@@ -53,12 +53,12 @@ class Stack(dict[str, Part]):
                 problem = "returns a value, which would be ignored. Change each parameter's `.grad` in place instead"
                 raise _hook_error(part, "gradients", problem)
 
-    def logged(self, taken: set[str]) -> dict[str, float]:
-        """Return all the values that the parts report. Raise if a name occurs twice, or is already `taken`."""
+    def logged(self, names_in_use: set[str]) -> dict[str, float]:
+        """Return all the values that the parts report. Raise if a name occurs twice, or is already `names_in_use`."""
         all_values: dict[str, float] = {}
         for part in self.values():
             values = numbers_by_name(part.logged(), f"{type(part).__name__}.logged")
-            duplicates = values.keys() & {*taken, *all_values}
+            duplicates = values.keys() & {*names_in_use, *all_values}
             if duplicates:
                 problem = f"returns {min(duplicates)}, which is recorded already. Choose another name"
                 raise _hook_error(part, "logged", problem)

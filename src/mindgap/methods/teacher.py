@@ -2,7 +2,7 @@
 
 from torch import Tensor
 
-from mindgap.methods.averaging import latest_share, start_average, tensors_of, update_average
+from mindgap.methods.averaging import copy_for_averaging, latest_update_weight, parameters_and_buffers, update_average
 from mindgap.methods.context import Batch
 from mindgap.methods.losses import distillation_divergence
 from mindgap.methods.parts import Part
@@ -27,13 +27,13 @@ class MeanTeacher(Part):
 
     def setup(self) -> None:
         """Start the teacher as a copy of the model."""
-        self.teacher = start_average(self.model).eval()
+        self.teacher = copy_for_averaging(self.model).eval()
 
     def loss(self, outputs: Tensor, batch: Batch) -> Tensor | None:
         """Update the teacher, and return the distillation term of the replayed examples, or None if there are none."""
-        model_was_loaded = self.context.order.timeline.known > 0
-        update_weight = latest_share(self.decay, batch.step + 1, model_was_loaded)
-        update_average(tensors_of(self.teacher), self.model, update_weight)
+        model_was_loaded = self.context.order.timeline.known_task_count > 0
+        update_weight = latest_update_weight(self.decay, batch.step + 1, model_was_loaded)
+        update_average(parameters_and_buffers(self.teacher), self.model, update_weight)
 
         first_replayed = len(batch.incoming.rows)
         if first_replayed == len(batch.rows):

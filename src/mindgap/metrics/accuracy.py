@@ -80,7 +80,7 @@ def _max_or_none(values: Sequence[float | None]) -> float | None:
 
 def drops_after_switches(curves: Curves) -> Iterator[SwitchDrops]:
     """Yield, for each switch, how far each earlier task is below its accuracy at that switch during the new task."""
-    for earlier_tasks, (switch_index, end_index) in enumerate(pairwise(curves.ends), start=1):
+    for earlier_tasks, (switch_index, end_index) in enumerate(pairwise(curves.task_end_indices), start=1):
         during_new_task = slice(switch_index + 1, end_index + 1)
         steps_since_switch = curves.steps[during_new_task] - curves.steps[switch_index]
         drops = curves.accuracy[switch_index, :earlier_tasks] - curves.accuracy[during_new_task, :earlier_tasks]
@@ -205,7 +205,7 @@ def safe_after(curves: Curves) -> list[int | None]:
 def min_acc(curves: Curves) -> float | None:
     """Return the mean, over all tasks but the last, of a task's lowest accuracy after its training ended."""
     minima = []
-    for task_index, end_index in enumerate(curves.ends[:-1]):
+    for task_index, end_index in enumerate(curves.task_end_indices[:-1]):
         later_accuracies = curves.accuracy[end_index + 1 :, task_index]
         minima.append(_float_or_none(np.fmin.reduce(later_accuracies, initial=np.nan)))
     return _mean_or_none(minima)
@@ -235,7 +235,7 @@ def anytime_acc(curves: Curves) -> float | None:
 
 def forgetting(curves: Curves) -> float | None:
     """Return the mean, over all tasks but the last, of a task's best accuracy at any switch minus its final one."""
-    accuracy_at_ends = curves.accuracy[curves.ends]  # (task that ended, task that was scored)
+    accuracy_at_ends = curves.accuracy[curves.task_end_indices]  # (task that ended, task that was scored)
     forgotten = []
     for task_index in range(len(accuracy_at_ends) - 1):
         best = accuracy_at_ends[task_index:-1, task_index].max()
@@ -280,7 +280,7 @@ def all_metrics(
     worst_drops = worst_drop_per_switch(curves)
     first_task_gaps = [switch_gaps[0] for switch_gaps in gaps]
     # A switch to a task of 0 steps is followed by no evaluation, and does not count towards the mean gap.
-    is_trained = np.diff(curves.ends) != 0
+    is_trained = np.diff(curves.task_end_indices) != 0
     trained_gaps = [gap for gap, trained in zip(first_task_gaps, is_trained, strict=True) if trained]
     return {
         "worst_drop": _max_or_none(worst_drops),
@@ -294,7 +294,7 @@ def all_metrics(
         "anytime_acc": anytime_acc(curves),
         "forgetting": forgetting(curves),
         "final_acc_per_task": [_float_or_none(value) for value in curves.accuracy[-1]],
-        "task_end_acc": [_float_or_none(value) for value in curves.accuracy[curves.ends].diagonal()],
+        "task_end_acc": [_float_or_none(value) for value in curves.accuracy[curves.task_end_indices].diagonal()],
         "gap_per_switch": first_task_gaps,
         "gap_per_task": gaps,
         "worst_drop_per_switch": worst_drops,

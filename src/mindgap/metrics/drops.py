@@ -1,7 +1,6 @@
 """How the accuracy drop develops after each switch between tasks, in the form that figures and tables show."""
 
 from collections.abc import Sequence
-from itertools import pairwise
 from typing import NamedTuple
 
 import numpy as np
@@ -14,13 +13,13 @@ class DropCurve(NamedTuple):
     """An accuracy drop over the steps after a switch.
 
     Attributes:
-        since: The updates since the switch, starting at 0, for each scheduled evaluation.
+        steps_since_switch: The updates since the switch, starting at 0, for each scheduled evaluation.
         drop: The points below the accuracy at the switch, for each of those evaluations.
         bottom: The updates since the switch and the drop at the deepest point, if the search for minima found that
             point between the scheduled evaluations. Otherwise None.
     """
 
-    since: np.ndarray
+    steps_since_switch: np.ndarray
     drop: np.ndarray
     bottom: tuple[int, float] | None = None
 
@@ -35,7 +34,7 @@ def _build_drop_curve(curves: Curves, switch: int, steps_since_switch: np.ndarra
 
     `switch` counts from 1. `drops` has one value for each evaluation, and some of them may be NaN.
     """
-    switch_step = curves.steps[curves.ends[switch - 1]]
+    switch_step = curves.steps[curves.task_end_indices[switch - 1]]
     is_from_search = np.isin(steps_since_switch + switch_step, curves.lows)
     is_scheduled = ~np.isnan(drops) & ~is_from_search
 
@@ -46,7 +45,7 @@ def _build_drop_curve(curves: Curves, switch: int, steps_since_switch: np.ndarra
     return DropCurve(np.append(0, steps_since_switch[is_scheduled]), np.append(0, drops[is_scheduled]), bottom)
 
 
-def dips(curves: Curves) -> dict[int, DropCurve]:
+def drop_curves_by_switch(curves: Curves) -> dict[int, DropCurve]:
     """Return a curve for each switch, which follows whichever earlier task has dropped furthest at each step.
 
     The keys are the numbers of the new tasks, counted from 1. A new task of 0 steps has no curve.
@@ -59,7 +58,7 @@ def dips(curves: Curves) -> dict[int, DropCurve]:
     return curve_by_new_task
 
 
-def dips_of_tasks(curves: Curves) -> dict[int, DropCurve]:
+def drop_curves_by_task(curves: Curves) -> dict[int, DropCurve]:
     """Return each earlier task's drop curve after the switch that hurt it most. The keys count tasks from 1."""
     curve_by_task: dict[int, DropCurve] = {}
     for switch, (steps_since_switch, drops) in enumerate(drops_after_switches(curves), start=1):
@@ -71,47 +70,32 @@ def dips_of_tasks(curves: Curves) -> dict[int, DropCurve]:
     return curve_by_task
 
 
-def aligned(drop_curves: Sequence[DropCurve]) -> tuple[np.ndarray, np.ndarray]:
+def align_drop_curves(drop_curves: Sequence[DropCurve]) -> tuple[np.ndarray, np.ndarray]:
     """Interpolate several drop curves linearly onto the same steps.
 
     Returns:
         Every step at which any curve was evaluated, and the drops there with the shape (curves, steps). A curve is NaN
         after its last evaluation.
     """
-    steps = np.unique(np.concatenate([curve.since for curve in drop_curves]))
-    drops = np.array([np.interp(steps, curve.since, curve.drop, right=np.nan) for curve in drop_curves])
+    steps = np.unique(np.concatenate([curve.steps_since_switch for curve in drop_curves]))
+    drops = np.array([np.interp(steps, curve.steps_since_switch, curve.drop, right=np.nan) for curve in drop_curves])
     return steps, drops
 
 
-def deepest(curves: Curves) -> DropCurve | None:
+def worst_drop_curve(curves: Curves) -> DropCurve | None:
     """Return the largest drop over all switches at each step after a switch, or None if there was no switch.
 
     If any task dropped at all, the curve's depth equals the metric `worst_drop`.
     """
-    switch_curves = list(dips(curves).values())
+    switch_curves = list(drop_curves_by_switch(curves).values())
     if not switch_curves:
         return None
-    steps, drops = aligned(switch_curves)
+    steps, drops = align_drop_curves(switch_curves)
     deepest_curve = max(switch_curves, key=lambda curve: curve.depth)
     return DropCurve(steps, np.nanmax(drops, axis=0), deepest_curve.bottom)
 
 
-def gain_on_new_tasks(curves: Curves) -> float | None:
-    """Return the points by which a new task's accuracy rises from its first update to its end, averaged over tasks.
-
-    Only tasks after the first count, and only if both steps were evaluated. If there is no such task, return None.
-    """
-    gains = []
-    for task_index, (switch_index, end_index) in enumerate(pairwise(curves.ends), start=1):
-        first_index = switch_index + 1
-        if end_index > first_index and curves.steps[first_index] == curves.steps[switch_index] + 1:
-            gains.append(curves.accuracy[end_index, task_index] - curves.accuracy[first_index, task_index])
-    if not gains or not np.isfinite(gains).all():
-        return None
-    return float(np.mean(gains))
-
-
-def recoveries(metrics: Metrics, task: int | None = None, switch: int | None = None) -> list[int | None]:
+def list_recovery_times(metrics: Metrics, task: int | None = None, switch: int | None = None) -> list[int | None]:
     """List the steps that earlier tasks needed to recover after switches, with None where one did not recover.
 
     A case in which the evaluations were too sparse to tell is left out.
@@ -159,7 +143,7 @@ def recovery_in_words(cases: Sequence[int | None]) -> str:
     return "within 1 step" if slowest == 1 else f"within {slowest} steps"
 
 
-def unresolved_dip(curves: Curves, setting: str = "eval.dense") -> str | None:
+def missed_minimum_warning(curves: Curves, setting: str = "eval.dense") -> str | None:
     """Return a warning if the evaluation schedule has probably missed the bottom of a drop, and otherwise None.
 
     The sign of that is a drop that is deepest at the last of the step-by-step evaluations after a switch. `setting` is

@@ -235,17 +235,17 @@ TERMS["live"] = Term(
 )
 
 
-def terms(*keys: str) -> list[Term]:
+def look_up_terms(*keys: str) -> list[Term]:
     """Return the heading and the explanation of each of these metrics."""
     return [TERMS[key] for key in keys]
 
 
-def in_words(used_terms: Iterable[Term]) -> str:
+def describe_terms(used_terms: Iterable[Term]) -> str:
     """Return a caption that explains some terms, each in the form "Name: meaning."."""
     return " ".join(f"{name[0].upper()}{name[1:]}: {meaning}." for name, meaning in used_terms)
 
 
-def role(readout: str, served: str) -> str:
+def readout_label(readout: str, served: str) -> str:
     """Return the label of a read-out in tables and legends. `served` names the one that makes the run's predictions."""
     if readout == served:
         return f"served ({readout})"

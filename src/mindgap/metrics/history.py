@@ -62,7 +62,7 @@ class Curves:
         is_scheduled = ~np.isin(self.steps, self.lows)
         return Curves(self.steps[is_scheduled], self.train_task[is_scheduled], self.accuracy[is_scheduled])
 
-    def at(self, steps: np.ndarray) -> np.ndarray:
+    def interpolate_at(self, steps: np.ndarray) -> np.ndarray:
         """Return the accuracies at `steps`, of shape (steps, tasks), interpolated linearly between evaluations."""
         if np.array_equal(steps, self.steps):
             return self.accuracy
@@ -70,7 +70,7 @@ class Curves:
         return np.stack(per_task, axis=1)
 
     @property
-    def ends(self) -> np.ndarray:
+    def task_end_indices(self) -> np.ndarray:
         """For each task, the index of the last evaluation during its training.
 
         Leading tasks of 0 steps, which stand for what a loaded model already knows, share the first evaluation.
@@ -80,7 +80,7 @@ class Curves:
         return np.maximum(last_evaluations, 0)
 
 
-def curves(rows: Iterable[HistoryRow], readout: str, lows: Sequence[int] = ()) -> Curves:
+def curves_from_history(rows: Iterable[HistoryRow], readout: str, lows: Sequence[int] = ()) -> Curves:
     """Return one read-out's accuracy curves from a history. `lows` are the steps that the search for minima added."""
     numbers = [
         (row.step, row.train_task, row.eval_task, row.correct, row.total) for row in rows if row.readout == readout

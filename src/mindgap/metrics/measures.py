@@ -20,7 +20,7 @@ KL = "kl"  # a language model's KL divergence from itself at the latest switch
 ACCURACY = "accuracy"
 
 
-class Measured(NamedTuple):
+class MeasureRow(NamedTuple):
     """One row of measures.csv: the value of one measure, for one read-out on one task after `step` updates."""
 
     step: int
@@ -31,7 +31,7 @@ class Measured(NamedTuple):
     value: float
 
 
-class Measure(TypedDict):
+class MeasureSummary(TypedDict):
     """One measure over a whole run, as summary.json stores it. A value that is unknown or not finite is None."""
 
     higher_is_better: bool
@@ -41,14 +41,25 @@ class Measure(TypedDict):
     final: list[float | None]  # each task's value at the end
 
 
-def drop(name: str, higher_is_better: bool, before: float, after: float) -> float:
+def measure_drop(name: str, higher_is_better: bool, before: float, after: float) -> float:
     """Return how much worse the measure `name` has become since a switch. An improvement is negative."""
     if name == KL:  # It already is a distance from the model at the switch.
         return after
     return before - after if higher_is_better else after - before
 
 
-def require_reachable(subject: str, limit: float, values: Iterable[float | None]) -> None:
+def largest_drop(
+    at_switch: Iterable[float], current: Iterable[float], name: str = ACCURACY, higher_is_better: bool = True
+) -> float:
+    """Return the most that any task has worsened since a switch, given each task's value then and now.
+
+    The result is NaN if any task's drop is, so that a broken task cannot hide behind the others.
+    """
+    pairs = zip(at_switch, current, strict=True)
+    return float(np.max([measure_drop(name, higher_is_better, before, after) for before, after in pairs]))
+
+
+def require_reachable_limit(subject: str, limit: float, values: Iterable[float | None]) -> None:
     """Raise if a limit on a drop seems to be in points although the measure is a fraction, so that it could never fail.
 
     Args:
@@ -63,7 +74,7 @@ def require_reachable(subject: str, limit: float, values: Iterable[float | None]
         )
 
 
-def measure_curves(rows: Iterable[Measured], readout: str, name: str) -> Curves:
+def measure_curves(rows: Iterable[MeasureRow], readout: str, name: str) -> Curves:
     """Return the curves of one measure and read-out. Their `accuracy` attribute holds the measure's values."""
     numbers = [
         (row.step, row.train_task, row.eval_task, row.value)
@@ -80,7 +91,7 @@ def deepest_drops(curves: Curves, name: str, higher_is_better: bool) -> tuple[np
     switches = drops_after_switches(higher_is_better_curves)
     steps = [np.empty(0, int)]
     largest_drops = [np.empty(0)]
-    for switch_index, (steps_since_switch, drops) in zip(curves.ends, switches, strict=False):
+    for switch_index, (steps_since_switch, drops) in zip(curves.task_end_indices, switches, strict=False):
         if name == KL:  # It starts again from 0 at each switch, so undo the subtraction of its value there.
             drops = drops + curves.accuracy[switch_index, : drops.shape[1]]
         steps.append(curves.steps[switch_index] + steps_since_switch)
@@ -88,9 +99,9 @@ def deepest_drops(curves: Curves, name: str, higher_is_better: bool) -> tuple[np
     return np.concatenate(steps), np.concatenate(largest_drops)
 
 
-def summarise(
-    rows: Sequence[Measured], readout: str, directions: Mapping[str, bool], new_before: Mapping[str, float]
-) -> dict[str, Measure]:
+def summarise_measures(
+    rows: Sequence[MeasureRow], readout: str, directions: Mapping[str, bool], new_before: Mapping[str, float]
+) -> dict[str, MeasureSummary]:
     """Return a summary of each measure that the last evaluation recorded, by the measure's name.
 
     Args:
@@ -107,13 +118,13 @@ def summarise(
     return summaries
 
 
-def _summarise_measure(curves: Curves, name: str, higher_is_better: bool, last_task_before: float) -> Measure:
+def _summarise_measure(curves: Curves, name: str, higher_is_better: bool, last_task_before: float) -> MeasureSummary:
     """Summarise one measure's curves. `last_task_before` is the last task's value before its training, or NaN."""
     _, drops = deepest_drops(curves, name, higher_is_better)
     final_values = curves.accuracy[-1]
     earlier_tasks_before = []
-    if len(curves.ends) > 1:
-        earlier_tasks_before = curves.accuracy[curves.ends[-2], :-1].tolist()
+    if len(curves.task_end_indices) > 1:
+        earlier_tasks_before = curves.accuracy[curves.task_end_indices[-2], :-1].tolist()
 
     # A task whose value has become NaN must not hide behind the others, so it makes the final drop unknown.
     became_nan = any(
@@ -121,7 +132,7 @@ def _summarise_measure(curves: Curves, name: str, higher_is_better: bool, last_t
         for before, final in zip(earlier_tasks_before, final_values, strict=False)
     )
     values_before = [*earlier_tasks_before, last_task_before]
-    return Measure(
+    return MeasureSummary(
         higher_is_better=higher_is_better,
         worst_drop=_finite_or_none(max_ignoring_nan(drops)),
         final_drop=_finite_or_none(drops[-1]) if len(drops) and not became_nan else None,

@@ -18,7 +18,6 @@ from typing import Any, NamedTuple
 import numpy as np
 from typing_extensions import TypedDict
 
-from mindgap.metrics.accuracy import GAP_WINDOW
 from mindgap.support.randomness import generator
 
 TOLERANCE = 0.25  # in points: a low has to beat the lowest so far by more than this
@@ -34,14 +33,6 @@ SKIPPED_STEPS = (
 # Takes the indices of some test examples by task, and returns their margins for each of those tasks.
 # None in place of a task's margins asks for a full evaluation.
 ScoreSamples = Callable[[Mapping[int, np.ndarray]], Iterable[np.ndarray | None]]
-
-
-def default_dense(search: bool) -> int:
-    """Return how many steps after a switch are all evaluated by default.
-
-    With a search for minima, these are only the ten steps that the metric `stability_gap` needs.
-    """
-    return GAP_WINDOW if search else 2 * GAP_WINDOW
 
 
 class SearchSummary(TypedDict):

@@ -23,7 +23,7 @@ class Estimate(NamedTuple):
     n: int
 
 
-class Paired(NamedTuple):
+class PairedTestResult(NamedTuple):
     """The result of a paired t-test."""
 
     difference: float  # the mean difference from the baseline
@@ -45,7 +45,7 @@ class Interval(NamedTuple):
     high: float
 
 
-def estimate(values: Sequence[float], spread: str = "sd") -> Estimate:
+def mean_and_spread(values: Sequence[float], spread: str = "sd") -> Estimate:
     """Return the mean of `values` with the sample's standard deviation ("sd") or the mean's standard error ("sem")."""
     count = len(values)
     if count == 0:
@@ -62,10 +62,10 @@ def _alternative_hypothesis(higher_is_better: bool) -> str:
     return "greater" if higher_is_better else "less"
 
 
-def welch(values: Sequence[float], baseline: Sequence[float], higher_is_better: bool) -> float:
+def welch_p_value(values: Sequence[float], baseline: Sequence[float], higher_is_better: bool) -> float:
     """Return the one-tailed p-value of Welch's t-test that `values` are better than `baseline`."""
-    tested = estimate(values)
-    reference = estimate(baseline)
+    tested = mean_and_spread(values)
+    reference = mean_and_spread(baseline)
     has_spread = tested.spread + reference.spread > _ROUNDING_ERROR  # false for NaN too
     if not has_spread:
         return math.nan
@@ -75,20 +75,20 @@ def welch(values: Sequence[float], baseline: Sequence[float], higher_is_better: 
     return float(ttest_ind_from_stats(*tested, *reference, equal_var=False, alternative=alternative).pvalue)
 
 
-def paired(differences: Sequence[float], higher_is_better: bool) -> Paired:
+def paired_t_test(differences: Sequence[float], higher_is_better: bool) -> PairedTestResult:
     """Run a one-tailed paired t-test. `differences` holds a method's result minus the baseline's, for each seed."""
-    mean, standard_error, count = estimate(differences, "sem")
+    mean, standard_error, count = mean_and_spread(differences, "sem")
     has_spread = standard_error > _ROUNDING_ERROR  # false for NaN too
     if not has_spread:
-        return Paired(mean, math.nan, math.nan, math.nan)
+        return PairedTestResult(mean, math.nan, math.nan, math.nan)
     from scipy.stats import t, ttest_1samp
 
     low, high = t.interval(0.95, count - 1, mean, standard_error)
     p_value = ttest_1samp(differences, 0, alternative=_alternative_hypothesis(higher_is_better)).pvalue
-    return Paired(mean, float(low), float(high), float(p_value))
+    return PairedTestResult(mean, float(low), float(high), float(p_value))
 
 
-def holm(p_values: Sequence[float]) -> list[float]:
+def holm_adjust(p_values: Sequence[float]) -> list[float]:
     """Return p-values adjusted for multiple tests by Holm's method. NaN stays NaN, and does not count as a test."""
     adjusted = np.array(p_values, dtype=float)
     test_count = np.isfinite(adjusted).sum()
@@ -98,7 +98,7 @@ def holm(p_values: Sequence[float]) -> list[float]:
     return adjusted.tolist()
 
 
-def share(count: int, total: int) -> Interval:
+def percentage_interval(count: int, total: int) -> Interval:
     """Return `count` as a percentage of `total`, with Wilson's score interval."""
     from scipy.stats import binomtest
 
@@ -106,7 +106,7 @@ def share(count: int, total: int) -> Interval:
     return Interval(100 * count / total, 100 * float(low), 100 * float(high))
 
 
-def paired_loss(turned_wrong: float, turned_right: float, total: int) -> Interval:
+def paired_drop_interval(turned_wrong: float, turned_right: float, total: int) -> Interval:
     """Return the accuracy drop in points when some of `total` examples turn wrong and others turn right.
 
     The interval is that of Bonett and Price (2012) for paired proportions, which adds one example to each count.
@@ -119,20 +119,20 @@ def paired_loss(turned_wrong: float, turned_right: float, total: int) -> Interva
     return Interval(drop, 100 * max(-1, centre - half_width), 100 * min(1, centre + half_width))
 
 
-def unpaired_loss(correct_before: int, correct_after: int, total: int) -> Interval:
+def unpaired_drop_interval(correct_before: int, correct_after: int, total: int) -> Interval:
     """Return the accuracy drop in points from the numbers of right predictions alone, among `total` examples.
 
     The interval is that of Newcombe (1998). It is wider than a paired one, which knows which examples changed.
     """
-    before = share(correct_before, total)
-    after = share(correct_after, total)
+    before = percentage_interval(correct_before, total)
+    after = percentage_interval(correct_after, total)
     drop = 100 * (correct_before - correct_after) / total
     width_below = math.hypot(before.value - before.low, after.high - after.value)
     width_above = math.hypot(before.high - before.value, after.value - after.low)
     return Interval(drop, drop - width_below, drop + width_above)
 
 
-def beyond_chance(turned_wrong: np.ndarray, turned_right: np.ndarray, level: float = 0.05) -> np.ndarray:
+def dropped_beyond_chance(turned_wrong: np.ndarray, turned_right: np.ndarray, level: float = 0.05) -> np.ndarray:
     """Return a mask of the groups, such as classes, in which significantly more examples turned wrong than right.
 
     Each group gets a sign test, and the chance of a false alarm in any of them is at most `level`. A group with few

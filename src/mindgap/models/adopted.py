@@ -19,7 +19,7 @@ PROBE_EXAMPLES = 2
 LAYOUT_MARK = 2  # the value of the buffer `layout`. Only its presence in a `state_dict` is read.
 
 
-class Adopted(Backbone):
+class AdoptedBackbone(Backbone):
     """A backbone made from a complete classifier, by removing its head so that mindgap's head can take that place.
 
     The features are what the module passes to its head. A head that is not linear, such as SqueezeNet's, cannot be
@@ -36,7 +36,7 @@ class Adopted(Backbone):
     Attributes:
         analysis: What running the module has shown about it.
         detected_head: The layers that are treated as the module's head.
-        taken: The layers that have been removed from the module, by their names in this backbone.
+        removed_layers: The layers that have been removed from the module, by their names in this backbone.
         origin: How to build the module again with timm or torchvision, or None for a user's own module.
     """
 
@@ -49,11 +49,11 @@ class Adopted(Backbone):
         self.prepare = prepare or nn.Identity()
         self.module = module
         self.shape = tuple(shape)
-        self.taken: dict[str, nn.Module] = {}
+        self.removed_layers: dict[str, nn.Module] = {}
         self.detected_head = heads.Head()
         self.analysis = self._analyse_module()
         self.width = self.analysis.output_count
-        self.row_values = self.analysis.values_per_image
+        self.model_input_values = self.analysis.values_per_image
         has_other_output_count = classes is not None and classes != self.analysis.output_count
         is_feature_extractor = has_other_output_count and not self.analysis.last_linear.layers
         self.remove_head(only_last_linear=is_feature_extractor)
@@ -86,14 +86,14 @@ class Adopted(Backbone):
         """
         if not self.detected_head.is_removable:
             self.resize_head(self.analysis.output_count)
-        self._swap_layers(self.taken)
+        self._swap_layers(self.removed_layers)
 
         self.detected_head = self.analysis.last_linear if only_last_linear else self.analysis.head
         stand_ins: dict[str, nn.Module] = {}
         if self.detected_head.is_removable:
             for name in self.detected_head.layers:
                 stand_ins[name] = _FeatureCapture(self.get_submodule(name), self.analysis.output_count)
-        self.taken = self._swap_layers(stand_ins)
+        self.removed_layers = self._swap_layers(stand_ins)
         self.width = self.detected_head.width or self.analysis.output_count
 
         is_last_linear = self.detected_head == self.analysis.last_linear
@@ -114,7 +114,7 @@ class Adopted(Backbone):
             nn.init.zeros_(identity.bias)
         return identity
 
-    def own_head(self) -> dict[str, nn.Parameter]:
+    def internal_head_parameters(self) -> dict[str, nn.Parameter]:
         """Return the parameters of the module's head by name if it is not removable, and otherwise an empty dict."""
         parameters: dict[str, nn.Parameter] = {}
         if not self.detected_head.is_removable:
@@ -136,9 +136,9 @@ class Adopted(Backbone):
     def forward(self, inputs: Tensor) -> Tensor:
         """Return the (N, width) features of a batch: the inputs of the removed head, or else the module's outputs."""
         outputs = self._run_module(inputs)
-        if not self.taken:
+        if not self.removed_layers:
             return outputs
-        stand_ins: list[Any] = [self.get_submodule(name) for name in self.taken]
+        stand_ins: list[Any] = [self.get_submodule(name) for name in self.removed_layers]
         features = [stand_in.pop_features() for stand_in in stand_ins]
         if len(features) == 1:
             return features[0]
@@ -164,7 +164,7 @@ class Adopted(Backbone):
     @contextmanager
     def original_head_restored(self) -> Iterator[nn.Module]:
         """Put the removed head back for the duration of the block, and yield the complete module."""
-        stand_ins = self._swap_layers(self.taken)
+        stand_ins = self._swap_layers(self.removed_layers)
         try:
             yield self.module
         finally:
@@ -174,35 +174,35 @@ class Adopted(Backbone):
         """Return the weight and the bias that map this backbone's features to the scores of the removed head."""
         weights = []
         biases = []
-        for layer in self.taken.values():
+        for layer in self.removed_layers.values():
             weight, bias = heads.equivalent_weight_and_bias(layer, self._input_width(layer))
             weights.append(weight)
             biases.append(bias)
         return torch.cat(weights, dim=1), torch.stack(biases).mean(dim=0)
 
     @torch.no_grad()
-    def with_head(self, weight: Tensor, bias: Tensor) -> nn.Module:
+    def module_with_head(self, weight: Tensor, bias: Tensor) -> nn.Module:
         """Return a copy of the complete module whose head has this (classes, width) weight and (classes,) bias.
 
         Its `state_dict` fits the model that the module's library builds for that many classes. Auxiliary heads are
         resized too, and filled with zeros.
         """
         copied = copy.deepcopy(self)
-        copied._swap_layers(copied.taken)
+        copied._swap_layers(copied.removed_layers)
         empty_weight = weight[:, :0]  # It fits no layer, so the layers get zeros.
         for name in self.analysis.unused_heads:
             heads.replace_class_weights(copied.get_submodule(name), self.analysis.output_count, empty_weight, bias)
-        if self.taken:
+        if self.removed_layers:
             _, old_bias = self.removed_head_weights()
-            widths = [self._input_width(layer) for layer in self.taken.values()]
-            for layer, layer_weight in zip(copied.taken.values(), weight.split(widths, dim=1), strict=True):
+            widths = [self._input_width(layer) for layer in self.removed_layers.values()]
+            for layer, layer_weight in zip(copied.removed_layers.values(), weight.split(widths, dim=1), strict=True):
                 heads.replace_class_weights(layer, len(old_bias), layer_weight, bias)
         return copied.module
 
     def _input_width(self, layer: Any) -> int:
         """Return the number of input features of one of the removed layers."""
         # A single layer may be an adapter, which has no `weight` of its own.
-        return self.detected_head.width if len(self.taken) == 1 else layer.weight.shape[1]
+        return self.detected_head.width if len(self.removed_layers) == 1 else layer.weight.shape[1]
 
     def _swap_layers(self, layers: dict[str, nn.Module]) -> dict[str, nn.Module]:
         """Put the layers into this backbone under their dotted names, and return the layers that were there."""
@@ -242,7 +242,7 @@ class _FeatureCapture(nn.Module):
 
 def from_timm(
     shape: Sequence[int], name: str, pretrained: bool = True, framed: bool = False, **settings: Any
-) -> Adopted:
+) -> AdoptedBackbone:
     """Build one of timm's classifiers as a backbone that resizes and normalises its own inputs.
 
     Args:
@@ -259,7 +259,7 @@ def from_timm(
 
 def from_torchvision(
     shape: Sequence[int], name: str, pretrained: bool = True, framed: bool = False, **settings: Any
-) -> Adopted:
+) -> AdoptedBackbone:
     """Build one of torchvision's classifiers as a backbone that resizes and normalises its own inputs.
 
     Args:
@@ -274,8 +274,10 @@ def from_torchvision(
     return _adopt_library_model(module, origin, shape, framed)
 
 
-def _adopt_library_model(module: nn.Module, origin: LibraryOrigin, shape: Sequence[int], is_resized: bool) -> Adopted:
+def _adopt_library_model(
+    module: nn.Module, origin: LibraryOrigin, shape: Sequence[int], is_resized: bool
+) -> AdoptedBackbone:
     """Wrap a library's model and its preprocessing as a backbone that remembers where it came from."""
-    backbone = Adopted(module, shape, Prepare(shape, origin.preprocessing, is_resized))
+    backbone = AdoptedBackbone(module, shape, Prepare(shape, origin.preprocessing, is_resized))
     backbone.origin = origin
     return backbone

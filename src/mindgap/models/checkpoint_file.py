@@ -41,16 +41,17 @@ class Checkpoint:
     Attributes:
         path: The file, for messages.
         content: Everything in the file. Objects that loading would have to import are `Inert` placeholders.
-        sets: Every state_dict in the file, by the dotted keys that lead to it. `{"model": a, "ema": {"module": b}}`
+        state_dicts: Every state_dict in the file, by the dotted keys that lead to it.
+            `{"model": a, "ema": {"module": b}}`
             gives `{"model": a, "ema.module": b}`, and a file that is a bare state_dict `a` gives `{"": a}`.
     """
 
     path: Path
     content: Mapping[Any, Any]
-    sets: dict[str, StateDict]
+    state_dicts: dict[str, StateDict]
 
     @classmethod
-    def of(cls, path: Path, content: Any) -> "Checkpoint":
+    def from_content(cls, path: Path, content: Any) -> "Checkpoint":
         """Make a `Checkpoint` from the `content` that was loaded from `path`, and raise if that holds no weights."""
         if not isinstance(content, Mapping):
             raise UserError(f"{path} holds no state_dict.")
@@ -67,7 +68,7 @@ class Checkpoint:
         return cls(path, content, state_dicts)
 
     @property
-    def is_ours(self) -> bool:
+    def is_from_mindgap(self) -> bool:
         """Whether mindgap wrote the file, as an export or as a run's `model.pt`."""
         return "exported_by" in self.content or "live_state_dict" in self.content
 
@@ -111,7 +112,7 @@ class Checkpoint:
 
     def preprocessing(self) -> Preprocessing:
         """Return as much of the model's preprocessing as the file states, which may be nothing."""
-        if self.is_ours:
+        if self.is_from_mindgap:
             return self.content.get("preprocessing", {})
         stated = Preprocessing()
         for section in self._metadata_sections():

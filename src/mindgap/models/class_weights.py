@@ -11,7 +11,7 @@ from torch import Tensor
 
 from mindgap.models.classifier import Classifier, unit_length
 from mindgap.models.eval_mode import eval_mode
-from mindgap.support.console import listed, notice
+from mindgap.support.console import format_list, notice
 from mindgap.support.errors import UserError
 
 LabelledBatches = Iterable[tuple[Tensor, Tensor]]  # pairs of inputs and labels
@@ -44,7 +44,7 @@ class StoredHead:
         return len(next(iter(self.parameters.values())))
 
 
-def row_names(
+def name_stored_outputs(
     network: Classifier, head: StoredHead, names: list[str] | None, path: Path, examples: LabelledBatches
 ) -> list[str]:
     """Return the class name of each of the stored head's outputs, and raise if the names cannot be known.
@@ -153,7 +153,9 @@ def _predict_with_stored_head(
 
 
 @torch.no_grad()
-def load_rows(network: Classifier, head: StoredHead, names: list[str], path: Path, keep_all: bool) -> None:
+def load_class_weights(
+    network: Classifier, head: StoredHead, names: list[str], path: Path, even_if_disjoint: bool
+) -> None:
     """Copy each stored class's weights into the network's head, so that it predicts as the stored model did.
 
     A stored class that the data lack is added to the network's classes. Without it, the model would score better here
@@ -164,8 +166,8 @@ def load_rows(network: Classifier, head: StoredHead, names: list[str], path: Pat
         head: The head that was read from the file.
         names: The class name of each of the stored head's outputs.
         path: The file, for messages.
-        keep_all: Whether to load the head even if it shares no class with the data. Otherwise such a model is only
-            wanted for its features, and the head stays untrained.
+        even_if_disjoint: Whether to load the head even if it shares no class with the data. Otherwise such a model is
+            only wanted for its features, and the head stays untrained.
     """
     output_by_name = {name: output for output, name in enumerate(names) if head.allowed is None or head.allowed[output]}
     data_classes = set(network.classes)
@@ -174,11 +176,11 @@ def load_rows(network: Classifier, head: StoredHead, names: list[str], path: Pat
     shared_count = len(data_classes) - len(new_classes)
 
     overlap = f"{path} knows {shared_count} of the data's {len(data_classes)} classes, and {len(extra_classes)} others"
-    if shared_count == 0 and not keep_all:
-        notice(f"{overlap} ({listed(extra_classes)}), so the head starts untrained.")
+    if shared_count == 0 and not even_if_disjoint:
+        notice(f"{overlap} ({format_list(extra_classes)}), so the head starts untrained.")
         return
     if extra_classes:
-        notice(f"{overlap}, which it can still predict ({listed(extra_classes)}).")
+        notice(f"{overlap}, which it can still predict ({format_list(extra_classes)}).")
         network.set_classes([*network.classes, *extra_classes])
     elif new_classes:
         notice(f"{overlap}.")
@@ -187,7 +189,7 @@ def load_rows(network: Classifier, head: StoredHead, names: list[str], path: Pat
     known_indices = [index for index, name in enumerate(network.classes) if name in output_by_name]
     stored_indices = [output_by_name[network.classes[index]] for index in known_indices]
     _copy_class_weights(network, head, known_indices, stored_indices)
-    if network.backbone.own_head() and network.head.bias is not None:
+    if network.backbone.internal_head_parameters() and network.head.bias is not None:
         _set_tie_breaks(network.head.bias, head, known_indices, stored_indices)
     if new_classes and not _new_classes_can_start_at_mean(network, len(known_indices)):
         network.untaught = torch.tensor([name not in output_by_name for name in network.classes])
@@ -212,7 +214,7 @@ def _copy_class_weights(
     is_cosine = network.has_cosine_class_weights()
     if is_cosine and not head.is_cosine:
         notice("This loss needs a cosine head, so predictions at step 0 may differ from the loaded model's.")
-    for key, parameter in network.class_rows().items():
+    for key, parameter in network.per_class_parameters().items():
         stored = head.parameters.get(key, torch.zeros(len(head)))  # A cosine head has no bias.
         values = stored[stored_indices].to(parameter)
         if head.is_cosine and not is_cosine and key == "head.weight":

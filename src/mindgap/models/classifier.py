@@ -7,7 +7,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 # The score of a class that must not be predicted. It is finite, so that losses on the raw scores stay finite.
-MASKED = -1e4
+MASKED_SCORE = -1e4
 
 
 class CosineHead(nn.Linear):
@@ -69,12 +69,12 @@ class Backbone(nn.Module):
 
     Attributes:
         width: The number of features of each example.
-        row_values: The number of values in one example after the backbone has resized it, or 0 if that is unknown.
-            It determines how many examples are evaluated at once.
+        model_input_values: The number of values in one example after the backbone has resized it, or 0 if that is
+            unknown. It determines how many examples are evaluated at once.
     """
 
     width: int
-    row_values: int = 0
+    model_input_values: int = 0
 
     def stages(self) -> dict[str, nn.Module]:
         """Return the main stages of the backbone by name. The CKA probe compares their outputs over time."""
@@ -84,7 +84,7 @@ class Backbone(nn.Module):
         """Return an untrained head for this backbone's features. `kind` is "linear" or "cosine"."""
         return HEAD_TYPES[kind](self.width, classes)
 
-    def own_head(self) -> dict[str, nn.Parameter]:
+    def internal_head_parameters(self) -> dict[str, nn.Parameter]:
         """Return the parameters of a head that is inside the backbone, by name.
 
         Most backbones only compute features, and return an empty dict. One whose head cannot be taken out, such as
@@ -105,7 +105,7 @@ class Classifier(nn.Module):
             initialisation. A longer vector makes the same predictions, but training turns it more slowly.
 
     Attributes:
-        allowed: A bool for each class. A class that is not allowed gets the score `MASKED`.
+        allowed: A bool for each class. A class that is not allowed gets the score `MASKED_SCORE`.
         untaught: A bool for each class, or None. It marks the classes that a loaded model has not been trained on.
             They are masked until the first forward pass in training mode.
         has_loaded_head: Whether the head got the weights of at least one of the data's classes from a file.
@@ -144,15 +144,17 @@ class Classifier(nn.Module):
         self.register_buffer("allowed", torch.ones(len(classes), dtype=torch.bool))
         if self.frozen:
             self.backbone.requires_grad_(False)
-            for parameter in self.backbone.own_head().values():
+            for parameter in self.backbone.internal_head_parameters().values():
                 parameter.requires_grad_(True)
 
-    def class_rows(self) -> dict[str, nn.Parameter]:
+    def per_class_parameters(self) -> dict[str, nn.Parameter]:
         """Return the trainable parameters whose first dimension is the class, by their keys in the `state_dict`.
 
         These are the head's weight and bias, unless the backbone scores the classes itself.
         """
-        in_backbone = {f"backbone.{key}": parameter for key, parameter in self.backbone.own_head().items()}
+        in_backbone = {
+            f"backbone.{key}": parameter for key, parameter in self.backbone.internal_head_parameters().items()
+        }
         return in_backbone or dict(self.head.named_parameters("head"))
 
     def has_cosine_class_weights(self) -> bool:
@@ -160,9 +162,9 @@ class Classifier(nn.Module):
 
         This is false if the backbone scores the classes itself, and the cosine head only passes those scores on.
         """
-        return isinstance(self.head, CosineHead) and not self.backbone.own_head()
+        return isinstance(self.head, CosineHead) and not self.backbone.internal_head_parameters()
 
-    def settled_state(self) -> dict[str, Tensor]:
+    def state_dict_with_merged_mask(self) -> dict[str, Tensor]:
         """Return the `state_dict` as a finished run stores it, with the mask `untaught` merged into `allowed`."""
         state = self.state_dict()
         if self.untaught is not None:
@@ -191,8 +193,8 @@ class Classifier(nn.Module):
         return ~self.allowed | self.untaught
 
     def scores(self, features: Tensor) -> Tensor:
-        """Map (N, width) features to (N, classes) scores. Masked classes get the very low score `MASKED`."""
-        return self.head(features).masked_fill(self.masked_classes(), MASKED)
+        """Map (N, width) features to (N, classes) scores. Masked classes get the very low score `MASKED_SCORE`."""
+        return self.head(features).masked_fill(self.masked_classes(), MASKED_SCORE)
 
     def forward(self, inputs: Tensor) -> Tensor:
         """Return the (N, classes) scores of a batch. In training mode, this first unmasks the untaught classes."""

@@ -23,7 +23,7 @@ from torch.nn.modules.lazy import LazyModuleMixin
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
-from mindgap.models.shards import is_sharded, local, overwrite, reshard
+from mindgap.models.shards import is_sharded, local_shard, overwrite, reshard
 
 Weights = Mapping[str, Tensor]  # some of a model's parameters and buffers, by name
 
@@ -39,22 +39,23 @@ class UndoLog(TorchDispatchMode):
     """A context manager that saves the values of every tensor that is changed in place, so that `undo` can reset them.
 
     Attributes:
-        earlier: A pair for each write, oldest first: a view of the tensor, and a copy of its values before the write.
+        saved_values: A pair for each write, oldest first: a view of the tensor, and a copy of its values before the
+            write.
     """
 
     def __init__(self) -> None:
         super().__init__()
-        self.earlier: list[tuple[Tensor, Tensor]] = []
+        self.saved_values: list[tuple[Tensor, Tensor]] = []
 
     def save(self, tensor: Tensor) -> None:
         """Save the tensor's present values. Of a sharded tensor, only this process's shard is saved."""
-        view = local(tensor)
-        self.earlier.append((view, view.clone()))
+        view = local_shard(tensor)
+        self.saved_values.append((view, view.clone()))
 
     def undo(self) -> None:
         """Write the saved values back, newest first, and empty the log."""
-        while self.earlier:
-            tensor, values = self.earlier.pop()
+        while self.saved_values:
+            tensor, values = self.saved_values.pop()
             tensor.data.copy_(values)
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -97,7 +98,7 @@ def swap_weights(model: nn.Module, weights: Weights | None = None) -> Iterator[N
     """
     with torch.no_grad(), preserve_state(model) as undo_log:
         # Logging writes is slow, so it is done only where a change of mode might write.
-        logging_writes = undo_log if has_own_modes(model) else nullcontext()
+        logging_writes = undo_log if overrides_train_or_eval(model) else nullcontext()
         if weights:
             with logging_writes:
                 model.train()  # Whatever eval mode has merged or cached has to be made again from the new weights.
@@ -107,31 +108,31 @@ def swap_weights(model: nn.Module, weights: Weights | None = None) -> Iterator[N
         yield
 
 
-def checksums(model: nn.Module) -> dict[str, float]:
+def weight_checksums(model: nn.Module) -> dict[str, float]:
     """Return the norm of each trainable parameter by name, to detect later whether something has written to it."""
     return {
-        name: float(local(parameter).norm().nan_to_num())
+        name: float(local_shard(parameter).norm().nan_to_num())
         for name, parameter in model.named_parameters()
         if parameter.requires_grad and not nn.parameter.is_lazy(parameter)
     }
 
 
-def written_since(before: Mapping[str, float], model: nn.Module) -> str | None:
+def first_changed_weight(before: Mapping[str, float], model: nn.Module) -> str | None:
     """Return the name of the first parameter that has changed since `before = checksums(model)`, or None."""
-    for name, checksum in checksums(model).items():
+    for name, checksum in weight_checksums(model).items():
         if name in before and before[name] != checksum:
             return name
     return None
 
 
-def has_own_modes(model: nn.Module) -> bool:
+def overrides_train_or_eval(model: nn.Module) -> bool:
     """Return whether any module overrides `train()` or `eval()`, so that changing modes may do more than set a flag."""
     module_types = {type(module) for module in model.modules()}
     return any(cls.train is not nn.Module.train or cls.eval is not nn.Module.eval for cls in module_types)
 
 
 @contextmanager
-def preserve_state(model: nn.Module, others: Iterable[object] = ()) -> Iterator[UndoLog]:
+def preserve_state(model: nn.Module, other_objects: Iterable[object] = ()) -> Iterator[UndoLog]:
     """Afterwards restore the model's modes, attributes and buffers, and the storage that each parameter points to.
 
     The parameters' values are not copied, since that would be slow. To have writes to them undone too, make the writes
@@ -139,7 +140,7 @@ def preserve_state(model: nn.Module, others: Iterable[object] = ()) -> Iterator[
 
     Args:
         model: The model to restore.
-        others: Further objects whose attributes are restored, or dicts whose items are.
+        other_objects: Further objects whose attributes are restored, or dicts whose items are.
 
     Yields:
         The undo log, whose writes are undone at the end.
@@ -149,7 +150,7 @@ def preserve_state(model: nn.Module, others: Iterable[object] = ()) -> Iterator[
     # A lazy module, such as `nn.LazyLinear`, creates its weights in its first forward pass, and has to keep them.
     modules = [module for module in model.modules() if not _is_uninitialised(module)]
     saved_modes = [(module, module.training) for module in model.modules()]
-    saved_containers = _copy_containers([*modules, *others])
+    saved_containers = _copy_containers([*modules, *other_objects])
     saved_storages = _parameter_storages(modules)
     saved_buffers = _changeable_buffers(modules)
     try:

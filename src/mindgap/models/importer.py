@@ -22,9 +22,9 @@ import torch.nn.functional as F
 from torch import nn
 
 from mindgap.models import heads
-from mindgap.models.adopted import Adopted
+from mindgap.models.adopted import AdoptedBackbone
 from mindgap.models.checkpoint_file import Checkpoint, StateDict
-from mindgap.models.class_weights import LabelledBatches, StoredHead, load_rows, row_names
+from mindgap.models.class_weights import LabelledBatches, StoredHead, load_class_weights, name_stored_outputs
 from mindgap.models.classifier import Classifier
 from mindgap.models.eval_mode import eval_mode
 from mindgap.models.preparation_checks import announce_preprocessing
@@ -39,7 +39,7 @@ from mindgap.models.weights import (
     replacing_head,
     require_finite,
 )
-from mindgap.support.console import listed, notice
+from mindgap.support.console import format_list, notice
 from mindgap.support.errors import UserError
 
 # What a user may confirm about weights that a checkpoint holds beside the model's.
@@ -78,7 +78,7 @@ def import_weights(
         exported = _find_exported_weights(checkpoint, weights)
         if exported is not None:
             head = load_backbone(network, exported.tensors, checkpoint.path)
-        elif isinstance(network.backbone, Adopted):
+        elif isinstance(network.backbone, AdoptedBackbone):
             head = _load_adopted_model(network, network.backbone, checkpoint, weights, names)
         else:
             head = _load_builtin_model(network, checkpoint, weights, wants_new_head)
@@ -90,9 +90,9 @@ def import_weights(
             reset_head()
             notice(f"{checkpoint.path} has no head, so the head starts untrained.")
         else:
-            names = row_names(network, head, names, checkpoint.path, examples)
+            names = name_stored_outputs(network, head, names, checkpoint.path, examples)
             reset_head()
-            load_rows(network, head, names, checkpoint.path, keep_all=False)
+            load_class_weights(network, head, names, checkpoint.path, even_if_disjoint=False)
 
 
 def _find_exported_weights(checkpoint: Checkpoint, choice: str | None) -> WeightSet | None:
@@ -115,7 +115,7 @@ def _load_builtin_model(
 
 
 def _load_adopted_model(
-    network: Classifier, backbone: Adopted, checkpoint: Checkpoint, choice: str | None, names: list[str] | None
+    network: Classifier, backbone: AdoptedBackbone, checkpoint: Checkpoint, choice: str | None, names: list[str] | None
 ) -> StoredHead | None:
     """Load the weights of a library's model or a user's module, and return the stored head, or None without one.
 
@@ -228,7 +228,7 @@ def _read_added_head(
     return StoredHead({"head.weight": weight.float(), "head.bias": bias.float()})
 
 
-def _identity_head(backbone: Adopted, data_classes: list[str], names: list[str] | None) -> StoredHead | None:
+def _identity_head(backbone: AdoptedBackbone, data_classes: list[str], names: list[str] | None) -> StoredHead | None:
     """Return a head that passes the module's outputs on, if the module has no head but one output for each class.
 
     An example is a module that ends in `nn.Conv2d(64, classes, 3)` and `nn.Flatten()`. For any other, return None.
@@ -256,14 +256,14 @@ def _resize_head_to_stored(checkpoint: Checkpoint, module: nn.Module, stored: St
         module_state[key].data = module_state[key].new_empty(stored_shape)
 
 
-def _read_loaded_head(network: Classifier, backbone: Adopted, checkpoint: Checkpoint) -> StoredHead:
+def _read_loaded_head(network: Classifier, backbone: AdoptedBackbone, checkpoint: Checkpoint) -> StoredHead:
     """Return a copy of the head of a module that has been loaded whole, and raise if mindgap would predict otherwise.
 
     mindgap drops whatever the module does after a removable head. That is harmless for a softmax, a sigmoid or a
     temperature, but a step such as BatchNorm changes which class has the highest score.
     """
     if not backbone.detected_head.is_removable:
-        return StoredHead({key: parameter.clone() for key, parameter in network.class_rows().items()})
+        return StoredHead({key: parameter.clone() for key, parameter in network.per_class_parameters().items()})
 
     weight, bias = backbone.removed_head_weights()
     with eval_mode(backbone):
@@ -293,6 +293,6 @@ def _require_confirmation(
         return
     if relevant_keys := [key for key in extra_keys if may_affect_predictions(key)]:
         raise UserError(
-            f"{checkpoint.path} has {listed(relevant_keys)} beside the model's weights. If {assumption}, add "
+            f"{checkpoint.path} has {format_list(relevant_keys)} beside the model's weights. If {assumption}, add "
             f"{weight_set.override}. Otherwise name the whole deployed module with model._target_."
         )

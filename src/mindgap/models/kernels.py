@@ -23,7 +23,7 @@ def _cpu_capabilities() -> Mapping[str, Any]:
 
 
 @cache
-def has_onednn() -> bool:
+def is_onednn_faster() -> bool:
     """Return whether oneDNN's matrix product works here and beats torch's own, as on an AMD CPU with AVX-512."""
     is_amd = _cpu_capabilities().get("sse4a")  # No other maker has this extension.
     if not is_amd or torch.backends.cpu.get_cpu_capability() != "AVX512":
@@ -68,10 +68,10 @@ def _should_use_onednn(tensor: Tensor) -> bool:
     if torch.compiler.is_compiling():  # The compiler chooses its own kernels, and this one would split its graph.
         return False
     is_fp32_on_cpu = tensor.is_cpu and tensor.dtype == torch.float32 and not torch.is_autocast_enabled("cpu")
-    return is_fp32_on_cpu and tensor.numel() > 0 and has_onednn()
+    return is_fp32_on_cpu and tensor.numel() > 0 and is_onednn_faster()
 
 
-def product(left: Tensor, right: Tensor) -> Tensor:
+def batched_matmul(left: Tensor, right: Tensor) -> Tensor:
     """Return `left @ right` for shapes (groups, n, k) and (groups, k, m), by the quickest kernel.
 
     Use it only where no gradient is needed.

@@ -15,10 +15,10 @@ import torch
 from filelock import FileLock
 from torch import nn
 
-from mindgap.models.preparation import Preprocessing, check_preprocessing, crop_fraction, from_settings
+from mindgap.models.preparation import Preprocessing, check_preprocessing, crop_fraction, preprocessing_from_settings
 from mindgap.store.identity import digest
-from mindgap.support.errors import OTHER_DATA, UserError
-from mindgap.support.process import leaving_environment, offline, replaced
+from mindgap.support.errors import ADVICE_FOR_TEXT_DATA, UserError
+from mindgap.support.process import offline, preserve_environment, swap_attribute
 
 Arguments = dict[str, Any]
 
@@ -49,7 +49,7 @@ def library_preprocessing(library: str, name: str, settings: Arguments) -> Prepr
         default = _timm_preprocessing(_timm_config(name, settings))
     else:
         default = _torchvision_preprocessing(name)
-    preprocessing = default | from_settings(settings)
+    preprocessing = default | preprocessing_from_settings(settings)
     check_preprocessing(preprocessing)
     return preprocessing
 
@@ -62,14 +62,14 @@ def _constructor_arguments(settings: Arguments) -> Arguments:
 def _hugging_face_hint(name: str) -> str:
     """Return advice to append to an error if an unknown model's name looks like one from Hugging Face, or else ""."""
     # Neither library has a slash or a hyphen in a name, and nearly every name on Hugging Face has.
-    return f" {OTHER_DATA}" if "/" in name or "-" in name else ""
+    return f" {ADVICE_FOR_TEXT_DATA}" if "/" in name or "-" in name else ""
 
 
 def build_timm_model(name: str, pretrained: bool, settings: Arguments) -> tuple[nn.Module, LibraryOrigin]:
     """Build a timm model with a head, and return it with a record of how it was built."""
     config = _timm_config(name, settings)
     arguments = _constructor_arguments(settings)
-    preprocessing = _timm_preprocessing(config) | from_settings(settings)
+    preprocessing = _timm_preprocessing(config) | preprocessing_from_settings(settings)
     height, width = preprocessing["size"]
     if config.get("fixed_input_size") and (height, width) != tuple(config["input_size"][1:]):
         # A model such as a ViT has to be built for the size of its images.
@@ -118,7 +118,7 @@ def _timm_config(name: str, settings: Arguments) -> Arguments:
         with torch.random.fork_rng([]):
             return _create_timm_module(name, False, _constructor_arguments(settings)).pretrained_cfg
     except KeyError as error:  # Its config.json names none of timm's architectures.
-        raise UserError(f"model.name={name} is not a timm model. {OTHER_DATA}") from error
+        raise UserError(f"model.name={name} is not a timm model. {ADVICE_FOR_TEXT_DATA}") from error
 
 
 def _registered_timm_config(name: str) -> Any:
@@ -177,7 +177,7 @@ def build_torchvision_model(name: str, pretrained: bool, settings: Arguments) ->
     from torchvision import models
 
     default_preprocessing = _torchvision_preprocessing(name)
-    preprocessing = default_preprocessing | from_settings(settings)
+    preprocessing = default_preprocessing | preprocessing_from_settings(settings)
     weights = models.get_model_weights(name).DEFAULT
     size = preprocessing["size"][0]
     is_vit = name.startswith("vit_")
@@ -209,16 +209,16 @@ def build_torchvision_model(name: str, pretrained: bool, settings: Arguments) ->
 
 
 @contextmanager
-def obeying_offline() -> Iterator[None]:
+def block_downloads_if_offline() -> Iterator[None]:
     """Block downloads through torch.hub and huggingface_hub inside the block, if MINDGAP_OFFLINE is set."""
     with ExitStack() as undo:
         if offline():
-            undo.enter_context(replaced(torch.hub, "urlopen", _refuse_download))  # torch.hub has no offline mode.
-            undo.enter_context(leaving_environment())
+            undo.enter_context(swap_attribute(torch.hub, "urlopen", _refuse_download))  # torch.hub has no offline mode.
+            undo.enter_context(preserve_environment())
             os.environ["HF_HUB_OFFLINE"] = "1"
             # huggingface_hub reads that variable only when it is imported.
             if hub_constants := sys.modules.get("huggingface_hub.constants"):
-                undo.enter_context(replaced(hub_constants, "HF_HUB_OFFLINE", True))
+                undo.enter_context(swap_attribute(hub_constants, "HF_HUB_OFFLINE", True))
         yield
 
 
@@ -239,7 +239,7 @@ def _guarded_download(name: str) -> Iterator[None]:
             cache_folder.mkdir(parents=True, exist_ok=True)
             stack.enter_context(FileLock(cache_folder / f".mindgap-{digest(name)}.lock"))
         try:
-            with obeying_offline():
+            with block_downloads_if_offline():
                 yield
         except (OSError, RuntimeError) as error:
             if offline() and isinstance(error, OSError):

@@ -40,7 +40,7 @@ class Preprocessing(TypedDict, total=False):
     std: list[float]
 
 
-def from_settings(model: dict[str, Any]) -> Preprocessing:
+def preprocessing_from_settings(model: dict[str, Any]) -> Preprocessing:
     """Return the preprocessing that a run's `model.*` settings ask for. What they leave unset is left out."""
     requested: Any = {key: model[key] for key in Preprocessing.__annotations__ if model.get(key) is not None}
     if input_size := model.get("input_size"):
@@ -48,7 +48,7 @@ def from_settings(model: dict[str, Any]) -> Preprocessing:
     return requested
 
 
-def as_settings(preprocessing: Preprocessing) -> dict[str, Any]:
+def preprocessing_to_settings(preprocessing: Preprocessing) -> dict[str, Any]:
     """Return the `model.*` settings that ask for this preprocessing.
 
     The preprocessing may come from a file, and settings can name code to run. So anything but numbers and plain words
@@ -66,9 +66,11 @@ def as_settings(preprocessing: Preprocessing) -> dict[str, Any]:
     return settings | {key: value for key, value in preprocessing.items() if key != "size"}
 
 
-def as_overrides(preprocessing: Preprocessing) -> list[str]:
+def preprocessing_to_overrides(preprocessing: Preprocessing) -> list[str]:
     """Return the command-line overrides that ask for this preprocessing, such as "model.input_size=224"."""
-    return [f"model.{key}={str(value).replace(' ', '')}" for key, value in as_settings(preprocessing).items()]
+    return [
+        f"model.{key}={str(value).replace(' ', '')}" for key, value in preprocessing_to_settings(preprocessing).items()
+    ]
 
 
 def crop_fraction(size: int, resize: int) -> float:
@@ -100,19 +102,19 @@ def _is_list_of_numbers(values: object) -> bool:
     return isinstance(values, Sequence) and bool(values) and all(isinstance(value, int | float) for value in values)
 
 
-def framing_of(preprocessing: Preprocessing, rows: Sequence[int] | None = None) -> ResizeCrop | None:
+def resize_crop_for(preprocessing: Preprocessing, example_size: Sequence[int] | None = None) -> ResizeCrop | None:
     """Return how to resize and crop an image for a model, or None if its crop mode is "stretch" or is not set.
 
     Args:
         preprocessing: The model's preprocessing.
-        rows: The height and the width of the data's examples, if the network resizes those itself. The result then
-            turns an image file into such an example, and keeps all of the image that the model will see.
+        example_size: The height and the width of the data's examples, if the network resizes those itself. The result
+            then turns an image file into such an example, and keeps all of the image that the model will see.
     """
     crop_mode = preprocessing.get("crop_mode", "stretch")
     if crop_mode == "stretch":
         return None
-    if rows:
-        height, width = rows
+    if example_size:
+        height, width = example_size
         crop = 1.0
     else:
         height, width = preprocessing["size"]
@@ -158,7 +160,7 @@ class Prepare(nn.Module):
 
 def _make_resizer(preprocessing: Preprocessing, height: int, width: int) -> nn.Module:
     """Return a module that resizes and crops images of this height and width as the preprocessing says."""
-    resize_crop = framing_of(preprocessing)
+    resize_crop = resize_crop_for(preprocessing)
     if resize_crop is None:
         return _BilinearStretch(preprocessing["size"], preprocessing["crop"])
     if (height, width) == resize_crop.resize == resize_crop.size:
@@ -186,8 +188,8 @@ class _MatrixResizeCrop(nn.Module):
 
     def __init__(self, resize_crop: ResizeCrop, height: int, width: int) -> None:
         super().__init__()
-        vertical = torch.from_numpy(np.array(resize_crop.along(0, height, width)))
-        horizontal = torch.from_numpy(np.array(resize_crop.along(1, height, width)))
+        vertical = torch.from_numpy(np.array(resize_crop.axis_matrix(0, height, width)))
+        horizontal = torch.from_numpy(np.array(resize_crop.axis_matrix(1, height, width)))
         is_covered = vertical.any(dim=1)[:, None] & horizontal.any(dim=1)
         padding = torch.where(is_covered, 0.0, _per_channel(resize_crop.fill) / 255)
         self.register_buffer("vertical", vertical, persistent=False)
@@ -224,7 +226,7 @@ class _BilinearStretch(nn.Module):
         return images[:, :, top : top + height, left : left + width]
 
 
-def preprocessing(network: Classifier) -> Preprocessing:
+def network_preprocessing(network: Classifier) -> Preprocessing:
     """Return what mindgap does to an image before the network's first layer, which may be nothing (an empty dict)."""
     prepare = getattr(network.backbone, "prepare", None)
     return prepare.settings if isinstance(prepare, Prepare) else {}

@@ -4,12 +4,12 @@ Weights do not show how their inputs were prepared, and the wrong preprocessing 
 """
 
 from mindgap.models import heads
-from mindgap.models.adopted import Adopted
+from mindgap.models.adopted import AdoptedBackbone
 from mindgap.models.checkpoint_file import Checkpoint
 from mindgap.models.classifier import Classifier
 from mindgap.models.eval_mode import eval_mode
 from mindgap.models.libraries import LibraryOrigin
-from mindgap.models.preparation import as_overrides
+from mindgap.models.preparation import preprocessing_to_overrides
 from mindgap.support.console import notice
 from mindgap.support.errors import UserError
 
@@ -21,7 +21,7 @@ def announce_preprocessing(network: Classifier, checkpoint: Checkpoint) -> None:
         UserError: If the model is a user's own module, and does not prepare images as the checkpoint states.
     """
     backbone = network.backbone
-    if not isinstance(backbone, Adopted) or len(backbone.shape) != 3 or checkpoint.is_ours:
+    if not isinstance(backbone, AdoptedBackbone) or len(backbone.shape) != 3 or checkpoint.is_from_mindgap:
         return
     if backbone.origin is None:
         _require_stated_preprocessing(backbone, checkpoint)
@@ -33,7 +33,7 @@ def announce_preprocessing(network: Classifier, checkpoint: Checkpoint) -> None:
 
 def _describe_preprocessing(origin: LibraryOrigin) -> str:
     """Return a library model's preprocessing as command-line overrides, with a hint if it crops the images."""
-    overrides = as_overrides(origin.preprocessing)
+    overrides = preprocessing_to_overrides(origin.preprocessing)
     if "transform_input" in origin.arguments:  # GoogLeNet and Inception normalise a second time.
         overrides.append(f"+model.transform_input={str(origin.arguments['transform_input']).lower()}")
     description = f"{' '.join(overrides)}."
@@ -42,7 +42,7 @@ def _describe_preprocessing(origin: LibraryOrigin) -> str:
     return description
 
 
-def _require_stated_preprocessing(backbone: Adopted, checkpoint: Checkpoint) -> None:
+def _require_stated_preprocessing(backbone: AdoptedBackbone, checkpoint: Checkpoint) -> None:
     """Raise if a user's own module skips the normalisation or the resizing that its checkpoint states.
 
     Such a module has to prepare its images itself, and what reaches its first layer with weights shows whether it does.

@@ -28,12 +28,12 @@ def reshard(model: nn.Module) -> None:
         module.reshard()
 
 
-def local(tensor: Any) -> Tensor:
+def local_shard(tensor: Any) -> Tensor:
     """Return a detached view of this process's shard, or of the whole tensor if it is not sharded."""
     return tensor.detach().to_local() if is_sharded(tensor) else tensor.detach()
 
 
-def gathered(tensor: Any) -> Tensor:
+def gather_full_tensor(tensor: Any) -> Tensor:
     """Return the full tensor, detached. If it is sharded, every process has to make this call."""
     return tensor.detach().full_tensor() if is_sharded(tensor) else tensor.detach()
 
@@ -46,7 +46,7 @@ def splits_only_rows(tensor: Any) -> bool:
 @torch.no_grad()
 def overwrite(tensor: Tensor, values: Tensor) -> None:
     """Copy `values` into `tensor`. If `tensor` is sharded, `values` may be either sharded or whole."""
-    local(tensor).copy_(local(_place_like(values, tensor)))
+    local_shard(tensor).copy_(local_shard(_place_like(values, tensor)))
 
 
 def _place_like(values: Tensor, reference: Any) -> Tensor:

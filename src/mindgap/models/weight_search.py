@@ -18,7 +18,7 @@ from pathlib import Path
 import torch
 
 from mindgap.models.checkpoint_file import ANY_WEIGHTS, Checkpoint, StateDict
-from mindgap.support.console import listed, notice
+from mindgap.support.console import format_list, notice
 from mindgap.support.errors import UserError
 
 # Where known scripts keep the averaged weights, and where the trained ones. A name alone proves nothing: MMEngine, for
@@ -102,10 +102,10 @@ def wrong_model_error(checkpoint: Checkpoint, needed: StateDict) -> UserError:
     candidate_keys = [candidate.tensors.keys() & needed.keys() for candidate in _candidate_sets(checkpoint, needed)]
     present_keys = max(candidate_keys, key=len, default=set())
     missing_keys = [key for key in needed if key not in present_keys]
-    largest_state_dict = max(checkpoint.sets.values(), key=len)
+    largest_state_dict = max(checkpoint.state_dicts.values(), key=len)
     first_key = next(iter(largest_state_dict))
     return UserError(
-        f"{checkpoint.path} is not a checkpoint of the chosen model: it lacks {listed(missing_keys)}. "
+        f"{checkpoint.path} is not a checkpoint of the chosen model: it lacks {format_list(missing_keys)}. "
         f"Its first key is {first_key}."
     )
 
@@ -117,7 +117,7 @@ def _candidate_sets(checkpoint: Checkpoint, needed: StateDict) -> list[WeightSet
     """
     first_key = next(iter(needed), "")
     candidates = []
-    for location, state in checkpoint.sets.items():
+    for location, state in checkpoint.state_dicts.items():
         prefixes = [key.removesuffix(first_key) for key in state if f".{key}".endswith(f".{first_key}")]
         for prefix in prefixes:
             tensors = {key.removeprefix(prefix): tensor for key, tensor in state.items() if key.startswith(prefix)}

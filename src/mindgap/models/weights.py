@@ -8,12 +8,12 @@ from pathlib import Path
 import torch
 from torch import nn
 
-from mindgap.models.adopted import Adopted
+from mindgap.models.adopted import AdoptedBackbone
 from mindgap.models.checkpoint_file import StateDict
 from mindgap.models.class_weights import StoredHead
 from mindgap.models.classifier import Classifier
 from mindgap.models.weight_search import require_shapes
-from mindgap.support.console import listed
+from mindgap.support.console import format_list
 from mindgap.support.errors import UserError
 
 _TRAINING_ONLY_KEY = re.compile(
@@ -37,11 +37,11 @@ def replacing_head(network: Classifier) -> Iterator[Callable[[], None]]:
         A function that gives the network an untrained head for its own classes again. That head has the weights that
         the network had on entering the block, if they still fit.
     """
-    initial_weights = {key: parameter.detach().clone() for key, parameter in network.class_rows().items()}
+    initial_weights = {key: parameter.detach().clone() for key, parameter in network.per_class_parameters().items()}
 
     def reset_head() -> None:
         network.set_classes(network.classes)
-        for key, parameter in network.class_rows().items():
+        for key, parameter in network.per_class_parameters().items():
             if key in initial_weights and initial_weights[key].shape == parameter.shape:
                 parameter.copy_(initial_weights[key])
 
@@ -49,14 +49,14 @@ def replacing_head(network: Classifier) -> Iterator[Callable[[], None]]:
         yield reset_head
 
 
-def follow_layout(network: Classifier, state: StateDict) -> None:
+def match_stored_head_removal(network: Classifier, state: StateDict) -> None:
     """Remove the same layers from an adopted model as were removed when a `Classifier` saved `state`.
 
     The key "backbone.layout" is there if the whole head was removed, and that head is not simply a last Linear layer.
     If the removal has to be redone, the network also gets a new, untrained head.
     """
     backbone = network.backbone
-    if not isinstance(backbone, Adopted):
+    if not isinstance(backbone, AdoptedBackbone):
         return
     state_is_marked = "backbone.layout" in state
     backbone_is_marked = backbone.layout is not None
@@ -72,13 +72,13 @@ def load_backbone(network: Classifier, state: StateDict, path: Path) -> StoredHe
         UserError: If weights in the file `path` are missing, left over, of the wrong shape or not finite.
     """
     backbone = network.backbone
-    follow_layout(network, state)
-    if isinstance(backbone, Adopted) and not backbone.detected_head.is_removable:
+    match_stored_head_removal(network, state)
+    if isinstance(backbone, AdoptedBackbone) and not backbone.detected_head.is_removable:
         backbone.resize_head(len(state["allowed"]))
 
     needed = needed_state(backbone, prefix="backbone.")
     if missing_keys := [key for key in needed if key not in state]:
-        raise UserError(f"{path} is not a checkpoint of the chosen model: it lacks {listed(missing_keys)}.")
+        raise UserError(f"{path} is not a checkpoint of the chosen model: it lacks {format_list(missing_keys)}.")
     require_shapes(path, state, needed)
     refuse_unused_keys(path, [key for key in state if key.startswith("backbone.") and not has_key(network, key)])
     require_finite(path, state, network.state_dict())
@@ -87,8 +87,10 @@ def load_backbone(network: Classifier, state: StateDict, path: Path) -> StoredHe
     head_shape = tuple(state["head.weight"].shape)
     if head_shape[1:] != (backbone.width,):
         raise UserError(f"{path}: its head has the shape {head_shape}, but the model has {backbone.width} features.")
-    if backbone.own_head():  # The backbone scores the classes itself, and the bias after it only breaks ties.
-        parameters = {key: state[key] for key in network.class_rows()}
+    if (
+        backbone.internal_head_parameters()
+    ):  # The backbone scores the classes itself, and the bias after it only breaks ties.
+        parameters = {key: state[key] for key in network.per_class_parameters()}
         return StoredHead(parameters, state["allowed"], tie_breaks=state.get("head.bias"))
     parameters = {key: state[key].float() for key in ("head.weight", "head.bias") if key in state}
     return StoredHead(parameters, state["allowed"], is_cosine="head.bias" not in parameters)
@@ -125,7 +127,7 @@ def has_key(module: nn.Module, key: str) -> bool:
 def refuse_unused_keys(path: Path, keys: Iterable[str], advice: str = "") -> None:
     """Raise if any of these stored keys, for which the model has no place, may have affected the predictions."""
     if unused_keys := [key for key in keys if may_affect_predictions(key)]:
-        message = f"{path} is not a checkpoint of the chosen model, which has no use for {listed(unused_keys)}."
+        message = f"{path} is not a checkpoint of the chosen model, which has no use for {format_list(unused_keys)}."
         raise UserError(f"{message} {advice}" if advice else message)
 
 

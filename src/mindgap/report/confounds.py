@@ -5,8 +5,8 @@ from collections.abc import Iterator
 
 from mindgap.report.groups import ComparisonGroup, RunGroup
 from mindgap.report.labels import differing_keys
-from mindgap.store.identity import Flat, under
-from mindgap.support.console import listed
+from mindgap.store.identity import FlatConfig, is_under_any
+from mindgap.support.console import format_list
 
 # No strategy changes these settings, so a reader assumes that they are equal unless a label says otherwise.
 _CONDITIONS = (
@@ -39,7 +39,9 @@ def describe_confounds(comparison: ComparisonGroup) -> Iterator[str]:
         for group in groups:
             overrides = " ".join(_format_override(key, group) for key in keys)
             labels_by_overrides[overrides].append(group.label)
-        details = " ".join(f"With {overrides}: {listed(labels)}." for overrides, labels in labels_by_overrides.items())
+        details = " ".join(
+            f"With {overrides}: {format_list(labels)}." for overrides, labels in labels_by_overrides.items()
+        )
         yield f"On {comparison.title}, the run groups also differ in {condition}, which can affect results. {details}"
 
 
@@ -48,9 +50,9 @@ def _differences_in(condition: str, groups: list[RunGroup]) -> list[str]:
     return differing_keys([_settings_under(condition, group.settings) for group in groups])
 
 
-def _settings_under(root: str, settings: Flat) -> Flat:
+def _settings_under(root: str, settings: FlatConfig) -> FlatConfig:
     """Return the setting named `root` and those whose key starts with `root` and a dot."""
-    return {key: value for key, value in settings.items() if under(key, (root,))}
+    return {key: value for key, value in settings.items() if is_under_any(key, (root,))}
 
 
 def _format_override(key: str, group: RunGroup) -> str:

@@ -26,7 +26,7 @@ from mindgap.report.timeline import ChainTimeline
 from mindgap.report.timeline_text import judge_timeline, timeline_tables
 from mindgap.report.verdict import judge_comparison
 from mindgap.store.summary import has_accuracy
-from mindgap.support.console import listed
+from mindgap.support.console import format_list
 from mindgap.support.errors import UserError
 
 # Anything that gets its own verdict, tables and figures in a report.
@@ -212,7 +212,7 @@ def _merge_run_notes(runs: list[FoundRun], root: Path) -> Iterator[str]:
         if len(run_names) == len(runs) and len(runs) > 1:
             yield f"Every run: {note}"
         else:
-            yield f"{listed(run_names)}: {note}"
+            yield f"{format_list(run_names)}: {note}"
 
 
 def report_tables(

@@ -6,7 +6,7 @@ from mindgap.metrics.history import LIVE
 from mindgap.report.groups import ComparisonGroup, RunGroup
 from mindgap.report.labels import label_run_groups, title_comparison_groups
 from mindgap.report.runs import LOGGED_ELSEWHERE, FoundRun
-from mindgap.store.identity import INCIDENTAL, Flat, digest, flatten, identity, under
+from mindgap.store.identity import INCIDENTAL_SETTINGS, FlatConfig, digest, flatten, identity, is_under_any
 from mindgap.store.summary import OWN_LOOP, Summary
 
 # Runs are compared only if they agree in these settings and in everything under them.
@@ -87,14 +87,16 @@ def group_runs(runs: Iterable[FoundRun]) -> tuple[list[ComparisonGroup], list[st
     return comparisons, notes
 
 
-def _comparable_settings(summary: Summary) -> Flat:
+def _comparable_settings(summary: Summary) -> FlatConfig:
     """Return the settings, by dotted key, in which runs must agree to be pooled."""
-    settings = {key: value for key, value in identity(summary).items() if not under(key, _KEYS_REPORTED_SEPARATELY)}
+    settings = {
+        key: value for key, value in identity(summary).items() if not is_under_any(key, _KEYS_REPORTED_SEPARATELY)
+    }
     if summary["benchmark"] == OWN_LOOP:
         settings = _add_watcher_config(settings, summary)
 
-    # A run of an older release can carry a sentence about a known fault of that release. The report's notes show the
-    # sentence, so a short hash is enough to keep such runs apart.
+    # A run can carry a sentence about a known bug that affected it. The report's notes show the sentence, so a short
+    # hash is enough to keep such runs apart.
     fault = settings.pop("fingerprints.fault", None)
     if fault:
         settings["old_fault"] = digest(fault, length=6)
@@ -107,23 +109,25 @@ def _comparable_settings(summary: Summary) -> Flat:
     return settings
 
 
-def _add_watcher_config(settings: Flat, summary: Summary) -> Flat:
+def _add_watcher_config(settings: FlatConfig, summary: Summary) -> FlatConfig:
     """Return `settings` with the rest of the config that a user gave to a Watcher, where any key may matter."""
     settings = dict(settings)
     for key, value in flatten(summary["config"]).items():
-        if key not in settings and value is not None and not under(key, ("seed", *INCIDENTAL)):
+        if key not in settings and value is not None and not is_under_any(key, ("seed", *INCIDENTAL_SETTINGS)):
             settings[key] = value
     return {(f"config.{key}" if key in _RESERVED_KEYS else key): value for key, value in settings.items()}
 
 
-def _split_protocol(settings: Flat) -> tuple[Flat, Flat]:
+def _split_protocol(settings: FlatConfig) -> tuple[FlatConfig, FlatConfig]:
     """Return the settings that describe the data, tasks and evaluation, and then all the other settings."""
-    protocol = {key: value for key, value in settings.items() if under(key.removeprefix("config."), _PROTOCOL_KEYS)}
+    protocol = {
+        key: value for key, value in settings.items() if is_under_any(key.removeprefix("config."), _PROTOCOL_KEYS)
+    }
     other_settings = {key: value for key, value in settings.items() if key not in protocol}
     return protocol, other_settings
 
 
-def _create_run_group(summary: Summary, readout: str, settings: Flat) -> RunGroup:
+def _create_run_group(summary: Summary, readout: str, settings: FlatConfig) -> RunGroup:
     """Return the run group, still without runs, that one read-out of a run belongs in."""
     strategy = summary["strategy"]
     is_main = readout == summary["readout"]

@@ -3,11 +3,11 @@
 from dataclasses import dataclass, field
 from typing import Any
 
-from mindgap.metrics.drops import recoveries
+from mindgap.metrics.drops import list_recovery_times
 from mindgap.metrics.history import Curves
-from mindgap.metrics.statistics import Estimate, estimate
+from mindgap.metrics.statistics import Estimate, mean_and_spread
 from mindgap.report.runs import FoundRun
-from mindgap.store.identity import Flat
+from mindgap.store.identity import FlatConfig
 from mindgap.store.summary import OWN_LOOP, has_accuracy, minima_in_words
 
 # The suffix of a benchmark's name when it ran on the small offline sample of MNIST instead of the full data set.
@@ -35,11 +35,11 @@ class RunGroup:
 
     strategy: str
     readout: str
-    settings: Flat
+    settings: FlatConfig
     is_main: bool
     runs: list[FoundRun] = field(default_factory=list)
-    varied_settings: Flat = field(default_factory=dict)
-    label_settings: Flat = field(default_factory=dict)
+    varied_settings: FlatConfig = field(default_factory=dict)
+    label_settings: FlatConfig = field(default_factory=dict)
     custom_label: str | None = None
     custom_strategy_name: str | None = None
 
@@ -98,7 +98,7 @@ class RunGroup:
 
     def estimate(self, metric: str, spread: str = "sd") -> Estimate:
         """Return a metric's mean over the complete runs, its spread ("sd" or "sem") and the number of runs."""
-        return estimate(list(self.values_by_seed(metric).values()), spread)
+        return mean_and_spread(list(self.values_by_seed(metric).values()), spread)
 
     def mean(self, metric: str) -> float:
         """Return a metric's mean over the complete runs, or NaN if none has it."""
@@ -120,7 +120,7 @@ class RunGroup:
         """
         times = []
         for run in self.complete_runs:
-            times += recoveries(run.summary["by_readout"][self.readout], task_index, switch_index)
+            times += list_recovery_times(run.summary["by_readout"][self.readout], task_index, switch_index)
         return times
 
     def final_accuracies_of_all_runs(self) -> list[float]:
@@ -148,7 +148,7 @@ class ComparisonGroup:
         title: The benchmark's name, with whatever tells this group from others on the same benchmark.
     """
 
-    protocol: Flat
+    protocol: FlatConfig
     run_groups: list[RunGroup]
     title: str = ""
 

@@ -6,7 +6,7 @@ from itertools import pairwise
 from typing import Any
 
 from mindgap.report.groups import ComparisonGroup, RunGroup
-from mindgap.store.identity import IN_NAME, Flat
+from mindgap.store.identity import SETTINGS_IN_NAME, FlatConfig
 from mindgap.support.errors import UserError
 
 # A setting under this prefix holds the name of the chosen component, as "choices.loss" holds "ce".
@@ -20,7 +20,7 @@ def label_run_groups(groups: list[RunGroup]) -> None:
     if it is needed to tell apart the groups of one strategy.
     """
     varied_hyperparameters = []
-    for key in IN_NAME:
+    for key in SETTINGS_IN_NAME:
         values = {str(group.settings[key]) for group in groups if key in group.settings}
         if len(values) > 1:
             varied_hyperparameters.append(key)
@@ -151,7 +151,7 @@ def title_comparison_groups(comparisons: list[ComparisonGroup]) -> list[str]:
     return list(notes_by_topic.values())
 
 
-def differing_keys(all_settings: list[Flat]) -> list[str]:
+def differing_keys(all_settings: list[FlatConfig]) -> list[str]:
     """Return the keys whose value is not the same in all of these dictionaries, in alphabetical order."""
     keys = set()
     for first, second in pairwise(all_settings):

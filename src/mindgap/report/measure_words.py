@@ -2,17 +2,17 @@
 
 from collections.abc import Sequence
 
-from mindgap.metrics.measures import Measure
+from mindgap.metrics.measures import MeasureSummary
 from mindgap.report.page import Table
-from mindgap.store.summary import Prompted
+from mindgap.store.summary import PromptReplies
 
 # The note under a table of measures.
-NOTE = (
+MEASURES_NOTE = (
     "A drop is how much worse the measure got on an earlier task, in the measure's own unit. "
     "A negative drop is an improvement."
 )
 # The column headings of a table of measures, by the names of the CSV columns.
-HEADINGS = {
+MEASURE_HEADINGS = {
     "worst_drop": "worst drop",
     "final_drop": "final drop",
     "new_before": "new task before",
@@ -20,7 +20,7 @@ HEADINGS = {
 }
 
 
-def figures_of(measure: Measure) -> dict[str, float | None]:
+def measure_numbers(measure: MeasureSummary) -> dict[str, float | None]:
     """Return the four numbers that a table shows for a measure. A number that is unknown is None.
 
     They are the earlier tasks' worst and final drop, and the last task's value before and after training on it.
@@ -33,11 +33,11 @@ def figures_of(measure: Measure) -> dict[str, float | None]:
     }
 
 
-def answers_table(prompts: Sequence[Prompted], title: str = "Replies before and after training") -> Table:
+def replies_table(prompts: Sequence[PromptReplies], title: str = "Replies before and after training") -> Table:
     """Return a table of a language model's replies to some prompts, before and after training."""
     rows = [
         {"Prompt": entry["prompt"], "Before": entry["before"] or "(nothing)", "After": entry["after"] or "(nothing)"}
         for entry in prompts
     ]
     note = "Each reply was generated greedily (always the most likely token), up to 48 tokens."
-    return Table(title, rows, note, words=["Before", "After"], wraps=True)
+    return Table(title, rows, note, text_columns=["Before", "After"], wraps=True)

@@ -5,12 +5,12 @@ from collections.abc import Sequence
 import pandas as pd
 
 from mindgap.metrics.measures import KL, PERPLEXITY
-from mindgap.metrics.statistics import Estimate, estimate
+from mindgap.metrics.statistics import Estimate, mean_and_spread
 from mindgap.report.groups import ComparisonGroup, RunGroup
-from mindgap.report.measure_words import HEADINGS, NOTE, answers_table, figures_of
+from mindgap.report.measure_words import MEASURE_HEADINGS, MEASURES_NOTE, measure_numbers, replies_table
 from mindgap.report.overview import GROUP_HEADING, identifying_columns
 from mindgap.report.page import Table
-from mindgap.report.table import ReportTable, describe_spread, estimate_columns, significant
+from mindgap.report.table import ReportTable, describe_spread, estimate_columns, format_significant
 
 
 def _estimate_measures(group: RunGroup, spread: str = "sd") -> dict[str, dict[str, Estimate]]:
@@ -18,14 +18,14 @@ def _estimate_measures(group: RunGroup, spread: str = "sd") -> dict[str, dict[st
     numbers_by_measure: dict[str, list[dict[str, float | None]]] = {}
     for run in group.complete_runs:
         for name, measure in run.summary.get("measures", {}).items():
-            numbers_by_measure.setdefault(name, []).append(figures_of(measure))
+            numbers_by_measure.setdefault(name, []).append(measure_numbers(measure))
 
     estimates: dict[str, dict[str, Estimate]] = {}
     for name, numbers_per_run in numbers_by_measure.items():
         estimates[name] = {}
-        for key in HEADINGS:
+        for key in MEASURE_HEADINGS:
             values = [numbers[key] for numbers in numbers_per_run]
-            estimates[name][key] = estimate([value for value in values if value is not None], spread)
+            estimates[name][key] = mean_and_spread([value for value in values if value is not None], spread)
     return estimates
 
 
@@ -37,18 +37,18 @@ def measures_table(comparison: ComparisonGroup, spread: str) -> ReportTable:
         for name, estimates in _estimate_measures(group, spread).items():
             numbers = estimate_columns(estimates, spread)
             csv_rows.append(identifying_columns(comparison, group) | {"measure": name} | numbers)
-            cells = {HEADINGS[key]: _format_measure(value) for key, value in estimates.items()}
+            cells = {MEASURE_HEADINGS[key]: _format_measure(value) for key, value in estimates.items()}
             text_rows.append({GROUP_HEADING: group.label, "measure": name} | cells)
-    note = f"{NOTE} Each cell is the {describe_spread(spread)} over the seeds whose runs completed."
-    text = Table(f"Measures on {comparison.title}", text_rows, note, words=["measure"])
+    note = f"{MEASURES_NOTE} Each cell is the {describe_spread(spread)} over the seeds whose runs completed."
+    text = Table(f"Measures on {comparison.title}", text_rows, note, text_columns=["measure"])
     return ReportTable("measures", pd.DataFrame(csv_rows), text, shown=comparison.is_own_loop)
 
 
 def _format_measure(value: Estimate) -> str:
     """Return "mean ± spread" with four significant digits, since a measure can have any scale."""
     if value.n > 1:
-        return f"{significant(value.mean)} ± {significant(value.spread)}"
-    return significant(value.mean)
+        return f"{format_significant(value.mean)} ± {format_significant(value.spread)}"
+    return format_significant(value.mean)
 
 
 def describe_first_measures(groups: Sequence[RunGroup]) -> list[str]:
@@ -64,7 +64,7 @@ def describe_first_measures(groups: Sequence[RunGroup]) -> list[str]:
 
 def _describe_measure(label: str, name: str, estimates: dict[str, Estimate]) -> str:
     """Say how the measure `name` changed on the last task and on the earlier ones, for the run group `label`."""
-    means = {key: significant(value.mean) for key, value in estimates.items()}
+    means = {key: format_significant(value.mean) for key, value in estimates.items()}
     if estimates["new_before"].n:
         text = f"With {label}, the {name} on the last task goes from {means['new_before']} to {means['new_after']}."
     else:
@@ -83,5 +83,5 @@ def reply_tables(comparison: ComparisonGroup) -> list[Table]:
     for group in comparison.main_groups:
         prompts = group.runs[0].summary.get("prompts")
         if prompts:
-            tables.append(answers_table(prompts, f"Replies before and after training with {group.label}"))
+            tables.append(replies_table(prompts, f"Replies before and after training with {group.label}"))
     return tables

@@ -8,7 +8,7 @@ import pandas as pd
 
 from mindgap.metrics.drops import recovery_in_words
 from mindgap.metrics.glossary import TERMS, Term
-from mindgap.metrics.statistics import Estimate, estimate
+from mindgap.metrics.statistics import Estimate, mean_and_spread
 from mindgap.report.groups import ComparisonGroup, RunGroup
 from mindgap.report.page import EMPTY_CELL, Table
 from mindgap.report.paper import paper_table
@@ -98,7 +98,7 @@ def summary_table(comparison: ComparisonGroup, spread: str, chosen_metrics: Sequ
     text_rows = []
     for group in comparison.run_groups:
         estimates = {metric: group.estimate(metric, spread) for metric in METRICS}
-        estimates["final_acc_all"] = estimate(group.final_accuracies_of_all_runs(), spread)
+        estimates["final_acc_all"] = mean_and_spread(group.final_accuracies_of_all_runs(), spread)
         counts = {"n": len(group.complete_runs)} | _count_failures(group)
         csv_rows.append(identifying_columns(comparison, group) | counts | estimate_columns(estimates, spread))
         text_rows.append(_summary_text_row(group, estimates, shown_metrics, has_failures))
@@ -196,7 +196,7 @@ def per_task_table(comparison: ComparisonGroup, spread: str) -> ReportTable:
         "The recovery column covers every later switch of every seed, and gives the slowest recovery."
     )
     definitions = [*_PER_TASK_TERMS.values(), TERMS["recovery_steps"]]
-    text = Table(f"Results for each task on {comparison.title}", text_rows, note, definitions, words=["task"])
+    text = Table(f"Results for each task on {comparison.title}", text_rows, note, definitions, text_columns=["task"])
     return ReportTable("per_task", pd.DataFrame(csv_rows), text)
 
 
@@ -214,7 +214,8 @@ def _task_estimates(group: RunGroup, task_index: int, spread: str) -> dict[str, 
         "recovery_steps": group.recovery_times(switch_index=switch_index),
     }
     return {
-        name: estimate([value for value in values if value is not None], spread) for name, values in samples.items()
+        name: mean_and_spread([value for value in values if value is not None], spread)
+        for name, values in samples.items()
     }
 
 
@@ -238,5 +239,5 @@ def problems_table(runs: list[FoundRun], root: Path) -> ReportTable:
     statuses = {run.status for run in failed_runs}
     definitions = [term for term in _FAILURE_TERMS if term.name in statuses]
     note = "These runs are left out of the accuracy drops, the statistical tests and the rankings."
-    text = Table("Runs that did not complete", rows, note, definitions, words=["status", "detail"])
+    text = Table("Runs that did not complete", rows, note, definitions, text_columns=["status", "detail"])
     return ReportTable("problems", pd.DataFrame(rows), text)

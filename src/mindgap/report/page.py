@@ -52,7 +52,7 @@ class Table:
         rows: Each row's cells, by column heading. A row may lack some columns.
         note: Text under the table.
         terms: Definitions of the metrics in the table, which follow the note.
-        words: The headings of the columns that hold text and are aligned left, as the first column always is.
+        text_columns: The headings of the columns that hold text and are aligned left, as the first column always is.
         folded: Whether the HTML page shows only the title until the reader opens the table.
         wraps: Whether the cells are long passages, which share the page's width and keep their line breaks.
     """
@@ -61,7 +61,7 @@ class Table:
     rows: Sequence[dict[str, str]]
     note: str = ""
     terms: Sequence[Term] = ()
-    words: Collection[str] = ()
+    text_columns: Collection[str] = ()
     folded: bool = False
     wraps: bool = False
 
@@ -79,7 +79,7 @@ class Table:
     @property
     def left_aligned(self) -> list[bool]:
         """For each column, whether it holds text rather than numbers."""
-        return [index == 0 or heading in self.words for index, heading in enumerate(self.header)]
+        return [index == 0 or heading in self.text_columns for index, heading in enumerate(self.header)]
 
     def select_columns(self, headings: Collection[str]) -> "Table":
         """Return a copy with only these columns and their definitions."""

@@ -4,18 +4,12 @@ from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterable
 from statistics import fmean
 
-from mindgap.metrics.drops import gain_on_new_tasks
+from mindgap.metrics.learning import TaskProgress, progress_on_new_tasks, why_not_learned
 from mindgap.report.groups import ComparisonGroup, RunGroup
 from mindgap.report.significance import closest_baseline, find_baselines
-from mindgap.report.table import format_number
 
 ACCURACY_TOLERANCE = 1.0  # a final accuracy within this many points of the best one counts as equally good
 MAX_FEATURED = 7  # as many as the figures have colours
-
-# The thresholds for saying that a run group does not learn.
-_MIN_POINTS_ABOVE_CHANCE = 2.0
-_MIN_GAIN_POINTS = 1.0
-_ALREADY_KNOWN_ACCURACY = 90.0  # a task that ends at least this high had little left to gain
 
 
 def sort_by_worst_drop(groups: Iterable[RunGroup]) -> list[RunGroup]:
@@ -30,31 +24,37 @@ def evidence_of_no_learning(group: RunGroup) -> str:
     Not learning is the easiest way to avoid an accuracy drop, so such a group must not win.
     """
     class_count = len(group.runs[0].summary.get("classes", ()))
-    final_accuracy = group.mean("final_acc")
-    if class_count > 1 and final_accuracy < 100 / class_count + _MIN_POINTS_ABOVE_CHANCE:
-        return f"its final accuracy is {format_number(final_accuracy)}%, and chance is {100 / class_count:.3g}%"
+    chance = 100 / class_count if class_count > 1 else None
+    reason = why_not_learned(TaskProgress(after=group.mean("final_acc"), chance=chance))
+    if reason:
+        return f"at the end, {reason}"
 
-    gain = _mean_gain_on_new_tasks(group)
-    if gain is not None and gain < _MIN_GAIN_POINTS:
-        last_task_accuracy = fmean([curves.accuracy[-1, -1] for curves in group.curves()])
-        if last_task_accuracy < _ALREADY_KNOWN_ACCURACY:
-            return (
-                f"new tasks gain {format_number(gain)} points while they are trained, "
-                f"and the last task ends at {format_number(last_task_accuracy)}%"
-            )
-    return ""
+    mean_progress = _mean_progress_on_new_tasks(group)
+    reason = why_not_learned(mean_progress) if mean_progress else None
+    return f"on new tasks, {reason}" if reason else ""
 
 
-def _mean_gain_on_new_tasks(group: RunGroup) -> float | None:
-    """Return the points that a new task gains from its first update to its end, averaged over runs. None if unknown."""
-    gain_per_run = []
+def _mean_progress_on_new_tasks(group: RunGroup) -> TaskProgress | None:
+    """Return the progress on a new task, averaged over the group's runs and tasks, or None if it was not measured."""
+    tasks: list[TaskProgress] = []
     for run in group.complete_runs:
         # A read-out such as the nearest class mean can learn in one step, so the read-out that gains most decides.
-        gains = [gain_on_new_tasks(curves) for curves in run.curves.values()]
-        known_gains = [gain for gain in gains if gain is not None]
-        if known_gains:
-            gain_per_run.append(max(known_gains))
-    return fmean(gain_per_run) if gain_per_run else None
+        tasks_by_readout = [progress_on_new_tasks(curves) for curves in run.curves.values()]
+        tasks += max(tasks_by_readout, key=_total_gain, default=[])
+    if not tasks:
+        return None
+    weakest_earlier = fmean(min(task.earlier_tasks) for task in tasks)
+    strongest_earlier = fmean(max(task.earlier_tasks) for task in tasks)
+    return TaskProgress(
+        after=fmean(task.after for task in tasks),
+        before=fmean(task.before or 0 for task in tasks),
+        earlier_tasks=[weakest_earlier, strongest_earlier],
+    )
+
+
+def _total_gain(tasks: list[TaskProgress]) -> float:
+    """Return the points that these tasks gained while they were trained, in all."""
+    return sum(task.after - (task.before or 0) for task in tasks)
 
 
 def find_contenders(groups: Iterable[RunGroup]) -> list[RunGroup]:
@@ -102,7 +102,7 @@ def reference_groups(comparison: ComparisonGroup, baseline: str | None) -> list[
     return [winner] if winner else []
 
 
-def featured(comparison: ComparisonGroup, baseline: str | None) -> list[RunGroup]:
+def choose_featured_groups(comparison: ComparisonGroup, baseline: str | None) -> list[RunGroup]:
     """Return the run groups that the verdict and the first figure show: the winner, then the rest by worst drop.
 
     If there are more than `MAX_FEATURED`, the places go to the winner, its baseline, the best group of each strategy,

@@ -14,10 +14,10 @@ import rich.box
 import rich.table
 from jinja2 import Environment
 
-from mindgap.metrics.glossary import in_words
+from mindgap.metrics.glossary import describe_terms
 from mindgap.report.page import Bullets, Gallery, Heading, Page, PageElement, Paragraph, Picture, Table, Title, Verdict
 from mindgap.support.console import out, say
-from mindgap.support.files import replacing
+from mindgap.support.files import atomic_write
 
 _Item = TypeVar("_Item")
 
@@ -59,7 +59,7 @@ _MAX_NARROW_LATEX_COLUMNS = 3  # a table with more columns spans both columns of
 
 def write(path: Path, text: str, private: bool = False) -> None:
     """Write a rendered page to a file atomically. Only the owner can read a `private` file."""
-    with replacing(path, private) as temporary_path:
+    with atomic_write(path, private) as temporary_path:
         # The text can hold a file's name, which need not be valid UTF-8.
         temporary_path.write_text(text, "utf-8", "backslashreplace")
 
@@ -102,7 +102,7 @@ def _markdown_paragraphs(element: PageElement) -> list[str]:
                 _markdown_heading(element.title),
                 f"**{_escape_markdown(element.answer)}**",
                 _markdown_bullets([*element.points, *element.cautions]),
-                _escape_markdown(in_words(element.terms)),
+                _escape_markdown(describe_terms(element.terms)),
             ]
             if element.picture:
                 paragraphs += _markdown_paragraphs(element.picture)
@@ -243,7 +243,7 @@ def _on_one_line(text: str) -> str:
 
 def _footnote(table: Table) -> str:
     """Return the text under a table: its note, then the definitions of its metrics."""
-    return f"{table.note} {in_words(table.terms)}".strip()
+    return f"{table.note} {describe_terms(table.terms)}".strip()
 
 
 def _card_captions(gallery: Gallery) -> list[str]:

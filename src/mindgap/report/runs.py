@@ -8,14 +8,14 @@ from typing import cast
 
 import numpy as np
 
-from mindgap.data.labels import readable
+from mindgap.data.labels import printable_name
 from mindgap.metrics.accuracy import all_metrics
-from mindgap.metrics.history import LIVE, Curves, curves
-from mindgap.metrics.measures import Measured
+from mindgap.metrics.history import LIVE, Curves, curves_from_history
+from mindgap.metrics.measures import MeasureRow
 from mindgap.report.logs.curves import read_curves
 from mindgap.store.folder import SUPERSEDED, RunFolder
 from mindgap.store.record import Record
-from mindgap.store.summary import Summary, describe, lows_of
+from mindgap.store.summary import Summary, describe, searched_steps_of
 from mindgap.support.errors import UserError
 
 LOGGED_ELSEWHERE = "logged elsewhere"  # the benchmark name of a run that was read from a CSV file
@@ -42,11 +42,11 @@ class FoundRun:
     detail: str = ""
     summary: Summary = field(default_factory=lambda: cast(Summary, {}))
     curves: dict[str, Curves] = field(default_factory=dict)
-    measures: list[Measured] = field(default_factory=list)
+    measures: list[MeasureRow] = field(default_factory=list)
 
     def relative_name(self, root: Path) -> str:
         """Return the run's path relative to `root`, as printable text with forward slashes."""
-        return readable(Path(os.path.relpath(self.path, root)).as_posix())
+        return printable_name(Path(os.path.relpath(self.path, root)).as_posix())
 
 
 def find_runs(paths: Iterable[Path], switches: Sequence[int] | None = None) -> list[FoundRun]:
@@ -104,7 +104,10 @@ def _read_run_folder(path: Path) -> FoundRun:
 
     curves_by_readout = {}
     if history:
-        curves_by_readout = {readout: curves(history, readout, lows_of(summary)) for readout in summary["by_readout"]}
+        curves_by_readout = {
+            readout: curves_from_history(history, readout, searched_steps_of(summary))
+            for readout in summary["by_readout"]
+        }
     failure_step = summary["diverged_at"] or summary["collapsed_at"]
     detail = f"at step {failure_step}" if failure_step else ""
     return FoundRun(folder.path, summary["status"], detail, summary, curves_by_readout, measures)
@@ -113,7 +116,7 @@ def _read_run_folder(path: Path) -> FoundRun:
 def _read_csv_run(path: Path, switches: Sequence[int] | None) -> FoundRun:
     """Read a CSV file of accuracies as one complete run, with the file's name as its strategy."""
     logged_curves = read_curves(path, switches)
-    task_end_steps = logged_curves.steps[logged_curves.ends]
+    task_end_steps = logged_curves.steps[logged_curves.task_end_indices]
     description = describe(
         strategy=path.stem,
         benchmark=LOGGED_ELSEWHERE,

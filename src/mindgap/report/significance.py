@@ -6,8 +6,8 @@ from dataclasses import dataclass
 
 import pandas as pd
 
-from mindgap.metrics.glossary import TERMS, terms
-from mindgap.metrics.statistics import Paired, holm, paired, welch
+from mindgap.metrics.glossary import TERMS, look_up_terms
+from mindgap.metrics.statistics import PairedTestResult, holm_adjust, paired_t_test, welch_p_value
 from mindgap.report.groups import ComparisonGroup, RunGroup
 from mindgap.report.overview import GROUP_HEADING, SEEDS_HEADING, identifying_columns
 from mindgap.report.page import EMPTY_CELL, Table
@@ -44,7 +44,7 @@ def closest_baseline(group: RunGroup, baselines: list[RunGroup]) -> RunGroup:
     return min(baselines, key=distance)
 
 
-def welch_p_value(group: RunGroup, baseline: RunGroup, metric: str) -> float:
+def welch_test_against(group: RunGroup, baseline: RunGroup, metric: str) -> float:
     """Return the one-tailed p-value of Welch's test that `group` is better than `baseline`.
 
     The stability gap has a sample for every switch of every seed, as in the LPR thesis. Other metrics have one a seed.
@@ -55,7 +55,7 @@ def welch_p_value(group: RunGroup, baseline: RunGroup, metric: str) -> float:
             return run_group.pooled_gaps()
         return list(run_group.values_by_seed(metric).values())
 
-    return welch(samples(group), samples(baseline), _HIGHER_IS_BETTER[metric])
+    return welch_p_value(samples(group), samples(baseline), _HIGHER_IS_BETTER[metric])
 
 
 @dataclass(frozen=True)
@@ -76,7 +76,7 @@ class BaselineTest:
     baseline: RunGroup
     metric: str
     shared_seeds: int
-    paired: Paired
+    paired: PairedTestResult
     p_one_tailed: float
     p_two_sided: float
 
@@ -137,9 +137,9 @@ def _compare_with_one_baseline(groups: list[RunGroup], baseline: RunGroup, metri
         values = group.values_by_seed(metric)
         differences = [values[seed] - baseline_values[seed] for seed in values if seed in baseline_values]
         seed_counts.append(len(differences))
-        results.append(paired(differences, _HIGHER_IS_BETTER[metric]))
-    one_tailed = holm([result.p for result in results])
-    two_sided = holm([result.p_two_sided for result in results])
+        results.append(paired_t_test(differences, _HIGHER_IS_BETTER[metric]))
+    one_tailed = holm_adjust([result.p for result in results])
+    two_sided = holm_adjust([result.p_two_sided for result in results])
     return [
         BaselineTest(group, baseline, metric, seed_counts[index], results[index], one_tailed[index], two_sided[index])
         for index, group in enumerate(groups)
@@ -169,8 +169,8 @@ def tests_table(comparison: ComparisonGroup, baseline_name: str | None) -> Repor
         f"Comparison with the baseline on {comparison.title}",
         text_rows,
         note,
-        terms(*_METRIC_ORDER_ON_PAGE),
-        words=["metric", "result", "baseline"],
+        look_up_terms(*_METRIC_ORDER_ON_PAGE),
+        text_columns=["metric", "result", "baseline"],
     )
     return ReportTable("tests", pd.DataFrame(csv_rows), text, shown=bool(text_rows))
 
@@ -188,7 +188,7 @@ def _csv_columns(test: BaselineTest) -> dict[str, object]:
         "p_paired": test.paired.p,
         "p_holm": test.p_one_tailed,
         "p_two_sided_holm": test.p_two_sided,
-        "p_welch": welch_p_value(test.group, test.baseline, test.metric),
+        "p_welch": welch_test_against(test.group, test.baseline, test.metric),
     }
 
 

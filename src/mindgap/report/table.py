@@ -38,7 +38,7 @@ def format_number(value: float | None) -> str:
     return f"{round(value, 2) + 0:.2f}"  # adding 0 turns -0.00 into 0.00
 
 
-def significant(value: float | None) -> str:
+def format_significant(value: float | None) -> str:
     """Return a number of any size with four significant digits, or a dash for None or NaN."""
     if value is None or math.isnan(value):
         return EMPTY_CELL

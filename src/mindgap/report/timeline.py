@@ -12,7 +12,7 @@ from mindgap.metrics.history import LIVE
 from mindgap.report.chains import Chain, ChainNode
 from mindgap.report.runs import FoundRun
 from mindgap.store.folder import RunFolder
-from mindgap.store.identity import Flat, settings, under
+from mindgap.store.identity import FlatConfig, deciding_settings, is_under_any
 from mindgap.store.predictions import Prediction, verified_predictions
 from mindgap.store.summary import origin_of_minima
 from mindgap.store.verdict import read_verdict
@@ -135,12 +135,16 @@ class ChainTimeline:
 def _describe_settings(update: FoundRun, parent: FoundRun | None) -> str:
     """Return an update's strategy and steps, and the settings that the user chose differently from its parent's."""
     summary = update.summary
-    update_settings = settings(summary["config"])
-    parent_settings = settings(parent.summary["config"]) if parent else {}
+    update_settings = deciding_settings(summary["config"])
+    parent_settings = deciding_settings(parent.summary["config"]) if parent else {}
     changes = []
     for key in summary.get("explicit", ()):  # the keys that the user set
         value = _chosen_value(update_settings, key)
-        if not under(key, _UNLISTED_SETTINGS) and value is not None and value != _chosen_value(parent_settings, key):
+        if (
+            not is_under_any(key, _UNLISTED_SETTINGS)
+            and value is not None
+            and value != _chosen_value(parent_settings, key)
+        ):
             changes.append(f"{key}={value}")
 
     words = [summary["strategy"], f"steps={summary['steps'][-1]}", *changes[:_MAX_LISTED_SETTINGS]]
@@ -149,7 +153,7 @@ def _describe_settings(update: FoundRun, parent: FoundRun | None) -> str:
     return " ".join(words)
 
 
-def _chosen_value(flat_settings: Flat, key: str) -> Any:
+def _chosen_value(flat_settings: FlatConfig, key: str) -> Any:
     """Return the name of the component chosen for `key`, as "ce" is for "loss", or else the setting's plain value."""
     return flat_settings.get(f"choices.{key}", flat_settings.get(key))
 

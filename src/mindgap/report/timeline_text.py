@@ -5,11 +5,12 @@ from collections.abc import Iterator
 import pandas as pd
 
 from mindgap.metrics.glossary import Term
+from mindgap.metrics.learning import TaskProgress, why_not_learned
 from mindgap.report.chains import ChainNode
 from mindgap.report.page import EMPTY_CELL, Table, Verdict
 from mindgap.report.table import ReportTable, format_count, format_number
 from mindgap.report.timeline import NOT_FOUND, ChainTimeline
-from mindgap.support.console import listed
+from mindgap.support.console import format_list
 
 # The heading and definition of each metric, by its column in `timeline.csv`.
 TIMELINE_TERMS = {
@@ -55,7 +56,9 @@ def _updates_table(timeline: ChainTimeline) -> ReportTable:
     note = "Each row is one version of the model, oldest first."
     if len(chain.runs) < len(chain.nodes):
         note += " Where a folder was not found, the accuracies are those that the next update measured at its start."
-    text = Table(chain.title, cells.to_dict("records"), note, list(shown_terms.values()), words=list(text_columns))
+    text = Table(
+        chain.title, cells.to_dict("records"), note, list(shown_terms.values()), text_columns=list(text_columns)
+    )
     return ReportTable("timeline", updates, text)
 
 
@@ -164,25 +167,28 @@ def _describe_most_forgotten_task(timeline: ChainTimeline) -> Iterator[str]:
 
 
 def _list_cautions(timeline: ChainTimeline) -> Iterator[str]:
-    """Yield a sentence for each kind of problem: failed updates, no gain, branches and missing folders."""
+    """Yield a sentence for each kind of problem: failed updates, no learning, branches and missing folders."""
     main_line = timeline.main_line
     failed = timeline.updates[timeline.updates["status"].isin(["collapsed", "diverged"])]
     if len(failed):
         names = [f"{run} ({status})" for run, status in zip(failed["run"], failed["status"], strict=True)]
-        yield f"These updates went wrong: {listed(names)}."
+        yield f"These updates went wrong: {format_list(names)}."
 
-    without_gain = main_line[main_line["new_after"] <= main_line["new_before"]]
-    if len(without_gain):
-        yield f"These updates gained no accuracy on their own test examples: {listed(list(without_gain['name']))}."
+    main_line_tasks = timeline.tasks[timeline.tasks["in_line"]] if len(timeline.tasks) else timeline.tasks
+    for update in main_line.dropna(subset=["new_before", "new_after"]).itertuples():
+        accuracies_before = main_line_tasks.loc[main_line_tasks["update"] == update.update, "before"].dropna().tolist()
+        reason = why_not_learned(TaskProgress(update.new_after, update.new_before, accuracies_before[:-1]))
+        if reason:
+            yield f"The update {update.name} did not learn its new task: {reason}."
 
     attempts = timeline.abandoned_attempts
     attempts = attempts[attempts["status"] != "diverged"]
     if len(attempts):
         yield (
             "Several updates start from the same model. This report follows the longest chain (the newest, in a tie), "
-            f"which ends at {main_line['run'].iloc[-1]}. Other attempts: {listed(list(attempts['run']))}."
+            f"which ends at {main_line['run'].iloc[-1]}. Other attempts: {format_list(list(attempts['run']))}."
         )
 
     missing = main_line[(main_line["status"] == NOT_FOUND) & (main_line["update"] > 0)]
     if len(missing):
-        yield f"No folder was found for {listed(list(missing['name']))}, so the drops and flips there are unknown."
+        yield f"No folder was found for {format_list(list(missing['name']))}, so the drops and flips there are unknown."

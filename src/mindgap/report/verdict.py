@@ -2,16 +2,16 @@
 
 from collections.abc import Iterator
 
-from mindgap.metrics.glossary import Term, terms
+from mindgap.metrics.glossary import Term, look_up_terms
 from mindgap.metrics.history import LIVE
-from mindgap.metrics.statistics import estimate
+from mindgap.metrics.statistics import mean_and_spread
 from mindgap.report.groups import ComparisonGroup, RunGroup
 from mindgap.report.measures import describe_first_measures
 from mindgap.report.page import Verdict
 from mindgap.report.ranking import (
     MAX_FEATURED,
+    choose_featured_groups,
     evidence_of_no_learning,
-    featured,
     find_contenders,
     near_best_accuracy,
     reference_groups,
@@ -19,7 +19,7 @@ from mindgap.report.ranking import (
 )
 from mindgap.report.significance import SIGNIFICANCE_LEVEL, compare_with_baselines
 from mindgap.report.table import format_count, format_number
-from mindgap.support.console import listed
+from mindgap.support.console import format_list
 
 _MIN_SEEDS = 3  # with fewer, the verdict asks for more
 _ROUNDS_TO_ZERO = 0.005  # a smaller difference does not show in two decimals
@@ -41,13 +41,13 @@ def judge_comparison(comparison: ComparisonGroup, baseline: str | None) -> Verdi
     if measure_sentences and _is_judged_by_measures(comparison):
         return _verdict_on_measures(comparison, measure_sentences)
 
-    featured_groups = featured(comparison, baseline)
+    featured_groups = choose_featured_groups(comparison, baseline)
     if not featured_groups:
         return _verdict_without_drops(comparison)
 
     winner = featured_groups[0]
     points = list(_describe_against_references(comparison, featured_groups, baseline))
-    definitions = [*_BASIC_TERMS, *terms("worst_drop", "final_acc")]
+    definitions = [*_BASIC_TERMS, *look_up_terms("worst_drop", "final_acc")]
     if None in winner.recovery_times():
         points.append(_describe_missing_recovery(winner))
     if winner.readout != LIVE:
@@ -82,7 +82,7 @@ def _verdict_without_drops(comparison: ComparisonGroup) -> Verdict:
     if not points:
         return Verdict(comparison.title, "No run completed, so there is no result.", cautions=cautions)
     conclusion = "No task was trained after another, so there is no accuracy drop to measure."
-    return Verdict(comparison.title, conclusion, points[:MAX_FEATURED], cautions, terms("final_acc"))
+    return Verdict(comparison.title, conclusion, points[:MAX_FEATURED], cautions, look_up_terms("final_acc"))
 
 
 def _format_drop(group: RunGroup) -> str:
@@ -209,7 +209,7 @@ def _describe_live_network(group: RunGroup) -> str:
     readout = _READOUT_DESCRIPTIONS.get(group.readout, f"its {group.readout} read-out")
     return (
         f"{group.label} predicts with {readout}. The live network, which is the one being trained, "
-        f"has a worst drop of {format_number(estimate(live_drops).mean)} points."
+        f"has a worst drop of {format_number(mean_and_spread(live_drops).mean)} points."
     )
 
 
@@ -226,12 +226,14 @@ def _list_cautions(comparison: ComparisonGroup) -> list[str]:
         if group.failure_count
     ]
     if failures:
-        cautions.append(f"Some runs collapsed or diverged, and these results leave them out: {listed(failures)}.")
+        cautions.append(f"Some runs collapsed or diverged, and these results leave them out: {format_list(failures)}.")
 
     evidence_by_group = {group: evidence_of_no_learning(group) for group in ranked}
     non_learners = [f"{group.label} ({evidence})" for group, evidence in evidence_by_group.items() if evidence]
     if non_learners:
-        cautions.append(f"A small drop means nothing where little or nothing is learned: {listed(non_learners, 2)}.")
+        cautions.append(
+            f"A small drop means nothing where little or nothing is learned: {format_list(non_learners, 2)}."
+        )
 
     if any(len(group.complete_runs) < _MIN_SEEDS for group in ranked):
         cautions.append(_ask_for_more_seeds(ranked))
@@ -251,5 +253,5 @@ def _ask_for_more_seeds(groups: list[RunGroup]) -> str:
     if len(short_of_seeds) == len(groups) and len(groups) > 1:
         names = "each run group"
     else:
-        names = listed([group.label for group in short_of_seeds])
+        names = format_list([group.label for group in short_of_seeds])
     return f"Only {seeds} completed for {names}. Run {_MIN_SEEDS} or more before relying on this result."

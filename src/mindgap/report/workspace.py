@@ -4,7 +4,7 @@ import wandb_workspaces.reports.v2 as wr
 import wandb_workspaces.workspaces as ws
 
 
-def workspace(entity: str, project: str, tasks: int = 4) -> ws.Workspace:
+def build_workspace(entity: str, project: str, tasks: int = 4) -> ws.Workspace:
     """Return a validated, unsaved W&B workspace for a project, with an accuracy panel for each of `tasks` tasks."""
     panels_by_section = {
         "Accuracy per task": _accuracy_panels(tasks),

@@ -15,11 +15,11 @@ from mindgap.report.measures import reply_tables
 from mindgap.report.overview import ALL_RUNS_HEADING, GROUP_HEADING, SEEDS_HEADING
 from mindgap.report.page import Bullets, Heading, Page, PageElement, Picture, Title, Verdict
 from mindgap.report.plots.listing import figures
-from mindgap.report.plots.style import PAGE, save
+from mindgap.report.plots.style import PAGE_WIDTH, save
 from mindgap.report.table import ReportTable
 from mindgap.report.timeline_text import TIMELINE_TERMS
 from mindgap.support.console import notice, say
-from mindgap.support.files import as_cell, replacing, write_json
+from mindgap.support.files import atomic_write, escape_formula, write_json
 
 _TITLE = "mindgap report"
 # This file lists what a report wrote, so that the next report in its folder can remove outdated files and no others.
@@ -91,7 +91,7 @@ def _write_figures(report: Report, folder: Path, verdicts: dict[Subject, Verdict
         section = _FIGURE_SECTIONS.get(name, "details")
         if len(verdicts) > 1 and section != "verdict":  # away from its verdict, a figure has to say what it is about
             caption = f"{verdicts[subject].title}. {caption}"
-        picture = Picture(png_path.read_bytes(), caption, wide=figure.get_figwidth() >= PAGE, stem=stem)
+        picture = Picture(png_path.read_bytes(), caption, wide=figure.get_figwidth() >= PAGE_WIDTH, stem=stem)
         saved_figures.append(_SavedFigure(subject, section, picture))
     subjects = list(verdicts)
     return sorted(saved_figures, key=lambda saved: subjects.index(saved.subject))
@@ -145,10 +145,10 @@ def _write_csv(frame: pd.DataFrame, path: Path) -> None:
     """Write a data frame atomically, with its texts escaped so that a spreadsheet does not run them as formulas."""
 
     def escape(value: object) -> object:
-        return as_cell(value) if isinstance(value, str) else value
+        return escape_formula(value) if isinstance(value, str) else value
 
     escaped = frame.map(escape).rename(columns=escape)
-    with replacing(path) as temporary_path:
+    with atomic_write(path) as temporary_path:
         escaped.to_csv(temporary_path, index=False, float_format="%.6g", lineterminator="\n")
 
 

@@ -11,19 +11,19 @@ import pandas as pd
 import torch
 
 from mindgap.config.command_line import read_command_line
-from mindgap.config.hydra_app import apart_from_the_callers_hydra
+from mindgap.config.hydra_app import isolate_hydra_state
 from mindgap.metrics.accuracy import Metrics
 from mindgap.metrics.history import HistoryRow
-from mindgap.metrics.measures import Measured
-from mindgap.run.init_from import request_run
-from mindgap.run.job import run_request
+from mindgap.metrics.measures import MeasureRow
+from mindgap.run.init_from import resolve_run_config
+from mindgap.run.job import run_config
 from mindgap.store.csv_columns import CLASS_COLUMNS
 from mindgap.store.folder import RunFolder
 from mindgap.store.summary import Summary
 from mindgap.support.errors import Interrupted, UserError
-from mindgap.support.files import absolute
-from mindgap.support.process import leaving_environment, replaced
-from mindgap.training.random_state import leaving_randomness_alone
+from mindgap.support.files import absolute_path
+from mindgap.support.process import preserve_environment, swap_attribute
+from mindgap.training.random_state import preserve_random_state
 
 
 @dataclass(frozen=True)
@@ -80,7 +80,7 @@ class Run:
 
         The columns are `step`, `train_task`, `eval_task`, `readout`, `name` and `value`.
         """
-        return pd.DataFrame(RunFolder(self.folder).measures(), columns=Measured._fields)
+        return pd.DataFrame(RunFolder(self.folder).measures(), columns=MeasureRow._fields)
 
     @property
     def class_history(self) -> pd.DataFrame:
@@ -132,13 +132,13 @@ def train(
     if isinstance(overrides, str) or not all(isinstance(override, str) for override in overrides):
         raise UserError(f"overrides={overrides!r}: give a list of strings, such as ['strategy=lpr', 'lr=0.5'].")
     try:
-        with leaving_the_process_as_it_was():
+        with preserve_process_state():
             composer, run_overrides, is_sweep = read_command_line(overrides, config_dir=config_dir)
             if is_sweep or "-m" in overrides or "--multirun" in overrides:
                 raise UserError("mindgap.train makes one run. For a sweep, call it in a loop, or use the command.")
-            resolved = request_run(composer, run_overrides)
-            path = absolute(folder) if folder else None
-            summary, run_folder = run_request(composer, resolved, path, configure_logging=False)
+            resolved = resolve_run_config(composer, run_overrides)
+            path = absolute_path(folder) if folder else None
+            summary, run_folder = run_config(composer, resolved, path, configure_logging=False)
     except Interrupted as interruption:
         if interruption.signal_number:  # The checkpoint is saved, so the caller's own handler may act.
             signal.raise_signal(interruption.signal_number)
@@ -147,15 +147,15 @@ def train(
 
 
 @contextmanager
-def leaving_the_process_as_it_was() -> Iterator[None]:
+def preserve_process_state() -> Iterator[None]:
     """Restore the random state, environment variables, `sys.path`, Hydra's state and torch's thread count on exit."""
     threads = torch.get_num_threads()
     try:
         with (
-            leaving_randomness_alone(),
-            leaving_environment(),
-            replaced(sys, "path", sys.path.copy()),
-            apart_from_the_callers_hydra(),
+            preserve_random_state(),
+            preserve_environment(),
+            swap_attribute(sys, "path", sys.path.copy()),
+            isolate_hydra_state(),
         ):
             yield
     finally:

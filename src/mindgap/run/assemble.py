@@ -7,7 +7,7 @@ from dataclasses import replace
 import numpy as np
 import torch
 
-from mindgap.config.parts import make, strategy_arguments
+from mindgap.config.parts import build_component, strategy_arguments
 from mindgap.run.network import initial_network
 from mindgap.run.plan import Plan
 from mindgap.support.errors import UserError
@@ -31,7 +31,7 @@ def assemble(plan: Plan) -> tuple[Strategy, TaskDataModule]:
         one_pass=settings.steps == "one_pass",
         augment=settings.augment,
         seed=settings.seed,
-        memory=make(settings.memory, _partial_=True),
+        memory=build_component(settings.memory, _partial_=True),
     )
 
     # mindgap does not use Python's or NumPy's global generator, but plugins may.
@@ -44,7 +44,9 @@ def assemble(plan: Plan) -> tuple[Strategy, TaskDataModule]:
     # A loaded model may know more classes than the data have.
     data.context = replace(data.context, classes=len(network.classes))
     # A strategy file that the user wrote need not name a class.
-    make_strategy = make({"_target_": f"{Strategy.__module__}.Strategy", **settings.strategy}, _partial_=True)
+    make_strategy = build_component(
+        {"_target_": f"{Strategy.__module__}.Strategy", **settings.strategy}, _partial_=True
+    )
     strategy = make_strategy(network, **arguments)
 
     _require_trainable_batches(strategy, data)

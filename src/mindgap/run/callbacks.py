@@ -6,8 +6,8 @@ from pathlib import Path
 
 from lightning.pytorch import Callback
 
-from mindgap.config.parts import make
-from mindgap.config.value_types import in_seconds
+from mindgap.config.parts import build_component
+from mindgap.config.value_types import duration_in_seconds
 from mindgap.run.loggers import make_logger_callback
 from mindgap.run.plan import Plan
 from mindgap.store.folder import RunFolder
@@ -18,7 +18,7 @@ from mindgap.training.callbacks.evaluation import Evaluation, FinalTest
 from mindgap.training.callbacks.logger import LoggerCallback
 from mindgap.training.callbacks.progress import ProgressDisplay
 from mindgap.training.callbacks.snapshot import SnapshotCallback
-from mindgap.training.probes import PluginRecorder, Recorder, recorder_for
+from mindgap.training.probes import ProbeCallback, UserProbeCallback, make_probe_callback
 
 
 @dataclass(frozen=True)
@@ -36,7 +36,7 @@ class RunCallbacks:
     """
 
     evaluation: Evaluation
-    probes: list[Recorder]
+    probes: list[ProbeCallback]
     final_test: FinalTest | None
     snapshots: SnapshotCallback | None
     logger: LoggerCallback | None
@@ -74,10 +74,12 @@ def make_callbacks(
     in_sweep = stop_file is not None
     uses_own_data = settings.benchmark.source == "folder"
 
-    evaluation = Evaluation(record, settings.eval, own_data=uses_own_data, served_before=plan.served_before)
-    probes = [recorder_for(name, make(node), record, evaluation) for name, node in settings.probes.items()]
-    plugin_probes = {recorder.name: recorder.probe for recorder in probes if isinstance(recorder, PluginRecorder)}
-    deadline = started + in_seconds(settings.max_time or math.inf)
+    evaluation = Evaluation(record, settings.eval, keep_predictions=uses_own_data, served_before=plan.served_before)
+    probes = [
+        make_probe_callback(name, build_component(node), record, evaluation) for name, node in settings.probes.items()
+    ]
+    plugin_probes = {recorder.name: recorder.probe for recorder in probes if isinstance(recorder, UserProbeCallback)}
+    deadline = started + duration_in_seconds(settings.max_time or math.inf)
     return RunCallbacks(
         evaluation=evaluation,
         probes=probes,

@@ -15,7 +15,7 @@ from typing import NamedTuple
 import psutil
 
 from mindgap.run.source_files import MINDGAP_FOLDER, is_library_file, module_files, with_imported_files
-from mindgap.store.identity import Flat, digest, flatten, settings
+from mindgap.store.identity import FlatConfig, deciding_settings, digest, flatten
 from mindgap.store.summary import Config
 from mindgap.support.errors import UserError
 
@@ -56,7 +56,7 @@ def hash_user_code(config: Config) -> str | None:
     That code is the modules that the config's `_target_`s name, and the user's modules that those import. Any that were
     edited since they were imported are reloaded, so that the run uses the code that the hash describes.
     """
-    return _hash_targets(settings(config))
+    return _hash_targets(deciding_settings(config))
 
 
 def hash_plugin(node: Config) -> str | None:
@@ -65,7 +65,7 @@ def hash_plugin(node: Config) -> str | None:
     return digest([node, code_hash], FINGERPRINT_LENGTH) if code_hash else None
 
 
-def _hash_targets(flat_config: Flat) -> str | None:
+def _hash_targets(flat_config: FlatConfig) -> str | None:
     """Return the hash of the code behind all `_target_`s outside mindgap and torch, or None if there are none.
 
     Modules that were edited since they were imported are reloaded.

@@ -12,16 +12,16 @@ from mindgap.run.assemble import assemble
 from mindgap.run.callbacks import RunCallbacks, make_callbacks
 from mindgap.run.hardware import describe_platform, make_trainer, true_fp32
 from mindgap.run.plan import Plan
-from mindgap.run.results import title, write_results
+from mindgap.run.results import run_title, write_results
 from mindgap.run.trained import save_model
 from mindgap.store.folder import RunFolder
-from mindgap.store.kept import write_kept, write_trained_rows
+from mindgap.store.kept import write_kept, write_trained_keys
 from mindgap.store.record import Record
 from mindgap.store.summary import Summary
 from mindgap.support.console import notice
 from mindgap.support.errors import Diverged
 from mindgap.training.callbacks.evaluation import Evaluation
-from mindgap.training.callbacks.snapshot import rows_to_keep
+from mindgap.training.callbacks.snapshot import examples_to_keep
 from mindgap.training.datamodule import TaskDataModule
 from mindgap.training.strategy import Strategy
 
@@ -62,9 +62,9 @@ def fit(plan: Plan, folder: RunFolder, *, started: float, stop_file: Path | None
                 _save_model_files(plan, folder, strategy, data, callbacks, served_readout=record.readouts[0])
 
             for probe in callbacks.probes:
-                probe_figures += probe.write(folder / "probes", title(description))
+                probe_figures += probe.write(folder / "probes", run_title(description))
             # The evaluators are keyed by whether they read averaged weights. Every run has the one that does not.
-            platform = describe_platform(trainer, eval_path=callbacks.evaluation.evaluators[False].path)
+            platform = describe_platform(trainer, eval_path=callbacks.evaluation.evaluators[False].eval_path)
             summary = write_results(folder, record, description, platform)
             checkpoint.unlink(missing_ok=True)
     finally:
@@ -88,16 +88,18 @@ def _save_model_files(
     """
     uses_averaged_weights = strategy.readouts[served_readout].averaged
     evaluator = callbacks.evaluation.evaluators[uses_averaged_weights]
-    save_model(folder / "model.pt", strategy.model, evaluator.network, evaluator.memory, data.train.shape)
+    save_model(
+        folder / "model.pt", strategy.model, evaluator.network, evaluator.memory_features_and_labels, data.train.shape
+    )
 
     if callbacks.snapshots:
         callbacks.snapshots.write_weights(folder / "switch.pt")
         is_update = "lineage" in plan.description
         is_adoption = not any(plan.steps)  # It only evaluates an existing model, as the start of later updates.
         if is_update or is_adoption:
-            write_kept(folder.path, data.train.shape, rows_to_keep(plan.sequence, plan.settings))
-    if plan.sequence.trained is not None:
-        write_trained_rows(folder.path, plan.sequence.trained)
+            write_kept(folder.path, data.train.shape, examples_to_keep(plan.sequence, plan.settings))
+    if plan.sequence.trained_keys is not None:
+        write_trained_keys(folder.path, plan.sequence.trained_keys)
 
 
 def _find_diverged_step(strategy: Strategy, record: Record, evaluation: Evaluation) -> int:
@@ -106,7 +108,7 @@ def _find_diverged_step(strategy: Strategy, record: Record, evaluation: Evaluati
     That is the step just finished if its evaluation was due and is missing. Otherwise it is the next step, which was
     under way.
     """
-    was_due = strategy.step in evaluation.looks
+    was_due = strategy.step in evaluation.evaluation_steps
     was_evaluated = bool(record.history) and record.history[-1].step == strategy.step
     return strategy.step if was_due and not was_evaluated else strategy.step + 1
 

@@ -7,7 +7,7 @@ from itertools import product
 from mindgap.config.composer import Composer
 from mindgap.config.keys import UnusedKey
 from mindgap.config.overrides import Overrides, ResolvedConfig
-from mindgap.run.init_from import request_run
+from mindgap.run.init_from import resolve_run_config
 from mindgap.store.identity import run_name
 from mindgap.support.errors import UserError
 
@@ -23,14 +23,14 @@ class GridPoint:
 
     Attributes:
         name: The path of the job's folder, relative to the sweep's folder.
-        request: The job's resolved config.
+        resolved_config: The job's resolved config.
     """
 
     name: str
-    request: ResolvedConfig
+    resolved_config: ResolvedConfig
 
 
-def expand(composer: Composer, overrides: list[str]) -> list[GridPoint]:
+def expand_sweep(composer: Composer, overrides: list[str]) -> list[GridPoint]:
     """Return the distinct jobs of a sweep's command line, such as `["strategy=joint,lpr", "omega=0.1,1"]`.
 
     A job leaves out any setting that only other jobs use. So that example has three jobs, since `joint` has no `omega`.
@@ -46,7 +46,7 @@ def expand(composer: Composer, overrides: list[str]) -> list[GridPoint]:
         name = run_name(resolved.settings.config)
         if name not in jobs:
             jobs[name] = GridPoint(composer.job_folder(resolved, len(jobs)), resolved)
-        elif not resolved.settings.probes.keys() <= jobs[name].request.settings.probes.keys():
+        elif not resolved.settings.probes.keys() <= jobs[name].resolved_config.settings.probes.keys():
             raise UserError(
                 "Probes do not change a run's result, so they cannot be swept. List them all, as in probes=[cka,norms]."
             )
@@ -69,7 +69,7 @@ def _combinations(composer: Composer, command_line_axes: Axes) -> Iterator[JobOv
     selecting_overrides = [
         values[0] for key, values in command_line_axes.items() if key.startswith(("experiment", "hydra"))
     ]
-    named_sweep = composer.composition(Overrides(selecting_overrides))
+    named_sweep = composer.compose_options(Overrides(selecting_overrides))
     named_grid = named_sweep.hydra.hydra.sweeper.params or {}
     axes = _parse_axes(composer, [f"{key}={values}" for key, values in named_grid.items()]) | command_line_axes
 
@@ -117,7 +117,7 @@ def _resolve_without_unused_keys(
     errors: dict[str, UnusedKey] = {}
     while True:
         try:
-            return request_run(composer, list(remaining.values())), errors
+            return resolve_run_config(composer, list(remaining.values())), errors
         except UnusedKey as error:
             if error.key not in remaining:
                 raise

@@ -13,7 +13,7 @@ from lightning.pytorch.plugins.environments import LightningEnvironment
 from lightning.pytorch.utilities.exceptions import MisconfigurationException
 
 from mindgap.config.settings import Settings
-from mindgap.models.kernels import has_bf16, has_onednn
+from mindgap.models.kernels import has_bf16, is_onednn_faster
 from mindgap.store.summary import Platform
 from mindgap.support.console import notice
 from mindgap.support.errors import UserError
@@ -21,6 +21,15 @@ from mindgap.support.errors import UserError
 # The objects in `torch.backends` that have an `fp32_precision` setting, from torch 2.9 on.
 _BACKENDS_WITH_PRECISION = ("cuda.matmul", "cudnn.conv", "cudnn.rnn", "mkldnn.matmul", "mkldnn.conv")
 _EXACT_CUDNN_FLAGS = {"allow_tf32": False, "deterministic": True, "benchmark": False}
+
+
+def best_device() -> torch.device:
+    """Return the device on which to run a finished model: a GPU if there is one, and otherwise the CPU."""
+    if torch.cuda.is_available():
+        return torch.device("cuda")
+    if torch.backends.mps.is_available():
+        return torch.device("mps")
+    return torch.device("cpu")
 
 
 def make_trainer(settings: Settings, callbacks: list[Callback]) -> Trainer:
@@ -98,7 +107,7 @@ def describe_platform(trainer: Trainer, eval_path: str) -> Platform:
         "device": torch.cuda.get_device_name(device) if device.type == "cuda" else device.type,
         "threads": torch.get_num_threads(),
         "precision": trainer.precision,
-        "matrix_kernel": "onednn" if device.type == "cpu" and has_onednn() else "default",
+        "matrix_kernel": "onednn" if device.type == "cpu" and is_onednn_faster() else "default",
         "tf32": torch.backends.cudnn.allow_tf32,
         "deterministic_cudnn": torch.backends.cudnn.deterministic,
         "eval_path": eval_path,

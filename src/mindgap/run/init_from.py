@@ -11,12 +11,12 @@ from mindgap.config.composer import Composer
 from mindgap.config.overrides import Overrides, ResolvedConfig
 from mindgap.config.settings import Settings
 from mindgap.run.inputs import model_library
-from mindgap.run.trust import require_harmless
+from mindgap.run.trust import require_safe_targets
 from mindgap.store.folder import RunFolder
-from mindgap.store.identity import Flat
+from mindgap.store.identity import FlatConfig
 from mindgap.store.summary import Summary
 from mindgap.support.errors import UserError
-from mindgap.support.files import absolute
+from mindgap.support.files import absolute_path
 
 if TYPE_CHECKING:
     from mindgap.models.preparation import Preprocessing
@@ -36,7 +36,9 @@ class _CheckpointInfo(NamedTuple):
     model_name: str
 
 
-def request_run(composer: Composer, typed: Sequence[str], inherited: Flat | None = None) -> ResolvedConfig:
+def resolve_run_config(
+    composer: Composer, user_overrides: Sequence[str], inherited: FlatConfig | None = None
+) -> ResolvedConfig:
     """Return the resolved config of one run.
 
     If `init` names a finished run and the user chooses no model, the new run gets that run's model. Otherwise, any
@@ -44,14 +46,14 @@ def request_run(composer: Composer, typed: Sequence[str], inherited: Flat | None
 
     Args:
         composer: Composes the config files.
-        typed: The user's overrides, such as `["lr=0.5"]`.
+        user_overrides: The user's overrides, such as `["lr=0.5"]`.
         inherited: Values by dotted key that apply unless the user overrides them, such as those of an update's parent.
     """
-    overrides = Overrides(expand_model(typed), inherited or {})
-    init = composer.peek(overrides, "init")
-    parent_folder = init_run(init)
+    overrides = Overrides(expand_model(user_overrides), inherited or {})
+    init = composer.peek_explicit_value(overrides, "init")
+    parent_folder = find_init_run(init)
     if init is not None:
-        weights_file = parent_folder / "model.pt" if parent_folder else absolute(str(init))
+        weights_file = parent_folder / "model.pt" if parent_folder else absolute_path(str(init))
         if weights_file.is_file():
             checkpoint = _inspect_checkpoint(weights_file, _file_times(weights_file))
             overrides = replace(overrides, init_is_linear=checkpoint.is_linear)
@@ -61,25 +63,25 @@ def request_run(composer: Composer, typed: Sequence[str], inherited: Flat | None
         user_chose_model = bool(composer.explicit_keys(overrides) & {"model", "model._target_"})
         if not user_chose_model:
             model_settings = _model_settings_of(parent, parent_folder.path, composer)
-            return composer.request(replace(overrides, inherited=model_settings | overrides.inherited))
+            return composer.resolve_config(replace(overrides, inherited=model_settings | overrides.inherited))
 
-    resolved = composer.request(overrides)
+    resolved = composer.resolve_config(overrides)
     if preprocessing := _preprocessing_defaults(resolved.settings):
-        return composer.request(replace(overrides, defaults=preprocessing))
+        return composer.resolve_config(replace(overrides, defaults=preprocessing))
     return resolved
 
 
-def _model_settings_of(run: Summary, folder: Path, composer: Composer) -> Flat:
+def _model_settings_of(run: Summary, folder: Path, composer: Composer) -> FlatConfig:
     """Return the settings, by dotted key, that build a finished run's model. Raise if that would run untrusted code."""
     model = run["config"]["model"]
-    require_harmless({"model": model}, folder, "If you trust it, name its model yourself with model=...")
+    require_safe_targets({"model": model}, folder, "If you trust it, name its model yourself with model=...")
     option = run["config"]["choices"]["model"]
     if option not in composer.app.options("model"):  # It came from a config folder that this run does not have.
         option = "custom"
     return {"model": option} | {f"model.{key}": value for key, value in model.items()}
 
 
-def _preprocessing_defaults(settings: Settings) -> Flat:
+def _preprocessing_defaults(settings: Settings) -> FlatConfig:
     """Return the preprocessing that the `init` file records, as `model.*` settings that the chosen model accepts.
 
     timm and torchvision models accept all of it, the built-in ResNet only `mean` and `std`, and other models none.
@@ -106,40 +108,40 @@ def _inspect_checkpoint(path: Path, file_times: tuple[int, int]) -> _CheckpointI
     from mindgap.models.checkpoint_file import Checkpoint  # These import torch.
     from mindgap.store.tensors import load_checkpoint
 
-    checkpoint = Checkpoint.of(path, load_checkpoint(path))
+    checkpoint = Checkpoint.from_content(path, load_checkpoint(path))
     # A file can hold several state dicts, such as a model and its moving average.
-    matrix_counts = [sum(tensor.ndim > 1 for tensor in state.values()) for state in checkpoint.sets.values()]
+    matrix_counts = [sum(tensor.ndim > 1 for tensor in state.values()) for state in checkpoint.state_dicts.values()]
     return _CheckpointInfo(max(matrix_counts) == 1, checkpoint.preprocessing(), checkpoint.model_name() or "")
 
 
 @lru_cache(maxsize=4)
-def _recorded_preprocessing(path: Path, file_times: tuple[int, int], timm_name: str | None) -> Flat:
+def _recorded_preprocessing(path: Path, file_times: tuple[int, int], timm_name: str | None) -> FlatConfig:
     """Return the preprocessing that a checkpoint records, by the names of the model's settings.
 
     `timm_name` is the chosen model's name if it is from timm, and `file_times` only serves as a cache key.
     """
     from mindgap.models.libraries import library_preprocessing  # These import torch.
-    from mindgap.models.preparation import as_settings
+    from mindgap.models.preparation import preprocessing_to_settings
 
     checkpoint = _inspect_checkpoint(path, file_times)
     preprocessing = checkpoint.preprocessing
     # Each set of pretrained weights, such as resnet18.a1_in1k for resnet18, has a transform of its own in timm.
     if timm_name and checkpoint.model_name.startswith(f"{timm_name}."):
         preprocessing = library_preprocessing("timm", checkpoint.model_name, {}) | preprocessing
-    return as_settings(preprocessing)
+    return preprocessing_to_settings(preprocessing)
 
 
 def init_summary(init: str | None) -> Summary | None:
     """Return the summary of the run that the `init` setting names, or None if it names no finished run."""
-    folder = init_run(init)
+    folder = find_init_run(init)
     return folder.summary() if folder else None
 
 
-def init_run(init: object) -> RunFolder | None:
+def find_init_run(init: object) -> RunFolder | None:
     """Return the run folder that the `init` setting names, directly or by its `model.pt`. Otherwise return None."""
     if init is None:
         return None
-    path = absolute(str(init))
+    path = absolute_path(str(init))
     folder = path.parent if path.name == "model.pt" else path
     return RunFolder(folder) if (folder / "run.json").is_file() else None
 

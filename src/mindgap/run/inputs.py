@@ -3,10 +3,10 @@
 from pathlib import Path
 from typing import NamedTuple
 
-from mindgap.config.settings import Node, Settings
+from mindgap.config.settings import ComponentConfig, Settings
 from mindgap.data.dataset import Dataset
 from mindgap.data.resize_crop import ResizeCrop
-from mindgap.data.sources import holds_arrays, load_dataset
+from mindgap.data.sources import is_npz_file, load_dataset
 from mindgap.support.process import data_root
 
 _LIBRARY_BY_TARGET = {
@@ -18,7 +18,7 @@ _MAX_SIDE_FOR_BUILT_IN_NETWORKS = 64
 _DEFAULT_MAX_SIDE = 224
 
 
-def model_library(model: Node) -> str | None:
+def model_library(model: ComponentConfig) -> str | None:
     """Return "timm" or "torchvision" if the model's config builds it from that library, and otherwise None."""
     return _LIBRARY_BY_TARGET.get(model["_target_"])
 
@@ -26,7 +26,7 @@ def model_library(model: Node) -> str | None:
 def reads_image_files(settings: Settings) -> bool:
     """Return whether the data are the user's own image files, rather than arrays or a built-in benchmark."""
     path = settings.data.path
-    return settings.benchmark.source == "folder" and path is not None and not holds_arrays(Path(path))
+    return settings.benchmark.source == "folder" and path is not None and not is_npz_file(Path(path))
 
 
 def crops_while_decoding(settings: Settings) -> bool:
@@ -41,17 +41,17 @@ def _resize_crop_for(settings: Settings) -> ResizeCrop | None:
     if not library or not reads_image_files(settings):
         return None
     from mindgap.models.libraries import library_preprocessing  # These import torch.
-    from mindgap.models.preparation import framing_of
+    from mindgap.models.preparation import resize_crop_for
 
     arguments = {key: value for key, value in settings.model.items() if key not in ("_target_", "name", "pretrained")}
     preprocessing = library_preprocessing(library, settings.model["name"], arguments)
     image_size = settings.data.image_size
-    resize_crop = framing_of(preprocessing, (image_size, image_size) if image_size else None)
+    resize_crop = resize_crop_for(preprocessing, (image_size, image_size) if image_size else None)
     # `fill` has a value for each of the model's channels, and files can be decoded only as grey or as RGB.
     return resize_crop if resize_crop and len(resize_crop.fill) in (1, 3) else None
 
 
-def _max_image_side(model: Node) -> int:
+def _max_image_side(model: ComponentConfig) -> int:
     """Return the length in pixels above which images are scaled down for this model."""
     if model["_target_"].startswith("mindgap.models.networks."):
         return _MAX_SIDE_FOR_BUILT_IN_NETWORKS
@@ -94,7 +94,7 @@ class DataReader:
                 Path(data.path) if data.path else None,
                 image_size=data.image_size,
                 largest_image=max_side,
-                framing=resize_crop,
+                resize_crop=resize_crop,
                 test_share=data.test_share,
                 allow_sample=data.allow_sample,
                 split=split,

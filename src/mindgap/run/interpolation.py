@@ -1,6 +1,7 @@
 """Mix the weights from before and after some training, to find out where an accuracy drop comes from.
 
-`put_back` restores one group of layers at a time to its earlier weights. `on_the_line` interpolates all weights.
+`restore_each_layer_group` restores one group of layers at a time to its earlier weights. `interpolate_weights`
+interpolates all weights.
 """
 
 from collections.abc import Callable, Iterator
@@ -15,7 +16,7 @@ from mindgap.report.page import Table
 # A network's state dict.
 Weights = dict[str, Tensor]
 # The most test examples to explain a drop on. Each group of layers costs one pass over them.
-MAX_ROWS = 1000
+MAX_EXPLAINED_EXAMPLES = 1000
 # A group of layers is named as the source of a drop if restoring it undoes at least this percentage of the drop.
 _SOURCE_PERCENT = 50
 _BATCHNORM_STATISTICS = "BatchNorm statistics"
@@ -23,7 +24,7 @@ _BATCHNORM_STATISTICS = "BatchNorm statistics"
 
 # The fields of both classes are keys of check.json and explain.json. In their names, "loss" means the accuracy drop.
 @dataclass(frozen=True)
-class PutBack:
+class RestoredLayers:
     """The effect of restoring one group of layers to its earlier weights.
 
     Attributes:
@@ -36,7 +37,7 @@ class PutBack:
 
 
 @dataclass(frozen=True)
-class Explanation:
+class LayerAttribution:
     """Which layers an accuracy drop comes from.
 
     Attributes:
@@ -54,15 +55,15 @@ class Explanation:
     step: int | None
     loss: float
     loss_untrained: float
-    parts: list[PutBack]
+    parts: list[RestoredLayers]
     word: str = "drop"
 
-    def percent_undone(self, restored: PutBack) -> float:
+    def percent_undone(self, restored: RestoredLayers) -> float:
         """Return the percentage of the accuracy drop that restoring this group of layers undoes."""
         return 100 * (1 - restored.loss / self.loss) if self.loss > 0 else 0.0
 
     @property
-    def source(self) -> PutBack | None:
+    def source(self) -> RestoredLayers | None:
         """The group of layers that accounts for at least half of the drop, or None if there is none."""
         candidates = [restored for restored in self.parts if self.percent_undone(restored) >= _SOURCE_PERCENT]
         # A stage includes its BatchNorm statistics, so the statistics are the more precise answer if both would do.
@@ -107,9 +108,9 @@ class Explanation:
         return Table(f"Where the {self.word} comes from", rows, caption)
 
 
-def put_back(
+def restore_each_layer_group(
     network: Classifier, earlier: Weights, updated: Weights, measure_drop: Callable[[Weights], float]
-) -> list[PutBack]:
+) -> list[RestoredLayers]:
     """Restore each changed group of layers in turn, and return the accuracy drops that remain, smallest first.
 
     Args:
@@ -123,11 +124,11 @@ def put_back(
         has_changed = any(not torch.equal(earlier[key], updated[key]) for key in keys)
         if has_changed:
             mixed = updated | {key: earlier[key] for key in keys}
-            results.append(PutBack(name, measure_drop(mixed)))
+            results.append(RestoredLayers(name, measure_drop(mixed)))
     return sorted(results, key=lambda result: result.loss)
 
 
-def on_the_line(before: Weights, after: Weights, share: float) -> Weights:
+def interpolate_weights(before: Weights, after: Weights, share: float) -> Weights:
     """Return the weights that lie `share` of the way from `before` (0) to `after` (1) on a straight line.
 
     Masks and counts keep their values from `after`. So do unchanged tensors, since interpolating infinities gives NaN.
@@ -151,7 +152,7 @@ def _layer_groups(network: Classifier) -> Iterator[tuple[str, list[str]]]:
     yield _BATCHNORM_STATISTICS, [key for key in all_keys if key.rpartition(".")[0] in batchnorms and "running_" in key]
 
     # `allowed` is the mask of the classes that can be predicted. Its earlier value hides the classes that were new.
-    yield "head", [*network.class_rows(), "allowed"]
+    yield "head", [*network.per_class_parameters(), "allowed"]
 
     for name, stage in network.backbone.stages().items():
         group_name = name if name.startswith("stage") else f"stage {name}"

@@ -6,13 +6,13 @@ from pathlib import Path
 from typing import Any
 
 from mindgap.config.composer import Composer
-from mindgap.config.hydra_app import resolving
+from mindgap.config.hydra_app import use_hydra_config
 from mindgap.config.hydra_jobs import run_job
 from mindgap.config.overrides import ResolvedConfig
 from mindgap.run.init_from import init_files
 from mindgap.run.plan import Plan, Planner
-from mindgap.store.folder import RESULTS, RunFolder
-from mindgap.store.identity import INPUTS, changed_inputs, describe_conflicts
+from mindgap.store.folder import RESULT_FILES, RunFolder
+from mindgap.store.identity import INPUT_DESCRIPTIONS, changed_inputs, describe_conflicts
 from mindgap.store.migrations import is_too_old_to_reuse
 from mindgap.store.summary import Description, Summary
 from mindgap.support.console import notice
@@ -23,7 +23,7 @@ from mindgap.support.process import offline
 _MAX_CONFLICTS_SHOWN = 4
 
 
-def run_request(
+def run_config(
     composer: Composer, resolved: ResolvedConfig, path: Path | None = None, *, configure_logging: bool = True
 ) -> tuple[Summary, RunFolder]:
     """Plan and carry out a single run, and return its summary and its folder.
@@ -35,11 +35,11 @@ def run_request(
         configure_logging: Whether Hydra may set up Python's `logging`, as it does for a command.
     """
     hydra_config = composer.hydra_config(resolved)
-    with resolving(hydra_config):
+    with use_hydra_config(hydra_config):
         path = path or Path(hydra_config.hydra.run.dir).absolute()
     plan, folder = Planner().plan_and_locate(composer, resolved, path)
-    if plan.request is not resolved:  # A stored run continues with the defaults that it began with.
-        hydra_config = composer.hydra_config(plan.request)
+    if plan.resolved_config is not resolved:  # A stored run continues with the defaults that it began with.
+        hydra_config = composer.hydra_config(plan.resolved_config)
     return run_plan(composer, plan, folder, hydra_config, configure_logging), folder
 
 
@@ -68,9 +68,9 @@ def run_plan(
 
         if lacks_checkpoint:
             notice(f"{folder.path} has run.json but no checkpoint.pt, so the run starts from its beginning.")
-        hydra_config = hydra_config or composer.hydra_config(plan.request)
+        hydra_config = hydra_config or composer.hydra_config(plan.resolved_config)
         run_job(lambda: train_in_folder(plan, folder)["metrics"], hydra_config, folder.path, configure_logging)
-        return folder.finished()
+        return folder.require_summary()
 
 
 def reuse_or_prepare(plan: Plan, folder: RunFolder) -> Summary | None:
@@ -93,8 +93,8 @@ def reuse_or_prepare(plan: Plan, folder: RunFolder) -> Summary | None:
         folder.history()  # This raises if history.csv is incomplete.
         return summary
 
-    if any((folder / name).exists() for name in RESULTS):
-        moved_to = folder.supersede(RESULTS)
+    if any((folder / name).exists() for name in RESULT_FILES):
+        moved_to = folder.supersede(RESULT_FILES)
         notice(f"Files that the run would replace are now in {moved_to}.")
     description = plan.description.copy()
     if unfinished := folder.description():
@@ -108,7 +108,7 @@ def _require_replaceable(stored: Description, plan: Plan, folder: RunFolder) -> 
     if conflicts := describe_conflicts(stored, plan.description):
         shown = "; ".join(conflicts[:_MAX_CONFLICTS_SHOWN])
         raise UserError(f"{folder.path} holds another run: {shown}. Choose another folder.")
-    result_files = [folder / name for name in RESULTS]
+    result_files = [folder / name for name in RESULT_FILES]
     if any(file in result_files for file in init_files(plan.settings)):
         raise UserError(f"init={plan.settings.init} is this run's own result. Choose another folder.")
     # A finished update may be deployed, or be the start of later updates, so it is never trained again in its place.
@@ -123,7 +123,7 @@ def _reasons_to_train_again(stored: Description, plan: Plan) -> list[str]:
     """Return a phrase for each reason why a stored run cannot stand in for the planned one. Usually there are none."""
     if is_too_old_to_reuse(stored):
         return [f"the results of mindgap {stored['mindgap']} are too old to reuse"]
-    reasons = [f"{INPUTS[key]} changed" for key in changed_inputs(stored, plan.description)]
+    reasons = [f"{INPUT_DESCRIPTIONS[key]} changed" for key in changed_inputs(stored, plan.description)]
 
     # A probe has to watch the training, so the same training is repeated for a new or an edited one.
     for name in plan.settings.probes:

@@ -2,14 +2,14 @@
 
 from pathlib import Path
 
-from mindgap.config.parts import make
+from mindgap.config.parts import build_component
 from mindgap.run.network import build_network, config_for_stored_weights
 from mindgap.run.trained import TrainedModel
-from mindgap.run.trust import require_harmless
+from mindgap.run.trust import require_safe_targets
 from mindgap.store.folder import RunFolder
 from mindgap.store.tensors import read_model
 from mindgap.support.errors import UserError
-from mindgap.training.random_state import leaving_randomness_alone
+from mindgap.training.random_state import preserve_random_state
 
 _MAX_ERROR_CHARACTERS = 300
 
@@ -66,11 +66,11 @@ def load_run(folder: Path, trust: bool, remedy: str = "If you trust it, add --tr
     model_config = config["model"]
     readout_config = config["readouts"][summary["readout"]]
     if not trust:
-        require_harmless({"model": model_config, "readout": readout_config}, run.path, remedy)
+        require_safe_targets({"model": model_config, "readout": readout_config}, run.path, remedy)
     if "pretrained" in model_config:  # The run's own weights would replace the downloaded ones anyway.
         model_config = model_config | {"pretrained": False}
 
-    with leaving_randomness_alone():  # Building a network draws its initial weights.
+    with preserve_random_state():  # Building a network draws its initial weights.
         network = build_network(
             config_for_stored_weights(model_config, saved),
             saved["shape"],
@@ -81,7 +81,7 @@ def load_run(folder: Path, trust: bool, remedy: str = "If you trust it, add --tr
             inputs_are_cropped=saved["framed"],
         )
         try:
-            return TrainedModel(network, make(readout_config), saved)
+            return TrainedModel(network, build_component(readout_config), saved)
         except RuntimeError as error:
             cause = " ".join(str(error).split())[:_MAX_ERROR_CHARACTERS]
             raise UserError(

@@ -11,10 +11,10 @@ from lightning.fabric.loggers import Logger
 
 from mindgap.config.arguments import PATH_KEYS
 from mindgap.config.hydra_jobs import launch_folder
-from mindgap.config.parts import make
-from mindgap.config.settings import Node, Settings
+from mindgap.config.parts import build_component
+from mindgap.config.settings import ComponentConfig, Settings
 from mindgap.store.folder import RunFolder
-from mindgap.store.identity import Flat, flatten
+from mindgap.store.identity import FlatConfig, flatten
 from mindgap.store.record import Record
 from mindgap.store.summary import Description
 from mindgap.support.errors import UserError
@@ -52,7 +52,7 @@ def make_logger_callback(
     )
 
 
-def _logger_factory(node: Node, log_folder: Path) -> Callable[[], Any]:
+def _logger_factory(node: ComponentConfig, log_folder: Path) -> Callable[[], Any]:
     """Return a function that builds the Lightning logger which `node` configures, by default in `log_folder`.
 
     A mistake in the config is refused here, before training. A later failure, such as a server that is down, does not
@@ -60,7 +60,7 @@ def _logger_factory(node: Node, log_folder: Path) -> Callable[[], Any]:
     """
     if "_target_" not in node:
         raise UserError("logger: its file needs a _target_ that names one Lightning logger.")
-    factory = make(node, _partial_=True)
+    factory = build_component(node, _partial_=True)
     target = resolve_name(node["_target_"])
     if isinstance(target, type) and not issubclass(target, Logger):
         raise UserError(f"logger._target_={node['_target_']}: this is no Lightning logger. Name a subclass of Logger.")
@@ -77,14 +77,14 @@ def _logger_factory(node: Node, log_folder: Path) -> Callable[[], Any]:
     return partial(factory, **folder_arguments)
 
 
-def _hyperparameters(description: Description) -> Flat:
+def _hyperparameters(description: Description) -> FlatConfig:
     """Return the run's settings under flat names such as `eval_every`, for a logger to group and plot runs by.
 
     The entry "setting" labels the runs that differ only in their seed, as in "lpr lr=0.5 omega=0.01".
     """
     config = description["config"]
     logged_config = {key: value for key, value in config.items() if key not in ("choices", "logger", "wandb", "sweep")}
-    hyperparameters: Flat = {}
+    hyperparameters: FlatConfig = {}
     for key, value in flatten(logged_config).items():
         if key.endswith(("_target_", "_partial_")):
             continue

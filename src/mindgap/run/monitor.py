@@ -11,7 +11,7 @@ from typing import NamedTuple
 from rich.live import Live
 
 from mindgap.store.folder import RunFolder
-from mindgap.support.console import duration, err
+from mindgap.support.console import err, format_duration
 
 _REDRAW_SECONDS = 1  # in a terminal
 _POLL_SECONDS = 2  # in a log
@@ -56,7 +56,7 @@ class Monitor:
         workers = max(1, *self._recent_running_counts)
         # The sweep cannot end before its slowest job, however many workers there are.
         seconds_left = max([total_seconds / workers, *seconds_left_by_job])
-        return SweepStatus(counts, f", about {duration(seconds_left)} left")
+        return SweepStatus(counts, f", about {format_duration(seconds_left)} left")
 
     def _poll_folders(self) -> list[float]:
         """Update each job's state and duration, and return the seconds left of the running jobs that report them."""

@@ -19,16 +19,22 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from mindgap.config.parts import make
-from mindgap.config.settings import Node, Settings
+from mindgap.config.parts import build_component
+from mindgap.config.settings import ComponentConfig, Settings
 from mindgap.data.examples import Examples
-from mindgap.models.adopted import Adopted
+from mindgap.models.adopted import AdoptedBackbone
 from mindgap.models.checkpoint_file import ANY_WEIGHTS, Checkpoint
 from mindgap.models.classifier import Backbone, Classifier
 from mindgap.models.importer import import_weights
-from mindgap.models.libraries import obeying_offline
-from mindgap.models.preparation import Preprocessing, as_overrides, as_settings, from_settings, preprocessing
-from mindgap.models.weights import follow_layout
+from mindgap.models.libraries import block_downloads_if_offline
+from mindgap.models.preparation import (
+    Preprocessing,
+    network_preprocessing,
+    preprocessing_from_settings,
+    preprocessing_to_overrides,
+    preprocessing_to_settings,
+)
+from mindgap.models.weights import match_stored_head_removal
 from mindgap.run.init_from import init_files
 from mindgap.run.inputs import crops_while_decoding, model_library, reads_image_files
 from mindgap.run.parent_weights import load_parent_weights
@@ -65,7 +71,7 @@ def initial_network(plan: Plan, head: str) -> Classifier:
     if has_only_data_classes(facts):  # `init` has no say in the structure of such a network.
         network = _build_seeded(plan, config_for_stored_weights(settings.model, facts), head, facts)
         state = {key.removeprefix("model."): value for key, value in resumed["strategy"].items()}
-        follow_layout(network, state)
+        match_stored_head_removal(network, state)
         return network
 
     if files := init_files(settings):
@@ -81,10 +87,10 @@ def initial_network(plan: Plan, head: str) -> Classifier:
 def _network_from_init(plan: Plan, path: Path, head: str, facts: BuildFacts, is_resuming: bool) -> Classifier:
     """Return a network with the weights in `path`, which is a run's `model.pt`, an export or any other checkpoint."""
     settings = plan.settings
-    checkpoint = Checkpoint.of(path, load_checkpoint(path))
+    checkpoint = Checkpoint.from_content(path, load_checkpoint(path))
     saved = checkpoint.content
     class_names = _read_init_classes(settings.init_classes, plan.sequence.dataset.classes)
-    if _can_take_grey_as_colour(plan) and checkpoint.is_ours and saved["shape"][0] == 3:
+    if _can_take_grey_as_colour(plan) and checkpoint.is_from_mindgap and saved["shape"][0] == 3:
         facts = facts | {"channels": 3}
 
     if "live_state_dict" in saved:  # Only a run's model.pt has this key.
@@ -105,7 +111,7 @@ def _network_from_init(plan: Plan, path: Path, head: str, facts: BuildFacts, is_
         weights = settings.init_weights or (ANY_WEIGHTS if is_resuming else None)
         import_weights(network, checkpoint, class_names, weights=weights, examples=_sample_first_task(plan, network))
 
-    if checkpoint.is_ours and not is_resuming:
+    if checkpoint.is_from_mindgap and not is_resuming:
         _require_same_preprocessing(settings, network, checkpoint)
     return network
 
@@ -123,7 +129,7 @@ def _can_take_grey_as_colour(plan: Plan) -> bool:
 
 
 def _build_seeded(
-    plan: Plan, model_config: Node, head: str, facts: BuildFacts, built_for: int | None = None
+    plan: Plan, model_config: ComponentConfig, head: str, facts: BuildFacts, built_for: int | None = None
 ) -> Classifier:
     """Return a new network for the plan's data, whose initial weights depend only on the run's seed."""
     settings = plan.settings
@@ -145,7 +151,7 @@ def _build_seeded(
 
 
 def build_network(
-    model_config: Node,
+    model_config: ComponentConfig,
     shape: Sequence[int],
     classes: list[str],
     head: str,
@@ -171,25 +177,25 @@ def build_network(
     available_arguments: dict[str, Any] = {"shape": shape, "num_classes": built_for}
     if model_library(model_config):
         available_arguments["framed"] = inputs_are_cropped
-    with obeying_offline():
-        parameters = inspect.signature(make(model_config, _partial_=True).func).parameters
+    with block_downloads_if_offline():
+        parameters = inspect.signature(build_component(model_config, _partial_=True).func).parameters
         arguments = {
             name: value
             for name, value in available_arguments.items()
             if name in parameters and name not in model_config
         }
-        module = make(model_config, **arguments)
+        module = build_component(model_config, **arguments)
     if not isinstance(module, nn.Module):
         raise UserError(
             f"model._target_={model_config['_target_']} gives a {type(module).__name__}, not a torch module."
         )
-    backbone = module if isinstance(module, Backbone) else Adopted(module, shape, classes=built_for)
+    backbone = module if isinstance(module, Backbone) else AdoptedBackbone(module, shape, classes=built_for)
     network = Classifier(backbone, classes, head, freeze, class_weight_length)
     network.facts["built_for"] = built_for
     return network
 
 
-def config_for_stored_weights(model_config: Node, facts: Mapping[str, Any]) -> Node:
+def config_for_stored_weights(model_config: ComponentConfig, facts: Mapping[str, Any]) -> ComponentConfig:
     """Return the config that builds a model into which stored weights will be loaded.
 
     A timm or torchvision model then downloads no weights, and gets the preprocessing in `facts` wherever the config
@@ -198,7 +204,7 @@ def config_for_stored_weights(model_config: Node, facts: Mapping[str, Any]) -> N
     library = model_library(model_config)
     if not library:
         return model_config
-    stored_preprocessing = as_settings(facts.get("preprocessing", {}))
+    stored_preprocessing = preprocessing_to_settings(facts.get("preprocessing", {}))
     set_values = {key: value for key, value in model_config.items() if value is not None}
     config = model_config | stored_preprocessing | set_values | {"pretrained": False}
     return config | legacy_model_arguments(library, facts)
@@ -206,8 +212,8 @@ def config_for_stored_weights(model_config: Node, facts: Mapping[str, Any]) -> N
 
 def _require_same_preprocessing(settings: Settings, network: Classifier, checkpoint: Checkpoint) -> None:
     """Raise if the network prepares images differently from the run or export in `checkpoint`, unless the user asks."""
-    current = preprocessing(network)
-    set_by_user = from_settings(settings.model)
+    current = network_preprocessing(network)
+    set_by_user = preprocessing_from_settings(settings.model)
     relevant_keys = Preprocessing.__annotations__ if model_library(settings.model) else ("mean", "std")
     differing: Any = {
         key: value
@@ -216,7 +222,8 @@ def _require_same_preprocessing(settings: Settings, network: Classifier, checkpo
     }
     if differing:
         raise UserError(
-            f"{checkpoint.path} was trained with {' '.join(as_overrides(differing))}, but this run's model would "
+            f"{checkpoint.path} was trained with {' '.join(preprocessing_to_overrides(differing))}, "
+            "but this run's model would "
             "prepare its images differently. Give it the same model and these settings."
         )
 
@@ -243,6 +250,8 @@ def _read_init_classes(init_classes: list | str | None, data_classes: list[str])
 def _sample_first_task(plan: Plan, network: Classifier) -> Iterator[tuple[Tensor, Tensor]]:
     """Yield (inputs, labels) batches of a fixed random sample of the first task's training examples."""
     examples = Examples(plan.sequence, "train")
-    examples.row_values = network.backbone.row_values  # This sizes the batches to fit the network's activations.
+    examples.model_input_values = (
+        network.backbone.model_input_values
+    )  # This sizes the batches to fit the network's activations.
     shuffled_indices = generator(0, "evidence").permutation(examples.rows(1))
     yield from examples.chunks(np.sort(shuffled_indices[:_EXAMPLES_FOR_CLASS_ORDER]))

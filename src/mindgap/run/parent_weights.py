@@ -9,7 +9,7 @@ from torch import Tensor
 
 from mindgap.config.settings import Settings
 from mindgap.methods.readouts import NearestClassMean, Readout
-from mindgap.models.class_weights import load_rows, row_names
+from mindgap.models.class_weights import load_class_weights, name_stored_outputs
 from mindgap.models.classifier import Classifier
 from mindgap.models.weights import load_backbone, replacing_head
 from mindgap.run.init_from import init_summary
@@ -37,8 +37,8 @@ def load_parent_weights(
         parent_head = load_backbone(network, saved["state_dict"], path)
         reset_head()
         if class_names:
-            output_names = row_names(network, parent_head, class_names, path, ())
-            load_rows(network, parent_head, output_names, path, keep_all=True)
+            output_names = name_stored_outputs(network, parent_head, class_names, path, ())
+            load_class_weights(network, parent_head, output_names, path, even_if_disjoint=True)
             _match_parent_readout(settings, network, saved)
 
 
@@ -58,7 +58,7 @@ def _match_parent_readout(settings: Settings, network: Classifier, saved: Mappin
 
     features, labels = saved["memory"]
     is_means_to_head = parent_readout["_target_"] == _CLASS_MEAN_READOUT and new_readout["_target_"] == _HEAD_READOUT
-    has_plain_linear_head = network.head_kind == "linear" and not network.backbone.own_head()
+    has_plain_linear_head = network.head_kind == "linear" and not network.backbone.internal_head_parameters()
     if not (is_means_to_head and has_plain_linear_head and len(labels) > 0):
         notice(f"Step 0 has the weights of {settings.init}, but this run's read-out and memory.")
         return

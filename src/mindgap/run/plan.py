@@ -14,16 +14,15 @@ import numpy as np
 from mindgap.config.composer import Composer
 from mindgap.config.overrides import ResolvedConfig
 from mindgap.config.settings import Settings, read_settings
-from mindgap.data.labels import readable
+from mindgap.data.labels import printable_name
 from mindgap.data.tasks import TaskSequence, cut_into_tasks
 from mindgap.run import fingerprints
-from mindgap.run.init_from import init_files, init_run, init_summary
+from mindgap.run.init_from import find_init_run, init_files, init_summary
 from mindgap.run.inputs import DataReader, reads_image_files
 from mindgap.run.results import SAMPLE_WARNING
 from mindgap.store.folder import RunFolder
-from mindgap.store.identity import digest, identity, run_name
-from mindgap.store.identity import settings as deciding_settings
-from mindgap.store.kept import read_trained_rows
+from mindgap.store.identity import deciding_settings, digest, identity, run_name
+from mindgap.store.kept import read_trained_keys
 from mindgap.store.migrations import is_too_old_to_reuse, may_test_on_trained_examples
 from mindgap.store.summary import Description, Fingerprints, Summary, describe
 from mindgap.support.errors import UserError
@@ -37,7 +36,7 @@ class Plan:
     """Everything that is known about a run before its network is built.
 
     Attributes:
-        request: The run's resolved config.
+        resolved_config: The run's resolved config.
         sequence: Its data, cut into tasks.
         description: What will be written to `run.json`.
         notes: Sentences that the user should read before the run starts.
@@ -45,7 +44,7 @@ class Plan:
         served_before: For an update, returns the class that the parent run predicts for each test example.
     """
 
-    request: ResolvedConfig
+    resolved_config: ResolvedConfig
     sequence: TaskSequence
     description: Description
     notes: list[str]
@@ -55,7 +54,7 @@ class Plan:
     @property
     def settings(self) -> Settings:
         """The run's validated settings."""
-        return self.request.settings
+        return self.resolved_config.settings
 
     @property
     def steps(self) -> list[int]:
@@ -77,7 +76,7 @@ class _PriorTraining(NamedTuple):
 
 def task_name(data: Path) -> str:
     """Return the name of a task that is made of all the data in this folder or file."""
-    return readable(data.name if data.is_dir() else data.stem)
+    return printable_name(data.name if data.is_dir() else data.stem)
 
 
 def data_form(settings: Settings) -> str:
@@ -85,7 +84,7 @@ def data_form(settings: Settings) -> str:
     return "files" if reads_image_files(settings) else "arrays"
 
 
-def plan_of(resolved: ResolvedConfig, sequence: TaskSequence, data_fingerprint: str, split: str) -> Plan:
+def make_plan(resolved: ResolvedConfig, sequence: TaskSequence, data_fingerprint: str, split: str) -> Plan:
     """Return the plan of a run whose data are already cut into tasks, with a new description and id.
 
     `split` names the rule that chose the test examples, such as "stable".
@@ -114,12 +113,12 @@ def plan_of(resolved: ResolvedConfig, sequence: TaskSequence, data_fingerprint: 
         rows=len(dataset.labels),
         split=split,
         presets=resolved.presets,
-        explicit=resolved.explicit,
+        explicit=resolved.explicit_keys,
         config=settings.config,
         fingerprints=_fingerprints_of(settings, data_fingerprint),
     )
-    if resolved.wishes.defaults:
-        description["defaults"] = resolved.wishes.defaults
+    if resolved.overrides.defaults:
+        description["defaults"] = resolved.overrides.defaults
     return Plan(resolved, sequence, description, notes)
 
 
@@ -148,7 +147,7 @@ def _with_stored_defaults(composer: Composer, resolved: ResolvedConfig, stored: 
     if not defaults or is_too_old_to_reuse(stored):
         return None
     try:
-        with_defaults = composer.request(replace(resolved.wishes, defaults=defaults))
+        with_defaults = composer.resolve_config(replace(resolved.overrides, defaults=defaults))
     except UserError:
         return None
     is_same_run = deciding_settings(with_defaults.settings.config) == deciding_settings(stored["config"])
@@ -228,27 +227,27 @@ class Planner:
                 self._require_given_test_split(settings, split)
 
         uses_own_data = settings.benchmark.source == "folder"
-        excludes_trained = uses_own_data and not may_test_on_trained_examples(resolved.wishes.defaults)
+        excludes_trained = uses_own_data and not may_test_on_trained_examples(resolved.overrides.defaults)
         sequence, data_fingerprint = self._make_tasks(
             settings, split, prior_training.keys if excludes_trained else None
         )
-        plan = plan_of(resolved, sequence, data_fingerprint, split)
+        plan = make_plan(resolved, sequence, data_fingerprint, split)
 
         # A model from outside mindgap is assumed to have learned exactly these data's training examples, unless the
         # user says that it saw none of them. With that, the run knows all the examples that its model was trained on.
-        learned_these_data = not init_run(settings.init) and not settings.data.unseen
+        learned_these_data = not find_init_run(settings.init) and not settings.data.unseen
         if excludes_trained and (prior_training.is_complete or learned_these_data):
             plan.description["trained_on"] = data_form(settings)
         return plan
 
-    def tasks_of(self, run: RunFolder, summary: Summary) -> TaskSequence:
+    def reload_tasks(self, run: RunFolder, summary: Summary) -> TaskSequence:
         """Read a finished run's data again, and return its tasks.
 
         Raises:
             UserError: The data are gone or have changed. The message is a clause for the caller to put in a sentence.
         """
         settings = read_settings(summary["config"])
-        trained_keys = read_trained_rows(run.path)
+        trained_keys = read_trained_keys(run.path)
         try:
             sequence, data_fingerprint = self._make_tasks(settings, summary["split"], trained_keys)
         except UserError as error:
@@ -284,12 +283,12 @@ class Planner:
         """
         if not settings.loads_a_model:
             return _PriorTraining(_NO_KEYS, is_complete=True)
-        parent_folder = init_run(settings.init)
+        parent_folder = find_init_run(settings.init)
         if not parent_folder or not parent:
             return _PriorTraining(_NO_KEYS, is_complete=False)
 
         uses_own_data = settings.benchmark.source == "folder"
-        stored_keys = read_trained_rows(parent_folder.path) if uses_own_data else None
+        stored_keys = read_trained_keys(parent_folder.path) if uses_own_data else None
         if stored_keys is not None:
             return _PriorTraining(stored_keys, is_complete=parent.get("trained_on") == data_form(settings))
 
@@ -299,10 +298,12 @@ class Planner:
             return _PriorTraining(_NO_KEYS, is_complete=parent_began_untrained)
         if uses_own_data and parent_began_untrained:
             with suppress(UserError):
-                parent_tasks = Planner().tasks_of(parent_folder, parent)  # A new planner leaves this one's cache alone.
+                parent_tasks = Planner().reload_tasks(
+                    parent_folder, parent
+                )  # A new planner leaves this one's cache alone.
                 training_indices = np.concatenate([task.train for task in parent_tasks.tasks])
                 keys_are_comparable = data_form(read_settings(parent["config"])) == data_form(settings)
-                return _PriorTraining(parent_tasks.dataset.row_keys()[training_indices], keys_are_comparable)
+                return _PriorTraining(parent_tasks.dataset.example_keys()[training_indices], keys_are_comparable)
         return _PriorTraining(_NO_KEYS, is_complete=False)
 
     def _require_given_test_split(self, settings: Settings, split: str) -> None:
@@ -352,10 +353,10 @@ class Planner:
             angles=benchmark.angles,
             order=[str(name) for name in benchmark.order] if benchmark.order else None,
             shuffle_classes=benchmark.shuffle_classes,
-            first=settings.tasks,
+            max_tasks=settings.tasks,
             validation=settings.data.validation,
             split=split,
-            trained=trained_keys,
-            test_rows=settings.eval.rows,
+            trained_keys=trained_keys,
+            max_test_examples=settings.eval.rows,
         )
         return sequence, sequence.fingerprint(self._data_fingerprint(settings, split))

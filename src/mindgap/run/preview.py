@@ -10,7 +10,7 @@ from rich.table import Table
 
 from mindgap.data.dataset import Dataset
 from mindgap.data.tasks import Task
-from mindgap.report.plots import plain, save
+from mindgap.report.plots import escape_math, save
 from mindgap.run.plan import Plan
 from mindgap.support.console import notice, out, say
 from mindgap.support.randomness import generator
@@ -77,7 +77,7 @@ def _examples_figure(plan: Plan) -> Figure:
         for axes in panels:
             axes.set(xticks=[], yticks=[], frame_on=False)
         for axes, example, label in zip(panels, inputs.numpy(), labels.tolist(), strict=False):
-            axes.set_title(plain(class_names[label][:_MAX_CLASS_NAME_LENGTH]), fontsize=8)
+            axes.set_title(escape_math(class_names[label][:_MAX_CLASS_NAME_LENGTH]), fontsize=8)
             _draw_example(axes, example)
     return figure
 

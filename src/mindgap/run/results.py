@@ -6,11 +6,11 @@ from rich import box
 from rich.table import Table
 
 from mindgap.metrics.accuracy import Metrics
-from mindgap.metrics.drops import recoveries, recovery_in_words
-from mindgap.metrics.glossary import role
-from mindgap.metrics.history import LIVE, curves
+from mindgap.metrics.drops import list_recovery_times, recovery_in_words
+from mindgap.metrics.glossary import readout_label
+from mindgap.metrics.history import LIVE, curves_from_history
 from mindgap.store.folder import RunFolder
-from mindgap.store.identity import IN_NAME
+from mindgap.store.identity import SETTINGS_IN_NAME
 from mindgap.store.record import Record
 from mindgap.store.summary import (
     OWN_LOOP,
@@ -18,9 +18,9 @@ from mindgap.store.summary import (
     Platform,
     Summary,
     has_accuracy,
-    lows_of,
     minima_in_words,
     origin_of_minima,
+    searched_steps_of,
 )
 from mindgap.support.console import notice, out, say
 from mindgap.support.files import write_json
@@ -29,7 +29,7 @@ SAMPLE_WARNING = "SAMPLE of 5,000 digits: not the paper's experiment"
 _MAX_TASKS_LISTED = 20
 
 
-def title(description: Description) -> str:
+def run_title(description: Description) -> str:
     """Return the heading of a run's table and figures, such as "lpr on rotated_mnist (lr=0.5, omega=0.01, seed=0)"."""
     config = description["config"]
     is_adoption = "steps" in description and not any(description["steps"])
@@ -37,7 +37,7 @@ def title(description: Description) -> str:
         text = f"The adopted model on {description['benchmark']}, with no training"
     else:
         text = f"{description['strategy']} on {description['benchmark']}"
-        if shown_settings := [f"{key}={config[key]}" for key in IN_NAME if key in config]:
+        if shown_settings := [f"{key}={config[key]}" for key in SETTINGS_IN_NAME if key in config]:
             text += f" ({', '.join(shown_settings)})"
     # A Watcher's config is whatever the user passed, so its "data" may be anything.
     if description["benchmark"] != OWN_LOOP and config["data"].get("validation"):
@@ -63,23 +63,25 @@ def _save_figures(folder: RunFolder, record: Record, summary: Summary) -> None:
     """Draw `accuracy.png`, and `measures.png` for a Watcher. Both show the served model and the live network."""
     from mindgap.report.plots import accuracy_figure, measures_figure, save  # matplotlib takes a second to import.
 
-    heading = title(summary)
+    heading = run_title(summary)
     if summary["status"] != "complete":
         heading += f"\n{summary['status'].upper()}"
     served = summary["readout"]
     readouts = [LIVE] if served == LIVE else [served, LIVE]
 
     if has_accuracy(summary):
-        curves_by_readout = {readout: curves(record.history, readout, lows_of(summary)) for readout in readouts}
+        curves_by_readout = {
+            readout: curves_from_history(record.history, readout, searched_steps_of(summary)) for readout in readouts
+        }
         save(accuracy_figure(curves_by_readout, heading, summary["task_names"]), folder / "accuracy.png")
     if "measures" in summary and summary["benchmark"] == OWN_LOOP:
-        runs_by_label = {role(readout, served): [(summary, record.measures, readout)] for readout in readouts}
+        runs_by_label = {readout_label(readout, served): [(summary, record.measures, readout)] for readout in readouts}
         save(measures_figure(runs_by_label, heading), folder / "measures.png")
 
 
-def show(summary: Summary, folder: Path) -> None:
+def print_summary(summary: Summary, folder: Path) -> None:
     """Print a run's closing summary: a table of its tasks, the overall result, any warnings and its folder."""
-    say(f"\n{title(summary)}")
+    say(f"\n{run_title(summary)}")
     if summary["status"] == "diverged":
         say(f"The run DIVERGED at step {summary['diverged_at']}, so it has no metrics.")
     else:
@@ -168,7 +170,7 @@ def _task_table(task_names: list[str], served: Metrics, live: Metrics | None) ->
         name = f"{task + 1}: {task_names[task]}" if task < len(task_names) else str(task + 1)
         cells = [_format_number(values[task]) for values in columns.values()]
         if has_drops:
-            cells.append(recovery_in_words(recoveries(served, task)))
+            cells.append(recovery_in_words(list_recovery_times(served, task)))
         table.add_row(name, *cells)
     return table
 

@@ -10,11 +10,11 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from mindgap.config.composer import Composer
-from mindgap.config.hydra_app import resolving
+from mindgap.config.hydra_app import use_hydra_config
 from mindgap.config.hydra_jobs import Launcher
 from mindgap.config.overrides import ResolvedConfig
-from mindgap.config.value_types import in_seconds
-from mindgap.run.grid import GridPoint, expand
+from mindgap.config.value_types import duration_in_seconds
+from mindgap.run.grid import GridPoint, expand_sweep
 from mindgap.run.job import made_by_other_version, reuse_or_prepare
 from mindgap.run.monitor import Monitor
 from mindgap.run.plan import Plan, Planner
@@ -31,12 +31,12 @@ def sweep(composer: Composer, overrides: list[str]) -> int:
     Raises:
         KeyboardInterrupt: A signal or `max_time` stopped the sweep. The same command resumes it.
     """
-    jobs = expand(composer, overrides)
+    jobs = expand_sweep(composer, overrides)
     # The settings of the sweep as a whole are the same in every job's config.
-    sweep_config = composer.hydra_config(jobs[0].request)
+    sweep_config = composer.hydra_config(jobs[0].resolved_config)
     if "BasicSweeper" not in sweep_config.hydra.sweeper._target_:
         raise UserError("hydra/sweeper: only grids are supported. For a search, call mindgap.train from Optuna.")
-    with resolving(sweep_config):
+    with use_hydra_config(sweep_config):
         root = Path(sweep_config.hydra.sweep.dir).absolute()
 
     folder_names, jobs_to_run = _prepare_jobs(composer, jobs, root)
@@ -45,13 +45,13 @@ def sweep(composer: Composer, overrides: list[str]) -> int:
     from_checkpoints = f", {resumed_count} of them from a checkpoint" if resumed_count else ""
     notice(f"{len(folders)} jobs in {root}, of which {len(jobs_to_run)} to run{from_checkpoints}.")
 
-    configs = {job.name: _with_wandb_group(job.request, root.name) for job in jobs_to_run}
+    configs = {job.name: _with_wandb_group(job.resolved_config, root.name) for job in jobs_to_run}
     stop_file = root / f".stop-{uuid.uuid4().hex}"
     worker = Worker(configs, composer.import_paths, stop_file)
     launcher = Launcher(sweep_config, root, {name: resolved.job for name, resolved in configs.items()}, worker)
     launcher.announce_start()
     with (
-        _stop_jobs_on_signal_or_timeout(stop_file, jobs[0].request.settings.max_time),
+        _stop_jobs_on_signal_or_timeout(stop_file, jobs[0].resolved_config.settings.max_time),
         Monitor(list(folders.values())).show_progress(),
     ):
         _launch_all(launcher.launch, list(configs), folders, stop_file)
@@ -71,7 +71,7 @@ def _with_wandb_group(resolved: ResolvedConfig, sweep_name: str) -> ResolvedConf
     """Return the config with the sweep's name as its W&B group, unless the user has named a group."""
     wandb = resolved.settings.config["wandb"]
     group = wandb.get("group") or os.environ.get("WANDB_RUN_GROUP") or sweep_name
-    return resolved.changed(wandb=wandb | {"group": group})
+    return resolved.with_values(wandb=wandb | {"group": group})
 
 
 def _prepare_jobs(composer: Composer, jobs: list[GridPoint], root: Path) -> tuple[list[str], list[GridPoint]]:
@@ -88,15 +88,17 @@ def _prepare_jobs(composer: Composer, jobs: list[GridPoint], root: Path) -> tupl
     errors: dict[RunFolder, UserError] = {}
     notices = []
     # The planner caches one data set, so the jobs that share one are planned together.
-    for job in sorted(jobs, key=lambda job: (job.request.settings.benchmark.source, str(job.request.settings.data))):
+    for job in sorted(
+        jobs, key=lambda job: (job.resolved_config.settings.benchmark.source, str(job.resolved_config.settings.data))
+    ):
         try:
-            plan, folder = planner.plan_and_locate(composer, job.request, root / job.name)
+            plan, folder = planner.plan_and_locate(composer, job.resolved_config, root / job.name)
         except UserError as error:
             located_jobs[job.name] = job
             errors[RunFolder(root / job.name)] = error
             continue
         folder_name = os.path.relpath(folder.path, root)
-        located_jobs[job.name] = GridPoint(folder_name, plan.request)
+        located_jobs[job.name] = GridPoint(folder_name, plan.resolved_config)
         notices += plan.notes
         summary = _reuse_or_prepare_unless_busy(plan, folder)
         if summary is None:
@@ -172,7 +174,7 @@ def _stop_jobs_on_signal_or_timeout(stop_file: Path, max_time: float | str | Non
         stop_file.touch()
 
     previous_handlers = {number: signal.signal(number, handle_signal) for number in (signal.SIGINT, signal.SIGTERM)}
-    seconds = min(in_seconds(max_time or math.inf), threading.TIMEOUT_MAX)
+    seconds = min(duration_in_seconds(max_time or math.inf), threading.TIMEOUT_MAX)
     timer = threading.Timer(seconds, stop_file.touch)
     timer.start()
     try:

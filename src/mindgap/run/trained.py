@@ -10,20 +10,23 @@ import torch
 from PIL import Image
 from torch import Tensor, nn
 
-from mindgap.data.decoding import as_array, read_image
-from mindgap.data.examples import chunk_rows
-from mindgap.data.pixels import to_fractions, whole_as_bytes
+from mindgap.data.decoding import image_to_array, read_image
+from mindgap.data.examples import examples_per_chunk
+from mindgap.data.pixels import integer_images_to_bytes, to_fractions
 from mindgap.data.resize_crop import ResizeCrop
+from mindgap.methods.prediction import FittedReadouts, MemoryFeatures
 from mindgap.methods.readouts import NearestClassMean, Readout
 from mindgap.models.classifier import Classifier, CosineHead, unit_length
 from mindgap.models.eval_mode import eval_mode
-from mindgap.models.preparation import framing_of, preprocessing
-from mindgap.models.weights import follow_layout
+from mindgap.models.preparation import network_preprocessing, resize_crop_for
+from mindgap.models.weights import match_stored_head_removal
 from mindgap.store.migrations import FORMAT
 from mindgap.store.tensors import save_tensors
 from mindgap.support.errors import UserError
 
 Inputs = Tensor | np.ndarray | str | Path | Image.Image | Sequence[Any]
+
+SERVED = "served"  # a name for the one read-out that a finished model has
 
 # Training images with values below this were on a scale of about 0..1 or normalised, and not on one of 0..255.
 _MAX_UNIT_SCALE_VALUE = 16
@@ -47,18 +50,18 @@ def save_model(
         "shape": [live.facts.get("channels", shape[0]), *shape[1:]],  # The network may take grey data as colour.
         "memory": [tensor.cpu() for tensor in memory],
         **live.facts,
-        "preprocessing": preprocessing(live),
-        "state_dict": served.settled_state(),
-        "live_state_dict": live.settled_state(),
+        "preprocessing": network_preprocessing(live),
+        "state_dict": served.state_dict_with_merged_mask(),
+        "live_state_dict": live.state_dict_with_merged_mask(),
     }
     save_tensors(path, content)
 
 
-def file_framing(saved: Mapping[str, Any]) -> ResizeCrop | None:
+def stored_resize_crop(saved: Mapping[str, Any]) -> ResizeCrop | None:
     """Return how an image file is resized and cropped for the model in a `model.pt`. None means it is stretched."""
     # "framed" says that files were cropped straight to the model's input size. Otherwise they got the data's size.
     stored_size = None if saved["framed"] else saved["shape"][1:]
-    return framing_of(saved["preprocessing"], stored_size)
+    return resize_crop_for(saved["preprocessing"], stored_size)
 
 
 def input_range(inputs: np.ndarray) -> list[float]:
@@ -140,14 +143,14 @@ class TrainedModel(nn.Module):
 
     def __init__(self, network: Classifier, readout: Readout, saved: dict[str, Any]) -> None:
         super().__init__()
-        follow_layout(network, saved["state_dict"])
+        match_stored_head_removal(network, saved["state_dict"])
         network.load_state_dict(saved["state_dict"])
         self.network = network
         self.readout = readout
         self.classes: list[str] = saved["classes"]
         self.shape: tuple[int, ...] = tuple(saved["shape"])
         self.input_range: list[float] | None = saved["input_range"]
-        self.framing = file_framing(saved)
+        self.resize_crop = stored_resize_crop(saved)
         memory_features, memory_labels = saved["memory"]
         self.register_buffer("features", memory_features)
         self.register_buffer("labels", memory_labels)
@@ -167,9 +170,8 @@ class TrainedModel(nn.Module):
             UserError: The batch has another shape.
         """
         self._require_shape(inputs.shape)
-        features = self.network.backbone(self.as_floats(inputs))
-        compute_scores = self.readout.fit(self.network, self.features, self.labels)
-        return compute_scores(features)
+        fitted = FittedReadouts(self.network, {SERVED: self.readout}, MemoryFeatures(self.features, self.labels))
+        return fitted.predict([self.as_floats(inputs)])[SERVED]
 
     def predict(self, inputs: Inputs) -> list[str]:
         """Predict the class of each example, reading it as the run read its training data.
@@ -187,9 +189,9 @@ class TrainedModel(nn.Module):
                 outside the range of the run's data, as those of normalised images do.
         """
         batch = self._as_batch(inputs)
-        return [self.classes[index] for index in self.answers(batch, np.arange(len(batch)))]
+        return [self.classes[index] for index in self.predict_indices(batch, np.arange(len(batch)))]
 
-    def answers(self, inputs: np.ndarray, indices: np.ndarray) -> np.ndarray:
+    def predict_indices(self, inputs: np.ndarray, indices: np.ndarray) -> np.ndarray:
         """Predict class indices for some examples of an array, without the conversions and checks of `predict`.
 
         Args:
@@ -200,7 +202,7 @@ class TrainedModel(nn.Module):
         Returns:
             For each of those examples, the index of its predicted class in `classes`.
         """
-        chunk_size = self.chunk_rows
+        chunk_size = self.examples_per_chunk
         predictions = [np.empty(0, np.int64)]  # This lets an empty batch be concatenated.
         with eval_mode(self):
             for start in range(0, len(indices), chunk_size):
@@ -221,10 +223,10 @@ class TrainedModel(nn.Module):
         return floats.repeat(1, 3, 1, 1) if self._is_grey_batch_for_colour_model(floats.shape) else floats
 
     @property
-    def chunk_rows(self) -> int:
+    def examples_per_chunk(self) -> int:
         """The number of examples that `predict` processes at a time, to limit the memory that it needs."""
-        values_per_example = max(math.prod(self.shape), self.network.backbone.row_values)
-        return chunk_rows(values_per_example, self.features.device)
+        values_per_example = max(math.prod(self.shape), self.network.backbone.model_input_values)
+        return examples_per_chunk(values_per_example, self.features.device)
 
     @property
     def _takes_images(self) -> bool:
@@ -265,10 +267,10 @@ class TrainedModel(nn.Module):
         if not self._takes_images:
             raise UserError(f"The model takes vectors of {self.shape[0]} numbers, not images.")
         if isinstance(item, Image.Image):
-            return as_array(item, self.shape, self.framing)
+            return image_to_array(item, self.shape, self.resize_crop)
         image = read_image(Path(item))
         try:
-            return as_array(image, self.shape, self.framing)
+            return image_to_array(image, self.shape, self.resize_crop)
         except UserError as error:
             raise UserError(f"{item}: {error}") from error
 
@@ -280,7 +282,7 @@ class TrainedModel(nn.Module):
         has_channels_last = images.shape[1:] != self.shape and images.shape[1:] == (height, width, channels)
         if has_channels_last:
             images = images.transpose(0, 3, 1, 2)
-        return whole_as_bytes(images) if self._scales_bytes else images
+        return integer_images_to_bytes(images) if self._scales_bytes else images
 
     def _is_grey_batch_for_colour_model(self, batch_shape: Sequence[int]) -> bool:
         takes_colour = self._takes_images and self.shape[0] == 3

@@ -9,7 +9,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from pkgutil import resolve_name
 
-from mindgap.config.settings import Node
+from mindgap.config.settings import ComponentConfig
 from mindgap.run.source_files import module_files
 from mindgap.store.identity import flatten
 from mindgap.support.errors import UserError
@@ -31,7 +31,7 @@ _SAFE_TARGETS = {
 _SAFE_TO_IMPORT = ("mindgap", "torch", "torchvision", "timm")
 
 
-def require_harmless(nodes: Mapping[str, Node], folder: Path, remedy: str) -> None:
+def require_safe_targets(nodes: Mapping[str, ComponentConfig], folder: Path, remedy: str) -> None:
     """Raise unless every `_target_` in `nodes` is one of mindgap's safe ones, or a component class that the user has.
 
     Args:

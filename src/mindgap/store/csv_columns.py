@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from mindgap.metrics.history import HistoryRow
-from mindgap.metrics.measures import Measured
+from mindgap.metrics.measures import MeasureRow
 
 
 class Prediction(NamedTuple):
@@ -41,6 +41,6 @@ COLUMNS_BY_FILE: dict[str, Sequence[str]] = {
     "history.csv": HistoryRow._fields,
     "scalars.csv": SCALAR_COLUMNS,
     "predictions.csv": Prediction._fields,
-    "measures.csv": Measured._fields,
+    "measures.csv": MeasureRow._fields,
     "classes.csv": CLASS_COLUMNS,
 }

@@ -12,11 +12,11 @@ from typing import Any
 from filelock import FileLock, Timeout
 
 from mindgap.metrics.history import HistoryRow
-from mindgap.metrics.measures import Measured
+from mindgap.metrics.measures import MeasureRow
 from mindgap.store.csv_columns import CLASS_COLUMNS, COLUMNS_BY_FILE, ClassCount
 from mindgap.store.summary import OWN_LOOP, Description, Summary, has_accuracy, read_run_file
 from mindgap.support.errors import UserError
-from mindgap.support.files import as_cell, from_cell, read_csv, write_csv
+from mindgap.support.files import escape_formula, read_csv, unescape_formula, write_csv
 
 # The sub-folder that receives a run's files when it is replaced by a new run.
 SUPERSEDED = "superseded"
@@ -24,7 +24,7 @@ SUPERSEDED = "superseded"
 HEARTBEAT_SECONDS = 300
 
 # The measurements that any finished run can leave, including one that a Watcher recorded in the user's own loop.
-OBSERVATIONS = (
+MEASUREMENT_FILES = (
     "summary.json",
     "history.csv",
     "scalars.csv",
@@ -35,14 +35,14 @@ OBSERVATIONS = (
     "classes.csv",
 )
 # What `mindgap check` and `mindgap explain` write.
-CHECKS = ("check.json", "check.md", "check.html")
-EXPLANATIONS = ("explain.json", "explain.html")
+CHECK_FILES = ("check.json", "check.md", "check.html")
+EXPLANATION_FILES = ("explain.json", "explain.html")
 # What only mindgap's own trainer leaves.
 _MODEL_FILES = ("model.pt", "switch.pt", "trained_rows.npy", "kept")
 # Everything that belongs to a finished run.
-RESULTS = (*OBSERVATIONS, *CHECKS, *EXPLANATIONS, *_MODEL_FILES, "verdict.json", "probes")
+RESULT_FILES = (*MEASUREMENT_FILES, *CHECK_FILES, *EXPLANATION_FILES, *_MODEL_FILES, "verdict.json", "probes")
 # Everything that a run can write, including while it trains.
-OUTPUTS = (*RESULTS, "checkpoint.pt", "progress.json", "error.txt", "wandb", "logs", ".hydra", "run.json")
+ALL_RUN_FILES = (*RESULT_FILES, "checkpoint.pt", "progress.json", "error.txt", "wandb", "logs", ".hydra", "run.json")
 # Loggers add files to these folders and replace none, so the folders may already exist.
 _LOGGER_FOLDERS = ("wandb", "logs")
 
@@ -72,7 +72,7 @@ class RunFolder:
         """Return the run's settings and fingerprints, finished or not, or None if the folder holds no run."""
         return self.summary() or self._read_json("run.json", Description)
 
-    def finished(self) -> Summary:
+    def require_summary(self) -> Summary:
         """Return the contents of `summary.json`, and raise a `UserError` if no run has finished here."""
         if summary := self.summary():
             return summary
@@ -91,22 +91,22 @@ class RunFolder:
             _require_complete_history(self / "history.csv", summary)
         return read_history(self / "history.csv")
 
-    def measures(self) -> list[Measured]:
+    def measures(self) -> list[MeasureRow]:
         """Return the rows of `measures.csv` (test losses and the like), or an empty list if there is no such file."""
 
-        def parse(cells: list[str]) -> Measured:
+        def parse(cells: list[str]) -> MeasureRow:
             step, train_task, eval_task, readout, name, value = cells
-            return Measured(int(step), int(train_task), int(eval_task), readout, from_cell(name), float(value))
+            return MeasureRow(int(step), int(train_task), int(eval_task), readout, unescape_formula(name), float(value))
 
         path = self / "measures.csv"
-        return read_csv(path, Measured._fields, parse) if path.exists() else []
+        return read_csv(path, MeasureRow._fields, parse) if path.exists() else []
 
     def class_history(self) -> list[ClassCount]:
         """Return the rows of `classes.csv`, or an empty list if there is no such file."""
 
         def parse(cells: list[str]) -> ClassCount:
             step, readout, class_name, correct, total = cells
-            return ClassCount(int(step), readout, from_cell(class_name), int(correct), int(total))
+            return ClassCount(int(step), readout, unescape_formula(class_name), int(correct), int(total))
 
         path = self / "classes.csv"
         return read_csv(path, CLASS_COLUMNS, parse) if path.exists() else []
@@ -141,7 +141,7 @@ class RunFolder:
             details = "".join(traceback.format_exception(error))
             (self / "error.txt").write_text(f"{headline}\n\n{details}", "utf-8")
 
-    def foreign(self, names: Iterable[str], *, watcher: bool = False) -> list[Path]:
+    def foreign_files(self, names: Iterable[str], *, watcher: bool = False) -> list[Path]:
         """Return the paths of those `names` that exist here but were not written by mindgap.
 
         Args:
@@ -175,7 +175,7 @@ class RunFolder:
             (self / "progress.json").unlink(missing_ok=True)
             lock.release()
 
-    def supersede(self, names: Sequence[str] = OUTPUTS) -> Path:
+    def supersede(self, names: Sequence[str] = ALL_RUN_FILES) -> Path:
         """Move the named files into a new sub-folder `superseded/N`, which reports skip, and return its path."""
         number = 1
         while (self / SUPERSEDED / str(number)).exists():
@@ -204,7 +204,7 @@ class RunFolder:
         """Raise if the folder holds no run, and a new run would replace a file that mindgap did not write."""
         if self.description():
             return
-        in_the_way = self.foreign(name for name in OUTPUTS if name not in _LOGGER_FOLDERS)
+        in_the_way = self.foreign_files(name for name in ALL_RUN_FILES if name not in _LOGGER_FOLDERS)
         if not in_the_way:
             return
         path = in_the_way[0]
@@ -226,9 +226,9 @@ class RunFolder:
                 return description is not None and (description["benchmark"] == OWN_LOOP or not watcher)
             if name == "verdict.json":
                 return self._json_has_keys("verdict.json", {"format", "passed", "headline"})
-            if name in CHECKS:
+            if name in CHECK_FILES:
                 return self._json_has_keys("check.json", {"format", "passed", "limits"})
-            if name in EXPLANATIONS:
+            if name in EXPLANATION_FILES:
                 return self._json_has_keys("explain.json", {"format", "switch", "answer"})
             if name in ("accuracy.png", "measures.png"):  # These are drawn just before the summary is written.
                 return self._is_ours("summary.json", watcher)
@@ -262,9 +262,9 @@ def write_history(path: Path, rows: Iterable[HistoryRow]) -> None:
     write_csv(path, HistoryRow._fields, rows)
 
 
-def write_measures(path: Path, rows: Iterable[Measured]) -> None:
+def write_measures(path: Path, rows: Iterable[MeasureRow]) -> None:
     """Write `measures.csv`. Users choose the measures' names, so those are escaped for spreadsheets."""
-    write_csv(path, Measured._fields, (row._replace(name=as_cell(row.name)) for row in rows))
+    write_csv(path, MeasureRow._fields, (row._replace(name=escape_formula(row.name)) for row in rows))
 
 
 def read_history(path: Path) -> list[HistoryRow]:

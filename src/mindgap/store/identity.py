@@ -13,7 +13,7 @@ from mindgap.store.migrations import is_too_old_to_reuse
 from mindgap.store.summary import OWN_LOOP, Config, Description
 
 # Settings that say where and how a run is executed or watched, and not what it computes.
-INCIDENTAL = (
+INCIDENTAL_SETTINGS = (
     "accelerator",
     "benchmark.cpu_hint",
     "benchmark.resnet_width",  # `model.width` holds the width that was used.
@@ -34,22 +34,22 @@ INCIDENTAL = (
 # Settings that say where the inputs are and how they are read. The fingerprints say what was found there.
 _INPUT_LOCATIONS = ("data.path", "data.columns", "data.split", "init")
 # The fingerprints that are part of a run's identity, with the words that messages use for each.
-INPUTS = {
+INPUT_DESCRIPTIONS = {
     "data": "the data",
     "init": "the initial weights",
     "user_code": "your code",
     "fault": "the part of mindgap that it used",
 }
 # Settings whose values appear in a run's default folder name and in its title.
-IN_NAME = ("lr", "omega", "omega0", "scale", "s_min", "s_max", "seed")
+SETTINGS_IN_NAME = ("lr", "omega", "omega0", "scale", "s_min", "s_max", "seed")
 
 # Settings by dotted key, such as {"eval.every": 50}.
-Flat = dict[str, Any]
+FlatConfig = dict[str, Any]
 
 
-def flatten(config: Mapping[str, Any], prefix: str = "") -> Flat:
+def flatten(config: Mapping[str, Any], prefix: str = "") -> FlatConfig:
     """Return a nested config as a flat one, so that `{"a": {"b": 1}}` becomes `{"a.b": 1}`."""
-    flat: Flat = {}
+    flat: FlatConfig = {}
     for key, value in config.items():
         if isinstance(value, Mapping):
             flat |= flatten(value, f"{prefix}{key}.")
@@ -58,7 +58,7 @@ def flatten(config: Mapping[str, Any], prefix: str = "") -> Flat:
     return flat
 
 
-def under(key: str, roots: tuple[str, ...]) -> bool:
+def is_under_any(key: str, roots: tuple[str, ...]) -> bool:
     """Return whether a dotted key is one of `roots` or is nested in one, as `eval.every` is in `eval`."""
     return any(key == root or key.startswith(f"{root}.") for root in roots)
 
@@ -68,9 +68,9 @@ def digest(content: Any, length: int = 8) -> str:
     return hashlib.sha256(json.dumps(content, sort_keys=True).encode()).hexdigest()[:length]
 
 
-def _comparable_values(config: Config) -> Flat:
+def _comparable_values(config: Config) -> FlatConfig:
     """Return the flat config without its None values, and with 1.0 written as 1 so that both have the same hash."""
-    values: Flat = {}
+    values: FlatConfig = {}
     for key, value in flatten(config).items():
         if isinstance(value, float) and value.is_integer():
             values[key] = int(value)
@@ -79,34 +79,36 @@ def _comparable_values(config: Config) -> Flat:
     return values
 
 
-def _settings_with_locations(config: Config) -> Flat:
+def _settings_with_locations(config: Config) -> FlatConfig:
     """Return the settings that decide a run's result, including the paths of its inputs."""
-    return {key: value for key, value in _comparable_values(config).items() if not under(key, INCIDENTAL)}
+    return {
+        key: value for key, value in _comparable_values(config).items() if not is_under_any(key, INCIDENTAL_SETTINGS)
+    }
 
 
-def settings(config: Config) -> Flat:
+def deciding_settings(config: Config) -> FlatConfig:
     """Return the settings that decide a run's result, without those that only say where its inputs are."""
     values = _settings_with_locations(config)
     locations: tuple[str, ...] = _INPUT_LOCATIONS
     init_classes = values.get("init_classes")
     if isinstance(init_classes, str) and init_classes != "sorted":  # It is the path of a file of class names.
         locations += ("init_classes",)
-    return {key: value for key, value in values.items() if not under(key, locations)}
+    return {key: value for key, value in values.items() if not is_under_any(key, locations)}
 
 
-def identity(description: Description) -> Flat:
+def identity(description: Description) -> FlatConfig:
     """Return the settings and input fingerprints that two runs must share to count as the same run."""
     # A Watcher's config is whatever the user passed, so any of its keys may matter.
     is_watcher = description["benchmark"] == OWN_LOOP
-    values = _comparable_values(description["config"]) if is_watcher else settings(description["config"])
+    values = _comparable_values(description["config"]) if is_watcher else deciding_settings(description["config"])
     fingerprints: Mapping[str, Any] = description["fingerprints"]
-    return values | {f"fingerprints.{key}": fingerprints[key] for key in INPUTS if fingerprints.get(key)}
+    return values | {f"fingerprints.{key}": fingerprints[key] for key in INPUT_DESCRIPTIONS if fingerprints.get(key)}
 
 
 def run_name(config: Config) -> str:
     """Return a new run's default folder, such as `rotated_mnist/lpr_lr0.5_omega0.01_seed0_1a2b3c4d`."""
     values = _settings_with_locations(config)
-    shown_settings = [f"{key}{values[key]}" for key in IN_NAME if key in values]
+    shown_settings = [f"{key}{values[key]}" for key in SETTINGS_IN_NAME if key in values]
     name = "_".join([values["choices.strategy"], *shown_settings, digest(values)])
     return f"{_safe_file_name(values['choices.benchmark'])}/{_safe_file_name(name)}"
 
@@ -117,7 +119,7 @@ def _safe_file_name(text: str) -> str:
 
 def changed_inputs(old: Description, new: Description) -> list[str]:
     """Return which fingerprints differ between two runs, out of "data", "init", "user_code" and "fault"."""
-    return [key for key in INPUTS if old["fingerprints"].get(key) != new["fingerprints"].get(key)]
+    return [key for key in INPUT_DESCRIPTIONS if old["fingerprints"].get(key) != new["fingerprints"].get(key)]
 
 
 def describe_conflicts(stored: Description, requested: Description) -> list[str]:
@@ -127,7 +129,7 @@ def describe_conflicts(stored: Description, requested: Description) -> list[str]
     input counts only if the contents differ too.
     """
     changed = changed_inputs(stored, requested)
-    read_values = _settings_with_locations if "data" in changed or "init" in changed else settings
+    read_values = _settings_with_locations if "data" in changed or "init" in changed else deciding_settings
     before = read_values(stored["config"])
     after = read_values(requested["config"])
     keys = [key for key in before | after if before.get(key) != after.get(key)]

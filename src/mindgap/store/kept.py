@@ -17,12 +17,12 @@ from mindgap.support.errors import UserError
 from mindgap.support.files import write_array, write_json
 
 KEPT = "kept"
-TRAINED_ROWS = "trained_rows.npy"
+TRAINED_KEYS_FILE = "trained_rows.npy"
 _OWNER_ONLY = 0o700
 
 
 @dataclass(frozen=True)
-class RowList:
+class ExampleIndex:
     """The task, label and name of each of some examples, which are ordered by task.
 
     Attributes:
@@ -37,7 +37,7 @@ class RowList:
 
 
 @dataclass(frozen=True)
-class Rows:
+class StoredExamples:
     """Some examples that a run has stored.
 
     Attributes:
@@ -45,12 +45,12 @@ class Rows:
         inputs: Their inputs, of shape (examples, ...). They are bytes or floats, as in the run's data.
     """
 
-    index: RowList
+    index: ExampleIndex
     inputs: np.ndarray
 
 
 @dataclass(frozen=True)
-class Kept:
+class KeptExamples:
     """The contents of a run's `kept/` folder.
 
     Attributes:
@@ -58,11 +58,11 @@ class Kept:
         memory: At most `memory_size` training examples, for replay.
     """
 
-    test: Rows
-    memory: Rows
+    test: StoredExamples
+    memory: StoredExamples
 
 
-def write_kept(run: Path, shape: tuple[int, ...], splits: dict[str, tuple[RowList, Iterable[np.ndarray]]]) -> None:
+def write_kept(run: Path, shape: tuple[int, ...], splits: dict[str, tuple[ExampleIndex, Iterable[np.ndarray]]]) -> None:
     """Write the run's `kept/` folder, which only the user can read.
 
     Args:
@@ -79,7 +79,7 @@ def write_kept(run: Path, shape: tuple[int, ...], splits: dict[str, tuple[RowLis
     write_json(folder / "rows.json", {"format": FORMAT, **indices}, private=True)
 
 
-def read_kept(run: Path) -> Kept | None:
+def read_kept(run: Path) -> KeptExamples | None:
     """Return the examples in the run's `kept/` folder, or None if it has none. The inputs are memory-mapped."""
     folder = run / KEPT
     if not folder.is_dir():
@@ -89,26 +89,26 @@ def read_kept(run: Path) -> Kept | None:
         check_format(indices, folder / "rows.json")
         splits = {}
         for split in ("test", "memory"):
-            index = RowList(**indices[split])
+            index = ExampleIndex(**indices[split])
             inputs = np.load(folder / f"{split}.npy", mmap_mode="r")
             if len(inputs) != len(index.labels):
                 raise ValueError("its files differ in their number of examples")
-            splits[split] = Rows(index, inputs)
+            splits[split] = StoredExamples(index, inputs)
     except UserError:  # It is a ValueError, but already has a better message.
         raise
     except (OSError, ValueError, EOFError, KeyError, TypeError) as error:
         raise UserError(f"{folder} is damaged or cut short ({error}). Copy the run's folder again.") from error
-    return Kept(**splits)
+    return KeptExamples(**splits)
 
 
-def write_trained_rows(run: Path, keys: np.ndarray) -> None:
+def write_trained_keys(run: Path, keys: np.ndarray) -> None:
     """Store the keys (64-bit hashes) of the examples that the run, or a run that it started from, trained on."""
-    write_array(run / TRAINED_ROWS, keys.shape, [keys])
+    write_array(run / TRAINED_KEYS_FILE, keys.shape, [keys])
 
 
-def read_trained_rows(run: Path) -> np.ndarray | None:
+def read_trained_keys(run: Path) -> np.ndarray | None:
     """Return the keys (64-bit hashes) of the examples that the run's model was trained on, or None if not stored."""
-    path = run / TRAINED_ROWS
+    path = run / TRAINED_KEYS_FILE
     if not path.exists():
         return None
     try:

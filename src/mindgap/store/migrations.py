@@ -15,7 +15,7 @@ from pathlib import Path
 from typing import Any
 
 from mindgap.metrics.accuracy import all_metrics, undefined_metrics
-from mindgap.metrics.history import HistoryRow, curves
+from mindgap.metrics.history import HistoryRow, curves_from_history
 from mindgap.support.errors import UserError
 
 FORMAT = 4
@@ -94,6 +94,11 @@ def may_test_on_trained_examples(defaults: Mapping[str, Any]) -> bool:
     Runs that began before version 0.3 kept them, and have to resume with the same test sets.
     """
     return bool(defaults.get("scores_trained_rows"))
+
+
+def outdated_evaluation_keys(run: Mapping[str, Any]) -> set[str]:
+    """Return the `eval.*` keys that have the defaults of an earlier release in this run, and not the user's choice."""
+    return {key for key in run.get("defaults", ()) if key.startswith("eval.")}
 
 
 def wrote_predictions(run: Mapping[str, Any]) -> bool:
@@ -220,7 +225,7 @@ def _recompute_metrics(run: Stored, read_history: HistoryReader) -> None:
         for key, value in undefined_metrics().items():
             metrics.setdefault(key, value)
         if history:
-            recomputed = all_metrics(curves(history, readout))
+            recomputed = all_metrics(curves_from_history(history, readout))
             metrics.update({key: value for key, value in recomputed.items() if key not in _METRICS_NOT_IN_HISTORY})
     run["metrics"] = run["by_readout"][run["readout"]]
 
@@ -357,6 +362,9 @@ def upgrade_checkpoint(saved: Stored, path: Path) -> Stored:
         saved["record"].setdefault("search", None)
     if saved["format"] < 3:  # Only a plugin's buffers were saved, and none of its other attributes.
         saved["attributes"] = {"plugins": {}, "trained": [], "wiring": {"settings": {}, "trains": []}}
+    for group in saved.get("optimizer", {}).get("param_groups", ()):
+        if "matrix_rate" in group:  # Only Muon has this setting. It gained `spread` in format 3.
+            group.setdefault("spread", None)
     if strategy_state := saved.get("strategy", {}).get("_extra_state"):
         strategy_state.setdefault("skipped", [])
         strategy_state.setdefault("rates", [])

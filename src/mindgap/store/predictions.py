@@ -10,12 +10,12 @@ from mindgap.store.csv_columns import Prediction
 from mindgap.store.folder import RunFolder
 from mindgap.store.summary import Summary
 from mindgap.support.errors import UserError
-from mindgap.support.files import as_cell, from_cell, read_csv, write_csv
+from mindgap.support.files import escape_formula, read_csv, unescape_formula, write_csv
 
 
 def write_predictions(path: Path, predictions: Iterable[Prediction]) -> None:
     """Write `predictions.csv`. File and class names are escaped, so that no spreadsheet runs one as a formula."""
-    rows = ((task, *map(as_cell, names)) for task, *names in predictions)
+    rows = ((task, *map(escape_formula, names)) for task, *names in predictions)
     write_csv(path, Prediction._fields, rows)
 
 
@@ -23,7 +23,7 @@ def read_predictions(path: Path) -> list[Prediction]:
     """Return the lines of a `predictions.csv`, unchecked. To rely on them, use `verified_predictions`."""
 
     def parse(cells: list[str]) -> Prediction:
-        task, example_name, label, before, after = map(from_cell, cells)
+        task, example_name, label, before, after = map(unescape_formula, cells)
         return Prediction(int(task), example_name, label, before, after)
 
     return read_csv(path, Prediction._fields, parse)
@@ -43,7 +43,7 @@ def verified_predictions(folder: RunFolder, history: Sequence[HistoryRow] | None
     path = folder / "predictions.csv"
     if not path.exists():
         return []
-    summary = folder.finished()
+    summary = folder.require_summary()
     predictions = read_predictions(path)
     if history is None:
         history = folder.history() if (folder / "history.csv").exists() else []

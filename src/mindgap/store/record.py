@@ -9,15 +9,15 @@ from typing import Any
 import numpy as np
 
 from mindgap.metrics.accuracy import Metrics, all_metrics, flip_rate, has_collapsed, undefined_metrics
-from mindgap.metrics.drops import unresolved_dip
-from mindgap.metrics.history import LIVE, HistoryRow, curves
-from mindgap.metrics.measures import Measure, Measured, summarise
+from mindgap.metrics.drops import missed_minimum_warning
+from mindgap.metrics.history import LIVE, HistoryRow, curves_from_history
+from mindgap.metrics.measures import MeasureRow, MeasureSummary, summarise_measures
 from mindgap.metrics.search import SKIPPED_STEPS, Search, SearchSummary
 from mindgap.store.csv_columns import CLASS_COLUMNS, SCALAR_COLUMNS, ClassCount, Prediction
 from mindgap.store.folder import write_history, write_measures
 from mindgap.store.predictions import write_predictions
 from mindgap.store.summary import OWN_LOOP, Description, Summary
-from mindgap.support.files import as_cell, write_csv
+from mindgap.support.files import escape_formula, write_csv
 
 
 @dataclass(frozen=True)
@@ -28,15 +28,15 @@ class EvaluationResult:
         step: The number of updates made so far.
         task: The number of the task that is being trained, counted from 1.
         labels: For each evaluated task, the true class indices of its test examples.
-        answers: By read-out, the predicted class indices for each evaluated task. It is empty if the targets are not
-            classes.
+        predicted_classes: By read-out, the predicted class indices for each evaluated task. It is empty if the targets
+            are not classes.
         measures: For each evaluated task, the values of other measures such as the loss, by read-out and then by name.
     """
 
     step: int
     task: int
     labels: list[np.ndarray]
-    answers: dict[str, list[np.ndarray]]
+    predicted_classes: dict[str, list[np.ndarray]]
     measures: Sequence[dict[str, dict[str, float]]] = ()
 
 
@@ -53,8 +53,8 @@ class Record:
         measures: The values of other measures, such as the test loss, for each evaluation, task and read-out.
         classes: By (step, read-out), two lists with an entry for each class: its number of correct predictions, and
             its number of test examples in the tasks so far.
-        directions: By the name of a measure, whether higher is better. For a measure not listed, lower is better.
-        new_before: The last task's measures from before that task was trained, by name.
+        higher_is_better: By the name of a measure, whether higher is better. For a measure not listed, lower is better.
+        last_task_measures_before: The last task's measures from before that task was trained, by name.
         scalars: Logged values such as the training loss, by step and then by name.
         seconds: The time spent, by activity.
         collapsed_at: The first step at which the live network ended a task predicting one class for nearly everything.
@@ -69,10 +69,10 @@ class Record:
 
     readouts: list[str] = field(default_factory=lambda: [LIVE])
     history: list[HistoryRow] = field(default_factory=list)
-    measures: list[Measured] = field(default_factory=list)
+    measures: list[MeasureRow] = field(default_factory=list)
     classes: dict[tuple[int, str], list[list[int]]] = field(default_factory=dict)
-    directions: dict[str, bool] = field(default_factory=dict)
-    new_before: dict[str, float] = field(default_factory=dict)
+    higher_is_better: dict[str, bool] = field(default_factory=dict)
+    last_task_measures_before: dict[str, float] = field(default_factory=dict)
     scalars: dict[int, dict[str, float]] = field(default_factory=lambda: defaultdict(dict))
     seconds: dict[str, float] = field(default_factory=lambda: defaultdict(float))
     collapsed_at: int | None = None
@@ -95,9 +95,9 @@ class Record:
         for eval_task, values_by_readout in enumerate(result.measures, start=1):
             for readout, values in values_by_readout.items():
                 for name, value in values.items():
-                    self.measures.append(Measured(result.step, result.task, eval_task, readout, name, value))
+                    self.measures.append(MeasureRow(result.step, result.task, eval_task, readout, name, value))
         for index, labels in enumerate(result.labels):
-            for readout, predictions_by_task in result.answers.items():
+            for readout, predictions_by_task in result.predicted_classes.items():
                 correct = int((predictions_by_task[index] == labels).sum())
                 self.history.append(HistoryRow(result.step, result.task, index + 1, readout, correct, len(labels)))
 
@@ -105,7 +105,7 @@ class Record:
         """Record each class's correct and total counts in this evaluation, over the tasks that have begun."""
         labels = np.concatenate(result.labels[: result.task])
         totals = np.bincount(labels, minlength=class_count).tolist()
-        for readout, predictions_by_task in result.answers.items():
+        for readout, predictions_by_task in result.predicted_classes.items():
             is_correct = np.concatenate(predictions_by_task[: result.task]) == labels
             correct = np.bincount(labels[is_correct], minlength=class_count).tolist()
             self.classes[result.step, readout] = [correct, totals]
@@ -116,7 +116,9 @@ class Record:
         The test examples must be in the same order as at the end of the previous task.
         """
         labels = np.concatenate(result.labels[: result.task])
-        predicted = {readout: np.concatenate(by_task[: result.task]) for readout, by_task in result.answers.items()}
+        predicted = {
+            readout: np.concatenate(by_task[: result.task]) for readout, by_task in result.predicted_classes.items()
+        }
         is_right = {readout: predictions == labels for readout, predictions in predicted.items()}
         # The examples of the earlier tasks come first, so the slice leaves out the task that just ended.
         self.flips[result.task] = {
@@ -166,23 +168,25 @@ class Record:
         last_task = max(row.train_task for row in self.history)
         flips_per_switch = [self.flips.get(task, {}).get(readout) for task in range(2, last_task + 1)]
         searched_steps = search["steps"] if search else []
-        accuracy_curves = curves(self.history, readout, searched_steps)
+        accuracy_curves = curves_from_history(self.history, readout, searched_steps)
         return all_metrics(accuracy_curves, flips_per_switch, self.final_test_acc.get(readout))
 
     def _warning_about_missed_drops(self, search: SearchSummary | None, is_watcher: bool) -> str | None:
         """Return a warning if the lowest accuracy may lie between two evaluated steps, and otherwise None."""
         if search is None:
             setting_to_raise = "dense" if is_watcher else "eval.dense"
-            return unresolved_dip(curves(self.history, self.readouts[0]), setting_to_raise)
+            return missed_minimum_warning(curves_from_history(self.history, self.readouts[0]), setting_to_raise)
         tested_every_step = search["stride"] in (None, 1)
         return None if tested_every_step else SKIPPED_STEPS
 
-    def _summarise_measures(self) -> dict[str, Measure]:
+    def _summarise_measures(self) -> dict[str, MeasureSummary]:
         """Return a summary of each measure, or nothing if the run diverged or some evaluation lacks the measures."""
         covers_history = {row.step for row in self.measures} >= {row.step for row in self.history}
         if not self.measures or not covers_history or self.diverged_at is not None:
             return {}
-        return summarise(self.measures, self.readouts[0], self.directions, self.new_before)
+        return summarise_measures(
+            self.measures, self.readouts[0], self.higher_is_better, self.last_task_measures_before
+        )
 
     def write(self, folder: Path, class_names: Sequence[str] = ()) -> None:
         """Write the CSV files into `folder`. Those of measures, classes and predictions are left out if empty."""
@@ -198,7 +202,7 @@ class Record:
 
     def _class_counts(self, class_names: Sequence[str]) -> Iterator[ClassCount]:
         """Yield the rows of `classes.csv`, leaving out the classes that had no test examples yet."""
-        escaped_names = [as_cell(name) for name in class_names]
+        escaped_names = [escape_formula(name) for name in class_names]
         for (step, readout), (correct_counts, totals) in self.classes.items():
             for name, correct, total in zip(escaped_names, correct_counts, totals, strict=True):
                 if total > 0:
@@ -222,7 +226,7 @@ class Record:
     def load_state_dict(self, state: dict[str, Any]) -> None:
         """Fill a new record with the result of `state_dict()`."""
         self.history += [HistoryRow(*row) for row in state["history"]]
-        self.measures += [Measured(*row) for row in state["measures"]]
+        self.measures += [MeasureRow(*row) for row in state["measures"]]
         self.classes.update(state["classes"])
         self.scalars.update(state["scalars"])
         self.seconds.update(state["seconds"])

@@ -17,7 +17,7 @@ from typing_extensions import NotRequired, TypedDict, Unpack
 from mindgap import __version__
 from mindgap.metrics.accuracy import Metrics
 from mindgap.metrics.history import HistoryRow
-from mindgap.metrics.measures import Measure
+from mindgap.metrics.measures import MeasureSummary
 from mindgap.metrics.search import SearchSummary
 from mindgap.store.migrations import FORMAT, check_format, upgrade_description
 from mindgap.support.errors import UserError
@@ -49,7 +49,7 @@ class Fingerprints(TypedDict, total=False):
     fault: str
 
 
-class Prompted(TypedDict):
+class PromptReplies(TypedDict):
     """A language model's replies to one prompt, before and after training.
 
     Attributes:
@@ -133,7 +133,7 @@ class RunMetadata(TypedDict):
     language: NotRequired[bool]
     only_new_rows: NotRequired[bool]
     stopped: NotRequired[str]
-    prompts: NotRequired[list[Prompted]]
+    prompts: NotRequired[list[PromptReplies]]
 
     # Logs from other tools.
     looks: NotRequired[list[int]]
@@ -204,7 +204,7 @@ class Summary(Description, Platform):
     by_readout: dict[str, Metrics]
     seconds: dict[str, float]
     notes: NotRequired[list[str]]
-    measures: NotRequired[dict[str, Measure]]
+    measures: NotRequired[dict[str, MeasureSummary]]
     search: NotRequired[SearchSummary]
 
 
@@ -213,7 +213,7 @@ def has_accuracy(summary: Summary) -> bool:
     return "measures" not in summary or summary["metrics"]["final_acc"] is not None
 
 
-def lows_of(summary: Summary) -> list[int]:
+def searched_steps_of(summary: Summary) -> list[int]:
     """Return the steps that were evaluated outside the schedule, because the search found a new low accuracy there."""
     return summary["search"]["steps"] if "search" in summary else []
 

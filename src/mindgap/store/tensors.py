@@ -15,7 +15,7 @@ import torch
 from mindgap.store import inert_pickle
 from mindgap.store.migrations import upgrade_checkpoint, upgrade_model
 from mindgap.support.errors import UserError
-from mindgap.support.files import replacing
+from mindgap.support.files import atomic_write
 
 # An exported model holds its classes and preprocessing under this key of its metadata, as JSON.
 METADATA_KEY = "mindgap"
@@ -29,7 +29,7 @@ def save_tensors(path: Path, content: dict[str, Any], private: bool = False) -> 
     # torch's own file writer reports a full disk as a failed internal assertion, so it writes to memory first.
     buffer = io.BytesIO()
     torch.save(content, buffer)
-    with replacing(path, private) as temporary_path:
+    with atomic_write(path, private) as temporary_path:
         temporary_path.write_bytes(buffer.getbuffer())
 
 

@@ -38,9 +38,9 @@ def read_verdict(run: Path) -> LastCheck | None:
         raise UserError(f"{path} is damaged ({error}). Check the run again.") from error
 
 
-def objection_to(run: RunFolder) -> str | None:
+def reason_not_to_deploy(run: RunFolder) -> str | None:
     """Return a sentence on why the run's model should not be deployed, or None if no reason is known."""
-    if run.finished()["status"] == "collapsed":
+    if run.require_summary()["status"] == "collapsed":
         return f"{run.path} collapsed."
     last_check = read_verdict(run.path)
     if last_check and not last_check.passed:

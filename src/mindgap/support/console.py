@@ -20,7 +20,7 @@ def notice(message: str) -> None:
     err.print(message, style="yellow", soft_wrap=True)
 
 
-def duration(seconds: float) -> str:
+def format_duration(seconds: float) -> str:
     """Format a length of time in a unit that suits it, such as "45 s", "12 min" or "2.5 h"."""
     if seconds < 90:
         return f"{seconds:.0f} s"
@@ -29,7 +29,7 @@ def duration(seconds: float) -> str:
     return f"{seconds / 3600:.1f} h"
 
 
-def listed(items: Collection[str], limit: int = 3) -> str:
+def format_list(items: Collection[str], limit: int = 3) -> str:
     """Join the first `limit` items and count the rest, as in "a, b, c and 2 more"."""
     shown = ", ".join(islice(items, limit))
     if len(items) > limit:

@@ -6,7 +6,7 @@ from pathlib import Path
 from rich.filesize import decimal
 
 # Advice that is added to an error when the user seems to have brought text or a language model.
-OTHER_DATA = (
+ADVICE_FOR_TEXT_DATA = (
     "mindgap's trainer takes images and arrays. For text, or a model of Hugging Face's transformers, keep your own "
     "training loop and add a Watcher, a Stabilizer or a TrainerWatcher: see docs/guides/own-loop.md."
 )

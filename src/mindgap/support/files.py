@@ -24,7 +24,7 @@ _OWNER_ONLY = 0o600
 
 
 @contextmanager
-def replacing(path: Path, private: bool = False) -> Iterator[Path]:
+def atomic_write(path: Path, private: bool = False) -> Iterator[Path]:
     """Yield a temporary path to write to, and move that file to `path` once it is complete and on disk.
 
     If the `with` block raises, `path` is left as it was.
@@ -50,14 +50,14 @@ def replacing(path: Path, private: bool = False) -> Iterator[Path]:
 def write_json(path: Path, content: Any, private: bool = False) -> None:
     """Write a JSON file atomically. NaN and infinity are refused. Only its owner can read a `private` file."""
     text = json.dumps(content, indent=1, ensure_ascii=False, allow_nan=False) + "\n"
-    with replacing(path, private) as temporary:
+    with atomic_write(path, private) as temporary:
         # For a file name that is not UTF-8, "backslashreplace" writes the same escapes that JSON uses.
         temporary.write_text(text, "utf-8", "backslashreplace")
 
 
 def write_csv(path: Path, header: Sequence[str], rows: Iterable[Sequence[Any]]) -> None:
     """Write a CSV file atomically, in UTF-8 and with Unix line ends."""
-    with replacing(path) as temporary, temporary.open("w", newline="", encoding="utf-8") as file:
+    with atomic_write(path) as temporary, temporary.open("w", newline="", encoding="utf-8") as file:
         # A reader ends a line at CR or LF, but csv.writer quotes only the characters of its own line terminator.
         # So it is told to use CRLF, which is changed to LF on the way to the file.
         def write_with_unix_line_end(line: str) -> int:
@@ -91,23 +91,23 @@ def write_array(path: Path, shape: tuple[int, ...], chunks: Iterable["np.ndarray
     """
     from numpy.lib.format import write_array_header_1_0
 
-    with replacing(path, private=True) as temporary, temporary.open("wb") as file:
+    with atomic_write(path, private=True) as temporary, temporary.open("wb") as file:
         for chunk in chunks:
             if file.tell() == 0:
                 write_array_header_1_0(file, {"descr": chunk.dtype.str, "fortran_order": False, "shape": shape})
             file.write(chunk.tobytes())
 
 
-def as_cell(text: str) -> str:
+def escape_formula(text: str) -> str:
     """Escape the user's text for a CSV cell, so that a spreadsheet does not run it: =SUM(A1) becomes '=SUM(A1)."""
     return f"'{text}" if _FORMULA.match(text) else text
 
 
-def from_cell(cell: str) -> str:
+def unescape_formula(cell: str) -> str:
     """Remove the apostrophe that was added to keep a spreadsheet from running a cell as a formula."""
     return cell[1:] if cell.startswith("'") and _FORMULA.match(cell) else cell
 
 
-def absolute(path: str | Path) -> Path:
+def absolute_path(path: str | Path) -> Path:
     """Return the absolute form of a path that the user typed. This expands ~, but does not follow symbolic links."""
     return Path(os.path.abspath(os.path.expanduser(path)))

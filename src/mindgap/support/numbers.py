@@ -10,7 +10,7 @@ if TYPE_CHECKING:
     import pandas as pd
 
 # Cells that stand for a missing value, in lower case.
-MISSING = ("", "nan", "na", "n/a", "#n/a", "<na>", "null", "none", "-", "–", "—")
+MISSING_VALUE_TEXTS = ("", "nan", "na", "n/a", "#n/a", "<na>", "null", "none", "-", "–", "—")
 _DECIMAL_MARKS = {".": "a decimal point", ",": "a decimal comma"}
 
 
@@ -40,7 +40,7 @@ def read_numbers(sheet: Sheet, cells: "pd.DataFrame", whole_columns: Collection[
 
     # One row for each cell, with its line, its column and its text.
     flat = cells.astype(object).melt(ignore_index=False, var_name="column", value_name="text").reset_index(names="line")
-    is_present = ~flat.text.str.lower().isin(MISSING)
+    is_present = ~flat.text.str.lower().isin(MISSING_VALUE_TEXTS)
     must_be_whole = flat.column.isin(list(whole_columns))
 
     # Semicolons usually go with decimal commas. The usual mark comes first, so that it wins a tie.

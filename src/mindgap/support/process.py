@@ -48,7 +48,7 @@ def keep_freed_memory() -> None:
 
 
 @contextmanager
-def replaced(owner: object, name: str, value: object) -> Iterator[None]:
+def swap_attribute(owner: object, name: str, value: object) -> Iterator[None]:
     """Set the attribute `name` of `owner` to `value` inside the `with` block, and restore it afterwards."""
     original = getattr(owner, name)
     setattr(owner, name, value)
@@ -59,7 +59,7 @@ def replaced(owner: object, name: str, value: object) -> Iterator[None]:
 
 
 @contextmanager
-def leaving_environment() -> Iterator[None]:
+def preserve_environment() -> Iterator[None]:
     """Undo any change that the `with` block makes to the environment variables."""
     original = dict(os.environ)
     try:

@@ -51,7 +51,7 @@ class Sheet:
         """Return an error that names the file and the line. `problem` has no full stop at its end."""
         return UserError(f"{self.path}, line {line}: {problem}.")
 
-    def only(self, columns: list[int], role: str, remedy: str = "Rename one of them") -> int:
+    def require_one_column(self, columns: list[int], role: str, remedy: str = "Rename one of them") -> int:
         """Return the only column in `columns`, or raise if several compete for a `role` such as "label"."""
         if len(columns) > 1:
             names = " and ".join(self.headings[column] for column in columns[:2])
@@ -64,7 +64,7 @@ def slug(heading: str) -> str:
     return re.sub(r"[\W_]+", "_", heading.lower()).strip("_")
 
 
-def matching(headings: Sequence[str], patterns: Iterable[str], taken: Collection[str] = ()) -> list[int]:
+def find_matching_columns(headings: Sequence[str], patterns: Iterable[str], taken: Collection[str] = ()) -> list[int]:
     """Return the columns whose headings match the first of `patterns` that matches any heading.
 
     Headings are compared in lower case, with underscores between their words.

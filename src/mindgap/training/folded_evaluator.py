@@ -35,7 +35,7 @@ def _supports_speed_ups(network: Classifier, device: torch.device) -> bool:
 class FoldedEvaluator(Evaluator):
     """An evaluator for the built-in ResNet that saves time by merging each BatchNorm into the convolution before it."""
 
-    path = "folded"
+    eval_path = "folded"
 
     def inference_backbone(self) -> nn.Module:
         """Return a copy of the backbone with its BatchNorm layers folded, or the backbone itself if it has hooks."""

@@ -15,16 +15,16 @@ from matplotlib.figure import Figure
 from torch import Tensor, nn
 
 from mindgap.methods.parts import Probe, numbers_by_name
-from mindgap.methods.readouts import embed
-from mindgap.models.eval_mode import checksums, eval_mode, written_since
+from mindgap.methods.readouts import compute_features
+from mindgap.models.eval_mode import eval_mode, first_changed_weight, weight_checksums
 from mindgap.report.plots import probes as probe_figures
 from mindgap.store.record import Record
 from mindgap.support.errors import UserError
-from mindgap.support.files import as_cell, write_csv
+from mindgap.support.files import escape_formula, write_csv
 from mindgap.support.randomness import generator
 from mindgap.training.callbacks.base import StepCallback
 from mindgap.training.callbacks.evaluation import Evaluation
-from mindgap.training.random_state import leaving_randomness_alone
+from mindgap.training.random_state import preserve_random_state
 from mindgap.training.similarity import centred_gram, linear_cka, neighbour_accuracy
 
 MIN_TSNE_EXAMPLES = 4
@@ -71,7 +71,7 @@ class ProbeCallback(StepCallback):
         """Return the live network's (N, width) features and the (N,) labels of these training examples, on the CPU."""
         backbone = self.strategy.model.backbone
         with eval_mode(self.strategy.model):
-            features, labels = embed(backbone, backbone.width, self.data.train.chunks(indices))
+            features, labels = compute_features(backbone, backbone.width, self.data.train.chunks(indices))
         return features.cpu(), labels.cpu()
 
     def write(self, folder: Path, title: str) -> list[Path]:
@@ -83,11 +83,13 @@ class ProbeCallback(StepCallback):
             return []
         folder.mkdir(exist_ok=True)
         table = [
-            (step, as_cell(series), value) for series, points in self.state["series"].items() for step, value in points
+            (step, escape_formula(series), value)
+            for series, points in self.state["series"].items()
+            for step, value in points
         ]
         write_csv(folder / f"{self.name}.csv", ("step", "name", "value"), sorted(table))
         figure_path = folder / f"{self.name}.png"
-        probe_figures.finish(self.draw_figure(folder), title, figure_path)
+        probe_figures.save_with_title(self.draw_figure(folder), title, figure_path)
         return [figure_path]
 
     def draw_figure(self, folder: Path) -> Figure:
@@ -103,7 +105,7 @@ class ProbeCallback(StepCallback):
         self.state = state_dict
 
 
-class PluginRecorder(ProbeCallback):
+class UserProbeCallback(ProbeCallback):
     """Calls a user's `mindgap.Probe` at every evaluation, and records what it measures."""
 
     def __init__(self, name: str, probe: Probe, record: Record, evaluation: Evaluation) -> None:
@@ -123,20 +125,20 @@ class PluginRecorder(ProbeCallback):
 
     def observe(self, step: int) -> None:
         """Record the probe's measurements if the run is evaluated at this step. Raise if the probe changes a weight."""
-        if step not in self.evaluation.looks:
+        if step not in self.evaluation.evaluation_steps:
             return
         model = self.strategy.model
         method_name = f"{type(self.probe).__name__}.measure"
-        checksums_before = checksums(model)
+        checksums_before = weight_checksums(model)
         saved_gradients = [(weight, weight.grad) for weight in model.parameters()]
 
         model.zero_grad()  # A `backward` in the probe would otherwise add to the gradients of the latest update.
-        with leaving_randomness_alone(), eval_mode(model):
+        with preserve_random_state(), eval_mode(model):
             measurements = self.probe.measure(step)
         for weight, gradient in saved_gradients:
             weight.grad = gradient
 
-        if changed_weight := written_since(checksums_before, model):
+        if changed_weight := first_changed_weight(checksums_before, model):
             raise UserError(
                 f"{method_name} has changed {changed_weight}, which would change the run. Work on a copy of the model."
             )
@@ -145,23 +147,28 @@ class PluginRecorder(ProbeCallback):
 
     def draw_figure(self, folder: Path) -> Figure:
         """Plot each measurement against the step."""
-        return probe_figures.over_steps(self.state["series"], self.timeline, self.name)
+        return probe_figures.probe_series_figure(self.state["series"], self.timeline, self.name)
 
 
-def recorder_for(name: str, made: object, record: Record, evaluation: Evaluation) -> ProbeCallback:
+def make_probe_callback(name: str, configured_probe: object, record: Record, evaluation: Evaluation) -> ProbeCallback:
     """Return the callback for the probe that is configured under `probes.NAME`.
 
     Args:
         name: The probe's name in the config.
-        made: What the config builds: a user's `mindgap.Probe`, or a `partial` of one of the built-in probes' classes.
+        configured_probe: What the config builds: a user's `mindgap.Probe`, or a `partial` of one of the built-in
+            probes' classes.
         record: The run's record.
         evaluation: The callback that decides at which steps the run is evaluated.
     """
-    if isinstance(made, Probe):
-        return PluginRecorder(name, made, record, evaluation)
-    if isinstance(made, partial) and isinstance(made.func, type) and issubclass(made.func, ProbeCallback):
-        return made(record, evaluation)
-    raise UserError(f"probes.{name}: {type(made).__name__} has to be a subclass of mindgap.Probe.")
+    if isinstance(configured_probe, Probe):
+        return UserProbeCallback(name, configured_probe, record, evaluation)
+    if (
+        isinstance(configured_probe, partial)
+        and isinstance(configured_probe.func, type)
+        and issubclass(configured_probe.func, ProbeCallback)
+    ):
+        return configured_probe(record, evaluation)
+    raise UserError(f"probes.{name}: {type(configured_probe).__name__} has to be a subclass of mindgap.Probe.")
 
 
 # The names of the next three classes are in configs, and are the keys of their state in stored checkpoints.
@@ -178,7 +185,7 @@ class CKAProbe(ProbeCallback):
     def observe(self, step: int) -> None:
         """At an evaluation, compare each stage with the reference. At a switch, take a new reference."""
         task = self.timeline.after(step).task
-        if task > 1 and step in self.evaluation.looks:
+        if task > 1 and step in self.evaluation.evaluation_steps:
             for stage, gram in self._gram_matrices(task).items():
                 self.add_value(step, stage, linear_cka(gram, self.state["reference"][stage]))
         if step in self.timeline.switches:
@@ -209,7 +216,9 @@ class CKAProbe(ProbeCallback):
 
     def draw_figure(self, folder: Path) -> Figure:
         """Plot each stage's similarity against the step."""
-        return probe_figures.over_steps(self.state["series"], self.timeline, "CKA with the layer before the switch")
+        return probe_figures.probe_series_figure(
+            self.state["series"], self.timeline, "CKA with the layer before the switch"
+        )
 
 
 class NormProbe(ProbeCallback):
@@ -220,7 +229,7 @@ class NormProbe(ProbeCallback):
     def observe(self, step: int) -> None:
         """Record the norms of the "memory" and the "incoming" examples at each evaluation after the first task."""
         task = self.timeline.after(step).task
-        if task == 1 or step not in self.evaluation.looks:
+        if task == 1 or step not in self.evaluation.evaluation_steps:
             return
         indices_by_series = {
             "memory": self.memory_sample_before(task),
@@ -233,7 +242,7 @@ class NormProbe(ProbeCallback):
 
     def draw_figure(self, folder: Path) -> Figure:
         """Plot the mean feature norms against the step."""
-        return probe_figures.over_steps(self.state["series"], self.timeline, "mean feature norm")
+        return probe_figures.probe_series_figure(self.state["series"], self.timeline, "mean feature norm")
 
 
 class TSNEProbe(ProbeCallback):
@@ -277,7 +286,7 @@ class TSNEProbe(ProbeCallback):
             for label, (x, y) in zip(labels.tolist(), points.tolist(), strict=True):
                 table.append((task, moment, label, x, y))
         write_csv(folder / "tsne_points.csv", ("task", "moment", "label", "x", "y"), table)
-        return probe_figures.scatter_panels(panels)
+        return probe_figures.feature_scatter_figure(panels)
 
 
 def _tsne_points(features: Tensor) -> np.ndarray:

@@ -10,7 +10,7 @@ import torch
 
 
 @contextmanager
-def leaving_randomness_alone(loader: object = None) -> Iterator[None]:
+def preserve_random_state(loader: object = None) -> Iterator[None]:
     """Restore every global random generator after the block, so that what the block draws does not affect training.
 
     Args:

@@ -22,7 +22,7 @@ from typing import Any, ClassVar
 
 from typing_extensions import Self
 
-from mindgap.config.parts import PARTS, settings_of, strategy_arguments
+from mindgap.config.parts import STRATEGY_COMPONENTS, strategy_arguments, strategy_settings
 from mindgap.models.classifier import Classifier
 from mindgap.training.strategy import Strategy
 
@@ -44,7 +44,7 @@ class _NamedStrategy(Strategy):
     name: ClassVar[str]
 
     def __init__(self, model: Classifier, **arguments: Any) -> None:
-        has_all_components = arguments.keys() >= set(PARTS)
+        has_all_components = arguments.keys() >= set(STRATEGY_COMPONENTS)
         if not has_all_components:
             arguments = self.recipe() | arguments
         super().__init__(model, **arguments)
@@ -56,8 +56,8 @@ class _NamedStrategy(Strategy):
         Returns:
             The keyword arguments `stream`, `loss`, `precondition`, `schedule`, `readouts` and `parts` of `Strategy`.
         """
-        arguments = strategy_arguments(settings_of(cls.name))
-        return {keyword: component for keyword, component in arguments.items() if keyword in PARTS}
+        arguments = strategy_arguments(strategy_settings(cls.name))
+        return {keyword: component for keyword, component in arguments.items() if keyword in STRATEGY_COMPONENTS}
 
     @classmethod
     def from_overrides(cls, model: Classifier, *overrides: str) -> Self:
@@ -73,7 +73,7 @@ class _NamedStrategy(Strategy):
         Raises:
             UserError: If a setting is invalid, or if the loss needs a cosine head and the model has none.
         """
-        settings = settings_of(cls.name, list(overrides))
+        settings = strategy_settings(cls.name, list(overrides))
         extra_arguments = {key: value for key, value in settings.strategy.items() if key != "_target_"}
         return cls(model, **strategy_arguments(settings), **extra_arguments)
 

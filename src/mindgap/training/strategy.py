@@ -9,16 +9,22 @@ from lightning.pytorch import LightningModule
 from torch import Tensor
 
 from mindgap.config.settings import check_value
-from mindgap.methods.averaging import decay_for, latest_share, start_average, tensors_of, update_average
+from mindgap.methods.averaging import (
+    copy_for_averaging,
+    decay_for_task_length,
+    latest_update_weight,
+    parameters_and_buffers,
+    update_average,
+)
 from mindgap.methods.context import Batch, Context, GradientTransform
 from mindgap.methods.losses import Loss
-from mindgap.methods.new_classes import turn_away
-from mindgap.methods.parts import Part, follow_memory
+from mindgap.methods.new_classes import rotate_new_classes_away
+from mindgap.methods.parts import Part, update_remembered_values
 from mindgap.methods.protect.protections import Protections
 from mindgap.methods.protect.replayed import ReplayProtection
-from mindgap.methods.readouts import Readout, embed
+from mindgap.methods.readouts import Readout, compute_features
 from mindgap.methods.schedules import Schedule
-from mindgap.methods.stack import Stack
+from mindgap.methods.stack import PartStack
 from mindgap.methods.streams import Stream
 from mindgap.metrics.history import LIVE
 from mindgap.models.classifier import Classifier, CosineHead
@@ -101,10 +107,10 @@ class Strategy(LightningModule):
         self.schedule = schedule
         self.loss = loss
         self.precondition = precondition
-        self.parts = Stack(parts or {})
+        self.parts = PartStack(parts or {})
         self.loss.one_mean = one_mean
         if loss_weights:
-            self.loss.halves = (float(loss_weights[0]), float(loss_weights[1]))
+            self.loss.loss_weights = (float(loss_weights[0]), float(loss_weights[1]))
         if self.loss.head == "cosine" and not isinstance(model.head, CosineHead):
             raise UserError(
                 f"{type(self.loss).__name__} needs a model with a cosine head, but this model's head is linear. "
@@ -115,7 +121,7 @@ class Strategy(LightningModule):
         self.readouts = dict(readouts)
         self.readouts.setdefault(LIVE, Readout())
         needs_average = any(readout.averaged for readout in self.readouts.values())
-        self.averaged = start_average(model) if needs_average else None
+        self.averaged = copy_for_averaging(model) if needs_average else None
         self.average_decay = average_decay
 
         self.lr = lr
@@ -180,15 +186,15 @@ class Strategy(LightningModule):
 
         self._notify_parts_of_update(outputs, batch)
         if self.averaged is not None:
-            update_average(tensors_of(self.averaged), self.model, self._weight_of_latest_update(batch))
+            update_average(parameters_and_buffers(self.averaged), self.model, self._weight_of_latest_update(batch))
 
     def _total_loss(self, outputs: Tensor, batch: Batch) -> Tensor:
         """Return the method's loss on the batch, plus any distillation term and the terms that the plugins add."""
         if self.protection:
             # Classes that the model knows and the training data lack are left out of the loss, which could only
             # push them down.
-            loss = self.loss.on_batch(self.protection.shielded(outputs), batch)
-            loss = loss + self.protection.distillation(outputs, batch)
+            loss = self.loss.on_batch(self.protection.mask_absent_classes(outputs), batch)
+            loss = loss + self.protection.distillation_loss(outputs, batch)
         else:
             loss = self.loss.on_batch(outputs, batch)
         return self.parts.add_losses(loss, outputs, batch)
@@ -251,7 +257,7 @@ class Strategy(LightningModule):
         """Let each part store values for the examples that have entered the memory, and tell it if the task is over."""
         is_last_update_of_task = batch.position.step + 1 == batch.position.length
         for part in self.parts.values():
-            follow_memory(part, self.step, outputs, batch)
+            update_remembered_values(part, self.step, outputs, batch)
             if is_last_update_of_task:
                 with self._base_learning_rates_exposed():
                     part.end_task(batch.position.task)
@@ -260,12 +266,12 @@ class Strategy(LightningModule):
         """Return the weight that the live network gets in the moving average after the update on this batch."""
         # The average is debiased, as in Adam, unless the weights that it started from are worth keeping.
         if isinstance(self.average_decay, str):  # "auto"
-            decay = decay_for(batch.position.length)
+            decay = decay_for_task_length(batch.position.length)
             start_is_trained = batch.position.task > 1
         else:
             decay = self.average_decay
-            start_is_trained = self.context.order.timeline.known > 0  # A loaded model knows the first tasks.
-        return latest_share(decay, self.step, start_is_trained)
+            start_is_trained = self.context.order.timeline.known_task_count > 0  # A loaded model knows the first tasks.
+        return latest_update_weight(decay, self.step, start_is_trained)
 
     def _start_task(self, batch: Batch) -> None:
         """Prepare the networks, the optimizer, the protections and the parts for the task that `batch` begins."""
@@ -287,7 +293,7 @@ class Strategy(LightningModule):
     def _introduce_known_tasks(self, first_trained_task: int) -> None:
         """Show each part the initial memory, and end the leading tasks of 0 steps, which a loaded model knows."""
         for part in self.parts.values():
-            follow_memory(part, 0)
+            update_remembered_values(part, 0)
             for known_task in range(1, first_trained_task):
                 with self._base_learning_rates_exposed():
                     part.end_task(known_task)
@@ -313,9 +319,11 @@ class Strategy(LightningModule):
         if averaged is None or not averaged.has_cosine_class_weights() or len(memory_indices) == 0 or not is_new.any():
             return
         with eval_mode(averaged):
-            features, _ = embed(averaged.backbone, averaged.backbone.width, self.context.train.chunks(memory_indices))
+            features, _ = compute_features(
+                averaged.backbone, averaged.backbone.width, self.context.train.chunks(memory_indices)
+            )
         with torch.autocast(self.device.type, enabled=False):  # Evaluation uses fp32 too.
-            turn_away(averaged.head, is_new, is_known, features)
+            rotate_new_classes_away(averaged.head, is_new, is_known, features)
 
     def _set_learning_rates(self, factor: float) -> None:
         """Set the learning rate of each of the optimizer's groups to its base rate times the schedule's `factor`."""
@@ -378,7 +386,7 @@ class Strategy(LightningModule):
         values |= self.precondition.logged()
         if self.protection:
             values |= self.protection.logged()
-        return values | self.parts.logged(taken={*values, "train/loss", "train/lr"})
+        return values | self.parts.logged(names_in_use={*values, "train/loss", "train/lr"})
 
     def get_extra_state(self) -> dict[str, Any]:
         """Return the state that is not in tensors. Stored checkpoints have these keys."""

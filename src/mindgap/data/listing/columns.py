@@ -10,8 +10,8 @@ from typing import NamedTuple
 
 from mindgap.data.labels import SPLITS, parse_name
 from mindgap.data.listing.errors import BrokenSplit, NotAnImageList, UnclearLabels
-from mindgap.support.errors import OTHER_DATA
-from mindgap.support.spreadsheet import Sheet, matching, slug
+from mindgap.support.errors import ADVICE_FOR_TEXT_DATA
+from mindgap.support.spreadsheet import Sheet, find_matching_columns, slug
 
 # For each role, patterns for its heading, from the most reliable to the least.
 HEADINGS_BY_ROLE = {
@@ -61,7 +61,7 @@ def match_headings(
     """
     patterns = [re.escape(slug(user_headings[role]))] if role in user_headings else HEADINGS_BY_ROLE[role]
     taken = {slug(heading) for other_role, heading in user_headings.items() if other_role != role}
-    return matching(headings, patterns[:1] if most_reliable_only else patterns, taken)
+    return find_matching_columns(headings, patterns[:1] if most_reliable_only else patterns, taken)
 
 
 def assign_roles(sheet: Sheet, user_headings: Mapping[str, str], is_image: Callable[[str], bool]) -> dict[str, int]:
@@ -77,7 +77,11 @@ def assign_roles(sheet: Sheet, user_headings: Mapping[str, str], is_image: Calla
             )
     if not match_headings(sheet.headings, "path", user_headings, most_reliable_only=True):
         candidates["path"] = _find_image_columns(sheet, candidates["path"], is_image)
-    return {role: sheet.only(columns, role, _NAME_THE_COLUMNS) for role, columns in candidates.items() if columns}
+    return {
+        role: sheet.require_one_column(columns, role, _NAME_THE_COLUMNS)
+        for role, columns in candidates.items()
+        if columns
+    }
 
 
 def _find_image_columns(sheet: Sheet, with_likely_heading: list[int], is_image: Callable[[str], bool]) -> list[int]:
@@ -91,7 +95,7 @@ def _find_image_columns(sheet: Sheet, with_likely_heading: list[int], is_image: 
     if not columns:
         raise NotAnImageList(
             f"{sheet.path}: none of its columns ({_list_headings(sheet)}) names image files that exist. "
-            f"{_NAME_THE_COLUMNS}. {OTHER_DATA}"
+            f"{_NAME_THE_COLUMNS}. {ADVICE_FOR_TEXT_DATA}"
         )
     with_suffixes = [column for column in columns if all("." in cell for cell in sample[column])]
     likely = [column for column in with_likely_heading if column in columns]

@@ -19,7 +19,7 @@ from itertools import islice
 from pathlib import Path
 from typing import NamedTuple
 
-from mindgap.data.labels import parse_name, readable
+from mindgap.data.labels import parse_name, printable_name
 from mindgap.data.listing.tree import AUXILIARY_FOLDER, IMAGE_SUFFIXES, path_prefix, walk_folders
 from mindgap.support.errors import UserError
 
@@ -212,7 +212,7 @@ class _FolderContents:
 
 def _fold_name(name: str) -> str:
     """Return a file name in lower case, with its accents and line ends normalised as those in a list's text are."""
-    return unicodedata.normalize("NFC", readable(name)).casefold().replace("\r\n", "\n").replace("\r", "\n")
+    return unicodedata.normalize("NFC", printable_name(name)).casefold().replace("\r\n", "\n").replace("\r", "\n")
 
 
 def _ids_for_file(file_name: str) -> tuple[str, ...]:

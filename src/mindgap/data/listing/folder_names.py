@@ -8,7 +8,7 @@ from collections import Counter
 from collections.abc import Collection
 from typing import NamedTuple
 
-from mindgap.data.labels import NO_LABEL_NAMES, SPLITS, as_seen, means_no_label, parse_name
+from mindgap.data.labels import NO_LABEL_NAMES, SPLITS, means_no_label, normalise_name, parse_name
 from mindgap.data.listing.tree import AUXILIARY_FOLDER, Folder
 
 # A name that says only that there are images inside, such as images/, JPEGImages/ or png/.
@@ -128,7 +128,7 @@ class FolderNames:
         elif any(re.search(r"label(?!l?ed)", name.lower()) for name in names - skipped - with_subfolders):
             # Beside torn_label/, no_label/ may be a class. Keep it, so that the check of class names asks the user.
             skipped = {name for name in skipped if name.lower() in NO_LABEL_NAMES}
-        return {name for name in skipped if as_seen(name) not in self._confirmed_classes}
+        return {name for name in skipped if normalise_name(name) not in self._confirmed_classes}
 
 
 def _is_above_class_level(names: set[str], with_subfolders: set[str]) -> bool:

@@ -10,11 +10,11 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import NamedTuple
 
-from mindgap.data.labels import SPLITS, as_seen, classes_file, parse_name, stated_classes
+from mindgap.data.labels import SPLITS, classes_file, normalise_name, parse_name, read_confirmed_classes
 from mindgap.data.listing.errors import EmptyClass
 from mindgap.data.listing.folder_names import CONTAINER_FOLDER, FolderNames, FolderPlacement, name_matches
 from mindgap.data.listing.tree import AUXILIARY_FOLDER, Folder, ImageEntry
-from mindgap.support.console import listed
+from mindgap.support.console import format_list
 from mindgap.support.errors import UserError
 
 ACCEPTED_LAYOUTS = "CLASS/image or TASK/CLASS/image, with or without train/ and test/ (or val/) above the classes"
@@ -65,7 +65,7 @@ def read_layout(root: Path, folders: list[Folder]) -> Layout:
         EmptyClass: If a class folder has no images.
         UserError: If the folders form none of the accepted layouts.
     """
-    confirmed_classes = stated_classes(root)
+    confirmed_classes = read_confirmed_classes(root)
     names = FolderNames(folders, confirmed_classes)
     layout = Layout()
     class_folders = _find_class_folders(folders, names, layout)
@@ -155,7 +155,7 @@ def _choose_level_roles(root: Path, paths: list[list[str]], confirmed_classes: s
     # A level with one name, such as the folder that an archive unpacks to, says nothing.
     varying_levels = [level for level, names in enumerate(names_by_level) if len(names) > 1]
     confirmed_levels = [
-        level for level, names in enumerate(names_by_level) if set(map(as_seen, names)) <= confirmed_classes
+        level for level, names in enumerate(names_by_level) if set(map(normalise_name, names)) <= confirmed_classes
     ]
 
     if confirmed_levels:  # With "sick" and "healthy" in classes.txt, sick/p01/ has the class "sick".
@@ -181,7 +181,8 @@ def _check_class_names(root: Path, classes: list[str], has_split: bool) -> None:
     has_container = any(name_matches(CONTAINER_FOLDER, name) for name in classes)
     if has_container or (len(named_splits) > 1 and not has_split):
         raise UserError(
-            f"The folders in {root} ({listed(classes)}) are not all classes: some have a name like images, train or "
+            f"The folders in {root} ({format_list(classes)}) are not all classes: "
+            "some have a name like images, train or "
             "test."
         )
 
@@ -198,13 +199,14 @@ def _record_doubts_about_class_level(layout: Layout, root: Path, paths: list[lis
     # part0/ and part1/, or patient1/ and patient2/.
     layout.classes_look_like_shards = all(name_matches(_SHARD_FOLDER, name) for name in classes)
     if layout.classes_look_like_shards or all(name_matches(_SUBJECT_FOLDER, name) for name in classes):
-        layout.doubt = f"The folders {listed(classes)} look like parts of the data, not like classes. {remedy}"
+        layout.doubt = f"The folders {format_list(classes)} look like parts of the data, not like classes. {remedy}"
         return
 
     # cat/raw/ and dog/raw/ may be two classes, or two tasks with the one class "raw".
     if class_level != len(paths[0]) - 1:
         layout.doubt = (
-            f"The folders {listed(classes)} may be the classes, or may be tasks with the one class {paths[0][-1]}. "
+            f"The folders {format_list(classes)} may be the classes, "
+            f"or may be tasks with the one class {paths[0][-1]}. "
             f"{remedy}"
         )
         return
@@ -216,9 +218,13 @@ def _record_doubts_about_class_level(layout: Layout, root: Path, paths: list[lis
     each_class_is_in_one_task = len({(path[task_level], path[class_level]) for path in paths}) == len(classes)
     if each_class_is_in_one_task and not all(name_matches(_TASK_FOLDER, name) for name in tasks):
         if all(re.search(r"\d", name) for name in classes):
-            layout.doubt = f"The classes may be {listed(tasks)}, or the folders in them ({listed(classes)}). {remedy}"
+            layout.doubt = (
+                f"The classes may be {format_list(tasks)}, or the folders in them ({format_list(classes)}). {remedy}"
+            )
         else:  # animals/cat/ and vehicles/bus/
-            layout.notes.append(f"Taking {listed(tasks)} as the tasks, and {listed(classes)} as their classes.")
+            layout.notes.append(
+                f"Taking {format_list(tasks)} as the tasks, and {format_list(classes)} as their classes."
+            )
 
 
 def _doubt_about_split_among_classes(root: Path, classes: list[str], confirmed_classes: set[str]) -> str:
@@ -229,7 +235,7 @@ def _doubt_about_split_among_classes(root: Path, classes: list[str], confirmed_c
     name = split_names[-1]
     # A train is a vehicle, and valid/ is a class beside invalid/.
     is_ordinary_word = name.lower() == "train" or sum("valid" in other.lower() for other in classes) > 1
-    if is_ordinary_word or as_seen(name) in confirmed_classes:
+    if is_ordinary_word or normalise_name(name) in confirmed_classes:
         return ""
     return (
         f"The folder {name} lies beside the classes, but is named like a split. If its images have no labels, move it "

@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import NamedTuple
 
-from mindgap.data.labels import as_seen, classes_file, parse_name, stated_classes
+from mindgap.data.labels import classes_file, normalise_name, parse_name, read_confirmed_classes
 from mindgap.data.listing.errors import EmptyClass, NotAnImageList, UnclearLabels
 from mindgap.data.listing.finder import ImageFinder
 from mindgap.data.listing.folder_names import FolderNames, name_matches
@@ -14,8 +14,8 @@ from mindgap.data.listing.folders import ACCEPTED_LAYOUTS, Layout, read_layout
 from mindgap.data.listing.lists import TABLE_SUFFIXES, ImageList, find_candidate_files, read_list
 from mindgap.data.listing.split_files import has_split_hint
 from mindgap.data.listing.tree import Folder, ImageEntry
-from mindgap.support.console import count_of, listed, notice
-from mindgap.support.errors import OTHER_DATA, UserError
+from mindgap.support.console import count_of, format_list, notice
+from mindgap.support.errors import ADVICE_FOR_TEXT_DATA, UserError
 
 # Found in the name of a file that may hold labels, as in imagelabels.mat or val_annotations.txt.
 _LABEL_HINT = r"label|annot|metadata|class|truth|solution|list"
@@ -57,7 +57,7 @@ def label_folder(
             raise
         message = _explain_accepted_layouts(str(error), label_files)
         if not label_files.errors and not any(folder.images for folder in folders):
-            message += f" {OTHER_DATA}"
+            message += f" {ADVICE_FOR_TEXT_DATA}"
         raise UserError(message) from error
 
     # metadata.csv or metadata.jsonl is where Hugging Face's imagefolder format has its labels, so it is trusted.
@@ -158,13 +158,13 @@ def _match_labels_to_folders(layout: Layout, image_lists: list[ImageList]) -> tu
     if not image_lists:
         return {}, None
     folder_by_path = {entry.path: entry.label for entry in layout.entries}
-    folder_names = {as_seen(name) for name in set(folder_by_path.values())}
+    folder_names = {normalise_name(name) for name in set(folder_by_path.values())}
     folder_by_label: dict[str, str] = {}
     for image_list in image_lists:
         raw_pairs = {
             (entry.label, folder_by_path[entry.path]) for entry in image_list.entries if entry.path in folder_by_path
         }
-        pairs = {(as_seen(label), as_seen(folder)) for label, folder in raw_pairs}
+        pairs = {(normalise_name(label), normalise_name(folder)) for label, folder in raw_pairs}
         is_one_to_one = len(pairs) == len({label for label, _ in pairs}) == len({folder for _, folder in pairs})
         # Numbers may stand for the folders in any order. But the label "dog" for the images in cat/ is a conflict if
         # there is a dog/ folder, and a metadata file's names for the classes take precedence over the folders'.
@@ -184,7 +184,7 @@ def _check_no_unread_labels(root: Path, layout: Layout, label_files: _LabelFiles
 
     It is not an error if `classes.txt` confirms that the folders are the classes.
     """
-    classes = {as_seen(label) for label in {entry.label for entry in layout.entries}}
+    classes = {normalise_name(label) for label in {entry.label for entry in layout.entries}}
     causes = [
         str(error)
         for file, error in label_files.errors.items()
@@ -197,7 +197,7 @@ def _check_no_unread_labels(root: Path, layout: Layout, label_files: _LabelFiles
         json_text = file.read_text("utf-8", "replace") if file.suffix.lower() == ".json" else ""
         if not all(f'"{name}"' in json_text for name in classes):
             causes.append(f"{file} may hold the labels, but mindgap does not read its format.")
-    if causes and not classes <= stated_classes(root):
+    if causes and not classes <= read_confirmed_classes(root):
         raise UserError(
             f"{causes[0]} If the folders' names are the classes, move that file elsewhere, or put the name of each "
             f"class on a line of {classes_file(root)}."
@@ -218,11 +218,11 @@ def _label_images_outside_class_folders(
     if not layout.unlabelled:
         return [], []
     # A list may spell a class as its folder does, or may write 7 for the folder 00007/.
-    label_by_folder = {as_seen(label): label for label in {entry.label for entry in layout.entries}}
+    label_by_folder = {normalise_name(label): label for label in {entry.label for entry in layout.entries}}
     folder_by_number = {str(int(name)): name for name in label_by_folder if name.isdecimal()}
     folder_by_spelling = folder_by_number | {name: name for name in label_by_folder}
     listed_labels = {
-        entry.path: (as_seen(entry.label), image_list.path)
+        entry.path: (normalise_name(entry.label), image_list.path)
         for image_list in image_lists
         for entry in image_list.entries
     }
@@ -292,7 +292,7 @@ def _label_from_lists(label_files: _LabelFiles, folders: list[Folder], finder: I
             raise error
     entries = _merge_lists(label_files.lists, folders)
 
-    notice(f"The labels come from {listed([str(image_list.path) for image_list in label_files.lists])}.")
+    notice(f"The labels come from {format_list([str(image_list.path) for image_list in label_files.lists])}.")
     notes = [note for image_list in label_files.lists for note in image_list.notes]
     errors = [str(error) for error in label_files.errors.values()]
     for message in notes[:_MAX_NOTES] + errors[:_MAX_ERRORS_SHOWN]:

@@ -4,7 +4,7 @@ import os
 from collections.abc import Mapping
 from pathlib import Path
 
-from mindgap.data.labels import SPLITS, as_seen
+from mindgap.data.labels import SPLITS, normalise_name
 from mindgap.data.listing.errors import BrokenSplit, NotAnImageList
 from mindgap.data.listing.finder import ImageFinder
 from mindgap.data.listing.folder_names import FolderNames
@@ -117,8 +117,8 @@ def _check_test_list_fits(train_list: ImageList, test_list: ImageList) -> None:
             f"{test_list.path} and {train_list.path} seem to have their labels in different columns. Give that column "
             "the heading label in both."
         )
-    train_classes = {as_seen(entry.label) for entry in train_list.entries}
-    test_classes = {as_seen(entry.label) for entry in test_list.entries}
+    train_classes = {normalise_name(entry.label) for entry in train_list.entries}
+    test_classes = {normalise_name(entry.label) for entry in test_list.entries}
     if len(test_classes) == 1 and len(train_classes) > 1 and len(test_list.entries) > 1:
         raise unclear_split_error(
             f"{test_list.path} gives all its images the label {test_list.entries[0].label!r}, which may be a "

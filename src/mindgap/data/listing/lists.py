@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 
-from mindgap.data.labels import SPLITS, as_seen, parse_name
+from mindgap.data.labels import SPLITS, normalise_name, parse_name
 from mindgap.data.listing.columns import (
     HEADINGS_BY_ROLE,
     assign_roles,
@@ -19,7 +19,7 @@ from mindgap.data.listing.columns import (
 from mindgap.data.listing.errors import BrokenSplit, NotAnImageList
 from mindgap.data.listing.finder import ImageFinder
 from mindgap.data.listing.tree import IMAGE_SUFFIXES, Folder, ImageEntry
-from mindgap.support.errors import OTHER_DATA, UserError
+from mindgap.support.errors import ADVICE_FOR_TEXT_DATA, UserError
 from mindgap.support.spreadsheet import Sheet, read_json_lines, read_sheet
 
 TABLE_SUFFIXES = (".csv", ".tsv", ".txt", ".lst", ".jsonl")
@@ -183,7 +183,7 @@ def _read_table(path: Path, user_headings: Mapping[str, str], is_image: Callable
     if sheet is None:
         raise NotAnImageList(
             f"{path} is not a list of images: it has no header with the columns path and label, and names no image in "
-            f"or below its folder. {OTHER_DATA}"
+            f"or below its folder. {ADVICE_FOR_TEXT_DATA}"
         )
     return sheet
 
@@ -242,7 +242,7 @@ def _check_files_found(sheet: Sheet, references: list[str], files: list[str], ba
     if not any(map(is_about_image, references, files)):
         raise NotAnImageList(
             f"{sheet.path} names no image in or below its folder. Its first entry is {references[0][:60]!r}. "
-            f"{OTHER_DATA}"
+            f"{ADVICE_FOR_TEXT_DATA}"
         )
     if "" in files:
         row = files.index("")
@@ -257,7 +257,7 @@ def _drop_repeated_rows(sheet: Sheet, entries: list[ImageEntry], references: lis
     first_entries: dict[tuple[str, str], ImageEntry] = {}
     for line, entry, reference in zip(sheet.cells.index, entries, references, strict=True):
         first = first_entries.setdefault((entry.path, entry.task), entry)
-        if as_seen(first.label) != as_seen(entry.label) or first.split != entry.split:
+        if normalise_name(first.label) != normalise_name(entry.label) or first.split != entry.split:
             raise sheet.error(
                 line, f"{reference} was already listed with another label or split. Keep only one of its rows"
             )

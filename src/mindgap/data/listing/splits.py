@@ -16,7 +16,7 @@ from mindgap.data.listing.finder import ImageFinder
 from mindgap.data.listing.lists import ImageList
 from mindgap.data.listing.split_files import is_surely_split_file, read_split_files, split_in_file_name
 from mindgap.data.listing.tree import ImageEntry
-from mindgap.support.console import count_of, listed, notice
+from mindgap.support.console import count_of, format_list, notice
 from mindgap.support.errors import UserError
 
 
@@ -207,7 +207,7 @@ def _drop_unlisted_images(entries: list[ImageEntry], split_files: list[Path]) ->
                 f"The split in {split_files[0]} has neither {entry.path} nor any other image of its class and task. "
                 "Add those images to it."
             )
-    notice(f"The split comes from {listed([str(file) for file in split_files])}.")
+    notice(f"The split comes from {format_list([str(file) for file in split_files])}.")
     if unlisted_entries:
         notice(
             f"Skipping {count_of(len(unlisted_entries), 'image')} that the split does not list, such as "

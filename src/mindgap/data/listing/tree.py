@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple
 
-from mindgap.data.labels import natural_sort_key, readable
+from mindgap.data.labels import natural_sort_key, printable_name
 from mindgap.support.errors import UserError
 
 IMAGE_SUFFIXES = (".bmp", ".gif", ".jfif", ".jpeg", ".jpg", ".pgm", ".png", ".ppm", ".tif", ".tiff", ".webp", ".avif")
@@ -78,7 +78,7 @@ def walk_folders(root: Path, search_depth: int | None = None) -> Iterator[Folder
     image_count = 0
     on_error = raise_error if search_depth is None else None
     for path, subfolders, files in os.walk(root, onerror=on_error, followlinks=True):
-        parts = tuple(unicodedata.normalize("NFC", readable(part)) for part in Path(path).relative_to(root).parts)
+        parts = tuple(unicodedata.normalize("NFC", printable_name(part)) for part in Path(path).relative_to(root).parts)
         if len(parts) > MAX_DEPTH:
             raise UserError(
                 f"{path} is more than {MAX_DEPTH} folders below {root}, which is too deep for a folder of images. "

@@ -13,7 +13,7 @@ import numpy as np
 from mindgap.data.dataset import Dataset
 from mindgap.data.keys import array_keys
 from mindgap.data.labels import SPLITS, encode_classes, encode_tasks, select_used_splits
-from mindgap.data.pixels import WHITE_16_BIT, check_brightness, is_16_bit, whole_as_bytes
+from mindgap.data.pixels import WHITE_16_BIT, check_brightness, integer_images_to_bytes, is_16_bit
 from mindgap.support.console import notice
 from mindgap.support.errors import UserError
 
@@ -233,5 +233,5 @@ def _to_stored_dtype(inputs: np.ndarray, path: Path) -> np.ndarray:
         return inputs.astype(np.float32, copy=False)
     if is_16_bit(inputs):
         check_brightness(int(inputs.max()), WHITE_16_BIT, path)
-    images = whole_as_bytes(inputs)
+    images = integer_images_to_bytes(inputs)
     return np.ascontiguousarray(images, np.uint8 if images.dtype == np.uint8 else np.float32)

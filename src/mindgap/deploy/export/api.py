@@ -10,15 +10,15 @@ from pathlib import Path
 from mindgap import __version__
 from mindgap.deploy.export.formats import FORMATS, ExportFormat
 from mindgap.deploy.export.verification import verify_export
-from mindgap.models.adopted import Adopted
-from mindgap.models.preparation import preprocessing
+from mindgap.models.adopted import AdoptedBackbone
+from mindgap.models.preparation import network_preprocessing
 from mindgap.run.load import load_run
 from mindgap.run.trained import TrainedModel
 from mindgap.store.folder import RunFolder
 from mindgap.store.migrations import FORMAT
-from mindgap.store.verdict import objection_to
+from mindgap.store.verdict import reason_not_to_deploy
 from mindgap.support.errors import UserError
-from mindgap.support.files import replacing
+from mindgap.support.files import atomic_write
 
 MAX_CAUSE_CHARACTERS = 300
 
@@ -35,7 +35,7 @@ def export(run: Path, out: Path, *, trust: bool = False, force: bool = False) ->
     export_format = _choose_format(out)
     model = load_run(run, trust).requires_grad_(False)
     if not force:
-        objection = objection_to(RunFolder(run))
+        objection = reason_not_to_deploy(RunFolder(run))
         if objection:
             raise UserError(f"{objection} To export it anyway, add --force.")
 
@@ -51,7 +51,7 @@ def export(run: Path, out: Path, *, trust: bool = False, force: bool = False) ->
                 f"The model of {run} cannot be exported as {out.suffix}: {_root_cause(error)} Another format may work."
             ) from error
         out.parent.mkdir(parents=True, exist_ok=True)
-        with replacing(out) as partial:
+        with atomic_write(out) as partial:
             shutil.copyfile(draft, partial)
     return f"Wrote {out}, with {len(model.classes)} classes. {verification} {exported.remark}".strip()
 
@@ -73,7 +73,7 @@ def _metadata(model: TrainedModel) -> dict[str, object]:
     """Return what a server needs to know about the model. Every exported file carries this as JSON."""
     backbone = model.network.backbone
     constructor = None  # how timm or torchvision builds the model, if it came from one of them
-    if isinstance(backbone, Adopted) and backbone.origin:
+    if isinstance(backbone, AdoptedBackbone) and backbone.origin:
         constructor = {
             "library": backbone.origin.library,
             "name": backbone.origin.name,
@@ -85,8 +85,8 @@ def _metadata(model: TrainedModel) -> dict[str, object]:
         "classes": model.classes,
         "shape": list(model.shape),
         "input_range": model.input_range,
-        "framing": asdict(model.framing) if model.framing else None,  # how an image is resized and cropped
-        "preprocessing": preprocessing(model.network),
+        "framing": asdict(model.resize_crop) if model.resize_crop else None,  # how an image is resized and cropped
+        "preprocessing": network_preprocessing(model.network),
         "model": constructor,
     }
 

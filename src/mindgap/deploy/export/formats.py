@@ -13,8 +13,8 @@ import torch
 from torch import Tensor, nn
 
 from mindgap.methods.readouts import NearestClassMean, Readout
-from mindgap.models.adopted import Adopted
-from mindgap.models.classifier import MASKED, Classifier, CosineHead
+from mindgap.models.adopted import AdoptedBackbone
+from mindgap.models.classifier import MASKED_SCORE, Classifier, CosineHead
 from mindgap.run.trained import TrainedModel, linear_form
 from mindgap.store.tensors import METADATA_KEY
 from mindgap.support.errors import UserError
@@ -128,7 +128,7 @@ def write_safetensors(model: TrainedModel, path: Path, metadata: str) -> Exporte
     weight, bias, is_allowed = linear_form(network, model.readout, model.features, model.labels)
     # A class that the run never predicts gets a constant, very low score.
     weight = torch.where(is_allowed[:, None], weight, 0)
-    bias = torch.where(is_allowed, bias, MASKED)
+    bias = torch.where(is_allowed, bias, MASKED_SCORE)
     module = _with_linear_head(network, weight, bias)
     state = {key: value.clone(memory_format=torch.contiguous_format) for key, value in module.state_dict().items()}
     path.write_bytes(save(state, {"format": "pt", METADATA_KEY: metadata}))
@@ -140,7 +140,7 @@ def write_safetensors(model: TrainedModel, path: Path, metadata: str) -> Exporte
     module.eval().load_state_dict(loaded_state, strict=True)
 
     def score(inputs: Tensor) -> Tensor:
-        outputs = module(backbone.prepare(inputs) if isinstance(backbone, Adopted) else inputs)
+        outputs = module(backbone.prepare(inputs) if isinstance(backbone, AdoptedBackbone) else inputs)
         return getattr(outputs, "logits", outputs)
 
     if _normalizes_features(model):
@@ -149,7 +149,7 @@ def write_safetensors(model: TrainedModel, path: Path, metadata: str) -> Exporte
             "rank the classes in the same order."
         )
         return ExportedModel(score, has_same_scores=False, remark=remark)
-    is_users_own_module = isinstance(backbone, Adopted) and backbone.origin is None
+    is_users_own_module = isinstance(backbone, AdoptedBackbone) and backbone.origin is None
     return ExportedModel(score, has_same_scores=not is_users_own_module)  # Such a module may end in a softmax.
 
 
@@ -168,13 +168,13 @@ def _with_linear_head(network: Classifier, weight: Tensor, bias: Tensor) -> nn.M
         UserError: If a model from another library has no head that can hold them.
     """
     backbone = network.backbone
-    if not isinstance(backbone, Adopted):  # one of mindgap's built-in backbones
+    if not isinstance(backbone, AdoptedBackbone):  # one of mindgap's built-in backbones
         classifier = Classifier(backbone, network.classes)
         classifier.head.load_state_dict({"weight": weight, "bias": bias})
         return classifier
 
     name = type(backbone.module).__name__
-    original_head_layers = backbone.taken  # They were removed from the module when the run wrapped it.
+    original_head_layers = backbone.removed_layers  # They were removed from the module when the run wrapped it.
     if not original_head_layers:
         is_identity = torch.equal(weight, torch.eye(backbone.width)) and bias.allclose(0 * bias)
         if not is_identity:
@@ -182,7 +182,7 @@ def _with_linear_head(network: Classifier, weight: Tensor, bias: Tensor) -> nn.M
     head_has_bias = any("bias" in key for layer in original_head_layers.values() for key in layer.state_dict())
     if bias.any() and not head_has_bias:
         raise UserError(f"The head of {name} has no bias, but this run's read-out needs one. {_TRY_OTHER_FORMATS}")
-    return backbone.with_head(weight, bias)
+    return backbone.module_with_head(weight, bias)
 
 
 @contextmanager

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from mindgap.deploy.export.formats import ExportedModel
 from mindgap.deploy.kept_examples import load_kept_examples
-from mindgap.models.classifier import MASKED
+from mindgap.models.classifier import MASKED_SCORE
 from mindgap.run.trained import TrainedModel
 from mindgap.store.folder import RunFolder
 from mindgap.store.kept import read_kept
@@ -35,14 +35,14 @@ def verify_export(exported: ExportedModel, model: TrainedModel, run: Path) -> st
     inputs, recorded_predictions = _load_test_examples(model, run) or (_random_inputs(model), None)
     largest_difference = 0.0
     tie_count = 0
-    for batch_slice in _batch_slices(len(inputs), model.chunk_rows):
+    for batch_slice in _batch_slices(len(inputs), model.examples_per_chunk):
         batch = model.as_floats(torch.from_numpy(np.array(inputs[batch_slice])))
         expected = model(batch)
         actual = exported.score(batch)
         if actual.shape != expected.shape:
             raise _discarded(f"it gives scores of shape {tuple(actual.shape)}, not {tuple(expected.shape)}")
 
-        is_unmasked = expected.isfinite() & (expected != MASKED)
+        is_unmasked = expected.isfinite() & (expected != MASKED_SCORE)
         tolerance = RELATIVE_TOLERANCE * _largest_magnitude(expected, is_unmasked)
         if exported.has_same_scores:
             difference = _largest_magnitude(actual - expected, is_unmasked)
@@ -79,7 +79,7 @@ def _load_test_examples(model: TrainedModel, run: Path) -> tuple[np.ndarray, Ten
     """Return the run's test inputs and the class indices that it predicted for them, or None if either is missing."""
     folder = RunFolder(run)
     kept = read_kept(run)
-    summary = folder.finished()
+    summary = folder.require_summary()
     if kept is None and summary["config"]["benchmark"]["source"] == "folder":
         with suppress(UserError):  # The data may have moved or changed.
             kept = load_kept_examples(folder, summary)

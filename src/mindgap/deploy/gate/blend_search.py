@@ -8,7 +8,7 @@ from mindgap.deploy.gate.evidence import Evidence
 from mindgap.deploy.gate.judgement import judge
 from mindgap.deploy.gate.limits import Limits
 from mindgap.deploy.gate.scoring import Predictor
-from mindgap.run.interpolation import Weights, on_the_line
+from mindgap.run.interpolation import Weights, interpolate_weights
 
 GRID_SHARES = (1.0, 0.8, 0.6, 0.4, 0.2)
 GRID_SPACING = 0.2
@@ -56,8 +56,10 @@ class BlendSearch:
         after = self.predictor.weights_after
         if share == 1:
             return after
-        weights = on_the_line(before, after, share)
-        for key in self.predictor.network.class_rows():  # the head's parameters, which have an entry for each class
+        weights = interpolate_weights(before, after, share)
+        for (
+            key
+        ) in self.predictor.network.per_class_parameters():  # the head's parameters, which have an entry for each class
             was_changed_by_update = weights[key] is not after[key]
             if was_changed_by_update:
                 weights[key][self._is_new_class] = before[key].lerp(after[key], new_class_share)[self._is_new_class]
@@ -73,7 +75,7 @@ class BlendSearch:
         if self._is_new_class.any():
             new_class_shares = list(dict.fromkeys((1.0, (1 + share) / 2, share)))
         # The candidates differ only in the head, so they can share features unless the head is inside the backbone.
-        head_is_in_backbone = bool(self.predictor.network.backbone.own_head())
+        head_is_in_backbone = bool(self.predictor.network.backbone.internal_head_parameters())
 
         candidates = []
         features = None

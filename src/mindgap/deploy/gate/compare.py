@@ -13,14 +13,14 @@ from mindgap.deploy.gate.evidence import Evidence
 from mindgap.deploy.gate.judgement import Judgement, judge
 from mindgap.deploy.gate.limits import Limits
 from mindgap.deploy.gate.prediction_tables import ClassColumn, encode_classes, is_table, read_class_column
-from mindgap.deploy.gate.predictions import Answers
+from mindgap.deploy.gate.predictions import PairedPredictions
 from mindgap.metrics.accuracy import has_collapsed
-from mindgap.support.console import listed
+from mindgap.support.console import format_list
 from mindgap.support.errors import UserError
 
 
 @dataclass(frozen=True)
-class Side:
+class ComparedModel:
     """One of the two models in a comparison. A table of predictions fills in only the first attribute.
 
     Attributes:
@@ -36,7 +36,9 @@ class Side:
     trained_keys: np.ndarray = field(default_factory=lambda: np.empty(0, np.uint64))
 
 
-def compare(old: Path, new: Path, data: Path, limits: Limits, run_model: Callable[[str, Path], Side]) -> Judgement:
+def compare(
+    old: Path, new: Path, data: Path, limits: Limits, run_model: Callable[[str, Path], ComparedModel]
+) -> Judgement:
     """Judge whether a new model is fit to replace an old one.
 
     Args:
@@ -47,8 +49,8 @@ def compare(old: Path, new: Path, data: Path, limits: Limits, run_model: Callabl
         run_model: A function that takes "old" or "new" and that model's path, and runs the model on `data`.
     """
     _require_inputs(old, new, data)
-    old_model = Side(read_class_column(old, "prediction")) if is_table(old) else run_model("old", old)
-    new_model = Side(read_class_column(new, "prediction")) if is_table(new) else run_model("new", new)
+    old_model = ComparedModel(read_class_column(old, "prediction")) if is_table(old) else run_model("old", old)
+    new_model = ComparedModel(read_class_column(new, "prediction")) if is_table(new) else run_model("new", new)
     dataset = new_model.dataset or old_model.dataset
     labels = _read_labels(data, dataset)
     name_columns = [labels.names, old_model.predictions.align_with(labels), new_model.predictions.align_with(labels)]
@@ -56,7 +58,7 @@ def compare(old: Path, new: Path, data: Path, limits: Limits, run_model: Callabl
     unseen = np.arange(len(labels.ids))
     if dataset:
         trained_keys = np.concatenate([old_model.trained_keys, new_model.trained_keys])
-        unseen = unseen[~np.isin(dataset.row_keys(), trained_keys)]
+        unseen = unseen[~np.isin(dataset.example_keys(), trained_keys)]
     if not len(unseen):
         raise UserError(f"The models were trained on every example in {data}. Give examples that neither has seen.")
 
@@ -68,7 +70,7 @@ def compare(old: Path, new: Path, data: Path, limits: Limits, run_model: Callabl
     _require_some_known_class(new, after, truth, classes)
 
     tasks, task_names = _number_tasks(labels, unseen)
-    predictions = Answers(labels.ids[unseen], tasks, truth, before, after, classes)
+    predictions = PairedPredictions(labels.ids[unseen], tasks, truth, before, after, classes)
     judgement = judge(Evidence(task_names, predictions), limits)
     if has_collapsed(after, truth):
         judgement.failures.insert(0, "The new model predicts one class for nearly all examples.")
@@ -122,7 +124,8 @@ def _require_some_known_class(source: Path, predicted: np.ndarray, truth: np.nda
         predicted_names = [classes[index] for index in np.unique(predicted)]
         label_names = [classes[index] for index in np.unique(truth)]
         raise UserError(
-            f"{source} predicts the classes {listed(predicted_names)}, but the labels are {listed(label_names)}. "
+            f"{source} predicts the classes {format_list(predicted_names)}, "
+            f"but the labels are {format_list(label_names)}. "
             "Use the same class names in both."
         )
 

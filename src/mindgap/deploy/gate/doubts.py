@@ -1,10 +1,10 @@
 """Gaps in the test data that could hide a large drop in accuracy. Any such doubt makes a verdict UNDECIDED."""
 
 from mindgap.deploy.gate.evidence import Evidence, Statistic
-from mindgap.deploy.gate.limits import KINDS, flag
+from mindgap.deploy.gate.limits import LIMIT_DEFINITIONS, limit_flag
 from mindgap.deploy.gate.wording import counted_things
-from mindgap.metrics.statistics import paired_loss, unpaired_loss
-from mindgap.support.console import listed
+from mindgap.metrics.statistics import paired_drop_interval, unpaired_drop_interval
+from mindgap.support.console import format_list
 
 LARGE_EXCESS = 5  # The test data have to rule out a drop that is this many points beyond --max-drop.
 LARGE_CLASS_DROP = 50  # A class's drop of more than this many points is a doubt even if chance can explain it.
@@ -28,7 +28,7 @@ def _doubt_about_untested_classes(evidence: Evidence) -> str | None:
     if not names:
         return None
     return (
-        f"The model can predict classes that have no test examples: {listed(names, MAX_CLASSES_NAMED)}. "
+        f"The model can predict classes that have no test examples: {format_list(names, MAX_CLASSES_NAMED)}. "
         "Add at least 20 test examples of each."
     )
 
@@ -43,7 +43,7 @@ def _doubt_about_small_classes(evidence: Evidence, limits: dict[str, float]) -> 
         return None
     return (
         f"Accuracy dropped by more than {LARGE_CLASS_DROP} points on classes that have too few test examples to rule "
-        f"out chance: {listed(names, MAX_CLASSES_NAMED)}. Give each at least 20 test examples."
+        f"out chance: {format_list(names, MAX_CLASSES_NAMED)}. Give each at least 20 test examples."
     )
 
 
@@ -60,17 +60,17 @@ def _doubt_about_small_tasks(evidence: Evidence, limits: dict[str, float]) -> st
     if not additions:
         return None
     things = counted_things(evidence)
-    return f"There are too few {things} to rule out a drop of {large_drop:g} points. Add {listed(additions)}."
+    return f"There are too few {things} to rule out a drop of {large_drop:g} points. Add {format_list(additions)}."
 
 
 def _doubt_about_missing_predictions(evidence: Evidence, limits: dict[str, float]) -> str | None:
     """Return a message if a limit could not be tested because the run recorded only counts."""
     if evidence.predictions or evidence.is_language_model:  # A vocabulary is not a set of classes to test one by one.
         return None
-    untested_limits = [name for name in limits if not KINDS[name].statistics(evidence)]
+    untested_limits = [name for name in limits if not LIMIT_DEFINITIONS[name].statistics(evidence)]
     if not untested_limits:
         return None
-    flags = " ".join(f"{flag(name)} off" for name in untested_limits)
+    flags = " ".join(f"{limit_flag(name)} off" for name in untested_limits)
     return (
         "This run did not record a prediction for each test example, so some limits could not be tested. "
         f"To judge it by the accuracy of its tasks alone, add {flags}."
@@ -91,10 +91,10 @@ def _examples_needed(drop: Statistic, large_drop: float) -> int:
         if has_paired_predictions:
             turned_wrong = total * drop.turned_wrong / drop.total
             turned_right = total * drop.turned_right / drop.total
-            interval = paired_loss(turned_wrong, turned_right, total)
+            interval = paired_drop_interval(turned_wrong, turned_right, total)
         else:
             correct_before = round(total * (drop.correct_before or 0) / drop.total)
             correct_after = round(total * drop.correct_after / drop.total)
-            interval = unpaired_loss(correct_before, correct_after, total)
+            interval = unpaired_drop_interval(correct_before, correct_after, total)
         if interval.high <= large_drop:
             return total

@@ -5,10 +5,16 @@ from functools import cached_property
 
 import numpy as np
 
-from mindgap.data.dataset import groups
-from mindgap.deploy.gate.predictions import NOT_RECORDED, Answers
+from mindgap.data.dataset import group_indices
+from mindgap.deploy.gate.predictions import NOT_RECORDED, PairedPredictions
 from mindgap.deploy.gate.update_history import UpdateHistory
-from mindgap.metrics.statistics import Interval, beyond_chance, paired_loss, share, unpaired_loss
+from mindgap.metrics.statistics import (
+    Interval,
+    dropped_beyond_chance,
+    paired_drop_interval,
+    percentage_interval,
+    unpaired_drop_interval,
+)
 from mindgap.store.folder import RunFolder
 from mindgap.store.migrations import wrote_predictions
 from mindgap.store.predictions import verified_predictions
@@ -64,7 +70,7 @@ class Statistic:
 
     def as_accuracy(self) -> "Statistic":
         """Return a copy whose value is the new model's accuracy on the same examples."""
-        return replace(self, interval=share(self.correct_after, self.total))
+        return replace(self, interval=percentage_interval(self.correct_after, self.total))
 
 
 @dataclass(frozen=True)
@@ -81,7 +87,7 @@ class Evidence:
     """
 
     task_names: list[str]
-    predictions: Answers | None
+    predictions: PairedPredictions | None
     history: UpdateHistory | None = None
 
     @classmethod
@@ -92,7 +98,7 @@ class Evidence:
         records = verified_predictions(folder, history)
         if not records and wrote_predictions(summary):
             raise UserError(f"{folder / 'predictions.csv'} is missing. Copy the whole run folder again.")
-        predictions = Answers.from_records(records, summary.get("classes", ())) if records else None
+        predictions = PairedPredictions.from_records(records, summary.get("classes", ())) if records else None
         task_names = summary["task_names"] or [f"#{index + 1}" for index in range(len(summary["steps"]))]
         return cls(task_names, predictions, UpdateHistory(summary, history))
 
@@ -144,7 +150,7 @@ class Evidence:
             correct_at = self.history.correct[task]
             update_steps = [step for step in correct_at if step > start]
             lowest = min(update_steps, key=correct_at.__getitem__)
-            interval = unpaired_loss(correct_at[start], correct_at[lowest], drop.total)
+            interval = unpaired_drop_interval(correct_at[start], correct_at[lowest], drop.total)
             statistics.append(replace(drop, interval=interval, correct_after=correct_at[lowest], step=lowest - start))
         return statistics
 
@@ -167,7 +173,7 @@ class Evidence:
 
         turned_wrong = np.array([drop.turned_wrong for drop in drops])
         turned_right = np.array([drop.turned_right for drop in drops])
-        significance = beyond_chance(turned_wrong, turned_right)
+        significance = dropped_beyond_chance(turned_wrong, turned_right)
         drops = [replace(drop, by_chance=not is_real) for drop, is_real in zip(drops, significance, strict=True)]
         return sorted(drops, key=lambda drop: (drop.by_chance, -drop.value, drop.subject))
 
@@ -185,7 +191,7 @@ class Evidence:
             pooled = self._pooled_counts_from_summary()
         if pooled is None:
             return []
-        return [replace(pooled, interval=share(pooled.turned_wrong, pooled.total))]
+        return [replace(pooled, interval=percentage_interval(pooled.turned_wrong, pooled.total))]
 
     @cached_property
     def new_task(self) -> Statistic:
@@ -211,7 +217,7 @@ class Evidence:
         return [classes[label] for label in np.flatnonzero(example_counts == 0)]
 
     @property
-    def _predictions(self) -> Answers:
+    def _predictions(self) -> PairedPredictions:
         """The predictions, for code that runs only if they were recorded."""
         assert self.predictions
         return self.predictions
@@ -231,7 +237,7 @@ class Evidence:
     @cached_property
     def _indices_by_task(self) -> list[np.ndarray]:
         """For each task in order, the indices of its examples."""
-        return groups(self._predictions.tasks)
+        return group_indices(self._predictions.tasks)
 
     def _drop_on_task(self, task: int) -> Statistic:
         """Return a task's drop in accuracy, from the predictions or else from the counts. Tasks count from 1."""
@@ -242,7 +248,7 @@ class Evidence:
         total = self.history.totals[task]
         correct_before = self.history.correct[task].get(self.history.start_step)
         correct_after = self.history.correct[task][self.history.end_step]
-        interval = unpaired_loss(correct_before or 0, correct_after, total)
+        interval = unpaired_drop_interval(correct_before or 0, correct_after, total)
         return Statistic(name, interval, total, correct_before, correct_after)
 
     def _drops_by_class(self, is_selected: np.ndarray) -> list[Statistic]:
@@ -250,7 +256,7 @@ class Evidence:
         labels = self._predictions.labels
         selected = np.flatnonzero(is_selected)
         drops = []
-        for positions in groups(labels[selected]):
+        for positions in group_indices(labels[selected]):
             class_indices = selected[positions]
             class_name = self._predictions.classes[labels[class_indices[0]]]
             drops.append(self._drop_on_examples(class_name, class_indices))
@@ -267,7 +273,7 @@ class Evidence:
         was_evaluated_before = (predicted_before != NOT_RECORDED).any()
         return Statistic(
             subject=subject,
-            interval=paired_loss(turned_wrong, turned_right, len(indices)),
+            interval=paired_drop_interval(turned_wrong, turned_right, len(indices)),
             total=len(indices),
             correct_before=correct_before if was_evaluated_before else None,
             correct_after=correct_after,
@@ -292,7 +298,7 @@ class Evidence:
         correct_after = sum(drop.correct_after for drop in self.task_drops)
         return Statistic(
             subject="earlier tasks",
-            interval=unpaired_loss(correct_before, correct_after, total),
+            interval=unpaired_drop_interval(correct_before, correct_after, total),
             total=total,
             correct_before=correct_before,
             correct_after=correct_after,

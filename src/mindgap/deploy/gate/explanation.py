@@ -3,18 +3,20 @@
 import numpy as np
 
 from mindgap.deploy.gate.limits import LimitResult
-from mindgap.deploy.gate.predictions import Answers
+from mindgap.deploy.gate.predictions import PairedPredictions
 from mindgap.deploy.gate.scoring import Predictor
-from mindgap.run.interpolation import MAX_ROWS, Explanation, Weights, put_back
+from mindgap.run.interpolation import MAX_EXPLAINED_EXAMPLES, LayerAttribution, Weights, restore_each_layer_group
 from mindgap.support.randomness import generator
 
 
-def attribute_drop_to_layers(predictor: Predictor, predictions: Answers, failed: LimitResult) -> Explanation:
+def attribute_drop_to_layers(
+    predictor: Predictor, predictions: PairedPredictions, failed: LimitResult
+) -> LayerAttribution:
     """Restore the old weights of one layer at a time, and return how much of the drop remains with each.
 
     The drop is that of the task or class that is furthest beyond the `failed` limit, on a sample of its test examples.
     """
-    sample = np.sort(generator(0, "explanation").permutation(failed.worst.indices)[:MAX_ROWS])
+    sample = np.sort(generator(0, "explanation").permutation(failed.worst.indices)[:MAX_EXPLAINED_EXAMPLES])
     labels = np.array(predictor.examples.test.index.labels)[sample]
     was_right = (predictions.before == predictions.labels)[sample]
 
@@ -32,7 +34,7 @@ def attribute_drop_to_layers(predictor: Predictor, predictions: Answers, failed:
         new_weights = predictor.weights_at_worst_drop
         step = predictor.worst_drop_step
 
-    layers = put_back(predictor.network, old_weights, new_weights, measure_drop)
+    layers = restore_each_layer_group(predictor.network, old_weights, new_weights, measure_drop)
     drop = measure_drop(new_weights)
     drop_with_old_weights = measure_drop(old_weights)
-    return Explanation(failed.worst.subject, len(sample), step, drop, drop_with_old_weights, layers)
+    return LayerAttribution(failed.worst.subject, len(sample), step, drop, drop_with_old_weights, layers)

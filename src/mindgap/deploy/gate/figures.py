@@ -11,15 +11,15 @@ from PIL import Image
 from mindgap.data.pixels import to_bytes
 from mindgap.deploy.gate.blends import Blend
 from mindgap.deploy.gate.evidence import Evidence
-from mindgap.deploy.gate.limits import flag
+from mindgap.deploy.gate.limits import limit_flag
 from mindgap.deploy.gate.measures import MeasureCheck
 from mindgap.deploy.gate.update_history import UpdateHistory
-from mindgap.metrics.glossary import role
-from mindgap.metrics.history import LIVE, curves
+from mindgap.metrics.glossary import readout_label
+from mindgap.metrics.history import LIVE, curves_from_history
 from mindgap.report.page import Picture
-from mindgap.report.plots import COLOURS, line_style, plain, tidy
-from mindgap.report.plots.measures import CAPTION, measures_figure
-from mindgap.report.plots.style import as_png, shortened, whole_numbers
+from mindgap.report.plots import COLOURS, escape_math, line_style, style_panel
+from mindgap.report.plots.measures import MEASURES_CAPTION, measures_figure
+from mindgap.report.plots.style import as_png, integer_ticks, shorten_middle
 
 THUMBNAIL_PIXELS = 96
 MAX_HIGHLIGHTED_TASKS = 5
@@ -37,7 +37,7 @@ def accuracy_picture(evidence: Evidence, history: UpdateHistory) -> Picture:
     served = history.summary["readout"]
     for readout in dict.fromkeys([served, LIVE]):
         is_served = readout == served
-        readout_curves = curves(history.history, readout)
+        readout_curves = curves_from_history(history.history, readout)
         is_in_update = readout_curves.steps >= history.start_step
         steps = readout_curves.steps[is_in_update] - history.start_step
         accuracy = readout_curves.accuracy[is_in_update]  # of shape (evaluations, tasks)
@@ -49,11 +49,11 @@ def accuracy_picture(evidence: Evidence, history: UpdateHistory) -> Picture:
         new_axes.plot(steps, accuracy[:, -1], color=COLOURS[-1], label="served" if is_served else "live", **style)
 
     earlier_axes.axhline(0, color="0.5", linewidth=0.7, zorder=0)
-    tidy(earlier_axes, title="Earlier tasks", xlabel="steps of the update", ylabel="change in accuracy (points)")
-    tidy(new_axes, title="New task", xlabel="steps of the update", ylabel="accuracy (%)")
+    style_panel(earlier_axes, title="Earlier tasks", xlabel="steps of the update", ylabel="change in accuracy (points)")
+    style_panel(new_axes, title="New task", xlabel="steps of the update", ylabel="accuracy (%)")
     for axes in (earlier_axes, new_axes):
         axes.legend(fontsize=8, frameon=False)
-        axes.xaxis.set_major_locator(whole_numbers(5))
+        axes.xaxis.set_major_locator(integer_ticks(5))
 
     caption = "Accuracy during the update. Each dot is an evaluation of the served model, which makes the predictions."
     if served != LIVE:
@@ -78,7 +78,7 @@ def _plot_earlier_tasks(
             style = line_style(highlighted.index(index))
             if is_served:
                 # matplotlib leaves a label out of the legend if it starts with an underscore, hence the space.
-                label = " " + plain(shortened(evidence.task_names[index], 24))
+                label = " " + escape_math(shorten_middle(evidence.task_names[index], 24))
                 style = style | SERVED_STYLE | {"label": label}
             else:
                 style = style | LIVE_STYLE | {"label": None}
@@ -97,9 +97,9 @@ def blends_picture(blends: list[Blend], best_blend: Blend | None) -> Picture:
         worst_values = [blend.forgetting_results[index].worst.value for blend in blends]
         axes.plot(percentages, worst_values, ".-", color=COLOURS[0])
         axes.axhline(result.limit, color="0.3", linewidth=0.8, linestyle="--")
-        tidy(axes, title=flag(result.name))
+        style_panel(axes, title=limit_flag(result.name))
     new_task_panel.plot(percentages, [blend.evidence.new_task.value for blend in blends], ".-", color=COLOURS[-1])
-    tidy(new_task_panel, title="New task (%)", xlim=(0, 105), xticks=[0, 50, 100])
+    style_panel(new_task_panel, title="New task (%)", xlim=(0, 105), xticks=[0, 50, 100])
     figure.supxlabel("share of the update that is kept (%)", fontsize=10)
 
     caption = "The results of models between the old weights (0%) and the updated ones (100%). Dashed lines are limits."
@@ -115,9 +115,9 @@ def measures_picture(measures: MeasureCheck) -> Picture:
     summary = measures.summary
     lines = {}
     for readout in summary["by_readout"]:
-        label = role(readout, summary["readout"])
+        label = readout_label(readout, summary["readout"])
         lines[label] = [(summary, measures.history, readout)]
-    return Picture(as_png(measures_figure(lines)), CAPTION)
+    return Picture(as_png(measures_figure(lines)), MEASURES_CAPTION)
 
 
 def thumbnail(example: np.ndarray) -> bytes | None:

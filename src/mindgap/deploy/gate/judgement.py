@@ -15,7 +15,7 @@ from mindgap.deploy.gate.measures import MeasureCheck
 from mindgap.deploy.gate.wording import describe_failed_limit
 
 if TYPE_CHECKING:
-    from mindgap.run.interpolation import Explanation  # imports torch
+    from mindgap.run.interpolation import LayerAttribution  # imports torch
 
 EXIT_PASSED = 0
 EXIT_FAILED = 1
@@ -49,7 +49,7 @@ class Judgement:
     notes: list[str] = field(default_factory=list)
     allows_undecided: bool = False
     get_input: Callable[[int], np.ndarray] | None = None
-    explanation: "Explanation | None" = None
+    explanation: "LayerAttribution | None" = None
     blends: list[Blend] = field(default_factory=list)
     best_blend: Blend | None = None
     remedy: str = ""

@@ -29,7 +29,7 @@ class LimitDefinition:
     needs_update: bool = False
 
 
-KINDS = {
+LIMIT_DEFINITIONS = {
     "max_drop": LimitDefinition(
         statistics=lambda evidence: evidence.task_drops,
         meaning="each earlier task's final drop in accuracy, in points",
@@ -64,14 +64,14 @@ KINDS = {
 }
 
 
-def flag(name: str) -> str:
+def limit_flag(name: str) -> str:
     """Return the command-line flag of a limit, such as `--max-drop` for `max_drop`."""
     return f"--{name.replace('_', '-')}"
 
 
 def active_limits(user_limits: Limits) -> dict[str, float]:
     """Return every limit that is switched on, with the user's value or else its default."""
-    limits = {name: user_limits.get(name, definition.default) for name, definition in KINDS.items()}
+    limits = {name: user_limits.get(name, definition.default) for name, definition in LIMIT_DEFINITIONS.items()}
     return {name: limit for name, limit in limits.items() if limit is not None}
 
 
@@ -79,7 +79,7 @@ def to_command_line(user_limits: Limits) -> list[str]:
     """Return the command-line arguments that set these limits, such as `["--max-drop", "2"]`."""
     arguments = []
     for name, limit in user_limits.items():
-        arguments += [flag(name), "off" if limit is None else f"{limit:g}"]
+        arguments += [limit_flag(name), "off" if limit is None else f"{limit:g}"]
     return arguments
 
 
@@ -148,12 +148,12 @@ def apply_limits(evidence: Evidence, user_limits: Limits) -> list[LimitResult]:
     """
     results = []
     for name, limit in active_limits(user_limits).items():
-        statistics = KINDS[name].statistics(evidence)
+        statistics = LIMIT_DEFINITIONS[name].statistics(evidence)
         if statistics:
             results.append(LimitResult(name, limit, statistics))
         elif name in user_limits:
             raise UserError(
-                f"{flag(name)} cannot be evaluated, because this run did not record a prediction for each test "
-                f"example. Use {flag(name)} off."
+                f"{limit_flag(name)} cannot be evaluated, because this run did not record a prediction for each test "
+                f"example. Use {limit_flag(name)} off."
             )
     return results

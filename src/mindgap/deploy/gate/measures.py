@@ -3,13 +3,21 @@
 from collections.abc import Mapping
 from dataclasses import dataclass
 
-from mindgap.metrics.measures import KL, LOSS, PERPLEXITY, Measure, Measured, drop, require_reachable
-from mindgap.report.table import significant
+from mindgap.metrics.measures import (
+    KL,
+    LOSS,
+    PERPLEXITY,
+    MeasureRow,
+    MeasureSummary,
+    measure_drop,
+    require_reachable_limit,
+)
+from mindgap.report.table import format_significant
 from mindgap.store.summary import Summary, has_accuracy
-from mindgap.support.console import listed
+from mindgap.support.console import format_list
 from mindgap.support.errors import UserError
 
-FLAG = "--max-measure-drop"
+MEASURE_DROP_FLAG = "--max-measure-drop"
 DEFAULT_LANGUAGE_LOSS_LIMIT = 0.1  # in nats, which raises the perplexity by about a tenth
 MIN_IMPROVEMENT = 0.01  # the fraction by which some measure has to improve on the new task
 MAX_SURPRISE = 5.0  # in nats: beyond this, a token of an old reply has become 150 times less likely
@@ -32,10 +40,10 @@ class MeasureCheck:
 
     summary: Summary
     limits: dict[str, float]
-    history: list[Measured]
+    history: list[MeasureRow]
 
     @classmethod
-    def from_run(cls, summary: Summary, user_limits: MeasureLimits, history: list[Measured]) -> "MeasureCheck":
+    def from_run(cls, summary: Summary, user_limits: MeasureLimits, history: list[MeasureRow]) -> "MeasureCheck":
         """Validate the user's limits, and add the default limit on a language model's loss.
 
         Raises:
@@ -44,12 +52,12 @@ class MeasureCheck:
         measures = summary.get("measures", {})
         for name in user_limits:
             if name not in measures:
-                available = listed(measures, 10) or "none"
-                raise UserError(f"{FLAG} {name}: this run has no such measure. It has {available}.")
+                available = format_list(measures, 10) or "none"
+                raise UserError(f"{MEASURE_DROP_FLAG} {name}: this run has no such measure. It has {available}.")
         for name, limit in user_limits.items():
             measure = measures[name]
             if limit is not None and measure["higher_is_better"]:
-                require_reachable(f"{FLAG}: {name}", limit, measure["before"] + measure["final"])
+                require_reachable_limit(f"{MEASURE_DROP_FLAG}: {name}", limit, measure["before"] + measure["final"])
 
         limits: dict[str, float | None] = {}
         if summary.get("language") and PERPLEXITY not in user_limits:
@@ -58,7 +66,7 @@ class MeasureCheck:
         return cls(summary, {name: limit for name, limit in limits.items() if limit is not None}, history)
 
     @property
-    def by_name(self) -> dict[str, Measure]:
+    def by_name(self) -> dict[str, MeasureSummary]:
         """The run's measures."""
         return self.summary.get("measures", {})
 
@@ -87,7 +95,7 @@ class MeasureCheck:
                 improved[name] = has_improved
         if self.is_primary and improved and not any(improved.values()):
             failures.append(
-                f"The update did not learn its new task: {listed(improved)} improved by less than "
+                f"The update did not learn its new task: {format_list(improved)} improved by less than "
                 f"{MIN_IMPROVEMENT:.0%} on it."
             )
         return failures
@@ -99,12 +107,12 @@ class MeasureCheck:
             first_measure = next(iter(self.by_name))
             doubts.append(
                 "This run's measures have no default limit, because a sensible one depends on their unit. "
-                f"Set one with {FLAG} {first_measure}=X."
+                f"Set one with {MEASURE_DROP_FLAG} {first_measure}=X."
             )
         if self.summary.get("only_new_rows") and KL not in self.limits:
             doubts.append(
                 "The earlier tasks were tested on the same examples as the new task, so forgetting could not show. "
-                f"Test them on other examples, or set {FLAG} {KL}=X."
+                f"Test them on other examples, or set {MEASURE_DROP_FLAG} {KL}=X."
             )
         doubt_about_replies = self._doubt_about_replies()
         if doubt_about_replies:
@@ -114,8 +122,8 @@ class MeasureCheck:
     def _describe_failed_limit(self, name: str) -> str:
         """Return two sentences: how much worse a measure got, and what its limit is."""
         final_drop = self.by_name[name]["final_drop"]
-        finding = "is not a finite number" if final_drop is None else f"got worse by {significant(final_drop)}"
-        return f"An earlier task's {name} {finding}. The limit is {self.limits[name]:g} ({FLAG} {name})."
+        finding = "is not a finite number" if final_drop is None else f"got worse by {format_significant(final_drop)}"
+        return f"An earlier task's {name} {finding}. The limit is {self.limits[name]:g} ({MEASURE_DROP_FLAG} {name})."
 
     def _doubt_about_replies(self) -> str | None:
         """Return a message if a chat model's replies to most of mindgap's everyday questions have changed a lot."""
@@ -134,7 +142,7 @@ class MeasureCheck:
         )
 
 
-def _improved_on_new_task(name: str, measure: Measure) -> bool | None:
+def _improved_on_new_task(name: str, measure: MeasureSummary) -> bool | None:
     """Return whether a measure improved enough on the new task, or None if the measure cannot tell.
 
     KL is only a distance from the old model, and perplexity repeats what the loss says.
@@ -143,5 +151,5 @@ def _improved_on_new_task(name: str, measure: Measure) -> bool | None:
     after = measure["final"][-1]
     if name in (KL, PERPLEXITY) or before is None or after is None:
         return None
-    improvement = -drop(name, measure["higher_is_better"], before, after)
+    improvement = -measure_drop(name, measure["higher_is_better"], before, after)
     return improvement > MIN_IMPROVEMENT * abs(before)

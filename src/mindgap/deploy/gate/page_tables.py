@@ -4,12 +4,12 @@ from collections import Counter
 
 from mindgap.deploy.gate.blends import Blend
 from mindgap.deploy.gate.evidence import Evidence, Statistic
-from mindgap.deploy.gate.limits import KINDS, LimitResult, flag
-from mindgap.deploy.gate.measures import FLAG, MeasureCheck
+from mindgap.deploy.gate.limits import LIMIT_DEFINITIONS, LimitResult, limit_flag
+from mindgap.deploy.gate.measures import MEASURE_DROP_FLAG, MeasureCheck
 from mindgap.deploy.gate.wording import counted_things, describe_subject
-from mindgap.report.measure_words import HEADINGS, NOTE, figures_of
+from mindgap.report.measure_words import MEASURE_HEADINGS, MEASURES_NOTE, measure_numbers
 from mindgap.report.page import Table
-from mindgap.report.table import significant
+from mindgap.report.table import format_significant
 
 MAX_CONFUSED_CLASSES = 3
 _INTERVALS_NOTE = "Brackets hold 95% confidence intervals."
@@ -20,18 +20,18 @@ def limits_table(results: list[LimitResult], with_meanings: bool) -> Table:
     rows = []
     for result in results:
         row = {
-            "Limit": f"{flag(result.name)} {result.limit:g}",
+            "Limit": f"{limit_flag(result.name)} {result.limit:g}",
             "Result": _describe_limit_result(result),
             "Worst value": _format_with_interval(result.worst),
             "Measured on": describe_subject(result),
         }
         if with_meanings:
-            row["What it limits"] = KINDS[result.name].meaning
+            row["What it limits"] = LIMIT_DEFINITIONS[result.name].meaning
         rows.append(row)
     note = _INTERVALS_NOTE
     if any(result.name == "max_class_drop" for result in results):
         note += " A class fails only if its drop is too large to be chance."
-    return Table("Limits", rows, note, words=["Result", "Measured on", "What it limits"])
+    return Table("Limits", rows, note, text_columns=["Result", "Measured on", "What it limits"])
 
 
 def measures_table(measures: MeasureCheck) -> Table:
@@ -45,11 +45,13 @@ def measures_table(measures: MeasureCheck) -> Table:
             result = "passed"
         else:
             result = "failed"
-        row = {"Measure": name, "Limit": significant(limit), "Result": result}
-        for key, value in figures_of(measure).items():
-            row[HEADINGS[key].capitalize()] = significant(value)
+        row = {"Measure": name, "Limit": format_significant(limit), "Result": result}
+        for key, value in measure_numbers(measure).items():
+            row[MEASURE_HEADINGS[key].capitalize()] = format_significant(value)
         rows.append(row)
-    return Table("Measures", rows, f"{NOTE} {FLAG} limits the final drop.", words=["Result"])
+    return Table(
+        "Measures", rows, f"{MEASURES_NOTE} {MEASURE_DROP_FLAG} limits the final drop.", text_columns=["Result"]
+    )
 
 
 def blends_table(blends: list[Blend]) -> Table:
@@ -61,7 +63,7 @@ def blends_table(blends: list[Blend]) -> Table:
             share += f" ({blend.new_class_share:.0%} for new classes)"
         row = {"Share kept": share}
         for result in blend.forgetting_results:
-            row[flag(result.name)] = _format_number(result.worst.value)
+            row[limit_flag(result.name)] = _format_number(result.worst.value)
         row["New task (%)"] = _format_number(blend.evidence.new_task.value)
         row["Result"] = _describe_blend_result(blend)
         rows.append(row)
@@ -69,7 +71,7 @@ def blends_table(blends: list[Blend]) -> Table:
         "Each row is a model whose weights lie between the old ones (0%) and the updated ones (100%). It passes if it "
         "learns the new task, and meets every limit with a margin of one standard error."
     )
-    return Table("Keeping only a share of the update", rows, note, words=["Result"])
+    return Table("Keeping only a share of the update", rows, note, text_columns=["Result"])
 
 
 def classes_table(evidence: Evidence, max_rows: int) -> Table:
@@ -93,7 +95,7 @@ def classes_table(evidence: Evidence, max_rows: int) -> Table:
             }
         )
     note = "The last column counts the examples that went from right to wrong, by the class that is now predicted."
-    return Table("Classes that dropped most", rows, note, words=["Beyond chance", "Now mistaken for"])
+    return Table("Classes that dropped most", rows, note, text_columns=["Beyond chance", "Now mistaken for"])
 
 
 def tasks_table(evidence: Evidence, max_rows: int) -> Table:

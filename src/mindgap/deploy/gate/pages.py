@@ -14,16 +14,16 @@ from mindgap.deploy.gate.page_tables import blends_table, classes_table, limits_
 from mindgap.deploy.gate.wording import describe_accuracy, describe_subject
 from mindgap.metrics.measures import KL
 from mindgap.report import render
-from mindgap.report.measure_words import answers_table
+from mindgap.report.measure_words import replies_table
 from mindgap.report.page import Card, Gallery, Page, Paragraph, Picture, Table, Title, Verdict
-from mindgap.report.table import significant
-from mindgap.store.folder import CHECKS, RunFolder
-from mindgap.support.console import listed
+from mindgap.report.table import format_significant
+from mindgap.store.folder import CHECK_FILES, RunFolder
+from mindgap.support.console import format_list
 from mindgap.support.errors import UserError
 from mindgap.support.files import write_json
 
 if TYPE_CHECKING:
-    from mindgap.run.interpolation import Explanation  # imports torch
+    from mindgap.run.interpolation import LayerAttribution  # imports torch
 
 MAX_MARKDOWN_ROWS = 5  # check.md has to fit in a pull-request comment.
 MAX_HTML_ROWS = 20
@@ -36,9 +36,9 @@ _STATUS_OF_VERDICT: dict[str, Literal["passed", "failed", "undecided"]] = {
 }
 
 
-def refuse_foreign_pages(folder: Path) -> None:
+def refuse_to_overwrite_user_files(folder: Path) -> None:
     """Raise if writing a check's three files to `folder` would overwrite a file that mindgap did not write."""
-    foreign_files = RunFolder(folder).foreign(CHECKS)
+    foreign_files = RunFolder(folder).foreign_files(CHECK_FILES)
     if foreign_files:
         raise UserError(
             f"{foreign_files[0]} was not written by mindgap, and would be replaced. Choose another folder with --out."
@@ -48,7 +48,7 @@ def refuse_foreign_pages(folder: Path) -> None:
 def remove_pages(folder: Path) -> None:
     """Delete the files of an earlier check, so that a folder never holds files with different verdicts."""
     # check.json goes last, because it is what marks the other two as mindgap's.
-    for name in reversed(CHECKS):
+    for name in reversed(CHECK_FILES):
         (folder / name).unlink(missing_ok=True)
 
 
@@ -65,7 +65,7 @@ def write_pages(judgement: Judgement, folder: Path) -> None:
     render.write(folder / "check.html", html, private=may_show_test_images)
 
 
-def show(judgement: Judgement) -> None:
+def show_judgement(judgement: Judgement) -> None:
     """Print the verdict, its reasons and the main tables to the terminal."""
     tables = [limits_table(judgement.limit_results, with_meanings=False)]
     if judgement.measures and judgement.measures.affects_verdict:
@@ -119,10 +119,10 @@ def _describe_measures_on_new_task(measures: MeasureCheck) -> str:
         before = measure["before"][-1]
         after = measure["final"][-1]
         if before is None:
-            changes.append(f"{name} is {significant(after)}")
+            changes.append(f"{name} is {format_significant(after)}")
         else:
-            changes.append(f"{name} went from {significant(before)} to {significant(after)}")
-    return f"On the new task, {listed(changes, 4)}."
+            changes.append(f"{name} went from {format_significant(before)} to {format_significant(after)}")
+    return f"On the new task, {format_list(changes, 4)}."
 
 
 def _describe_accuracies(evidence: Evidence) -> list[str]:
@@ -144,7 +144,7 @@ def _describe_accuracies(evidence: Evidence) -> list[str]:
     return sentences
 
 
-def _explanation_for_display(judgement: Judgement) -> "Explanation | None":
+def _explanation_for_display(judgement: Judgement) -> "LayerAttribution | None":
     """Return the judgement's explanation, if it has one, worded for a reader: "the drop on class 'cat'"."""
     if not judgement.explanation:
         return None
@@ -184,7 +184,7 @@ def _tables(judgement: Judgement, max_rows: int, max_replies: int | None) -> lis
     tables = [limits_table(judgement.limit_results, with_meanings=True)]
     if judgement.measures:
         tables.append(measures_table(judgement.measures))
-        tables.append(answers_table(judgement.measures.summary.get("prompts", [])[:max_replies]))
+        tables.append(replies_table(judgement.measures.summary.get("prompts", [])[:max_replies]))
     if judgement.evidence:
         tables.append(blends_table(judgement.blends))
         explanation = _explanation_for_display(judgement)

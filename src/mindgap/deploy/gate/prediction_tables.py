@@ -8,10 +8,10 @@ from typing import Literal
 import numpy as np
 import pandas as pd
 
-from mindgap.data.labels import as_seen, bare, classes_file, stated_classes, without_point_zero
-from mindgap.support.console import listed
+from mindgap.data.labels import classes_file, loose_name_key, normalise_name, read_confirmed_classes, without_point_zero
+from mindgap.support.console import format_list
 from mindgap.support.errors import UserError
-from mindgap.support.spreadsheet import Sheet, matching, read_json_lines, read_sheet
+from mindgap.support.spreadsheet import Sheet, find_matching_columns, read_json_lines, read_sheet
 
 Role = Literal["prediction", "label"]  # what the class names in a table are
 
@@ -91,7 +91,7 @@ def read_class_column(path: Path, role: Role) -> ClassColumn:
     sheet = _read_table(path, role)
     id_column, class_column = _find_columns(sheet, role)
     class_heading = sheet.headings[class_column]
-    if matching([class_heading], _SWAPPED_HEADINGS[role]):
+    if find_matching_columns([class_heading], _SWAPPED_HEADINGS[role]):
         raise UserError(f"{path} has the column {class_heading}, where {role}s are needed. The order is OLD NEW DATA.")
 
     has_empty_id = sheet.cells[id_column] == ""
@@ -108,7 +108,7 @@ def read_class_column(path: Path, role: Role) -> ClassColumn:
         raise UserError(f"{path} has no {role} for {_describe_ids(ids[names.isin(missing_values)])}.")
     _require_unambiguous_names(path, distinct_names)
 
-    task_columns = matching(sheet.headings, ["task"]) if role == "label" else []
+    task_columns = find_matching_columns(sheet.headings, ["task"]) if role == "label" else []
     tasks = sheet.cells[task_columns[0]].to_numpy() if task_columns else None
     return ClassColumn(path, ids, names.to_numpy(), tasks)
 
@@ -137,10 +137,10 @@ def encode_classes(
     for codes, distinct_names in factorized:
         class_indices = []
         for name in distinct_names:
-            key = _exact_spelling(name) if spelling_matters else bare(as_seen(name))
+            key = _exact_spelling(name) if spelling_matters else loose_name_key(normalise_name(name))
             if key not in index_of_key:
                 index_of_key[key] = len(classes)
-                classes.append(as_seen(name))
+                classes.append(normalise_name(name))
             class_indices.append(index_of_key[key])
         encoded.append(np.array(class_indices, int)[codes])
     return encoded[: len(columns)], classes
@@ -162,8 +162,8 @@ def _is_header(headings: list[str], role: Role) -> bool:
     """Return whether a line of a table identifies both the column of ids and the column of class names."""
     named = [heading for heading in headings if heading]
     # A heading without letters or digits, such as "#", matches the empty pattern.
-    has_id = bool(matching(named, (*_ID_HEADINGS, "")))
-    has_class = bool(matching(named, _CLASS_HEADINGS[role]))
+    has_id = bool(find_matching_columns(named, (*_ID_HEADINGS, "")))
+    has_class = bool(find_matching_columns(named, _CLASS_HEADINGS[role]))
     if len(named) == 2:  # Recognizing one of two columns identifies the other.
         return has_id or has_class
     has_pandas_index = len(headings) > 1 and not headings[0]  # pandas writes its index under an empty heading
@@ -173,23 +173,25 @@ def _is_header(headings: list[str], role: Role) -> bool:
 def _find_columns(sheet: Sheet, role: Role) -> tuple[int, int]:
     """Return the positions of the column of ids and the column of class names, and raise if either is ambiguous."""
     named_columns = [column for column, heading in enumerate(sheet.headings) if heading]
-    id_columns = matching(sheet.headings, _ID_HEADINGS)
-    class_columns = matching(sheet.headings, _CLASS_HEADINGS[role])
+    id_columns = find_matching_columns(sheet.headings, _ID_HEADINGS)
+    class_columns = find_matching_columns(sheet.headings, _CLASS_HEADINGS[role])
     if not class_columns:
         class_columns = [column for column in named_columns if column not in id_columns]
     if not id_columns and len(named_columns) == 2:
         id_columns = [column for column in named_columns if column not in class_columns]
     elif not id_columns:
         id_columns = [0]  # the index that pandas wrote
-    return sheet.only(id_columns, "id", "Call it id"), sheet.only(class_columns, role, f"Call it {role}")
+    return sheet.require_one_column(id_columns, "id", "Call it id"), sheet.require_one_column(
+        class_columns, role, f"Call it {role}"
+    )
 
 
 def _require_unambiguous_names(path: Path, names: Sequence[str]) -> None:
     """Raise if two class names differ only in case or punctuation, unless the user's list of classes allows it."""
     first_spellings: dict[str, str] = {}
     for name in dict.fromkeys(map(_exact_spelling, names)):
-        first_spelling = first_spellings.setdefault(bare(name), name)
-        if first_spelling != name and name not in stated_classes(path):
+        first_spelling = first_spellings.setdefault(loose_name_key(name), name)
+        if first_spelling != name and name not in read_confirmed_classes(path):
             raise UserError(
                 f"{path}: {first_spelling!r} and {name!r} may be one class or two. If they are one, spell them the "
                 f"same. If they are two, put each on a line of {classes_file(path)}."
@@ -199,12 +201,12 @@ def _require_unambiguous_names(path: Path, names: Sequence[str]) -> None:
 def _has_similar_names(names: Sequence[str]) -> bool:
     """Return whether two of the class names differ only in case or punctuation."""
     spellings = set(map(_exact_spelling, names))
-    return len(set(map(bare, spellings))) < len(spellings)
+    return len(set(map(loose_name_key, spellings))) < len(spellings)
 
 
 def _exact_spelling(name: str) -> str:
     """Return a class name with its case and punctuation, but without invisible characters or a number's ".0"."""
-    return without_point_zero(as_seen(name))
+    return without_point_zero(normalise_name(name))
 
 
 def _normalize_ids(ids: pd.Index) -> pd.Index:
@@ -216,4 +218,4 @@ def _describe_ids(ids: pd.Index) -> str:
     """Return a phrase for an error message, such as "the id 7" or "2 ids: 198, 199"."""
     if len(ids) == 1:
         return f"the id {ids[0]}"
-    return f"{len(ids):,} ids: {listed(list(ids), 10)}"
+    return f"{len(ids):,} ids: {format_list(list(ids), 10)}"

@@ -12,7 +12,7 @@ NOT_RECORDED = -1
 
 
 @dataclass(frozen=True)
-class Answers:
+class PairedPredictions:
     """The labels of some test examples, with the predictions of the old and the new model.
 
     Attributes:
@@ -32,7 +32,7 @@ class Answers:
     classes: list[str]
 
     @classmethod
-    def from_records(cls, records: Sequence[Prediction], model_classes: Sequence[str]) -> "Answers":
+    def from_records(cls, records: Sequence[Prediction], model_classes: Sequence[str]) -> "PairedPredictions":
         """Convert the lines of `predictions.csv`, which hold class names, to arrays of class indices.
 
         The `model_classes` keep their indices, and any other class is numbered after them.

@@ -18,7 +18,7 @@ from mindgap.deploy.kept_examples import load_kept_examples
 from mindgap.metrics.history import LIVE
 from mindgap.run.results import write_results
 from mindgap.store.folder import RunFolder
-from mindgap.store.kept import TRAINED_ROWS, write_kept
+from mindgap.store.kept import TRAINED_KEYS_FILE, write_kept
 from mindgap.store.migrations import FORMAT, switch_file
 from mindgap.store.record import Record
 from mindgap.store.summary import Summary
@@ -41,7 +41,7 @@ def repair(run: Path, out: Path, limits: Limits, trust: bool = False) -> Judgeme
         that was tried.
     """
     folder = RunFolder(run)
-    summary = folder.finished()
+    summary = folder.require_summary()
     if out.resolve().is_relative_to(run.resolve()) or out.is_file() or any(out.glob("*")):
         raise UserError(f"--out {out} already exists, or is inside {run}. Choose a new folder.")
     if summary["status"] == "diverged":
@@ -69,7 +69,7 @@ def repair(run: Path, out: Path, limits: Limits, trust: bool = False) -> Judgeme
         draft.replace(out)
 
     repaired = RunFolder(out)
-    repaired_summary = repaired.finished()
+    repaired_summary = repaired.require_summary()
     judgement = judge(best_blend.evidence, search.limits)
     judgement.evidence = Evidence.from_run(repaired, repaired_summary)
     judgement.notes = repaired_summary["notes"]
@@ -86,7 +86,7 @@ def _write_model(run: RunFolder, out: Path, summary: Summary, search: BlendSearc
     checkpoint = read_model(run / "model.pt") | {
         "format": FORMAT,
         "state_dict": weights,
-        "memory": [features.memory, features.memory_labels],
+        "memory": [tensor.cpu() for tensor in features.memory],
     }
     if summary["readout"] == LIVE:  # The run serves the very network that it trains, and not an average of it.
         checkpoint["live_state_dict"] = weights
@@ -97,8 +97,8 @@ def _write_model(run: RunFolder, out: Path, summary: Summary, search: BlendSearc
     input_shape = test.inputs.shape[1:]
     write_kept(out, input_shape, {"test": (test.index, [test.inputs]), "memory": (memory.index, [memory.inputs])})
     shutil.copy(switch_file(run.path), out / "switch.pt")
-    if (run / TRAINED_ROWS).exists():
-        shutil.copy(run / TRAINED_ROWS, out)
+    if (run / TRAINED_KEYS_FILE).exists():
+        shutil.copy(run / TRAINED_KEYS_FILE, out)
 
 
 def _write_results(run: RunFolder, out: RunFolder, summary: Summary, blend: Blend) -> None:

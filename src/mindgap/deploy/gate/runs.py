@@ -7,8 +7,8 @@ from pathlib import Path
 from mindgap.deploy.gate.blends import Blend, first_passing_blend
 from mindgap.deploy.gate.evidence import Evidence, require_update
 from mindgap.deploy.gate.judgement import Judgement, judge
-from mindgap.deploy.gate.limits import Limits, flag, to_command_line
-from mindgap.deploy.gate.measures import FLAG, MeasureCheck, MeasureLimits
+from mindgap.deploy.gate.limits import Limits, limit_flag, to_command_line
+from mindgap.deploy.gate.measures import MEASURE_DROP_FLAG, MeasureCheck, MeasureLimits
 from mindgap.store.folder import RunFolder
 from mindgap.store.kept import read_kept
 from mindgap.store.migrations import switch_file
@@ -29,7 +29,7 @@ def check(
         measure_limits: The limits on other measures, by name.
     """
     folder = RunFolder(run)
-    summary = folder.finished()
+    summary = folder.require_summary()
     if summary["status"] == "diverged":
         return Judgement(failures=[f"The update diverged at step {summary['diverged_at']}."])
     require_update(folder, summary)
@@ -67,7 +67,8 @@ def _judge_accuracy(folder: RunFolder, summary: Summary, limits: Limits) -> Judg
     for name, limit in limits.items():
         if limit is not None:
             raise UserError(
-                f"{flag(name)} cannot be evaluated, because this run has no classes and so no accuracy. Use {FLAG}."
+                f"{limit_flag(name)} cannot be evaluated, because this run has no classes and so no accuracy. "
+                f"Use {MEASURE_DROP_FLAG}."
             )
     return Judgement(failures=[])
 

@@ -1,7 +1,7 @@
 """The sentences that describe statistics and failed limits to the user."""
 
 from mindgap.deploy.gate.evidence import Evidence, Statistic
-from mindgap.deploy.gate.limits import LimitResult, flag
+from mindgap.deploy.gate.limits import LimitResult, limit_flag
 
 
 def counted_things(evidence: Evidence) -> str:
@@ -43,7 +43,7 @@ def describe_failed_limit(result: LimitResult, evidence: Evidence) -> str:
         requirement = f"The limit is {result.limit:g}%"
     else:
         requirement = f"The limit is {result.limit:g} {'point' if result.limit == 1 else 'points'}"
-    return f"{_describe_worst_statistic(result, evidence)} {requirement} ({flag(result.name)})."
+    return f"{_describe_worst_statistic(result, evidence)} {requirement} ({limit_flag(result.name)})."
 
 
 def _describe_worst_statistic(result: LimitResult, evidence: Evidence) -> str:

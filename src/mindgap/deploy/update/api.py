@@ -17,15 +17,16 @@ from mindgap.deploy.gate.update_history import UpdateHistory
 from mindgap.deploy.kept_examples import load_kept_examples
 from mindgap.deploy.update.append_task import append_task
 from mindgap.deploy.update.inherited import inherited_settings, refuse_fixed_settings
-from mindgap.run.init_from import request_run
+from mindgap.run.init_from import resolve_run_config
 from mindgap.run.job import run_plan
-from mindgap.run.plan import Plan, data_form, plan_of
+from mindgap.run.plan import Plan, data_form, make_plan
 from mindgap.store.folder import RunFolder
-from mindgap.store.identity import INPUTS, Flat, changed_inputs
-from mindgap.store.kept import Kept, Rows, read_trained_rows
+from mindgap.store.identity import INPUT_DESCRIPTIONS, FlatConfig, changed_inputs
+from mindgap.store.kept import KeptExamples, StoredExamples, read_trained_keys
+from mindgap.store.migrations import may_test_on_trained_examples
 from mindgap.store.predictions import verified_predictions
 from mindgap.store.summary import Description, Summary
-from mindgap.store.verdict import objection_to
+from mindgap.store.verdict import reason_not_to_deploy
 from mindgap.support.console import notice
 from mindgap.support.errors import UserError
 from mindgap.support.process import data_root
@@ -45,17 +46,16 @@ def update(composer: Composer, run: Path, data: Path, out: Path, overrides: Sequ
     out_folder = RunFolder(out)
     parent = _summary_of_run_with_model(parent_folder)
     _require_usable_out_folder(out, run, data)
-    objection = objection_to(parent_folder)
+    objection = reason_not_to_deploy(parent_folder)
     if objection:
         notice(f"{objection} The update starts from it anyway.")
 
     config = _resolve_config(composer, parent, run, data, overrides, out_folder.description())
     kept, new = _load_examples(parent_folder, parent, data, config.settings.data)
-    # This default is set only for an update that an old version of mindgap began.
-    test_only_unseen = not config.wishes.defaults.get("scores_trained_rows")
-    sequence, fingerprint = append_task(parent, kept, new, data, read_trained_rows(run), test_only_unseen)
+    test_only_unseen = not may_test_on_trained_examples(config.overrides.defaults)
+    sequence, fingerprint = append_task(parent, kept, new, data, read_trained_keys(run), test_only_unseen)
 
-    plan = plan_of(config, sequence, fingerprint, "stable")
+    plan = make_plan(config, sequence, fingerprint, "stable")
     plan = replace(plan, served_before=partial(_predict_with_parent, parent_folder, plan.sequence))
     plan.description["lineage"] = [*parent.get("lineage", ()), parent["id"]]
     plan.description["below_best"] = _points_below_best(parent_folder, parent)
@@ -76,11 +76,11 @@ def rebuild_update_tasks(summary: Summary) -> TaskSequence:
     settings = read_settings(summary["config"])
     parent_folder = RunFolder(Path(settings.init or ""))
     data = Path(settings.data.path or "")
-    test_only_unseen = not summary.get("defaults", {}).get("scores_trained_rows")
+    test_only_unseen = not may_test_on_trained_examples(summary.get("defaults", {}))
     try:
         parent = _summary_of_run_with_model(parent_folder)
         kept, new = _load_examples(parent_folder, parent, data, settings.data)
-        trained_keys = read_trained_rows(parent_folder.path)
+        trained_keys = read_trained_keys(parent_folder.path)
         sequence, fingerprint = append_task(parent, kept, new, data, trained_keys, test_only_unseen)
     except UserError as error:
         raise UserError(f"the run before it or its data cannot be read: {error}") from error
@@ -89,9 +89,9 @@ def rebuild_update_tasks(summary: Summary) -> TaskSequence:
     return sequence
 
 
-def _load_examples(run: RunFolder, summary: Summary, data: Path, settings: Data) -> tuple[Kept, Dataset]:
+def _load_examples(run: RunFolder, summary: Summary, data: Path, settings: Data) -> tuple[KeptExamples, Dataset]:
     """Return the examples that a run kept and the new data, both in the shape that the run's model takes."""
-    from mindgap.run.trained import file_framing  # these import torch
+    from mindgap.run.trained import stored_resize_crop  # these import torch
     from mindgap.store.tensors import read_model
 
     kept = load_kept_examples(run, summary)
@@ -105,13 +105,13 @@ def _load_examples(run: RunFolder, summary: Summary, data: Path, settings: Data)
         resplit=settings.split is not None,
         columns=settings.headings,
         shape=shape,
-        framing=file_framing(checkpoint),
+        resize_crop=stored_resize_crop(checkpoint),
     )
-    test = Rows(kept.test.index, _grey_to_colour(kept.test.inputs, shape))
-    memory = Rows(kept.memory.index, _grey_to_colour(kept.memory.inputs, shape))
+    test = StoredExamples(kept.test.index, _grey_to_colour(kept.test.inputs, shape))
+    memory = StoredExamples(kept.memory.index, _grey_to_colour(kept.memory.inputs, shape))
     # The hashes are taken before the conversion, so that they match those that earlier runs recorded.
-    new = replace(new, inputs=_grey_to_colour(new.inputs, shape), keys=new.row_keys())
-    return Kept(test, memory), new
+    new = replace(new, inputs=_grey_to_colour(new.inputs, shape), keys=new.example_keys())
+    return KeptExamples(test, memory), new
 
 
 def _grey_to_colour(inputs: np.ndarray, model_shape: tuple[int, ...]) -> np.ndarray:
@@ -138,13 +138,13 @@ def _predict_with_parent(parent: RunFolder, sequence: TaskSequence) -> list[str]
     recorded = [prediction.after for prediction in verified_predictions(parent)]
     test_indices = np.concatenate([task.test for task in sequence.tasks])
     model = load_run(parent.path, False, "An update builds only modules and read-outs that you already have.")
-    predicted = model.answers(sequence.dataset.inputs, test_indices[len(recorded) :])
+    predicted = model.predict_indices(sequence.dataset.inputs, test_indices[len(recorded) :])
     return recorded + [model.classes[index] for index in predicted]
 
 
 def _summary_of_run_with_model(run: RunFolder) -> Summary:
     """Return a finished run's summary, and raise if the run saved no model."""
-    summary = run.finished()
+    summary = run.require_summary()
     if not (run / "model.pt").exists():
         reason = ", because it diverged" if summary["status"] == "diverged" else ""
         raise UserError(f"{run.path} holds no model{reason}.")
@@ -158,7 +158,7 @@ def _require_usable_out_folder(out: Path, run: Path, data: Path) -> None:
             raise UserError(f"--out {out} is inside {protected}, which an update never changes. Choose a new folder.")
     folder = RunFolder(out)
     visible_files = (path.name for path in out.glob("[!.]*"))
-    if out.is_file() or (not folder.description() and folder.foreign(visible_files)):
+    if out.is_file() or (not folder.description() and folder.foreign_files(visible_files)):
         raise UserError(f"--out {out} already exists, and is not an update to resume. Choose a new folder.")
 
 
@@ -172,7 +172,7 @@ def _require_same_update(out: RunFolder, plan: Plan) -> None:
         return
     changed = changed_inputs(finished, plan.description)
     if changed:
-        differences = " and ".join(INPUTS[key] for key in changed)
+        differences = " and ".join(INPUT_DESCRIPTIONS[key] for key in changed)
         raise UserError(f"--out {out.path} holds another run: {differences} differ. Choose a new folder.")
 
 
@@ -191,15 +191,15 @@ def _resolve_config(
     """
     refuse_fixed_settings(composer, overrides)
     user_keys = composer.explicit_keys(Overrides(overrides))
-    update_defaults: Flat = {"strategy": "steady", "memory": "carried"}
+    update_defaults: FlatConfig = {"strategy": "steady", "memory": "carried"}
     if parent["steps"][-1]:  # A run that only adopted a model has 0 steps, which is no default for an update.
         update_defaults["steps"] = parent["steps"][-1]
     settings = {key: value for key, value in update_defaults.items() if key not in user_keys}
     settings |= {"benchmark": "folder", "benchmark.cut": "given", "data.path": str(data), "init": str(run)}
     inherited = inherited_settings(composer, parent, run, Overrides(overrides, settings))
-    config = request_run(composer, overrides, inherited | settings)
+    config = resolve_run_config(composer, overrides, inherited | settings)
     if resumed and resumed.get("defaults"):
-        config = composer.request(replace(config.wishes, defaults=resumed["defaults"]))
+        config = composer.resolve_config(replace(config.overrides, defaults=resumed["defaults"]))
 
     steps = config.settings.steps
     if not isinstance(steps, int) or not steps:
@@ -210,4 +210,4 @@ def _resolve_config(
             "Use data.split=stable."
         )
     no_steps_on_earlier_tasks = [0] * len(parent["steps"])
-    return config.changed(steps=[*no_steps_on_earlier_tasks, steps])
+    return config.with_values(steps=[*no_steps_on_earlier_tasks, steps])

@@ -10,13 +10,13 @@ import numpy as np
 
 from mindgap.data.dataset import Dataset
 from mindgap.data.keys import content_digest
-from mindgap.data.labels import bare, classes_file, stated_classes
+from mindgap.data.labels import classes_file, loose_name_key, read_confirmed_classes
 from mindgap.data.tasks import Task, TaskSequence
-from mindgap.data.train_test_split import choose_sides, moved_note, side_notes
+from mindgap.data.train_test_split import choose_train_and_scored, describe_moved_examples, describe_uncovered_classes
 from mindgap.deploy.update.concatenation import LazyConcatenation
 from mindgap.run.plan import task_name
 from mindgap.store.identity import digest
-from mindgap.store.kept import Kept
+from mindgap.store.kept import KeptExamples
 from mindgap.store.summary import Summary
 from mindgap.support.errors import UserError
 
@@ -56,7 +56,7 @@ class _NewExamples:
 
 def append_task(
     earlier: Summary,
-    kept: Kept,
+    kept: KeptExamples,
     new: Dataset,
     source: Path,
     trained_keys: np.ndarray | None,
@@ -86,9 +86,9 @@ def append_task(
     test_start, new_start = inputs.starts[1:3]
     digests = list(_content_digests(inputs))
 
-    _, test_indices, moved = choose_sides(new, np.zeros_like(new.labels), 0, "stable")
+    _, test_indices, moved = choose_train_and_scored(new, np.zeros_like(new.labels), 0, "stable")
     if len(moved):
-        notes.append(moved_note(new, moved, "test"))
+        notes.append(describe_moved_examples(new, moved, "test"))
     examples = _match_new_examples(kept, new, test_indices, digests, trained_keys)
     all_trained_keys = examples.keys[~examples.is_test & ~examples.conflicts_with_kept]
     all_trained_keys = np.union1d(all_trained_keys, examples.keys[:0] if trained_keys is None else trained_keys)
@@ -135,7 +135,7 @@ def append_task(
         tasks,
         class_incremental=False,
         notes=notes,
-        trained=all_trained_keys,
+        trained_keys=all_trained_keys,
         left_out=np.flatnonzero(is_leaked),
     )
     return sequence, sequence.fingerprint(dataset.fingerprint())
@@ -150,7 +150,7 @@ def _content_digests(inputs: LazyConcatenation) -> Iterator[str]:
 
 
 def _match_new_examples(
-    kept: Kept, new: Dataset, test_indices: np.ndarray, digests: list[str], trained_keys: np.ndarray | None
+    kept: KeptExamples, new: Dataset, test_indices: np.ndarray, digests: list[str], trained_keys: np.ndarray | None
 ) -> _NewExamples:
     """Look each new example up among the kept examples and those that were trained on.
 
@@ -166,7 +166,7 @@ def _match_new_examples(
     memory_digests = set(digests[:test_start])
     task_of_test_digest = dict(zip(digests[test_start:new_start], kept.test.index.tasks, strict=True))
     new_digests = digests[new_start:]
-    keys = new.row_keys()
+    keys = new.example_keys()
     return _NewExamples(
         names=[str(index) for index in range(len(new_digests))] if new.names is None else new.names,
         keys=keys,
@@ -211,7 +211,7 @@ def _require_new_test_examples(
     )
 
 
-def _earlier_tasks(kept: Kept, task_names: list[str]) -> list[Task]:
+def _earlier_tasks(kept: KeptExamples, task_names: list[str]) -> list[Task]:
     """Return the earlier tasks, with indices into a dataset that starts with the memory and then the test examples."""
     test_start = len(kept.memory.inputs)
     tasks = []
@@ -250,7 +250,7 @@ def _notes_on_split(dataset: Dataset, tasks: list[Task], old_class_count: int) -
     """Return warnings about the split of all tasks together, such as a class that has no test examples."""
     train = np.concatenate([task.train for task in tasks])
     test = np.concatenate([task.test for task in tasks])
-    return side_notes(dataset, [(train, test)], "test", known=old_class_count)
+    return describe_uncovered_classes(dataset, [(train, test)], "test", known_class_count=old_class_count)
 
 
 def _require_compatible_inputs(old: np.ndarray, new: np.ndarray, source: Path) -> None:
@@ -277,11 +277,11 @@ def _find_added_classes(old_classes: list[str], new_classes: list[str], source: 
             confirm it.
     """
     added = [name for name in new_classes if name not in old_classes]
-    old_class_by_bare_name = {bare(name): name for name in old_classes}
+    old_class_by_bare_name = {loose_name_key(name): name for name in old_classes}
     for name in added:
-        if name in stated_classes(source):
+        if name in read_confirmed_classes(source):
             continue
-        similar_class = old_class_by_bare_name.get(bare(name))
+        similar_class = old_class_by_bare_name.get(loose_name_key(name))
         if similar_class:
             raise UserError(
                 f"{source}: {name!r} may be the model's class {similar_class!r}. If it is, spell them the same. If it "

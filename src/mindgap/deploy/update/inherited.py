@@ -9,7 +9,8 @@ from typing import Any
 
 from mindgap.config.composer import Composer
 from mindgap.config.overrides import Overrides
-from mindgap.store.identity import Flat, flatten, under
+from mindgap.store.identity import FlatConfig, flatten, is_under_any
+from mindgap.store.migrations import outdated_evaluation_keys
 from mindgap.store.summary import Summary
 from mindgap.support.errors import UserError
 
@@ -59,11 +60,11 @@ _NOT_METHOD_SETTINGS = (
 def refuse_fixed_settings(composer: Composer, overrides: Sequence[str]) -> None:
     """Raise if one of the user's `key=value` arguments sets something that an update cannot change."""
     for override in map(composer.app.parse, overrides):
-        if under(override.key, _FIXED + _FIXED_DATA):
+        if is_under_any(override.key, _FIXED + _FIXED_DATA):
             raise UserError(f"{override.key}: an update takes this from its run and its data, so it cannot be set.")
 
 
-def inherited_settings(composer: Composer, parent: Summary, folder: Path, overrides: Overrides) -> Flat:
+def inherited_settings(composer: Composer, parent: Summary, folder: Path, overrides: Overrides) -> FlatConfig:
     """Return the settings that carry over from a run to its update, by dotted key.
 
     Args:
@@ -76,11 +77,11 @@ def inherited_settings(composer: Composer, parent: Summary, folder: Path, overri
         UserError: If an inherited setting could run code, or names a plugin that is not available.
     """
     user_keys = composer.explicit_keys(overrides)
-    strategy = composer.composition(overrides).choices["strategy"]
+    strategy = composer.compose_options(overrides).choices["strategy"]
     parent_values = flatten(parent["config"]) | parent["config"]["choices"]
     inherited = {}
     for key in sorted(_keys_to_inherit(parent, strategy, user_keys)):
-        if key in parent_values and not under(key, tuple(user_keys)):
+        if key in parent_values and not is_under_any(key, tuple(user_keys)):
             _require_usable(composer, folder, key, parent_values[key])
             inherited[key] = parent_values[key]
     return inherited
@@ -89,20 +90,19 @@ def inherited_settings(composer: Composer, parent: Summary, folder: Path, overri
 def _keys_to_inherit(parent: Summary, strategy: str, user_keys: Collection[str]) -> set[str]:
     """Return the keys that an update with this `strategy` inherits, unless its user sets them (`user_keys`)."""
     parent_values = flatten(parent["config"])
-    keys = {key for key in parent_values if under(key, _ALWAYS_INHERITED)}
-    keys |= {key for key in parent.get("explicit", ()) if under(key, _INHERITED_IF_CHOSEN)}
+    keys = {key for key in parent_values if is_under_any(key, _ALWAYS_INHERITED)}
+    keys |= {key for key in parent.get("explicit", ()) if is_under_any(key, _INHERITED_IF_CHOSEN)}
     keys |= _method_keys_to_inherit(parent, strategy, user_keys)
 
     data_root = parent_values.get("data.root")
     if data_root and Path(data_root).expanduser().parent.is_dir():  # Otherwise the path is from another machine.
         keys.add("data.root")
-    # Where the run followed an older version's evaluation defaults, the update uses the current ones.
-    keys -= {key for key in parent.get("defaults", ()) if under(key, ("eval",))}
+    keys -= outdated_evaluation_keys(parent)  # For these, the update uses the current defaults.
     if "eval.dense" in user_keys:  # As in any run, that setting turns the search for minima off.
         keys.discard("eval.search")
     keys.discard("eval.rows")  # The run kept only the test examples that this setting selected.
     if "protect" in keys:  # Its options are merged into one node, so the config has their values but not their names.
-        keys |= {key for key in parent_values if under(key, ("protect",))}
+        keys |= {key for key in parent_values if is_under_any(key, ("protect",))}
     return keys
 
 
@@ -114,7 +114,7 @@ def _method_keys_to_inherit(parent: Summary, strategy: str, user_keys: Collectio
     parent_only_adopted = not any(parent["steps"])
     if strategy != parent["strategy"] and not parent_only_adopted:
         return set()
-    keys = {key for key in parent.get("explicit", ()) if not under(key, _NOT_METHOD_SETTINGS)}
+    keys = {key for key in parent.get("explicit", ()) if not is_under_any(key, _NOT_METHOD_SETTINGS)}
     # A learning rate suits only the optimizer that it was chosen for.
     if "optimizer" in user_keys:
         keys.discard("lr")

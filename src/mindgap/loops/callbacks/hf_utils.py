@@ -34,7 +34,7 @@ from mindgap.loops.distributed import broadcast_from_first, process_count
 from mindgap.loops.evaluation.batches import BatchSource
 from mindgap.methods.calls import eager_eval_mode
 from mindgap.support.errors import UserError
-from mindgap.training.random_state import leaving_randomness_alone
+from mindgap.training.random_state import preserve_random_state
 
 PROBE_BATCH_SIZE = 2
 HALVED_LOSS_RATIO = 0.75  # midway between a loss that has halved and one that has not changed
@@ -110,7 +110,7 @@ def batch_like_trainer(trainer: Any, source: Any, batch_size: int) -> BatchSourc
     # in eval mode. The trainer's attribute is read because packing can turn this on, whatever `args` says.
     if getattr(trainer, "padding_free", False):
         batch_size = 1
-    with leaving_randomness_alone():
+    with preserve_random_state():
         try:
             examples = list(source) if isinstance(source, IterableDataset) else source
             trainer_loader = trainer.get_test_dataloader(_tokenize_like_trainer(trainer, examples))
@@ -202,7 +202,7 @@ def measure_loss_scaling(trainer: Any, train_loader: DataLoader) -> LossScaling:
     """
     if trainer.args.gradient_accumulation_steps == 1 and process_count() == 1:
         return LossScaling()
-    with leaving_randomness_alone():
+    with preserve_random_state():
         small_loader = DataLoader(train_loader.dataset, PROBE_BATCH_SIZE, collate_fn=train_loader.collate_fn)
         batch = broadcast_from_first(dict(next(iter(small_loader))))
     loss_given_label_count = _make_loss_probe(trainer, batch)

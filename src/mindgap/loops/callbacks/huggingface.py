@@ -13,9 +13,9 @@ from mindgap.loops.callbacks.base import TrainerCallbackBase
 from mindgap.loops.distributed import wait_for_all
 from mindgap.loops.evaluation.trainer_adapter import TrainerAdapter
 from mindgap.loops.optimizer_checks import is_schedule_free
-from mindgap.methods.calls import innermost
+from mindgap.methods.calls import unwrap_optimizer
 from mindgap.models.eval_mode import preserve_state
-from mindgap.models.shards import gathered
+from mindgap.models.shards import gather_full_tensor
 from mindgap.store.tensors import load_tensors, save_tensors
 from mindgap.support.errors import UserError
 
@@ -33,7 +33,7 @@ class HuggingFaceAdapter(TrainerAdapter):
     @property
     def has_schedule_free_optimizer(self) -> bool:
         """Whether the optimizer keeps the weights to evaluate, and swaps them into the model on `eval()`."""
-        return not hf_utils.uses_deepspeed(self.trainer) and is_schedule_free(innermost(self.trainer.optimizer))
+        return not hf_utils.uses_deepspeed(self.trainer) and is_schedule_free(unwrap_optimizer(self.trainer.optimizer))
 
     @contextmanager
     def evaluating(self) -> Iterator[None]:
@@ -41,7 +41,7 @@ class HuggingFaceAdapter(TrainerAdapter):
         if not self.has_schedule_free_optimizer:
             yield
             return
-        optimizer: Any = innermost(self.trainer.optimizer)
+        optimizer: Any = unwrap_optimizer(self.trainer.optimizer)
         objects_to_restore = [optimizer, *optimizer.param_groups]
         with torch.no_grad(), preserve_state(self.trainer.model, objects_to_restore) as undoable_writes:
             with undoable_writes:
@@ -238,5 +238,5 @@ class TrainerWatcher(TrainerCallbackBase, TrainerCallback):
 
 def _weight_checksum(model: nn.Module) -> Tensor:
     """Return the sum of all trainable weights, in float64."""
-    weights = (gathered(weight).cpu() for weight in model.parameters() if weight.requires_grad)
+    weights = (gather_full_tensor(weight).cpu() for weight in model.parameters() if weight.requires_grad)
     return torch.stack([weight.sum(dtype=torch.float64) for weight in weights]).sum()

@@ -19,7 +19,7 @@ from mindgap.loops.evaluation.trainer_adapter import TrainerAdapter
 from mindgap.loops.replay_buffer import MEMORY_CHUNK_SIZE
 from mindgap.models.eval_mode import preserve_state
 from mindgap.support.errors import UserError
-from mindgap.training.random_state import leaving_randomness_alone
+from mindgap.training.random_state import preserve_random_state
 
 CHECKPOINT_KEY = "mindgap"
 
@@ -43,7 +43,7 @@ class LightningAdapter(TrainerAdapter):
         objects_to_restore = [*callbacks, *trainer.optimizers, *param_groups, trainer.state]
         with torch.no_grad(), preserve_state(module, objects_to_restore) as undoable_writes:
             trainer.state.stage = RunningStage.VALIDATING
-            with undoable_writes, leaving_randomness_alone():
+            with undoable_writes, preserve_random_state():
                 if type(module).on_validation_model_eval is not LightningModule.on_validation_model_eval:
                     module.on_validation_model_eval()
                 for hook in ("on_validation_start", "on_validation_epoch_start"):

@@ -12,7 +12,7 @@ from mindgap.loops.replay_buffer import MEMORY_CHUNK_SIZE
 from mindgap.loops.stabilizer import Stabilizer
 from mindgap.methods.calls import ModelBatch
 from mindgap.support.errors import UserError
-from mindgap.training.random_state import leaving_randomness_alone
+from mindgap.training.random_state import preserve_random_state
 
 SELF_GENERATED = "self"  # as `memory`, it lets a language model generate its own
 
@@ -46,7 +46,7 @@ def read_task_memories(memories: Sequence[BatchSource], model: nn.Module, adapte
     """Return the memories of the first tasks as one list of batches. Raise if any task's memory is empty."""
     batches = []
     for task, memory in enumerate(memories, start=1):
-        with leaving_randomness_alone(memory):
+        with preserve_random_state(memory):
             # Batches from `sample_memory` are ready for the model. Only real examples go through the trainer.
             generated, real = _split_off_generated(memory)
             prepared = adapter.prepare_memory(real)

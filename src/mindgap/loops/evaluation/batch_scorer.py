@@ -16,8 +16,8 @@ from mindgap.loops.evaluation.outputs import extract_loss, match_target_shape
 from mindgap.loops.evaluation.results import BatchResult
 from mindgap.loops.evaluation.test_sets import example_keys
 from mindgap.loops.evaluation.user_metrics import DirectedMetric, MetricAccumulator
-from mindgap.methods.calls import IGNORED, ModelBatch, device_of, eager_eval_mode
-from mindgap.methods.readouts import margins_of
+from mindgap.methods.calls import IGNORED_LABEL, ModelBatch, device_of, eager_eval_mode
+from mindgap.methods.readouts import prediction_margins
 from mindgap.metrics.history import LIVE
 from mindgap.metrics.measures import KL, LOSS
 from mindgap.support.errors import UserError
@@ -88,7 +88,7 @@ class BatchScorer:
             returned = self._forward.outputs_and_targets(network.module, batch)
             if self._forward.alignment.has_loss:
                 with self._forward.precision():
-                    loss = extract_loss(with_labels_as_input(batch).output_of(network.module))
+                    loss = extract_loss(with_labels_as_input(batch).run_model(network.module))
                 result.sums[readout, LOSS] = len(batch) * float(loss if loss is not None else torch.nan)
         if not is_tensor_pair(returned):
             return returned
@@ -106,7 +106,7 @@ class BatchScorer:
         """
         scores = self._forward.class_scores(self.networks[readout], batch)
         logits, labels, _, targets = scores
-        is_scored = labels != IGNORED
+        is_scored = labels != IGNORED_LABEL
         result.class_count = logits.shape[2]
         result.per_token = targets.numel() > len(targets)
         result.is_language = is_language_model(self.live_model, logits)
@@ -119,7 +119,7 @@ class BatchScorer:
             return targets, ()
 
         if logits.shape[1] == 1 and not result.is_language:
-            result.margins[readout] = margins_of(logits[is_scored], labels[is_scored]).cpu().numpy()
+            result.margins[readout] = prediction_margins(logits[is_scored], labels[is_scored]).cpu().numpy()
         _add_loss_and_kl(result, readout, scores, is_scored, reference_logits)
         return targets, self._metric_arguments(scores, is_scored)
 
@@ -137,7 +137,9 @@ class BatchScorer:
         """Return whether the model has a class for every label. Raise for a label that is not allowed."""
         lowest = labels.min(initial=0)
         if lowest < 0:
-            raise UserError(f"A label is {lowest}. Classes count from 0, and {IGNORED} marks what is not to be scored.")
+            raise UserError(
+                f"A label is {lowest}. Classes count from 0, and {IGNORED_LABEL} marks what is not to be scored."
+            )
         highest = labels.max(initial=0)
         if highest >= class_count and not self._allow_new_classes:
             raise UserError(

@@ -35,7 +35,7 @@ def read_batches(
     A source that is one large batch is cut into chunks of `chunk_size` examples. Any other keeps its own batches.
     """
     if is_one_batch(source, model, require_labels):
-        batches = read_batch(source, model, require_labels=require_labels).cut(chunk_size)
+        batches = read_batch(source, model, require_labels=require_labels).split_into_chunks(chunk_size)
     else:
         batches = (read_batch(batch, model, require_labels=require_labels) for batch in source)
     yield from filter(len, batches)
@@ -78,7 +78,7 @@ def read_batch(batch: Any, model: nn.Module, *, require_labels: bool = True) -> 
     else:
         raise UserError(f"A batch has to be {BATCH_FORMS}, not a {type(batch).__name__}.")
     _check_labels(parsed, require_labels)
-    return replace(parsed, sampled=isinstance(batch, SampledBatch), whole=_may_share_images(parsed))
+    return replace(parsed, is_generated=isinstance(batch, SampledBatch), keep_whole=_may_share_images(parsed))
 
 
 def takes_labels(model: nn.Module) -> bool:

@@ -30,7 +30,7 @@ from mindgap.methods.calls import ModelBatch, device_of
 from mindgap.metrics.history import LIVE
 from mindgap.store.identity import digest
 from mindgap.support.errors import UserError
-from mindgap.training.random_state import leaving_randomness_alone
+from mindgap.training.random_state import preserve_random_state
 
 ALIGNMENT_EXAMPLES = 4  # examples on which a model is tried, to find which score belongs to which label
 VERIFICATION_EXAMPLES = 8  # examples on which a model is tried, to check that evaluating it changes nothing
@@ -91,7 +91,7 @@ class Evaluator:
         """
         sizes = []
         for task in filter(self.has_test_set, range(1, self.task_count + 1)):
-            with naming_test_set(task), leaving_randomness_alone(self._test_sets[task - 1]), self._adapter.evaluating():
+            with naming_test_set(task), preserve_random_state(self._test_sets[task - 1]), self._adapter.evaluating():
                 first_batch = next(self._batches(task, model), None)
                 if first_batch is None:
                     raise UserError("It is empty.")
@@ -116,10 +116,10 @@ class Evaluator:
 
     def make_trial_run(self, task: int, live_model: nn.Module) -> Callable[[nn.Module], Any]:
         """Return a function that calls any module on the first few examples of this task's test set."""
-        with leaving_randomness_alone(self._test_sets[task - 1]):
+        with preserve_random_state(self._test_sets[task - 1]):
             forward = self._forward_adapter(task, live_model)
             first_batch = next(self._batches(task, live_model))
-            examples = next(first_batch.cut(VERIFICATION_EXAMPLES)).to(device_of(live_model))
+            examples = next(first_batch.split_into_chunks(VERIFICATION_EXAMPLES)).to(device_of(live_model))
         return lambda module: forward.outputs_and_targets(module, examples)[0]
 
     def evaluate(
@@ -144,7 +144,7 @@ class Evaluator:
         if not self.has_test_set(task):
             raise UserError("It is empty.")
         distinct_networks = _without_duplicate(networks)
-        with leaving_randomness_alone(self._test_sets[task - 1]):
+        with preserve_random_state(self._test_sets[task - 1]):
             result = self._evaluate_any_targets(
                 task, distinct_networks, reference, identify_examples, allow_new_classes
             )
@@ -163,7 +163,7 @@ class Evaluator:
 
         A margin is the true class's score minus the best other score.
         """
-        with leaving_randomness_alone(self._test_sets[task - 1]):
+        with preserve_random_state(self._test_sets[task - 1]):
             forward = self._forward_adapter(task, networks[LIVE].module)
             scorer = BatchScorer(forward, _without_duplicate(networks), has_classes=True, metrics={})
             result = self._score_test_set(task, scorer, identify_examples=False, indices=indices)
@@ -223,7 +223,7 @@ class Evaluator:
             return read_test_set(source, model, self._adapter.prepare_batch)
         # The user's `predict` gets each batch as it is, so it is wrapped as a single argument that is never cut.
         prepared = map(self._adapter.prepare_batch, raw_batches(source, model))
-        return (ModelBatch((batch,), {}, whole=True) for batch in prepared)
+        return (ModelBatch((batch,), {}, keep_whole=True) for batch in prepared)
 
     def _forward_adapter(self, task: int, live_model: nn.Module) -> ForwardAdapter:
         """Return the object that calls a model on this task's batches. The first call runs the model to set it up."""
@@ -231,7 +231,11 @@ class Evaluator:
             if self._predict:
                 alignment = LabelAlignment()
             else:
-                chunks = (chunk for batch in self._batches(task, live_model) for chunk in batch.cut(ALIGNMENT_EXAMPLES))
+                chunks = (
+                    chunk
+                    for batch in self._batches(task, live_model)
+                    for chunk in batch.split_into_chunks(ALIGNMENT_EXAMPLES)
+                )
                 alignment = find_label_alignment(live_model, chunks, self._adapter.precision)
             self._forward_adapters[task] = ForwardAdapter(alignment, self._predict, self._adapter.precision)
         return self._forward_adapters[task]
@@ -242,7 +246,7 @@ class Evaluator:
         def read_sorted_keys() -> np.ndarray:
             return np.sort(np.concatenate([example_keys(batch) for batch in self._batches(task, model)]))
 
-        with leaving_randomness_alone(self._test_sets[task - 1]):
+        with preserve_random_state(self._test_sets[task - 1]):
             keys = read_sorted_keys()
             is_repeatable = np.array_equal(keys, read_sorted_keys())
         return len(keys), digest(keys.tolist(), DIGEST_LENGTH) if is_repeatable else None

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from mindgap.loops.evaluation.label_alignment import PREDICT_HINT, LabelAlignment, NotClassLabels, PrecisionContext
 from mindgap.loops.evaluation.networks import Network
-from mindgap.loops.evaluation.outputs import scores_of
+from mindgap.loops.evaluation.outputs import extract_scores
 from mindgap.methods.calls import ModelBatch, eager_eval_mode
 from mindgap.support.errors import UserError
 
@@ -49,7 +49,7 @@ class ForwardAdapter:
         """Return the model's outputs with the batch's labels, or whatever sequence the user's `predict` returns."""
         with self.precision():
             if not self.predict:
-                return scores_of(self.alignment.call_model(model, batch)), batch.labels
+                return extract_scores(self.alignment.call_model(model, batch)), batch.labels
             returned = self.predict(model, batch.args[0])
         if not isinstance(returned, tuple | list):
             raise UserError(f"predict returns a {type(returned).__name__}. It has to return (outputs, targets).")

@@ -15,8 +15,8 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from mindgap.loops.evaluation.batches import takes_labels
-from mindgap.loops.evaluation.outputs import equal_up_to_rounding, extract_loss, scores_of
-from mindgap.methods.calls import IGNORED, ModelBatch, device_of, eager_eval_mode
+from mindgap.loops.evaluation.outputs import equal_up_to_rounding, extract_loss, extract_scores
+from mindgap.methods.calls import IGNORED_LABEL, ModelBatch, device_of, eager_eval_mode
 from mindgap.support.errors import UserError
 
 # Returns the context for a forward pass, such as autocast.
@@ -52,12 +52,12 @@ class LabelAlignment:
 
     def call_model(self, model: nn.Module, batch: ModelBatch) -> Any:
         """Return the model's raw output on the batch, passing the labels too if it needs them."""
-        return (with_labels_as_input(batch) if self.needs_labels else batch).output_of(model)
+        return (with_labels_as_input(batch) if self.needs_labels else batch).run_model(model)
 
     def scores_and_labels(self, model: nn.Module, batch: ModelBatch) -> tuple[Tensor, Tensor]:
         """Run the model, and return (N, positions, classes) scores with their (N, positions) labels."""
         assert batch.labels is not None
-        return self.align(scores_of(self.call_model(model, batch)), batch.labels)
+        return self.align(extract_scores(self.call_model(model, batch)), batch.labels)
 
     def align(self, scores: Tensor, labels: Tensor) -> tuple[Tensor, Tensor]:
         """Reshape scores to (N, positions, classes) and labels to (N, positions), so that their positions match.
@@ -73,7 +73,7 @@ class LabelAlignment:
         if labels.is_floating_point() and (labels != labels.round()).any():
             raise NotClassLabels("The labels have fractions, so they are not class numbers.")
         if self.prefix:
-            labels = F.pad(labels, (self.prefix, 0), value=IGNORED)
+            labels = F.pad(labels, (self.prefix, 0), value=IGNORED_LABEL)
 
         if scores.ndim <= 2 and labels.numel() == len(scores):  # one label for each example
             scores = scores.reshape(len(scores), -1)
@@ -90,7 +90,7 @@ class LabelAlignment:
             )
 
         if scores.shape[-1] == 1:
-            non_binary = labels[(labels != 0) & (labels != 1) & (labels != IGNORED)]
+            non_binary = labels[(labels != 0) & (labels != 1) & (labels != IGNORED_LABEL)]
             if len(non_binary):
                 raise NotClassLabels(
                     f"A label is {non_binary[0].item():g}, but a single output can only tell class 0 from class 1."
@@ -106,7 +106,7 @@ def with_labels_as_input(batch: ModelBatch) -> ModelBatch:
 
 def has_scored_label(batch: ModelBatch) -> bool:
     """Return whether the batch has any label other than the ignored one, −100."""
-    return batch.labels is not None and bool((batch.labels != IGNORED).any())
+    return batch.labels is not None and bool((batch.labels != IGNORED_LABEL).any())
 
 
 def is_language_model(model: nn.Module, scores: Tensor) -> bool:
@@ -128,7 +128,7 @@ def find_label_alignment(
 
     def run(inputs: ModelBatch) -> Any:
         with eager_eval_mode(model), precision():
-            return inputs.output_of(model)
+            return inputs.run_model(model)
 
     batch = next(filter(has_scored_label, batches), None)
     if batch is None:
@@ -141,7 +141,7 @@ def find_label_alignment(
 
     scores_without_labels = None
     with suppress(TypeError, ValueError, AttributeError):  # the model may need the labels
-        scores_without_labels = scores_of(run(batch))
+        scores_without_labels = extract_scores(run(batch))
     if scores_without_labels is not None and _has_label_out_of_range(scores_without_labels, batch.labels):
         return LabelAlignment()  # the model's own loss would crash, and the caller gives a clearer error
 
@@ -149,7 +149,9 @@ def find_label_alignment(
         output = run(with_labels_as_input(batch))
     loss = extract_loss(output)
     returns_only_loss = loss is output
-    scores = scores_without_labels if scores_without_labels is not None and returns_only_loss else scores_of(output)
+    scores = (
+        scores_without_labels if scores_without_labels is not None and returns_only_loss else extract_scores(output)
+    )
     needs_labels = scores_without_labels is None or (
         per_token and not equal_up_to_rounding(scores_without_labels, scores, model)
     )
@@ -168,7 +170,7 @@ def _has_label_out_of_range(scores: Tensor, labels: Tensor) -> bool:
     if labels.is_floating_point() or scores.shape == labels.shape or scores.numel() == len(labels):
         return False
     class_count = scores.shape[1] if scores.shape[2:] == labels.shape[1:] else scores.shape[-1]
-    is_negative = (labels < 0) & (labels != IGNORED)
+    is_negative = (labels < 0) & (labels != IGNORED_LABEL)
     return bool((is_negative | (labels >= class_count)).any())
 
 
@@ -190,7 +192,7 @@ def _match_model_loss(
         candidate = replace(alignment, shift=shift, prefix=prefix)
         aligned_scores, labels = candidate.align(scores, batch.labels)
         entropy = F.cross_entropy(aligned_scores.flatten(0, 1).float(), labels.flatten())
-        if not (entropy.isfinite() and losses[0].isfinite()) and (labels != IGNORED).any():
+        if not (entropy.isfinite() and losses[0].isfinite()) and (labels != IGNORED_LABEL).any():
             return candidate  # the model has diverged, which the caller reports
         errors[candidate] = min(float((entropy - loss).abs().nan_to_num(1e9) / entropy.clamp(min=1)) for loss in losses)
 
@@ -210,7 +212,7 @@ def _labels_equal_tokens(batch: ModelBatch, shift: int) -> bool:
     if tokens is None or batch.labels is None or tokens.shape != batch.labels.shape:
         return False
     labels = batch.labels[:, : batch.labels.shape[1] - shift]
-    return bool(((labels == tokens[:, shift:]) | (labels == IGNORED)).all())
+    return bool(((labels == tokens[:, shift:]) | (labels == IGNORED_LABEL)).all())
 
 
 def _input_tokens(batch: ModelBatch) -> Tensor | None:
@@ -226,13 +228,13 @@ def _predicts_next_token(model: nn.Module, batch: ModelBatch, run: Callable[[Mod
     tokens = _input_tokens(batch)
     if not _labels_equal_tokens(batch, shift=0) or tokens is None or batch.labels is None:
         return False
-    example, position = (batch.labels != IGNORED).nonzero()[-1].tolist()
+    example, position = (batch.labels != IGNORED_LABEL).nonzero()[-1].tolist()
     changed_tokens = tokens.clone()
     changed_tokens[example, position] = 1 if tokens[example, position] == 0 else 0
     changed_batch = batch.map(lambda value: changed_tokens if value is tokens else value)
 
-    scores = scores_of(run(batch))[example]
-    changed_scores = scores_of(run(changed_batch))[example]
+    scores = extract_scores(run(batch))[example]
+    changed_scores = extract_scores(run(changed_batch))[example]
     if len(scores) != tokens.shape[1]:
         return False
     ignores_later_tokens = equal_up_to_rounding(scores[:position], changed_scores[:position], model)
@@ -259,6 +261,6 @@ class _LossRecorder(TorchFunctionMode):
         if func in (F.binary_cross_entropy_with_logits, F.binary_cross_entropy):
             self.saw_binary_loss = True
         if func in (F.cross_entropy, F.nll_loss):
-            ignore_index = kwargs.get("ignore_index", IGNORED)
+            ignore_index = kwargs.get("ignore_index", IGNORED_LABEL)
             self.cross_entropies.append(F.cross_entropy(args[0].float(), args[1], ignore_index=ignore_index))
         return result

@@ -16,7 +16,7 @@ from mindgap.loops.evaluation.batches import unwrap_model
 from mindgap.loops.weight_checks import require_own_weights, uses_live_weights
 from mindgap.methods.calls import eager_eval_mode
 from mindgap.metrics.history import LIVE
-from mindgap.models.eval_mode import Weights, checksums, written_since
+from mindgap.models.eval_mode import Weights, first_changed_weight, weight_checksums
 from mindgap.models.shards import is_sharded, reshard
 from mindgap.support.errors import UserError
 
@@ -57,11 +57,11 @@ def verify_networks(model: nn.Module, served: nn.Module | None, run: Callable[[n
     """
     live = _as_network(model).module
     reshard(live)
-    checksums_before = checksums(live)
+    checksums_before = weight_checksums(live)
     with eager_eval_mode(live):
         run(live)
     require_own_weights(live, run)
-    changed = written_since(checksums_before, live)
+    changed = first_changed_weight(checksums_before, live)
     if changed:
         raise UserError(f"The model changes {changed} even in eval mode, so evaluating it would change its training.")
     if served is not None and not ServedCopy.find(served) and uses_live_weights(unwrap_model(served), live, run):

@@ -12,7 +12,7 @@ TOLERANCE_32_BITS = 1e-4
 TOLERANCE_16_BITS = 0.03
 
 
-def scores_of(output: Any) -> Tensor:
+def extract_scores(output: Any) -> Tensor:
     """Return the scores in a model's output: a tensor, anything with `logits`, `(scores,)` or `(loss, scores)`."""
     scores = output.get("logits") if isinstance(output, Mapping) else getattr(output, "logits", output)
     if isinstance(scores, tuple) and (len(scores) == 1 or (len(scores) == 2 and extract_loss(scores) is not None)):

@@ -11,8 +11,8 @@ from mindgap.loops.evaluation.batches import read_batch
 from mindgap.loops.evaluation.label_alignment import find_label_alignment
 from mindgap.loops.evaluation.networks import Network
 from mindgap.loops.generation import TextGenerator, Tokens, find_generating_model, unwrap_tokenizer
-from mindgap.methods.calls import IGNORED, device_of, eager_eval_mode
-from mindgap.store.summary import Prompted
+from mindgap.methods.calls import IGNORED_LABEL, device_of, eager_eval_mode
+from mindgap.store.summary import PromptReplies
 
 MAX_REPLY_TOKENS = 48
 MAX_SURPRISE = 1e4  # nats. The cap keeps an infinite loss out of the summary.
@@ -51,7 +51,7 @@ class PromptComparison:
             replies = self._generate_replies(network)
             self.replies_before = list(zip(replies, self._token_losses(network, replies), strict=True))
 
-    def compare_replies(self, network: Network) -> list[Prompted]:
+    def compare_replies(self, network: Network) -> list[PromptReplies]:
         """Return each prompt with the recorded reply and the network's present one.
 
         `surprise` is the most that the loss of any token of the recorded reply has risen, in nats.
@@ -66,7 +66,7 @@ class PromptComparison:
             reply_before, losses_before = self.replies_before[index]
             largest_rise = max(after - before for after, before in zip(losses_after[index], losses_before, strict=True))
             comparisons.append(
-                Prompted(
+                PromptReplies(
                     prompt=prompt,
                     before=generator.decode(reply_before),
                     after=generator.decode(replies_after[index]),
@@ -96,6 +96,6 @@ class PromptComparison:
         for model_batch in batches:
             with eager_eval_mode(network.module, weights=network.weights):
                 scores, labels = alignment.scores_and_labels(model, model_batch)
-            is_scored = labels != IGNORED
+            is_scored = labels != IGNORED_LABEL
             losses.append(F.cross_entropy(scores[is_scored].float(), labels[is_scored], reduction="none").tolist())
         return losses

@@ -15,7 +15,7 @@ from torch.utils.data import DataLoader, DistributedSampler, RandomSampler
 from mindgap.data.keys import content_key
 from mindgap.loops.distributed import process_count, process_rank
 from mindgap.loops.evaluation.batches import BatchSource, is_one_batch, read_batches
-from mindgap.methods.calls import IGNORED, ModelBatch
+from mindgap.methods.calls import IGNORED_LABEL, ModelBatch
 from mindgap.support.errors import UserError
 
 EVALUATION_CHUNK_SIZE = 512  # examples in one forward pass, where a test set is a single large batch
@@ -34,7 +34,7 @@ def naming_test_set(task: int) -> Iterator[None]:
 def raw_batches(source: BatchSource, model: nn.Module, chunk_size: int = EVALUATION_CHUNK_SIZE) -> Iterator[Any]:
     """Yield the batches of `source` in the user's own form, cutting a single batch of tensors into chunks.
 
-    Iterating over a DataLoader draws random numbers, so use this inside `leaving_randomness_alone`.
+    Iterating over a DataLoader draws random numbers, so use this inside `preserve_random_state`.
     """
     if isinstance(source, DataLoader):
         yield from sequential_loader(source)
@@ -45,7 +45,7 @@ def raw_batches(source: BatchSource, model: nn.Module, chunk_size: int = EVALUAT
     # Wrapped as a model's only argument, the batch can be cut without knowing which of its items are the labels.
     wrapped = ModelBatch((dict(source) if isinstance(source, Mapping) else source,), {})
     if all(isinstance(leaf, Tensor) for leaf in tree_leaves(wrapped.args)):
-        yield from (chunk.args[0] for chunk in wrapped.cut(chunk_size))
+        yield from (chunk.args[0] for chunk in wrapped.split_into_chunks(chunk_size))
     else:
         yield source
 
@@ -53,7 +53,7 @@ def raw_batches(source: BatchSource, model: nn.Module, chunk_size: int = EVALUAT
 def read_test_set(source: BatchSource, model: nn.Module, prepare: Callable[[Any], Any]) -> Iterator[ModelBatch]:
     """Yield a test set's batches after `prepare` has been applied to each, with long texts cut into smaller batches."""
     for batch in read_batches(map(prepare, raw_batches(source, model)), model):
-        yield from batch.cut(len(batch), EVALUATION_CHUNK_TOKENS)
+        yield from batch.split_into_chunks(len(batch), EVALUATION_CHUNK_TOKENS)
 
 
 def chunks_for_this_process(batches: Iterator[ModelBatch]) -> Iterator[tuple[ModelBatch, bool]]:
@@ -63,7 +63,7 @@ def chunks_for_this_process(batches: Iterator[ModelBatch]) -> Iterator[tuple[Mod
     round gets another's chunk as a filler, whose results must not be counted.
     """
     processes = process_count()
-    chunks = (chunk for batch in batches for chunk in batch.cut(ceil(len(batch) / processes)))
+    chunks = (chunk for batch in batches for chunk in batch.split_into_chunks(ceil(len(batch) / processes)))
     while one_round := list(islice(chunks, processes)):
         if process_rank() < len(one_round):
             yield one_round[process_rank()], False
@@ -97,7 +97,7 @@ def example_keys(batch: ModelBatch) -> np.ndarray:
     # Each tensor to hash, with a mask of its entries that are not padding, or None to hash them all.
     masked_tensors: list[tuple[Tensor, Tensor | None]] = []
     if batch.labels is not None:
-        masked_tensors.append((batch.labels, batch.labels != IGNORED))
+        masked_tensors.append((batch.labels, batch.labels != IGNORED_LABEL))
     attention_mask = batch.kwargs.get("attention_mask", _positional_attention_mask(batch.args))
     for tensor in inputs:
         if len(tensor) == size:
@@ -105,7 +105,7 @@ def example_keys(batch: ModelBatch) -> np.ndarray:
             masked_tensors.append((tensor, attention_mask.bool() if is_padded else None))
 
     contents: list[list[bytes]] = [[] for _ in range(size)]
-    if not inputs and not batch.whole:  # the inputs are not tensors, but something like a list of strings
+    if not inputs and not batch.keep_whole:  # the inputs are not tensors, but something like a list of strings
         for index, content in enumerate(contents):
             content.append(repr(batch.args[0][index]).encode())
     for tensor, mask in masked_tensors:

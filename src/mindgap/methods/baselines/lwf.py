@@ -33,7 +33,7 @@ class LwF(Part):
         labels = self.context.train.labels.cpu()
         first_of_task = self.context.train.bounds[task - 1]
         is_old_class = labels[:first_of_task].bincount(minlength=self.context.classes) > 0
-        model_was_loaded = self.context.order.timeline.known > 0
+        model_was_loaded = self.context.order.timeline.known_task_count > 0
         if model_was_loaded:  # it may also know classes of which the data have no example
             is_still_to_come = labels[first_of_task:].bincount(minlength=self.context.classes) > 0
             is_old_class |= ~is_still_to_come

@@ -17,7 +17,7 @@ import torch
 from torch import Tensor, nn
 from torch.utils.hooks import RemovableHandle
 
-from mindgap.methods.calls import ModelBatch, device_of, innermost
+from mindgap.methods.calls import ModelBatch, device_of, unwrap_optimizer
 from mindgap.methods.layer_inputs import collect_layer_inputs, register_input_hook
 from mindgap.methods.lpr.layers import find_layers, group_count, input_matrix, trainable_parameters
 from mindgap.methods.lpr.matrix import Gram, Preconditioner
@@ -97,7 +97,7 @@ class DenseLPR:
         self.omega = omega
         self.biases = biases
         self.beta = beta
-        self.optimizer = innermost(optimizer)
+        self.optimizer = unwrap_optimizer(optimizer)
         optimized_ids = {id(parameter) for group in self.optimizer.param_groups for parameter in group["params"]}
         if optimized_ids.isdisjoint(map(id, model.parameters())):
             raise UserError("The optimizer trains none of this model's parameters. Pass the optimizer that does.")
@@ -143,10 +143,10 @@ class DenseLPR:
         device = device_of(self.model)
 
         def run_model(batch: ModelBatch) -> None:
-            batch.to(device).output_of(self.model)
+            batch.to(device).run_model(self.model)
 
         def add_to_gram(name: str, inputs: Tensor, batch: ModelBatch) -> None:
-            has_bias = len(self._parameters(name)) == 2
+            has_bias = len(self._layer_parameters(name)) == 2
             matrix = input_matrix(self.layers[name], inputs, bias_column=has_bias)
             grams[name].add(matrix, self._omega_for_chunk(len(batch), matrix.shape[1]))
 
@@ -256,7 +256,7 @@ class DenseLPR:
             self._warned |= {(problem, name) for name in unreported}
             warnings.warn(f"LPR {problem}: {', '.join(unreported)}", LPRWarning, stacklevel=_user_code_stacklevel())
 
-    def _parameters(self, name: str) -> list[Tensor]:
+    def _layer_parameters(self, name: str) -> list[Tensor]:
         """Return the named layer's weight, followed by its bias if that is preconditioned too."""
         layer: Any = self.layers[name]
         with_bias = self.biases and layer.bias is not None and layer.bias.requires_grad
@@ -266,7 +266,7 @@ class DenseLPR:
 
     def _preconditioner_shape(self, name: str) -> tuple[int, int, int]:
         """Return the shape (groups, inputs, inputs) that the named layer's P must have. A bias counts as one input."""
-        input_count = sum(parameter[0].numel() for parameter in self._parameters(name))
+        input_count = sum(parameter[0].numel() for parameter in self._layer_parameters(name))
         return group_count(self.layers[name]), input_count, input_count
 
     def _register_hook(self, layer: nn.Module, collect: Callable[[Tensor], None]) -> RemovableHandle:
@@ -296,7 +296,7 @@ class DenseLPR:
 
     def _affected_parameters(self) -> Iterable[Tensor]:
         """Return the parameters whose step `_precondition` changes."""
-        return (parameter for name in self._preconditioners for parameter in self._parameters(name))
+        return (parameter for name in self._preconditioners for parameter in self._layer_parameters(name))
 
     @torch.no_grad()
     def _precondition_gradients(self) -> None:
@@ -336,7 +336,7 @@ class DenseLPR:
     def _precondition(self, get_direction: GetDirection) -> None:
         """Multiply each layer's gradient or update, whichever `get_direction` returns, by its P in place."""
         for name, preconditioner in self._preconditioners.items():
-            parameters = self._parameters(name)
+            parameters = self._layer_parameters(name)
             directions = [direction for direction in map(get_direction, parameters) if direction is not None]
             if len(directions) < len(parameters):  # the layer was not used in this batch
                 continue

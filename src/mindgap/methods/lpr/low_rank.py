@@ -12,7 +12,7 @@ import torch
 from torch import Tensor, nn
 
 from mindgap.methods.lpr.layers import CONVOLUTIONS, find_layers, group_count
-from mindgap.models.kernels import product
+from mindgap.models.kernels import batched_matmul
 from mindgap.support.errors import Diverged
 
 
@@ -62,7 +62,7 @@ class InputSketch:
         rows = torch.cat(self.chunks, dim=1)
         # ZZᵀ and ZᵀZ have the same nonzero eigenvalues, so the smaller of the two will do.
         is_wide = rows.shape[1] < rows.shape[2]
-        gram = product(rows, rows.mT) if is_wide else product(rows.mT, rows)
+        gram = batched_matmul(rows, rows.mT) if is_wide else batched_matmul(rows.mT, rows)
         if not gram.isfinite().all():
             raise Diverged("a layer's input on the memory")
         # float32 can fail to converge on repeated rows. Not every device has float64 or `eigh`, so this uses the CPU.
@@ -70,7 +70,7 @@ class InputSketch:
         eigenvalues = eigenvalues[..., -self.rank :].to(rows)
         eigenvectors = eigenvectors[..., -self.rank :].to(rows)
         if is_wide:
-            return product(eigenvectors.mT, rows)
+            return batched_matmul(eigenvectors.mT, rows)
         return eigenvectors.mT * eigenvalues.clamp(min=0).sqrt()[..., None]
 
 
@@ -92,5 +92,5 @@ def damp_update(layer: nn.Module, weight: Tensor, old_weight: Tensor, factor: Te
         weight = weight.movedim(1, -1)
         old_weight = old_weight.movedim(1, -1)
     update = (weight - old_weight).reshape(group_count(layer), -1, factor.shape[2]).to(factor.dtype)
-    update.baddbmm_(product(update, factor.mT), factor, alpha=-1)  # Δ − (ΔFᵀ)F
+    update.baddbmm_(batched_matmul(update, factor.mT), factor, alpha=-1)  # Δ − (ΔFᵀ)F
     torch.add(old_weight, update.view(weight.shape), alpha=gain, out=weight)

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from torch.linalg import vector_norm
 
-from mindgap.models.kernels import product
+from mindgap.models.kernels import batched_matmul
 from mindgap.support.errors import Diverged
 
 # Rounding errors in ZᵀZ are amplified by the largest eigenvalue of ω·ZᵀZ, which is at most its trace. Up to this trace,
@@ -51,7 +51,7 @@ class Gram:
         float32_suffices = largest_trace <= MAX_FLOAT32_TRACE and not _uses_tf32(rows)
         if not float32_suffices:
             rows = rows.double()
-        chunk_gram = product(rows.mT, rows)
+        chunk_gram = batched_matmul(rows.mT, rows)
         self.total = self.total.add_(chunk_gram) if self.row_count else chunk_gram.double()
         self.row_count += rows.shape[1]
 
@@ -110,7 +110,7 @@ class Preconditioner:
             self._move_to(gradient.device)
         may_use_float32 = gradient.is_cpu or (self.always_safe and not _uses_tf32(gradient))
         if gradient.dtype == torch.float32 and may_use_float32:
-            result = product(gradient, self.rounded.mT)  # P is symmetric, and this layout is the faster one
+            result = batched_matmul(gradient, self.rounded.mT)  # P is symmetric, and this layout is the faster one
             if self.always_safe:
                 return result
             if vector_norm(gradient * self.rounding_errors) <= MAX_FLOAT32_ERROR * vector_norm(result):

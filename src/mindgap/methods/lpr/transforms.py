@@ -16,7 +16,7 @@ from torch.utils.hooks import RemovableHandle
 from mindgap.methods.calls import ModelBatch
 from mindgap.methods.context import Batch, Context, GradientTransform
 from mindgap.methods.lpr.dense import DenseLPR
-from mindgap.methods.memory import rows_per_task
+from mindgap.methods.memory import sample_indices_per_task
 from mindgap.models.networks import MLP
 from mindgap.support.errors import UserError
 
@@ -88,7 +88,7 @@ class TaskwiseLPR(LPRTransform):
         task = batch.position.task
         if task > 1 and batch.position.step == 0:
             task_count = task if self.released else task - 1
-            self.refresh(rows_per_task(self.context.order, self.examples_per_task, task_count))
+            self.refresh(sample_indices_per_task(self.context.order, self.examples_per_task, task_count))
 
 
 class _PreActivationLPR(DenseLPR):

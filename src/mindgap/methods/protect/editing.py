@@ -7,7 +7,7 @@ from contextlib import contextmanager
 import torch
 from torch import Tensor
 
-from mindgap.models.shards import gathered, is_sharded, local, overwrite, splits_only_rows
+from mindgap.models.shards import gather_full_tensor, is_sharded, local_shard, overwrite, splits_only_rows
 
 FLOAT32_BYTES = 4
 
@@ -26,7 +26,7 @@ def edit_weight(
             own shard, and needs no communication.
     """
     needs_whole_weight = is_sharded(weight) and not (rows_are_independent and splits_only_rows(weight))
-    to_plain_tensor = gathered if needs_whole_weight else local
+    to_plain_tensor = gather_full_tensor if needs_whole_weight else local_shard
     values = to_plain_tensor(weight)
     old_values = to_plain_tensor(old_weight)
     if values.element_size() >= FLOAT32_BYTES:

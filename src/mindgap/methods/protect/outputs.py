@@ -12,23 +12,23 @@ import torch
 from torch import Tensor
 from typing_extensions import Self
 
-from mindgap.models.classifier import MASKED
+from mindgap.models.classifier import MASKED_SCORE
 
 MIN_REST_PROBABILITY = 1e-6  # for the tokens that are not stored, so that their logarithm is finite
 
 
 class _OutputFields(NamedTuple):
-    """The fields of `Outputs`. They are declared apart, so that its subclasses can have constants and methods."""
+    """The fields of `StoredOutputs`. They are declared apart, so that its subclasses can have constants and methods."""
 
     values: Tensor  # (M, k): the k stored outputs of each example or token
     classes: Tensor  # (M, k): the class that each of them belongs to
 
 
-class Outputs(_OutputFields):
+class StoredOutputs(_OutputFields):
     """The base class for what is stored of a model's outputs on M examples or tokens."""
 
     @classmethod
-    def of(cls, scores: Tensor) -> Self:
+    def from_scores(cls, scores: Tensor) -> Self:
         """Return what is to be stored of the (M, classes) scores."""
         raise NotImplementedError
 
@@ -48,13 +48,13 @@ class Outputs(_OutputFields):
         raise NotImplementedError
 
 
-class Logits(Outputs):
+class StoredLogits(StoredOutputs):
     """A classifier's highest logits for each example."""
 
     TOP_K = 32
 
     @classmethod
-    def of(cls, scores: Tensor) -> Self:
+    def from_scores(cls, scores: Tensor) -> Self:
         """Return the highest of each example's logits, with their classes."""
         values, classes = scores.float().topk(min(cls.TOP_K, scores.shape[1]), dim=1)
         return cls(values, classes)
@@ -63,33 +63,33 @@ class Logits(Outputs):
         """Return the mean squared difference from the stored logits, ignoring a shift of all of an example's logits."""
         stored_logits = self.values.to(scores.device)
         new_logits = scores.gather(1, self.classes.to(scores.device)).float()
-        is_unmasked = stored_logits > MASKED / 2
+        is_unmasked = stored_logits > MASKED_SCORE / 2
         return _variance_within_rows(new_logits - stored_logits, is_unmasked)
 
     def relative_change(self, scores: Tensor) -> float:
         """Return the root mean square change of the logits, divided by their standard deviation within an example."""
-        variance = _variance_within_rows(self.values, self.values > MASKED / 2)
+        variance = _variance_within_rows(self.values, self.values > MASKED_SCORE / 2)
         # The floor lets a model learn while it is still unsure of everything, and its logits hardly differ.
         return math.sqrt(float(self.distance(scores) / variance.clamp(min=1)))
 
 
-class Distribution(Outputs):
+class StoredDistribution(StoredOutputs):
     """The log-probabilities of a language model's likeliest next tokens. All other tokens count as one outcome."""
 
     TOP_K = 256
 
     @classmethod
-    def of(cls, scores: Tensor) -> Self:
+    def from_scores(cls, scores: Tensor) -> Self:
         """Return the log-probabilities of the likeliest tokens at each position, with their ids."""
         logits, token_ids = scores.float().topk(min(cls.TOP_K, scores.shape[1]), dim=1)
         log_probs = logits - scores.float().logsumexp(dim=1, keepdim=True)
-        return cls(log_probs.clamp(min=MASKED), token_ids)
+        return cls(log_probs.clamp(min=MASKED_SCORE), token_ids)
 
     def distance(self, scores: Tensor) -> Tensor:
         """Return the mean over positions of KL(stored ‖ new)."""
         old_log_probs = self.values.to(scores.device)
         token_ids = self.classes.to(scores.device)
-        new_log_probs = scores.float().log_softmax(dim=1).gather(1, token_ids).clamp(min=MASKED)
+        new_log_probs = scores.float().log_softmax(dim=1).gather(1, token_ids).clamp(min=MASKED_SCORE)
         # These are the total probabilities of the tokens that are not stored.
         old_rest = (1 - old_log_probs.exp().sum(dim=1)).clamp(min=MIN_REST_PROBABILITY)
         new_rest = (1 - new_log_probs.exp().sum(dim=1)).clamp(min=MIN_REST_PROBABILITY)
@@ -102,11 +102,11 @@ class Distribution(Outputs):
         return math.sqrt(abs(2 * float(self.distance(scores))))
 
 
-class Values(Outputs):
+class StoredValues(StoredOutputs):
     """All outputs of a model that does not choose one class, such as a regression model."""
 
     @classmethod
-    def of(cls, scores: Tensor) -> Self:
+    def from_scores(cls, scores: Tensor) -> Self:
         """Return all the scores in float32, with an empty tensor in place of the classes."""
         return cls(scores.float(), torch.empty(len(scores), 0, dtype=torch.long))
 

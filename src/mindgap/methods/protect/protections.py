@@ -39,9 +39,13 @@ class Protections:
 
 
 # The presets for a classifier, a language model, and any other model, such as a regression model.
-ALL = Protections(frozen_statistics=True, distillation=0.3, rank=64, gain=4.0, new_class_gain=8.0, max_move=0.05)
-FOR_LANGUAGE = Protections(frozen_statistics=True, distillation=1.0, rank=64, max_move=0.0)
-FOR_VALUES = replace(ALL, distillation=0.0)  # the scale of the user's loss is unknown, so no weight would suit it
+CLASSIFIER_PROTECTIONS = Protections(
+    frozen_statistics=True, distillation=0.3, rank=64, gain=4.0, new_class_gain=8.0, max_move=0.05
+)
+LANGUAGE_PROTECTIONS = Protections(frozen_statistics=True, distillation=1.0, rank=64, max_move=0.0)
+REGRESSION_PROTECTIONS = replace(
+    CLASSIFIER_PROTECTIONS, distillation=0.0
+)  # the scale of the user's loss is unknown, so no weight would suit it
 
 
 def freeze_statistics(model: nn.Module) -> None:

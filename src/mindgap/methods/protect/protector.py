@@ -10,16 +10,16 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 from typing_extensions import TypedDict
 
-from mindgap.methods.calls import IGNORED, ModelBatch, Scoring, device_of, eager_eval_mode, overflowed
+from mindgap.methods.calls import IGNORED_LABEL, ModelBatch, Scoring, device_of, eager_eval_mode, step_overflowed
 from mindgap.methods.lpr.low_rank import damp_update, dampable_layers, has_independent_weight_rows
 from mindgap.methods.protect.editing import edit_weight
-from mindgap.methods.protect.outputs import Logits, Outputs
+from mindgap.methods.protect.outputs import StoredLogits, StoredOutputs
 from mindgap.methods.protect.protections import Protections, freeze_statistics, thaw_statistics
 from mindgap.methods.protect.step_limit import StepLimit
 from mindgap.methods.protect.survey import MemorySurvey, survey_memory
 from mindgap.methods.steps import StepHooks
 from mindgap.models.eval_mode import Weights, swap_weights
-from mindgap.models.shards import local
+from mindgap.models.shards import local_shard
 from mindgap.support.errors import UserError
 
 WEIGHT_RESOLUTION = 1e-6  # an update below this fraction of the weights is lost in their rounding
@@ -38,7 +38,7 @@ class Protector:
     """Preserves a model's predictions on the memory while it is trained. It does nothing until `start_task`.
 
     It freezes BatchNorm statistics, and after each optimizer step it damps the update with LPR and limits its length.
-    The caller adds `distillation` to the loss.
+    The caller adds `distillation_loss` to the loss.
 
     Args:
         model: The model that is trained.
@@ -48,7 +48,7 @@ class Protector:
         scale: The factor that turns the model's outputs into logits.
 
     Attributes:
-        kind: The class that stores and compares this kind of model's outputs. Set it before `start_task`.
+        outputs_class: The class that stores and compares this kind of model's outputs. Set it before `start_task`.
         limit: The step limit of the current task.
     """
 
@@ -59,9 +59,9 @@ class Protector:
         self.protections = protections
         self.scoring = scoring
         self.scale = scale
-        self.kind: type[Outputs] = Logits
+        self.outputs_class: type[StoredOutputs] = StoredLogits
         self._weights_before_step: dict[Tensor, Tensor] = {}
-        self._outputs_before_step: Outputs | None = None  # None unless the step limit measures the current step
+        self._outputs_before_step: StoredOutputs | None = None  # None unless the step limit measures the current step
         self._hooks = StepHooks(
             optimizer, before=partial(self._before_step, optimizer), after=partial(self._after_step, optimizer)
         )
@@ -70,7 +70,7 @@ class Protector:
     def start_task(
         self,
         memory: Iterable[ModelBatch],
-        rows: int,
+        example_count: int,
         deployed: nn.Module,
         absent: Tensor | None = None,
         weights: Weights | None = None,
@@ -79,7 +79,7 @@ class Protector:
 
         Args:
             memory: Batches of old examples, in a random order. With none, nothing is protected.
-            rows: The number of examples in all those batches.
+            example_count: The number of examples in all those batches.
             deployed: The model whose outputs are to be preserved: the trained model or its averaged copy.
             absent: A boolean mask of the classes that the model knows, but of which no example will come.
             weights: Parameters and buffers, by name, to use in place of those of `deployed`.
@@ -87,7 +87,9 @@ class Protector:
         layer_names = dampable_layers(self.model) if self.protections.rank else {}
         layers = {name: deployed.get_submodule(name) for name in layer_names}
         with swap_weights(deployed, weights):
-            survey = survey_memory(deployed, memory, rows, layers, self.scoring, self.protections, self.kind)
+            survey = survey_memory(
+                deployed, memory, example_count, layers, self.scoring, self.protections, self.outputs_class
+            )
         if absent is not None and absent.any() and survey["probe"]:
             survey["absent_classes"] = absent
             if survey["new_classes"] is not None:
@@ -99,15 +101,17 @@ class Protector:
         """A boolean mask of the classes that the model knows but no training example has, or None if there are none."""
         return self._survey.get("absent_classes")
 
-    def distillation(self, scores: Tensor, rows: Iterable[int]) -> Tensor:
+    def distillation_loss(self, scores: Tensor, memory_positions: Iterable[int]) -> Tensor:
         """Return the weighted loss that keeps the scores of some memory examples near the deployed model's.
 
         Args:
             scores: The current scores, of shape (M, classes). A classifier has a row for each example, and a language
                 model has one for each scored token.
-            rows: The positions of those examples in the memory that `start_task` received.
+            memory_positions: The positions of those examples in the memory that `start_task` received.
         """
-        deployed_outputs = self.kind.concatenate([self._outputs_by_example[position] for position in rows])
+        deployed_outputs = self.outputs_class.concatenate(
+            [self._outputs_by_example[position] for position in memory_positions]
+        )
         weight = self.protections.distillation
         if self._survey["new_classes"] is not None:
             weight *= NEW_CLASS_DISTILLATION_FACTOR
@@ -138,11 +142,11 @@ class Protector:
         thaw_statistics(self.model)
         self._hooks.remove()
 
-    def agree(self, measured: float) -> float:
+    def synchronize_measurement(self, measured: float) -> float:
         """Return the measurement that all processes should act on. A subclass for distributed training overrides it."""
         return measured
 
-    def probe_scores(self, probe: ModelBatch) -> tuple[Tensor, Tensor]:
+    def score_batch(self, probe: ModelBatch) -> tuple[Tensor, Tensor]:
         """Return the model's (N, positions, classes) scores on a batch, and the (N, positions) labels."""
         return self.scoring(self.model, probe)
 
@@ -150,9 +154,11 @@ class Protector:
     def _before_step(self, optimizer: Optimizer) -> None:
         """Copy the weights whose update will be changed, and record the outputs if the step is to be measured."""
         changes_updates = self._lpr_factors or self.limit.max_move
-        if not self._probe_batch or not changes_updates or overflowed(optimizer):
+        if not self._probe_batch or not changes_updates or step_overflowed(optimizer):
             return
-        self._outputs_before_step = self.kind.of(self._probe_batch_logits()) if self.limit.is_measurement_due else None
+        self._outputs_before_step = (
+            self.outputs_class.from_scores(self._probe_batch_logits()) if self.limit.is_measurement_due else None
+        )
         damped_weights = {self.model.get_submodule(name).weight for name in self._lpr_factors}
         self._weights_before_step = {}
         for group in optimizer.param_groups:
@@ -200,7 +206,7 @@ class Protector:
         if self._outputs_before_step is None:
             self.limit.apply(rate, scale_update, None)
             return
-        unlimited_size = self.agree(_relative_update_size(old_weights))
+        unlimited_size = self.synchronize_measurement(_relative_update_size(old_weights))
         self.limit.apply(rate, scale_update, partial(self._measure_move, self._outputs_before_step))
         # Limited to the allowed rate, an update has the relative size `unlimited_size * allowed_rate / rate`.
         is_lost_in_rounding = 0 < unlimited_size * self.limit.allowed_rate < WEIGHT_RESOLUTION * rate
@@ -210,16 +216,16 @@ class Protector:
                 "too little to learn from. Raise max_move, or set it to 0 to turn the limit off."
             )
 
-    def _measure_move(self, outputs_before: Outputs) -> float:
+    def _measure_move(self, outputs_before: StoredOutputs) -> float:
         """Return how far the outputs on the step limit's examples have moved, relative to their standard deviation."""
-        return self.agree(outputs_before.relative_change(self._probe_batch_logits()))
+        return self.synchronize_measurement(outputs_before.relative_change(self._probe_batch_logits()))
 
     def _probe_batch_logits(self) -> Tensor:
         """Return the model's current logits on the step limit's examples, as (scored positions, classes)."""
         assert self._probe_batch
         with eager_eval_mode(self.model):
-            scores, labels = self.probe_scores(self._probe_batch.to(device_of(self.model)))
-        return self.scale * scores[labels != IGNORED].float()
+            scores, labels = self.score_batch(self._probe_batch.to(device_of(self.model)))
+        return self.scale * scores[labels != IGNORED_LABEL].float()
 
 
 def _highest_learning_rate(optimizer: Optimizer) -> float:
@@ -229,11 +235,11 @@ def _highest_learning_rate(optimizer: Optimizer) -> float:
 
 def _relative_update_size(old_weights: dict[Tensor, Tensor]) -> float:
     """Return the norm of the update divided by the norm of the weights, given each parameter's copy from before it."""
-    device = local(next(iter(old_weights))).device
+    device = local_shard(next(iter(old_weights))).device
     norm_pairs = []
     for parameter, old_weight in old_weights.items():
-        new = local(parameter)  # of a sharded tensor, this process's shard
-        old = local(old_weight)
+        new = local_shard(parameter)  # of a sharded tensor, this process's shard
+        old = local_shard(old_weight)
         norm_pairs.append(torch.stack([(new - old).float().norm(), old.float().norm()]).to(device))
     update_norm, weight_norm = torch.stack(norm_pairs).norm(dim=0)
     return float(update_norm / weight_norm)

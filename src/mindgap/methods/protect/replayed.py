@@ -10,7 +10,7 @@ from mindgap.methods.context import Batch, Component, Context
 from mindgap.methods.losses import Loss, logit_scale
 from mindgap.methods.protect.protections import Protections
 from mindgap.methods.protect.protector import Protector, ProtectorState
-from mindgap.models.classifier import MASKED
+from mindgap.models.classifier import MASKED_SCORE
 from mindgap.support.randomness import generator
 
 CHUNK_SIZE = 32  # examples; the pass over the memory then needs less room than a training step
@@ -41,22 +41,22 @@ class ReplayProtection(Component):
         self.protector.start_task(batches, len(indices), deployed, self._absent_classes)
         self._memory_positions = {index: position for position, index in enumerate(indices.tolist())}
 
-    def shielded(self, outputs: Tensor) -> Tensor:
+    def mask_absent_classes(self, outputs: Tensor) -> Tensor:
         """Return the outputs for the loss, with the classes masked that the model knows but no training example has.
 
         The loss could only ever push those classes down.
         """
         absent = self.protector.absent_classes
-        return outputs if absent is None else outputs.masked_fill(absent.to(outputs.device), MASKED)
+        return outputs if absent is None else outputs.masked_fill(absent.to(outputs.device), MASKED_SCORE)
 
-    def distillation(self, outputs: Tensor, batch: Batch) -> Tensor:
+    def distillation_loss(self, outputs: Tensor, batch: Batch) -> Tensor:
         """Return the distillation loss of the protected examples in the batch, or 0 if it has none."""
         positions = np.array([self._memory_positions.get(index, NOT_PROTECTED) for index in batch.rows.tolist()])
         is_protected = positions != NOT_PROTECTED
         if not is_protected.any():
             return outputs.new_zeros(())
         protected_outputs = outputs[torch.from_numpy(np.flatnonzero(is_protected)).to(outputs.device)]
-        return self.protector.distillation(protected_outputs, positions[is_protected].tolist())
+        return self.protector.distillation_loss(protected_outputs, positions[is_protected].tolist())
 
     def logged(self) -> dict[str, float]:
         """Return the fraction of an update that the step limit keeps and its latest measurement, if it is on."""
@@ -77,4 +77,4 @@ class ReplayProtection(Component):
 def _score_classifier(model: nn.Module, batch: ModelBatch) -> tuple[Tensor, Tensor]:
     """Return (N, 1, classes) scores and (N, 1) labels, as if each example were a sequence of one token."""
     assert batch.labels is not None
-    return batch.output_of(model)[:, None], batch.labels[:, None]
+    return batch.run_model(model)[:, None], batch.labels[:, None]

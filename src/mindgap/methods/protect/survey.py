@@ -10,11 +10,11 @@ import torch
 from torch import Tensor, nn
 from typing_extensions import NotRequired, TypedDict
 
-from mindgap.methods.calls import IGNORED, ModelBatch, Scoring, device_of
+from mindgap.methods.calls import IGNORED_LABEL, ModelBatch, Scoring, device_of
 from mindgap.methods.layer_inputs import collect_layer_inputs
 from mindgap.methods.lpr.layers import sample_input_matrix
 from mindgap.methods.lpr.low_rank import InputSketch
-from mindgap.methods.protect.outputs import Logits, Outputs
+from mindgap.methods.protect.outputs import StoredLogits, StoredOutputs
 from mindgap.methods.protect.protections import Protections
 from mindgap.support.errors import Diverged, UserError
 
@@ -29,7 +29,7 @@ class MemorySurvey(TypedDict):
     factors: dict[str, Tensor]
     """By layer name, the factor F of LPR's low-rank preconditioner I − FᵀF."""
     logits: list[Tensor]
-    """The stored outputs on the whole memory, as the two fields of an `Outputs`. It is empty if the memory is."""
+    """The stored outputs on the whole memory, as the two fields of an `StoredOutputs`. It is empty if the memory is."""
     counts: list[int]
     """For each example, how many rows of `logits` it has: 1 for a classifier, or its number of scored tokens."""
     new_classes: Tensor | None
@@ -49,7 +49,7 @@ def survey_memory(
     layers: Mapping[str, nn.Module],
     scoring: Scoring,
     protections: Protections,
-    outputs_class: type[Outputs],
+    outputs_class: type[StoredOutputs],
 ) -> MemorySurvey:
     """Run the deployed model over the memory, and return its outputs, LPR's preconditioners and the new classes.
 
@@ -101,7 +101,7 @@ def survey_memory(
 class _OutputRecorder:
     """Runs a model on the memory's batches, and keeps its outputs, the labels' counts and a few examples."""
 
-    def __init__(self, model: nn.Module, scoring: Scoring, outputs_class: type[Outputs]) -> None:
+    def __init__(self, model: nn.Module, scoring: Scoring, outputs_class: type[StoredOutputs]) -> None:
         self.model = model
         self.scoring = scoring
         self.outputs_class = outputs_class
@@ -110,7 +110,7 @@ class _OutputRecorder:
         device_type = self.device.type
         self.uses_autocast = torch.amp.is_autocast_available(device_type) and torch.is_autocast_enabled(device_type)
 
-        self.output_chunks: list[Outputs] = []
+        self.output_chunks: list[StoredOutputs] = []
         self.positions_per_example: list[int] = []  # counts only the positions that are scored
         self.label_counts: Counter[int] = Counter()
         self.sequence_length = 0  # 1 for a classifier
@@ -123,19 +123,19 @@ class _OutputRecorder:
         with torch.autocast(self.device.type, cache_enabled=False) if self.uses_autocast else nullcontext():
             scores, labels = self.scoring(self.model, batch.to(self.device))
         _, self.sequence_length, self.class_count = scores.shape
-        is_scored = labels != IGNORED  # (examples, positions)
-        self.output_chunks.append(self.outputs_class.of(scores[is_scored]))
+        is_scored = labels != IGNORED_LABEL  # (examples, positions)
+        self.output_chunks.append(self.outputs_class.from_scores(scores[is_scored]))
         self.positions_per_example += is_scored.sum(dim=1).tolist()
         self.label_counts.update(labels[is_scored].tolist())
 
         if not self.probe_batch_fields and is_scored.any():
             probe_batch = batch
-            if batch.divisible:
+            if batch.can_be_split:
                 scored_examples = is_scored.any(dim=1).nonzero()[:, 0]
                 probe_batch = batch[scored_examples[:PROBE_BATCH_SIZE].cpu()]
             self.probe_batch_fields = probe_batch.fields()
 
-    def validated_outputs(self) -> Outputs:
+    def validated_outputs(self) -> StoredOutputs:
         """Return the outputs on all batches. Raise if a label is out of range, or if an output is not finite."""
         outputs = self.outputs_class.concatenate(self.output_chunks)
         for label in self.label_counts:
@@ -147,7 +147,7 @@ class _OutputRecorder:
 
     def find_new_classes(self) -> Tensor | None:
         """Return a boolean mask of a classifier's classes that the memory lacks, or None if none counts as new."""
-        is_classifier = self.outputs_class is Logits and self.sequence_length == 1
+        is_classifier = self.outputs_class is StoredLogits and self.sequence_length == 1
         lacks_classes = len(self.label_counts) < self.class_count
         if not (is_classifier and lacks_classes and _probably_has_every_old_class(self.label_counts)):
             return None

@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 from mindgap.support.console import notice
 from mindgap.support.errors import UserError
-from mindgap.support.spreadsheet import Sheet, matching, read_sheet, slug
+from mindgap.support.spreadsheet import Sheet, find_matching_columns, read_sheet, slug
 
 # For each role that a column can have, patterns for its heading, from the most certain to the least certain.
 _HEADING_PATTERNS = {
@@ -121,11 +121,13 @@ def _find_role_columns(sheet: Sheet) -> dict[str, int]:
             candidates = _find_step_columns(sheet.headings)
         else:
             without_run_names = [_remove_run_name(heading) for heading in sheet.headings]
-            candidates = matching(sheet.headings, patterns) or matching(without_run_names, patterns)
+            candidates = find_matching_columns(sheet.headings, patterns) or find_matching_columns(
+                without_run_names, patterns
+            )
         if candidates:
-            role_columns[role] = sheet.only(candidates, role)
+            role_columns[role] = sheet.require_one_column(candidates, role)
 
-    eval_or_validation_columns = matching(sheet.headings, _HEADING_PATTERNS["accuracy"][1:])
+    eval_or_validation_columns = find_matching_columns(sheet.headings, _HEADING_PATTERNS["accuracy"][1:])
     if "accuracy" in role_columns and eval_or_validation_columns:
         _require_named_split(sheet, role_columns["accuracy"], eval_or_validation_columns[0])
     return role_columns
@@ -135,7 +137,7 @@ def _find_step_columns(headings: list[str]) -> list[int]:
     """Return the columns that could hold the step. W&B's `_step` counts logging calls, so it is the last resort."""
     without_wandb_step = ["" if heading == "_step" else heading for heading in headings]
     wandb_step_columns = [column for column, heading in enumerate(headings) if heading == "_step"]
-    return matching(without_wandb_step, _HEADING_PATTERNS["step"]) or wandb_step_columns
+    return find_matching_columns(without_wandb_step, _HEADING_PATTERNS["step"]) or wandb_step_columns
 
 
 def _remove_run_name(heading: str) -> str:
@@ -145,7 +147,7 @@ def _remove_run_name(heading: str) -> str:
 
 def _find_single_curve(sheet: Sheet, role_columns: dict[str, int], task: int | None) -> dict[int, int]:
     """Return `{task: column}` for a file that does not say which task was evaluated. Raise if `task` is unknown too."""
-    value_columns = matching(sheet.headings, ["value"])  # TensorBoard's heading
+    value_columns = find_matching_columns(sheet.headings, ["value"])  # TensorBoard's heading
     if task is not None and value_columns:
         return {task: value_columns[0]}
     if task is not None and "accuracy" in role_columns:
@@ -171,7 +173,7 @@ def _find_task_columns(sheet: Sheet) -> dict[int, int]:
     best_rank = min(columns_by_rank_and_task)
     remedy = "Keep one, and give each run its own file"
     task_columns = {
-        task: sheet.only(columns, f"accuracy of task {task}", remedy)
+        task: sheet.require_one_column(columns, f"accuracy of task {task}", remedy)
         for task, columns in columns_by_rank_and_task[best_rank].items()
     }
 
@@ -194,7 +196,9 @@ def _require_named_split(sheet: Sheet, chosen_column: int, other_column: int) ->
     words = slug(sheet.headings[chosen_column]).split("_")
     if not any(word in _HELD_OUT_SPLITS for word in words):
         remedy = "Keep one kind, or start its heading with test_"
-        sheet.only([chosen_column, other_column], "accuracy on held-out examples", remedy)  # raises for two columns
+        sheet.require_one_column(
+            [chosen_column, other_column], "accuracy on held-out examples", remedy
+        )  # raises for two columns
 
 
 def _parse_task_heading(heading: str) -> _TaskHeading | None:

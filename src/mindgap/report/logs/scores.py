@@ -6,7 +6,7 @@ import numpy as np
 
 from mindgap.report.logs.columns import Log
 from mindgap.support.errors import UserError
-from mindgap.support.numbers import MISSING, read_numbers
+from mindgap.support.numbers import MISSING_VALUE_TEXTS, read_numbers
 
 if TYPE_CHECKING:
     import pandas as pd  # slow to import
@@ -85,7 +85,7 @@ def _select_rows(log: Log, readout: str) -> "pd.DataFrame":
     useful_columns = _score_columns(log)
     if "train_task" in log.role_columns:
         useful_columns.append(log.role_columns["train_task"])
-    is_blank = cells[useful_columns].map(str.lower).isin(MISSING).all(axis=1)
+    is_blank = cells[useful_columns].map(str.lower).isin(MISSING_VALUE_TEXTS).all(axis=1)
     return cells[~is_blank]
 
 

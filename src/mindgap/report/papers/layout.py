@@ -5,8 +5,8 @@ from typing import Any, NamedTuple
 
 import pandas as pd
 
-from mindgap.metrics.glossary import terms
-from mindgap.metrics.statistics import Estimate, estimate
+from mindgap.metrics.glossary import look_up_terms
+from mindgap.metrics.statistics import Estimate, mean_and_spread
 from mindgap.report.groups import ComparisonGroup, RunGroup
 from mindgap.report.overview import GROUP_HEADING, identifying_columns
 from mindgap.report.page import Table
@@ -36,7 +36,7 @@ def build_table(name: str, title: str, cells: list[Cell], spread: str) -> Report
         numbers: dict[str, Any] = {"metric": cell.metric, "mean": value.mean, spread: value.spread, "n": value.n}
         text = format_estimate(value, sample_size)
         if cell.metric == "final_acc" and cell.group.failure_count:
-            all_runs = estimate(cell.group.final_accuracies_of_all_runs(), spread)
+            all_runs = mean_and_spread(cell.group.final_accuracies_of_all_runs(), spread)
             numbers |= {"mean_all": all_runs.mean, f"{spread}_all": all_runs.spread, "n_all": all_runs.n}
             text += f"; all runs {format_estimate(all_runs)}"
         published = published_value(cell.comparison, cell.group, cell.metric)
@@ -46,7 +46,7 @@ def build_table(name: str, title: str, cells: list[Cell], spread: str) -> Report
 
     frame = pd.DataFrame(csv_rows)
     metric = cells[0].metric
-    definitions = terms("task_end_acc" if metric.startswith(_TASK_END_PREFIX) else metric)
+    definitions = look_up_terms("task_end_acc" if metric.startswith(_TASK_END_PREFIX) else metric)
     note = _table_note(cells, frame, spread, sample_size)
     return ReportTable(name, frame, Table(title, list(text_rows.values()), note, definitions))
 
@@ -74,9 +74,11 @@ def estimate_metric(group: RunGroup, metric: str, spread: str) -> Estimate:
     """Return a metric's mean and spread as the papers compute them: over seeds, and for the gap also over switches."""
     if metric.startswith(_TASK_END_PREFIX):
         task_index = int(metric.removeprefix(_TASK_END_PREFIX)) - 1
-        return estimate([group.run_metrics(run)["task_end_acc"][task_index] for run in group.complete_runs], spread)
+        return mean_and_spread(
+            [group.run_metrics(run)["task_end_acc"][task_index] for run in group.complete_runs], spread
+        )
     if metric == "stability_gap":
-        return estimate(group.pooled_gaps(), spread)
+        return mean_and_spread(group.pooled_gaps(), spread)
     return group.estimate(metric, spread)
 
 

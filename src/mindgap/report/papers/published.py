@@ -2,7 +2,7 @@
 
 from mindgap.metrics.history import LIVE
 from mindgap.report.groups import ComparisonGroup, RunGroup
-from mindgap.store.identity import Flat, under
+from mindgap.store.identity import FlatConfig, is_under_any
 
 # Hage (2025), Tables 3 to 5, by metric and learning rate. The first value of each row is for the baseline, which has no
 # ω. The others are for the author's LPR at these values of ω. A short row has no result for the last one.
@@ -32,7 +32,7 @@ _AAR_RESULTS = {
     ("final_acc", "clrs"): (30.0, 36.2, 31.0, 42.3, 42.9),
 }
 
-_SHARED_PROTOCOL: Flat = {
+_SHARED_PROTOCOL: FlatConfig = {
     "repeats": 1,
     "mask_unseen": False,
     "one_mean": False,
@@ -61,7 +61,7 @@ _THESIS_PROTOCOL = _SHARED_PROTOCOL | {
     "choices.stream": "joint",
     "choices.loss": "ce",
 }
-_THESIS_STRATEGY_SETTINGS: dict[str, Flat] = {
+_THESIS_STRATEGY_SETTINGS: dict[str, FlatConfig] = {
     "joint": {"choices.precondition": "none"},
     "lpr_released": {"choices.precondition": "lpr_released", "precondition.rows": 500, "precondition.released": True},
 }
@@ -129,8 +129,8 @@ def follows_aar_protocol(comparison: ComparisonGroup, group: RunGroup) -> bool:
     return group.runs[0].summary["rows"] == _AAR_EXAMPLE_COUNTS[benchmark]  # "rows" is the stored count of examples
 
 
-def _matches_protocol(settings: Flat, protocol: Flat) -> bool:
+def _matches_protocol(settings: FlatConfig, protocol: FlatConfig) -> bool:
     """Return whether `settings` has every value of `protocol`, and none of the `protect` methods that papers lack."""
-    if any(under(key, ("protect",)) for key in settings):
+    if any(is_under_any(key, ("protect",)) for key in settings):
         return False
     return all(settings.get(key) == required for key, required in protocol.items())

@@ -10,14 +10,14 @@ from collections import defaultdict
 import pandas as pd
 
 from mindgap.metrics.accuracy import gap_seen_at
-from mindgap.metrics.glossary import terms
-from mindgap.metrics.statistics import estimate
+from mindgap.metrics.glossary import look_up_terms
+from mindgap.metrics.statistics import mean_and_spread
 from mindgap.report.groups import ComparisonGroup, RunGroup
 from mindgap.report.overview import GROUP_HEADING, identifying_columns
 from mindgap.report.page import Table
 from mindgap.report.papers.layout import Cell, append_published, build_table, estimate_metric
 from mindgap.report.papers.published import follows_thesis_protocol, published_value
-from mindgap.report.significance import closest_baseline, welch_p_value
+from mindgap.report.significance import closest_baseline, welch_test_against
 from mindgap.report.table import (
     ReportTable,
     describe_spread,
@@ -125,7 +125,7 @@ def _best_omega_table(
         # The gap depends on η, and the table does not name its baseline, so only one at the same η will do.
         if baseline.settings["lr"] == learning_rate:
             reduction = estimate_metric(baseline, "stability_gap", spread).mean - gap.mean
-            p_value = welch_p_value(best, baseline, "stability_gap")
+            p_value = welch_test_against(best, baseline, "stability_gap")
 
         numbers = {"mean": gap.mean, spread: gap.spread, "n": gap.n, "reduction": reduction, "p_welch": p_value}
         csv_rows.append(identifying_columns(comparison, best) | numbers | {"published": published})
@@ -145,7 +145,7 @@ def _best_omega_table(
         "values for the same ω are in square brackets. The reduction is from the gap of joint at the same η. The "
         "p-value is from a one-tailed Welch's test."
     )
-    text = Table("Thesis, Table 2: the best ω", text_rows, note, terms("stability_gap"))
+    text = Table("Thesis, Table 2: the best ω", text_rows, note, look_up_terms("stability_gap"))
     return ReportTable("thesis_2", pd.DataFrame(csv_rows), text)
 
 
@@ -169,8 +169,8 @@ def _sparse_evaluation_table(comparison: ComparisonGroup, spread: str) -> Report
         if not group.has_metric("stability_gap") or len(histories) < len(group.complete_runs):
             continue
         sparse_gaps = [gap for curves in histories for gap in gap_seen_at(curves, _SPARSE_EVALUATION_STEPS)]
-        sparse = estimate([gap for gap in sparse_gaps if gap is not None], spread)
-        full = estimate(group.pooled_gaps(), spread)
+        sparse = mean_and_spread([gap for gap in sparse_gaps if gap is not None], spread)
+        full = mean_and_spread(group.pooled_gaps(), spread)
         missed = full.mean - sparse.mean
         published = published_value(comparison, group, "stability_gap")
 
@@ -190,5 +190,5 @@ def _sparse_evaluation_table(comparison: ComparisonGroup, spread: str) -> Report
         "n gaps, in percentage points. The thesis evaluated LPR only at steps 1, 5 and 10 after a switch, and its "
         "baseline at all ten."
     )
-    text = Table("The stability gap under sparse evaluation", text_rows, note, terms("stability_gap"))
+    text = Table("The stability gap under sparse evaluation", text_rows, note, look_up_terms("stability_gap"))
     return ReportTable("thesis_sparse", pd.DataFrame(csv_rows), text)

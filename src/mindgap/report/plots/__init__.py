@@ -2,6 +2,6 @@
 
 from mindgap.report.plots.accuracy import accuracy_figure
 from mindgap.report.plots.measures import measures_figure
-from mindgap.report.plots.style import COLOURS, line_style, plain, save, tidy
+from mindgap.report.plots.style import COLOURS, escape_math, line_style, save, style_panel
 
-__all__ = ["COLOURS", "accuracy_figure", "line_style", "measures_figure", "plain", "save", "tidy"]
+__all__ = ["COLOURS", "accuracy_figure", "escape_math", "line_style", "measures_figure", "save", "style_panel"]

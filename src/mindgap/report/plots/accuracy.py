@@ -14,24 +14,24 @@ from matplotlib.figure import Figure
 from matplotlib.gridspec import SubplotSpec
 from matplotlib.lines import Line2D
 
-from mindgap.metrics.drops import DropCurve, aligned, dips
-from mindgap.metrics.glossary import role
+from mindgap.metrics.drops import DropCurve, align_drop_curves, drop_curves_by_switch
+from mindgap.metrics.glossary import readout_label
 from mindgap.metrics.history import Curves
 from mindgap.report.plots.style import (
     COLOURS,
-    PAGE,
+    PAGE_WIDTH,
     LegendEntry,
-    for_print,
-    legend_below,
+    add_legend_below,
+    escape_math,
+    integer_ticks,
     line_style,
     mark_switches,
-    plain,
     round_number_ticks,
     set_wrapped_title,
-    shortened,
+    shorten_middle,
+    style_panel,
     task_legend_or_colour_bar,
-    tidy,
-    whole_numbers,
+    with_print_style,
 )
 
 _MAX_SWITCH_PANELS = 4
@@ -45,7 +45,7 @@ def draw_accuracy(axes: Axes, runs: Sequence[Curves]) -> None:
     """
     scheduled_runs = [run.without_lows() for run in runs]
     all_steps = np.unique(np.concatenate([run.steps for run in scheduled_runs]))
-    accuracies = np.stack([run.at(all_steps) for run in scheduled_runs])  # (runs, steps, tasks)
+    accuracies = np.stack([run.interpolate_at(all_steps) for run in scheduled_runs])  # (runs, steps, tasks)
     task_count = accuracies.shape[2]
     for task_index in range(task_count):
         known_in_all_runs = np.isfinite(accuracies[:, :, task_index]).all(axis=0)
@@ -65,11 +65,11 @@ def draw_accuracy(axes: Axes, runs: Sequence[Curves]) -> None:
             axes.fill_between(steps, lower, upper, color=style["color"], alpha=0.18, linewidth=0)
 
     first_run = runs[0]
-    mark_switches(axes, first_run.steps[first_run.ends[:-1]])
-    axes.xaxis.set_major_locator(whole_numbers(5))
+    mark_switches(axes, first_run.steps[first_run.task_end_indices[:-1]])
+    axes.xaxis.set_major_locator(integer_ticks(5))
     axes.yaxis.set_major_locator(round_number_ticks(5))
     axes.ticklabel_format(useOffset=False)
-    tidy(axes, xlabel="step", ylabel="accuracy (%)")
+    style_panel(axes, xlabel="step", ylabel="accuracy (%)")
 
 
 def marker_for_short_line(point_count: int) -> str | None:
@@ -88,7 +88,7 @@ def draw_drop(axes: Axes, curves_per_seed: Sequence[DropCurve], band: bool = Fal
         band: Whether to shade the range from the smallest to the largest drop among the seeds.
         **style: Keyword arguments for `Axes.plot`. They must include `color`.
     """
-    steps_since_switch, drops = aligned(curves_per_seed)  # drops has the shape (seeds, steps)
+    steps_since_switch, drops = align_drop_curves(curves_per_seed)  # drops has the shape (seeds, steps)
     lowest_points = [curve.bottom for curve in curves_per_seed if curve.bottom]
     if lowest_points:
         steps, depths = zip(*lowest_points, strict=True)
@@ -106,7 +106,7 @@ def lowest_point_legend_entry() -> LegendEntry:
     return cross, "lowest point of a run (found by search)"
 
 
-def since_the_switch(axes: Axes) -> None:
+def use_log_steps_axis(axes: Axes) -> None:
     """Give a panel that is already drawn a logarithmic axis of steps since the switch, because a drop is brief."""
     last_step = max(1, axes.dataLim.x1)
     axes.set_xscale("function", functions=(np.log1p, np.expm1))  # unlike a plain log scale, this can show step 0
@@ -122,14 +122,14 @@ def format_drop_panel(axes: Axes) -> None:
     """Set the scales and labels of a panel whose drops are already drawn, so that a drop points downwards."""
     smallest_drop = min(0, axes.dataLim.y0)
     largest_drop = max(1, axes.dataLim.y1)  # at least a point, so that one test example cannot fill the panel
-    since_the_switch(axes)
+    use_log_steps_axis(axes)
     axes.yaxis.set_major_locator(round_number_ticks(5))
     axes.axhline(0, color="0.4", linewidth=0.6, zorder=1)
     margin = 0.06 * (largest_drop - smallest_drop)
-    tidy(axes, ylim=(largest_drop + margin, smallest_drop - margin), ylabel="accuracy drop\n(points)")
+    style_panel(axes, ylim=(largest_drop + margin, smallest_drop - margin), ylabel="accuracy drop\n(points)")
 
 
-@for_print
+@with_print_style
 def accuracy_figure(by_readout: Mapping[str, Curves], title: str, task_names: Sequence[str] = ()) -> Figure:
     """Plot one run: each task's accuracy on top, and the drop after the worst switches below.
 
@@ -140,12 +140,12 @@ def accuracy_figure(by_readout: Mapping[str, Curves], title: str, task_names: Se
     """
     served_readout = next(iter(by_readout))
     # For each read-out, the drop of the hardest-hit earlier task after each switch, by the new task's number.
-    drops_by_readout = {readout: dips(curves) for readout, curves in by_readout.items()}
+    drops_by_readout = {readout: drop_curves_by_switch(curves) for readout, curves in by_readout.items()}
     served_drops = drops_by_readout[served_readout]
     worst_first = sorted(served_drops, key=lambda task: -served_drops[task].depth)
     shown_tasks = sorted(worst_first[:_MAX_SWITCH_PANELS])
 
-    figure = Figure(figsize=(PAGE, 4.3 if shown_tasks else 2.6), layout="constrained")
+    figure = Figure(figsize=(PAGE_WIDTH, 4.3 if shown_tasks else 2.6), layout="constrained")
     set_wrapped_title(figure, title)
     grid = figure.add_gridspec(2, height_ratios=[4, 3]) if shown_tasks else figure.add_gridspec(1)
     accuracy_panels = _draw_accuracy_row(grid[0], by_readout)
@@ -154,7 +154,7 @@ def accuracy_figure(by_readout: Mapping[str, Curves], title: str, task_names: Se
     if shown_tasks:
         legend_entries += _draw_drop_row(grid[1], drops_by_readout, shown_tasks, task_names)
     if legend_entries:
-        legend_below(figure, legend_entries)
+        add_legend_below(figure, legend_entries)
     return figure
 
 
@@ -164,7 +164,7 @@ def _draw_accuracy_row(area: SubplotSpec, curves_by_readout: Mapping[str, Curves
     panels = list(area.subgridspec(1, len(curves_by_readout)).subplots(sharey=True, squeeze=False)[0])
     for axes, (readout, curves) in zip(panels, curves_by_readout.items(), strict=True):
         draw_accuracy(axes, [curves])
-        axes.set(title=role(readout, served_readout) if len(panels) > 1 else "", ylabel="")
+        axes.set(title=readout_label(readout, served_readout) if len(panels) > 1 else "", ylabel="")
     panels[0].set_ylabel("accuracy (%)")
     return panels
 
@@ -187,8 +187,8 @@ def _draw_drop_row(
         format_drop_panel(axes)
         panel_title = f"into task {task}"
         if task <= len(task_names):
-            panel_title += f"\n{shortened(task_names[task - 1], _TITLE_CHARACTERS_PER_ROW // len(new_tasks))}"
-        axes.set(title=plain(panel_title), ylabel="")
+            panel_title += f"\n{shorten_middle(task_names[task - 1], _TITLE_CHARACTERS_PER_ROW // len(new_tasks))}"
+        axes.set(title=escape_math(panel_title), ylabel="")
 
     axis_label = "drop of the hardest-hit\nearlier task (points)"
     if len(new_tasks) < len(drops_by_readout[served_readout]):
@@ -197,7 +197,9 @@ def _draw_drop_row(
 
     entries = []
     if len(line_by_readout) > 1:
-        entries += [(line, f"drop, {role(readout, served_readout)}") for readout, line in line_by_readout.items()]
+        entries += [
+            (line, f"drop, {readout_label(readout, served_readout)}") for readout, line in line_by_readout.items()
+        ]
     if any(drops[task].bottom for drops in drops_by_readout.values() for task in new_tasks):
         entries.append(lowest_point_legend_entry())
     return entries

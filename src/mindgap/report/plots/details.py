@@ -7,20 +7,20 @@ from matplotlib.axes import Axes
 from matplotlib.colors import Normalize, SymLogNorm
 from matplotlib.figure import Figure
 
-from mindgap.metrics.drops import DropCurve, dips_of_tasks
+from mindgap.metrics.drops import DropCurve, drop_curves_by_task
 from mindgap.report.groups import RunGroup
 from mindgap.report.plots.accuracy import draw_accuracy, draw_drop, format_drop_panel
 from mindgap.report.plots.style import (
     COLOURS,
-    PAGE,
-    for_print,
-    legend_below,
+    PAGE_WIDTH,
+    add_legend_below,
+    escape_math,
+    integer_ticks,
     line_style,
-    plain,
-    shortened,
+    shorten_middle,
+    style_panel,
     task_legend_or_colour_bar,
-    tidy,
-    whole_numbers,
+    with_print_style,
 )
 from mindgap.report.significance import closest_baseline
 from mindgap.report.table import format_count, format_number
@@ -29,17 +29,17 @@ _MAX_COLUMNS_SIDE_BY_SIDE = 7  # wider heat maps go one above the other
 _DARK_CELL_GREEN = 0.52  # a cell with less green than this is dark enough to need white text
 
 
-@for_print
+@with_print_style
 def curves_figure(groups: Sequence[RunGroup]) -> Figure:
     """Plot a row for each run group: every task's accuracy on the left, and its drop at its worst switch on the right.
 
     The left panels share a scale, and each right panel has its own. Runs without a switch have no right panel.
     """
-    drops_per_group = [[dips_of_tasks(curves) for curves in group.curves()] for group in groups]
+    drops_per_group = [[drop_curves_by_task(curves) for curves in group.curves()] for group in groups]
     has_switch = bool(drops_per_group[0][0])
     task_count = groups[0].curves()[0].accuracy.shape[1]
     width_ratios = [2, 1] if has_switch else [1]
-    figure = Figure(figsize=(PAGE, 0.3 + 1.35 * len(groups)), layout="constrained")
+    figure = Figure(figsize=(PAGE_WIDTH, 0.3 + 1.35 * len(groups)), layout="constrained")
     panels = figure.subplots(len(groups), len(width_ratios), squeeze=False, sharex="col", width_ratios=width_ratios)
 
     for row, (group, drops_per_seed) in enumerate(zip(groups, drops_per_group, strict=True)):
@@ -47,8 +47,8 @@ def curves_figure(groups: Sequence[RunGroup]) -> Figure:
         if row > 0:
             accuracy_panel.sharey(panels[0, 0])
         draw_accuracy(accuracy_panel, group.curves())
-        title = f"{shortened(group.label, 60)} ({format_count(len(drops_per_seed), 'seed')})"
-        accuracy_panel.set_title(plain(title), loc="left", y=1)
+        title = f"{shorten_middle(group.label, 60)} ({format_count(len(drops_per_seed), 'seed')})"
+        accuracy_panel.set_title(escape_math(title), loc="left", y=1)
         if has_switch:
             _draw_drop_of_each_task(panels[row, 1], drops_per_seed, task_count)
     for axes in panels[:-1].flat:
@@ -59,7 +59,7 @@ def curves_figure(groups: Sequence[RunGroup]) -> Figure:
         task_names = []
     legend_entries = task_legend_or_colour_bar(figure, list(panels[:, -1]), task_count, task_names)
     if legend_entries:
-        legend_below(figure, legend_entries)
+        add_legend_below(figure, legend_entries)
     return figure
 
 
@@ -71,7 +71,7 @@ def _draw_drop_of_each_task(axes: Axes, drops_per_seed: list[dict[int, DropCurve
     format_drop_panel(axes)
 
 
-@for_print
+@with_print_style
 def heat_map_figure(groups: list[RunGroup], baselines: list[RunGroup]) -> Figure:
     """Plot the worst drop and the final accuracy over a grid of the learning rate η and the strength ω.
 
@@ -98,9 +98,9 @@ def heat_map_figure(groups: list[RunGroup], baselines: list[RunGroup]) -> Figure
 
     column_labels = [str(omega) for omega in omegas]
     if has_baseline_column:
-        column_labels.insert(0, plain(shortened(baselines[0].strategy, 9)))
+        column_labels.insert(0, escape_math(shorten_middle(baselines[0].strategy, 9)))
     panel_rows, panel_columns = (1, 2) if len(column_labels) <= _MAX_COLUMNS_SIDE_BY_SIDE else (2, 1)
-    figure = Figure(figsize=(PAGE, panel_rows * (0.7 + 0.38 * len(learning_rates))), layout="constrained")
+    figure = Figure(figsize=(PAGE_WIDTH, panel_rows * (0.7 + 0.38 * len(learning_rates))), layout="constrained")
     drop_panel, accuracy_panel = figure.subplots(panel_rows, panel_columns)
 
     shape = (len(learning_rates), len(column_labels))
@@ -111,7 +111,9 @@ def heat_map_figure(groups: list[RunGroup], baselines: list[RunGroup]) -> Figure
             axes.axvline(0.5, color="white", linewidth=3)
         axes.set_xticks(range(len(column_labels)), column_labels)
         axes.set_yticks(range(len(learning_rates)), [str(rate) for rate in learning_rates])
-        axes.set(xlabel=plain(f"ω of {shortened(groups[0].strategy, 40)}"), ylabel="learning rate η", title=title)
+        axes.set(
+            xlabel=escape_math(f"ω of {shorten_middle(groups[0].strategy, 40)}"), ylabel="learning rate η", title=title
+        )
     return figure
 
 
@@ -139,10 +141,10 @@ def _draw_heat_map(
         axes.text(column, row, text, ha="center", va="center", color=text_colour, fontsize=7, in_layout=False)
 
 
-@for_print
+@with_print_style
 def recovery_figure(groups: list[RunGroup]) -> Figure:
     """Plot a row for each run group, with a mark at each recovery time and a count of the cases without one."""
-    figure = Figure(figsize=(PAGE, 0.6 + 0.16 * len(groups)), layout="constrained")
+    figure = Figure(figsize=(PAGE_WIDTH, 0.6 + 0.16 * len(groups)), layout="constrained")
     axes = figure.add_subplot()
     for row, group in enumerate(groups):
         times = group.recovery_times()
@@ -152,9 +154,9 @@ def recovery_figure(groups: list[RunGroup]) -> Figure:
             text = f"no recovery in {times.count(None)} of {format_count(len(times), 'case')}"
             axes.text(1.01, row, text, transform=axes.get_yaxis_transform(), va="center", fontsize=7, color=COLOURS[1])
 
-    axes.set_yticks(range(len(groups)), [plain(shortened(group.label, 44)) for group in groups])
-    axes.xaxis.set_major_locator(whole_numbers(6))
+    axes.set_yticks(range(len(groups)), [escape_math(shorten_middle(group.label, 44)) for group in groups])
+    axes.xaxis.set_major_locator(integer_ticks(6))
     longest_time = max(1, axes.dataLim.x1)
-    tidy(axes, xlabel="steps until an earlier task recovers", xlim=(-0.03 * longest_time, 1.03 * longest_time))
+    style_panel(axes, xlabel="steps until an earlier task recovers", xlim=(-0.03 * longest_time, 1.03 * longest_time))
     axes.set_ylim(len(groups) - 0.4, -0.6)
     return figure

@@ -11,20 +11,20 @@ from matplotlib.artist import Artist
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
-from mindgap.metrics.drops import DropCurve, deepest
+from mindgap.metrics.drops import DropCurve, worst_drop_curve
 from mindgap.metrics.history import LIVE
 from mindgap.report.groups import RunGroup
 from mindgap.report.plots.accuracy import draw_drop, format_drop_panel, lowest_point_legend_entry
 from mindgap.report.plots.style import (
-    COLUMN,
+    COLUMN_WIDTH,
     MARKERS,
-    PAGE,
+    PAGE_WIDTH,
     LegendEntry,
-    for_print,
-    legend_below,
+    add_legend_below,
     round_number_ticks,
     strategy_colour,
-    tidy,
+    style_panel,
+    with_print_style,
 )
 
 _CLOSE_UP_RATIO = 5  # a drop this many times smaller than the largest one would seem flat beside it
@@ -48,7 +48,7 @@ class _DropLine(NamedTuple):
         return fmean(curve.depth for curve in self.curves_per_seed)
 
 
-@for_print
+@with_print_style
 def drop_figure(groups: list[RunGroup], wide: bool = False) -> Figure:
     """Plot each run group's largest accuracy drop at each step after a switch, with a close-up of the small drops.
 
@@ -77,20 +77,20 @@ def drop_figure(groups: list[RunGroup], wide: bool = False) -> Figure:
         close_up.set_ylabel("close-up of small\ndrops (points)")
         if not wide:
             main_panel.set_xlabel("")
-    legend_below(figure, legend_entries)
+    add_legend_below(figure, legend_entries)
     return figure
 
 
 def _create_drop_panels(wide: bool, with_close_up: bool) -> tuple[Figure, list[Axes]]:
     """Return an empty drop figure and its panels: the main one, and then the close-up if there is one."""
     if wide:
-        figure = Figure(figsize=(PAGE, 2.3), layout="constrained")
+        figure = Figure(figsize=(PAGE_WIDTH, 2.3), layout="constrained")
         figure.subplots(1, 2 if with_close_up else 1)
     elif with_close_up:
-        figure = Figure(figsize=(COLUMN, 3.1), layout="constrained")
+        figure = Figure(figsize=(COLUMN_WIDTH, 3.1), layout="constrained")
         figure.subplots(2, height_ratios=[3, 2])
     else:
-        figure = Figure(figsize=(COLUMN, 2.2), layout="constrained")
+        figure = Figure(figsize=(COLUMN_WIDTH, 2.2), layout="constrained")
         figure.subplots()
     return figure, figure.axes
 
@@ -127,7 +127,7 @@ def needs_live_line(group: RunGroup, shown_groups: list[RunGroup]) -> bool:
 
 def _largest_drops(group: RunGroup, readout: str) -> list[DropCurve]:
     """Return, for each seed that has a switch, the largest drop over all switches at each step after a switch."""
-    drop_curves = [deepest(curves) for curves in group.curves(readout)]
+    drop_curves = [worst_drop_curve(curves) for curves in group.curves(readout)]
     return [curve for curve in drop_curves if curve is not None]
 
 
@@ -138,14 +138,14 @@ def _legend_label(group: RunGroup) -> str:
     return group.label
 
 
-@for_print
+@with_print_style
 def trade_off_figure(groups: list[RunGroup], featured_groups: list[RunGroup]) -> Figure:
     """Plot each run group's final accuracy against its worst drop.
 
     The featured groups are in colour, with error bars of one standard deviation and a hollow marker for another
     read-out of the same runs. The other groups are grey.
     """
-    figure = Figure(figsize=(COLUMN, 2.4), layout="constrained")
+    figure = Figure(figsize=(COLUMN_WIDTH, 2.4), layout="constrained")
     axes = figure.add_subplot()
     legend_entries: list[LegendEntry] = []
     remaining_groups = [group for group in groups if group not in featured_groups]
@@ -170,8 +170,8 @@ def trade_off_figure(groups: list[RunGroup], featured_groups: list[RunGroup]) ->
         axes.minorticks_off()
     axes.yaxis.set_major_locator(round_number_ticks(5))
     axes.ticklabel_format(axis="y", useOffset=False)
-    tidy(axes, xlabel="worst drop (points)", ylabel="final accuracy (%)")
-    legend_below(figure, legend_entries)
+    style_panel(axes, xlabel="worst drop (points)", ylabel="final accuracy (%)")
+    add_legend_below(figure, legend_entries)
     return figure
 
 

@@ -6,19 +6,19 @@ from typing import NamedTuple
 
 from matplotlib.figure import Figure
 
-from mindgap.metrics.glossary import in_words, terms
+from mindgap.metrics.glossary import describe_terms, look_up_terms
 from mindgap.report.contents import Report, Subject
 from mindgap.report.groups import ComparisonGroup, RunGroup
 from mindgap.report.labels import value_sort_key
 from mindgap.report.plots.details import curves_figure, heat_map_figure, recovery_figure
 from mindgap.report.plots.leading import drop_figure, needs_live_line, trade_off_figure
-from mindgap.report.plots.measures import CAPTION, MeasuredRun, measures_figure
+from mindgap.report.plots.measures import MEASURES_CAPTION, MeasuredRun, measures_figure
 from mindgap.report.plots.style import COLOURS, strategy_colour
 from mindgap.report.plots.timeline import timeline_figure
-from mindgap.report.ranking import featured, winner_per_category
+from mindgap.report.ranking import choose_featured_groups, winner_per_category
 from mindgap.report.render import split_evenly
 from mindgap.report.significance import find_baselines
-from mindgap.store.summary import lows_of
+from mindgap.store.summary import searched_steps_of
 
 # With more run groups than these limits, the figures show only the best group of each strategy and learning rate.
 _MAX_GROUPS_IN_CURVES = 12
@@ -38,7 +38,7 @@ _DROP_CAPTION = (
 )
 _TRADE_OFF_CAPTION = (
     "Each marker is the mean of one run group, with bars of one standard deviation over seeds. Up and to the left is "
-    f"better. {in_words(terms('worst_drop', 'final_acc'))}"
+    f"better. {describe_terms(look_up_terms('worst_drop', 'final_acc'))}"
 )
 _CURVES_CAPTION = (
     "Left: each task's accuracy during training, as the mean over seeds in a band of ±1 standard deviation. Right: "
@@ -46,7 +46,7 @@ _CURVES_CAPTION = (
 )
 _HEAT_MAP_CAPTION = (
     "Each cell is the mean over the runs that completed. In both panels, lighter is better. "
-    f"{in_words(terms('worst_drop', 'final_acc'))}"
+    f"{describe_terms(look_up_terms('worst_drop', 'final_acc'))}"
 )
 _RECOVERY_CAPTION = (
     "How long earlier tasks take to recover after a task switch. There is one case for each seed, switch and earlier "
@@ -86,7 +86,7 @@ def figures(report: Report) -> Iterator[Plot]:
 
 def _comparison_plots(comparison: ComparisonGroup, baseline: str | None) -> Iterator[Plot]:
     """Yield each figure that a comparison group has the data for."""
-    featured_groups = featured(comparison, baseline)
+    featured_groups = choose_featured_groups(comparison, baseline)
     groups_with_drop = [group for group in comparison.run_groups if group.has_metric("worst_drop")]
 
     yield from _measures_plots(comparison, featured_groups)
@@ -112,7 +112,7 @@ def _measures_plots(comparison: ComparisonGroup, featured_groups: list[RunGroup]
     if runs_by_label:
         colours = {group.label: strategy_colour(group.strategy) for group in comparison.main_groups}
         name = "measures" if comparison.is_own_loop else "loss"
-        caption = f"{CAPTION} Lines are means over seeds."
+        caption = f"{MEASURES_CAPTION} Lines are means over seeds."
         yield Plot(comparison, name, caption, measures_figure(runs_by_label, colours=colours))
 
 
@@ -174,4 +174,4 @@ def _best_per_strategy_and_learning_rate(comparison: ComparisonGroup) -> list[Ru
 
 def _search_added_evaluations(comparison: ComparisonGroup) -> bool:
     """Return whether the search for minima evaluated any run at a step outside its schedule."""
-    return any(lows_of(run.summary) for run in comparison.runs)
+    return any(searched_steps_of(run.summary) for run in comparison.runs)

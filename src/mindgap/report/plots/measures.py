@@ -10,27 +10,27 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
 from mindgap.metrics.history import Curves
-from mindgap.metrics.measures import KL, LOSS, PERPLEXITY, Measured, deepest_drops, measure_curves
+from mindgap.metrics.measures import KL, LOSS, PERPLEXITY, MeasureRow, deepest_drops, measure_curves
 from mindgap.report.plots.accuracy import marker_for_short_line
 from mindgap.report.plots.style import (
-    PAGE,
-    for_print,
-    legend_below,
+    PAGE_WIDTH,
+    add_legend_below,
+    escape_math,
+    integer_ticks,
     line_style,
-    plain,
     set_wrapped_title,
-    shortened,
-    tidy,
-    whole_numbers,
+    shorten_middle,
+    style_panel,
+    with_print_style,
 )
-from mindgap.store.summary import Summary, has_accuracy, lows_of
+from mindgap.store.summary import Summary, has_accuracy, searched_steps_of
 
-CAPTION = (
+MEASURES_CAPTION = (
     "Left: how much worse the hardest-hit earlier task is than it was at the latest task switch, in each measure's "
     "own unit. Right: the measure on the task that is being trained."
 )
 # A run's summary, the rows of its `measures.csv`, and the name of the read-out to draw.
-MeasuredRun = tuple[Summary, Sequence[Measured], str]
+MeasuredRun = tuple[Summary, Sequence[MeasureRow], str]
 
 _MAX_MEASURES = 4
 
@@ -42,7 +42,7 @@ class _Series(NamedTuple):
     values: np.ndarray
 
 
-@for_print
+@with_print_style
 def measures_figure(
     lines: Mapping[str, Sequence[MeasuredRun]], title: str = "", colours: Mapping[str, str] = {}
 ) -> Figure:
@@ -58,7 +58,7 @@ def measures_figure(
         name: measure["higher_is_better"] for summary in summaries for name, measure in summary["measures"].items()
     }
     names = [name for name in higher_is_better if name != PERPLEXITY][:_MAX_MEASURES]  # the loss shows the same thing
-    figure = Figure(figsize=(PAGE, 0.6 + 1.6 * len(names)), layout="constrained")
+    figure = Figure(figsize=(PAGE_WIDTH, 0.6 + 1.6 * len(names)), layout="constrained")
     if title:
         set_wrapped_title(figure, title)
     panels = figure.subplots(len(names), 2, sharex=True, squeeze=False)
@@ -75,16 +75,16 @@ def measures_figure(
         earlier_panel.axhline(0, color="0.4", linewidth=0.6, zorder=1)
         earlier_panel.invert_yaxis()  # a drop points downwards, as in the other figures
         axis_label = _axis_label(name, summaries)
-        tidy(earlier_panel, ylabel=f"{axis_label},\nworse by")
-        tidy(current_panel, ylabel=axis_label)
+        style_panel(earlier_panel, ylabel=f"{axis_label},\nworse by")
+        style_panel(current_panel, ylabel=axis_label)
 
     panels[0, 0].set_title("Earlier tasks")
     panels[0, 1].set_title("The task being trained")
     for axes in panels[-1]:
         axes.set_xlabel("step")
-        axes.xaxis.set_major_locator(whole_numbers(6))
+        axes.xaxis.set_major_locator(integer_ticks(6))
     if len(line_by_label) > 1:
-        legend_below(figure, [(line, label) for label, line in line_by_label.items()])
+        add_legend_below(figure, [(line, label) for label, line in line_by_label.items()])
     return figure
 
 
@@ -94,7 +94,7 @@ def _axis_label(name: str, summaries: Sequence[Summary]) -> str:
         return "KL (nats)"
     if name == LOSS and all(has_accuracy(summary) for summary in summaries):
         return "loss (nats)"
-    return plain(shortened(name, 22))
+    return escape_math(shorten_middle(name, 22))
 
 
 def _draw_measure(
@@ -111,7 +111,7 @@ def _draw_measure(
     for summary, rows, readout in runs:
         if name in summary["measures"]:
             # The evaluations that the search for minima added were chosen for being bad, and would bias a mean.
-            curves = replace(measure_curves(rows, readout, name), lows=lows_of(summary)).without_lows()
+            curves = replace(measure_curves(rows, readout, name), lows=searched_steps_of(summary)).without_lows()
             drop_series.append(_drop_of_earlier_tasks(curves, name, higher_is_better))
             value_series.append(_value_on_current_task(curves, summary, name))
     if not drop_series:
@@ -125,7 +125,7 @@ def _drop_of_earlier_tasks(curves: Curves, name: str, higher_is_better: bool) ->
     steps, drops = deepest_drops(curves, name, higher_is_better)
     if len(steps) == 0:
         return _Series(steps, drops)
-    first_switch = curves.steps[curves.ends[0]]
+    first_switch = curves.steps[curves.task_end_indices[0]]
     return _Series(np.append(first_switch, steps), np.append(0, drops))
 
 

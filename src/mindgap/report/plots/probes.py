@@ -10,15 +10,15 @@ from mindgap.data.timeline import Timeline
 from mindgap.report.plots.style import (
     COLOURS,
     MARKERS,
-    PAGE,
-    for_print,
-    legend_below,
+    PAGE_WIDTH,
+    add_legend_below,
+    escape_math,
+    integer_ticks,
     line_style,
     mark_switches,
-    plain,
     save,
-    tidy,
-    whole_numbers,
+    style_panel,
+    with_print_style,
 )
 
 _CLOSE_UP_STEPS = 20
@@ -26,8 +26,8 @@ _CLOSE_UP_STEPS = 20
 _MOMENT_TITLES = {"before": "before task {}", "one_update": "one update into task {}", "end": "end of task {}"}
 
 
-@for_print
-def over_steps(series: dict[str, list[tuple[int, float]]], timeline: Timeline, label: str) -> Figure:
+@with_print_style
+def probe_series_figure(series: dict[str, list[tuple[int, float]]], timeline: Timeline, label: str) -> Figure:
     """Plot a probe's values over the whole run, beside a close-up of the first switch on its own scale.
 
     Args:
@@ -35,7 +35,7 @@ def over_steps(series: dict[str, list[tuple[int, float]]], timeline: Timeline, l
         timeline: The run's tasks and the steps at which they switch.
         label: The label of the vertical axis.
     """
-    figure = Figure(figsize=(PAGE, 2.6), layout="constrained")
+    figure = Figure(figsize=(PAGE_WIDTH, 2.6), layout="constrained")
     whole_run, close_up = figure.subplots(1, 2, width_ratios=[2.2, 1])
     first_switch = timeline.switches[0] if timeline.switches else 0
     # The task after the first switch need not be task 2, because leading tasks of 0 steps share one switch.
@@ -51,16 +51,16 @@ def over_steps(series: dict[str, list[tuple[int, float]]], timeline: Timeline, l
         in_close_up = (first_switch <= steps) & (steps <= close_up_end)
         close_up.plot(steps[in_close_up] - first_switch, values[in_close_up], **style)
 
-    legend_below(figure, list(zip(whole_run.lines, series, strict=True)))
+    add_legend_below(figure, list(zip(whole_run.lines, series, strict=True)))
     mark_switches(whole_run, timeline.switches)
-    close_up.xaxis.set_major_locator(whole_numbers(4))
-    tidy(whole_run, xlabel="step", ylabel=plain(fill(label, 28)))
-    tidy(close_up, xlabel=f"steps into task {new_task}")
+    close_up.xaxis.set_major_locator(integer_ticks(4))
+    style_panel(whole_run, xlabel="step", ylabel=escape_math(fill(label, 28)))
+    style_panel(close_up, xlabel=f"steps into task {new_task}")
     return figure
 
 
-@for_print
-def scatter_panels(panels: dict[tuple[int, str], tuple[np.ndarray, np.ndarray, float]]) -> Figure:
+@with_print_style
+def feature_scatter_figure(panels: dict[tuple[int, str], tuple[np.ndarray, np.ndarray, float]]) -> Figure:
     """Plot features in two dimensions, with a row for each switch and a column for each moment around it.
 
     A class keeps its colour and marker along a row.
@@ -71,7 +71,7 @@ def scatter_panels(panels: dict[tuple[int, str], tuple[np.ndarray, np.ndarray, f
     """
     tasks = sorted({task for task, _ in panels})
     moments = list(_MOMENT_TITLES)
-    figure = Figure(figsize=(PAGE, 0.3 + 2.3 * len(tasks)), layout="constrained")
+    figure = Figure(figsize=(PAGE_WIDTH, 0.3 + 2.3 * len(tasks)), layout="constrained")
     for (task, moment), (points, labels, neighbour_accuracy) in panels.items():
         position = len(moments) * tasks.index(task) + moments.index(moment) + 1
         axes = figure.add_subplot(len(tasks), len(moments), position)
@@ -84,8 +84,8 @@ def scatter_panels(panels: dict[tuple[int, str], tuple[np.ndarray, np.ndarray, f
     return figure
 
 
-@for_print
-def finish(figure: Figure, title: str, path: Path) -> None:
+@with_print_style
+def save_with_title(figure: Figure, title: str, path: Path) -> None:
     """Give a probe's figure its title, and save it to `path`."""
-    figure.suptitle(plain(title), wrap=True)
+    figure.suptitle(escape_math(title), wrap=True)
     save(figure, path)

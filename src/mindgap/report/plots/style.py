@@ -25,12 +25,12 @@ from matplotlib.ticker import MaxNLocator
 from rich.cells import cell_len
 
 from mindgap.report.plots.fonts import add_fallback_fonts
-from mindgap.support.files import replacing
+from mindgap.support.files import atomic_write
 
 LegendEntry = tuple[Artist, str]  # what is drawn, and its label
 
-COLUMN = 3.3  # the width of one column of a paper, in inches
-PAGE = 6.9  # the width of both columns, in inches
+COLUMN_WIDTH = 3.3  # the width of one column of a paper, in inches
+PAGE_WIDTH = 6.9  # the width of both columns, in inches
 
 # Okabe and Ito's palette, which people with colour blindness can tell apart.
 COLOURS = ("#0072B2", "#D55E00", "#009E73", "#CC79A7", "#E69F00", "#56B4E9", "#000000")
@@ -78,7 +78,7 @@ _SAVE_SETTINGS: dict[Any, Any] = {
 }
 
 # A decorator for functions that build a figure. It applies the font sizes and line widths of a printed paper.
-for_print = rc_context(_PRINT_SETTINGS)
+with_print_style = rc_context(_PRINT_SETTINGS)
 
 
 def line_style(index: int, count: int = 0) -> dict[str, Any]:
@@ -101,31 +101,31 @@ def strategy_colour(strategy: str) -> str:
     return to_hex(hsv_to_rgb(hue, 0.85, brightness))
 
 
-def plain(text: str) -> str:
+def escape_math(text: str) -> str:
     """Escape dollar signs, so that matplotlib does not read a user's text as mathematics."""
     return text.replace("$", r"\$")
 
 
-def shortened(text: str, letters: int) -> str:
-    """Return the text on one line, with at most `letters` characters.
+def shorten_middle(text: str, max_length: int) -> str:
+    """Return the text on one line, with at most `max_length` characters.
 
     The middle is cut out, because names tend to differ at their ends.
     """
     text = " ".join(text.split())
-    if len(text) <= letters:
+    if len(text) <= max_length:
         return text
-    start_length = letters // 2
-    end_length = (letters - 1) // 2
+    start_length = max_length // 2
+    end_length = (max_length - 1) // 2
     return f"{text[:start_length]}…{text[len(text) - end_length :]}"
 
 
 def set_wrapped_title(figure: Figure, title: str) -> None:
     """Give a page-wide figure a title, wrapping each of its lines to fit."""
     lines = [fill(line, _TITLE_CHARACTERS_PER_LINE) for line in title.splitlines()]
-    figure.suptitle(plain("\n".join(lines)))
+    figure.suptitle(escape_math("\n".join(lines)))
 
 
-def tidy(axes: Axes, **labels: Any) -> None:
+def style_panel(axes: Axes, **labels: Any) -> None:
     """Give a panel the shared style: a faint grid, and no top or right border. `labels` are passed to `Axes.set`."""
     axes.set(**labels)
     axes.spines[["top", "right"]].set_visible(False)
@@ -134,9 +134,9 @@ def tidy(axes: Axes, **labels: Any) -> None:
     axes.tick_params(labelsize=rcParams["xtick.labelsize"])
 
 
-def whole_numbers(most: int) -> MaxNLocator:
-    """Return a tick locator that picks round integers, with at most `most` intervals between them."""
-    return MaxNLocator(most, integer=True, steps=[1, 2, 5, 10], min_n_ticks=1)
+def integer_ticks(max_intervals: int) -> MaxNLocator:
+    """Return a tick locator that picks round integers, with at most `max_intervals` intervals between them."""
+    return MaxNLocator(max_intervals, integer=True, steps=[1, 2, 5, 10], min_n_ticks=1)
 
 
 def round_number_ticks(max_intervals: int) -> MaxNLocator:
@@ -151,14 +151,14 @@ def mark_switches(axes: Axes, steps: Sequence[int] | np.ndarray) -> None:
         axes.vlines(distinct_steps, 0, 1, transform=axes.get_xaxis_transform(), color="0.6", linewidth=0.5, zorder=0)
 
 
-def legend_below(figure: Figure, entries: Sequence[LegendEntry]) -> None:
+def add_legend_below(figure: Figure, entries: Sequence[LegendEntry]) -> None:
     """Add a legend under the figure, in as many columns as fit.
 
     The figure grows by the legend's height, so that its panels keep their size.
     """
     characters_per_line = int(figure.get_figwidth() * _LEGEND_CHARACTERS_PER_INCH)
     label_width = characters_per_line - _LEGEND_HANDLE_CHARACTERS
-    labels = [fill(shortened(label, 2 * characters_per_line), label_width) for _, label in entries]
+    labels = [fill(shorten_middle(label, 2 * characters_per_line), label_width) for _, label in entries]
     label_lines = [line for label in labels for line in label.split("\n")]
 
     column_width = max(cell_len(line) for line in label_lines) + _LEGEND_HANDLE_CHARACTERS
@@ -167,7 +167,7 @@ def legend_below(figure: Figure, entries: Sequence[LegendEntry]) -> None:
     figure.set_figheight(figure.get_figheight() + _LEGEND_LINE_INCHES * line_count + _LEGEND_MARGIN_INCHES)
     figure.legend(
         [handle for handle, _ in entries],
-        [plain(label) for label in labels],
+        [escape_math(label) for label in labels],
         loc="outside lower center",
         ncols=column_count,
         columnspacing=1.2,
@@ -185,7 +185,7 @@ def task_legend_or_colour_bar(
     """
     if task_count > len(COLOURS):
         colours = ScalarMappable(Normalize(1, task_count), _GRADIENT)
-        bar = figure.colorbar(colours, ax=list(panels), label="task", ticks=whole_numbers(5), pad=0.02, aspect=30)
+        bar = figure.colorbar(colours, ax=list(panels), label="task", ticks=integer_ticks(5), pad=0.02, aspect=30)
         bar.ax.tick_params(labelsize=rcParams["xtick.labelsize"])
         return []
 
@@ -193,7 +193,7 @@ def task_legend_or_colour_bar(
     for index in range(task_count):
         label = f"task {index + 1}"
         if index < len(task_names):
-            label += f": {shortened(task_names[index], 22)}"
+            label += f": {shorten_middle(task_names[index], 22)}"
         entries.append((Line2D([], [], **line_style(index, task_count)), label))
     return entries
 
@@ -214,7 +214,7 @@ def save(figure: Figure, *paths: Path, private: bool = False) -> None:
             figure.set_layout_engine(None)
         for path in paths:
             metadata = {"CreationDate": None} if path.suffix == ".pdf" else None  # the same figure gives the same bytes
-            with replacing(path, private) as temporary_path:
+            with atomic_write(path, private) as temporary_path:
                 figure.savefig(temporary_path, dpi=dpi, metadata=metadata)
 
 

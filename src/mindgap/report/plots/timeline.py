@@ -12,16 +12,16 @@ from matplotlib.figure import Figure
 from mindgap.report.chains import ChainNode
 from mindgap.report.plots.style import (
     COLOURS,
-    COLUMN,
+    COLUMN_WIDTH,
     LegendEntry,
-    for_print,
-    legend_below,
+    add_legend_below,
+    escape_math,
     line_style,
-    plain,
     round_number_ticks,
-    shortened,
+    shorten_middle,
+    style_panel,
     task_legend_or_colour_bar,
-    tidy,
+    with_print_style,
 )
 from mindgap.report.timeline import ChainTimeline
 
@@ -30,7 +30,7 @@ _MAX_TICKS = 8
 _MAX_UPRIGHT_CHARACTERS = 32  # tick labels that need more room in total are slanted
 
 
-@for_print
+@with_print_style
 def timeline_figure(timeline: ChainTimeline) -> Figure:
     """Plot three panels over a chain's updates: each task's accuracy, the accuracy drops, and the flips.
 
@@ -38,7 +38,7 @@ def timeline_figure(timeline: ChainTimeline) -> Figure:
     """
     nodes = timeline.chain.main_line
     updates = timeline.main_line
-    figure = Figure(figsize=(COLUMN, 3.7), layout="constrained")
+    figure = Figure(figsize=(COLUMN_WIDTH, 3.7), layout="constrained")
     accuracy_panel, drop_panel, flips_panel = figure.subplots(3, sharex=True, height_ratios=[2, 1.2, 1])
     marker_size = 3 if len(nodes) <= _MAX_UPDATES_WITH_LARGE_MARKERS else 1.5
 
@@ -55,7 +55,7 @@ def timeline_figure(timeline: ChainTimeline) -> Figure:
     for axes, metric, axis_label in panels:
         crosses = _draw_abandoned_attempts(axes, timeline.abandoned_attempts, metric)
         axes.yaxis.set_major_locator(round_number_ticks(4 if axes is accuracy_panel else 3))
-        tidy(axes, ylabel=axis_label)
+        style_panel(axes, ylabel=axis_label)
     if len(timeline.abandoned_attempts):
         legend_entries.append((crosses, "another attempt"))
     legend_entries += _hatch_unknown_updates([drop_panel, flips_panel], updates)
@@ -63,7 +63,7 @@ def timeline_figure(timeline: ChainTimeline) -> Figure:
     _label_updates(flips_panel, nodes)
     flips_panel.set(xlabel="update", xlim=(-0.5, timeline.updates["update"].max() + 0.5))
     figure.align_ylabels([accuracy_panel, drop_panel, flips_panel])
-    legend_below(figure, legend_entries)
+    add_legend_below(figure, legend_entries)
     return figure
 
 
@@ -132,7 +132,7 @@ def _label_updates(axes: Axes, nodes: list[ChainNode]) -> None:
     """Put the names of a few evenly spaced updates on the horizontal axis, always including the newest."""
     stride = math.ceil(len(nodes) / _MAX_TICKS)
     labelled_nodes = nodes[::-stride]
-    labels = [plain(shortened(node.name, 14)) for node in labelled_nodes]
+    labels = [escape_math(shorten_middle(node.name, 14)) for node in labelled_nodes]
     text_style: dict[str, Any] = {}
     if max(map(len, labels)) * len(labels) > _MAX_UPRIGHT_CHARACTERS:
         text_style = {"rotation": 35, "ha": "right", "rotation_mode": "anchor"}

@@ -46,7 +46,7 @@ class Evaluation(StepCallback):
             this run's read-out would have predicted.
 
     Attributes:
-        looks: The steps at which the run is evaluated. The search adds to them as the run goes on.
+        evaluation_steps: The steps at which the run is evaluated. The search adds to them as the run goes on.
         evaluators: The evaluator of the live network under False, and that of any averaged network under True.
         predictions_before: The class that the served (first) read-out predicted for each test example just before the
             last task, or None if that is not kept or has not come yet.
@@ -61,12 +61,12 @@ class Evaluation(StepCallback):
         record: Record,
         schedule: Eval,
         *,
-        own_data: bool = False,
+        keep_predictions: bool = False,
         served_before: Callable[[], list[str]] | None = None,
     ) -> None:
         super().__init__(record)
         self.schedule = schedule
-        self.keeps_predictions = own_data
+        self.keeps_predictions = keep_predictions
         self.served_before = served_before
         self.predictions_before: Tensor | None = None
         if schedule.search:
@@ -74,7 +74,7 @@ class Evaluation(StepCallback):
 
     def prepare(self) -> None:
         """Work out the scheduled steps, and make an evaluator for each network."""
-        self.looks = set(self.timeline.looks(self.schedule.every, self.schedule.dense))
+        self.evaluation_steps = set(self.timeline.evaluation_steps(self.schedule.every, self.schedule.dense))
         self.labels_by_task = self._split_by_task(self.data.test.labels.cpu().numpy())
         self.record.readouts = list(self.strategy.readouts)
         self.evaluators: dict[bool, Evaluator] = {}
@@ -101,7 +101,7 @@ class Evaluation(StepCallback):
         """Record the time of the update, call `observe`, and record the time of the loop as a whole."""
         step = self.strategy.step
         if step > 0:
-            if step in self.looks:
+            if step in self.evaluation_steps:
                 self.strategy.check_losses(step)  # This also waits for the device, so queued work counts as training.
             self.record.seconds["training"] += time.perf_counter() - self._update_started
         super().on_train_batch_end(*args, **kwargs)
@@ -111,10 +111,10 @@ class Evaluation(StepCallback):
 
     def observe(self, step: int) -> None:
         """Evaluate if the schedule or the search asks for it, or if the predictions before the last task are due."""
-        if step not in self.looks and self._search_wants_evaluation(step):
-            self.looks.add(step)
+        if step not in self.evaluation_steps and self._search_wants_evaluation(step):
+            self.evaluation_steps.add(step)
             self.strategy.check_losses(step)
-        is_recorded = step in self.looks
+        is_recorded = step in self.evaluation_steps
         keeps_predictions_now = self.keeps_predictions and step == self.timeline.starts[-1]
         if not is_recorded and not keeps_predictions_now:
             return

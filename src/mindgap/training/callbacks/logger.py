@@ -15,7 +15,7 @@ import torch
 from lightning.pytorch.loggers import Logger
 
 from mindgap.metrics.history import HistoryRow
-from mindgap.store.identity import Flat
+from mindgap.store.identity import FlatConfig
 from mindgap.store.record import Record
 from mindgap.store.summary import Summary
 from mindgap.support.console import notice
@@ -135,7 +135,7 @@ class LightningLoggerCallback(LoggerCallback):
         settings: The run's settings, which are logged as hyperparameters.
     """
 
-    def __init__(self, record: Record, name: str, make_logger: Callable[[], Logger], settings: Flat) -> None:
+    def __init__(self, record: Record, name: str, make_logger: Callable[[], Logger], settings: FlatConfig) -> None:
         super().__init__(record, name)
         self.make_logger = make_logger
         self.settings = settings

@@ -9,7 +9,7 @@ from typing import Any
 from rich.progress import BarColumn, Progress, TextColumn
 
 from mindgap.store.record import Record
-from mindgap.support.console import duration, err, notice
+from mindgap.support.console import err, format_duration, notice
 from mindgap.training.callbacks.base import StepCallback
 from mindgap.training.callbacks.evaluation import Evaluation
 
@@ -49,7 +49,7 @@ class ProgressDisplay(StepCallback):
         self._batch_sizes = self.strategy.full_batch_sizes()
         # An evaluation covers the test examples of all tasks so far.
         self._test_examples_by_step = {
-            step: self.data.test.bounds[self.timeline.after(step).task] for step in self.evaluation.looks
+            step: self.data.test.bounds[self.timeline.after(step).task] for step in self.evaluation.evaluation_steps
         }
         self._bar_id = self.bar.add_task("", total=self.timeline.total, status="")
         if err.is_terminal and not self.quiet:
@@ -90,14 +90,14 @@ class ProgressDisplay(StepCallback):
         """Tell the user how long the run will take, and that it can be stopped and resumed."""
         hint = self.cpu_hint if self.strategy.device.type == "cpu" else ""
         notice(
-            f"This run will take about {duration(seconds_left)}. "
+            f"This run will take about {format_duration(seconds_left)}. "
             f"Ctrl-C stops it, and the same command resumes it. {hint}"
         )
 
     def _show_progress(self, step: int, seconds_left: float, now: float) -> None:
         """Redraw the bar. Without a terminal, print a line at the end of each task and once a minute."""
         task = f"task {self.timeline.after(step).task}/{len(self.timeline.steps)}"
-        status = f"step {step}/{self.timeline.total}  {self._format_accuracies()}  {duration(seconds_left)} left"
+        status = f"step {step}/{self.timeline.total}  {self._format_accuracies()}  {format_duration(seconds_left)} left"
         if err.is_terminal:
             self.bar.update(self._bar_id, completed=step, description=task, status=status, refresh=True)
         elif step in self.timeline.ends or now - self._printed_at > LINE_EVERY_SECONDS:

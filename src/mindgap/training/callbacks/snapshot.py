@@ -11,8 +11,9 @@ from mindgap.config.settings import Settings
 from mindgap.data.examples import Examples
 from mindgap.data.pixels import to_bytes
 from mindgap.data.tasks import TaskSequence
-from mindgap.methods.memory import evenly, room_for
-from mindgap.store.kept import RowList
+from mindgap.methods.memory import memory_size_for_all_classes, sample_balanced_indices
+from mindgap.metrics.measures import largest_drop
+from mindgap.store.kept import ExampleIndex
 from mindgap.store.migrations import FORMAT
 from mindgap.store.record import Record
 from mindgap.store.tensors import save_tensors
@@ -50,7 +51,7 @@ class SnapshotCallback(StepCallback):
         if step == last_task_start:
             self.state = {"before": self._copy_served_weights(), "levels": accuracies, "deepest": 0.0}
         elif self.state:
-            drop = float(np.subtract(self.state["levels"], accuracies).max())
+            drop = largest_drop(self.state["levels"], accuracies)
             if drop > self.state["deepest"]:
                 self.state |= {"lowest": self._copy_served_weights(), "lowest_step": step, "deepest": drop}
 
@@ -68,7 +69,7 @@ class SnapshotCallback(StepCallback):
         """Return a copy on the CPU of the `state_dict` of the network that the run predicts with."""
         served_readout = self.strategy.readouts[self.record.readouts[0]]
         network: Any = self.strategy.averaged if served_readout.averaged else self.strategy.model
-        return {name: tensor.to("cpu", copy=True) for name, tensor in network.settled_state().items()}
+        return {name: tensor.to("cpu", copy=True) for name, tensor in network.state_dict_with_merged_mask().items()}
 
     def write_weights(self, path: Path) -> None:
         """Save the copied weights and the step of the largest drop. Write no file if no weights were copied."""
@@ -90,7 +91,9 @@ class SnapshotCallback(StepCallback):
         self.state = state_dict
 
 
-def rows_to_keep(sequence: TaskSequence, settings: Settings) -> dict[str, tuple[RowList, Iterable[np.ndarray]]]:
+def examples_to_keep(
+    sequence: TaskSequence, settings: Settings
+) -> dict[str, tuple[ExampleIndex, Iterable[np.ndarray]]]:
     """Choose the examples that a run keeps, so that it can be updated and checked after its data are gone.
 
     Returns:
@@ -103,7 +106,9 @@ def rows_to_keep(sequence: TaskSequence, settings: Settings) -> dict[str, tuple[
 
     train_labels = train.labels.numpy()
     train_tasks = train.tasks_of(np.arange(len(train_labels)))
-    memory_indices = evenly(train_tasks, train_labels, room_for(train_labels, settings.memory_size), settings.seed)
+    memory_indices = sample_balanced_indices(
+        train_tasks, train_labels, memory_size_for_all_classes(train_labels, settings.memory_size), settings.seed
+    )
     test_indices = np.arange(test.bounds[-1])
     return {
         "test": (_describe_examples(test, test_indices), _input_chunks(test, test_indices, dtype)),
@@ -111,11 +116,13 @@ def rows_to_keep(sequence: TaskSequence, settings: Settings) -> dict[str, tuple[
     }
 
 
-def _describe_examples(examples: Examples, indices: np.ndarray) -> RowList:
+def _describe_examples(examples: Examples, indices: np.ndarray) -> ExampleIndex:
     """Return the task, the label and the name of each example at these indices."""
     names = examples.names()
     labels = examples.labels.cpu().numpy()
-    return RowList(examples.tasks_of(indices).tolist(), labels[indices].tolist(), [names[index] for index in indices])
+    return ExampleIndex(
+        examples.tasks_of(indices).tolist(), labels[indices].tolist(), [names[index] for index in indices]
+    )
 
 
 def _input_chunks(examples: Examples, indices: np.ndarray, dtype: np.dtype) -> Iterator[np.ndarray]:

@@ -7,7 +7,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from mindgap.store.identity import Flat
+from mindgap.store.identity import FlatConfig
 from mindgap.store.record import Record
 from mindgap.store.summary import Summary
 from mindgap.support.console import notice
@@ -55,7 +55,7 @@ class WandbLoggerCallback(LoggerCallback):
         record: Record,
         folder: Path,
         run_id: str,
-        settings: Flat,
+        settings: FlatConfig,
         chosen: Mapping[str, str],
         defaults: Mapping[str, str],
         launched_in: Path,
