@@ -25,7 +25,7 @@ from mindgap.config.composer import Composer
 from mindgap.config.groups import GROUPS
 from mindgap.config.recipes import CASE_DESCRIPTIONS
 from mindgap.config.settings import Settings
-from mindgap.metrics import glossary, search
+from mindgap.metrics import glossary
 from mindgap.store.identity import flatten
 
 ROOT = Path(__file__).resolve().parents[1]
@@ -422,16 +422,7 @@ def metrics_page() -> str:
         "## By task and by switch",
         definitions_table(lists),
         "## The search for minima",
-        "The lowest accuracy can come at any step, and evaluating at every step costs far more than training. So "
-        "between its [scheduled evaluations](settings.md#evaluation), a run searches. After an update, it scores a "
-        f"random sample of at least {search.SMALLEST_SAMPLE} test examples of each earlier task, and estimates the "
-        f"task's accuracy from the predictions that changed. A *new low* is more than {search.TOLERANCE} points below "
-        f"the task's lowest accuracy since the switch. The sample doubles until the estimate is "
-        f"{search.STANDARD_ERRORS} standard errors above or below that level. At a new low, all tasks are evaluated in "
-        "full.",
-        "Only full evaluations are recorded, so every figure is exact for its step. The search is a statistical test, "
-        "and can miss a low. It sharpens `worst_drop`, `transient_drop`, `min_acc` and `wc_acc`. Recovery times and "
-        "the peaks behind `worst_fall` are only as fine as the schedule.",
+        "Between its scheduled evaluations, a run [searches for the lowest accuracies](evaluation.md).",
         meanings_table('Key of `summary["search"]`', glossary.SEARCH_SUMMARY_KEYS),
         "## Measures",
         "A *measure* is a value other than accuracy, in its own unit. `mindgap train` records the loss. A `Watcher` "
@@ -441,6 +432,8 @@ def metrics_page() -> str:
         meanings_table('Key of `summary["measures"][NAME]`', glossary.MEASURE_SUMMARY_KEYS),
         "## Runs that went wrong",
         meanings_table('`summary["status"]`', glossary.FAILED_STATUSES),
+        "If a method has such runs, a report gives its final accuracy twice: over the complete runs, and over all runs "
+        "with the diverged ones counted at chance.",
     ]
     return page("Metrics", blocks)
 

@@ -176,8 +176,9 @@ def test_the_manual_runs(group, stand_ins, script):
 def test_every_page_with_code_is_run():
     covered = {(DOCS / f"{name}.md").resolve() for names in GROUPS.values() for name in names}
     covered |= {DOCS / "guides" / "own-loop.md", DOCS / "guides" / "language-models.md"}
-    generated = DOCS / "reference" / "commands.md"
-    assert {page for page in PAGES if steps_of(page)} - {generated} <= covered
+    # test_reference_pages.py checks the examples of the generated pages.
+    generated = {DOCS / "reference" / "commands.md", DOCS / "reference" / "settings.md"}
+    assert {page for page in PAGES if steps_of(page)} - generated <= covered
 
 
 def hugging_face_names():
@@ -222,7 +223,7 @@ def test_the_tutorial_notebook_runs(tmp_path):
 
 
 def test_the_api_reference_has_every_public_name():
-    assert sorted(re.findall(r"^::: mindgap\.(\w+)", text_of(DOCS / "reference" / "api.md"), re.MULTILINE)) == sorted(
+    assert sorted(re.findall(r"^::: mindgap\.(\w+)$", text_of(DOCS / "reference" / "api.md"), re.MULTILINE)) == sorted(
         mindgap.__all__
     )
 
@@ -238,7 +239,8 @@ def test_what_cannot_run_here_is_parsed(line):
 
 def test_python_names_are_public():
     text = "\n".join(map(text_of, PAGES))
-    assert set(re.findall(r"\bmindgap\.([A-Za-z]\w+)", text)) <= {*mindgap.__all__, "training", "json", "pt"}
+    names = set(re.findall(r"(?<!::: )\bmindgap\.([A-Za-z]\w+)", text))
+    assert names <= {*mindgap.__all__, "training", "json", "pt"}
 
 
 @pytest.mark.parametrize("page", [*PAGES, ROOT / "CHANGELOG.md"], ids=lambda page: str(page.relative_to(ROOT)))

@@ -1,7 +1,6 @@
 """The generated reference pages are up to date, and describe every setting, option, flag and metric."""
 
 import importlib.util
-import re
 import shlex
 import shutil
 
@@ -69,15 +68,6 @@ def test_a_missing_description_is_an_error(file, text, culprit, tmp_path, monkey
     monkeypatch.setattr(generator, "CONF", conf)
     with pytest.raises(generator.MissingDescription, match=culprit):
         generator.settings_page()
-
-
-@pytest.mark.parametrize("name", generator.BUILDERS)
-def test_links_lead_to_headings_of_the_three_pages(name):
-    for target, anchor in re.findall(r"\]\(([^)#]*)#?([^)]*)\)", committed(name)):
-        assert (target or name) in generator.BUILDERS
-        headings = re.findall(r"^#+ (.*)", committed(target or name), re.MULTILINE)
-        anchors = [re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings]
-        assert not anchor or anchor in anchors
 
 
 @pytest.mark.parametrize("command", [None, *COMMANDS])

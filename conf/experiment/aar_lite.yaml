@@ -1,5 +1,5 @@
 # @package _global_
-# The AAR paper's CIFAR-100 table, on a protocol that is sized for a laptop.
+# The AAR paper's CIFAR-100 comparison, on a protocol that is sized for a laptop.
 # `ncm` trains as `er` does and records its head too, so one run gives both rows.
 sweep:
   name: aar_lite

@@ -1,3 +1,5 @@
+"""`python -m mindgap` is the `mindgap` command."""
+
 from mindgap.cli.main import main
 
 if __name__ == "__main__":

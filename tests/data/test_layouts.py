@@ -208,7 +208,7 @@ REFUSED = {
         "{n}.png", {"l.csv": table("id,breed,sex", "{n},pug,{k}")}, at="l.csv", says="is the label"
     ),
     **{
-        f"texts in {name}, {columns}": case("", files, at=at, columns=columns, says="takes images and arrays.*loops")
+        f"texts in {name}, {columns}": case("", files, at=at, columns=columns, says="takes images and arrays.*own-loop")
         for name, files, at in (
             ("CSV", {"l.csv": table("text,label", "I need help {n},{c}")}, "l.csv"),
             ("JSON lines", {"l.jsonl": table("", '{{"text": "I need help {n}", "label": {k}}}')}, "l.jsonl"),

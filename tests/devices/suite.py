@@ -94,7 +94,7 @@ def test_update_check_and_export():
 def test_compare_and_repair_predict_there_as_the_run_did(readout):
     adopted()
     write_week("new", ("cat", "eel"))
-    write_week("fresh", ("cat", "dog", "owl"))
+    write_week("fresh", ("cat", "dog", "owl", "eel"))
     update("w0", "new", "w1", "steps=20", f"readouts=[{readout}]", "accelerator=cpu")
     assert run_command(["repair", "w1", "--out", "w1b", "--min-new", "off", "--allow-undecided"]) == 0
     assert Path("w1b/predictions.csv").read_text() == Path("w1/predictions.csv").read_text()

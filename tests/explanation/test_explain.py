@@ -95,7 +95,7 @@ def test_a_dip_between_the_runs_looks_is_found_and_a_projection_counts(train):
 
 
 @pytest.mark.parametrize(
-    ("accuracy", "interpolate_weights", "kind"),
+    ("accuracy", "on_the_line", "kind"),
     [
         ((90, 89.5, 90), (90, 90), "no gap"),
         ((90, 20, 50), (90, 70), "conflict"),

@@ -115,11 +115,16 @@ geometries = {
 @given(**geometries)
 @example(shape=(24, 24), size=[24, 24], crop=0.875, interpolation="bicubic")
 @example(shape=(12, 90), size=[24, 24], crop=1.0, interpolation="bilinear")
+@example(shape=(39, 8), size=[24, 24], crop=0.875, interpolation="lanczos")
 def test_files_and_arrays_get_timms_pixels(mode, shape, size, crop, interpolation):
     settings = {"size": size, "crop": crop, "crop_mode": mode, "interpolation": interpolation} | NORMS
     image = piece(np.random.default_rng(shape), *shape)
     expected = timm_transform(settings, normalize=False)(image)
     assert np.array_equal(image_to_array(image, (3, *size), resize_crop_for(settings)), expected)
+
+    # Pillow clips a filter's overshoot between its passes, and the network does not. So leave the filter some room.
+    image = image.point(lambda value: 32 + value * 3 // 4)
+    expected = timm_transform(settings, normalize=False)(image)
     in_network = Prepare((3, *shape), settings).frame(torchvision.transforms.functional.to_tensor(image)[None])
     assert (in_network[0] * 255 - expected).abs().max() < 1.3  # Pillow rounds after each of its two passes
 

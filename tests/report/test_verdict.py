@@ -82,7 +82,7 @@ def test_a_run_group_that_does_not_learn_does_not_win():
     write_seeds("strategy=lpr", [1, 2, 3], final=70, learns=False)
     result = verdict()
     assert result.answer.startswith("joint has a worst drop")
-    assert "lpr (new tasks gain 0.00 points" in result.cautions[0]
+    assert "lpr (on new tasks, training improved nothing" in result.cautions[0]
 
 
 def test_chance_is_no_result():

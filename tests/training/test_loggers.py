@@ -111,7 +111,7 @@ def test_own_file_may_choose_the_folder(train):
     [
         ("_target_: lightning.pytorch.loggers.CSVLoger", "CSVLoger"),
         ("_target_: lightning.pytorch.loggers.CSVLogger\nnmae: x", "nmae"),
-        ("_target_: torch.nn.Identity", "no Lightning logger"),
+        ("_target_: torch.nn.Identity", "not a Lightning logger"),
         ("csv:\n  _target_: lightning.pytorch.loggers.CSVLogger", "needs a _target_"),
     ],
 )

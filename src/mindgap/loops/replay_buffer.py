@@ -61,7 +61,7 @@ class ReplayBuffer:
         """Join the batches into shuffled buckets, so that every draw mixes examples from all of them.
 
         Batches are padded and taken apart only where `same_outputs` shows that the model's outputs stay the same. Any
-        other batch is marked as `whole`, and becomes a bucket of its own.
+        other batch is marked as `keep_whole`, and becomes a bucket of its own.
         """
         batches = [replace(batch, keep_whole=not _has_independent_examples(batch, same_outputs)) for batch in batches]
         masks = [mask for mask in map(_paddable_mask, batches) if mask is not None]
@@ -133,7 +133,7 @@ def _content_hash(batches: list[ModelBatch]) -> int:
 def _has_independent_examples(batch: ModelBatch, same_outputs: SameOutputs) -> bool:
     """Return whether the batch's examples can be separated and reordered.
 
-    A batch that is marked `whole` only as a precaution, as texts with images are, is tested in reverse order.
+    A batch that is marked `keep_whole` only as a precaution, as texts with images are, is tested in reverse order.
     """
     if not batch.keep_whole:
         return batch.can_be_split

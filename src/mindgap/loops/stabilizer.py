@@ -157,9 +157,8 @@ class Stabilizer:
             "max_move": max_move,
         }
         self._protection_overrides = {name: value for name, value in requested.items() if value is not None}
-        protections = replace(
-            CLASSIFIER_PROTECTIONS, **self._protection_overrides
-        )  # a classifier's, until a memory shows otherwise
+        # This is a classifier's recipe, until a memory shows otherwise.
+        protections = replace(CLASSIFIER_PROTECTIONS, **self._protection_overrides)
         require_usable_optimizer(self._optimizer, self._model, protections)
 
         previous_stabilizer = attached_stabilizer(self._optimizer)

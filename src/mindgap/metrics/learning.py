@@ -19,7 +19,7 @@ LARGE_SHORTFALL = 5
 MIN_FRACTION_CLOSED = 0.1
 
 
-class TaskProgress(NamedTuple):
+class LearningEvidence(NamedTuple):
     """What is known about the training on one task. All accuracies are in percent.
 
     Attributes:
@@ -28,6 +28,8 @@ class TaskProgress(NamedTuple):
         earlier_tasks: The accuracy of each earlier task before this training. They show what the model can reach.
         chance: The accuracy of guessing, or None if it is unknown.
         interval: The 95% confidence interval of `after`, or None to take `after` as exact.
+        stood_still: Whether training is known to have improved nothing on this task.
+        reachable: An accuracy that the task is assumed to allow. By default, that is the best earlier task's.
     """
 
     after: float
@@ -35,20 +37,22 @@ class TaskProgress(NamedTuple):
     earlier_tasks: Sequence[float] = ()
     chance: float | None = None
     interval: tuple[float, float] | None = None
+    stood_still: bool = False
+    reachable: float | None = None
 
 
-def why_not_learned(progress: TaskProgress) -> str | None:
+def why_not_learned(evidence: LearningEvidence) -> str | None:
     """Return a phrase with the sign that the task was not learned, or None if there is no such sign."""
-    after, before, earlier_tasks, chance, interval = progress
+    after, before, earlier_tasks, chance, interval, stood_still, reachable = evidence
     lowest_plausible, highest_plausible = interval or (after, after)
-    far_below_weakest = bool(earlier_tasks) and highest_plausible < min(earlier_tasks) - LARGE_SHORTFALL
-    far_below_strongest = bool(earlier_tasks) and highest_plausible < max(earlier_tasks) - LARGE_SHORTFALL
+    reachable = reachable or max(earlier_tasks, default=0)
+    weakest = min(earlier_tasks, default=0)
+    far_below_weakest = highest_plausible < weakest - LARGE_SHORTFALL
 
-    if before is not None:
-        if far_below_strongest and after <= before:
-            return f"the accuracy of {after:.1f}% did not rise, although an earlier task has {max(earlier_tasks):.0f}%"
-        if far_below_weakest and after - before <= MIN_FRACTION_CLOSED * (min(earlier_tasks) - before):
-            return f"the accuracy of {after:.1f}% stays far below the weakest earlier task's {min(earlier_tasks):.0f}%"
+    if stood_still and highest_plausible < reachable - LARGE_SHORTFALL:
+        return f"training improved nothing, although the accuracy is only {after:.1f}%"
+    if far_below_weakest and before is not None and after - before <= MIN_FRACTION_CLOSED * (weakest - before):
+        return f"the accuracy of {after:.1f}% stays far below the weakest earlier task's {weakest:.0f}%"
     if chance is not None:
         clearly_at_chance = highest_plausible < chance + MIN_POINTS_ABOVE_CHANCE
         if clearly_at_chance or (far_below_weakest and lowest_plausible <= chance):
@@ -56,7 +60,7 @@ def why_not_learned(progress: TaskProgress) -> str | None:
     return None
 
 
-def progress_on_new_tasks(curves: Curves) -> list[TaskProgress]:
+def progress_on_new_tasks(curves: Curves) -> list[LearningEvidence]:
     """Return the progress on each task after the first, from its first update to its end.
 
     A run does not evaluate a task before it begins. A task whose first update was not evaluated either is left out.
@@ -69,5 +73,5 @@ def progress_on_new_tasks(curves: Curves) -> list[TaskProgress]:
         before, after = curves.accuracy[[first_index, end_index], task_index]
         earlier_tasks = curves.accuracy[switch_index, :task_index].tolist()
         if np.isfinite([before, after, *earlier_tasks]).all():
-            progress.append(TaskProgress(after, before, earlier_tasks))
+            progress.append(LearningEvidence(after, before, earlier_tasks))
     return progress

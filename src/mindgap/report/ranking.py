@@ -4,12 +4,16 @@ from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterable
 from statistics import fmean
 
-from mindgap.metrics.learning import TaskProgress, progress_on_new_tasks, why_not_learned
+from mindgap.metrics.learning import LearningEvidence, progress_on_new_tasks, why_not_learned
 from mindgap.report.groups import ComparisonGroup, RunGroup
 from mindgap.report.significance import closest_baseline, find_baselines
 
 ACCURACY_TOLERANCE = 1.0  # a final accuracy within this many points of the best one counts as equally good
 MAX_FEATURED = 7  # as many as the figures have colours
+
+# An experiment's tasks are meant to be new. So one that gains less than a point has to be nearly solved already.
+_MIN_GAIN_POINTS = 1.0
+_REACHABLE_ACCURACY = 95.0
 
 
 def sort_by_worst_drop(groups: Iterable[RunGroup]) -> list[RunGroup]:
@@ -25,7 +29,7 @@ def evidence_of_no_learning(group: RunGroup) -> str:
     """
     class_count = len(group.runs[0].summary.get("classes", ()))
     chance = 100 / class_count if class_count > 1 else None
-    reason = why_not_learned(TaskProgress(after=group.mean("final_acc"), chance=chance))
+    reason = why_not_learned(LearningEvidence(after=group.mean("final_acc"), chance=chance))
     if reason:
         return f"at the end, {reason}"
 
@@ -34,9 +38,9 @@ def evidence_of_no_learning(group: RunGroup) -> str:
     return f"on new tasks, {reason}" if reason else ""
 
 
-def _mean_progress_on_new_tasks(group: RunGroup) -> TaskProgress | None:
+def _mean_progress_on_new_tasks(group: RunGroup) -> LearningEvidence | None:
     """Return the progress on a new task, averaged over the group's runs and tasks, or None if it was not measured."""
-    tasks: list[TaskProgress] = []
+    tasks: list[LearningEvidence] = []
     for run in group.complete_runs:
         # A read-out such as the nearest class mean can learn in one step, so the read-out that gains most decides.
         tasks_by_readout = [progress_on_new_tasks(curves) for curves in run.curves.values()]
@@ -44,15 +48,16 @@ def _mean_progress_on_new_tasks(group: RunGroup) -> TaskProgress | None:
     if not tasks:
         return None
     weakest_earlier = fmean(min(task.earlier_tasks) for task in tasks)
-    strongest_earlier = fmean(max(task.earlier_tasks) for task in tasks)
-    return TaskProgress(
+    return LearningEvidence(
         after=fmean(task.after for task in tasks),
         before=fmean(task.before or 0 for task in tasks),
-        earlier_tasks=[weakest_earlier, strongest_earlier],
+        earlier_tasks=[weakest_earlier],
+        stood_still=_total_gain(tasks) / len(tasks) < _MIN_GAIN_POINTS,
+        reachable=_REACHABLE_ACCURACY,
     )
 
 
-def _total_gain(tasks: list[TaskProgress]) -> float:
+def _total_gain(tasks: list[LearningEvidence]) -> float:
     """Return the points that these tasks gained while they were trained, in all."""
     return sum(task.after - (task.before or 0) for task in tasks)
 

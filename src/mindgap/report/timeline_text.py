@@ -5,7 +5,7 @@ from collections.abc import Iterator
 import pandas as pd
 
 from mindgap.metrics.glossary import Term
-from mindgap.metrics.learning import TaskProgress, why_not_learned
+from mindgap.metrics.learning import LearningEvidence, why_not_learned
 from mindgap.report.chains import ChainNode
 from mindgap.report.page import EMPTY_CELL, Table, Verdict
 from mindgap.report.table import ReportTable, format_count, format_number
@@ -177,7 +177,10 @@ def _list_cautions(timeline: ChainTimeline) -> Iterator[str]:
     main_line_tasks = timeline.tasks[timeline.tasks["in_line"]] if len(timeline.tasks) else timeline.tasks
     for update in main_line.dropna(subset=["new_before", "new_after"]).itertuples():
         accuracies_before = main_line_tasks.loc[main_line_tasks["update"] == update.update, "before"].dropna().tolist()
-        reason = why_not_learned(TaskProgress(update.new_after, update.new_before, accuracies_before[:-1]))
+        stood_still = update.new_after <= update.new_before
+        reason = why_not_learned(
+            LearningEvidence(update.new_after, update.new_before, accuracies_before[:-1], stood_still=stood_still)
+        )
         if reason:
             yield f"The update {update.name} did not learn its new task: {reason}."
 

@@ -52,7 +52,7 @@ def run_plan(
         composer: The composer that resolved the plan's config.
         plan: The run's settings and tasks.
         folder: The run's folder.
-        hydra_config: The result of `composer.hydra_config(plan.request)`, if the caller has it already.
+        hydra_config: The result of `composer.hydra_config(plan.resolved_config)`, if the caller has it already.
         configure_logging: Whether Hydra may set up Python's `logging`, as it does for a command.
     """
     for note in plan.notes:

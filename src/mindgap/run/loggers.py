@@ -63,7 +63,9 @@ def _logger_factory(node: ComponentConfig, log_folder: Path) -> Callable[[], Any
     factory = build_component(node, _partial_=True)
     target = resolve_name(node["_target_"])
     if isinstance(target, type) and not issubclass(target, Logger):
-        raise UserError(f"logger._target_={node['_target_']}: this is no Lightning logger. Name a subclass of Logger.")
+        raise UserError(
+            f"logger._target_={node['_target_']}: this is not a Lightning logger. Name a subclass of Logger."
+        )
 
     target_signature = signature(target)
     arguments = {key: value for key, value in node.items() if not key.startswith("_")}

@@ -223,8 +223,7 @@ def _require_same_preprocessing(settings: Settings, network: Classifier, checkpo
     if differing:
         raise UserError(
             f"{checkpoint.path} was trained with {' '.join(preprocessing_to_overrides(differing))}, "
-            "but this run's model would "
-            "prepare its images differently. Give it the same model and these settings."
+            "but this run's model would prepare its images differently. Give it the same model and these settings."
         )
 
 
@@ -250,8 +249,7 @@ def _read_init_classes(init_classes: list | str | None, data_classes: list[str])
 def _sample_first_task(plan: Plan, network: Classifier) -> Iterator[tuple[Tensor, Tensor]]:
     """Yield (inputs, labels) batches of a fixed random sample of the first task's training examples."""
     examples = Examples(plan.sequence, "train")
-    examples.model_input_values = (
-        network.backbone.model_input_values
-    )  # This sizes the batches to fit the network's activations.
+    # This sizes the batches to fit the network's activations.
+    examples.model_input_values = network.backbone.model_input_values
     shuffled_indices = generator(0, "evidence").permutation(examples.rows(1))
     yield from examples.chunks(np.sort(shuffled_indices[:_EXAMPLES_FOR_CLASS_ORDER]))

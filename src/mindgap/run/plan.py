@@ -298,9 +298,8 @@ class Planner:
             return _PriorTraining(_NO_KEYS, is_complete=parent_began_untrained)
         if uses_own_data and parent_began_untrained:
             with suppress(UserError):
-                parent_tasks = Planner().reload_tasks(
-                    parent_folder, parent
-                )  # A new planner leaves this one's cache alone.
+                # A new planner leaves this one's cache alone.
+                parent_tasks = Planner().reload_tasks(parent_folder, parent)
                 training_indices = np.concatenate([task.train for task in parent_tasks.tasks])
                 keys_are_comparable = data_form(read_settings(parent["config"])) == data_form(settings)
                 return _PriorTraining(parent_tasks.dataset.example_keys()[training_indices], keys_are_comparable)

@@ -362,7 +362,7 @@ def upgrade_checkpoint(saved: Stored, path: Path) -> Stored:
         saved["record"].setdefault("search", None)
     if saved["format"] < 3:  # Only a plugin's buffers were saved, and none of its other attributes.
         saved["attributes"] = {"plugins": {}, "trained": [], "wiring": {"settings": {}, "trains": []}}
-    for group in saved.get("optimizer", {}).get("param_groups", ()):
+    for group in (saved.get("optimizer") or {}).get("param_groups", ()):
         if "matrix_rate" in group:  # Only Muon has this setting. It gained `spread` in format 3.
             group.setdefault("spread", None)
     if strategy_state := saved.get("strategy", {}).get("_extra_state"):

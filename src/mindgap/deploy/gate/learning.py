@@ -4,7 +4,7 @@ import numpy as np
 
 from mindgap.deploy.gate.evidence import Evidence, Statistic
 from mindgap.deploy.gate.wording import describe_counts
-from mindgap.metrics.learning import TaskProgress, why_not_learned
+from mindgap.metrics.learning import LearningEvidence, why_not_learned
 from mindgap.support.console import format_list
 
 # A new class needs this many test examples before getting none of them right counts as a failure.
@@ -14,12 +14,14 @@ MIN_CLASS_EXAMPLES = 5
 def find_learning_failure(evidence: Evidence) -> str | None:
     """Return a message that says how an update failed to learn its new task, or None if it learned it."""
     new_task = evidence.new_task
-    progress = TaskProgress(
+    has_paired_predictions = len(new_task.indices) > 0 and new_task.correct_before is not None
+    progress = LearningEvidence(
         after=new_task.value,
         before=new_task.accuracy_before,
         earlier_tasks=[drop.accuracy_before or 0 for drop in evidence.task_drops],
         chance=_guessing_accuracy(evidence, new_task),
         interval=(new_task.interval.low, new_task.interval.high),
+        stood_still=has_paired_predictions and new_task.turned_right == 0,
     )
     reason = why_not_learned(progress)
     if reason:

@@ -36,9 +36,8 @@ class DERpp(Part):
         if self.alpha:
             replayed = self.replay(memory_indices, batch.step, replay_size)
             stored_outputs = self.recall(replayed.rows)  # (examples, classes)
-            was_unmasked = (
-                stored_outputs > MASKED_SCORE / 2
-            )  # a class that was masked has no stored output to return to
+            # A class that was masked has no stored output to return to.
+            was_unmasked = stored_outputs > MASKED_SCORE / 2
             errors = (self.model(replayed.inputs) - stored_outputs) * was_unmasked
             total = total + self.alpha * errors.square().sum() / was_unmasked.sum()
         if self.beta:

@@ -43,9 +43,8 @@ CLASSIFIER_PROTECTIONS = Protections(
     frozen_statistics=True, distillation=0.3, rank=64, gain=4.0, new_class_gain=8.0, max_move=0.05
 )
 LANGUAGE_PROTECTIONS = Protections(frozen_statistics=True, distillation=1.0, rank=64, max_move=0.0)
-REGRESSION_PROTECTIONS = replace(
-    CLASSIFIER_PROTECTIONS, distillation=0.0
-)  # the scale of the user's loss is unknown, so no weight would suit it
+# The scale of the user's loss is unknown, so no weight would suit it.
+REGRESSION_PROTECTIONS = replace(CLASSIFIER_PROTECTIONS, distillation=0.0)
 
 
 def freeze_statistics(model: nn.Module) -> None:

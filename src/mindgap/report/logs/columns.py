@@ -196,9 +196,8 @@ def _require_named_split(sheet: Sheet, chosen_column: int, other_column: int) ->
     words = slug(sheet.headings[chosen_column]).split("_")
     if not any(word in _HELD_OUT_SPLITS for word in words):
         remedy = "Keep one kind, or start its heading with test_"
-        sheet.require_one_column(
-            [chosen_column, other_column], "accuracy on held-out examples", remedy
-        )  # raises for two columns
+        # This raises if there are two such columns.
+        sheet.require_one_column([chosen_column, other_column], "accuracy on held-out examples", remedy)
 
 
 def _parse_task_heading(heading: str) -> _TaskHeading | None:

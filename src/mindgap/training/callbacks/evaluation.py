@@ -39,8 +39,8 @@ class Evaluation(StepCallback):
     Args:
         record: The run's record.
         schedule: The run's `eval.*` settings.
-        own_data: Whether the data are the user's own. Each test example's prediction before and after the last task is
-            then kept, for predictions.csv.
+        keep_predictions: Whether to keep each test example's prediction before and after the last task, for
+            predictions.csv. Runs on the user's own data do.
         served_before: For an update of a deployed model, a function that returns the class name which that model
             predicted for each test example of all tasks. These count as the predictions before the last task, whatever
             this run's read-out would have predicted.

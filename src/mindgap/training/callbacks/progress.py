@@ -8,6 +8,7 @@ from typing import Any
 
 from rich.progress import BarColumn, Progress, TextColumn
 
+from mindgap.metrics.search import PASSES_PER_UPDATE
 from mindgap.store.record import Record
 from mindgap.support.console import err, format_duration, notice
 from mindgap.training.callbacks.base import StepCallback
@@ -17,7 +18,6 @@ LONG_RUN_SECONDS = 600  # A run that will take longer says so at the start.
 STEPS_BEFORE_ESTIMATE = 5
 REFRESH_SECONDS = 0.5
 LINE_EVERY_SECONDS = 60  # where there is no terminal to draw a bar in
-FORWARD_PASSES_PER_UPDATE = 3  # Training on an example takes about as long as evaluating it this many times.
 MAX_ACCURACIES_SHOWN = 5
 
 
@@ -120,7 +120,7 @@ class ProgressDisplay(StepCallback):
         if evaluated > 0:
             seconds_per_evaluated = self.record.seconds["evaluation"] / evaluated
         else:
-            seconds_per_evaluated = seconds_per_trained / FORWARD_PASSES_PER_UPDATE
+            seconds_per_evaluated = seconds_per_trained / PASSES_PER_UPDATE
         return left_to_train * seconds_per_trained + left_to_evaluate * seconds_per_evaluated
 
     def _examples_trained_by(self, step: int) -> int:
