@@ -24,10 +24,14 @@ def build_parser(name: str, summary: str) -> CommandParser:
     """Return the parser of `mindgap dashboard`."""
     parser = CommandParser(name, summary, examples=_EXAMPLES, details=_DETAILS)
     parser.add_argument(
-        "--entity", metavar="NAME", help="Your W&B user or team. Default: W&B's own setting, or else your login's."
+        "--entity",
+        metavar="NAME",
+        help="Your W&B user or team. Default: `WANDB_ENTITY` or `wandb init`, or else your login.",
     )
     parser.add_argument(
-        "--project", metavar="NAME", help=f"The W&B project. Default: W&B's own setting, or else `{DEFAULT_PROJECT}`."
+        "--project",
+        metavar="NAME",
+        help=f"The W&B project. Default: `WANDB_PROJECT` or `wandb init`, or else `{DEFAULT_PROJECT}`.",
     )
     parser.add_argument(
         "--tasks", type=int, default=4, metavar="N", help="The number of tasks that get an accuracy curve. Default: 4."

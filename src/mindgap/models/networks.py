@@ -28,6 +28,7 @@ class MLP(Backbone):
         sizes = [math.prod(shape), *hidden]
         self.width = sizes[-1]
         self.layers = nn.Sequential()
+        # QuickLinear is an nn.Linear with a faster matrix product on some CPUs.
         for in_features, out_features in pairwise(sizes):
             self.layers.append(nn.Sequential(QuickLinear(in_features, out_features), nn.ReLU(inplace=True)))
 

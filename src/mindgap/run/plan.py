@@ -277,7 +277,7 @@ class Planner:
         return has_same_validation and data_fingerprint == run["fingerprints"].get("data")
 
     def _find_prior_training(self, settings: Settings, split: str, parent: Summary | None) -> _PriorTraining:
-        """Return which examples the run's initial model was trained on, as far as that is known.
+        """Return the hashes of the examples that must not be tested on, because the initial model trained on them.
 
         `parent` is the summary of the run that `init` names, if it names one.
         """
@@ -290,11 +290,14 @@ class Planner:
         uses_own_data = settings.benchmark.source == "folder"
         stored_keys = read_trained_keys(parent_folder.path) if uses_own_data else None
         if stored_keys is not None:
-            return _PriorTraining(stored_keys, is_complete=parent.get("trained_on") == data_form(settings))
+            # "trained_on" is "files" or "arrays". The same image has a different hash in each form.
+            keys_are_comparable = parent.get("trained_on") == data_form(settings)
+            return _PriorTraining(stored_keys, is_complete=keys_are_comparable)
 
-        # Without stored keys, the parent's data have to tell. They tell everything only if it had no `init` itself.
+        # Otherwise, infer the examples from the parent's data. That list is complete only if it started untrained.
         parent_began_untrained = not parent["config"].get("init")
-        if self._has_same_data(parent, settings, split):  # It trained on this run's training examples.
+        if self._has_same_data(parent, settings, split):
+            # No hashes are needed: the parent had the same split, so it saw none of these test examples.
             return _PriorTraining(_NO_KEYS, is_complete=parent_began_untrained)
         if uses_own_data and parent_began_untrained:
             with suppress(UserError):

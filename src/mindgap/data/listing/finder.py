@@ -178,7 +178,7 @@ class _FolderContents:
         try:
             with os.scandir(folder) as entries:
                 self._is_file_by_name = {entry.name: entry.is_file() for entry in entries}
-        except (OSError, ValueError):
+        except (OSError, ValueError):  # A path with a null byte raises a ValueError.
             self._is_file_by_name = {}
 
     @cached_property

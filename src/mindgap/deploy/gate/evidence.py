@@ -158,8 +158,9 @@ class Evidence:
     def class_drops(self) -> list[Statistic]:
         """Each old class's drop in accuracy, largest first, but with the drops that chance explains at the end.
 
-        A class is measured on its examples in all earlier tasks together. If the old model knew a class that has no
-        examples there, the class is measured on the new task's. Empty if the run recorded only counts.
+        A class is measured on its examples in all earlier tasks together. A class that has no examples in those
+        tasks, but that the old model predicted at least once, is measured on the new task's examples instead. The list
+        is empty if the run recorded only counts.
         """
         if not self.predictions:
             return []
@@ -173,8 +174,8 @@ class Evidence:
 
         turned_wrong = np.array([drop.turned_wrong for drop in drops])
         turned_right = np.array([drop.turned_right for drop in drops])
-        significance = dropped_beyond_chance(turned_wrong, turned_right)
-        drops = [replace(drop, by_chance=not is_real) for drop, is_real in zip(drops, significance, strict=True)]
+        is_significant = dropped_beyond_chance(turned_wrong, turned_right)
+        drops = [replace(drop, by_chance=not is_real) for drop, is_real in zip(drops, is_significant, strict=True)]
         return sorted(drops, key=lambda drop: (drop.by_chance, -drop.value, drop.subject))
 
     @cached_property

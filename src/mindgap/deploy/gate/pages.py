@@ -160,7 +160,11 @@ def _paragraphs(judgement: Judgement) -> list[Paragraph]:
 
 
 def _pictures(judgement: Judgement) -> list[Picture]:
-    """Return the plots for which the judgement has data."""
+    """Return up to three plots, leaving out any that has no data.
+
+    They show the measures other than accuracy, such as the loss, if those affect the verdict; the results of blending
+    the weights from before and after the update; and the accuracy during the update.
+    """
     pictures = []
     measures = judgement.measures
     if measures and measures.history and measures.by_name and measures.affects_verdict:

@@ -96,7 +96,10 @@ def _create_drop_panels(wide: bool, with_close_up: bool) -> tuple[Figure, list[A
 
 
 def _list_drop_lines(groups: list[RunGroup]) -> list[_DropLine]:
-    """Return a line for each run group that has drop curves, followed by one for its live network if that is new."""
+    """Return a line for each run group that has drop curves, and one for its live network unless a group shows that.
+
+    The caller passes at most seven groups, so each has a marker of its own.
+    """
     lines = []
     for index, group in enumerate(groups):
         colour = strategy_colour(group.strategy)
@@ -120,7 +123,8 @@ def _list_drop_lines(groups: list[RunGroup]) -> list[_DropLine]:
 def needs_live_line(group: RunGroup, shown_groups: list[RunGroup]) -> bool:
     """Return whether none of the shown run groups is the live network of `group`'s runs.
 
-    A group that predicts with its live network is that itself. For an `ncm` group, it can be the `er` group.
+    A group that predicts with its live network needs no second line. Nor does an `ncm` group whose live network is
+    shown as `er`.
     """
     return not any(other.readout == LIVE and other.runs == group.runs for other in shown_groups)
 
