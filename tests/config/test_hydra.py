@@ -74,6 +74,10 @@ def test_what_is_unsupported_is_refused_by_name(refusal):
     assert "hydra.runtime.output_dir" in refusal("train", "steps=1", "data.path=${hydra:runtime.output_dir}")
 
 
+def test_a_setting_of_another_model_names_that_model(refusal):
+    assert "It belongs to model=mlp." in refusal("train", "model=resnet18", "model.hidden=[8]")
+
+
 def test_interpolations_and_deletions(monkeypatch, tmp_path):
     monkeypatch.setenv("LR", "0.25")
     lines = "lr=${oc.env:LR}", "omega=${oc.env:LR}", "data.root=${hydra:runtime.cwd}/sets", "~optimizer.momentum"

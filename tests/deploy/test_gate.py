@@ -144,6 +144,10 @@ def test_small_losses_add_up():
     assert total == pytest.approx(max(finals[:-1]) - finals[-1])
     assert total > finals[-2] - finals[-1] + 1
 
+    already_lost = max(finals[:-1]) - finals[-2]
+    checked("w3", "--max-total-drop", "0.5")
+    assert f"was already {already_lost:.2f} points below its best" in Path("w3/check.md").read_text("utf-8")
+
 
 def test_corrected_labels_replace_the_old_ones(capsys):
     adopt()

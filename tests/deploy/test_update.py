@@ -62,7 +62,9 @@ def test_a_chain_needs_only_its_latest_folder(capsys):
         shutil.rmtree(previous.folder)
         shutil.rmtree(f"in/week{week}")
         previous = Finished(run.folder.rename(f"moved{week}"))
-    assert "New classes: eel." in capsys.readouterr().err
+    printed = capsys.readouterr()
+    assert "New classes: eel." in printed.err
+    assert printed.out.count("before update") == 3  # Only the first run knows the accuracy "when learned".
     assert run.summary["task_names"] == ["first", "second", "week1", "week2", "week3"]
     assert (run.summary["strategy"], len(run.summary["lineage"])) == ("steady", 3)
     assert min(run.metrics["final_acc_per_task"]) > 80

@@ -11,6 +11,7 @@ from report.made_up import write_run, write_update
 from mindgap import report_tables
 from mindgap.cli.main import run_command
 from mindgap.report.contents import Report
+from mindgap.store.verdict import write_verdict
 
 NAMES = ["jan", "feb", "=<i>mar", "apr", "may"]
 FIGURES = ["worst_drop", "live_worst_drop", "lasting_loss", "negative_flips", "new_before", "new_after", "mean_acc"]
@@ -66,6 +67,16 @@ def test_an_abandoned_attempt_is_shown_but_not_followed():
     result = verdict()
     assert result.points[0] == "The update =<i>mar had the largest worst drop, 5.00 points."
     assert result.cautions[0].endswith("Other attempts: bad.")
+
+
+def test_a_chain_through_a_failed_check_is_followed_only_if_it_is_longer():
+    write_update("failed", ["w0"], NAMES[:3], [90, 80, 40], [50, 50, 99])
+    write_verdict(Path("runs/failed"), "FAILED: It forgot.", passed=False)
+    write_update("later", ["w0", "failed"], NAMES[:4], [50, 50, 99, 50], [50, 50, 99, 90])
+    assert verdict().cautions[-1].endswith("Other attempts: failed, later.")
+
+    write_update("latest", ["w0", "failed", "later"], NAMES, [50, 50, 99, 90, 10], [50, 50, 99, 90, 95])
+    assert "The newest model builds on updates that failed their check: failed." in verdict().cautions
 
 
 @pytest.mark.parametrize(("state", "words"), [("diverged", "may diverged"), ("collapsed", "Do not serve it")])

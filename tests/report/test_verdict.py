@@ -28,7 +28,7 @@ def test_a_clear_win():
         "The next smallest worst drop is that of joint (36.00 points). "
         "The difference is statistically significant over 3 seeds."
     )
-    assert result.points[0].startswith("steady compared with joint: its worst drop of 5.00 points is better by 31.00, ")
+    assert result.points[0].startswith("steady compared with joint: its worst drop of 5.00 points is better by 31.00. ")
     assert not result.cautions
 
 

@@ -11,6 +11,7 @@ from mindgap.config.composer import Composer
 from mindgap.report.contents import Report
 from mindgap.report.plots.details import curves_figure
 from mindgap.run.grid import expand_sweep
+from mindgap.store.summary import minima_in_words
 
 SLOW_FALL = ["benchmark=split_mnist", "strategy=er", "steps=150", "lr=0.01", "replay_size=1", "eval.every=150"]
 UNLIMITED = "eval.search_budget=null"
@@ -81,7 +82,8 @@ def test_a_small_budget_skips_steps_and_says_so(train, capsys):
     run = train(*SLOW_FALL, "eval.search_budget=0.1")
     assert run.summary["search"]["stride"] > 1
     said = " ".join("".join(capsys.readouterr()).split())
-    assert f"up to {run.summary['search']['stride']} steps between two tests" in said
+    assert said.count("The search for minima skipped some steps") == 1
+    assert f"up to {run.summary['search']['stride']} steps apart" in minima_in_words([run.summary])
     assert "eval.search_budget" in said
 
 

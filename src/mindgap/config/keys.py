@@ -90,15 +90,25 @@ class OverrideChecker:
         if has_key(cfg, f"{parent}._target_") and not name.startswith("_"):
             if adds:
                 return  # It passes one more argument to the component's class, which checks it.
-            raise UnusedKey(
-                key, f"the chosen {parent} has no such setting. Choose another {parent}, or add it as +{key}=..."
-            )
+            advice = f"Choose another {parent}, or add it as +{key}=..."
+            if options := self._options_that_set(parent, name):
+                advice = f"It belongs to {' and '.join(options)}."
+            raise UnusedKey(key, f"the chosen {parent} has no such setting. {advice}")
 
         # A key such as `omega`, when no LPR is chosen.
         if key in self._options_by_key:
             options = " and ".join(self._options_by_key[key])
             raise UnusedKey(key, f"none of the chosen options uses this setting. It belongs to {options}.")
         raise self._unknown_key_error(cfg, key)
+
+    def _options_that_set(self, group: str, name: str) -> list[str]:
+        """Return the options of a group whose config file has the setting `name`, each as "group=option"."""
+        files = sorted(file for folder in self.app.folders() for file in folder.glob(f"{group}/*.yaml"))
+        return [
+            f"{group}={file.stem}"
+            for file in files
+            if name in _TOP_LEVEL_KEY.findall(file.read_text("utf-8-sig", errors="replace"))
+        ]
 
     def _unknown_key_error(self, cfg: DictConfig, key: str) -> UserError:
         """Return the error for a key that no option has, with the closest known key as a suggestion."""

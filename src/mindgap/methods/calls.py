@@ -97,7 +97,8 @@ class ModelBatch:
 
 
 # A function that calls a model on a batch, and returns (N, positions, classes) scores and (N, positions) labels.
-# A classifier has one position for each example, and a language model one for each token. Some labels may be IGNORED.
+# A classifier has one position for each example, and a language model one for each token. A position whose label is
+# `IGNORED`, such as padding, does not count in any loss.
 Scoring = Callable[[nn.Module, ModelBatch], tuple[Tensor, Tensor]]
 
 

@@ -8,6 +8,8 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 
 from mindgap.report.runs import FoundRun
+from mindgap.store.verdict import read_verdict
+from mindgap.support.errors import UserError
 
 
 @dataclass(frozen=True, eq=False)
@@ -77,7 +79,7 @@ def find_chains(runs: Iterable[FoundRun]) -> list[Chain]:
 
 def _build_chain(updates: list[FoundRun], runs_by_id: dict[str, FoundRun]) -> Chain:
     """Arrange the updates of one first model into a main line and abandoned attempts."""
-    nodes = _main_line_to(_choose_newest(updates), runs_by_id)
+    nodes = _main_line_to(_choose_newest(updates, runs_by_id), runs_by_id)
     main_line_runs = [node.run for node in nodes]
     abandoned_runs = [run for run in updates if run not in main_line_runs]
     for run in sorted(abandoned_runs, key=lambda run: run.path):
@@ -94,17 +96,29 @@ def _build_chain(updates: list[FoundRun], runs_by_id: dict[str, FoundRun]) -> Ch
     return Chain(sorted(nodes, key=lambda node: node.number))
 
 
-def _choose_newest(updates: list[FoundRun]) -> FoundRun:
+def _choose_newest(updates: list[FoundRun], runs_by_id: dict[str, FoundRun]) -> FoundRun:
     """Return the update that ends the main line.
 
-    One that did not diverge is preferred, then the one with the most ancestors, then the one that was written last.
+    One that did not diverge is preferred, then the one with the most ancestors, then the one whose line has the fewest
+    models that did not pass their check, and then the one that was written last.
     """
+    rejected_ids = {run_id for run_id, run in runs_by_id.items() if _did_not_pass_check(run)}
 
-    def preference(run: FoundRun) -> tuple[bool, int, float]:
+    def preference(run: FoundRun) -> tuple[bool, int, int, float]:
+        rejected_count = len(rejected_ids & {*ancestor_ids(run), run.summary["id"]})
         modified_time = (run.path / "summary.json").stat().st_mtime
-        return run.status != "diverged", len(ancestor_ids(run)), modified_time
+        return run.status != "diverged", len(ancestor_ids(run)), -rejected_count, modified_time
 
     return max(updates, key=preference)
+
+
+def _did_not_pass_check(run: FoundRun) -> bool:
+    """Return whether a run was checked, and did not pass."""
+    try:
+        last_check = read_verdict(run.path)
+    except UserError:  # The timeline reports a damaged verdict.
+        return False
+    return last_check is not None and not last_check.passed
 
 
 def _main_line_to(newest: FoundRun, runs_by_id: dict[str, FoundRun]) -> list[ChainNode]:

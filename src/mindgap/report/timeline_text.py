@@ -174,6 +174,11 @@ def _list_cautions(timeline: ChainTimeline) -> Iterator[str]:
         names = [f"{run} ({status})" for run, status in zip(failed["run"], failed["status"], strict=True)]
         yield f"These updates went wrong: {format_list(names)}."
 
+    ancestors = main_line.iloc[:-1]  # The verdict's opening sentences cover the newest model's own check.
+    rejected = ancestors[ancestors["check"] == "FAILED"]
+    if len(rejected):
+        yield f"The newest model builds on updates that failed their check: {format_list(list(rejected['run']))}."
+
     main_line_tasks = timeline.tasks[timeline.tasks["in_line"]] if len(timeline.tasks) else timeline.tasks
     for update in main_line.dropna(subset=["new_before", "new_after"]).itertuples():
         accuracies_before = main_line_tasks.loc[main_line_tasks["update"] == update.update, "before"].dropna().tolist()
@@ -188,8 +193,9 @@ def _list_cautions(timeline: ChainTimeline) -> Iterator[str]:
     attempts = attempts[attempts["status"] != "diverged"]
     if len(attempts):
         yield (
-            "Several updates start from the same model. This report follows the longest chain (the newest, in a tie), "
-            f"which ends at {main_line['run'].iloc[-1]}. Other attempts: {format_list(list(attempts['run']))}."
+            "Several updates start from the same model. This report follows the longest chain, which ends at "
+            f"{main_line['run'].iloc[-1]}. In a tie, it prefers fewer failed checks, and then the newer chain. Other "
+            f"attempts: {format_list(list(attempts['run']))}."
         )
 
     missing = main_line[(main_line["status"] == NOT_FOUND) & (main_line["update"] > 0)]

@@ -188,8 +188,8 @@ def _describe_against_references(
         if group in drop_tests:
             yield (
                 f"{group.label} compared with {drop_tests[group].baseline.label}: "
-                f"its worst drop of {_format_drop(group)} is {drop_tests[group].describe()}, "
-                f"and its final accuracy of {_format_accuracy(group)} is {accuracy_tests[group].describe()}."
+                f"its worst drop of {_format_drop(group)} is {drop_tests[group].describe()}. "
+                f"Its final accuracy of {_format_accuracy(group)} is {accuracy_tests[group].describe()}."
             )
 
 

@@ -85,7 +85,8 @@ class LayerAttribution:
                 "from this run's read-out, or from the memory that the read-out uses."
             )
         if source := self.source:
-            return f"Restoring the earlier {source.name} undoes {self.percent_undone(source):.0f}% of the {drop}."
+            percent = min(100, self.percent_undone(source))
+            return f"Restoring the earlier {source.name} undoes {percent:.0f}% of the {drop}."
         return f"The {drop} is spread over the network: restoring any one group of layers undoes less than half of it."
 
     def table(self, most: int | None = None) -> Table:

@@ -43,7 +43,7 @@ class Monitor:
 
     def status(self) -> SweepStatus:
         """Read the jobs' folders again, and return the sweep's progress."""
-        seconds_left_by_job = self._poll_folders()
+        running_estimates = self._poll_folders()
         jobs = Counter(self._states.values())
         self._recent_running_counts.append(jobs["running"])
         counts = f"{jobs['done']}/{len(self._states)} done, {jobs['running']} running, {jobs['failed']} failed"
@@ -51,17 +51,17 @@ class Monitor:
         jobs_left = jobs["unfinished"] + jobs["running"]
         if not self._durations or jobs_left == 0:
             return SweepStatus(counts, "")
-        jobs_without_estimate = jobs_left - len(seconds_left_by_job)
-        total_seconds = sum(seconds_left_by_job) + jobs_without_estimate * mean(self._durations.values())
+        jobs_without_estimate = jobs_left - len(running_estimates)
+        total_seconds = sum(running_estimates) + jobs_without_estimate * mean(self._durations.values())
         workers = max(1, *self._recent_running_counts)
         # The sweep cannot end before its slowest job, however many workers there are.
-        seconds_left = max([total_seconds / workers, *seconds_left_by_job])
+        seconds_left = max([total_seconds / workers, *running_estimates])
         return SweepStatus(counts, f", about {format_duration(seconds_left)} left")
 
     def _poll_folders(self) -> list[float]:
         """Update each job's state and duration, and return the seconds left of the running jobs that report them."""
         now = time.monotonic()
-        seconds_left_by_job = []
+        running_estimates = []
         pending_folders = [folder for folder, state in self._states.items() if state != "done"]
         for folder in pending_folders:
             state = folder.state()
@@ -70,11 +70,11 @@ class Monitor:
                 start_time = self._start_times.setdefault(folder, now)
                 seconds_left = (folder.recent_progress() or {}).get("seconds_left")
                 if seconds_left is not None:
-                    seconds_left_by_job.append(seconds_left)
+                    running_estimates.append(seconds_left)
                     self._durations[folder] = now - start_time + seconds_left
             elif state == "done" and folder in self._start_times:
                 self._durations[folder] = now - self._start_times[folder]
-        return seconds_left_by_job
+        return running_estimates
 
     @contextmanager
     def show_progress(self) -> Iterator[None]:

@@ -99,7 +99,10 @@ def make_plan(resolved: ResolvedConfig, sequence: TaskSequence, data_fingerprint
     if is_sample:
         notes.append(f"Using a {SAMPLE_WARNING}. {dataset.sample_reason}")
     if resolved.presets:
-        notes.append(f"{settings.choices['strategy']} chose {' '.join(resolved.presets)}. You can override these.")
+        notes.append(
+            f"{settings.choices['strategy']} chose {' '.join(resolved.presets)}. These suit the model and the data, "
+            "as the manual's Methods page explains. You can override them."
+        )
 
     description = describe(
         id=uuid.uuid4().hex[:_RUN_ID_LENGTH],

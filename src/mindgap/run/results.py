@@ -9,6 +9,7 @@ from mindgap.metrics.accuracy import Metrics
 from mindgap.metrics.drops import list_recovery_times, recovery_in_words
 from mindgap.metrics.glossary import readout_label
 from mindgap.metrics.history import LIVE, curves_from_history
+from mindgap.metrics.search import SKIPPED_STEPS
 from mindgap.store.folder import RunFolder
 from mindgap.store.identity import SETTINGS_IN_NAME
 from mindgap.store.record import Record
@@ -100,14 +101,15 @@ def _show_metrics(summary: Summary) -> None:
     """Print the task table and the overall result, and warn if the evaluation may have missed the lowest accuracy."""
     served = summary["metrics"]
     live = None if summary["readout"] == LIVE else summary["by_readout"][LIVE]
-    out.print(_task_table(summary["task_names"], served, live))
+    out.print(_task_table(summary["task_names"], served, live, is_update=bool(summary.get("lineage"))))
     if live is None:
         say(f"Overall: {_overall_result(served)}")
     else:
         say(f"Served model ({summary['readout']}): {_overall_result(served)}")
         say(f"Live network (as trained): {_overall_result(live)}")
 
-    if served["worst_drop"] is not None and _skipped_steps(summary):
+    has_own_warning = SKIPPED_STEPS in summary.get("notes", ())
+    if served["worst_drop"] is not None and _skipped_steps(summary) and not has_own_warning:
         notice(minima_in_words([summary]))
 
 
@@ -133,18 +135,23 @@ def _format_number(value: float | None) -> str:
     return "-" if value is None else f"{value:.2f}"
 
 
-def _task_table(task_names: list[str], served: Metrics, live: Metrics | None) -> Table:
+def _task_table(task_names: list[str], served: Metrics, live: Metrics | None, is_update: bool) -> Table:
     """Return a table with a row for each task, which shows what the later tasks did to its accuracy.
 
     Args:
         task_names: The tasks' names. A Watcher's tasks may have none.
         served: The metrics of the read-out that the run predicts with.
         live: The metrics of the network as it is trained, or None if that is the served one.
+        is_update: Whether the run updates an earlier one. It then first saw the earlier tasks just before the update,
+            which may be long after they were learned.
     """
     drops = served["worst_drop_per_task"] or []
     has_drops = served["worst_drop"] is not None  # A run of one task has none, and nor has one without training.
     columns = {}
-    if has_drops:
+    if has_drops and is_update:
+        earlier_tasks_before = (served["task_end_acc"] or [])[:-1]
+        columns["accuracy\nbefore update"] = [*earlier_tasks_before, None]
+    elif has_drops:
         columns["accuracy\nwhen learned"] = served["task_end_acc"] or []
     columns["final\naccuracy"] = served["final_acc_per_task"] or []
     if has_drops:

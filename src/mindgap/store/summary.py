@@ -247,7 +247,7 @@ def minima_in_words(summaries: Sequence[Summary]) -> str:
     searches = [summary["search"] for summary in summaries]
     stride = max(search["stride"] or 1 for search in searches)
     if stride > 1:
-        return f"The lowest accuracies come from a search whose budget left up to {stride} steps between two tests."
+        return f"The lowest accuracies come from a search that, to stay in budget, looked up to {stride} steps apart."
     tolerance = searches[0]["tolerance"]
     return f"The lowest accuracies come from a search that tested every step, with a tolerance of {tolerance:g} points."
 

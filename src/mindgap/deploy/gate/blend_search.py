@@ -57,9 +57,8 @@ class BlendSearch:
         if share == 1:
             return after
         weights = interpolate_weights(before, after, share)
-        for (
-            key
-        ) in self.predictor.network.per_class_parameters():  # the head's parameters, which have an entry for each class
+        # These are the head's parameters, which have an entry for each class.
+        for key in self.predictor.network.per_class_parameters():
             was_changed_by_update = weights[key] is not after[key]
             if was_changed_by_update:
                 weights[key][self._is_new_class] = before[key].lerp(after[key], new_class_share)[self._is_new_class]

@@ -69,7 +69,8 @@ def blends_table(blends: list[Blend]) -> Table:
         rows.append(row)
     note = (
         "Each row is a model whose weights lie between the old ones (0%) and the updated ones (100%). It passes if it "
-        "learns the new task, and meets every limit with a margin of one standard error."
+        "learns the new task and meets every limit. Limits on tasks and flips must hold by a margin of one standard "
+        "error."
     )
     return Table("Keeping only a share of the update", rows, note, text_columns=["Result"])
 
@@ -125,7 +126,7 @@ def _describe_limit_result(result: LimitResult) -> str:
     if not result.passed:
         return "failed"
     if result.is_violated_by(result.worst.value):
-        return "passed (may be chance)"
+        return "passed (the drop may be chance)"
     return "passed"
 
 

@@ -106,7 +106,8 @@ def _write_results(run: RunFolder, out: RunFolder, summary: Summary, blend: Blen
     record = _record_ending_with_blend(summary, blend)
     record.notes.append(
         f"This model keeps {blend.share:.0%} of the update in {run.path.name}. That share was chosen on these same "
-        f"{len(record.predictions):,} test examples, so the model may do a little worse on others."
+        f"{len(record.predictions):,} test examples, so the model may do a little worse on others. The curves and "
+        "the worst drop show the whole update as it was trained, and only their last point is this model's."
     )
     description = summary.copy()
     description.pop("measures", None)  # They were measured on the whole update, and not on the blend.

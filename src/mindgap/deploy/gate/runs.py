@@ -7,7 +7,7 @@ from pathlib import Path
 from mindgap.deploy.gate.blends import Blend, first_passing_blend
 from mindgap.deploy.gate.evidence import Evidence, require_update
 from mindgap.deploy.gate.judgement import Judgement, judge
-from mindgap.deploy.gate.limits import Limits, limit_flag, to_command_line
+from mindgap.deploy.gate.limits import LimitResult, Limits, limit_flag, to_command_line
 from mindgap.deploy.gate.measures import MEASURE_DROP_FLAG, MeasureCheck, MeasureLimits
 from mindgap.store.folder import RunFolder
 from mindgap.store.kept import read_kept
@@ -108,6 +108,8 @@ def _add_cause_and_remedy(
     judgement.blends = search.run()
     judgement.best_blend = first_passing_blend(judgement.blends)
     judgement.remedy = _describe_remedy(judgement.best_blend, folder.path, search.limits)
+    if not judgement.best_blend:
+        judgement.remedy += _describe_earlier_forgetting(judgement.evidence, failed)
 
 
 def _describe_remedy(best_blend: Blend | None, run: Path, limits: Limits) -> str:
@@ -119,3 +121,18 @@ def _describe_remedy(best_blend: Blend | None, run: Path, limits: Limits) -> str
         f"A model that keeps {best_blend.share:.0%} of the update's change to the weights meets every limit, and has "
         f"{best_blend.evidence.new_task.value:.2f}% accuracy on the new task. To make it, run: {command}"
     )
+
+
+def _describe_earlier_forgetting(evidence: Evidence, failed: list[LimitResult]) -> str:
+    """Return a sentence if some task broke `max_total_drop` before this update began, and otherwise an empty string."""
+    total_drop = next((result for result in failed if result.name == "max_total_drop"), None)
+    if total_drop is None or evidence.history is None:
+        return ""
+    for task, name in enumerate(evidence.task_names[: len(evidence.task_drops)], start=1):
+        points = evidence.history.points_below_best(task, evidence.history.start_step)
+        if total_drop.is_violated_by(points):
+            return (
+                f" Task {name!r} was already {points:.2f} points below its best before this update, which breaks "
+                f"{limit_flag(total_drop.name)} by itself."
+            )
+    return ""

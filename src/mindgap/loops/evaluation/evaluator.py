@@ -108,7 +108,7 @@ class Evaluator:
         return {task: self._digests[task] for task in available_tasks}
 
     def require_same_test_sets(self, saved_digests: Mapping[int, SizeAndDigest], model: nn.Module) -> None:
-        """Raise if a test set differs from what `test_set_digests` returned in an earlier session."""
+        """Raise if a test set differs from what `test_set_digests` returned before the run was resumed."""
         for task, (size, content_digest) in self.test_set_digests(saved_digests, model).items():
             saved_size, saved_digest = saved_digests[task]
             if size != saved_size or (content_digest and saved_digest and content_digest != saved_digest):

@@ -29,7 +29,7 @@ class MemorySurvey(TypedDict):
     factors: dict[str, Tensor]
     """By layer name, the factor F of LPR's low-rank preconditioner I − FᵀF."""
     logits: list[Tensor]
-    """The stored outputs on the whole memory, as the two fields of an `StoredOutputs`. It is empty if the memory is."""
+    """The stored outputs on the whole memory, as the two fields of a `StoredOutputs`. It is empty if the memory is."""
     counts: list[int]
     """For each example, how many rows of `logits` it has: 1 for a classifier, or its number of scored tokens."""
     new_classes: Tensor | None
