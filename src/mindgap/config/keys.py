@@ -91,8 +91,8 @@ class OverrideChecker:
             if adds:
                 return  # It passes one more argument to the component's class, which checks it.
             advice = f"Choose another {parent}, or add it as +{key}=..."
-            if options := self._options_that_set(parent, name):
-                advice = f"It belongs to {' and '.join(options)}."
+            if owners := self._options_that_set(parent, name):
+                advice = f"It belongs to {' and '.join(owners)}."
             raise UnusedKey(key, f"the chosen {parent} has no such setting. {advice}")
 
         # A key such as `omega`, when no LPR is chosen.
