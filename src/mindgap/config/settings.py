@@ -250,9 +250,8 @@ class Settings(_Section):
     readouts: Annotated[dict[str, ComponentConfig], must_be("at least one, such as readouts=[head]", is_not_empty)] = (
         Field(
             description="The ways of predicting with the network, as a list such as `readouts=[ema,ncm]`. The first is "
-            "*served*: it makes the run's predictions. The `head` of the *live* network, "
-            "which is the one being trained, "
-            "is always recorded too."
+            "*served*: it makes the run's predictions. The `head` of the *live* network, which is the one being "
+            "trained, is always recorded too."
         )
     )
     probes: dict[str, ComponentConfig] = Field(

@@ -67,22 +67,26 @@ COMPONENT_ARGUMENT_TYPES: dict[str, Any] = {
 def is_built_in_argument(key: str, flat_config: FlatConfig) -> bool:
     """Return whether a dotted key is a known argument of one of mindgap's or torch's classes.
 
-    A class of the user's may mean something else by the same name, so its arguments are not checked.
+    A user's own class may mean something else by the same name, so its arguments are not checked.
     """
     if key not in COMPONENT_ARGUMENT_TYPES:
         return False
     component = key.rpartition(".")[0]
     target = str(flat_config.get(f"{component}._target_"))
+    # The `protect.*` settings have no `_target_`, and always go to mindgap's own class.
     return component == "protect" or target.startswith(("mindgap.", "torch."))
 
 
 def to_user_error(error: ValidationError, key: str | None = None) -> UserError:
-    """Return the first of pydantic's complaints as an error of one line. `key` names a value that was checked alone."""
-    complaint = error.errors()[0]
-    key = key or ".".join(map(str, complaint["loc"]))
-    if complaint["type"] == "missing":
+    """Return the first of pydantic's validation errors as a `UserError` of one line.
+
+    `key` is the setting's name. By default, it is the location that pydantic gives for the error.
+    """
+    first_error = error.errors()[0]
+    key = key or ".".join(map(str, first_error["loc"]))
+    if first_error["type"] == "missing":  # The user deleted the setting, with Hydra's `~key`.
         return UserError(f"~{key}: this setting cannot be removed. Give it a value.")
-    return UserError(f"{key}={complaint['input']}: {complaint['msg']}.")
+    return UserError(f"{key}={first_error['input']}: {first_error['msg']}.")
 
 
 def check_combinations(settings: "Settings") -> None:

@@ -180,7 +180,7 @@ def encode_classes(
 
 
 def task_order(names: Iterable[str]) -> list[str]:
-    """Return the distinct task names: sorted if all contain a number, and otherwise in order of first appearance."""
+    """Return the distinct task names, in order of their numbers if all have one, or else of first appearance."""
     distinct = list(dict.fromkeys(names))
     if all(re.search(r"\d", name) for name in distinct):
         return sorted(distinct, key=natural_sort_key)

@@ -203,8 +203,9 @@ class Findings:
         )
 
     def _describe_classes(self) -> str:
-        """Return sentences on the task's class that drops most, and on the one that drops least."""
-        classes = [accuracy for accuracy in self.classes if accuracy.task == self.switch.task]
+        """Return sentences on the hardest-hit task's classes: the one that drops most, and the one that drops least."""
+        # `self.classes` is sorted by drop, the largest first.
+        classes = [result for result in self.classes if result.task == self.switch.task]
         worst = classes[0]
         text = f"Class '{worst.name}' drops most, from {worst.before:.1f}% to {worst.lowest:.1f}%"
         if worst.taken_for:

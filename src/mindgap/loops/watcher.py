@@ -445,7 +445,10 @@ class Watcher:
             )
 
     def _begin_next_task(self, results: list[TaskResult]) -> None:
-        """Keep what later evaluations are compared with, and start counting the next task's updates."""
+        """Store the results at the switch, from which drops are measured, and start counting the next task's updates.
+
+        For a language model, also store its weights, to measure the KL from, and its replies to the prompts.
+        """
         self._results_at_switch = results
         self._weights_at_switch = {}
         self._record.last_task_measures_before = {}

@@ -11,7 +11,7 @@ from mindgap.methods.calls import ModelBatch, eager_eval_mode
 
 
 def register_input_hook(layer: nn.Module, collect: Callable[[Tensor], None]) -> RemovableHandle:
-    """Pass the layer's first argument to `collect`, in at least 32 bits, whenever the layer is called."""
+    """Pass the layer's first argument to `collect`, as float32 or wider, whenever the layer is called."""
 
     def hook(_: nn.Module, args: tuple, kwargs: dict) -> None:
         inputs = [*args, *kwargs.values()][0]

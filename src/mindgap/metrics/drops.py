@@ -15,18 +15,18 @@ class DropCurve(NamedTuple):
     Attributes:
         steps_since_switch: The updates since the switch, starting at 0, for each scheduled evaluation.
         drop: The points below the accuracy at the switch, for each of those evaluations.
-        bottom: The updates since the switch and the drop at the deepest point, if the search for minima found that
-            point between the scheduled evaluations. Otherwise None.
+        lowest_point: The updates since the switch and the drop at the deepest point, if the search for minima found
+            that point between the scheduled evaluations. Otherwise None.
     """
 
     steps_since_switch: np.ndarray
     drop: np.ndarray
-    bottom: tuple[int, float] | None = None
+    lowest_point: tuple[int, float] | None = None
 
     @property
     def depth(self) -> float:
         """The largest drop, whether it was seen at a scheduled evaluation or found by the search."""
-        return self.bottom[1] if self.bottom else float(self.drop.max())
+        return self.lowest_point[1] if self.lowest_point else float(self.drop.max())
 
 
 def _build_drop_curve(curves: Curves, switch: int, steps_since_switch: np.ndarray, drops: np.ndarray) -> DropCurve:
@@ -38,11 +38,11 @@ def _build_drop_curve(curves: Curves, switch: int, steps_since_switch: np.ndarra
     is_from_search = np.isin(steps_since_switch + switch_step, curves.lows)
     is_scheduled = ~np.isnan(drops) & ~is_from_search
 
-    bottom = None
+    lowest_point = None
     deepest_index = np.nanargmax(drops)
     if is_from_search[deepest_index] and drops[deepest_index] > 0:
-        bottom = (int(steps_since_switch[deepest_index]), float(drops[deepest_index]))
-    return DropCurve(np.append(0, steps_since_switch[is_scheduled]), np.append(0, drops[is_scheduled]), bottom)
+        lowest_point = (int(steps_since_switch[deepest_index]), float(drops[deepest_index]))
+    return DropCurve(np.append(0, steps_since_switch[is_scheduled]), np.append(0, drops[is_scheduled]), lowest_point)
 
 
 def drop_curves_by_switch(curves: Curves) -> dict[int, DropCurve]:
@@ -92,7 +92,7 @@ def worst_drop_curve(curves: Curves) -> DropCurve | None:
         return None
     steps, drops = align_drop_curves(switch_curves)
     deepest_curve = max(switch_curves, key=lambda curve: curve.depth)
-    return DropCurve(steps, np.nanmax(drops, axis=0), deepest_curve.bottom)
+    return DropCurve(steps, np.nanmax(drops, axis=0), deepest_curve.lowest_point)
 
 
 def list_recovery_times(metrics: Metrics, task: int | None = None, switch: int | None = None) -> list[int | None]:

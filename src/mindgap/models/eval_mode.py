@@ -118,7 +118,7 @@ def weight_checksums(model: nn.Module) -> dict[str, float]:
 
 
 def first_changed_weight(before: Mapping[str, float], model: nn.Module) -> str | None:
-    """Return the name of the first parameter that has changed since `before = checksums(model)`, or None."""
+    """Return the name of the first parameter that has changed since `weight_checksums` gave `before`."""
     for name, checksum in weight_checksums(model).items():
         if name in before and before[name] != checksum:
             return name
@@ -133,7 +133,7 @@ def overrides_train_or_eval(model: nn.Module) -> bool:
 
 @contextmanager
 def preserve_state(model: nn.Module, other_objects: Iterable[object] = ()) -> Iterator[UndoLog]:
-    """Afterwards restore the model's modes, attributes and buffers, and the storage that each parameter points to.
+    """On exit, restore the model's modes, attributes and buffers, and the storage that each parameter points to.
 
     The parameters' values are not copied, since that would be slow. To have writes to them undone too, make the writes
     inside `with undo_log:`.
@@ -143,9 +143,9 @@ def preserve_state(model: nn.Module, other_objects: Iterable[object] = ()) -> It
         other_objects: Further objects whose attributes are restored, or dicts whose items are.
 
     Yields:
-        The undo log, whose writes are undone at the end.
+        A context manager that records writes to tensors, so that they are undone on exit.
     """
-    reshard(model)
+    reshard(model)  # Under FSDP, the state is both saved and restored in its sharded form.
     undo_log = UndoLog()
     # A lazy module, such as `nn.LazyLinear`, creates its weights in its first forward pass, and has to keep them.
     modules = [module for module in model.modules() if not _is_uninitialised(module)]

@@ -171,10 +171,15 @@ def _tensors_without_place(module: nn.Module, weight_set: WeightSet) -> StateDic
 def _find_body(
     module: nn.Module, checkpoint: Checkpoint, choice: str | None, skipped_prefixes: tuple[str, ...]
 ) -> WeightSet:
-    """Return the stored weights that have all of the module's keys but the skipped ones, and raise if none have."""
+    """Find the module's weights in the checkpoint, apart from those of the skipped layers, such as its head.
+
+    The checkpoint needs a tensor of the right shape for each other key of the module's `state_dict`, except for
+    BatchNorm's counters. Otherwise this raises. `choice` is the setting `init_weights`, for a file with several sets.
+    """
     needed = _without_prefixes(needed_state(module), skipped_prefixes)
     weight_set = find_weights(checkpoint, needed, any_shape_keys=(), choice=choice)
     if weight_set is None:
+        # `needed` is empty if the module is nothing but a head.
         raise wrong_model_error(checkpoint, needed or needed_state(module))
     return weight_set
 

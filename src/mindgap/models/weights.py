@@ -87,9 +87,8 @@ def load_backbone(network: Classifier, state: StateDict, path: Path) -> StoredHe
     head_shape = tuple(state["head.weight"].shape)
     if head_shape[1:] != (backbone.width,):
         raise UserError(f"{path}: its head has the shape {head_shape}, but the model has {backbone.width} features.")
-    if (
-        backbone.internal_head_parameters()
-    ):  # The backbone scores the classes itself, and the bias after it only breaks ties.
+    if backbone.internal_head_parameters():
+        # The backbone scores the classes itself, and the bias after it only breaks ties.
         parameters = {key: state[key] for key in network.per_class_parameters()}
         return StoredHead(parameters, state["allowed"], tie_breaks=state.get("head.bias"))
     parameters = {key: state[key].float() for key in ("head.weight", "head.bias") if key in state}

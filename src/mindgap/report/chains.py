@@ -61,7 +61,7 @@ class Chain:
 
 
 def ancestor_ids(run: FoundRun) -> list[str]:
-    """Return the ids of the runs that `run` descends from, oldest first. Empty unless the run is an update."""
+    """Return the ids of the runs that `run` descends from, oldest first. Only `mindgap update` sets them."""
     return run.summary.get("lineage", [])
 
 

@@ -21,12 +21,12 @@ from mindgap.report.papers.aar import aar_tables
 from mindgap.report.papers.thesis import thesis_tables
 from mindgap.report.runs import FoundRun, find_runs
 from mindgap.report.significance import find_baselines, tests_table
-from mindgap.report.table import ReportTable, format_count
+from mindgap.report.table import ReportTable
 from mindgap.report.timeline import ChainTimeline
 from mindgap.report.timeline_text import judge_timeline, timeline_tables
 from mindgap.report.verdict import judge_comparison
 from mindgap.store.summary import has_accuracy
-from mindgap.support.console import format_list
+from mindgap.support.console import count_of, format_list
 from mindgap.support.errors import UserError
 
 # Anything that gets its own verdict, tables and figures in a report.
@@ -169,7 +169,7 @@ def _count_runs_by_status(runs: list[FoundRun]) -> str:
     """Return a line such as "5 runs: 4 complete, 1 diverged."."""
     counts = Counter(run.status for run in runs)
     by_status = ", ".join(f"{count} {status}" for status, count in counts.items())
-    return f"{format_count(len(runs), 'run')}: {by_status}."
+    return f"{count_of(len(runs), 'run')}: {by_status}."
 
 
 def _runs_shown_only_in_timelines(chains: list[Chain]) -> dict[FoundRun, Chain]:

@@ -60,7 +60,7 @@ def group_runs(runs: Iterable[FoundRun]) -> tuple[list[ComparisonGroup], list[st
     """
     comparisons_by_key: dict[str, ComparisonGroup] = {}
     groups_by_key: dict[str, RunGroup] = {}
-    duplicate_runs: set[FoundRun] = set()
+    duplicate_runs: list[FoundRun] = []
     runs_with_results = [run for run in runs if run.summary]
     for run in sorted(runs_with_results, key=lambda run: run.summary["seed"]):
         protocol, settings = _split_protocol(_comparable_settings(run.summary))
@@ -76,7 +76,7 @@ def group_runs(runs: Iterable[FoundRun]) -> tuple[list[ComparisonGroup], list[st
             if all(other.summary["seed"] != run.summary["seed"] for other in group.runs):
                 group.runs.append(run)
             elif readout == run.summary["readout"]:
-                duplicate_runs.add(run)
+                duplicate_runs.append(run)
 
     comparisons = list(comparisons_by_key.values())
     for comparison in comparisons:

@@ -47,7 +47,7 @@ def closest_baseline(group: RunGroup, baselines: list[RunGroup]) -> RunGroup:
 def welch_test_against(group: RunGroup, baseline: RunGroup, metric: str) -> float:
     """Return the one-tailed p-value of Welch's test that `group` is better than `baseline`.
 
-    The stability gap has a sample for every switch of every seed, as in the LPR thesis. Other metrics have one a seed.
+    The stability gap has a sample for every switch of every seed, as in the LPR thesis. Others have one per seed.
     """
 
     def samples(run_group: RunGroup) -> list[float]:

@@ -50,11 +50,6 @@ def format_p_value(p: float) -> str:
     return EMPTY_CELL if math.isnan(p) else f"{p:.2g}"
 
 
-def format_count(count: int, noun: str) -> str:
-    """Return a count with its noun, such as "1 run" or "3 runs"."""
-    return f"{count} {noun}" if count == 1 else f"{count} {noun}s"
-
-
 def format_estimate(value: Estimate, expected_n: int | None = None) -> str:
     """Return "mean ± spread", followed by the sample size unless that is `expected_n` or 0."""
     text = format_number(value.mean)

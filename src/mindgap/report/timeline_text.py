@@ -8,9 +8,9 @@ from mindgap.metrics.glossary import Term
 from mindgap.metrics.learning import LearningEvidence, why_not_learned
 from mindgap.report.chains import ChainNode
 from mindgap.report.page import EMPTY_CELL, Table, Verdict
-from mindgap.report.table import ReportTable, format_count, format_number
+from mindgap.report.table import ReportTable, format_number
 from mindgap.report.timeline import NOT_FOUND, ChainTimeline
-from mindgap.support.console import format_list
+from mindgap.support.console import count_of, format_list
 
 # The heading and definition of each metric, by its column in `timeline.csv`.
 TIMELINE_TERMS = {
@@ -125,7 +125,7 @@ def _describe_newest_model(timeline: ChainTimeline) -> str:
         return " ".join(sentences)
 
     sentences.append(
-        f"After {format_count(len(main_line) - 1, 'update')}, the model's mean accuracy over all tasks is "
+        f"After {count_of(len(main_line) - 1, 'update')}, the model's mean accuracy over all tasks is "
         f"{format_number(newest['mean_acc'])}%. The newest update, {newest['name']}, had a worst drop of "
         f"{format_number(newest['worst_drop'])} points and a lasting drop of {format_number(newest['lasting_loss'])} "
         f"points. Its accuracy on its own test examples is {format_number(newest['new_after'])}%."

@@ -18,8 +18,8 @@ from mindgap.report.ranking import (
     sort_by_worst_drop,
 )
 from mindgap.report.significance import SIGNIFICANCE_LEVEL, compare_with_baselines
-from mindgap.report.table import format_count, format_number
-from mindgap.support.console import format_list
+from mindgap.report.table import format_number
+from mindgap.support.console import count_of, format_list
 
 _MIN_SEEDS = 3  # with fewer, the verdict asks for more
 _ROUNDS_TO_ZERO = 0.005  # a smaller difference does not show in two decimals
@@ -198,7 +198,7 @@ def _describe_missing_recovery(group: RunGroup) -> str:
     times = group.recovery_times()
     return (
         f"With {group.label}, earlier tasks do not always recover. In {times.count(None)} of "
-        f"{format_count(len(times), 'case')} (one for each seed, switch and earlier task), accuracy was still more "
+        f"{count_of(len(times), 'case')} (one for each seed, switch and earlier task), accuracy was still more "
         "than one point down when training on the new task ended."
     )
 
@@ -221,7 +221,7 @@ def _list_cautions(comparison: ComparisonGroup) -> list[str]:
         cautions.append("These runs use a SAMPLE of 5,000 digits, so their results cannot be compared with a paper's.")
 
     failures = [
-        f"{group.label} ({group.failure_count} of {format_count(len(group.runs), 'run')})"
+        f"{group.label} ({group.failure_count} of {count_of(len(group.runs), 'run')})"
         for group in comparison.main_groups
         if group.failure_count
     ]

@@ -82,7 +82,7 @@ def _require_safe_to_import(target: str, folder: Path, remedy: str) -> None:
     if not is_plain_path or "__main__" in inner_names:  # Importing a package's __main__ starts its program.
         raise UserError(f"{folder} would call {target}. {remedy}")
 
-    # The attribute has to exist already, because the last name could also be a module that has yet to be imported.
+    # In `a.b`, `b` may be a submodule that is not imported yet. So it is not enough that `a` has been imported.
     module, _, name = target.rpartition(".")
     is_already_imported = module in sys.modules and hasattr(sys.modules[module], name)
     if package in _SAFE_TO_IMPORT or is_already_imported:
@@ -90,7 +90,7 @@ def _require_safe_to_import(target: str, folder: Path, remedy: str) -> None:
     files = list(module_files(target))
     if not files:
         raise UserError(f"{folder} needs {target}, which cannot be imported from here. Put its folder on PYTHONPATH.")
-    # Importing runs a file, so it is allowed only if the source shows a class of that name.
+    # Importing runs a file, so it is allowed only if the source defines a class of that name, or imports the name.
     if not any(_defines_or_imports_class(file, name) for file in files):
         raise UserError(f"{folder} would call {target}. {remedy}")
 

@@ -22,7 +22,9 @@ class _Parsed(NamedTuple):
     is_invalid: "pd.Series"
 
 
-def read_numbers(sheet: Sheet, cells: "pd.DataFrame", whole_columns: Collection[int], ceiling: float) -> "pd.DataFrame":
+def read_numbers(
+    sheet: Sheet, cells: "pd.DataFrame", integer_columns: Collection[int], max_value: float
+) -> "pd.DataFrame":
     """Parse some columns of a table as floats, with NaN for missing values.
 
     One decimal mark is chosen for the whole file: the one with which every cell is valid.
@@ -30,8 +32,8 @@ def read_numbers(sheet: Sheet, cells: "pd.DataFrame", whole_columns: Collection[
     Args:
         sheet: The table, for its delimiter and for error messages.
         cells: The columns of `sheet.cells` to parse.
-        whole_columns: The columns that must hold non-negative whole numbers, such as steps.
-        ceiling: The largest value allowed in the other columns. The smallest is 0.
+        integer_columns: The columns that must hold non-negative whole numbers, such as steps.
+        max_value: The largest value allowed in the other columns. The smallest is 0.
 
     Raises:
         UserError: If neither mark makes every cell valid, or if both do and it is unclear which is meant.
@@ -41,14 +43,16 @@ def read_numbers(sheet: Sheet, cells: "pd.DataFrame", whole_columns: Collection[
     # One row for each cell, with its line, its column and its text.
     flat = cells.astype(object).melt(ignore_index=False, var_name="column", value_name="text").reset_index(names="line")
     is_present = ~flat.text.str.lower().isin(MISSING_VALUE_TEXTS)
-    must_be_whole = flat.column.isin(list(whole_columns))
+    must_be_whole = flat.column.isin(list(integer_columns))
 
     # Semicolons usually go with decimal commas. The usual mark comes first, so that it wins a tie.
     marks = (",", ".") if sheet.delimiter == ";" else (".", ",")
     attempts = []
     for mark in marks:
         values = _parse_with_mark(flat.text, mark).where(is_present)
-        is_valid = (values >= 0) & (values % 1 == 0).where(must_be_whole, values <= ceiling)
+        is_valid_integer = must_be_whole & (values % 1 == 0)
+        is_valid_float = ~must_be_whole & (values <= max_value)
+        is_valid = (values >= 0) & (is_valid_integer | is_valid_float)
         attempts.append(_Parsed(mark, values, is_present & ~is_valid))
     best, second = sorted(attempts, key=lambda attempt: attempt.is_invalid.sum())
 
@@ -59,16 +63,17 @@ def read_numbers(sheet: Sheet, cells: "pd.DataFrame", whole_columns: Collection[
             problem = f"does not fit the other numbers, which have {_DECIMAL_MARKS[best.mark]}. Write them all one way"
         elif pd.isna(best.values[first_invalid]):
             problem = "is not a number"
-        elif column in whole_columns:
+        elif column in integer_columns:
             problem = "is not a whole number"
         else:
-            problem = f"is not between 0 and {ceiling:.0f}"
+            problem = f"is not between 0 and {max_value:.0f}"
         raise sheet.error(line, f"the {sheet.headings[column]} {text!r} {problem}")
 
     if not second.is_invalid.any():
         is_ambiguous = is_present & (best.values != second.values)
         if is_ambiguous.any() and _choose_mark_for_ambiguous_cells(sheet, flat, is_present, is_ambiguous) != best.mark:
             best = second
+    # This undoes `melt`, which stacked the cells column by column.
     return pd.DataFrame(best.values.to_numpy().reshape(cells.shape[::-1]).T, cells.index, cells.columns)
 
 

@@ -117,8 +117,8 @@ class PluginState:
     def _hash_unsavable_attributes(self) -> dict[tuple[str, str], str]:
         """Return a hash of each attribute that a checkpoint cannot hold, by (plugin name, attribute).
 
-        Such an attribute, say an object from another library, is made again on resuming. So it need not be saved for
-        as long as it does not change. One that cannot even be hashed is left out of the result.
+        Such an attribute, say an object from another library, is built again when the run resumes. That is safe
+        only if it has not changed, which the hash shows. One that cannot even be hashed is left out.
         """
         hashes = {}
         for plugin_name, plugin in self.plugins.items():

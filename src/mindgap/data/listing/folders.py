@@ -182,8 +182,7 @@ def _check_class_names(root: Path, classes: list[str], has_split: bool) -> None:
     if has_container or (len(named_splits) > 1 and not has_split):
         raise UserError(
             f"The folders in {root} ({format_list(classes)}) are not all classes: "
-            "some have a name like images, train or "
-            "test."
+            "some have a name like images, train or test."
         )
 
 

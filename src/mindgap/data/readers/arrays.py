@@ -116,7 +116,10 @@ def _find_array(arrays: Arrays, role: str, set_name: str) -> np.ndarray | None:
 
 
 def _collect_set(arrays: Arrays, set_name: str, path: Path) -> Arrays:
-    """Return one set's arrays by role, after checking that it has inputs and labels of the same length."""
+    """Return one split's arrays, keyed by "inputs", "labels", "tasks" and "splits", and check their lengths.
+
+    `set_name` is the split, such as "train". It is empty for a file with a plain x and y.
+    """
     by_role = {}
     for role in _NAMES_BY_ROLE:
         values = _find_array(arrays, role, set_name)

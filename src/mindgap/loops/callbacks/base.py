@@ -127,7 +127,10 @@ class TrainerCallbackBase:
         return self.watcher.model if self.watcher.served is None else self.watcher.served
 
     def _start_run(self, model: nn.Module, optimizer: Optimizer | None, saved_state: Mapping[str, Any] | None) -> None:
-        """Set up the Watcher and a new Stabilizer. A run that resumes from a checkpoint brings its `saved_state`."""
+        """Prepare for one call of the trainer's `fit` or `train`: set up the Watcher, and a Stabilizer if asked.
+
+        `saved_state` is this callback's state from the checkpoint that training resumes from, or None.
+        """
         self._optimizer = optimizer
         self._is_protecting = False
         self._state_before_run_end = None

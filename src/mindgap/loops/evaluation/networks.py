@@ -72,7 +72,10 @@ def verify_networks(model: nn.Module, served: nn.Module | None, run: Callable[[n
 
 
 def snapshot_weights(network: Network) -> dict[str, Tensor]:
-    """Return copies of the network's trainable weights and buffers, on the CPU unless they are sharded."""
+    """Return copies of the network's trainable weights and buffers, on the CPU unless they are sharded.
+
+    If no weight is trainable, all are copied. `network.weights`, such as averaged ones, replace the module's own.
+    """
     reshard(network.module)
     parameters = dict(network.module.named_parameters())
     trainable = {name: weight for name, weight in parameters.items() if weight.requires_grad}

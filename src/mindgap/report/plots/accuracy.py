@@ -89,7 +89,7 @@ def draw_drop(axes: Axes, curves_per_seed: Sequence[DropCurve], band: bool = Fal
         **style: Keyword arguments for `Axes.plot`. They must include `color`.
     """
     steps_since_switch, drops = align_drop_curves(curves_per_seed)  # drops has the shape (seeds, steps)
-    lowest_points = [curve.bottom for curve in curves_per_seed if curve.bottom]
+    lowest_points = [curve.lowest_point for curve in curves_per_seed if curve.lowest_point]
     if lowest_points:
         steps, depths = zip(*lowest_points, strict=True)
         axes.scatter(steps, depths, s=10, marker="x", color=style["color"], linewidths=0.7, zorder=3)
@@ -175,7 +175,10 @@ def _draw_drop_row(
     new_tasks: list[int],
     task_names: Sequence[str],
 ) -> list[LegendEntry]:
-    """Draw a panel for the switch into each of `new_tasks`, with a line for each read-out. Return legend entries."""
+    """Draw a panel for the switch into each of `new_tasks`, with a line for each read-out. Return legend entries.
+
+    The served read-out comes first in `drops_by_readout`.
+    """
     served_readout = next(iter(drops_by_readout))
     panels = area.subgridspec(1, len(new_tasks)).subplots(squeeze=False)[0]
     line_by_readout = {}
@@ -200,6 +203,6 @@ def _draw_drop_row(
         entries += [
             (line, f"drop, {readout_label(readout, served_readout)}") for readout, line in line_by_readout.items()
         ]
-    if any(drops[task].bottom for drops in drops_by_readout.values() for task in new_tasks):
+    if any(drops[task].lowest_point for drops in drops_by_readout.values() for task in new_tasks):
         entries.append(lowest_point_legend_entry())
     return entries

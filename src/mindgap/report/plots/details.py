@@ -23,7 +23,8 @@ from mindgap.report.plots.style import (
     with_print_style,
 )
 from mindgap.report.significance import closest_baseline
-from mindgap.report.table import format_count, format_number
+from mindgap.report.table import format_number
+from mindgap.support.console import count_of
 
 _MAX_COLUMNS_SIDE_BY_SIDE = 7  # wider heat maps go one above the other
 _DARK_CELL_GREEN = 0.52  # a cell with less green than this is dark enough to need white text
@@ -47,7 +48,7 @@ def curves_figure(groups: Sequence[RunGroup]) -> Figure:
         if row > 0:
             accuracy_panel.sharey(panels[0, 0])
         draw_accuracy(accuracy_panel, group.curves())
-        title = f"{shorten_middle(group.label, 60)} ({format_count(len(drops_per_seed), 'seed')})"
+        title = f"{shorten_middle(group.label, 60)} ({count_of(len(drops_per_seed), 'seed')})"
         accuracy_panel.set_title(escape_math(title), loc="left", y=1)
         if has_switch:
             _draw_drop_of_each_task(panels[row, 1], drops_per_seed, task_count)
@@ -151,7 +152,7 @@ def recovery_figure(groups: list[RunGroup]) -> Figure:
         distinct_times = sorted({time for time in times if time is not None})
         axes.plot(distinct_times, np.full(len(distinct_times), row), "|", color=COLOURS[0], markersize=7, alpha=0.7)
         if None in times:
-            text = f"no recovery in {times.count(None)} of {format_count(len(times), 'case')}"
+            text = f"no recovery in {times.count(None)} of {count_of(len(times), 'case')}"
             axes.text(1.01, row, text, transform=axes.get_yaxis_transform(), va="center", fontsize=7, color=COLOURS[1])
 
     axes.set_yticks(range(len(groups)), [escape_math(shorten_middle(group.label, 44)) for group in groups])

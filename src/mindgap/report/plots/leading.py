@@ -65,7 +65,7 @@ def drop_figure(groups: list[RunGroup], wide: bool = False) -> Figure:
 
     main_panel = panels[0]
     legend_entries = [(draw_drop(main_panel, line.curves_per_seed, **line.style), line.label) for line in lines]
-    if any(curve.bottom for line in lines for curve in line.curves_per_seed):
+    if any(curve.lowest_point for line in lines for curve in line.curves_per_seed):
         legend_entries.append(lowest_point_legend_entry())
     format_drop_panel(main_panel)
 
