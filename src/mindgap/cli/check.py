@@ -64,7 +64,7 @@ def run(flags: argparse.Namespace) -> int:
     measure_limits = dict(_parse_measure_limit(text) for text in flags.max_measure_drop)
     explain_failure = not flags.no_explain
     judgement = check(flags.run, limits, explain_failure, flags.trust, measure_limits)
-    return gate.deliver_verdict(judgement, flags.allow_undecided, out, flags.run)
+    return gate.deliver_verdict(judgement, flags.allow_undecided, out, flags.run, limits)
 
 
 def _parse_measure_limit(text: str) -> tuple[str, float | None]:

@@ -83,7 +83,9 @@ def parse_number(text: str) -> float | None:
         return None
 
 
-def deliver_verdict(judgement: Judgement, allow_undecided: bool, out: Path, run: Path | None = None) -> int:
+def deliver_verdict(
+    judgement: Judgement, allow_undecided: bool, out: Path, run: Path | None = None, limits: Limits | None = None
+) -> int:
     """Print a verdict, write its files to `out`, and return the command's exit code.
 
     Args:
@@ -91,6 +93,7 @@ def deliver_verdict(judgement: Judgement, allow_undecided: bool, out: Path, run:
         allow_undecided: Whether an undecided verdict counts as passed.
         out: The folder for check.html, check.json and check.md.
         run: The run that was judged, if any. It records the verdict, which `export` and `update` consult later.
+        limits: The limits that the user set. The run records them too, for `repair`.
     """
     from mindgap.deploy.gate.pages import remove_pages, show_judgement, write_pages  # imports matplotlib
 
@@ -99,7 +102,7 @@ def deliver_verdict(judgement: Judgement, allow_undecided: bool, out: Path, run:
     try:
         remove_pages(out)
         if run:
-            _record_verdict(judgement, run, may_fail=out != run)
+            _record_verdict(judgement, run, limits or {}, may_fail=out != run)
         write_pages(judgement, out)
     except OSError as error:  # The usual exit code for this is 1, which would read as a failed update.
         raise UserError(f"{out} cannot be written ({error.strerror}). Choose another folder with --out.") from error
@@ -107,10 +110,10 @@ def deliver_verdict(judgement: Judgement, allow_undecided: bool, out: Path, run:
     return judgement.exit_code
 
 
-def _record_verdict(judgement: Judgement, run: Path, may_fail: bool) -> None:
+def _record_verdict(judgement: Judgement, run: Path, limits: Limits, may_fail: bool) -> None:
     """Write the verdict to a run's folder. `may_fail` ignores errors, so that --out can check a read-only run."""
     try:
-        write_verdict(run, judgement.headline, passed=judgement.exit_code == 0)
+        write_verdict(run, judgement.headline, passed=judgement.exit_code == 0, limits=limits)
     except OSError:
         if not may_fail:
             raise

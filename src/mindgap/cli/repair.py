@@ -1,12 +1,17 @@
 """`mindgap repair`: keep the largest share of an update that passes the check."""
 
 import argparse
+from pathlib import Path
 
 from mindgap.cli import gate
 from mindgap.cli.parser import CommandParser, Example
-from mindgap.deploy.gate.limits import LIMIT_DEFINITIONS
+from mindgap.deploy.gate.limits import LIMIT_DEFINITIONS, Limits, to_command_line
+from mindgap.store.verdict import read_verdict
+from mindgap.support.console import notice
 from mindgap.support.files import absolute_path
 
+# Blending the final weights cannot change the worst drop that happened during training.
+_LIMIT_NAMES = [name for name in LIMIT_DEFINITIONS if name != "max_dip"]
 _EXAMPLES = (
     Example("Repair an update that failed its check.", "mindgap repair runs/w1 --out runs/w1b"),
     Example("Repair it to a stricter limit.", "mindgap repair runs/w1 --out runs/w1c --max-flips 1"),
@@ -15,7 +20,7 @@ _METHOD_HELP = (
     "The command blends the weights from before and after the update. It takes the largest share of the update, to the "
     "nearest 5%, that keeps the limits and still learns the new task. The run's test examples choose that share, so "
     "the drops and the flips must stay one standard error within their limits. NEXT is an ordinary update that is "
-    "already checked."
+    "already checked. A limit that you set for the last check of RUN still applies, unless you give it again."
 )
 _EXIT_CODES = {
     0: "PASSED: NEXT holds the repaired update.",
@@ -32,8 +37,7 @@ def build_parser(name: str, summary: str) -> CommandParser:
     parser.add_argument(
         "-o", "--out", type=absolute_path, metavar="NEXT", required=True, help="A new folder for the result. Required."
     )
-    # Blending the final weights cannot change the worst drop that happened during training.
-    gate.add_gate_flags(parser, [limit_name for limit_name in LIMIT_DEFINITIONS if limit_name != "max_dip"])
+    gate.add_gate_flags(parser, _LIMIT_NAMES)
     return parser
 
 
@@ -43,8 +47,24 @@ def run(flags: argparse.Namespace) -> int:
     from mindgap.deploy.gate.repair import repair  # imports torch
 
     gate.make_user_modules_importable(flags)
-    judgement = repair(flags.run, flags.out, gate.read_limits(flags), flags.trust)
+    limits = _add_limits_of_last_check(gate.read_limits(flags), flags.run)
+    judgement = repair(flags.run, flags.out, limits, flags.trust)
     if judgement.failures:
         show_judgement(judgement)
         return judgement.exit_code
-    return gate.deliver_verdict(judgement, flags.allow_undecided, out=flags.out, run=flags.out)
+    return gate.deliver_verdict(judgement, flags.allow_undecided, out=flags.out, run=flags.out, limits=limits)
+
+
+def _add_limits_of_last_check(given_limits: Limits, run: Path) -> Limits:
+    """Return the given limits, and any others that the user set when they last checked the run.
+
+    Otherwise a repair could pass while it still breaks the very limit that the check failed on.
+    """
+    last_check = read_verdict(run)
+    checked_limits = last_check.limits if last_check else {}
+    inherited = {
+        name: limit for name, limit in checked_limits.items() if name in _LIMIT_NAMES and name not in given_limits
+    }
+    if inherited:
+        notice(f"Using these limits from the last check of {run}: {' '.join(to_command_line(inherited))}.")
+    return inherited | given_limits

@@ -57,7 +57,10 @@ def fit(plan: Plan, folder: RunFolder, *, started: float, stop_file: Path | None
                 trainer.fit(strategy, datamodule=data)
             except Diverged as error:
                 record.diverged_at = error.step or _find_diverged_step(strategy, record, callbacks.evaluation)
-                notice(f"Training diverged at step {record.diverged_at}: {error}. A smaller lr may help.")
+                notice(
+                    f"Training diverged at step {record.diverged_at}: {error}. A smaller lr may help. If your inputs "
+                    "have large values, standardise them."
+                )
             else:
                 _save_model_files(plan, folder, strategy, data, callbacks, served_readout=record.readouts[0])
 

@@ -86,7 +86,7 @@ class LayerAttribution:
             )
         if source := self.source:
             percent = min(100, self.percent_undone(source))
-            return f"Restoring the earlier {source.name} undoes {percent:.0f}% of the {drop}."
+            return f"Restoring the old {source.name} undoes {percent:.0f}% of the {drop}."
         return f"The {drop} is spread over the network: restoring any one group of layers undoes less than half of it."
 
     def table(self, most: int | None = None) -> Table:

@@ -28,7 +28,8 @@ def preview(plan: Plan, picture: Path) -> None:
         notice(note)
     dataset = plan.sequence.dataset
     shape = " × ".join(map(str, dataset.inputs.shape[1:]))
-    say(f"{plan.description['benchmark']}: {len(dataset.labels):,} examples of {shape}, {len(dataset.classes)} classes")
+    benchmark = plan.description["benchmark"]
+    say(f"{benchmark}: {len(dataset.labels):,} examples of shape {shape}, in {len(dataset.classes)} classes")
     out.print(_task_table(plan))
     picture.parent.mkdir(parents=True, exist_ok=True)
     save(_examples_figure(plan), picture, private=True)

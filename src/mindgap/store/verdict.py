@@ -4,6 +4,7 @@ The file stays in the run's folder even if the check's report was written elsewh
 """
 
 import json
+from collections.abc import Mapping
 from pathlib import Path
 from typing import NamedTuple
 
@@ -14,15 +15,17 @@ from mindgap.support.files import write_json
 
 
 class LastCheck(NamedTuple):
-    """The outcome of a run's last check, with the first line that the check printed."""
+    """The outcome of a run's last check, with the first line that it printed and the limits that the user set."""
 
     passed: bool
     headline: str
+    limits: dict[str, float | None]
 
 
-def write_verdict(run: Path, headline: str, passed: bool) -> None:
-    """Record the outcome of a check in the run's folder."""
-    write_json(run / "verdict.json", {"format": FORMAT, "passed": passed, "headline": headline})
+def write_verdict(run: Path, headline: str, passed: bool, limits: Mapping[str, float | None] = {}) -> None:
+    """Record the outcome of a check in the run's folder, with the limits that the user set. None means "off"."""
+    verdict = {"format": FORMAT, "passed": passed, "headline": headline, "user_limits": dict(limits)}
+    write_json(run / "verdict.json", verdict)
 
 
 def read_verdict(run: Path) -> LastCheck | None:
@@ -33,7 +36,7 @@ def read_verdict(run: Path) -> LastCheck | None:
     try:
         content = json.loads(path.read_text("utf-8-sig"))
         check_format(content, path)
-        return LastCheck(bool(content["passed"]), str(content["headline"]))
+        return LastCheck(bool(content["passed"]), str(content["headline"]), content.get("user_limits", {}))
     except (ValueError, KeyError) as error:
         raise UserError(f"{path} is damaged ({error}). Check the run again.") from error
 
