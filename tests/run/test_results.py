@@ -20,10 +20,10 @@ def rows(capsys):
 
 def test_each_task_has_its_name_and_its_own_drop(rows):
     lines = rows(write_update("w1", ["w0"], ["[b]jan", "feb", "mar"], [90, 80, 40], [70, 82, 75], dip=5))
-    assert {"accuracy final worst worst drop", "task when learned accuracy drop (live) recovery"} < set(lines)
+    assert {"accuracy final worst worst drop", "task before update accuracy drop (live) recovery"} < set(lines)
     assert "1: [b]jan 90.00 70.00 20.00 20.00 did not recover" in lines
     assert "2: feb 80.00 82.00 5.00 10.00 within 3 steps" in lines
-    assert "3: mar 75.00 75.00 - - -" in lines
+    assert "3: mar - 75.00 - - -" in lines
 
 
 def test_the_table_is_followed_only_by_the_overall_result_and_the_folder(rows):

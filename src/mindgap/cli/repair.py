@@ -67,4 +67,4 @@ def _add_limits_of_last_check(given_limits: Limits, run: Path) -> Limits:
     }
     if inherited:
         notice(f"Using these limits from the last check of {run}: {' '.join(to_command_line(inherited))}.")
-    return inherited | given_limits
+    return {**inherited, **given_limits}
