@@ -15,6 +15,7 @@ from mindgap.report.ranking import choose_featured_groups
 from mindgap.report.write import write_report
 
 ROOT = Path(__file__).resolve().parents[1]
+PALETTE_SIZE = 64
 BASELINES = {
     "thesis": "joint",
     "aar_cifar100": "er",
@@ -29,11 +30,12 @@ BASELINES = {
 
 
 def finished(sweep: Path) -> list[Path]:
+    """Return the folders of the sweep's finished runs."""
     return sorted(summary.parent for summary in sweep.glob("*/*/summary.json"))
 
 
 def pack(sweep: Path, archive: Path) -> None:
-    """What a report and a later sweep need of each finished run, without owners or times."""
+    """Archive what a report and a later sweep need of each finished run, without the files' owners or times."""
 
     def anonymous(info: tarfile.TarInfo) -> tarfile.TarInfo:
         info.uid, info.gid, info.uname, info.gname, info.mtime = 0, 0, "", "", 0
@@ -46,12 +48,15 @@ def pack(sweep: Path, archive: Path) -> None:
 
 
 def shrink(picture: Path) -> None:
-    """A palette of 256 colours takes a third of the space."""
-    Image.open(picture).convert("RGB").quantize(dither=Image.Dither.NONE).save(picture, optimize=True)
+    """Save a figure again with a small palette, so that the stored sweeps take little space."""
+    image = Image.open(picture).convert("RGB")
+    image.quantize(PALETTE_SIZE, Image.Quantize.FASTOCTREE, dither=Image.Dither.NONE).save(picture, optimize=True)
 
 
 def keep(name: str) -> None:
-    sweep, target = ROOT / "multirun" / name, ROOT / "multirun" / "reference" / name
+    """Replace a stored sweep with the report and the runs of the sweep in multirun/NAME."""
+    sweep = ROOT / "multirun" / name
+    target = ROOT / "multirun" / "reference" / name
     report = Report(finished(sweep), BASELINES[name])
     with tempfile.TemporaryDirectory() as scratch:
         staged = Path(scratch) / name
@@ -66,7 +71,7 @@ def keep(name: str) -> None:
 
 
 def draw_headline(report: Report) -> None:
-    """The README's figure."""
+    """Draw the README's figure."""
     figure = drop_figure(choose_featured_groups(report.comparison_groups[0], report.baseline), wide=True)
     figure.suptitle("Rotated MNIST: accuracy lost on earlier tasks after a switch", fontsize=9)
     save(figure, ROOT / "docs" / "figures" / "headline.png")
