@@ -9,7 +9,6 @@ from mindgap.metrics.accuracy import Metrics
 from mindgap.metrics.drops import list_recovery_times, recovery_in_words
 from mindgap.metrics.glossary import readout_label
 from mindgap.metrics.history import LIVE, curves_from_history
-from mindgap.metrics.search import SKIPPED_STEPS
 from mindgap.store.folder import RunFolder
 from mindgap.store.identity import SETTINGS_IN_NAME
 from mindgap.store.record import Record
@@ -108,17 +107,9 @@ def _show_metrics(summary: Summary) -> None:
         say(f"Served model ({summary['readout']}): {_overall_result(served)}")
         say(f"Live network (as trained): {_overall_result(live)}")
 
-    has_own_warning = SKIPPED_STEPS in summary.get("notes", ())
-    if served["worst_drop"] is not None and _skipped_steps(summary) and not has_own_warning:
+    # A search that skipped steps needs no notice here, because the run's notes already say so.
+    if served["worst_drop"] is not None and origin_of_minima(summary) == "fixed schedule":
         notice(minima_in_words([summary]))
-
-
-def _skipped_steps(summary: Summary) -> bool:
-    """Return whether some steps after a task switch were neither evaluated nor tested by the search for minima."""
-    origin = origin_of_minima(summary)
-    if origin == "search":
-        return (summary["search"]["stride"] or 1) > 1
-    return origin == "fixed schedule"
 
 
 def _overall_result(metrics: Metrics) -> str:

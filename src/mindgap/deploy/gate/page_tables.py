@@ -9,7 +9,7 @@ from mindgap.deploy.gate.measures import MEASURE_DROP_FLAG, MeasureCheck
 from mindgap.deploy.gate.wording import counted_things, describe_subject
 from mindgap.report.measure_words import MEASURE_HEADINGS, MEASURES_NOTE, measure_numbers
 from mindgap.report.page import Table
-from mindgap.report.table import format_significant
+from mindgap.report.table import format_number, format_significant
 
 MAX_CONFUSED_CLASSES = 3
 _INTERVALS_NOTE = "Brackets hold 95% confidence intervals."
@@ -63,8 +63,8 @@ def blends_table(blends: list[Blend]) -> Table:
             share += f" ({blend.new_class_share:.0%} for new classes)"
         row = {"Share kept": share}
         for result in blend.forgetting_results:
-            row[limit_flag(result.name)] = _format_number(result.worst.value)
-        row["New task (%)"] = _format_number(blend.evidence.new_task.value)
+            row[limit_flag(result.name)] = format_number(result.worst.value)
+        row["New task (%)"] = format_number(blend.evidence.new_task.value)
         row["Result"] = _describe_blend_result(blend)
         rows.append(row)
     note = (
@@ -141,12 +141,7 @@ def _describe_blend_result(blend: Blend) -> str:
     return "too close to a limit"
 
 
-def _format_number(value: float) -> str:
-    """Return a number with two decimals, and never as "-0.00"."""
-    return f"{round(value, 2) + 0:.2f}"  # Adding 0 turns -0.0 into 0.0.
-
-
 def _format_with_interval(statistic: Statistic) -> str:
     """Return a value and its confidence interval, such as "8.00 (0.82 to 14.87)"."""
-    value, low, high = map(_format_number, statistic.interval)
+    value, low, high = map(format_number, statistic.interval)
     return f"{value} ({low} to {high})"

@@ -109,7 +109,9 @@ def _add_cause_and_remedy(
     judgement.best_blend = first_passing_blend(judgement.blends)
     judgement.remedy = _describe_remedy(judgement.best_blend, folder.path, search.limits)
     if not judgement.best_blend:
-        judgement.remedy += _describe_earlier_forgetting(judgement.evidence, failed)
+        reason = _describe_earlier_forgetting(judgement.evidence, failed)
+        if reason:
+            judgement.remedy += f" {reason}"
 
 
 def _describe_remedy(best_blend: Blend | None, run: Path, limits: Limits) -> str:
@@ -128,11 +130,12 @@ def _describe_earlier_forgetting(evidence: Evidence, failed: list[LimitResult]) 
     total_drop = next((result for result in failed if result.name == "max_total_drop"), None)
     if total_drop is None or evidence.history is None:
         return ""
-    for task, name in enumerate(evidence.task_names[: len(evidence.task_drops)], start=1):
+    earlier_task_names = evidence.task_names[:-1]  # The last task is the update's own.
+    for task, name in enumerate(earlier_task_names, start=1):
         points = evidence.history.points_below_best(task, evidence.history.start_step)
         if total_drop.is_violated_by(points):
             return (
-                f" Task {name!r} was already {points:.2f} points below its best before this update, which breaks "
+                f"Task {name!r} was already {points:.2f} points below its best before this update, which breaks "
                 f"{limit_flag(total_drop.name)} by itself."
             )
     return ""
