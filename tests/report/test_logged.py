@@ -178,3 +178,32 @@ def test_switches_have_to_fit_the_log(switch, cause, tmp_path):
     assert read(tmp_path, text, switches=[10])["worst_drop"] == 50
     with pytest.raises(UserError, match=cause):
         read(tmp_path, text, switches=[switch])
+
+
+def avalanche(label, experience):
+    return f"Top1_Acc_Exp/eval_phase/test_stream/Task{label:03}/Exp{experience:03}"
+
+
+@pytest.mark.parametrize("labels", [(0, 0, 0), (0, 1, 2), (0, 0, 1), (5, 3, 3)])
+def test_each_of_avalanches_experiences_is_a_task(labels, tmp_path, capsys):
+    mean = "Top1_Acc_Stream/eval_phase/test_stream/Task000"
+    header = ",".join(["step", *(avalanche(label, index) for index, label in enumerate(labels)), mean])
+    text = f"{header}\n100,90,,,90\n200,89,88,,88\n250,89,30,85,68\n300,89,50,92,77\n"
+    found = read(tmp_path, text, switches=[100, 200])
+    assert (found["worst_drop"], found["final_acc"]) == pytest.approx((88 - 30, (89 + 50 + 92) / 3))
+    assert f"left out: {mean}." in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("heading", ["acc_task_3_masked", "task_3_svhn", "3", "top5_acc", "valAcc", "train_acc_task_1"])
+def test_an_accuracy_column_that_is_not_read_is_named(heading, tmp_path, capsys):
+    read(
+        tmp_path, wide(f"step,task_1,task_2,loss_task_1,grad_accum,{heading}", "{step},{a},{b},1,2,50"), switches=[500]
+    )
+    assert f"left out: {heading}." in capsys.readouterr().err
+
+
+def test_a_task_that_the_switches_never_reach_is_named(tmp_path, capsys):
+    read(tmp_path, wide("step,task_0,task_1,task_2", "{step},{a},{b},10"), switches=[500])
+    assert "the accuracies of task 2 are left out" in capsys.readouterr().err
+    read(tmp_path, AS_LOGGED["W&B's chart"], switches=[500])
+    assert not capsys.readouterr().err

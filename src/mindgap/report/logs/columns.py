@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple
 
-from mindgap.support.console import notice
+from mindgap.support.console import format_list, notice
 from mindgap.support.errors import UserError
 from mindgap.support.spreadsheet import Sheet, find_matching_columns, read_sheet, slug
 
@@ -40,8 +40,13 @@ _HARMLESS_WORDS = {
     "phase",
     "stream",
     "exp",
-    "task000",
 }
+# Avalanche numbers a metric twice, as in Task001/Exp003. The first number is only a label that several experiences may
+# share. The experience is what mindgap calls a task.
+_AVALANCHE_TASK_LABEL = r"(?<![a-z])task\d+_(?=exp\d+)"
+_AVALANCHE_MEAN = "top1_acc_stream"  # the mean over all experiences with one task label
+_ACCURACY_WORD = r"acc(?!um|el|e[ps]|ount)|top_?1(?!\d)"  # but not "accumulate", "accelerator" and the like
+_MAX_NAMED_COLUMNS = 12
 
 # If a wide log has several kinds of accuracy, the kind with the lowest rank is used. Plain headings such as `task_1`
 # come first, then those that name a split, and last those that are only a number.
@@ -75,7 +80,7 @@ class _TaskHeading(NamedTuple):
 
 
 def open_log(path: Path, task: int | None = None) -> Log:
-    """Read a CSV file and identify its columns.
+    """Read a CSV file and identify its columns. A notice names any accuracy column that is not used.
 
     Args:
         path: The file.
@@ -104,7 +109,41 @@ def open_log(path: Path, task: int | None = None) -> Log:
 
     if "task" in role_columns:  # other columns say which task was evaluated, so this is the task being trained
         role_columns.setdefault("train_task", role_columns["task"])
-    return Log(sheet, role_columns, task_columns)
+    log = Log(sheet, role_columns, task_columns)
+    _announce_unused_accuracies(log)
+    return log
+
+
+def _announce_unused_accuracies(log: Log) -> None:
+    """Name the columns that may hold an accuracy and are not read, since a missing task would hide its drop."""
+    headings = log.sheet.headings
+    if log.task_columns:
+        used_columns = list(log.task_columns.values())
+    else:
+        used_columns = [log.role_columns[role] for role in ("accuracy", "correct") if role in log.role_columns]
+    used_headings = [headings[column] for column in used_columns]
+
+    unused_headings = []
+    for heading in headings:
+        # A chart that is exported from W&B repeats each column with these endings.
+        is_used = heading.removesuffix("__MIN").removesuffix("__MAX") in used_headings
+        if not is_used and _may_be_accuracy(heading):
+            unused_headings.append(heading)
+    if unused_headings:
+        notice(
+            f"{log.sheet.path}: the accuracies are read from {format_list(used_headings)}. "
+            f"These columns are left out: {format_list(unused_headings, _MAX_NAMED_COLUMNS)}. "
+            "To read a column as a task, give it a heading like those of the other tasks."
+        )
+
+
+def _may_be_accuracy(heading: str) -> bool:
+    """Return whether a heading mentions accuracy, or has a task's number and does not say that it is a loss."""
+    name = slug(heading)
+    if re.search(_ACCURACY_WORD, name):
+        return True
+    has_task_number = name.isdecimal() or task_number_in_name(name) is not None
+    return has_task_number and "loss" not in name
 
 
 def task_number_in_name(name: str) -> int | None:
@@ -160,10 +199,13 @@ def _find_single_curve(sheet: Sheet, role_columns: dict[str, int], task: int | N
 def _find_task_columns(sheet: Sheet) -> dict[int, int]:
     """Return the column of each task's accuracy in a wide log, by the task's number. Empty for any other log.
 
-    If the log has several kinds of accuracy, such as test and validation, the preferred kind is used, with a notice.
+    If the log has several kinds of accuracy, such as test and validation, the preferred kind is used.
     """
+    has_experiences = any(re.search(_AVALANCHE_TASK_LABEL, slug(heading)) for heading in sheet.headings)
     columns_by_rank_and_task: dict[int, dict[int, list[int]]] = {}
     for column, heading in enumerate(sheet.headings):
+        if has_experiences and _AVALANCHE_MEAN in slug(heading):
+            continue
         parsed = _parse_task_heading(heading)
         if parsed is not None:
             columns_by_rank_and_task.setdefault(parsed.rank, {}).setdefault(parsed.task, []).append(column)
@@ -183,8 +225,6 @@ def _find_task_columns(sheet: Sheet) -> dict[int, int]:
             other_accuracy_columns += [columns[0] for columns in columns_by_task.values()]
     if other_accuracy_columns:
         _require_named_split(sheet, min(task_columns.values()), other_accuracy_columns[0])
-        used_headings = ", ".join(sheet.headings[column] for column in task_columns.values())
-        notice(f"{sheet.path} has several kinds of accuracy. These columns are used: {used_headings}.")
     return task_columns
 
 
@@ -204,6 +244,7 @@ def _parse_task_heading(heading: str) -> _TaskHeading | None:
     """Return the rank and task of a heading such as `val_acc_task_2`, or None if it is not one task's accuracy."""
     has_run_name = re.search(r" - .*[a-z].*\d", heading.lower())  # unlike "task - 1"
     name = slug(_remove_run_name(heading) if has_run_name else heading)
+    name = re.sub(_AVALANCHE_TASK_LABEL, "", name)
 
     for spelling in (slug(heading), name):
         plain_match = re.fullmatch(_PLAIN_TASK_HEADING, spelling)

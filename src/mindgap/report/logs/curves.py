@@ -13,7 +13,7 @@ from mindgap.metrics.history import LIVE, Curves
 from mindgap.report.logs.columns import open_log, task_number_in_name
 from mindgap.report.logs.scores import read_scores, values_in_percent
 from mindgap.report.logs.switches import find_train_tasks
-from mindgap.support.console import notice
+from mindgap.support.console import format_list, notice
 from mindgap.support.errors import UserError
 from mindgap.support.spreadsheet import slug
 
@@ -33,12 +33,13 @@ def metrics_from_csv(path: str | Path | Sequence[str | Path], switches: Sequence
     | A row for each step and task | `step, eval_task, accuracy`, with a task written as `1` or `task_1` |
     | A column for each task | `step, task_1, task_2, ...`, or headings such as `val_acc_task_1` or `1, 2` |
     | Lightning's `metrics.csv` | `step, val_acc/dataloader_idx_0, ...` |
+    | Avalanche's metrics | `step, Top1_Acc_Exp/eval_phase/test_stream/Task000/Exp000, ...`, a task for each `Exp` |
     | A chart exported from W&B, for one run | `Step, RUN - acc/task_1, ...` |
     | Curves exported from TensorBoard | `Wall time, Step, Value`, in one file for each task |
 
     Tasks count from 0 or 1, and steps keep counting from one task to the next. Test accuracies are preferred to
     validation accuracies. Training accuracies and losses are ignored. A plain `acc` beside `val_acc` is refused,
-    because it could be either.
+    because it could be either. A notice names the accuracy columns and the tasks that are left out.
 
     An accuracy is in percent if its cell or heading has a `%`. Other accuracies are fractions if none is above 1. The
     decimal mark may be a point or a comma, but must be the same in the whole file. Empty cells, `NaN` and `n/a` are
@@ -106,9 +107,26 @@ def read_curves(path: Path | list[Path], switches: Sequence[int] | None = None, 
     logged_train_tasks = scores["train_task"].to_numpy(float)
     train_tasks = find_train_tasks(steps, eval_tasks, logged_train_tasks, first_task_number, switches, source)
     accuracies = values_in_percent(scores, source)
+    _announce_unused_tasks(eval_tasks, train_tasks, first_task_number, source)
     return Curves.from_columns(
         steps.astype(np.int64), train_tasks.astype(np.int64), eval_tasks.astype(np.int64), accuracies
     )
+
+
+def _announce_unused_tasks(
+    eval_tasks: np.ndarray, train_tasks: np.ndarray, first_task_number: float, source: str
+) -> None:
+    """Name the tasks whose accuracies are all from before their training, because no metric includes those.
+
+    The arrays have an entry for each logged accuracy, and count tasks from 1. The notice uses the log's own numbers.
+    """
+    unused_tasks = np.setdiff1d(eval_tasks, eval_tasks[eval_tasks <= train_tasks])
+    if len(unused_tasks):
+        names = [f"task {task - 1 + first_task_number:.0f}" for task in unused_tasks]
+        notice(
+            f"{source}: the accuracies of {format_list(names)} are left out, because all of them come before that "
+            "task's training. If the log covers its training, check the switches."
+        )
 
 
 def _read_single_file(path: Path, readout: str) -> "pd.DataFrame":
