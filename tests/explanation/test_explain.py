@@ -14,7 +14,8 @@ from torch.nn.utils import parameters_to_vector
 
 import mindgap
 from mindgap.cli.main import run_command
-from mindgap.explanation.findings import Findings, PathPoint
+from mindgap.explanation.findings import ClassAccuracy, Findings, PathPoint
+from mindgap.explanation.switch import Switch
 
 RUN = ["benchmark=split_mnist", "strategy=er", "tasks=3", "steps=30", "lr=0.2"]
 
@@ -99,6 +100,7 @@ def test_a_dip_between_the_runs_looks_is_found_and_a_projection_counts(train):
     [
         ((90, 89.5, 90), (90, 90), "no gap"),
         ((90, 20, 50), (90, 70), "conflict"),
+        ((90, 88.6, 89.2), (90, 90), "detour"),
         ((90, 20, 85), (90, 80), "detour"),
         ((90, 20, 85), (60, 80), "detour"),
         ((90, 20, 85), (50, 80), "new classes"),
@@ -155,3 +157,56 @@ def test_refusals(train, refusal):
     ):
         Path("run/summary.json").write_text(json.dumps(run.summary | {"config": run.summary["config"] | change}))
         assert cause in refusal("explain", "run", "--out", "elsewhere")
+
+
+@pytest.mark.usefixtures("no_pictures")
+def test_an_update_with_another_read_out_is_measured_from_the_model_before_it(train, tmp_path, monkeypatch):
+    write_images(tmp_path / "old", ["cat", "dog"], 30), write_images(tmp_path / "new", ["owl", "elk"], 30)
+    # An all but untrained head is far worse than class means, so the two read-outs disagree before the update.
+    old = train("benchmark=folder", "data.path=old", "benchmark.task_count=1", "tasks=1", "steps=1", "lr=1e-6")
+    assert run_command(["update", str(old.folder), "new", "--out", "w1", "strategy=ncm", "steps=3", "logger=none"]) == 0
+    monkeypatch.setattr("mindgap.explanation.rerun.MAX_EXPLAINED_EXAMPLES", 5)
+    found = mindgap.explain("w1")
+    assert found.accuracy[0] == pytest.approx(old.metrics["final_acc"])
+    assert found.path[0].old_accuracy > found.accuracy[0] + 2
+    assert found.accuracy[0] - found.accuracy[1] == pytest.approx(Finished("w1").metrics["worst_drop"])
+
+
+@pytest.mark.usefixtures("no_pictures")
+def test_the_line_ends_where_training_does_even_on_a_large_test_set(train, monkeypatch):
+    monkeypatch.setattr("mindgap.explanation.rerun.MAX_EXPLAINED_EXAMPLES", 7)
+    run = train("benchmark=split_mnist", "strategy=er", "lr=0.2")
+    found = mindgap.explain(run.folder)
+    assert found.line[1].old_accuracy == pytest.approx(run.metrics["final_acc_per_task"][0])
+    assert found.layers.loss == pytest.approx(run.metrics["worst_drop"])
+
+
+def answer(accuracies, line=None, before=None, examples=1000, recorded=None):
+    """Return the sentences for a task that has these accuracies at steps 0, 10, 20 and so on after a switch."""
+    path = {10 * index: PathPoint(0, accuracy, 0, 0) for index, accuracy in enumerate(accuracies)}
+    points = {share: PathPoint(0, value, 0, 0) for share, value in enumerate(line or [accuracies[0], accuracies[-1]])}
+    summary = (before or accuracies[0], min(accuracies[1:]), accuracies[-1])
+    switch = Switch(1, 0, 10 * (1 + int(np.argmin(accuracies[1:]))), max(path), 1)
+    classes = [ClassAccuracy(1, "cat", examples, *summary, [])]
+    extra = {"recorded": recorded} if recorded else {}
+    return Findings(switch, "head", ["a", "b"], summary, classes, None, {}, path, points, 0, **extra).answer
+
+
+@pytest.mark.parametrize(
+    ("case", "said", "not_said"),
+    [
+        ({"accuracies": [97.5, 95.1, 95.1]}, "The drop is small, but it lasts: 2.4 points", "conflict"),
+        ({"accuracies": [97.5, 10, 20]}, "the two tasks conflict: 77.5 points", "oscillates"),
+        ({"accuracies": [100, 2, 100, 2, 100, *[99] * 6]}, "oscillates between 2.0% and 100.0%", "Late"),
+        ({"accuracies": [2, 100, 2, 100, 2]}, "oscillates between 2.0% and 100.0%", "detour"),
+        ({"accuracies": [99, 2, 99, 99, 99], "recorded": {35: 3}}, "at least 2 times", "conflict"),
+        ({"accuracies": [97, 95.5, 96.4, 96.9, 96.4, 97]}, "The drop is a detour", "swings"),
+        ({"accuracies": [90, 20, 60], "line": [90, 45, 60]}, "Part of the drop is a detour", "Most"),
+        ({"accuracies": [100, 90, 100], "examples": 10}, "only 1 of 10 test examples", "conflict"),
+        ({"accuracies": [60, 58, 60], "before": 95}, "before any training", "conflict"),
+        ({"accuracies": [0, 0, 0]}, "nothing to lose", "conflict"),
+    ],
+)
+def test_the_sentences_are_in_proportion(case, said, not_said):
+    assert said in answer(**case)
+    assert not_said not in answer(**case)

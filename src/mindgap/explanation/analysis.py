@@ -15,7 +15,7 @@ MAX_CONFUSED_CLASSES = 3
 def analyse_rerun(rerun: Rerun) -> Findings:
     """Return the findings of a finished rerun. This evaluates some further weights, but does not train."""
     switch = rerun.switch
-    indices = rerun.data.test.rows(switch.task)
+    indices = rerun.old_indices
     labels = rerun.data.test.labels.cpu().numpy()[indices]
 
     def accuracy_at(step: int) -> float:
@@ -27,29 +27,39 @@ def analyse_rerun(rerun: Rerun) -> Findings:
         task_names=[task.name for task in rerun.data.sequence.tasks],
         accuracy=(accuracy_at(switch.start), accuracy_at(switch.lowest), accuracy_at(switch.end)),
         classes=sorted(_class_accuracies(rerun), key=lambda accuracy: accuracy.lowest - accuracy.before),
-        layers=_attribute_drop_to_layers(rerun),
+        layers=_attribute_drop_to_layers(rerun, accuracy_at(switch.start)),
         gradients=rerun.gradient_split.by_step,
         path=rerun.path,
         line=_evaluate_straight_line(rerun),
         deviation=float(rerun.deviation),
+        recorded=_recorded_accuracies(rerun),
     )
 
 
-def _attribute_drop_to_layers(rerun: Rerun) -> LayerAttribution:
+def _recorded_accuracies(rerun: Rerun) -> dict[int, float]:
+    """Return the accuracies that the original run recorded for the earlier task during the new one, by step."""
+    switch = rerun.switch
+    steps = rerun.recorded.steps
+    during_new_task = (switch.start < steps) & (steps <= switch.end)
+    accuracies = rerun.recorded.accuracy[during_new_task, switch.task - 1]
+    return dict(zip(steps[during_new_task].tolist(), accuracies.tolist(), strict=True))
+
+
+def _attribute_drop_to_layers(rerun: Rerun, accuracy_before: float) -> LayerAttribution:
     """At the lowest point, restore the old weights of one layer at a time, and return how much of the drop remains."""
     switch = rerun.switch
     old_weights = rerun.weights[switch.start]
     lowest_weights = rerun.weights[switch.lowest]
 
     def measure_drop(weights: Weights) -> float:
-        return rerun.path[switch.start].old_accuracy - rerun.evaluate(weights, switch.lowest).old_accuracy
+        return accuracy_before - rerun.evaluate(weights, switch.lowest).old_accuracy
 
     layers = restore_each_layer_group(rerun.network, old_weights, lowest_weights, measure_drop)
     drop = measure_drop(lowest_weights)
     drop_with_old_weights = measure_drop(old_weights)
     subject = f"task {switch.task}"
     return LayerAttribution(
-        subject, len(rerun.old_sample), switch.lowest, drop, drop_with_old_weights, layers, word="drop"
+        subject, len(rerun.old_indices), switch.lowest, drop, drop_with_old_weights, layers, word="drop"
     )
 
 
@@ -94,4 +104,4 @@ def _class_accuracies(rerun: Rerun) -> list[ClassAccuracy]:
 
 def _percent(flags: np.ndarray) -> float:
     """Return the percentage of a boolean array that is true."""
-    return 100 * float(flags.mean())
+    return 100 * int(flags.sum()) / len(flags)

@@ -14,6 +14,7 @@ from mindgap.run.plan import Plan, Planner
 from mindgap.run.results import run_title
 from mindgap.run.trust import require_safe_targets
 from mindgap.store.folder import EXPLANATION_FILES, RunFolder
+from mindgap.store.predictions import verified_predictions
 from mindgap.store.summary import OWN_LOOP, Summary
 from mindgap.support.errors import UserError
 from mindgap.support.files import absolute_path
@@ -56,8 +57,8 @@ def explain(
         trust: Whether to run any code that the run's config names. Set this only for a run whose origin you trust.
 
     Returns:
-        The findings. Their `answer` and `points` give the result in words, and `kind` is "no gap", "conflict",
-        "new classes", "barrier" or "detour". The other attributes hold the numbers.
+        The findings. Their `answer` and `points` give the result in words, and `kind` is "no gap", "read-out",
+        "conflict", "new classes", "barrier" or "detour". The other attributes hold the numbers.
 
     Raises:
         UserError: If the folder is a Watcher's, a repair or a run that diverged; if the run has no such switch or
@@ -90,6 +91,7 @@ def explain(
         )
     recorded = curves_from_history(run.history(), readout)
     chosen_switch = choose_switch(recorded, switch)
+    served_before = _served_before_update(run, summary, readout)
 
     from mindgap.explanation.analysis import analyse_rerun  # these import torch
     from mindgap.explanation.page import write_pages
@@ -105,7 +107,7 @@ def explain(
         if not trust:
             groups = {name: summary["config"].get(name, {}) for name in sorted(_GROUPS_WITH_CODE)}
             require_safe_targets(groups, run.path, "If you trust it, add --trust.")
-        rerun = Rerun(_rebuild_plan(run, summary), chosen_switch, readout, recorded)
+        rerun = Rerun(_rebuild_plan(run, summary), chosen_switch, readout, recorded, served_before)
         rerun.run()
         findings = analyse_rerun(rerun)
     write_pages(findings, run_title(summary).replace("\n", " "), out_folder)
@@ -126,6 +128,23 @@ def _require_repeatable(run: RunFolder, summary: Summary) -> None:
             f"{run.path} diverged at step {summary['diverged_at']}. Train it again with a lower lr, or end it earlier "
             "with tasks=."
         )
+
+
+def _served_before_update(run: RunFolder, summary: Summary, readout: str) -> list[str] | None:
+    """Return the class that the model before an update predicted for each test example, or None if that does not apply.
+
+    An update measures the drop of its served read-out from these predictions. Repeating the training cannot give them,
+    because the earlier model may have had another read-out or another memory.
+    """
+    if "lineage" not in summary or readout != summary["readout"]:
+        return None
+    predictions = verified_predictions(run)
+    if not predictions:
+        raise UserError(
+            f"{run / 'predictions.csv'} is missing. It holds what the model predicted before this update, which is "
+            "where the drop is measured from. Copy the file again."
+        )
+    return [prediction.before for prediction in predictions]
 
 
 def _rebuild_plan(run: RunFolder, summary: Summary) -> Plan:

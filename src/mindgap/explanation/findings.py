@@ -3,22 +3,27 @@
 The field names of these classes are the keys of `explain.json`.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
 
 import numpy as np
 
 from mindgap.explanation.gradients import Gradients
+from mindgap.explanation.swings import find_troughs, moves_both_ways
 from mindgap.explanation.switch import Switch
 from mindgap.metrics.accuracy import RECOVERED_WITHIN
 from mindgap.run.interpolation import LayerAttribution
 from mindgap.support.console import count_of
 
-Kind = Literal["no gap", "detour", "barrier", "conflict", "new classes"]
+Kind = Literal["no gap", "detour", "barrier", "conflict", "new classes", "read-out"]
+
+_SMALL_DROP = 5.0  # in points: a smaller drop is not called a conflict or an oscillation
+_SMALL_LATE_SWING = 2.0  # in points: a smaller one does not put the final accuracy in doubt
+_FEW_EXAMPLES = 5  # a drop of fewer test examples than this may well be chance
 
 
 class PathPoint(NamedTuple):
-    """The test results of one set of weights, on up to 1,000 examples each of an old task and the new task.
+    """The test results of one set of weights, on an old task and on up to 1,000 examples of the new task.
 
     Attributes:
         old_loss: The cross-entropy in nats on the earlier task that drops most. NaN if one of its classes is masked.
@@ -76,11 +81,12 @@ class Findings:
             of the backbone at the lowest point. `layers.sentence` sums it up.
         gradients: By step, the gradient norm of the new task's examples (`incoming`), that of everything else (`rest`),
             and the `cosine` between them. Everything else includes replayed examples, EWC's penalty, GEM's projection,
-            and the old examples of `stream=joint`. It covers the first 10 steps after the switch and about 25 more.
+            and the old examples of `stream=joint`. It covers the first 10 steps after the switch and about 30 more.
         path: By step, the loss and the accuracy on the old and the new task along the path that training took.
         line: The same along the straight line from the weights at the switch (key 0) to those at the end of the new
             task (key 1), in steps of 0.1.
         deviation: The largest difference between an accuracy of the repeated training and the recorded one, in points.
+        recorded: By step, the accuracies that the original run recorded during the new task.
 
     Example:
         ```python
@@ -103,13 +109,17 @@ class Findings:
     path: dict[int, PathPoint]
     line: dict[float, PathPoint]
     deviation: float
+    recorded: dict[int, float] = field(default_factory=dict)
 
     @property
     def kind(self) -> Kind:
         """The kind of drop, which is the first of these that applies.
 
         - "no gap": Accuracy drops by at most one point.
-        - "conflict": At least half of the drop remains at the end of the new task. Another method may still avoid it.
+        - "read-out": An update predicts in another way than the model before it, or from another memory, and that alone
+          causes at least half of the drop.
+        - "conflict": At least half of the drop, and more than one point, remains at the end of the new task. Another
+          method may still avoid it.
         - "new classes": The old weights show at least half of the drop as soon as the new classes are unmasked.
         - "barrier": Accuracy recovers, but the straight line between the old and the final weights sinks at least half
           as far below its lower end as the path of training does.
@@ -119,15 +129,21 @@ class Findings:
         drop = before - lowest
         if drop <= RECOVERED_WITHIN:
             return "no gap"
-        if before - end >= drop / 2:
+        if before - self._untrained_accuracy >= drop / 2:
+            return "read-out"
+        if before - end >= drop / 2 and before - end > RECOVERED_WITHIN:
             return "conflict"
         # The path and the line start from the same weights, but on the line the new classes can be predicted.
-        first_step = min(self.path)
-        drop_from_unmasking = self.path[first_step].old_accuracy - self.line[0].old_accuracy
+        drop_from_unmasking = min(before, self._untrained_accuracy) - self.line[0].old_accuracy
         if drop_from_unmasking >= drop / 2:
             return "new classes"
         temporary_drop = min(before, end) - lowest
         return "barrier" if self.line_drop >= temporary_drop / 2 else "detour"
+
+    @property
+    def _untrained_accuracy(self) -> float:
+        """The accuracy of the weights at the switch with this run's read-out. Only an update can differ from before."""
+        return self.path[min(self.path)].old_accuracy
 
     @property
     def line_drop(self) -> float:
@@ -144,17 +160,23 @@ class Findings:
     def answer(self) -> str:
         """A few sentences that say how far accuracy dropped, and what kind of drop it was."""
         new_task = self._describe_task(self.switch.number + 1)
-        if self.kind == "no gap":
-            return f"There is no gap after the switch to {new_task}: no earlier task drops by more than one point."
+        old_task = self._describe_task(self.switch.task)
         before, lowest, end = self.accuracy
-        steps = count_of(self.switch.lowest - self.switch.start, "step")
-        sentences = [
-            f"After the switch to {new_task}, accuracy on {self._describe_task(self.switch.task)} drops from "
-            f"{before:.1f}% to {lowest:.1f}% in {steps}, and ends at {end:.1f}%.",
-            self._describe_kind(),
-            self._describe_late_swings(),
-        ]
-        return " ".join(sentence for sentence in sentences if sentence)
+        if self.kind == "no gap":
+            sentences = [
+                f"There is no gap after the switch to {new_task}: no earlier task drops by more than one point."
+            ]
+            if before <= RECOVERED_WITHIN:
+                sentences.append(f"But accuracy on {old_task} was only {before:.1f}%, so it had nothing to lose.")
+        else:
+            steps = count_of(self.switch.lowest - self.switch.start, "step")
+            sentences = [
+                f"After the switch to {new_task}, accuracy on {old_task} drops from {before:.1f}% to {lowest:.1f}% in "
+                f"{steps}, and ends at {end:.1f}%.",
+                self._describe_kind(),
+                *self._describe_few_examples(),
+            ]
+        return " ".join([*sentences, *self._describe_swings()])
 
     @property
     def points(self) -> list[str]:
@@ -169,55 +191,106 @@ class Findings:
 
     def _describe_kind(self) -> str:
         """Return the kind of drop in words, with the evidence for it. There has to be a drop."""
-        if self.kind == "conflict":
+        if self.kind == "read-out":
             return (
-                "For this method the two tasks truly conflict: at least half of the drop remains in the final weights, "
-                "so no other path to those weights would help."
+                "At least half of the drop is there before any training: with this update's read-out and memory, the "
+                f"old weights have an accuracy of {self._untrained_accuracy:.1f}%."
             )
+        if self.kind == "conflict":
+            return self._describe_lasting_drop()
         if self.kind == "new classes":
             return (
-                "Most of the drop comes from the new classes, and not from training: as soon as they can be predicted, "
-                f"the old weights have an accuracy of only {self.line[0].old_accuracy:.1f}%."
+                "At least half of the drop comes from the new classes, and not from training: as soon as they can be "
+                f"predicted, the old weights have an accuracy of {self.line[0].old_accuracy:.1f}%."
             )
+
+        before, lowest, end = self.accuracy
         lowest_on_line = min(point.old_accuracy for point in self.line.values())
         on_the_line = "on the straight line from the old weights to the final ones"
         if self.kind == "barrier":
-            return f"Accuracy recovers, but over a barrier: even {on_the_line}, it sinks to {lowest_on_line:.1f}%."
-        before, _, end = self.accuracy
-        subject = "Most of the drop" if before - end > RECOVERED_WITHIN else "The drop"
+            recovers = "recovers" if before - end <= RECOVERED_WITHIN else "partly recovers"
+            return f"Accuracy {recovers}, but over a barrier: even {on_the_line}, it sinks to {lowest_on_line:.1f}%."
+        if lowest_on_line - lowest <= (before - lowest) / 2:
+            subject = "Part of the drop"
+        elif before - lowest_on_line > RECOVERED_WITHIN:
+            subject = "Most of the drop"
+        else:
+            subject = "The drop"
         return f"{subject} is a detour: {on_the_line}, accuracy never goes below {lowest_on_line:.1f}%."
 
-    def _describe_late_swings(self) -> str | None:
-        """Return a warning if accuracy still swings by over a quarter of the drop in the new task's second half."""
-        midpoint = (self.switch.start + self.switch.end) / 2
-        late = [point.old_accuracy for step, point in self.path.items() if step >= midpoint]
-        total_movement = np.abs(np.diff(late)).sum()
-        net_movement = abs(late[-1] - late[0])
-        reversed_movement = (total_movement - net_movement) / 2
-        before, lowest, _ = self.accuracy
-        if reversed_movement <= (before - lowest) / 4:
-            return None
+    def _describe_lasting_drop(self) -> str:
+        """Return a sentence on a drop that mostly remains, in words that suit its size."""
+        before, _, end = self.accuracy
+        remaining = round(before, 1) - round(end, 1)  # the difference between the numbers that the reader sees
+        opening = "The drop is small, but it lasts"
+        if remaining >= _SMALL_DROP:
+            opening = "For this method the two tasks conflict"
         return (
-            f"Late in the new task, accuracy still swings between {min(late):.0f}% and {max(late):.0f}%, so its final "
-            "value is partly chance."
+            f"{opening}: {remaining:.1f} points of the drop remain in the final weights, and no other path to those "
+            "weights would win them back."
         )
+
+    def _describe_few_examples(self) -> list[str]:
+        """Return a warning if the drop amounts to only a few test examples, or else no sentence."""
+        before, lowest, _ = self.accuracy
+        total = sum(result.rows for result in self.classes if result.task == self.switch.task)
+        lost = round(total * (before - lowest) / 100)
+        if not 0 < lost < _FEW_EXAMPLES:
+            return []
+        return [f"The drop amounts to only {lost} of {count_of(total, 'test example')}, so it may be chance."]
+
+    def _describe_swings(self) -> list[str]:
+        """Return a sentence if accuracy oscillates, and one if it still swings in the new task's second half."""
+        before, lowest, _ = self.accuracy
+        examined = {step: point.old_accuracy for step, point in self.path.items()}
+        accuracy_by_step = dict(sorted((self.recorded | examined | {self.switch.start: before}).items()))
+        accuracies = list(accuracy_by_step.values())
+        sentences = []
+
+        min_swing = round(max(_SMALL_DROP, (before - lowest) / 3))
+        troughs = find_troughs(accuracies, min_swing)
+        if len(troughs) > 1:
+            swinging = accuracies[troughs[0] :]
+            sentences.append(
+                f"During the new task, accuracy oscillates between {min(swinging):.1f}% and {max(swinging):.1f}%: it "
+                f"drops by {min_swing} points or more at least {len(troughs)} times."
+            )
+
+        midpoint = (self.switch.start + self.switch.end) / 2
+        late = [accuracy for step, accuracy in accuracy_by_step.items() if step >= midpoint]
+        if moves_both_ways(late, max(_SMALL_LATE_SWING, (before - lowest) / 4)):
+            sentences.append(
+                f"Late in the new task, accuracy still swings between {min(late):.1f}% and {max(late):.1f}%, "
+                "so its final value is partly chance."
+            )
+        return sentences
 
     def _describe_classes(self) -> str:
         """Return sentences on the hardest-hit task's classes: the one that drops most, and the one that drops least."""
         # `self.classes` is sorted by drop, the largest first.
         classes = [result for result in self.classes if result.task == self.switch.task]
         worst = classes[0]
-        text = f"Class '{worst.name}' drops most, from {worst.before:.1f}% to {worst.lowest:.1f}%"
+        best = classes[-1]
+        all_drop_equally = np.isclose(worst.before - worst.lowest, best.before - best.lowest)
+        verb = "drops" if all_drop_equally else "drops most,"
+        text = f"Class '{worst.name}' {verb} from {worst.before:.1f}% to {worst.lowest:.1f}%"
         if worst.taken_for:
             confused_class, _ = worst.taken_for[0]
             text += f", and is most often mistaken for '{confused_class}'"
         if len(classes) == 1:
             return f"{text}."
-        best = classes[-1]
+        if all_drop_equally:
+            return f"{text}. Every other class of the task drops just as far."
+
         before = f"{best.before:.1f}%"
         lowest = f"{best.lowest:.1f}%"
-        change = f"stays at {lowest}" if before == lowest else f"goes from {before} to {lowest}"
-        return f"{text}. Class '{best.name}' does best, and {change}."
+        if before == lowest:
+            change = f"stays at {lowest}"
+        elif best.lowest > best.before:
+            change = f"rises from {before} to {lowest}"
+        else:
+            change = f"drops least, from {before} to {lowest}"
+        return f"{text}. Class '{best.name}' {change}."
 
     def _describe_gradients(self) -> str:
         """Return a sentence on how much of the first gradient after the switch comes from the new task."""

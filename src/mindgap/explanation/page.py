@@ -48,6 +48,7 @@ def _findings_to_json(findings: Findings) -> dict[str, Any]:
     content["gradients"] = _series_to_json(findings.gradients, "step")
     content["path"] = _series_to_json(findings.path, "step")
     content["line"] = _series_to_json(findings.line, "share")
+    content["recorded"] = [{"step": step, "old_accuracy": accuracy} for step, accuracy in findings.recorded.items()]
     return content | {"kind": findings.kind, "answer": findings.answer, "points": findings.points}
 
 
@@ -65,7 +66,7 @@ def _page(findings: Findings, title: str) -> Page:
     path_caption = (
         "Test loss and accuracy. The left panels follow the path that training took. The right panels follow the "
         "straight line from the weights at the switch to those at the end of the new task, on the same scales. The "
-        f"earlier task is measured on {findings.layers.rows} test examples."
+        f"earlier task is measured on all {findings.layers.rows} of its test examples."
     )
     class_caption = "The accuracy of the earlier tasks' classes, with the largest drop first."
     gradient_caption = (

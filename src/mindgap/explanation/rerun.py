@@ -41,6 +41,9 @@ class Rerun(StepCallback):
         switch: The switch to examine. `run` moves its `lowest` step if it finds a lower accuracy than the run did.
         readout: The name of the read-out, which is the way in which the model predicts.
         recorded: The accuracies that the original run recorded for that read-out. The rerun has to reproduce them.
+        served_before: For an update, the class name that the model before it predicted for each test example. These
+            count as the predictions at the switch, as they did in the original run. None for any other run.
+        old_indices: The indices of all test examples of the earlier task that drops most.
         gradient_split: The plugin that records the gradients.
         path: The test results at each examined step.
         weights: The weights at the switch, at the lowest point and at the new task's end, by step.
@@ -48,20 +51,23 @@ class Rerun(StepCallback):
         deviation: The largest difference from a recorded accuracy so far, in points.
     """
 
-    def __init__(self, plan: Plan, switch: Switch, readout: str, recorded: Curves) -> None:
+    def __init__(
+        self, plan: Plan, switch: Switch, readout: str, recorded: Curves, served_before: list[str] | None = None
+    ) -> None:
         super().__init__(Record())
         self.plan = plan
         self.switch = switch
         self.readout = readout
         self.recorded = recorded
+        self.served_before = served_before
         self._examined_steps = switch.steps_to_examine
         self.gradient_split = GradientSplit(self._examined_steps[1:])  # The first is before any step on the new task.
         self.path: dict[int, PathPoint] = {}
         self.weights: dict[int, Weights] = {}
         self.predictions: dict[int, np.ndarray] = {}
         self.deviation = 0.0
-        # The examined step with the lowest accuracy on the sampled old examples so far, and the weights there.
-        self._lowest_step = switch.start
+        # The examined step after the switch with the lowest accuracy on the earlier task so far, and its weights.
+        self._lowest_step: int | None = None
         self._lowest_weights: Weights = {}
 
     def run(self) -> None:
@@ -76,14 +82,15 @@ class Rerun(StepCallback):
         self._update_lowest_point()
 
     def prepare(self) -> None:
-        """Before training starts, make a copy of the network to evaluate with, and sample the test examples."""
+        """Before training starts, make a copy of the network to evaluate with, and choose the test examples."""
         self._tracked_network: Any = self.strategy.model
         if self.strategy.readouts[self.readout].averaged and self.strategy.averaged:
             self._tracked_network = self.strategy.averaged
         self.network = copy.deepcopy(self._tracked_network).to(self.strategy.device)
         # The weights that are loaded into the copy have the mask of untrained classes merged into their main mask.
         self.network.untaught = None
-        self.old_sample = self._sample_test_examples(self.switch.task)
+        # The earlier task is never sampled, so that all that is said about its accuracy agrees with the run's record.
+        self.old_indices = self.data.test.rows(self.switch.task)
         self.new_sample = self._sample_test_examples(self.switch.number + 1)
 
     def observe(self, step: int) -> None:
@@ -99,11 +106,15 @@ class Rerun(StepCallback):
                 self.predictions[step] = self._predict_and_verify(step, weights)
                 self.weights[step] = weights
             self.path[step] = self.evaluate(weights, step)
-            if self.path[step].old_accuracy < self.path[self._lowest_step].old_accuracy:
+            if step > switch.start and self._is_new_low(step):
                 self._lowest_step = step
                 self._lowest_weights = weights
             if step == switch.end:
                 self.trainer.should_stop = True
+
+    def _is_new_low(self, step: int) -> bool:
+        """Return whether the earlier task's accuracy at `step` is the lowest since the switch."""
+        return self._lowest_step is None or self.path[step].old_accuracy < self.path[self._lowest_step].old_accuracy
 
     def on_before_backward(self, *_: Any) -> None:
         """In the first step after the switch, copy the head's class weights into the weights saved at the switch.
@@ -118,10 +129,10 @@ class Rerun(StepCallback):
             self.weights[self.switch.start] |= class_weights
 
     def evaluate(self, weights: Weights, step: int) -> PathPoint:
-        """Test `weights` on the sampled old and new examples, with the replay memory as it was at `step`."""
-        logits = self._logits(weights, step, np.concatenate([self.old_sample, self.new_sample]))
-        old_logits, new_logits = logits.split([len(self.old_sample), len(self.new_sample)])
-        old_loss, old_accuracy = _loss_and_accuracy(old_logits, self.data.test.labels[self.old_sample])
+        """Test `weights` on the old task and a sample of the new one, with the replay memory as it was at `step`."""
+        logits = self._logits(weights, step, np.concatenate([self.old_indices, self.new_sample]))
+        old_logits, new_logits = logits.split([len(self.old_indices), len(self.new_sample)])
+        old_loss, old_accuracy = _loss_and_accuracy(old_logits, self.data.test.labels[self.old_indices])
         new_loss, new_accuracy = _loss_and_accuracy(new_logits, self.data.test.labels[self.new_sample])
         return PathPoint(old_loss, old_accuracy, new_loss, new_accuracy)
 
@@ -137,7 +148,11 @@ class Rerun(StepCallback):
         """Return the predictions on the old tasks seen by `step`, and raise if the run recorded other accuracies."""
         test = self.data.test
         task_count = min(self.switch.number, self.timeline.after(step).task)
-        predictions = self._predict_first_tasks(weights, step, task_count)
+        if self.served_before is not None and step == self.switch.start:
+            index_by_name = {name: index for index, name in enumerate(self.network.classes)}
+            predictions = np.array([index_by_name[name] for name in self.served_before[: test.bounds[task_count]]])
+        else:
+            predictions = self._predict_first_tasks(weights, step, task_count)
         is_correct = predictions == test.labels[: len(predictions)].cpu().numpy()
         # `bounds` has the index of each task's first test example, followed by the total number.
         correct_per_task = np.add.reduceat(is_correct, test.bounds[:task_count], dtype=int)
@@ -156,22 +171,12 @@ class Rerun(StepCallback):
         return predictions
 
     def _update_lowest_point(self) -> None:
-        """Move the switch's lowest point, if a step that the run did not evaluate has a lower accuracy.
-
-        The candidate was found on a sample, so it is confirmed on all of the task's test examples.
-        """
+        """Move the switch's lowest point, if a step that the run did not evaluate has a lower accuracy."""
         step = self._lowest_step
-        if not self._lowest_weights or step in self.weights:
-            return
-        predictions = self._predict_first_tasks(self._lowest_weights, step, self.switch.number)
-        indices = self.data.test.rows(self.switch.task)
-        labels = self.data.test.labels.cpu().numpy()[indices]
-        correct_at_candidate = np.sum(predictions[indices] == labels)
-        correct_at_recorded_lowest = np.sum(self.predictions[self.switch.lowest][indices] == labels)
-        if correct_at_candidate < correct_at_recorded_lowest:
+        if step is not None and self.path[step].old_accuracy < self.path[self.switch.lowest].old_accuracy:
             self.switch = replace(self.switch, lowest=step)
             self.weights[step] = self._lowest_weights
-            self.predictions[step] = predictions
+            self.predictions[step] = self._predict_first_tasks(self._lowest_weights, step, self.switch.number)
 
     def _predict_first_tasks(self, weights: Weights, step: int, task_count: int) -> np.ndarray:
         """Return the predicted class index of every test example of the first `task_count` tasks."""
@@ -195,5 +200,5 @@ def _loss_and_accuracy(logits: Tensor, labels: Tensor) -> tuple[float, float]:
     labels = labels.to(logits.device)
     true_classes_are_unmasked = (logits.gather(1, labels[:, None]) > MASKED_SCORE / 2).all()
     loss = float(F.cross_entropy(logits, labels)) if true_classes_are_unmasked else np.nan
-    accuracy = 100 * float((logits.argmax(dim=1) == labels).float().mean())
+    accuracy = 100 * int((logits.argmax(dim=1) == labels).sum()) / len(labels)
     return loss, accuracy

@@ -10,6 +10,7 @@ from mindgap.support.errors import UserError
 
 DENSE_STEPS = 10  # Each of this many steps after the switch is examined.
 SPARSE_STEPS = 25  # So are about this many later steps, at growing intervals.
+FINAL_STEPS = 4  # So are this many steps before the end, because an oscillation can hide between distant steps.
 
 
 @dataclass(frozen=True)
@@ -38,7 +39,8 @@ class Switch:
         length = self.end - self.start
         dense_length = min(DENSE_STEPS, length)
         sparse_offsets = np.geomspace(dense_length, length, SPARSE_STEPS).round().astype(int).tolist()
-        steps = {self.start + offset for offset in (*range(dense_length), *sparse_offsets)}
+        final_offsets = range(max(0, length - FINAL_STEPS), length)
+        steps = {self.start + offset for offset in (*range(dense_length), *sparse_offsets, *final_offsets)}
         return sorted(steps | {self.lowest})
 
 
