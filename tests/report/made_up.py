@@ -65,6 +65,7 @@ def write_run(overrides, seed=0, gap=1.0, final=90.0, data="mnist", strategy=Non
         steps=steps,
         config=config,
         task_names=list(names),
+        explicit=sorted(override.partition("=")[0] for override in overrides.split()),
         rows=70000 if "mnist" in benchmark else {"clrs": 15000}.get(benchmark, 60000),
         fingerprints={"data": data},
     )

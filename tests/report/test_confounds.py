@@ -15,18 +15,20 @@ def notes(*runs):
 def test_strategies_with_unequal_memories():
     assert notes("strategy=er", "strategy=ace", "strategy=aar memory_size=50") == [
         "On rotated_mnist, the run groups also differ in memory_size, which can affect results. "
-        "With memory_size=50: aar. With memory_size=2000: ace, er."
+        "With memory_size=50: aar memory_size=50. With memory_size=2000: ace, er."
     ]
 
 
 def test_a_difference_behind_the_one_that_the_labels_show():
     (note,) = notes("strategy=angular scale=5", "strategy=angular scale=10 precision=bf16-mixed")
-    assert note.endswith("With precision=32-true: angular scale=5. With precision=bf16-mixed: angular scale=10.")
+    assert note.endswith(
+        "With precision=32-true: angular scale=5. With precision=bf16-mixed: angular scale=10 precision=bf16-mixed."
+    )
 
 
 def test_only_the_differing_arguments_of_a_model_are_named():
     (note,) = notes("strategy=er", "strategy=aar model.hidden=[8]")
-    assert note.endswith("With model.hidden=[8]: aar. With model.hidden=[400, 400]: er.")
+    assert note.endswith("With model.hidden=[8]: aar model.hidden=[8]. With model.hidden=[400,400]: er.")
 
 
 @pytest.mark.parametrize(

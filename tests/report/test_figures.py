@@ -13,11 +13,14 @@ from report.made_up import record_of, write_own, write_run, write_update
 
 from mindgap.metrics.accuracy import all_metrics
 from mindgap.metrics.drops import worst_drop_curve
-from mindgap.metrics.history import curves_from_history
+from mindgap.metrics.history import Curves, curves_from_history
+from mindgap.metrics.measures import MeasureRow
 from mindgap.report.contents import Report
 from mindgap.report.plots import accuracy_figure, save
 from mindgap.report.plots.fonts import add_fallback_fonts
+from mindgap.report.plots.leading import drop_figure
 from mindgap.report.plots.listing import figures
+from mindgap.report.plots.measures import measures_figure
 
 
 def drawn():
@@ -50,7 +53,7 @@ def test_methods_are_overlaid_and_small_dips_get_a_close_up():
     write_run("strategy=steady", gap=0)
     figure = drawn()["drop"]
     labels = [text.get_text() for text in figure.legends[0].texts]
-    assert labels == ["steady lr=1", "steady lr=1, live", "joint lr=0.1"]
+    assert labels == ["steady lr=1", "steady lr=1 [head] (live)", "joint lr=0.1", "between evaluations (not measured)"]
     whole, close_up = figure.axes
     assert (depths(whole), depths(close_up)) == (pytest.approx([3, 3, 43]), pytest.approx([3, 3]))
     assert 3 < close_up.get_ylim()[0] < 4
@@ -127,3 +130,42 @@ def test_a_colour_is_a_strategys_or_a_tasks():
     assert alone["joint"] == colours()["joint"] != colours()["ewc"]
     whole, close_up = drawn()["curves_1"].axes[:2]
     assert [line.get_color() for line in close_up.lines[:-1]] == [line.get_color() for line in whole.lines[:3]]
+
+
+def test_each_setting_of_a_sweep_has_its_own_colour_and_dashes():
+    for rate in (0.1, 0.5):
+        for omega in (0.01, 1):
+            write_run(f"strategy=lpr lr={rate} omega={omega}")
+    lines = drop_figure(Report([Path("runs")]).comparison_groups[0].main_groups).axes[0].lines[:-1]
+    assert len({line.get_color() for line in lines}) == 4
+    assert len({str(line._unscaled_dash_pattern) for line in lines}) == 4
+
+
+def test_a_full_line_joins_only_consecutive_evaluations():
+    write_own("mine", steps=[50, 100], every=50, accuracy=lambda task, done, *_: 90 - done / 10 * (task - 1))
+    line = drop_figure(Report([Path("runs")]).comparison_groups[0].main_groups).axes[0].lines[0]
+    steps = np.array([*range(11), np.nan, 50, np.nan, 100])
+    np.testing.assert_allclose(line.get_xydata(), np.column_stack([steps, steps / 10]))
+    assert steps[line.get_markevery()].tolist() == [10, 50, 100]
+
+
+def test_an_interpolated_drop_is_not_drawn_as_an_evaluation():
+    # The first switch is evaluated after 1 and 10 steps, and the second, which drops less, also after 5.
+    first_task = [90, 30, 90, 89, 89, 90]
+    accuracy = np.array([first_task, [np.nan, *[80] * 5], [*[np.nan] * 3, *[80] * 3]]).T
+    curve = worst_drop_curve(Curves(np.array([10, 11, 20, 21, 25, 30]), np.array([1, 2, 2, 3, 3, 3]), accuracy))
+    assert (curve.steps_since_switch.tolist(), curve.drop.tolist()) == ([0, 1, 10], [0, 60, 0])
+
+
+def test_the_loss_is_not_joined_across_a_switch():
+    losses = {10: [1], 11: [3, 9], 20: [5, 2], 21: [6, 2, 8], 30: [5, 4, 1]}
+    rows = [
+        MeasureRow(step, len(values), task, "head", "loss", value)
+        for step, values in losses.items()
+        for task, value in enumerate(values, start=1)
+    ]
+    summary = {"steps": [10] * 3, "measures": {"loss": {"higher_is_better": False}}, "metrics": {"final_acc": 90}}
+    earlier, current = (axes.lines[0].get_xydata() for axes in measures_figure({"a": [(summary, rows, "head")]}).axes)
+    gap = (np.nan, np.nan)
+    np.testing.assert_array_equal(earlier, [(10, 0), (11, 2), (20, 4), gap, (20, 0), (21, 1), (30, 2)])
+    np.testing.assert_array_equal(current, [(10, 1), gap, (11, 9), (20, 2), gap, (21, 8), (30, 1)])

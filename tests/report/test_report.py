@@ -271,7 +271,7 @@ def test_the_papers_table_has_the_users_columns_and_names(refusal):
     for seed in range(2):
         for overrides in ("strategy=agem lr=0.1", "strategy=agem lr=0.5", "strategy=er readouts=[head,ema]"):
             write_run(overrides, seed, gap=seed)
-    names = ["--name", "agem lr=0.5", "Ours & co", "--name", "er", "Replay"]
+    names = ["--name", "agem lr=0.5", "Ours & co", "--name", "er", "Replay", "--paper-names"]
     assert run_command(["report", "runs", "--columns", "worst_drop,final_acc", *names]) == 0
     table = Path("runs/report/summary.tex").read_text("utf-8")
     assert [line.removesuffix(r" \\").split(" & ")[:2] for line in table.splitlines() if " & " in line] == [
@@ -295,3 +295,24 @@ def test_every_table_compiles_and_fits_a_page():
     Path("paper.tex").write_text(preamble + r"\begin{document}Text.\input{runs/report/report}\end{document}")
     log = subprocess.run(["pdflatex", "-halt-on-error", "paper"], capture_output=True, check=True).stdout
     assert (b"Overfull" in log, b"too large" in log) == (False, False)
+
+
+@pytest.mark.parametrize(
+    ("first_task", "times"),
+    [
+        ((95, 0, 0), [None]),
+        ((95, 20, 20), [None]),
+        ((0, 0, 0), []),
+        ((95, 90, 90), [None, 0]),
+        ((95, 20, 10), [None, None]),
+    ],
+)
+@pytest.mark.parametrize("has_history", [True, False])
+def test_a_forgotten_task_does_not_count_as_recovered(first_task, times, has_history):
+    folder = write_own(
+        "mine", steps=[10] * 3, accuracy=lambda task, _, seen, __: first_task[task - 1] if seen == 1 else 80
+    )
+    if not has_history:
+        (folder / "history.csv").unlink()
+    (group,) = Report([folder]).comparison_groups[0].run_groups
+    assert group.recovery_times(task_index=0) == times

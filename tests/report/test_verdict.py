@@ -111,3 +111,44 @@ def test_without_a_baseline_the_others_are_compared_with_the_leader():
         .points[0]
         .startswith("theirs compared with ours: its worst drop of 20.00 points is worse by 17.00 (only one seed)")
     )
+
+
+@pytest.mark.parametrize("steady_gap", [1, 60])
+def test_averaged_against_live_weights_is_said_whoever_wins(steady_gap):
+    write_run("strategy=steady", gap=steady_gap)
+    write_run("strategy=er readouts=[head,ema]", gap=20)
+    text = " ".join(verdict().points)
+    assert "compares averaged weights (steady lr=1) with live ones" in text
+    assert f"the one being trained, has a worst drop of {steady_gap + 3}.00 points" in text
+    assert "With averaged weights too, er lr=0.1 [ema] has a worst drop of 23.00 points" in text
+    assert "compares averaged weights" in Report([Path("runs")]).tables[0].paper.note
+
+
+def test_a_watchers_served_model_against_a_live_one_is_said():
+    write_own("stabilized", readouts=("served", "head"))
+    write_own("plain")
+    assert any("served weights (stabilized) with live ones" in point for point in verdict().points)
+
+
+def verdict_on_logs(**rows_by_name):
+    for name, rows in rows_by_name.items():
+        Path(f"{name}.csv").write_text("step,task_1,task_2\n" + rows.replace(" ", "\n"))
+    (only,) = Report([Path(f"{name}.csv") for name in rows_by_name], switches=[5]).verdicts().values()
+    return only
+
+
+@pytest.mark.parametrize(
+    ("rows", "answer"),
+    [
+        ("5,90, 6,70,50 9,80,", "log has a worst drop of 20.00 points. It has no final accuracy"),
+        ("5,90, 6,,50 9,,60", "No earlier task was evaluated both at a switch and after it"),
+    ],
+)
+def test_a_log_without_a_final_accuracy_still_completed(rows, answer):
+    assert verdict_on_logs(log=rows).answer.startswith(answer)
+
+
+def test_a_log_without_a_final_accuracy_is_not_ranked():
+    result = verdict_on_logs(cut="5,90, 6,85,50 9,85,", whole="5,90, 6,70,50 9,90,60")
+    assert result.answer == "whole has a worst drop of 20.00 points and a final accuracy of 75.00%."
+    assert result.points[-1].startswith("cut has a worst drop of 5.00 points. It has no final accuracy")

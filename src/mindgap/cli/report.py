@@ -72,6 +72,11 @@ def build_parser(name: str, summary: str) -> CommandParser:
         metavar=("OLD", "NEW"),
         help="Show the strategy or table row that is labelled OLD under the name NEW. You can repeat this flag.",
     )
+    parser.add_argument(
+        "--paper-names",
+        action="store_true",
+        help="Name the methods as papers do in all tables and figures, such as `ER-ACE (η = 0.1)` for `ace lr=0.1`.",
+    )
     return parser
 
 
@@ -93,7 +98,9 @@ def run(flags: argparse.Namespace) -> int:
     from mindgap.report.contents import Report
     from mindgap.report.write import write_report
 
-    report = Report(flags.paths, flags.baseline, flags.spread, flags.switches, flags.columns, dict(flags.name))
+    report = Report(
+        flags.paths, flags.baseline, flags.spread, flags.switches, flags.columns, dict(flags.name), flags.paper_names
+    )
     if report.lacks_baseline:
         raise UserError(f"--baseline: {report.notes[-1]}")
     gc.freeze()  # Drawing sets off many garbage collections, which need not search the loaded libraries and runs.

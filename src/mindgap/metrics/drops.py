@@ -8,6 +8,9 @@ import numpy as np
 from mindgap.metrics.accuracy import RECOVERED_WITHIN, Metrics, drops_after_switches, max_ignoring_nan
 from mindgap.metrics.history import Curves
 
+# A task with less than this fraction of the accuracy that it had when it was learned counts as forgotten.
+_FORGOTTEN_BELOW = 0.5
+
 
 class DropCurve(NamedTuple):
     """An accuracy drop over the steps after a switch.
@@ -85,33 +88,67 @@ def align_drop_curves(drop_curves: Sequence[DropCurve]) -> tuple[np.ndarray, np.
 def worst_drop_curve(curves: Curves) -> DropCurve | None:
     """Return the largest drop over all switches at each step after a switch, or None if there was no switch.
 
-    If any task dropped at all, the curve's depth equals the metric `worst_drop`.
+    If any task dropped at all, the curve's depth equals the metric `worst_drop`. Switches can be evaluated at different
+    steps. A step is left out if the largest drop there is not measured, but only interpolated.
     """
     switch_curves = list(drop_curves_by_switch(curves).values())
     if not switch_curves:
         return None
     steps, drops = align_drop_curves(switch_curves)
     deepest_curve = max(switch_curves, key=lambda curve: curve.depth)
-    return DropCurve(steps, np.nanmax(drops, axis=0), deepest_curve.lowest_point)
+    largest_drops = np.nanmax(drops, axis=0)
+    was_evaluated = np.array([np.isin(steps, curve.steps_since_switch) for curve in switch_curves])
+    is_measured = (was_evaluated & (drops == largest_drops)).any(axis=0)
+    return DropCurve(steps[is_measured], largest_drops[is_measured], deepest_curve.lowest_point)
 
 
-def list_recovery_times(metrics: Metrics, task: int | None = None, switch: int | None = None) -> list[int | None]:
+def list_recovery_times(
+    metrics: Metrics, task: int | None = None, switch: int | None = None, curves: Curves | None = None
+) -> list[int | None]:
     """List the steps that earlier tasks needed to recover after switches, with None where one did not recover.
 
-    A case in which the evaluations were too sparse to tell is left out.
+    A case in which the evaluations were too sparse to tell is left out. So is the "recovery" of a task that was already
+    forgotten at the switch: the metric `recovery_steps` is 0 for a task that stays at 0%, which is no success.
 
     Args:
         metrics: The metrics of one run.
         task: If given, list only this task's recoveries. It counts from 0.
         switch: If given, list only the recoveries after this switch. It counts from 0.
+        curves: The run's accuracies. Without them, a forgotten task is recognised only from its first and its final
+            accuracy.
     """
-    cases = []
+    cases: list[int | None] = []
     for switch_index, steps_per_task in enumerate(metrics["recovery_steps"] or []):
         for task_index, steps in enumerate(steps_per_task):
             is_wanted = switch in (None, switch_index) and task in (None, task_index)
-            if is_wanted and (steps is not None or _did_not_recover(metrics, switch_index, task_index)):
+            if not is_wanted:
+                continue
+            if steps is None:
+                if _did_not_recover(metrics, switch_index, task_index):
+                    cases.append(None)
+            elif not _was_forgotten(metrics, curves, switch_index, task_index):
                 cases.append(steps)
     return cases
+
+
+def _was_forgotten(metrics: Metrics, curves: Curves | None, switch: int, task: int) -> bool:
+    """Return whether a task had lost most of its accuracy before a switch, or had too little to drop by a point."""
+    when_learned = (metrics["task_end_acc"] or [])[task]
+    at_switch = _accuracy_at_switch(metrics, curves, switch, task)
+    if at_switch is None:
+        return False
+    return at_switch <= RECOVERED_WITHIN or at_switch < _FORGOTTEN_BELOW * (when_learned or 0)
+
+
+def _accuracy_at_switch(metrics: Metrics, curves: Curves | None, switch: int, task: int) -> float | None:
+    """Return a task's accuracy at a switch, or an estimate of it if there are no curves. None if it is unknown."""
+    if curves is not None:
+        return float(curves.accuracy[curves.task_end_indices[switch], task])
+    if switch == task:
+        return (metrics["task_end_acc"] or [])[task]
+    # A task that ends every later task within a point of where it began cannot have been far above its final accuracy.
+    stays_down_later = any(flags[task] for flags in (metrics["not_recovered"] or [])[switch:])
+    return None if stays_down_later else (metrics["final_acc_per_task"] or [])[task]
 
 
 def _did_not_recover(metrics: Metrics, switch: int, task: int) -> bool:

@@ -3,7 +3,7 @@
 from collections import defaultdict
 from collections.abc import Iterator
 
-from mindgap.report.groups import ComparisonGroup, RunGroup
+from mindgap.report.groups import ComparisonGroup, RunGroup, format_setting
 from mindgap.report.labels import differing_keys
 from mindgap.store.identity import FlatConfig, is_under_any
 from mindgap.support.console import format_list
@@ -45,6 +45,23 @@ def describe_confounds(comparison: ComparisonGroup) -> Iterator[str]:
         yield f"On {comparison.title}, the run groups also differ in {condition}, which can affect results. {details}"
 
 
+def describe_unequal_averaging(comparison: ComparisonGroup) -> list[str]:
+    """Return sentences which say that only some run groups are scored with averaged weights, or none if all are alike.
+
+    Averaging smooths over a brief drop whatever the training method, so it must not pass for that method's merit.
+    """
+    groups = [group for group in comparison.main_groups if group.complete_runs]
+    averaged = [group.label for group in groups if group.is_averaged]
+    live = [group.label for group in groups if not group.is_averaged]
+    if not averaged or not live:
+        return []
+    kind = "separately served weights" if comparison.is_own_loop else "averaged weights"  # a Watcher serves any module
+    return [
+        f"This compares {kind} ({format_list(averaged)}) with live ones, which are the weights being "
+        f"trained ({format_list(live)}). Averaging alone can smooth over much of a drop."
+    ]
+
+
 def _differences_in(condition: str, groups: list[RunGroup]) -> list[str]:
     """Return the keys under `condition`, such as "model.hidden" under "model", in which the groups differ."""
     return differing_keys([_settings_under(condition, group.settings) for group in groups])
@@ -60,8 +77,8 @@ def _format_override(key: str, group: RunGroup) -> str:
 
     A built-in component is given by its short name, as in `memory=balanced`, instead of its `_target_`.
     """
-    value = group.settings.get(key, "null")
+    value = group.settings.get(key)
     if key.endswith("._target_") and str(value).startswith("mindgap.methods."):
         component = key.removesuffix("._target_")
         return f"{component}={group.settings.get(f'choices.{component}')}"
-    return f"{key}={value}"
+    return f"{key}={format_setting(value)}"

@@ -45,6 +45,7 @@ class Report:
         switches: For CSV files, the last step of every task except the last one.
         columns: The metrics that the main table shows. If it is empty, the table shows all that have a value.
         names: New names for strategies or run groups, by their old names.
+        paper_names: Whether to write names as papers do, such as "ER-ACE (η = 0.1)" for "ace lr=0.1".
 
     Attributes:
         comparison_groups: The runs, sorted into groups that can be compared.
@@ -64,6 +65,7 @@ class Report:
         switches: Sequence[int] | None = None,
         columns: Sequence[str] = (),
         names: Mapping[str, str] = {},
+        paper_names: bool = False,
     ) -> None:
         _check_options(columns, spread)
         self.columns = list(dict.fromkeys(columns))
@@ -79,7 +81,7 @@ class Report:
         timeline_ids = {run.summary["id"] for run in chain_by_run}  # by id, to catch copies of their folders too
         other_runs = [run for run in runs if run.summary.get("id") not in timeline_ids]
         self.comparison_groups, grouping_notes = group_runs(other_runs)
-        apply_custom_names(self.comparison_groups, names)
+        apply_custom_names(self.comparison_groups, names, paper_names)
 
         self.lacks_baseline = bool(baseline) and not any(
             find_baselines(comparison, baseline) for comparison in self.comparison_groups

@@ -4,7 +4,7 @@ from collections.abc import Iterable
 
 from mindgap.metrics.history import LIVE
 from mindgap.report.groups import ComparisonGroup, RunGroup
-from mindgap.report.labels import label_run_groups, title_comparison_groups
+from mindgap.report.labels import label_run_groups, show_chosen_settings, title_comparison_groups
 from mindgap.report.runs import LOGGED_ELSEWHERE, FoundRun
 from mindgap.store.identity import INCIDENTAL_SETTINGS, FlatConfig, digest, flatten, identity, is_under_any
 from mindgap.store.summary import OWN_LOOP, Summary
@@ -81,6 +81,7 @@ def group_runs(runs: Iterable[FoundRun]) -> tuple[list[ComparisonGroup], list[st
     comparisons = list(comparisons_by_key.values())
     for comparison in comparisons:
         label_run_groups(comparison.run_groups)
+        show_chosen_settings(comparison)
     notes = title_comparison_groups(comparisons)
     for run in duplicate_runs:
         notes.append(f"{run.path.name} has the same settings and seed as another run, so their result counts once.")

@@ -4,14 +4,31 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from mindgap.metrics.drops import list_recovery_times
-from mindgap.metrics.history import Curves
+from mindgap.metrics.history import LIVE, Curves
 from mindgap.metrics.statistics import Estimate, mean_and_spread
+from mindgap.report.paper_names import paper_readout_suffix, paper_setting_name, paper_strategy_name
 from mindgap.report.runs import FoundRun
 from mindgap.store.identity import FlatConfig
 from mindgap.store.summary import OWN_LOOP, has_accuracy, minima_in_words
 
 # The suffix of a benchmark's name when it ran on the small offline sample of MNIST instead of the full data set.
 SAMPLE_SUFFIX = "_sample"
+
+
+def format_setting(value: Any) -> str:
+    """Return a setting's value as one types it on the command line, such as `[teacher]`, `true` or `null`."""
+    if value is None:
+        return "null"
+    if isinstance(value, bool):
+        return str(value).lower()
+    if isinstance(value, list | tuple):
+        return f"[{','.join(format_setting(item) for item in value)}]"
+    return str(value)
+
+
+def _join_as_typed(name: str, settings: FlatConfig) -> str:
+    """Return a name followed by settings as one types them, such as "er lr=0.1 parts=[teacher]"."""
+    return " ".join([name, *(f"{key}={format_setting(value)}" for key, value in settings.items())])
 
 
 @dataclass(eq=False)
@@ -28,9 +45,11 @@ class RunGroup:
         is_main: Whether the strategy predicts with this read-out, rather than recording it as an extra.
         runs: One run for each seed, including those that collapsed or diverged.
         varied_settings: The settings that tell this group from the others in its comparison group.
-        label_settings: The settings that the label shows.
+        label_settings: The settings that the label needs, to tell the group from the others.
+        chosen_settings: Further settings that the label shows, because the user chose them for only some groups.
         custom_label: The user's replacement for the whole label.
         custom_strategy_name: The user's replacement for the strategy's name in the label.
+        uses_paper_names: Whether the label is written as in a paper, and not as on the command line.
     """
 
     strategy: str
@@ -40,19 +59,72 @@ class RunGroup:
     runs: list[FoundRun] = field(default_factory=list)
     varied_settings: FlatConfig = field(default_factory=dict)
     label_settings: FlatConfig = field(default_factory=dict)
+    chosen_settings: FlatConfig = field(default_factory=dict)
     custom_label: str | None = None
     custom_strategy_name: str | None = None
+    uses_paper_names: bool = False
 
     @property
     def label(self) -> str:
-        """The group's name in tables and figures, such as "lpr lr=0.5", or "er [ema]" for an extra read-out."""
+        """The group's one name in all text, tables and figures, such as "lpr lr=0.5".
+
+        An extra read-out is marked, as in "er [ema]".
+        """
         if self.custom_label:
             return self.custom_label
-        words = [self.custom_strategy_name or self.strategy]
-        words += [f"{key}={value}" for key, value in self.label_settings.items()]
-        if not self.is_main:
-            words.append(f"[{self.readout}]")
-        return " ".join(words)
+        name = self.name_with(self.shown_settings)
+        return name if self.is_main else name + self.readout_suffix(self.readout)
+
+    @property
+    def label_with_failures(self) -> str:
+        """The label, with the number of the group's runs that collapsed or diverged if there are any."""
+        if self.failure_count:
+            return f"{self.label} ({self.failure_count} of {len(self.runs)} runs failed)"
+        return self.label
+
+    @property
+    def live_label(self) -> str:
+        """For a main group, the name of its runs' live network in a legend."""
+        name = self.label + self.readout_suffix(LIVE)
+        return name if self.uses_paper_names else f"{name} (live)"
+
+    @property
+    def shown_settings(self) -> FlatConfig:
+        """All the settings in the label."""
+        return self.label_settings | self.chosen_settings
+
+    @property
+    def strategy_name(self) -> str:
+        """The strategy's name, as the label has it."""
+        if self.custom_strategy_name:
+            return self.custom_strategy_name
+        return paper_strategy_name(self.strategy) if self.uses_paper_names else self.strategy
+
+    def name_with(self, settings: FlatConfig) -> str:
+        """Return the strategy's name with these settings, in the style of the label."""
+        if not self.uses_paper_names or not settings:
+            return _join_as_typed(self.strategy_name, settings)
+        phrases = [
+            f"{paper_setting_name(key, self.strategy)} = {format_setting(value)}" for key, value in settings.items()
+        ]
+        return f"{self.strategy_name} ({', '.join(phrases)})"
+
+    def typed_names(self) -> list[str]:
+        """Return the names by which `--baseline` finds the group, however it is renamed."""
+        return [_join_as_typed(self.strategy, settings) for settings in ({}, self.label_settings, self.shown_settings)]
+
+    def readout_suffix(self, readout: str) -> str:
+        """Return the end of a label that marks an extra read-out."""
+        return paper_readout_suffix(self.strategy, readout) if self.uses_paper_names else f" [{readout}]"
+
+    @property
+    def is_averaged(self) -> bool:
+        """Whether the group's read-out predicts with a moving average of the weights.
+
+        A Watcher's "served" model counts as one, because it is usually a Stabilizer's average.
+        """
+        has_averaged_name = self.readout in ("ema", "ema_ncm", "served")
+        return has_averaged_name or bool(self.settings.get(f"readouts.{self.readout}.averaged"))
 
     @property
     def complete_runs(self) -> list[FoundRun]:
@@ -112,7 +184,8 @@ class RunGroup:
     def recovery_times(self, task_index: int | None = None, switch_index: int | None = None) -> list[int | None]:
         """Return the steps that an earlier task took to recover, for each complete run, switch and earlier task.
 
-        None stands for a task that had not recovered when the new task ended.
+        None stands for a task that had not recovered when the new task ended. A task that was already forgotten at a
+        switch has no recovery time for that switch.
 
         Args:
             task_index: Count only this earlier task. The first task is 0.
@@ -120,7 +193,8 @@ class RunGroup:
         """
         times = []
         for run in self.complete_runs:
-            times += list_recovery_times(run.summary["by_readout"][self.readout], task_index, switch_index)
+            metrics = run.summary["by_readout"][self.readout]
+            times += list_recovery_times(metrics, task_index, switch_index, run.curves.get(self.readout))
         return times
 
     def final_accuracies_of_all_runs(self) -> list[float]:
@@ -146,11 +220,13 @@ class ComparisonGroup:
         protocol: The settings that describe the data, the tasks and the evaluation schedule, by dotted key.
         run_groups: The run groups, in the order of a table's rows.
         title: The benchmark's name, with whatever tells this group from others on the same benchmark.
+        shared_settings: The settings that the user chose and that all runs have, unless a label says otherwise.
     """
 
     protocol: FlatConfig
     run_groups: list[RunGroup]
     title: str = ""
+    shared_settings: FlatConfig = field(default_factory=dict)
 
     @property
     def main_groups(self) -> list[RunGroup]:
@@ -184,3 +260,12 @@ class ComparisonGroup:
     def minima_in_words(self) -> str:
         """Return a sentence on how the lowest accuracies were found: at every step, by search or on a schedule."""
         return minima_in_words([run.summary for run in self.runs])
+
+    def describe_shared_settings(self) -> list[str]:
+        """Return a sentence that lists the settings which the user chose for all runs, or none if there are none."""
+        if not self.shared_settings:
+            return []
+        settings = " ".join(f"{key}={format_setting(value)}" for key, value in self.shared_settings.items())
+        if any(key in group.shown_settings for group in self.run_groups for key in self.shared_settings):
+            return [f"Unless its label says otherwise, every run has {settings}."]
+        return [f"Every run has {settings}."]

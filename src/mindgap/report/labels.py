@@ -5,12 +5,23 @@ from collections.abc import Mapping
 from itertools import pairwise
 from typing import Any
 
-from mindgap.report.groups import ComparisonGroup, RunGroup
-from mindgap.store.identity import SETTINGS_IN_NAME, FlatConfig
+from mindgap.report.groups import ComparisonGroup, RunGroup, format_setting
+from mindgap.report.runs import FoundRun
+from mindgap.store.identity import (
+    INCIDENTAL_SETTINGS,
+    SETTINGS_IN_NAME,
+    FlatConfig,
+    deciding_settings,
+    flatten,
+    is_under_any,
+)
+from mindgap.store.summary import Summary
 from mindgap.support.errors import UserError
 
 # A setting under this prefix holds the name of the chosen component, as "choices.loss" holds "ce".
 _CHOICE_PREFIX = "choices."
+# A report shows these in other places, even where the user chose them.
+_NEVER_LISTED = ("strategy", "benchmark", "seed", "readouts")
 
 
 def label_run_groups(groups: list[RunGroup]) -> None:
@@ -39,6 +50,48 @@ def label_run_groups(groups: list[RunGroup]) -> None:
             group.label_settings["readout"] = group.readout
 
     groups.sort(key=_table_order)
+
+
+def show_chosen_settings(comparison: ComparisonGroup) -> None:
+    """Give each setting that the user chose a place in the report, if `label_run_groups` has not shown it already.
+
+    A value that all runs share is listed once, under the main table. Any other goes into its run group's label.
+    """
+    settings_by_run = {run: _settings_by_typed_key(run.summary) for run in comparison.runs}
+    for group in comparison.run_groups:
+        for run in group.runs:
+            for key in run.summary.get("explicit", ()):
+                if key in _NEVER_LISTED or key in group.label_settings or key not in settings_by_run[run]:
+                    continue
+                value = settings_by_run[run][key]
+                # A group's settings leave out what does not affect it, such as another read-out's `average_decay`.
+                affects_group = value is None or key in group.settings or _CHOICE_PREFIX + key in group.settings
+                if _is_shared(key, value, settings_by_run):
+                    comparison.shared_settings[key] = value
+                elif affects_group:
+                    group.chosen_settings[key] = value
+
+
+def _is_shared(key: str, value: Any, settings_by_run: dict[FoundRun, FlatConfig]) -> bool:
+    """Return whether all runs have this value, or most have it and the user chose the value of each of the others.
+
+    In the second case, the labels of the other runs show the exceptions.
+    """
+    exceptions = [run for run, settings in settings_by_run.items() if key not in settings or settings[key] != value]
+    are_labelled = all(key in run.summary.get("explicit", ()) and key in settings_by_run[run] for run in exceptions)
+    return are_labelled and 2 * len(exceptions) < len(settings_by_run)
+
+
+def _settings_by_typed_key(summary: Summary) -> FlatConfig:
+    """Return the settings that decide a run's result, including those that are null, by the keys that one types."""
+    settings: FlatConfig = {
+        key: None
+        for key, value in flatten(summary["config"]).items()
+        if value is None and not is_under_any(key, INCIDENTAL_SETTINGS)
+    }
+    for key, value in deciding_settings(summary["config"]).items():
+        settings[key.removeprefix(_CHOICE_PREFIX)] = value
+    return settings
 
 
 def _distinguishing_keys(groups: list[RunGroup], required_keys: list[str]) -> list[str]:
@@ -96,13 +149,14 @@ def value_sort_key(value: Any) -> tuple[float, str]:
     return 0, str(value)
 
 
-def apply_custom_names(comparisons: list[ComparisonGroup], names: Mapping[str, str]) -> None:
+def apply_custom_names(comparisons: list[ComparisonGroup], names: Mapping[str, str], paper_names: bool = False) -> None:
     """Give run groups the names that the user chose with `--name OLD NEW`.
 
     Args:
         comparisons: The comparison groups whose run groups are renamed in place.
         names: The new names, by a strategy or by a run group's label. Renaming a run group also renames the groups
             of its extra read-outs.
+        paper_names: Whether to write all other names as papers do.
 
     Raises:
         UserError: If an old name is neither a strategy nor a label.
@@ -117,13 +171,13 @@ def apply_custom_names(comparisons: list[ComparisonGroup], names: Mapping[str, s
         )
 
     for group, label in zip(groups, labels, strict=True):
-        readout_suffix = f" [{group.readout}]"
-        main_label = label.removesuffix(readout_suffix)
+        group.uses_paper_names = paper_names
+        main_label = label.removesuffix(f" [{group.readout}]")
         group.custom_strategy_name = names.get(group.strategy)
         if label != group.strategy and label in names:
             group.custom_label = names[label]
         elif main_label != group.strategy and main_label in names:
-            group.custom_label = names[main_label] + readout_suffix
+            group.custom_label = names[main_label] + group.readout_suffix(group.readout)
 
 
 def title_comparison_groups(comparisons: list[ComparisonGroup]) -> list[str]:
@@ -133,7 +187,7 @@ def title_comparison_groups(comparisons: list[ComparisonGroup]) -> list[str]:
         benchmark = comparison.protocol["benchmark"]
         protocols = [other.protocol for other in comparisons if other.protocol["benchmark"] == benchmark]
         keys = differing_keys(protocols)
-        details = [f"{key}={comparison.protocol.get(key)}" for key in keys]
+        details = [f"{key}={format_setting(comparison.protocol.get(key))}" for key in keys]
         if comparison.protocol.get("data.validation"):
             details.append("validation examples")
         comparison.title = f"{benchmark} ({', '.join(details)})" if details else benchmark

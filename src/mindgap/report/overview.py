@@ -9,7 +9,8 @@ import pandas as pd
 from mindgap.metrics.drops import recovery_in_words
 from mindgap.metrics.glossary import TERMS, Term
 from mindgap.metrics.statistics import Estimate, mean_and_spread
-from mindgap.report.groups import ComparisonGroup, RunGroup
+from mindgap.report.confounds import describe_unequal_averaging
+from mindgap.report.groups import ComparisonGroup, RunGroup, format_setting
 from mindgap.report.page import EMPTY_CELL, Table
 from mindgap.report.paper import paper_table
 from mindgap.report.runs import FoundRun
@@ -56,7 +57,8 @@ def identifying_columns(comparison: ComparisonGroup, group: RunGroup) -> dict[st
     # "setting" is the stored name of the column that holds a run group's label.
     columns = {"benchmark": comparison.title, "setting": group.label, "strategy": group.strategy}
     columns |= {key: group.settings[key] for key in ("lr", "omega") if key in group.settings}
-    columns |= group.varied_settings
+    for key, value in group.varied_settings.items():
+        columns[key] = format_setting(value) if isinstance(value, list) else value
     columns["readout"] = group.readout
     return columns
 
@@ -149,6 +151,8 @@ def _summary_note(comparison: ComparisonGroup, spread: str, has_failures: bool) 
         "A run group is a set of runs that differ only in their seed.",
         f"Each cell is the {describe_spread(spread)} over the seeds whose runs completed.",
         comparison.minima_in_words(),
+        *comparison.describe_shared_settings(),
+        *describe_unequal_averaging(comparison),
     ]
     if has_failures:
         sentences.append("The column for all runs also counts collapsed runs, and counts diverged runs at chance.")
@@ -193,7 +197,8 @@ def per_task_table(comparison: ComparisonGroup, spread: str) -> ReportTable:
 
     note = (
         f"Each row shows what training on later tasks did to one task, as the {describe_spread(spread)} over seeds. "
-        "The recovery column covers every later switch of every seed, and gives the slowest recovery."
+        "The recovery column covers every later switch of every seed, and gives the slowest recovery. It counts no "
+        "recovery for a task that was already forgotten at the switch."
     )
     definitions = [*_PER_TASK_TERMS.values(), TERMS["recovery_steps"]]
     text = Table(f"Results for each task on {comparison.title}", text_rows, note, definitions, text_columns=["task"])

@@ -17,9 +17,12 @@ _REACHABLE_ACCURACY = 95.0
 
 
 def sort_by_worst_drop(groups: Iterable[RunGroup]) -> list[RunGroup]:
-    """Return the run groups that have a worst drop, the smallest drop first."""
-    groups_with_drop = [group for group in groups if group.has_metric("worst_drop")]
-    return sorted(groups_with_drop, key=lambda group: group.mean("worst_drop"))
+    """Return the run groups that can be ranked, the smallest worst drop first.
+
+    That takes a worst drop and a final accuracy. A log from another tool may have one without the other.
+    """
+    rankable = [group for group in groups if group.has_metric("worst_drop") and group.has_metric("final_acc")]
+    return sorted(rankable, key=lambda group: group.mean("worst_drop"))
 
 
 def evidence_of_no_learning(group: RunGroup) -> str:
@@ -100,8 +103,9 @@ def reference_groups(comparison: ComparisonGroup, baseline: str | None) -> list[
 
     These are the baseline's groups. If there are none, or if there is nothing but them, it is the winner alone.
     """
-    baselines = [group for group in find_baselines(comparison, baseline) if group.has_metric("worst_drop")]
-    if 0 < len(baselines) < len(sort_by_worst_drop(comparison.main_groups)):
+    ranked = sort_by_worst_drop(comparison.main_groups)
+    baselines = [group for group in find_baselines(comparison, baseline) if group in ranked]
+    if 0 < len(baselines) < len(ranked):
         return baselines
     winner = find_winner(comparison.main_groups)
     return [winner] if winner else []

@@ -8,6 +8,7 @@ import pandas as pd
 
 from mindgap.metrics.glossary import TERMS, look_up_terms
 from mindgap.metrics.statistics import PairedTestResult, holm_adjust, paired_t_test, welch_p_value
+from mindgap.report.confounds import describe_unequal_averaging
 from mindgap.report.groups import ComparisonGroup, RunGroup
 from mindgap.report.overview import GROUP_HEADING, SEEDS_HEADING, identifying_columns
 from mindgap.report.page import EMPTY_CELL, Table
@@ -27,7 +28,7 @@ def find_baselines(comparison: ComparisonGroup, name: str | None) -> list[RunGro
     """
     candidate_names = (name,) if name else _DEFAULT_BASELINES
     for candidate in candidate_names:
-        matches = [group for group in comparison.main_groups if candidate in (group.strategy, group.label)]
+        matches = [group for group in comparison.main_groups if candidate in (group.label, *group.typed_names())]
         if matches:
             return matches
     return []
@@ -168,7 +169,7 @@ def tests_table(comparison: ComparisonGroup, baseline_name: str | None) -> Repor
     text = Table(
         f"Comparison with the baseline on {comparison.title}",
         text_rows,
-        note,
+        " ".join([note, *describe_unequal_averaging(comparison)]),
         look_up_terms(*_METRIC_ORDER_ON_PAGE),
         text_columns=["metric", "result", "baseline"],
     )

@@ -10,6 +10,7 @@ import pandas as pd
 from mindgap.metrics.accuracy import flip_rate
 from mindgap.metrics.history import LIVE
 from mindgap.report.chains import Chain, ChainNode
+from mindgap.report.groups import format_setting
 from mindgap.report.runs import FoundRun
 from mindgap.store.folder import RunFolder
 from mindgap.store.identity import FlatConfig, deciding_settings, is_under_any
@@ -145,7 +146,7 @@ def _describe_settings(update: FoundRun, parent: FoundRun | None) -> str:
             and value is not None
             and value != _chosen_value(parent_settings, key)
         ):
-            changes.append(f"{key}={value}")
+            changes.append(f"{key}={format_setting(value)}")
 
     words = [summary["strategy"], f"steps={summary['steps'][-1]}", *changes[:_MAX_LISTED_SETTINGS]]
     if "repair" in summary:

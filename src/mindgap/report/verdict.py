@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from mindgap.metrics.glossary import Term, look_up_terms
 from mindgap.metrics.history import LIVE
 from mindgap.metrics.statistics import mean_and_spread
+from mindgap.report.confounds import describe_unequal_averaging
 from mindgap.report.groups import ComparisonGroup, RunGroup
 from mindgap.report.measures import describe_first_measures
 from mindgap.report.page import Verdict
@@ -30,6 +31,7 @@ _BASIC_TERMS = (
 )
 _READOUT_DESCRIPTIONS = {
     "ema": "a moving average of its weights",
+    "served": "a separate served model",
     "ncm": "the nearest class mean",
     "ema_ncm": "the nearest class mean under a moving average of its weights",
 }
@@ -43,16 +45,19 @@ def judge_comparison(comparison: ComparisonGroup, baseline: str | None) -> Verdi
 
     featured_groups = choose_featured_groups(comparison, baseline)
     if not featured_groups:
-        return _verdict_without_drops(comparison)
+        return _verdict_without_ranking(comparison)
 
     winner = featured_groups[0]
     points = list(_describe_against_references(comparison, featured_groups, baseline))
     definitions = [*_BASIC_TERMS, *look_up_terms("worst_drop", "final_acc")]
     if None in winner.recovery_times():
         points.append(_describe_missing_recovery(winner))
-    if winner.readout != LIVE:
-        points.append(_describe_live_network(winner))
-    conclusion = _state_conclusion(winner, sort_by_worst_drop(comparison.main_groups))
+    points += _describe_readouts(comparison, featured_groups)
+    ranked = sort_by_worst_drop(comparison.main_groups)
+    for group in comparison.main_groups:
+        if group.complete_runs and group not in ranked:
+            points.append(f"{_describe_unranked(group)} Without both a drop and a final accuracy, it is not ranked.")
+    conclusion = _state_conclusion(winner, ranked)
     return Verdict(comparison.title, conclusion, points, _list_cautions(comparison), definitions)
 
 
@@ -68,21 +73,46 @@ def _verdict_on_measures(comparison: ComparisonGroup, sentences: list[str]) -> V
     cautions = _list_cautions(comparison)
     if not cautions and any(len(group.complete_runs) < _MIN_SEEDS for group in comparison.main_groups):
         cautions = [f"Run {_MIN_SEEDS} or more seeds before relying on this result."]
-    return Verdict(comparison.title, sentences[0], sentences[1:], cautions)
+    points = [*sentences[1:], *describe_unequal_averaging(comparison)]
+    return Verdict(comparison.title, sentences[0], points, cautions)
 
 
-def _verdict_without_drops(comparison: ComparisonGroup) -> Verdict:
-    """Return the verdict for runs that have no worst drop, because none completed or none had a switch."""
+def _verdict_without_ranking(comparison: ComparisonGroup) -> Verdict:
+    """Return the verdict for runs of which none has both a worst drop and a final accuracy."""
     cautions = _list_cautions(comparison)
-    points = [
-        f"{group.label} has a final accuracy of {_format_accuracy(group)}."
-        for group in comparison.main_groups
-        if group.has_metric("final_acc")
-    ]
-    if not points:
+    groups = [group for group in comparison.main_groups if group.complete_runs]
+    if not groups:
         return Verdict(comparison.title, "No run completed, so there is no result.", cautions=cautions)
-    conclusion = "No task was trained after another, so there is no accuracy drop to measure."
-    return Verdict(comparison.title, conclusion, points[:MAX_FEATURED], cautions, look_up_terms("final_acc"))
+
+    points = [_describe_unranked(group) for group in groups[:MAX_FEATURED]]
+    if comparison.has_metric("worst_drop"):
+        terms = look_up_terms("worst_drop", "final_acc")
+        return Verdict(comparison.title, points[0], points[1:], cautions, terms)
+    if _trains_after_a_switch(groups[0]):
+        conclusion = "No earlier task was evaluated both at a switch and after it, so there is no drop to measure."
+    else:
+        conclusion = "No task was trained after another, so there is no accuracy drop to measure."
+    return Verdict(comparison.title, conclusion, points, cautions, look_up_terms("final_acc"))
+
+
+def _trains_after_a_switch(group: RunGroup) -> bool:
+    """Return whether a run group's runs have any training steps after their first task."""
+    return any(group.runs[0].summary["steps"][1:])
+
+
+def _describe_unranked(group: RunGroup) -> str:
+    """Give the results of a run group that completed and lacks a worst drop or a final accuracy."""
+    if group.has_metric("final_acc"):
+        return f"{group.label} has a final accuracy of {_format_accuracy(group)}."
+
+    final_accuracies = group.run_metrics(group.complete_runs[0])["final_acc_per_task"] or []
+    missing_tasks = [f"task {task}" for task, value in enumerate(final_accuracies, start=1) if value is None]
+    lack = "has no final accuracy"
+    if missing_tasks:
+        lack += f", because its last evaluation leaves out {format_list(missing_tasks)} (counting from 1)"
+    if group.has_metric("worst_drop"):
+        return f"{group.label} has a worst drop of {_format_drop(group)}. It {lack}."
+    return f"{group.label} {lack}."
 
 
 def _format_drop(group: RunGroup) -> str:
@@ -201,6 +231,24 @@ def _describe_missing_recovery(group: RunGroup) -> str:
         f"{count_of(len(times), 'case')} (one for each seed, switch and earlier task), accuracy was still more "
         "than one point down when training on the new task ended."
     )
+
+
+def _describe_readouts(comparison: ComparisonGroup, featured_groups: list[RunGroup]) -> list[str]:
+    """Say which results are not those of a live network, and give the drops that compare like with like."""
+    winner = featured_groups[0]
+    sentences = describe_unequal_averaging(comparison)
+    has_unequal_averaging = bool(sentences)
+    for group in featured_groups:
+        if group.readout != LIVE and (group is winner or (has_unequal_averaging and group.is_averaged)):
+            sentences.append(_describe_live_network(group))
+    if not has_unequal_averaging:
+        return sentences
+
+    runs_without_average = [group.runs for group in featured_groups if not group.is_averaged]
+    for group in comparison.run_groups:
+        if group.is_averaged and group.runs in runs_without_average and group.has_metric("worst_drop"):
+            sentences.append(f"With averaged weights too, {group.label} has a worst drop of {_format_drop(group)}.")
+    return sentences
 
 
 def _describe_live_network(group: RunGroup) -> str:

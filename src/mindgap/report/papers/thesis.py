@@ -83,8 +83,9 @@ def _cells_by_learning_rate(comparison: ComparisonGroup, groups: list[RunGroup],
 
 def _label_without_learning_rate(group: RunGroup) -> str:
     """Return a row label, such as "lpr omega=0.01", for a table whose columns or title give the learning rate."""
-    settings = [f"{key}={value}" for key, value in group.label_settings.items() if key != "lr"]
-    return " ".join([group.strategy, *settings])
+    if group.custom_label:
+        return group.custom_label
+    return group.name_with({key: value for key, value in group.shown_settings.items() if key != "lr"})
 
 
 def _task_end_accuracy_table(comparison: ComparisonGroup, groups: list[RunGroup], spread: str) -> ReportTable:
@@ -112,7 +113,7 @@ def _best_omega_table(
     rivals_by_row = defaultdict(list)
     for group in lpr_groups:
         if group.has_metric("stability_gap"):
-            rivals_by_row[group.strategy, closest_baseline(group, baselines), group.settings["lr"]].append(group)
+            rivals_by_row[group.strategy_name, closest_baseline(group, baselines), group.settings["lr"]].append(group)
 
     csv_rows = []
     text_rows = []

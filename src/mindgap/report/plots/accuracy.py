@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 from matplotlib.artist import Artist
 from matplotlib.axes import Axes
+from matplotlib.collections import LineCollection
 from matplotlib.figure import Figure
 from matplotlib.gridspec import SubplotSpec
 from matplotlib.lines import Line2D
@@ -36,6 +37,7 @@ from mindgap.report.plots.style import (
 
 _MAX_SWITCH_PANELS = 4
 _TITLE_CHARACTERS_PER_ROW = 72  # shared among the panels of a row
+_FAINT_LINE: dict[str, Any] = {"linewidth": 0.6, "alpha": 0.4}  # for the stretches between evaluations
 
 
 def draw_accuracy(axes: Axes, runs: Sequence[Curves]) -> None:
@@ -80,12 +82,15 @@ def marker_for_short_line(point_count: int) -> str | None:
 def draw_drop(axes: Axes, curves_per_seed: Sequence[DropCurve], band: bool = False, **style: Any) -> Artist:
     """Draw the accuracy drop after a switch as the mean over seeds, and return the line.
 
+    The full line joins only evaluations at consecutive steps. Any other evaluation is a marker, and a faint line leads
+    across the steps in between, where the drop is unknown.
+
     A cross marks each seed's lowest point, if the search for minima found it between scheduled evaluations.
 
     Args:
         axes: The panel to draw in.
         curves_per_seed: Each seed's drop over the steps since the switch.
-        band: Whether to shade the range from the smallest to the largest drop among the seeds.
+        band: Whether to show the range from the smallest to the largest drop among the seeds.
         **style: Keyword arguments for `Axes.plot`. They must include `color`.
     """
     steps_since_switch, drops = align_drop_curves(curves_per_seed)  # drops has the shape (seeds, steps)
@@ -93,11 +98,38 @@ def draw_drop(axes: Axes, curves_per_seed: Sequence[DropCurve], band: bool = Fal
     if lowest_points:
         steps, depths = zip(*lowest_points, strict=True)
         axes.scatter(steps, depths, s=10, marker="x", color=style["color"], linewidths=0.7, zorder=3)
+
+    if any(skips_steps(curve) for curve in curves_per_seed):
+        points = np.column_stack([steps_since_switch, drops.mean(axis=0)])
+        axes.add_collection(LineCollection([points], color=style["color"], zorder=1.5, **_FAINT_LINE))
+
+    # Where one seed was not evaluated, the mean is not a measurement either.
+    is_measured = np.all([np.isin(steps_since_switch, curve.steps_since_switch) for curve in curves_per_seed], axis=0)
+    measured_steps = steps_since_switch[is_measured].astype(float)
+    breaks = np.flatnonzero(np.diff(measured_steps) > 1) + 1
+    x = np.insert(measured_steps, breaks, np.nan)  # matplotlib breaks a line at a NaN
+    y = np.insert(drops[:, is_measured], breaks, np.nan, axis=1)
+
+    # Both ends of each unbroken stretch get a marker, and so does an evaluation that stands alone.
+    is_break = np.pad(np.isnan(x), 1, constant_values=True)
+    is_end = (is_break[:-2] | is_break[2:]) & (x > 0)
     if band and len(curves_per_seed) > 1:
-        smallest = drops.min(axis=0)
-        largest = drops.max(axis=0)
-        axes.fill_between(steps_since_switch, smallest, largest, color=style["color"], alpha=0.15, linewidth=0)
-    return axes.plot(steps_since_switch, drops.mean(axis=0), **style)[0]
+        smallest = y.min(axis=0)
+        largest = y.max(axis=0)
+        axes.fill_between(x, smallest, largest, color=style["color"], alpha=0.15, linewidth=0)
+        axes.vlines(x[is_end], smallest[is_end], largest[is_end], color=style["color"], alpha=0.2, linewidth=2)
+    style = {"marker": ".", "markersize": 3, "markevery": is_end.tolist()} | style
+    return axes.plot(x, y.mean(axis=0), **style)[0]
+
+
+def skips_steps(curve: DropCurve) -> bool:
+    """Return whether a drop curve has steps without a scheduled evaluation."""
+    return bool((np.diff(curve.steps_since_switch) > 1).any())
+
+
+def unevaluated_legend_entry() -> LegendEntry:
+    """Return the legend entry for the faint lines that `draw_drop` draws between evaluations."""
+    return Line2D([], [], color="0.2", **_FAINT_LINE), "between evaluations (not measured)"
 
 
 def lowest_point_legend_entry() -> LegendEntry:
@@ -205,4 +237,6 @@ def _draw_drop_row(
         ]
     if any(drops[task].lowest_point for drops in drops_by_readout.values() for task in new_tasks):
         entries.append(lowest_point_legend_entry())
+    if any(skips_steps(drops_by_readout[served_readout][task]) for task in new_tasks):
+        entries.append(unevaluated_legend_entry())
     return entries

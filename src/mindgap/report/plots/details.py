@@ -99,7 +99,7 @@ def heat_map_figure(groups: list[RunGroup], baselines: list[RunGroup]) -> Figure
 
     column_labels = [str(omega) for omega in omegas]
     if has_baseline_column:
-        column_labels.insert(0, escape_math(shorten_middle(baselines[0].strategy, 9)))
+        column_labels.insert(0, escape_math(shorten_middle(baselines[0].strategy_name, 9)))
     panel_rows, panel_columns = (1, 2) if len(column_labels) <= _MAX_COLUMNS_SIDE_BY_SIDE else (2, 1)
     figure = Figure(figsize=(PAGE_WIDTH, panel_rows * (0.7 + 0.38 * len(learning_rates))), layout="constrained")
     drop_panel, accuracy_panel = figure.subplots(panel_rows, panel_columns)
@@ -113,7 +113,9 @@ def heat_map_figure(groups: list[RunGroup], baselines: list[RunGroup]) -> Figure
         axes.set_xticks(range(len(column_labels)), column_labels)
         axes.set_yticks(range(len(learning_rates)), [str(rate) for rate in learning_rates])
         axes.set(
-            xlabel=escape_math(f"ω of {shorten_middle(groups[0].strategy, 40)}"), ylabel="learning rate η", title=title
+            xlabel=escape_math(f"ω of {shorten_middle(groups[0].strategy_name, 40)}"),
+            ylabel="learning rate η",
+            title=title,
         )
     return figure
 

@@ -1,6 +1,6 @@
 """The figures that lead a report: the drop after a switch, and the worst drop against the final accuracy.
 
-In both, each strategy has one colour, and markers tell its run groups apart.
+A run group has the same colour and marker in both.
 """
 
 from statistics import fmean
@@ -14,22 +14,26 @@ from matplotlib.figure import Figure
 from mindgap.metrics.drops import DropCurve, worst_drop_curve
 from mindgap.metrics.history import LIVE
 from mindgap.report.groups import RunGroup
-from mindgap.report.plots.accuracy import draw_drop, format_drop_panel, lowest_point_legend_entry
+from mindgap.report.plots.accuracy import (
+    draw_drop,
+    format_drop_panel,
+    lowest_point_legend_entry,
+    skips_steps,
+    unevaluated_legend_entry,
+)
 from mindgap.report.plots.style import (
     COLUMN_WIDTH,
-    MARKERS,
     PAGE_WIDTH,
     LegendEntry,
     add_legend_below,
     round_number_ticks,
-    strategy_colour,
+    run_group_styles,
     style_panel,
     with_print_style,
 )
 
 _CLOSE_UP_RATIO = 5  # a drop this many times smaller than the largest one would seem flat beside it
 _MAX_GROUPS_WITH_BANDS = 5  # more bands would hide the lines
-_SERVED_DASHES = ("-", "--", "-.")  # dotted lines are kept for live networks
 _LIVE_STYLE: dict[str, Any] = {"linestyle": (0, (1, 1.2)), "linewidth": 1.1}
 _GREY_MARKERS = "x+13"  # matplotlib's codes for a cross, a plus and two three-pointed stars
 _LOG_SCALE_RATIO = 10  # worst drops that span more than this factor get a logarithmic axis
@@ -67,6 +71,8 @@ def drop_figure(groups: list[RunGroup], wide: bool = False) -> Figure:
     legend_entries = [(draw_drop(main_panel, line.curves_per_seed, **line.style), line.label) for line in lines]
     if any(curve.lowest_point for line in lines for curve in line.curves_per_seed):
         legend_entries.append(lowest_point_legend_entry())
+    if any(skips_steps(curve) for line in lines for curve in line.curves_per_seed):
+        legend_entries.append(unevaluated_legend_entry())
     format_drop_panel(main_panel)
 
     if small_lines:
@@ -101,22 +107,12 @@ def _list_drop_lines(groups: list[RunGroup]) -> list[_DropLine]:
     The caller passes at most seven groups, so each has a marker of its own.
     """
     lines = []
-    for index, group in enumerate(groups):
-        colour = strategy_colour(group.strategy)
-        index_in_strategy = sum(other.strategy == group.strategy for other in groups[:index])
-        style = {
-            "color": colour,
-            "linestyle": _SERVED_DASHES[index_in_strategy % len(_SERVED_DASHES)],
-            "linewidth": 1.3,
-            "band": len(groups) <= _MAX_GROUPS_WITH_BANDS,
-            "marker": MARKERS[index],
-            "markersize": 3,
-            "markevery": (0.03 * index, 0.2),  # staggered, so that the markers of overlapping lines stay visible
-        }
-        lines.append(_DropLine(_legend_label(group), _largest_drops(group, group.readout), style))
+    for group, group_style in zip(groups, run_group_styles([group.strategy for group in groups]), strict=True):
+        style = group_style | {"linewidth": 1.3, "markersize": 2.5, "band": len(groups) <= _MAX_GROUPS_WITH_BANDS}
+        lines.append(_DropLine(group.label_with_failures, _largest_drops(group, group.readout), style))
         if needs_live_line(group, groups):
-            live_style = {"color": colour, **_LIVE_STYLE}
-            lines.append(_DropLine(f"{group.label}, live", _largest_drops(group, LIVE), live_style))
+            live_style = {"color": style["color"], **_LIVE_STYLE}
+            lines.append(_DropLine(group.live_label, _largest_drops(group, LIVE), live_style))
     return [line for line in lines if line.curves_per_seed]
 
 
@@ -135,13 +131,6 @@ def _largest_drops(group: RunGroup, readout: str) -> list[DropCurve]:
     return [curve for curve in drop_curves if curve is not None]
 
 
-def _legend_label(group: RunGroup) -> str:
-    """Return a run group's label, with the number of its runs that collapsed or diverged if there are any."""
-    if group.failure_count:
-        return f"{group.label} ({group.failure_count} of {len(group.runs)} runs failed)"
-    return group.label
-
-
 @with_print_style
 def trade_off_figure(groups: list[RunGroup], featured_groups: list[RunGroup]) -> Figure:
     """Plot each run group's final accuracy against its worst drop.
@@ -153,16 +142,17 @@ def trade_off_figure(groups: list[RunGroup], featured_groups: list[RunGroup]) ->
     axes = figure.add_subplot()
     legend_entries: list[LegendEntry] = []
     remaining_groups = [group for group in groups if group not in featured_groups]
-    for index, group in enumerate(featured_groups):
-        colour = strategy_colour(group.strategy)
-        style = {"color": colour, "marker": MARKERS[index], "markersize": 5, "zorder": 3}
+    group_styles = run_group_styles([group.strategy for group in featured_groups])
+    for group, group_style in zip(featured_groups, group_styles, strict=True):
+        colour = group_style["color"]
+        style = {"color": colour, "marker": group_style["marker"], "markersize": 5, "zorder": 3}
         _draw_error_bars(axes, group, colour)
-        legend_entries.append((_draw_points(axes, [group], **style), _legend_label(group)))
+        legend_entries.append((_draw_points(axes, [group], **style), group.label_with_failures))
 
         extra = _find_extra_readout(group, remaining_groups)
         if extra is not None:
             remaining_groups.remove(extra)
-            label = f"{group.label}, live" if extra.readout == LIVE else extra.label
+            label = group.live_label if extra.readout == LIVE else extra.label
             legend_entries.append((_draw_points(axes, [extra], **style, markerfacecolor="none"), label))
     legend_entries += _draw_grey_points(axes, remaining_groups)
 
@@ -206,7 +196,7 @@ def _draw_grey_points(axes: Axes, groups: list[RunGroup]) -> list[LegendEntry]:
     """Draw run groups in grey and return their legend entries. Each strategy gets a marker, if there are enough."""
     groups_by_label: dict[str, list[RunGroup]] = {}
     for group in groups:
-        groups_by_label.setdefault(f"other {group.strategy}", []).append(group)
+        groups_by_label.setdefault(f"other {group.strategy_name}", []).append(group)
     if len(groups_by_label) > len(_GREY_MARKERS):
         groups_by_label = {"others": groups}
 

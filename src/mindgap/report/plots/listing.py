@@ -13,9 +13,9 @@ from mindgap.report.labels import value_sort_key
 from mindgap.report.plots.details import curves_figure, heat_map_figure, recovery_figure
 from mindgap.report.plots.leading import drop_figure, needs_live_line, trade_off_figure
 from mindgap.report.plots.measures import MEASURES_CAPTION, MeasuredRun, measures_figure
-from mindgap.report.plots.style import COLOURS, strategy_colour
+from mindgap.report.plots.style import COLOURS, run_group_styles
 from mindgap.report.plots.timeline import timeline_figure
-from mindgap.report.ranking import choose_featured_groups, winner_per_category
+from mindgap.report.ranking import MAX_FEATURED, choose_featured_groups, winner_per_category
 from mindgap.report.render import split_evenly
 from mindgap.report.significance import find_baselines
 from mindgap.store.summary import searched_steps_of
@@ -25,6 +25,7 @@ _MAX_GROUPS_IN_CURVES = 12
 _MAX_GROUPS_IN_RECOVERY = 40
 _MAX_ROWS_PER_CURVES_FIGURE = 4
 
+_FAINT_LINE_REMARK = "A faint line only links two evaluations that are several steps apart, and is not a measurement."
 _TIMELINE_CAPTION = (
     "Top: each task's accuracy after each update, and their mean. Middle and bottom: what each update did to the "
     "earlier tasks. Crosses are other attempts that the newest model does not build on. A cross on a panel's edge is "
@@ -33,8 +34,8 @@ _TIMELINE_CAPTION = (
 _DROP_CAPTION = (
     "How far the accuracy on an earlier task drops after training switches to a new task, in percentage points. At "
     "each step, the figure shows the largest drop over all earlier tasks and switches. Lines are means over seeds, and "
-    "any shaded bands span the seeds. Seeds reach their lowest point at different steps, so a line can be shallower "
-    "than the worst drop in the tables."
+    "any shaded bands or bars span the seeds. Seeds reach their lowest point at different steps, so a line can be "
+    f"shallower than the worst drop in the tables. {_FAINT_LINE_REMARK}"
 )
 _TRADE_OFF_CAPTION = (
     "Each marker is the mean of one run group, with bars of one standard deviation over seeds. Up and to the left is "
@@ -42,7 +43,8 @@ _TRADE_OFF_CAPTION = (
 )
 _CURVES_CAPTION = (
     "Left: each task's accuracy during training, as the mean over seeds in a band of ±1 standard deviation. Right: "
-    "each earlier task's accuracy drop after the task switch that hurt it most. Each right panel has its own scale."
+    "each earlier task's accuracy drop after the task switch that hurt it most. Each right panel has its own scale. "
+    f"{_FAINT_LINE_REMARK}"
 )
 _HEAT_MAP_CAPTION = (
     "Each cell is the mean over the runs that completed. In both panels, lighter is better. "
@@ -51,7 +53,9 @@ _HEAT_MAP_CAPTION = (
 _RECOVERY_CAPTION = (
     "How long earlier tasks take to recover after a task switch. There is one case for each seed, switch and earlier "
     "task, and a mark for each case that recovered. A task has recovered once its accuracy is back within one point of "
-    "its level before the switch, and stays there until training on the new task ends."
+    "its level before the switch, and stays there until training on the new task ends. A task that was already "
+    "forgotten at the switch, with less than half of the accuracy that it once had or none at all, never counts as "
+    "recovered."
 )
 _LIVE_REMARK = "A dotted line is the live network (the one being trained) of a method that predicts in another way."
 _SEARCH_REMARK = (
@@ -90,10 +94,13 @@ def _comparison_plots(comparison: ComparisonGroup, baseline: str | None) -> Iter
     groups_with_drop = [group for group in comparison.run_groups if group.has_metric("worst_drop")]
 
     yield from _measures_plots(comparison, featured_groups)
-    if any(group.curves() for group in featured_groups):
-        yield _drop_plot(comparison, featured_groups)
-    if groups_with_drop:
-        yield Plot(comparison, "trade_off", _TRADE_OFF_CAPTION, trade_off_figure(groups_with_drop, featured_groups))
+    # Logs without a final accuracy are not ranked, so none is featured, but their drops can still be drawn.
+    drawn_groups = featured_groups or [group for group in groups_with_drop if group.is_main][:MAX_FEATURED]
+    if any(group.curves() for group in drawn_groups):
+        yield _drop_plot(comparison, drawn_groups)
+    if featured_groups:
+        groups_with_both = [group for group in groups_with_drop if group.has_metric("final_acc")]
+        yield Plot(comparison, "trade_off", _TRADE_OFF_CAPTION, trade_off_figure(groups_with_both, featured_groups))
     yield from _heat_map_plots(comparison, baseline)
     yield from _curves_plots(comparison)
     if groups_with_drop:
@@ -110,10 +117,11 @@ def _measures_plots(comparison: ComparisonGroup, featured_groups: list[RunGroup]
         if runs:
             runs_by_label[group.label] = [(run.summary, run.measures, group.readout) for run in runs]
     if runs_by_label:
-        colours = {group.label: strategy_colour(group.strategy) for group in comparison.main_groups}
+        styles = run_group_styles([group.strategy for group in groups])
+        style_by_label = {group.label: style for group, style in zip(groups, styles, strict=True)}
         name = "measures" if comparison.is_own_loop else "loss"
         caption = f"{MEASURES_CAPTION} Lines are means over seeds."
-        yield Plot(comparison, name, caption, measures_figure(runs_by_label, colours=colours))
+        yield Plot(comparison, name, caption, measures_figure(runs_by_label, styles=style_by_label))
 
 
 def _drop_plot(comparison: ComparisonGroup, featured_groups: list[RunGroup]) -> Plot:

@@ -11,13 +11,13 @@ from matplotlib.figure import Figure
 
 from mindgap.metrics.history import Curves
 from mindgap.metrics.measures import KL, LOSS, PERPLEXITY, MeasureRow, deepest_drops, measure_curves
-from mindgap.report.plots.accuracy import marker_for_short_line
 from mindgap.report.plots.style import (
     PAGE_WIDTH,
     add_legend_below,
     escape_math,
     integer_ticks,
     line_style,
+    mark_switches,
     set_wrapped_title,
     shorten_middle,
     style_panel,
@@ -27,16 +27,18 @@ from mindgap.store.summary import Summary, has_accuracy, searched_steps_of
 
 MEASURES_CAPTION = (
     "Left: how much worse the hardest-hit earlier task is than it was at the latest task switch, in each measure's "
-    "own unit. Right: the measure on the task that is being trained."
+    "own unit. Right: the measure on the task that is being trained. The lines break at each switch, because the left "
+    "panel starts again from 0 there, and the right panel moves to another task."
 )
 # A run's summary, the rows of its `measures.csv`, and the name of the read-out to draw.
 MeasuredRun = tuple[Summary, Sequence[MeasureRow], str]
 
 _MAX_MEASURES = 4
+_MAX_MARKED_POINTS = 150  # more markers would hide their line
 
 
 class _Series(NamedTuple):
-    """The points of one line."""
+    """The points of one line during the training of one task."""
 
     steps: np.ndarray
     values: np.ndarray
@@ -44,14 +46,14 @@ class _Series(NamedTuple):
 
 @with_print_style
 def measures_figure(
-    lines: Mapping[str, Sequence[MeasuredRun]], title: str = "", colours: Mapping[str, str] = {}
+    lines: Mapping[str, Sequence[MeasuredRun]], title: str = "", styles: Mapping[str, dict[str, Any]] = {}
 ) -> Figure:
     """Plot a row for each measure: the earlier tasks' drop on the left, and the current task's value on the right.
 
     Args:
         lines: The runs to average into each line, by the line's label.
         title: The figure's title, if it should have one.
-        colours: Each line's colour, by its label. If it is empty, the lines take the palette's colours in order.
+        styles: Each line's colour, dashes and marker, by its label. By default, the lines take the palette in order.
     """
     summaries = [summary for runs in lines.values() for summary, _, _ in runs]
     higher_is_better = {
@@ -66,12 +68,12 @@ def measures_figure(
     line_by_label = {}
     for (earlier_panel, current_panel), name in zip(panels, names, strict=True):
         for index, (label, runs) in enumerate(lines.items()):
-            style = line_style(index, len(lines))
-            if colours:
-                style["color"] = colours[label]
+            style = line_style(index, len(lines)) | {"marker": "o"} | styles.get(label, {})
             line = _draw_measure(earlier_panel, current_panel, runs, name, higher_is_better[name], style)
             if line is not None:
                 line_by_label[label] = line
+        for axes in (earlier_panel, current_panel):
+            mark_switches(axes, np.cumsum(summaries[0].get("steps", []))[:-1])
         earlier_panel.axhline(0, color="0.4", linewidth=0.6, zorder=1)
         earlier_panel.invert_yaxis()  # a drop points downwards, as in the other figures
         axis_label = _axis_label(name, summaries)
@@ -120,33 +122,52 @@ def _draw_measure(
     return _draw_mean(current_panel, value_series, style)
 
 
-def _drop_of_earlier_tasks(curves: Curves, name: str, higher_is_better: bool) -> _Series:
-    """Return the drop of the hardest-hit earlier task at each evaluation, starting from 0 at the first switch."""
+def _drop_of_earlier_tasks(curves: Curves, name: str, higher_is_better: bool) -> dict[int, _Series]:
+    """Return the drop of the hardest-hit earlier task, by the task being trained. Each starts from 0 at its switch."""
     steps, drops = deepest_drops(curves, name, higher_is_better)
-    if len(steps) == 0:
-        return _Series(steps, drops)
-    first_switch = curves.steps[curves.task_end_indices[0]]
-    return _Series(np.append(first_switch, steps), np.append(0, drops))
+    tasks = curves.train_task[np.searchsorted(curves.steps, steps)]
+    series_by_task = {}
+    for task, series in _split_by_task(steps, drops, tasks).items():
+        switch_step = curves.steps[curves.task_end_indices[task - 2]]  # the end of the task before; tasks count from 1
+        series_by_task[task] = _Series(np.append(switch_step, series.steps), np.append(0, series.values))
+    return series_by_task
 
 
-def _value_on_current_task(curves: Curves, summary: Summary, name: str) -> _Series:
-    """Return the measure at each evaluation, on the task that was being trained then."""
+def _value_on_current_task(curves: Curves, summary: Summary, name: str) -> dict[int, _Series]:
+    """Return the measure at each evaluation on the task that was being trained then, by that task's number."""
     # For a measure, the field `accuracy` holds its values, with the shape (evaluations, tasks).
     values = curves.accuracy[np.arange(len(curves.steps)), curves.train_task - 1]
+    tasks = curves.train_task.copy()
     if curves.steps[0] == 0:
         # The evaluation at step 0 is of a task that the model knew already. If the last task is the only one that is
         # trained, its value before training is stored, and takes that place.
         only_last_task_is_trained = not any(summary["steps"][:-1])
         value_before = summary["measures"][name]["before"][-1] if only_last_task_is_trained else None
         values[0] = np.nan if value_before is None else value_before
-    return _Series(curves.steps, values)
+        if only_last_task_is_trained:
+            tasks[0] = tasks[-1]
+    return _split_by_task(curves.steps, values, tasks)
 
 
-def _draw_mean(axes: Axes, series_per_run: list[_Series], style: dict[str, Any]) -> Artist:
-    """Draw the mean of several runs, interpolating each at the steps of all, and return the line."""
-    steps = np.unique(np.concatenate([series.steps for series in series_per_run]))
-    mean = np.empty(0)
-    if len(steps):
-        interpolated = [np.interp(steps, series.steps, series.values, left=np.nan) for series in series_per_run]
-        mean = np.mean(interpolated, axis=0)
-    return axes.plot(steps, mean, marker=marker_for_short_line(len(steps)), markersize=3, **style)[0]
+def _split_by_task(steps: np.ndarray, values: np.ndarray, tasks: np.ndarray) -> dict[int, _Series]:
+    """Return a series for each task in `tasks`, which says what task was being trained at each step."""
+    return {int(task): _Series(steps[tasks == task], values[tasks == task]) for task in np.unique(tasks)}
+
+
+def _draw_mean(axes: Axes, runs: list[dict[int, _Series]], style: dict[str, Any]) -> Artist:
+    """Draw the mean of several runs as one line that breaks between tasks, and return the line.
+
+    Each run has a series for each task. Within a task, every run is interpolated at the steps of all.
+    """
+    x: list[float] = []
+    y: list[float] = []
+    is_end_of_task: list[bool] = []
+    for task in sorted(set(runs[0]).intersection(*runs)):
+        steps = np.unique(np.concatenate([run[task].steps for run in runs]))
+        interpolated = [np.interp(steps, run[task].steps, run[task].values, left=np.nan) for run in runs]
+        x += [*steps, np.nan]  # matplotlib breaks a line at a NaN
+        y += [*np.mean(interpolated, axis=0), np.nan]
+        is_end_of_task += [*(steps == steps[-1]), False]
+    # Markers show where the evaluations are. A task with a single evaluation would be invisible without one.
+    marked_points = None if len(x) <= _MAX_MARKED_POINTS else is_end_of_task[:-1]
+    return axes.plot(x[:-1], y[:-1], markersize=2, markevery=marked_points, **style)[0]

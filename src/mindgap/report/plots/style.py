@@ -36,6 +36,8 @@ PAGE_WIDTH = 6.9  # the width of both columns, in inches
 COLOURS = ("#0072B2", "#D55E00", "#009E73", "#CC79A7", "#E69F00", "#56B4E9", "#000000")
 MARKERS = "os^DvPX*"
 _DASHES = ("-", "--", "-.", ":", (0, (5, 1, 1, 1, 1, 1)))
+# For the run groups of one strategy. None is dotted, because dotted lines are kept for live networks.
+_GROUP_DASHES = ("-", "--", "-.", (0, (5, 1, 1, 1, 1, 1)), (0, (8, 2)), (0, (2, 2.5)), (0, (6, 1, 3, 1)))
 _STRATEGY_COLOURS = {
     **dict(zip(("lpr", "joint", "steady", "ncm", "er", "angular", "finetune"), COLOURS, strict=True)),
     "aar": "#332288",
@@ -99,6 +101,22 @@ def strategy_colour(strategy: str) -> str:
     hue = name_hash % 360 / 360
     brightness = 0.5 + name_hash // 360 % 4 / 10  # one of four levels, from 0.5 to 0.8
     return to_hex(hsv_to_rgb(hue, 0.85, brightness))
+
+
+def run_group_styles(strategies: Sequence[str]) -> list[dict[str, Any]]:
+    """Return a colour, dashes and a marker for each of up to seven run groups, given each group's strategy.
+
+    No two groups share a colour or a marker, and no two groups of one strategy share their dashes. A strategy's first
+    group has the strategy's own colour.
+    """
+    strategy_colours = {strategy_colour(strategy) for strategy in strategies}
+    spare_colours = [colour for colour in COLOURS if colour not in strategy_colours]
+    styles = []
+    for index, strategy in enumerate(strategies):
+        index_in_strategy = strategies[:index].count(strategy)
+        colour = strategy_colour(strategy) if index_in_strategy == 0 else spare_colours.pop(0)
+        styles.append({"color": colour, "linestyle": _GROUP_DASHES[index_in_strategy], "marker": MARKERS[index]})
+    return styles
 
 
 def escape_math(text: str) -> str:
