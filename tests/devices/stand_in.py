@@ -1,12 +1,17 @@
-"""A second device for machines that have none. It computes on the CPU, and raises where CUDA would: when devices mix.
+"""A second device for machines that have none. It computes on the CPU, and raises where a GPU would.
 
+That is when devices mix, and for the kernels and types that Apple's GPUs lack. It also has autocast.
 Importing this registers a torch backend for good, so it needs a process of its own."""
 
 import sys
+from pathlib import Path
 
 import torch
+import torchgen
+import yaml
 from lightning.pytorch import Trainer
 from lightning.pytorch.accelerators import CPUAccelerator
+from lightning.pytorch.plugins import MixedPrecision
 from lightning.pytorch.strategies import SingleDeviceStrategy
 from torch.utils import _pytree as pytree
 from torch.utils._python_dispatch import return_and_correct_aliasing
@@ -25,6 +30,35 @@ _setup_privateuseone_for_python_backend("standin", Backend())
 torch.__future__.set_swap_module_params_on_conversion(True)  # a parameter stays the same object, as on CUDA
 DEVICE = torch.device("standin", 0)
 INDEXING = {aten.index, aten.index_put, aten.index_put_, aten._index_put_impl_}  # these take indices from the CPU
+
+
+def kernels_that_mps_lacks():
+    """The operators that torch's own list gives a kernel for CUDA, but neither one for MPS nor a general one."""
+    listing = Path(torchgen.__file__).parent / "packaged" / "ATen" / "native" / "native_functions.yaml"
+    entries = {entry["func"].partition("(")[0]: entry for entry in yaml.load(listing.read_text(), yaml.CSafeLoader)}
+    lacking = set()
+    for name, entry in entries.items():
+        delegate = entries.get(entry.get("structured_delegate"), {})
+        backends = " ".join([*entry.get("dispatch", ()), *delegate.get("dispatch", ())]).replace(",", "").split()
+        if "CUDA" in backends and "MPS" not in backends and not any("Composite" in one for one in backends):
+            lacking.add(name)
+    return lacking
+
+
+is_like_cuda = False  # a test may set it, to get every kernel and type
+NOT_ON_MPS = kernels_that_mps_lacks() | {"take"}  # `take` came only after the oldest torch that mindgap supports
+
+
+def require_mps_kernel(operator, args, result):
+    if is_like_cuda:
+        return
+    name = operator.name().removeprefix("aten::")
+    adds_integers = name.startswith("index_add") and args[0].dtype == torch.int64  # as before torch 2.9
+    if name in NOT_ON_MPS or adds_integers:
+        raise NotImplementedError(f"The operator {operator} is not implemented for the MPS device")
+    types = [leaf.dtype for leaf in pytree.tree_leaves(result) if isinstance(leaf, Elsewhere)]
+    if torch.float64 in types:
+        raise TypeError(f"The MPS framework does not support float64, which {operator} gives")
 
 
 class Elsewhere(torch.Tensor):
@@ -56,6 +90,7 @@ class Elsewhere(torch.Tensor):
         if (strays or written) and kind is not aten.copy_:
             raise RuntimeError(f"Expected all tensors to be on the same device, but {operator} got one on the CPU")
         result = on_the_cpu(operator, *args, **kwargs)
+        require_mps_kernel(operator, args, result)
         return result if written else return_and_correct_aliasing(operator, args, kwargs, result)
 
 
@@ -85,6 +120,23 @@ for factory in (aten.arange.default, aten.arange.start):
     library.impl(factory, lambda *args, factory=factory, **kwargs: on_the_cpu(factory, *args, **kwargs), "PrivateUse1")
 
 
+def in_16_bits(operator):
+    def lower(tensor):
+        return tensor.to(torch.get_autocast_dtype("standin")) if tensor.is_floating_point() else tensor
+
+    def kernel(*args, **kwargs):
+        with torch._C._ExcludeDispatchKeyGuard(torch._C.DispatchKeySet(torch._C.DispatchKey.AutocastPrivateUse1)):
+            return operator(*pytree.tree_map_only(torch.Tensor, lower, args), **kwargs)
+
+    return kernel
+
+
+autocast_fallback = torch.library.Library("_", "IMPL")
+autocast_fallback.fallback(torch.library.fallthrough_kernel, "AutocastPrivateUse1")
+for lowered in (aten.linear, aten.conv2d, aten.matmul, aten.mm, aten.bmm, aten.addmm):
+    library.impl(lowered.default, in_16_bits(lowered.default), "AutocastPrivateUse1")
+
+
 class Accelerator(CPUAccelerator):
     def setup_device(self, device):
         pass
@@ -101,4 +153,6 @@ def trainer(accelerator, **options):
     """In place of Lightning's `Trainer`: any accelerator but `cpu` is the stand-in."""
     if accelerator == "cpu":
         return Trainer(accelerator=accelerator, **options)
+    if options.get("precision") == "bf16-mixed":
+        options["plugins"] = [*options.get("plugins", ()), MixedPrecision(options.pop("precision"), "standin")]
     return Trainer(strategy=Strategy(DEVICE, Accelerator()), **options)

@@ -5,11 +5,14 @@ import os
 import shutil
 from pathlib import Path
 
+import lightning
 import numpy as np
 import pytest
 import torch
+import torch.nn.functional as F
 from helpers import PLUGINS, ROOT
 from torch import nn
+from torch.utils.data import DataLoader
 from weeks import adopted, update, write_week
 
 import mindgap
@@ -34,6 +37,8 @@ def _trainer(monkeypatch, no_figures):
     monkeypatch.setattr("mindgap.report.plots.probes.save_with_title", lambda *_: None)
     if not REAL:
         monkeypatch.setattr("mindgap.run.hardware.Trainer", stand_in.trainer)
+        monkeypatch.setattr("mindgap.methods.lpr.matrix.DEVICES_WITHOUT_FLOAT64", (DEVICE.type,))
+        monkeypatch.setattr("torch.accelerator.empty_cache", lambda: None)  # accelerate calls it
         monkeypatch.setattr("mindgap.deploy.gate.scoring.best_device", lambda: DEVICE)
         monkeypatch.setattr("mindgap.deploy.gate.compared_models.best_device", lambda: DEVICE)
 
@@ -48,11 +53,30 @@ def test_devices_do_not_mix():
         torch.ones(2) + torch.ones(2, device=DEVICE)
 
 
+@pytest.mark.skipif(bool(REAL), reason="tests the stand-in")
+def test_the_stand_in_lacks_what_mps_lacks_and_has_autocast():
+    matrix = torch.eye(2).to(DEVICE)
+    with pytest.raises(NotImplementedError, match="MPS"):
+        matrix.take(torch.tensor([0]).to(DEVICE))
+    with pytest.raises(TypeError, match="float64"):
+        matrix.double()
+    with torch.autocast(DEVICE.type, torch.bfloat16):
+        assert (matrix @ matrix).dtype == torch.bfloat16
+
+
+@pytest.mark.parametrize("options", [["strategy=er", "optimizer=muon"], ["strategy=steady", "protect=all"]], ids=str)
+def test_mixed_precision_stays_close_to_32_bits(options, train):
+    mixed, exact = train(*BRIEF, *options, THERE, "precision=bf16-mixed"), train(*BRIEF, *options)
+    assert not mixed.same_weights(exact)
+    torch.testing.assert_close(mixed.weights, exact.weights, atol=0.03, rtol=0, check_device=False)
+
+
 @pytest.mark.parametrize(
     "options",
     [
         [*RESNET, "strategy=lpr_online", "refresh=2"],
         EVERYTHING,
+        [*PLUGINS, "strategy=er", "loss=adjusted", "optimizer=muon", "+parts.mine._target_=layers.Layers"],
         pytest.param(RESNET + EVERYTHING, marks=pytest.mark.slow),
         *(pytest.param([f"strategy={name}"], marks=pytest.mark.slow) for name in STRATEGIES),
     ],
@@ -117,8 +141,12 @@ def own_loop(model, rows, device, protect):
     return model.state_dict()
 
 
+@pytest.mark.parametrize("like_cuda", [False] if REAL else [False, True])
 @pytest.mark.parametrize("tool", ["LPR", "LPR before the move", "Stabilizer"])
-def test_in_ones_own_loop(tool):
+def test_in_ones_own_loop(tool, like_cuda, monkeypatch):
+    if like_cuda:
+        monkeypatch.setattr(stand_in, "is_like_cuda", True)
+        monkeypatch.setattr("mindgap.methods.lpr.matrix.DEVICES_WITHOUT_FLOAT64", ())
     torch.manual_seed(0)
     layers = nn.Conv2d(1, 2, 3), nn.BatchNorm2d(2), nn.ReLU(), nn.Flatten(), nn.Linear(8, 3)
     rows, memory = ((torch.rand(12, 1, 4, 4), torch.arange(12) % 3) for _ in range(2))
@@ -139,3 +167,60 @@ def test_in_ones_own_loop(tool):
         own_loop(copy.deepcopy(nn.Sequential(*layers)), rows, d, protect) for d in (DEVICE, torch.device("cpu"))
     )
     assert_close(there, here)
+
+
+class PartlyFrozen(lightning.LightningModule):
+    def __init__(self):
+        super().__init__()
+        torch.manual_seed(0)
+        self.layers = nn.Sequential(nn.Linear(4, 8).requires_grad_(False), nn.Tanh(), nn.Linear(8, 3))
+
+    def forward(self, inputs, labels=None):
+        logits = self.layers(inputs)
+        return {"logits": logits} if labels is None else {"loss": F.cross_entropy(logits, labels), "logits": logits}
+
+    def training_step(self, batch):
+        return self(**batch)["loss"]
+
+    def configure_optimizers(self):
+        return torch.optim.SGD(self.layers[2].parameters(), 0.1)
+
+
+def fit_with_lightning(model, batch, callback, on_cpu, precision):
+    make_trainer = lightning.Trainer if REAL else stand_in.trainer
+    quiet = {"logger": False, "enable_checkpointing": False, "enable_progress_bar": False}
+    options = {"max_steps": 3, "precision": precision, "accumulate_grad_batches": 2, "callbacks": [callback]}
+    trainer = make_trainer(accelerator="cpu" if on_cpu else REAL or "auto", devices=1, **options, **quiet)
+    trainer.fit(model, DataLoader([batch] * 6, batch_size=None))
+
+
+def fit_with_transformers(model, batch, callback, on_cpu, precision):
+    import transformers
+
+    options = {"max_steps": 3, "gradient_accumulation_steps": 2, "optim": "sgd", "learning_rate": 0.1}
+    options |= {"use_cpu": on_cpu, "dataloader_pin_memory": False, "report_to": "none", "save_strategy": "no"}
+    examples = [dict(zip(batch, values, strict=True)) for values in zip(*batch.values(), strict=True)]
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("ACCELERATE_TORCH_DEVICE", "cpu" if on_cpu else str(DEVICE))
+        arguments = transformers.TrainingArguments("out", **options)
+        transformers.Trainer(model, arguments, train_dataset=examples, callbacks=[callback]).train()
+    assert model.layers[2].weight.device.type == ("cpu" if on_cpu else DEVICE.type)
+
+
+@pytest.mark.parametrize(
+    ("fit", "precision"),
+    [(fit_with_lightning, "32-true"), (fit_with_lightning, "bf16-mixed"), (fit_with_transformers, "32-true")],
+)
+def test_the_callbacks(fit, precision):
+    torch.manual_seed(0)
+    old, new = ({"inputs": torch.randn(16, 4), "labels": torch.arange(16) % 3} for _ in range(2))
+    callback_class = mindgap.WatcherCallback if fit is fit_with_lightning else mindgap.TrainerWatcher
+    scores = []
+    for on_cpu in (False, True):
+        model = PartlyFrozen()
+        callback = callback_class([old, new], f"run {on_cpu}", switches=[0], memory=[old])
+        fit(model, new, callback, on_cpu, "32-true" if on_cpu else precision)
+        device = model.layers[2].weight.device
+        assert {weight.device for weight in callback.served.parameters()} == {device}
+        scores.append(callback.served(old["inputs"].to(device))["logits"].cpu())
+    torch.testing.assert_close(*scores, atol=1e-4 if precision == "32-true" else 0.03, rtol=0)

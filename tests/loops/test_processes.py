@@ -30,6 +30,8 @@ def test_two_processes_give_what_one_does(no_figures):
     alone, first, second = (json.loads(Path(f"{name}.json").read_text()) for name in ("0-of-1", "0-of-2", "1-of-2"))
     assert alone.pop("other rows") is None
     assert all("read different examples" in own.pop("other rows") for own in (first, second))
+    assert first["realistic"] == second["realistic"]
+    assert all("do not hold the same model" in error for error in first["drifting"] + second["drifting"])
     for name, expected in alone.items():
         if scored := expected.pop("scored", None):
             shares = first[name].pop("scored"), second[name].pop("scored")

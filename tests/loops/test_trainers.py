@@ -145,22 +145,52 @@ class OwnLoss(tiny.Trainer):
         return model(**inputs).loss
 
 
-@pytest.mark.parametrize("accumulation", [1, 4])
+@pytest.mark.parametrize(("accumulation", "gpus"), [(1, 1), (4, 1), (2, 2)])
 @pytest.mark.parametrize(
     ("family", "kind"),
     [("llama", tiny.Trainer), ("llama", OwnLoss), ("llama", tiny.SFTTrainer), ("masked", tiny.Trainer)],
 )
-def test_new_and_replayed_rows_weigh_the_same(family, kind, accumulation):
+def test_new_and_replayed_rows_weigh_the_same(family, kind, accumulation, gpus):
     old, new, model, twin = tiny.rows(family, 0), tiny.rows(family, 1), tiny.build(family), tiny.build(family)
     for module in model.modules():
         module.p = 0.0  # dropout
-    watch = mindgap.TrainerWatcher([old, new], "run", switches=[0], memory=[old], stabilizer={"rank": 0})
+    watch = mindgap.TrainerWatcher(
+        [old, new], "run", switches=[0], memory=[old], stabilizer={"rank": 0, "replay_size": 8}
+    )
     plain = {"optim": "sgd", "learning_rate": 1.0, "max_grad_norm": 0, "max_steps": 1}
-    sizes = {"per_device_train_batch_size": 8 // accumulation, "gradient_accumulation_steps": accumulation}
-    tiny.trainer(model, tiny.as_rows(new), watch, kind=kind, **plain, **sizes).train()
+    sizes = {"per_device_train_batch_size": 8 // accumulation // gpus, "gradient_accumulation_steps": accumulation}
+    trainer = tiny.trainer(model, tiny.as_rows(new), watch, kind=kind, **plain, **sizes)
+    if gpus > 1:
+        trainer.args._n_gpu, trainer._train_batch_size = gpus, 8 // accumulation
+    trainer.train()
     (twin.eval()(**old).loss + twin(**new).loss).backward()
     change = torch.cat([(a - b).flatten() for a, b in zip(twin.parameters(), model.parameters(), strict=True)])
     assert F.cosine_similarity(change, torch.cat([own.grad.flatten() for own in twin.parameters()]), dim=0) > 0.9999
+
+
+class TwoPasses(torch.optim.SGD):
+    """It asks for the gradient twice in each update, and uses the second."""
+
+    def step(self, closure):
+        closure()
+        return super().step(closure)
+
+
+@pytest.mark.parametrize(("accumulation", "optimizer"), [(1, torch.optim.SGD), (4, torch.optim.SGD), (1, TwoPasses)])
+def test_lightning_adds_one_replayed_gradient_to_each_update(accumulation, optimizer):
+    old, new, model, twin = tiny.rows("llama", 0), tiny.rows("llama", 1), tiny.build("llama"), tiny.build("llama")
+    module = tiny.Wrapped(model)
+    module.configure_optimizers = lambda: optimizer(model.parameters(), 0.1)
+    protections = {"rank": 0, "distillation": 0}
+    watch = mindgap.WatcherCallback([old, new], "run", switches=[0], memory=[old], stabilizer=protections)
+    trainer = lightning.Trainer(max_steps=2, accumulate_grad_batches=accumulation, callbacks=[watch], **tiny.QUIET)
+    trainer.fit(module, DataLoader([new] * 8, batch_size=None))
+    by_hand = torch.optim.SGD(twin.parameters(), 0.1)
+    for _ in range(2):
+        by_hand.zero_grad()
+        (twin(**old).loss + twin(**new).loss).backward()
+        by_hand.step()
+    torch.testing.assert_close(model.state_dict(), twin.state_dict())
 
 
 class ScheduleFree(torch.optim.SGD):

@@ -122,6 +122,77 @@ def searched(folder):
     return results(watcher, model, share=watcher.summary["search"]["share"])
 
 
+class TwoHeads(tiny.lightning.LightningModule):
+    """A batch uses only its task's head, so the old head gets a gradient from replay alone."""
+
+    def __init__(self):
+        super().__init__()
+        torch.manual_seed(0)
+        self.body = nn.Sequential(nn.Linear(4, 8), nn.Dropout(0.5))
+        self.heads = nn.ModuleList([nn.Linear(8, 3), nn.Linear(8, 3)])
+
+    def forward(self, inputs, labels=None):
+        logits = self.heads[int(inputs.mean() > 1)](self.body(inputs))
+        return {"logits": logits} if labels is None else {"loss": F.cross_entropy(logits, labels), "logits": logits}
+
+    def training_step(self, batch):
+        return self(**batch)["loss"]
+
+    def configure_optimizers(self):
+        return torch.optim.SGD(self.parameters(), 0.05)
+
+
+def realistic(loop, family, folder):
+    """With dropout, accumulation, activation checkpointing and another random stream in each process."""
+    if family == "two heads":
+        model = TwoHeads()
+        old, new = ({"inputs": torch.randn(8, 4) + shift, "labels": torch.arange(8) % 3} for shift in (-2, 4))
+    else:
+        model, old, new = tiny.build(family).train(), tiny.rows(family, 0), tiny.rows(family, 1)
+        model.gradient_checkpointing_enable({"use_reentrant": False})
+    has_unused_weights = family == "two heads"
+    torch.manual_seed(RANK)
+    if loop == "trainer":
+        watch = mindgap.TrainerWatcher([old, new], folder, switches=[0], memory=[old])
+        options = {"seed": RANK, "gradient_accumulation_steps": 2, "per_device_train_batch_size": 2}
+        options |= {"ddp_backend": "gloo", "ddp_find_unused_parameters": has_unused_weights, "max_steps": 3}
+        tiny.trainer(model, tiny.as_rows(new), watch, **options).train()
+    elif loop == "lightning":
+        watch = mindgap.WatcherCallback([old, new], folder, switches=[0], memory=[old])
+        strategy = "ddp_find_unused_parameters_true" if has_unused_weights else "ddp"
+        options = {"devices": COUNT, "strategy": strategy, "accumulate_grad_batches": 2, "max_steps": 3}
+        tiny.lightning.Trainer(
+            accelerator="cpu", callbacks=[watch], use_distributed_sampler=False, **options, **tiny.QUIET
+        ).fit(model if has_unused_weights else tiny.Wrapped(model), DataLoader([share(new)] * 6, batch_size=None))
+    else:
+        trained, optimizer = nn.parallel.DistributedDataParallel(model), torch.optim.AdamW(model.parameters())
+        stabilizer = mindgap.Stabilizer(trained, optimizer)
+        stabilizer.start_task(old, steps=3)
+        for _ in range(3):
+            with trained.no_sync():
+                (trained(**share(new)).loss + stabilizer.replay_loss()).backward()
+            (trained(**share(new)).loss + stabilizer.replay_loss()).backward()
+            optimizer.step()
+            optimizer.zero_grad()
+    return torch.cat([weight.flatten() for weight in model.parameters()]).tolist()
+
+
+def drifting(tool):
+    """Nothing averages the gradients."""
+    model, old, new = built("bert"), tiny.rows("bert", 0), tiny.rows("bert", 1)
+    optimizer = torch.optim.SGD(model.parameters(), 1e-3)
+    loss = model(**share(new)).loss
+    try:
+        if tool == "Stabilizer":
+            mindgap.Stabilizer(model, optimizer).start_task(None, steps=1)
+        loss.backward()
+        optimizer.step()
+        if tool == "Watcher":
+            mindgap.Watcher(model, [old], "drifting").step()
+    except mindgap.UserError as error:
+        return str(error)
+
+
 def other_rows():
     try:
         mindgap.Watcher(built("bert"), [share(tiny.rows("bert", 0))], "other").end_task()
@@ -140,6 +211,11 @@ def main():
     found |= {f"{family} trainer": under_trainer(family, f"{COUNT}/{family}") for family in ("gpt2", "bert")}
     found |= {"lightning": under_lightning(f"{COUNT}/lightning"), "other rows": other_rows()}
     found["search"] = searched(f"{COUNT}/search")
+    if COUNT > 1:
+        cases = [(loop, family) for loop in ("plain", "trainer", "lightning") for family in ("gpt2", "bert")]
+        cases += [("trainer", "two heads"), ("lightning", "two heads")]
+        found["realistic"] = {f"{case}": realistic(*case, f"realistic/{case}") for case in cases}
+        found["drifting"] = [drifting("Watcher"), drifting("Stabilizer")]
     Path(f"{RANK}-of-{COUNT}.json").write_text(json.dumps(found))
 
 

@@ -56,7 +56,13 @@ def test_the_baselines_sweep_and_a_later_seed_joins_their_report():
     assert run_command([*grid, f"strategy={','.join(BASELINES)}", "parts.ewc.strength=1,10", "parts.ewc.rows=20"]) == 0
     assert run_command([*grid, "strategy=gem", "seed=1"]) == 0
     seeds = pd.read_csv("multirun/sweep/report/runs.csv").groupby("setting").size().to_dict()
-    single = ["agem", "derpp", "ewc parts.ewc.strength=1", "ewc parts.ewc.strength=10", "lwf", "mir"]
+    single = [
+        "agem",
+        "derpp",
+        "lwf",
+        "mir",
+        *(f"ewc parts.ewc.strength={value} parts.ewc.rows=20" for value in (1, 10)),
+    ]
     assert seeds == dict.fromkeys(single, 1) | {"gem": 2}
 
 
@@ -171,7 +177,7 @@ def test_an_average_is_named_by_its_read_out(train):
     run = train(*RUN, "strategy=ncm", "readouts=[ncm,ema_ncm,ema]")
     rows = {
         row["Method"]: row["Final accuracy"]
-        for row in paper_table(Report([run.folder]).comparison_groups[0], "sd", ["final_acc"]).rows
+        for row in paper_table(Report([run.folder], paper_names=True).comparison_groups[0], "sd", ["final_acc"]).rows
     }
     names = {"ER": "head", "ER, averaged": "ema", "NCM": "ncm", "NCM, averaged": "ema_ncm"}
     assert rows == {name: f"{run.summary['by_readout'][own]['final_acc']:.2f}" for name, own in names.items()}

@@ -10,10 +10,13 @@ from torch import Tensor, distributed, nn
 from torch.utils._pytree import tree_map_only
 
 from mindgap.methods.averaging import RUNNING_STATISTICS
-from mindgap.models.shards import gather_full_tensor, is_sharded, sharded_modules
+from mindgap.models.invariants import sample_weight_values
+from mindgap.models.shards import gather_full_tensor, is_sharded, reshard, sharded_modules
 from mindgap.support.errors import UserError
 
 Value = TypeVar("Value")
+
+WEIGHT_TOLERANCE = 1e-6  # between processes, as a share of the weight's largest sampled entry
 
 
 def process_count() -> int:
@@ -56,6 +59,31 @@ def first_process_statistics(model: nn.Module) -> dict[str, Tensor]:
     """
     statistics = {name: buffer for name, buffer in model.named_buffers() if name.endswith(RUNNING_STATISTICS)}
     return broadcast_from_first(statistics) if statistics and process_count() > 1 else {}
+
+
+def require_same_weights_in_all_processes(model: nn.Module) -> None:
+    """Raise in every process unless a sample of each trainable weight that is not sharded is the same in all."""
+    if process_count() == 1:
+        return
+    reshard(model)
+    weights = {
+        name: weight
+        for name, weight in model.named_parameters()
+        if weight.requires_grad and not is_sharded(weight) and not nn.parameter.is_lazy(weight)
+    }
+    first, *others = gather_from_all(sample_weight_values(weights.values()).nan_to_num().cpu())
+    tolerances = WEIGHT_TOLERANCE * first.abs().amax(dim=1)
+    for rank, samples in enumerate(others, start=1):
+        if samples.shape != first.shape:
+            raise UserError(f"Process {rank} trains another set of weights than process 0. Give all the same model.")
+        differences = (samples - first).abs().amax(dim=1)
+        if (differences > tolerances).any():
+            index = int((differences > tolerances).int().argmax())
+            raise UserError(
+                f"The processes do not hold the same model: {list(weights)[index]} differs by "
+                f"{float(differences[index]):.2g} between process 0 and process {rank}. Wrap the model in DDP or "
+                "FSDP2, and let every gradient go through it. Add replay_loss() to your loss before backward()."
+            )
 
 
 def gather_shards(state: Value) -> Value:

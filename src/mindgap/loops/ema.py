@@ -1,15 +1,13 @@
 """The module that a Stabilizer serves: an exponential moving average (EMA) of the model that is training."""
 
-from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
-from functools import cache
 from typing import Any
 from weakref import WeakKeyDictionary, ref
 
 import torch
 from torch import Tensor, nn
 
-from mindgap.loops.evaluation.outputs import equal_up_to_rounding
 from mindgap.loops.weight_checks import uses_live_weights
 from mindgap.methods.averaging import (
     RUNNING_STATISTICS,
@@ -21,10 +19,10 @@ from mindgap.methods.averaging import (
 )
 from mindgap.methods.calls import eager_eval_mode
 from mindgap.models.eval_mode import overrides_train_or_eval, preserve_state
+from mindgap.models.invariants import equal_up_to_rounding, sample_weight_values
 from mindgap.models.shards import local_shard, overwrite, reshard, sharded_modules
 from mindgap.support.errors import UserError
 
-SAMPLED_VALUES = 32  # entries of each weight that are compared in order to notice a change
 CHANGE_TOLERANCE = 1e-5  # as a share of the weight's largest sampled entry
 
 # Maps each served module that still follows its live model to the ServedCopy that manages it.
@@ -86,9 +84,9 @@ class ServedCopy:
     def release(self) -> None:
         """Stop following the live model, and leave `module` with its own copy of the present weights."""
         self.catch_up()
+        _ACTIVE_COPIES.pop(self.module, None)
         if not self.is_averaging:
             self.restart(is_averaging=True)
-        _ACTIVE_COPIES.pop(self.module, None)
         for hook in self._hooks:
             hook.remove()
 
@@ -152,7 +150,8 @@ class ServedCopy:
         if self._borrows_forward:
             module.forward = BorrowedForward(self.live, module)
         self._hooks = [module.register_forward_pre_hook(_catch_up), module.register_state_dict_pre_hook(_catch_up)]
-        averaged_names = self._trainable_weights().keys() if self.is_averaging else ()
+        will_be_updated = self.is_averaging and self.module in _ACTIVE_COPIES
+        averaged_names = self._trainable_weights().keys() if will_be_updated else ()
         # In 16 bits, the average's small steps would be rounded away.
         self._float32_averages = {
             name: tensor.float()
@@ -230,21 +229,6 @@ class ServedCopy:
             if has_moved or (count_any_write and weight._version != version):
                 changed.append(name)
         return changed
-
-
-def sample_weight_values(weights: Iterable[Tensor]) -> Tensor:
-    """Return a (weights, SAMPLED_VALUES) matrix of evenly spaced entries from this process's shard of each weight."""
-    shards = [shard if shard.numel() else shard.new_zeros(1) for shard in map(local_shard, weights)]
-    if not shards:
-        shards = [torch.zeros(1)]
-    samples = [shard.take(_evenly_spaced_indices(shard.numel(), shard.device)) for shard in shards]
-    return torch.stack([sample.real.float().to(shards[0].device) for sample in samples])
-
-
-@cache
-def _evenly_spaced_indices(size: int, device: torch.device) -> Tensor:
-    with torch.inference_mode(False):  # the cached tensor has to be usable outside inference mode too
-        return (torch.arange(SAMPLED_VALUES) * (size - 1) // (SAMPLED_VALUES - 1)).to(device)
 
 
 def _catch_up(module: nn.Module, *_: Any) -> None:

@@ -29,12 +29,23 @@ class WatcherFiles:
         conflict = self._conflicting_user_file()
         if conflict:
             raise UserError(f"{conflict} was not written by a Watcher, and would be replaced. Choose another folder.")
+        self._has_begun = False
+        # An earlier run stays until this one is under way, because resuming it may yet be refused.
+        if not self._watcher_files():
+            self.begin()
+
+    def begin(self) -> None:
+        """Move any earlier run away and claim the folder, unless that has been done."""
+        if self._has_begun:
+            return
+        self._has_begun = True
         self._folder.path.mkdir(parents=True, exist_ok=True)
         earlier_run_files = self._watcher_files()
         if earlier_run_files:
             new_place = self._folder.supersede(earlier_run_files)
             notice(f"The earlier run in this folder is now in {new_place}.")
-        self._claim_folder()
+        if not (self._folder / _RUN_FILE).exists():  # Otherwise it is the user's, which is resolved before writing.
+            self._claim_folder()
 
     def write_progress(self, record: Record) -> None:
         """Write what has been recorded so far."""
@@ -56,6 +67,7 @@ class WatcherFiles:
 
         Raising an error in the middle of training would lose the run.
         """
+        self.begin()
         was_taken_over = self._was_taken_over()
         conflict = self._conflicting_user_file()
         if conflict or was_taken_over:

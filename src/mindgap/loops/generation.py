@@ -1,7 +1,8 @@
 """Generating text with a language model of transformers, whatever its generation config says."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -10,22 +11,12 @@ from torch.nn.utils.rnn import pad_sequence
 
 from mindgap.loops.evaluation.batches import SampledBatch, unwrap_model
 from mindgap.methods.calls import IGNORED_LABEL, device_of
+from mindgap.models.eval_mode import preserve_state
 from mindgap.support.errors import UserError
 
 Tokens = list[int]
 
 MAX_TOKENS_PER_CALL = 8192  # in one call of `generate`, over all its sequences and including their prefixes
-# These override the model's generation config, so that the scores are its unmodified distribution.
-_GREEDY_SETTINGS = {
-    "do_sample": False,
-    "num_beams": 1,
-    "repetition_penalty": 1.0,
-    "no_repeat_ngram_size": 0,
-    "temperature": None,
-    "top_k": None,
-    "top_p": None,
-    "max_length": None,
-}
 
 
 def find_generating_model(model: nn.Module) -> Any:
@@ -139,19 +130,37 @@ class TextGenerator:
     def _generate_batch(self, prefixes: Sequence[Tokens], length: int) -> list[Tokens]:
         """Continue all the prefixes in one call of the model's `generate`."""
         inputs = self._padded_inputs(prefixes, "right" if self.has_encoder else "left")
-        output = self.model.generate(
-            **{name: tensor.to(device_of(self.model)) for name, tensor in inputs.items()},
-            **_GREEDY_SETTINGS,
-            max_new_tokens=length,
-            eos_token_id=self._end_tokens or None,
-            pad_token_id=self._pad_token,
-            use_cache=True,
-            return_dict_in_generate=False,
-            logits_processor=[self._sample_next_token] if self._rng else None,
-        )
+        with self._plain_generation_config():
+            output = self.model.generate(
+                **{name: tensor.to(device_of(self.model)) for name, tensor in inputs.items()},
+                max_new_tokens=length,
+                logits_processor=[self._sample_next_token] if self._rng else None,
+            )
         # The output begins with the decoder's start token, or else with the prefix.
         first_new_position = 1 if self.has_encoder else inputs["input_ids"].shape[1]
         return [self._cut_after_end(tokens) for tokens in output[:, first_new_position:].tolist()]
+
+    @contextmanager
+    def _plain_generation_config(self) -> Iterator[None]:
+        """Give the model a generation config for greedy decoding from its unmodified scores, and then its own again.
+
+        Passing a config to `generate` would not do, since that fills every unset value from the model's own.
+        """
+        own_config = self.model.generation_config
+        plain_config = type(own_config)(
+            bos_token_id=own_config.bos_token_id,
+            eos_token_id=self._end_tokens or None,
+            pad_token_id=self._pad_token,
+            use_cache=True,
+        )
+        if self.has_encoder:  # A translation model is told its target language by the first tokens.
+            plain_config.decoder_start_token_id = own_config.decoder_start_token_id
+            plain_config.forced_bos_token_id = own_config.forced_bos_token_id
+        with preserve_state(self.model):
+            for module in self.model.modules():
+                if "generation_config" in vars(module):  # peft's wrapper may have one beside the model's.
+                    module.generation_config = plain_config
+            yield
 
     def _cut_after_end(self, tokens: Tokens) -> Tokens:
         """Return the tokens up to and including the first end token."""

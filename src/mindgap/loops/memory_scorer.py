@@ -1,7 +1,6 @@
 """Running a user's model on the examples of a Stabilizer's memory."""
 
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Sequence
 
 import torch
 import torch.nn.functional as F
@@ -14,11 +13,12 @@ from mindgap.loops.evaluation.label_alignment import (
     find_label_alignment,
     is_language_model,
 )
-from mindgap.loops.evaluation.outputs import equal_up_to_rounding, extract_scores, match_target_shape
+from mindgap.loops.evaluation.outputs import extract_scores, match_target_shape
 from mindgap.loops.evaluation.precision import run_in_32_bits
 from mindgap.loops.recipes import CLASSIFIER, CUSTOM_LOSS, LANGUAGE_MODEL
 from mindgap.loops.replay_buffer import MEMORY_CHUNK_TOKENS
 from mindgap.methods.calls import IGNORED_LABEL, ModelBatch, device_of, eager_eval_mode
+from mindgap.models.invariants import equal_up_to_rounding
 from mindgap.support.errors import UserError
 
 INSPECTED_EXAMPLES = 2  # examples on which a model is tried, to find out what kind of model it is
@@ -98,22 +98,3 @@ class MemoryScorer:
         with eager_eval_mode(self.model):
             scores, labels = run_in_32_bits(lambda: self.scores_and_labels(self.model, batch), device)
         return scores[order][labels[order] != IGNORED_LABEL]
-
-
-@contextmanager
-def without_dropout(model: nn.Module) -> Iterator[None]:
-    """Turn dropout off for a while by clearing the modules' `training` flags, without calling `eval()`.
-
-    A model that has no dropout keeps its mode, and with that its activation checkpointing.
-    """
-    switched = []
-    if any(isinstance(module, nn.Dropout) and module.p for module in model.modules()):
-        # cuDNN's recurrent layers have no backward pass in eval mode.
-        switched = [module for module in model.modules() if module.training and not isinstance(module, nn.RNNBase)]
-    for module in switched:
-        module.training = False
-    try:
-        yield
-    finally:
-        for module in switched:
-            module.training = True

@@ -3,8 +3,8 @@
 from torch import nn
 from torch.optim import Optimizer
 
-from mindgap.loops.ema import sample_weight_values
 from mindgap.methods.protect.protections import Protections
+from mindgap.models.invariants import sample_weight_values
 from mindgap.support.errors import UserError
 
 MAX_STATES_BETWEEN_STEPS = 8  # a few changes between two steps are legitimate, as in sharpness-aware training

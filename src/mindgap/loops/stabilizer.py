@@ -1,7 +1,6 @@
 """Closing the stability gap in a user's own training loop."""
 
 from collections.abc import Callable, Mapping
-from contextlib import nullcontext
 from dataclasses import asdict, replace
 from functools import partial
 from typing import Any
@@ -12,12 +11,19 @@ from torch.optim import Optimizer
 from typing_extensions import TypedDict
 
 from mindgap.loops.arguments import require_positive_int
-from mindgap.loops.distributed import broadcast_from_first, gather_shards, process_count, require_supported_sharding
+from mindgap.loops.distributed import (
+    broadcast_from_first,
+    gather_shards,
+    process_count,
+    require_same_weights_in_all_processes,
+    require_supported_sharding,
+)
+from mindgap.loops.dropout import DropoutSwitch
 from mindgap.loops.ema import ServedCopy
 from mindgap.loops.evaluation.batches import BatchSource, unwrap_model
 from mindgap.loops.evaluation.label_alignment import LabelAlignment, find_label_alignment
 from mindgap.loops.evaluation.precision import run_in_32_bits
-from mindgap.loops.memory_scorer import MemoryScorer, without_dropout
+from mindgap.loops.memory_scorer import MemoryScorer
 from mindgap.loops.optimizer_checks import OtherOptimizerDetector, require_usable_optimizer
 from mindgap.loops.recipes import CLASSIFIER, CUSTOM_LOSS, LANGUAGE_MODEL, recipe_for
 from mindgap.loops.replay_buffer import MEMORY_CHUNK_SIZE, MEMORY_CHUNK_TOKENS, ReplayBuffer, read_memory_batches
@@ -37,6 +43,7 @@ from mindgap.training.random_state import preserve_random_state
 MAX_REPLAY_EXAMPLES = 64
 MAX_REPLAY_TOKENS = 2048
 MIN_READING_BATCH_SIZE = 8  # for passes over the whole memory, which need no gradients
+WEIGHT_CHECK_INTERVAL = 50  # steps between two comparisons of the processes' weights, of which the first is at step 1
 OPTIMIZER_ATTRIBUTE = "_mindgap_stabilizer"  # under this name, an optimizer holds the Stabilizer that is attached to it
 
 
@@ -171,6 +178,8 @@ class Stabilizer:
         self._memory = ReplayBuffer()
         self._replay_size = 0
         self._draw_count = 0
+        self._step_count = 0
+        self._dropout = DropoutSwitch(self._model)
         self._scorer = MemoryScorer(self._model, loss)
         self._other_optimizer = OtherOptimizerDetector(self._model)
         # The protector's hooks are registered first, so that the average gets the damped update.
@@ -246,25 +255,14 @@ class Stabilizer:
             UserError: If `start_task` has not been called, or another optimizer is training the model.
         """
         self._require_task()
-        device = device_of(self._model)
+        self._dropout.turn_on()  # A backward pass that raised may have left it off.
         if not self._memory:
-            return torch.zeros((), device=device)
+            return torch.zeros((), device=device_of(self._model))
         self._other_optimizer.check()
         self._draw_count += 1
-        drawn = list(self._memory.draw(self._replay_size, generator(self._seed, "replay", self._draw_count)))
-
-        batch_scores = []
-        summed_losses = []
-        example_numbers = []
-        with without_dropout(self._model) if self._model_kind == LANGUAGE_MODEL else nullcontext():
-            for batch, numbers in drawn:
-                scores, summed_loss = self._scorer.scores_and_summed_loss(batch.to(device))
-                batch_scores.append(scores)
-                summed_losses.append(summed_loss)
-                example_numbers += numbers
-        scores = torch.cat(batch_scores)
-        mean_loss = sum(summed_losses) / max(1, len(scores))
-        return mean_loss + self._protector.distillation_loss(scores, example_numbers)
+        if self._model_kind == LANGUAGE_MODEL:  # With dropout, distillation would mostly measure its noise.
+            return self._dropout.loss_without_dropout(self._loss_on_drawn_examples)
+        return self._loss_on_drawn_examples()
 
     def load_served(self) -> None:
         """Put the served weights into the model, so that whatever saves the model saves those."""
@@ -335,6 +333,22 @@ class Stabilizer:
             self._protector.remove()
             self._served_copy.release()
 
+    def _loss_on_drawn_examples(self) -> Tensor:
+        """Return the mean loss on the latest draw from the memory, plus distillation."""
+        device = device_of(self._model)
+        rng = generator(self._seed, "replay", self._draw_count)
+        batch_scores = []
+        summed_losses = []
+        example_numbers = []
+        for batch, numbers in self._memory.draw(self._replay_size, rng):
+            scores, summed_loss = self._scorer.scores_and_summed_loss(batch.to(device))
+            batch_scores.append(scores)
+            summed_losses.append(summed_loss)
+            example_numbers += numbers
+        scores = torch.cat(batch_scores)
+        mean_loss = sum(summed_losses) / max(1, len(scores))
+        return mean_loss + self._protector.distillation_loss(scores, example_numbers)
+
     def _use_recipe(self, model_kind: str) -> None:
         """Switch to the default protections for this kind of model, with the user's arguments on top."""
         recipe = recipe_for(model_kind, self._model)
@@ -376,6 +390,9 @@ class Stabilizer:
             raise UserError("The memory is not replayed, so the model would forget. Add replay_loss() to your loss.")
         if not step_overflowed(self._optimizer):
             self._served_copy.update(self.decay or 0.0)
+        if self._step_count % WEIGHT_CHECK_INTERVAL == 0:
+            require_same_weights_in_all_processes(self._model)
+        self._step_count += 1
 
 
 class _LoopProtector(Protector):

@@ -7,10 +7,16 @@ from itertools import accumulate
 from pathlib import Path
 from typing import Any
 
-from torch import Tensor, nn
+from torch import nn
 
 from mindgap.loops.arguments import describe_watched_run, parse_int, parse_names, parse_test_sets, require_positive_int
-from mindgap.loops.distributed import broadcast_from_first, gather_shards, process_rank, require_supported_sharding
+from mindgap.loops.distributed import (
+    broadcast_from_first,
+    gather_shards,
+    process_rank,
+    require_same_weights_in_all_processes,
+    require_supported_sharding,
+)
 from mindgap.loops.drops import DropLimits, largest_drops
 from mindgap.loops.evaluation.batches import BatchSource, unwrap_model
 from mindgap.loops.evaluation.evaluator import Evaluator
@@ -18,13 +24,12 @@ from mindgap.loops.evaluation.forward_adapter import Predict
 from mindgap.loops.evaluation.networks import (
     SERVED,
     Network,
-    covers_trainable_weights,
     main_network,
     networks_by_readout,
-    snapshot_weights,
     verify_networks,
 )
 from mindgap.loops.evaluation.prompts import PromptComparison
+from mindgap.loops.evaluation.reference import ReferenceWeights
 from mindgap.loops.evaluation.results import TaskResult
 from mindgap.loops.evaluation.test_sets import naming_test_set
 from mindgap.loops.evaluation.trainer_adapter import TrainerAdapter
@@ -66,8 +71,8 @@ class Watcher:
             of any length, a list of batches or a DataLoader. A batch is `(inputs, labels)`, `(*inputs, labels)` or a
             mapping with `labels`. Labels are class numbers from 0, and −100 is not scored. If the model cannot take a
             later task's test set yet, give None and put the test set into your list when that task comes.
-        folder: Where to write. An earlier Watcher's run there is moved to `superseded/`. Your own files are never
-            replaced or moved.
+        folder: Where to write. An earlier Watcher's run there is moved to `superseded/` at the first `step()` or
+            `end_task()`. Your own files are never replaced or moved.
         name: The method's name in reports.
         seed: The seed that you trained with. It is only recorded. Reports pool runs that differ only in their seed.
         config: Your settings, such as `{"lr": 0.1}`. They are only recorded, and reports tell runs apart by them.
@@ -179,7 +184,7 @@ class Watcher:
         self._start_time = time.perf_counter()
         self._verified_modules: tuple[nn.Module | None, ...] = ()
         self._results_at_switch: list[TaskResult] = []
-        self._weights_at_switch: dict[str, Tensor] = {}  # kept only for a language model, to measure its KL from
+        self._weights_at_switch = ReferenceWeights()  # kept only for a language model, to measure its KL from
         self._assumed_batch_size = min(self._evaluator.first_batch_sizes(model)[0], MAX_ASSUMED_BATCH_SIZE)
         self._files = WatcherFiles(folder, self._description) if process_rank() == 0 else None
 
@@ -208,6 +213,8 @@ class Watcher:
         elif self.steps == [1]:
             # This evaluation is not recorded. It only makes a mistake show at once, rather than after a whole task.
             self._check_arguments_against(self._evaluate([1])[0])
+        if self._files:
+            self._files.begin()
 
     def end_task(self) -> None:
         """Evaluate, and end the current task. The next update belongs to the next task.
@@ -257,7 +264,8 @@ class Watcher:
             "stopped": self.stopped,
             "has_classes": self._evaluator.has_classes,
             "at_switch": [result.state_dict() for result in self._results_at_switch],
-            "reference": gather_shards(self._weights_at_switch),
+            "reference": gather_shards(self._weights_at_switch.weights),
+            "frozen_samples": self._weights_at_switch.frozen_samples,
             "prompts": (self._prompt_comparison.prompts, self._prompt_comparison.replies_before),
             "test_sets": self._evaluator.test_set_digests(range(1, task_count + 1), self.model),
         }
@@ -294,7 +302,7 @@ class Watcher:
         self.stopped = state["stopped"]
         self._evaluator.has_classes = state["has_classes"]
         self._results_at_switch = [TaskResult.from_state_dict(saved) for saved in state["at_switch"]]
-        self._weights_at_switch = state["reference"]
+        self._weights_at_switch = ReferenceWeights(state["reference"], state["frozen_samples"])
         self._prompt_comparison.replies_before = replies_before
         self._start_time = time.perf_counter() - record.seconds["evaluation"] - record.seconds["training"]
 
@@ -349,6 +357,7 @@ class Watcher:
         self, tasks: Sequence[int], *, identify_examples: bool = False, allow_new_classes: bool = False
     ) -> list[TaskResult]:
         """Return the results on these tasks' whole test sets, without recording them. Tasks are numbered from 1."""
+        require_same_weights_in_all_processes(unwrap_model(self.model))  # Each scores a share of the examples.
         results = []
         with self._evaluation_context() as networks:
             reference = self._kl_reference(main_network(networks).module)
@@ -366,11 +375,11 @@ class Watcher:
 
     def _kl_reference(self, module: nn.Module) -> Network | None:
         """Return a language model as it was at the last switch, or None if there is no KL to measure from it."""
-        if self._weights_at_switch and not covers_trainable_weights(self._weights_at_switch, module):
-            self._weights_at_switch = {}
-            self._add_note("The set of trainable weights changed after the switch, so the KL cannot be measured.")
+        if self._weights_at_switch and (mismatch := self._weights_at_switch.describe_mismatch(module)):
+            self._weights_at_switch = ReferenceWeights()
+            self._add_note(f"{mismatch}, so the KL cannot be measured.")
         if self._weights_at_switch and self.steps[-1]:
-            return Network(module, self._weights_at_switch)
+            return Network(module, self._weights_at_switch.weights)
         return None
 
     def _evaluate_and_record(self, at_task_end: bool) -> list[TaskResult]:
@@ -450,7 +459,7 @@ class Watcher:
         For a language model, also store its weights, to measure the KL from, and its replies to the prompts.
         """
         self._results_at_switch = results
-        self._weights_at_switch = {}
+        self._weights_at_switch = ReferenceWeights()
         self._record.last_task_measures_before = {}
         next_task = len(results) + 1
         if next_task == self._evaluator.task_count and self._evaluator.has_test_set(next_task):
@@ -460,7 +469,7 @@ class Watcher:
             self._record.last_task_measures_before = untrained_result.measures[self._main_readout]
         if results[0].language:
             with self._evaluation_context() as networks:
-                self._weights_at_switch = snapshot_weights(main_network(networks))
+                self._weights_at_switch = ReferenceWeights.of(main_network(networks))
                 self._prompt_comparison.record_replies_before(main_network(networks))
         self.steps.append(0)
 
@@ -480,7 +489,7 @@ class Watcher:
         if self.stopped:
             description["stopped"] = self.stopped
 
-        self._weights_at_switch = {}
+        self._weights_at_switch = ReferenceWeights()
         self.summary = self._files.write_results(record) if self._files else record.summary(description)
         if SKIPPED_STEPS in self.summary["notes"]:
             self._warn(SKIPPED_STEPS)

@@ -14,7 +14,7 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from mindgap.models.eval_mode import overrides_train_or_eval, preserve_state, swap_weights
+from mindgap.models.eval_mode import is_changeable, overrides_train_or_eval, preserve_state, swap_weights
 from mindgap.models.shards import local_shard, sharded_modules
 
 WINDOWS_PER_TASK = 12  # the automatic decay averages over a window that fits into a task this many times
@@ -79,6 +79,8 @@ def copy_for_averaging(live: Model, *, share_trainable: bool = False) -> Model:
                 replacements[id(value)] = value.detach()
             elif isinstance(value, Optimizer):
                 replacements[id(value)] = value
+        for constant in _quantized_constants(module):
+            replacements[id(constant)] = constant
     average = copy.deepcopy(live, replacements)
 
     for copied, original in zip(average.modules(), live.modules(), strict=True):
@@ -147,6 +149,18 @@ def update_average(averaged: Mapping[str, Tensor], live: nn.Module, update_weigh
 def parameters_and_buffers(model: nn.Module) -> dict[str, Tensor]:
     """Return the model's parameters and buffers by name."""
     return dict(chain(model.named_parameters(), model.named_buffers()))
+
+
+def _quantized_constants(module: nn.Module) -> list[object]:
+    """Return what a quantized layer holds beside its parameters, and a copy can share because it is never trained.
+
+    That is any large integer buffer. For an integer weight, it is also the objects that hold its scales, and that may
+    hold the weight a second time.
+    """
+    constants: list[object] = [buffer for buffer in module.buffers(recurse=False) if not is_changeable(buffer)]
+    if any(not weight.is_floating_point() and not weight.is_complex() for weight in module.parameters(recurse=False)):
+        constants += [value for value in vars(module).values() if hasattr(value, "__dict__") and not callable(value)]
+    return constants
 
 
 def _copy_as_bare_modules(module: nn.Module, replacements: Mapping[int, Any]) -> nn.Module:

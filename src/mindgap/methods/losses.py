@@ -278,7 +278,9 @@ class AdjustedLoss(AngularLoss):
         """Return the angular loss, with the log of each class's expected count in a batch added to its logit."""
         memory_labels = self.context.train.labels_of(self.context.memory.rows(batch.step))
         incoming_counts = (F.one_hot(batch.labels, outputs.shape[1]) * ~batch.replayed[:, None]).sum(dim=0)
-        memory_counts = torch.zeros_like(incoming_counts).index_add_(0, memory_labels, torch.ones_like(memory_labels))
+        # The counts are floats, because Apple's GPUs cannot do this with integers before torch 2.9.
+        memory_counts = torch.zeros_like(incoming_counts, dtype=torch.float32)
+        memory_counts.index_add_(0, memory_labels, torch.ones_like(memory_labels, dtype=torch.float32))
         memory_frequencies = memory_counts / max(1, len(memory_labels))
         expected_counts = incoming_counts + batch.replayed.sum() * memory_frequencies + ADJUSTED_PSEUDO_COUNT
         # The offset is divided by the scale here, because the angular loss multiplies the sum by it.

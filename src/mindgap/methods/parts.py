@@ -21,7 +21,7 @@ class Part:
 
     The trainer calls the hooks in this order:
 
-    1. `setup`, once.
+    1. `add_layers` and then `setup`, once.
     2. `start_task`, before each task.
     3. In every update: `choose`, the forward pass, `loss`, the backward pass, `gradients`, the optimizer's step, and
        `remember` if examples enter the memory.
@@ -37,8 +37,9 @@ class Part:
     the run resumes, so it must not change. Leave out what cannot be pickled, such as an open file, in `__getstate__`.
 
     **Changes to the model** are checkpointed if they freeze a weight, or set a layer's mode or a number such as its
-    dropout rate. Register hooks and replace layers only in `setup`. To train layers of your own, pass them to
-    `self.optimizer.add_param_group` there.
+    dropout rate. Whatever changes the model's outputs belongs in `add_layers`, so that the saved model has it too.
+    Register other hooks only in `setup`. To train a layer that is not part of the model, such as a projection for a
+    loss term, pass it to `self.optimizer.add_param_group` there.
 
     **A learning rate** that you set in `setup`, `start_task` or `end_task` lasts, and the schedule multiplies it. One
     that you set in `choose`, `loss` or `gradients` holds for that update only.
@@ -90,6 +91,18 @@ class Part:
         """Return the part itself, so that copying a model that has one of its methods as a hook does not copy it."""
         return self
 
+    def add_layers(self, model: Classifier) -> None:
+        """Add layers of your own to the model, such as adapters or prompts, with `model.add_layer`.
+
+        They are then trained, averaged, checkpointed, saved and exported with the rest of the model. This is called
+        before `setup`, and also on a new instance of the part whenever the model is loaded or updated. So build the
+        same layers at every call, from `model` and your constructor's arguments alone.
+
+        Args:
+            model: The network, on the CPU. `model.backbone.width` is its number of features. You may also replace
+                layers inside `model.backbone`.
+        """
+
     def setup(self) -> None:
         """Prepare for the run. This is called once before training, and before any checkpoint is loaded."""
 
@@ -126,6 +139,8 @@ class Part:
 
     def gradients(self, batch: Batch) -> None:
         """Read or change the parameters' `.grad`. This is called after the backward pass, before LPR and the step.
+
+        Autocast is off here, so any arithmetic on the gradients keeps 32 bits under mixed precision.
 
         Args:
             batch: The examples of this update.
@@ -271,6 +286,23 @@ class Probe:
             Numbers by name. Scalar tensors will do.
         """
         raise NotImplementedError
+
+
+def let_part_add_layers(network: Classifier, name: str, part: Part, config: Mapping[str, Any]) -> None:
+    """Call `part.add_layers` unless a part of this name has done so, and note in the network how to do it again.
+
+    `config` is the part's section of the run's config, from which the part is built when the model is loaded.
+    """
+    overrides_hook = isinstance(part, Part) and type(part).add_layers is not Part.add_layers
+    earlier_configs = network.facts.get("layer_parts", {})
+    if not overrides_hook or name in earlier_configs:
+        return
+    if part.add_layers(network) is not None:  # type: ignore[func-returns-value]
+        raise UserError(
+            f"{type(part).__name__}.add_layers returns a value, which would be ignored. "
+            "Give each layer to `model.add_layer` instead."
+        )
+    network.facts["layer_parts"] = earlier_configs | {name: dict(config)}
 
 
 def numbers_by_name(values: Any, source: str) -> dict[str, float]:

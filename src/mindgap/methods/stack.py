@@ -14,7 +14,7 @@ from mindgap.methods.context import Batch
 from mindgap.methods.parts import Part, numbers_by_name
 from mindgap.support.errors import UserError
 
-HOOKS = ("setup", "start_task", "choose", "loss", "gradients", "remember", "end_task", "logged")
+HOOKS = ("add_layers", "setup", "start_task", "choose", "loss", "gradients", "remember", "end_task", "logged")
 FOREIGN_HOOK_PREFIXES = ("on_", "before_", "after_")  # how Lightning and Avalanche name their hooks
 MISSPELLING_SIMILARITY = 0.7  # a method name that is this similar to a hook's is taken for a misspelling
 

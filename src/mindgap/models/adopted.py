@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from mindgap.models import heads
 from mindgap.models.classifier import HEAD_TYPES, Backbone
 from mindgap.models.eval_mode import eval_mode
+from mindgap.models.invariants import evaluate_and_require_no_change
 from mindgap.models.libraries import LibraryOrigin, build_timm_model, build_torchvision_model
 from mindgap.models.preparation import Prepare
 from mindgap.support.errors import UserError
@@ -61,6 +62,7 @@ class AdoptedBackbone(Backbone):
     def _analyse_module(self) -> heads.ModelAnalysis:
         """Run the module to find its head, and raise a `UserError` if it fails on inputs of the data's shape."""
         try:
+            evaluate_and_require_no_change(self, self.probe_outputs)
             with eval_mode(self):
                 return heads.analyse_model(self, self.probe_outputs)
         except UserError:

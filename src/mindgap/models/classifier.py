@@ -1,13 +1,32 @@
 """The network that mindgap trains: a backbone that computes features, and one head that scores all classes."""
 
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from mindgap.models.added_layers import After, Before, Beside
+from mindgap.support.errors import UserError
+
+Layer = TypeVar("Layer", bound=nn.Module)
+
 # The score of a class that must not be predicted. It is finite, so that losses on the raw scores stay finite.
 MASKED_SCORE = -1e4
+# Other code masks with other scores, such as -1000 or -inf. A class this far below the best has a probability of 2e-22.
+MASKED_DISTANCE = 50
+
+
+def is_masked(scores: Tensor) -> Tensor:
+    """Return which of a batch's scores belong to a masked class. The classes are in the last dimension.
+
+    A very low score alone may come from a model that is very sure. A mask either lowers a class for every example, or
+    gives one and the same score to all that it hides.
+    """
+    rows = scores.reshape(-1, scores.shape[-1] if scores.ndim else 1)
+    is_very_low = rows.amax(dim=1, keepdim=True) - rows > MASKED_DISTANCE
+    looks_like_mask = is_very_low.all(dim=0) | (rows == rows.min())
+    return ((is_very_low & looks_like_mask) | (rows <= MASKED_SCORE / 2)).reshape(scores.shape)
 
 
 class CosineHead(nn.Linear):
@@ -146,6 +165,50 @@ class Classifier(nn.Module):
             self.backbone.requires_grad_(False)
             for parameter in self.backbone.internal_head_parameters().values():
                 parameter.requires_grad_(True)
+
+    def add_layer(
+        self,
+        name: str,
+        layer: Layer,
+        *,
+        before: nn.Module | None = None,
+        after: nn.Module | None = None,
+        beside: nn.Module | None = None,
+    ) -> Layer:
+        """Connect a layer of your own to the backbone, or to a module inside it. Call this in `Part.add_layers`.
+
+        The layer is trained even if the backbone is frozen. Give exactly one of `before`, `after` and `beside`.
+
+        Args:
+            name: A name for the layer, without dots. Its weights are stored under `added_layers.NAME.layer`.
+            layer: A module that takes one tensor and returns one.
+            before: The module whose first input goes through the layer, as for a prompt.
+            after: The module whose output goes through the layer, as for an adapter.
+            beside: The module whose first input the layer also gets. Their outputs are added, as in LoRA.
+
+        Returns:
+            `layer`.
+
+        Raises:
+            UserError: If the name is taken, or the layer is not connected to exactly one module of the backbone.
+        """
+        targets = {Before: before, After: after, Beside: beside}
+        chosen = [(connection_class, module) for connection_class, module in targets.items() if module is not None]
+        if len(chosen) != 1 or not any(module is chosen[0][1] for module in self.backbone.modules()):
+            raise UserError(
+                f"add_layer({name!r}): give one of before=, after= and beside=, with `model.backbone` or a module "
+                "inside it."
+            )
+        if "added_layers" not in self._modules:
+            self.added_layers = nn.ModuleDict()
+        if not name or "." in name or hasattr(self.added_layers, name):
+            raise UserError(f"add_layer({name!r}): this name is taken, or is not a name without dots. Choose another.")
+
+        connection_class, module = chosen[0]
+        connection = connection_class(layer)
+        connection.attach_to(module)
+        self.added_layers[name] = connection
+        return layer
 
     def per_class_parameters(self) -> dict[str, nn.Parameter]:
         """Return the trainable parameters whose first dimension is the class, by their keys in the `state_dict`.

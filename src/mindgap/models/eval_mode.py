@@ -8,6 +8,7 @@ Calling `model.eval()` and then `model.train()` is not enough, because evaluatio
 | A LoRA layer that runs `weight.data += B @ A` in `eval()` | A weight, in place | `UndoLog` records the write. |
 | A layer that runs `weight.data = merged` in `eval()` | A weight's storage | The old storage is put back. |
 | A layer that sets `self.cache[size] = bias` | An attribute | Attributes, dicts and lists are restored. |
+| A 4-bit layer, which repacks its weight | The weight's `quant_state` | A parameter's attributes are restored. |
 | A quantisation observer, which goes on calibrating | A buffer | The layer works on a copy of the buffer. |
 | `nn.Embedding(max_norm=1)`, which rescales in `forward` | A weight, in place | The weight is saved beforehand. |
 """
@@ -108,23 +109,6 @@ def swap_weights(model: nn.Module, weights: Weights | None = None) -> Iterator[N
         yield
 
 
-def weight_checksums(model: nn.Module) -> dict[str, float]:
-    """Return the norm of each trainable parameter by name, to detect later whether something has written to it."""
-    return {
-        name: float(local_shard(parameter).norm().nan_to_num())
-        for name, parameter in model.named_parameters()
-        if parameter.requires_grad and not nn.parameter.is_lazy(parameter)
-    }
-
-
-def first_changed_weight(before: Mapping[str, float], model: nn.Module) -> str | None:
-    """Return the name of the first parameter that has changed since `weight_checksums` gave `before`."""
-    for name, checksum in weight_checksums(model).items():
-        if name in before and before[name] != checksum:
-            return name
-    return None
-
-
 def overrides_train_or_eval(model: nn.Module) -> bool:
     """Return whether any module overrides `train()` or `eval()`, so that changing modes may do more than set a flag."""
     module_types = {type(module) for module in model.modules()}
@@ -150,7 +134,7 @@ def preserve_state(model: nn.Module, other_objects: Iterable[object] = ()) -> It
     # A lazy module, such as `nn.LazyLinear`, creates its weights in its first forward pass, and has to keep them.
     modules = [module for module in model.modules() if not _is_uninitialised(module)]
     saved_modes = [(module, module.training) for module in model.modules()]
-    saved_containers = _copy_containers([*modules, *other_objects])
+    saved_containers = _copy_containers([*modules, *_parameter_attribute_owners(modules), *other_objects])
     saved_storages = _parameter_storages(modules)
     saved_buffers = _changeable_buffers(modules)
     try:
@@ -189,7 +173,7 @@ def _install_weights(model: nn.Module, weights: Weights, undo_log: UndoLog) -> N
         else:
             parameter.data = weights[name].to(parameter.device, parameter.dtype)
     for name, buffer in model.named_buffers():
-        if name in weights and _is_changeable(buffer) and weights[name].shape == buffer.shape:
+        if name in weights and is_changeable(buffer) and weights[name].shape == buffer.shape:
             buffer.copy_(weights[name])
 
 
@@ -208,17 +192,34 @@ def _parameter_storages(modules: list[nn.Module]) -> list[tuple[nn.Parameter, Te
     ]
 
 
+def _parameter_attribute_owners(modules: list[nn.Module]) -> list[object]:
+    """Return the parameters that have attributes of their own, and the objects in those attributes.
+
+    A quantized weight keeps there how its values are to be read, so the two have to be restored together.
+    """
+    owners: list[object] = []
+    for module in modules:
+        for parameter in module._parameters.values():
+            if parameter is None or type(parameter) is nn.Parameter or is_sharded(parameter):
+                continue
+            owners.append(parameter)
+            for value in vars(parameter).values():
+                if hasattr(value, "__dict__") and not callable(value) and not isinstance(value, Tensor):
+                    owners.append(value)
+    return owners
+
+
 def _changeable_buffers(modules: list[nn.Module]) -> list[tuple[nn.Module, str, Tensor]]:
     """Return (module, name, buffer) for each buffer that a forward pass might change."""
     return [
         (module, name, buffer)
         for module in modules
         for name, buffer in module._buffers.items()
-        if _is_changeable(buffer)
+        if is_changeable(buffer)
     ]
 
 
-def _is_changeable(buffer: Tensor | None) -> TypeGuard[Tensor]:
+def is_changeable(buffer: Tensor | None) -> TypeGuard[Tensor]:
     """Return whether a forward pass might change this buffer.
 
     Floats, such as `running_mean`, might change, and so might a few integers, such as `num_batches_tracked`. A large

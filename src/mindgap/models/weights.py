@@ -39,8 +39,12 @@ def replacing_head(network: Classifier) -> Iterator[Callable[[], None]]:
     """
     initial_weights = {key: parameter.detach().clone() for key, parameter in network.per_class_parameters().items()}
 
+    trainable = [parameter for parameter in network.parameters() if parameter.requires_grad]
+
     def reset_head() -> None:
         network.set_classes(network.classes)
+        for parameter in trainable:  # That froze a frozen backbone again, with any layer that a plugin has put into it.
+            parameter.requires_grad_(True)
         for key, parameter in network.per_class_parameters().items():
             if key in initial_weights and initial_weights[key].shape == parameter.shape:
                 parameter.copy_(initial_weights[key])
@@ -66,7 +70,7 @@ def match_stored_head_removal(network: Classifier, state: StateDict) -> None:
 
 
 def load_backbone(network: Classifier, state: StateDict, path: Path) -> StoredHead:
-    """Load the backbone from the `state_dict` of a `Classifier`, and return the head that is stored with it.
+    """Load the backbone and any added layers from the `state_dict` of a `Classifier`, and return its stored head.
 
     Raises:
         UserError: If weights in the file `path` are missing, left over, of the wrong shape or not finite.
@@ -76,13 +80,18 @@ def load_backbone(network: Classifier, state: StateDict, path: Path) -> StoredHe
     if isinstance(backbone, AdoptedBackbone) and not backbone.detected_head.is_removable:
         backbone.resize_head(len(state["allowed"]))
 
-    needed = needed_state(backbone, prefix="backbone.")
+    modules = {f"{name}.": module for name, module in network.named_children() if module is not network.head}
+    needed: StateDict = {}
+    for prefix, module in modules.items():
+        needed |= needed_state(module, prefix)
     if missing_keys := [key for key in needed if key not in state]:
         raise UserError(f"{path} is not a checkpoint of the chosen model: it lacks {format_list(missing_keys)}.")
     require_shapes(path, state, needed)
-    refuse_unused_keys(path, [key for key in state if key.startswith("backbone.") and not has_key(network, key)])
+    stored_keys = [key for key in state if key.startswith(("backbone.", "added_layers."))]
+    refuse_unused_keys(path, [key for key in stored_keys if not has_key(network, key)])
     require_finite(path, state, network.state_dict())
-    load_matching_tensors(backbone, {key.removeprefix("backbone."): tensor for key, tensor in state.items()})
+    for prefix, module in modules.items():
+        load_matching_tensors(module, {key.removeprefix(prefix): tensor for key, tensor in state.items()})
 
     head_shape = tuple(state["head.weight"].shape)
     if head_shape[1:] != (backbone.width,):

@@ -40,7 +40,7 @@ def assemble(plan: Plan) -> tuple[Strategy, TaskDataModule]:
     torch.manual_seed(settings.seed)
 
     arguments = strategy_arguments(settings)
-    network = initial_network(plan, arguments["loss"].head)
+    network = initial_network(plan, arguments["loss"].head, arguments["parts"])
     # A loaded model may know more classes than the data have.
     data.context = replace(data.context, classes=len(network.classes))
     # A strategy file that the user wrote need not name a class.

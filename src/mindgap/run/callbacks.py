@@ -10,6 +10,7 @@ from mindgap.config.parts import build_component
 from mindgap.config.value_types import duration_in_seconds
 from mindgap.run.loggers import make_logger_callback
 from mindgap.run.plan import Plan
+from mindgap.run.saving import ModelSaver
 from mindgap.store.folder import RunFolder
 from mindgap.store.record import Record
 from mindgap.store.summary import Description
@@ -30,6 +31,7 @@ class RunCallbacks:
         probes: Record further measurements, such as feature norms.
         final_test: Evaluates on the test split at the end of a run that otherwise evaluates on validation data.
         snapshots: Keeps the weights from before the last task and from its worst drop, for `mindgap check`.
+        model_saver: Writes `model.pt`, and verifies that it repeats the last evaluation.
         logger: Copies the measurements to W&B or to a Lightning logger.
         progress: Shows the progress, and writes it to `progress.json`.
         checkpoints: Saves and restores `checkpoint.pt`, and stops the run at a signal or at its time limit.
@@ -39,6 +41,7 @@ class RunCallbacks:
     probes: list[ProbeCallback]
     final_test: FinalTest | None
     snapshots: SnapshotCallback | None
+    model_saver: ModelSaver
     logger: LoggerCallback | None
     progress: ProgressDisplay
     checkpoints: Checkpoints
@@ -50,6 +53,7 @@ class RunCallbacks:
             *self.probes,
             self.final_test,
             self.snapshots,
+            self.model_saver,
             self.logger,
             self.progress,
             self.checkpoints,
@@ -86,6 +90,7 @@ def make_callbacks(
         final_test=FinalTest(record) if settings.eval.final_test and settings.data.validation else None,
         # The snapshots of all the jobs of a sweep would fill a disk.
         snapshots=SnapshotCallback(record) if uses_own_data and not in_sweep else None,
+        model_saver=ModelSaver(record, evaluation, description, folder / "model.pt"),
         logger=make_logger_callback(settings, description, record, folder),
         progress=ProgressDisplay(
             record, evaluation, folder / "progress.json", quiet=in_sweep, cpu_hint=settings.benchmark.cpu_hint or ""

@@ -13,7 +13,6 @@ from mindgap.run.callbacks import RunCallbacks, make_callbacks
 from mindgap.run.hardware import describe_platform, make_trainer, true_fp32
 from mindgap.run.plan import Plan
 from mindgap.run.results import run_title, write_results
-from mindgap.run.trained import save_model
 from mindgap.store.folder import RunFolder
 from mindgap.store.kept import write_kept, write_trained_keys
 from mindgap.store.record import Record
@@ -62,7 +61,7 @@ def fit(plan: Plan, folder: RunFolder, *, started: float, stop_file: Path | None
                     "have large values, standardise them."
                 )
             else:
-                _save_model_files(plan, folder, strategy, data, callbacks, served_readout=record.readouts[0])
+                _save_files_for_updates(plan, folder, data, callbacks)
 
             for probe in callbacks.probes:
                 probe_figures += probe.write(folder / "probes", run_title(description))
@@ -77,24 +76,8 @@ def fit(plan: Plan, folder: RunFolder, *, started: float, stop_file: Path | None
     return summary
 
 
-def _save_model_files(
-    plan: Plan,
-    folder: RunFolder,
-    strategy: Strategy,
-    data: TaskDataModule,
-    callbacks: RunCallbacks,
-    served_readout: str,
-) -> None:
-    """Write `model.pt`, and what `mindgap update` and `mindgap check` will need to continue from this run.
-
-    `served_readout` names the read-out that the run predicts with, which decides whether the weights are averaged.
-    """
-    uses_averaged_weights = strategy.readouts[served_readout].averaged
-    evaluator = callbacks.evaluation.evaluators[uses_averaged_weights]
-    save_model(
-        folder / "model.pt", strategy.model, evaluator.network, evaluator.memory_features_and_labels, data.train.shape
-    )
-
+def _save_files_for_updates(plan: Plan, folder: RunFolder, data: TaskDataModule, callbacks: RunCallbacks) -> None:
+    """Write what `mindgap update` and `mindgap check` will need beside `model.pt` to continue from this run."""
     if callbacks.snapshots:
         callbacks.snapshots.write_weights(folder / "switch.pt")
         is_update = "lineage" in plan.description

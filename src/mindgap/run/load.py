@@ -1,8 +1,11 @@
 """Load a finished run's model."""
 
+from collections.abc import Mapping
 from pathlib import Path
+from typing import Any
 
 from mindgap.config.parts import build_component
+from mindgap.methods.parts import let_part_add_layers
 from mindgap.run.network import build_network, config_for_stored_weights
 from mindgap.run.trained import TrainedModel
 from mindgap.run.trust import require_safe_targets
@@ -23,8 +26,8 @@ def load(folder: str | Path, *, trust: bool = False) -> TrainedModel:
     Args:
         folder: The run's folder, which holds `summary.json` and `model.pt`.
         trust: Whether to run any code that the run's config names. Without it, only mindgap's own models, timm's and
-            torchvision's, and module and read-out classes that you can already import are built. Pass True if your
-            model comes from a function rather than a class, or if its code is inside `folder`.
+            torchvision's, and module, read-out and part classes that you can already import are built. Pass True if
+            your model comes from a function rather than a class, or if its code is inside `folder`.
 
     Returns:
         The model, on the CPU and in evaluation mode.
@@ -63,10 +66,25 @@ def load_run(folder: Path, trust: bool, remedy: str = "If you trust it, add --tr
     saved = read_model(run / "model.pt")
 
     config = summary["config"]
-    model_config = config["model"]
-    readout_config = config["readouts"][summary["readout"]]
     if not trust:
-        require_safe_targets({"model": model_config, "readout": readout_config}, run.path, remedy)
+        nodes = {"model": config["model"], "readout": config["readouts"][summary["readout"]]}
+        require_safe_targets(nodes | {"parts": saved["layer_parts"]}, run.path, remedy)
+    return rebuild_model(config, summary["head"], summary["readout"], saved, run / "model.pt")
+
+
+def rebuild_model(
+    config: Mapping[str, Any], head: str, readout: str, saved: dict[str, Any], path: Path
+) -> TrainedModel:
+    """Build a run's network by running whatever code its config names, and give it the saved weights.
+
+    Args:
+        config: The run's config.
+        head: The kind of the network's head, "linear" or "cosine".
+        readout: The name of the read-out that the run predicts with.
+        saved: The contents of the run's `model.pt`.
+        path: The path of that file, for messages.
+    """
+    model_config = config["model"]
     if "pretrained" in model_config:  # The run's own weights would replace the downloaded ones anyway.
         model_config = model_config | {"pretrained": False}
 
@@ -75,15 +93,16 @@ def load_run(folder: Path, trust: bool, remedy: str = "If you trust it, add --tr
             config_for_stored_weights(model_config, saved),
             saved["shape"],
             saved["classes"],
-            summary["head"],
+            head,
             freeze=config["freeze"],
             built_for=saved["built_for"],
             inputs_are_cropped=saved["framed"],
         )
+        for name, part_config in saved["layer_parts"].items():
+            let_part_add_layers(network, name, build_component(part_config), part_config)
         try:
-            return TrainedModel(network, build_component(readout_config), saved)
+            return TrainedModel(network, build_component(config["readouts"][readout]), saved)
         except RuntimeError as error:
             cause = " ".join(str(error).split())[:_MAX_ERROR_CHARACTERS]
-            raise UserError(
-                f"{run / 'model.pt'} does not fit the current code of {model_config['_target_']}: {cause}"
-            ) from error
+            targets = [node["_target_"] for node in (model_config, *saved["layer_parts"].values())]
+            raise UserError(f"{path} does not fit the current code of {' and '.join(targets)}: {cause}") from error

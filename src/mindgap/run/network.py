@@ -7,6 +7,7 @@ can be built the same way again:
 - `channels`: the number of input channels, where that differs from the data's.
 - `framed`: whether image files were cropped to the model's input size as they were decoded.
 - `input_range`: the smallest and the largest input value in the data.
+- `layer_parts`: the config of each part that has added layers to the network, by the part's name.
 - `preprocessing`: for an update, its parent's image preprocessing.
 """
 
@@ -22,6 +23,7 @@ from torch import Tensor, nn
 from mindgap.config.parts import build_component
 from mindgap.config.settings import ComponentConfig, Settings
 from mindgap.data.examples import Examples
+from mindgap.methods.parts import Part, let_part_add_layers
 from mindgap.models.adopted import AdoptedBackbone
 from mindgap.models.checkpoint_file import ANY_WEIGHTS, Checkpoint
 from mindgap.models.classifier import Backbone, Classifier
@@ -40,6 +42,7 @@ from mindgap.run.inputs import crops_while_decoding, model_library, reads_image_
 from mindgap.run.parent_weights import load_parent_weights
 from mindgap.run.plan import Plan
 from mindgap.run.trained import input_range
+from mindgap.run.trust import require_safe_targets
 from mindgap.store.migrations import has_only_data_classes, legacy_build_facts, legacy_model_arguments
 from mindgap.store.tensors import load_checkpoint, read_checkpoint
 from mindgap.support.console import notice
@@ -54,7 +57,7 @@ _BUILT_IN_RESNETS = ("mindgap.models.networks.ResNet18", "mindgap.models.network
 BuildFacts = dict[str, Any]
 
 
-def initial_network(plan: Plan, head: str) -> Classifier:
+def initial_network(plan: Plan, head: str, parts: Mapping[str, Part] = {}) -> Classifier:
     """Return the network that a run starts from, with new weights or with those of `init`.
 
     For a run that resumes, this only has to get the structure right. The checkpoint's weights are loaded later.
@@ -62,10 +65,20 @@ def initial_network(plan: Plan, head: str) -> Classifier:
     Args:
         plan: The run's settings and data.
         head: The kind of head that the loss needs, "linear" or "cosine".
+        parts: The run's parts by name, which may add layers.
     """
+    network = _network_before_new_layers(plan, head, parts)
+    for name, part in parts.items():
+        let_part_add_layers(network, name, part, plan.settings.parts[name])
+    return network
+
+
+def _network_before_new_layers(plan: Plan, head: str, parts: Mapping[str, Part]) -> Classifier:
+    """Return the network as it is built or loaded, with only those added layers that `init` has."""
     settings = plan.settings
     resumed = read_checkpoint(plan.checkpoint) if plan.checkpoint else {}
     facts: BuildFacts = {"framed": crops_while_decoding(settings), **resumed.get("facts", {})}
+    facts.pop("layer_parts", None)  # The parts have yet to add their layers to the new network.
     facts["input_range"] = input_range(plan.sequence.dataset.inputs)
 
     if has_only_data_classes(facts):  # `init` has no say in the structure of such a network.
@@ -75,7 +88,7 @@ def initial_network(plan: Plan, head: str) -> Classifier:
         return network
 
     if files := init_files(settings):
-        return _network_from_init(plan, files[0], head, facts, is_resuming=bool(resumed))
+        return _network_from_init(plan, files[0], head, facts, parts, is_resuming=bool(resumed))
 
     if plan.steps[0] == 0:
         notice("The first task has 0 steps and there is no init, so it is evaluated with an untrained head.")
@@ -84,7 +97,9 @@ def initial_network(plan: Plan, head: str) -> Classifier:
     return _build_seeded(plan, settings.model, head, facts)
 
 
-def _network_from_init(plan: Plan, path: Path, head: str, facts: BuildFacts, is_resuming: bool) -> Classifier:
+def _network_from_init(
+    plan: Plan, path: Path, head: str, facts: BuildFacts, parts: Mapping[str, Part], is_resuming: bool
+) -> Classifier:
     """Return a network with the weights in `path`, which is a run's `model.pt`, an export or any other checkpoint."""
     settings = plan.settings
     checkpoint = Checkpoint.from_content(path, load_checkpoint(path))
@@ -101,6 +116,7 @@ def _network_from_init(plan: Plan, path: Path, head: str, facts: BuildFacts, is_
             facts |= {"framed": saved["framed"], "preprocessing": saved["preprocessing"]}
         model_config = config_for_stored_weights(settings.model, facts)
         network = _build_seeded(plan, model_config, head, facts, saved["built_for"] or len(class_names))
+        _add_parent_layers(settings, network, saved["layer_parts"], parts, path)
         load_parent_weights(settings, network, saved, class_names, checkpoint.path)
     else:
         if class_names is None:
@@ -114,6 +130,23 @@ def _network_from_init(plan: Plan, path: Path, head: str, facts: BuildFacts, is_
     if checkpoint.is_from_mindgap and not is_resuming:
         _require_same_preprocessing(settings, network, checkpoint)
     return network
+
+
+def _add_parent_layers(
+    settings: Settings,
+    network: Classifier,
+    parent_configs: Mapping[str, ComponentConfig],
+    parts: Mapping[str, Part],
+    path: Path,
+) -> None:
+    """Add the layers that parts added to the model in `path`. They stay in it even if this run lacks those parts."""
+    for name, parent_config in parent_configs.items():
+        if name in parts:
+            let_part_add_layers(network, name, parts[name], settings.parts[name])
+        else:
+            remedy = f"If you trust it, give this run the part {name} too."
+            require_safe_targets({f"parts.{name}": parent_config}, path.parent, remedy)
+            let_part_add_layers(network, name, build_component(parent_config), parent_config)
 
 
 def _can_take_grey_as_colour(plan: Plan) -> bool:

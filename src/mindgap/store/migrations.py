@@ -335,6 +335,7 @@ def upgrade_model(saved: Stored, path: Path) -> Stored:
     saved.setdefault("preprocessing", {})
     saved.setdefault("framed", False)
     saved.setdefault("built_for", None)
+    saved.setdefault("layer_parts", {})
     return saved
 
 
@@ -401,6 +402,7 @@ def legacy_model_arguments(library: str, build_facts: Mapping[str, Any]) -> Stor
 def upgrade_watcher(saved: Any) -> Any:
     """Return a saved `Watcher.state_dict()` in the current format."""
     check_format(saved, "The watcher's state")
+    saved = {"frozen_samples": {}, **saved}
     if saved["format"] >= 4:
         return saved
     # The first entries of "following" were the state of `eval.follow`, which the search replaced.

@@ -13,7 +13,11 @@ from mindgap.methods.prediction import FittedReadouts, embed_memory
 from mindgap.methods.readouts import Readout, prediction_margins
 from mindgap.models.classifier import Classifier
 from mindgap.models.eval_mode import eval_mode
+from mindgap.models.invariants import evaluate_and_require_no_change
 from mindgap.support.errors import Diverged
+from mindgap.training.random_state import preserve_random_state
+
+SAMPLE_SIZE = 16  # test examples on which a run checks its evaluation and its saved model
 
 # Maps the indices of some test examples to their margins, by the name of the read-out.
 MarginFunction = Callable[[np.ndarray], dict[str, Tensor]]
@@ -99,6 +103,28 @@ class Evaluator:
                 return {name: prediction_margins(scores, labels) for name, scores in scores_by_readout.items()}
 
             yield compute_margins
+
+    def sample_inputs(self, task_count: int) -> Tensor:
+        """Return the inputs of a few test examples that are spread evenly over the first `task_count` tasks."""
+        example_count = self.test.bounds[task_count]
+        indices = np.linspace(0, example_count - 1, min(SAMPLE_SIZE, example_count)).astype(int)
+        inputs, _ = next(self.test.chunks(indices))
+        return inputs
+
+    def score_as_in_latest_evaluation(self, inputs: Tensor) -> dict[str, Tensor]:
+        """Return each read-out's scores for a batch, with the memory of the latest evaluation. Call it in eval mode."""
+        fitted = FittedReadouts(self.network, self.readouts, self.memory_features_and_labels)
+        return fitted.predict([inputs], self.inference_backbone())
+
+    def require_harmless_evaluation(self, task_count: int) -> None:
+        """Raise if running the network on a few test examples in eval mode changes its weights or its outputs."""
+        inputs = self.sample_inputs(task_count)
+
+        def run_network() -> Tensor:
+            with preserve_random_state():
+                return self.network(inputs)
+
+        evaluate_and_require_no_change(self.network, run_network)
 
     def inference_backbone(self) -> nn.Module:
         """Return the module that computes the features in a full evaluation. A subclass may return a quicker copy."""

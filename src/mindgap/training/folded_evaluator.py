@@ -38,10 +38,11 @@ class FoldedEvaluator(Evaluator):
     eval_path = "folded"
 
     def inference_backbone(self) -> nn.Module:
-        """Return a copy of the backbone with its BatchNorm layers folded, or the backbone itself if it has hooks."""
+        """Return a copy of the backbone with its BatchNorm layers folded, or the backbone if plugins changed it."""
         backbone = self.network.backbone
-        if any(module._forward_hooks or module._forward_pre_hooks for module in backbone.modules()):
-            return backbone  # Folding would drop the hooks.
+        has_hooks = any(module._forward_hooks or module._forward_pre_hooks for module in backbone.modules())
+        if has_hooks or self.network.facts.get("layer_parts"):
+            return backbone  # Folding would drop the hooks, and a plugin may have replaced a convolution.
         folded = copy.deepcopy(backbone)
         for module in list(folded.modules()):
             if isinstance(module, nn.Sequential) and isinstance(module[-1], nn.BatchNorm2d):

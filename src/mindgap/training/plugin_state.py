@@ -18,12 +18,10 @@ from mindgap.data.timeline import Position
 from mindgap.methods.context import Batch, Context
 from mindgap.support.errors import UserError
 from mindgap.training.model_structure import ModelStructure
-from mindgap.training.restricted_pickle import AllowList, dump_pickle, load_pickle
+from mindgap.training.restricted_pickle import PICKLING_ERRORS, AllowList, code_used_by, dump_pickle, load_pickle
 
 # A pickle's bytes, and the tensors that were left out of it, each with whether it was on the run's device.
 Serialised = tuple[Tensor, list[tuple[Tensor, bool]]]
-
-_PICKLING_ERRORS = (pickle.PickleError, TypeError, AttributeError)
 
 
 class PluginState:
@@ -146,7 +144,7 @@ class PluginState:
         try:
             content, tensors = dump_pickle(value, references)
             load_pickle(content, tensors, references, self._allow_list)
-        except _PICKLING_ERRORS:
+        except PICKLING_ERRORS:
             return None
         return content, [(tensor, tensor.device.type == self.device.type) for tensor in tensors]
 
@@ -176,7 +174,7 @@ def _hash_or_none(value: object) -> str | None:
     """Return a hash of the value's contents, or None if it cannot be pickled."""
     try:
         return joblib.hash(value)
-    except _PICKLING_ERRORS:
+    except PICKLING_ERRORS:
         return None
 
 
@@ -215,6 +213,9 @@ def _name_run_objects(
     objects |= {f"trained.{index}": parameter for index, parameter in enumerate(added_parameters)}
     if plugins:
         objects |= _name_functions_and_handles({**dict(strategy.named_modules()), **plugins})
+        # A plugin's copy of the model needs the same code as the model, which may come from any library.
+        for index, code in enumerate(code_used_by(strategy.get_submodule("model"))):
+            objects[f"code.{index}.{code.__qualname__}"] = code
     return objects
 
 

@@ -16,7 +16,8 @@ from torch import Tensor, nn
 
 from mindgap.methods.parts import Probe, numbers_by_name
 from mindgap.methods.readouts import compute_features
-from mindgap.models.eval_mode import eval_mode, first_changed_weight, weight_checksums
+from mindgap.models.eval_mode import eval_mode
+from mindgap.models.invariants import first_changed_weight, weight_checksums
 from mindgap.report.plots import probes as probe_figures
 from mindgap.store.record import Record
 from mindgap.support.errors import UserError

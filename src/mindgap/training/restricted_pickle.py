@@ -4,11 +4,15 @@ import io
 import pickle
 import sys
 from collections.abc import Collection, Mapping
+from contextlib import suppress
 from dataclasses import dataclass
+from types import BuiltinFunctionType, FunctionType
 from typing import Any
 
 import torch
 from torch import Tensor
+
+PICKLING_ERRORS = (pickle.PickleError, TypeError, AttributeError)
 
 _PICKLE_PROTOCOL = 4
 # The classes and functions that do no harm whatever their arguments are, by their top-level package.
@@ -86,6 +90,31 @@ def load_pickle(content: Tensor, tensors: list[Tensor], references: Mapping[str,
         pickle.UnpicklingError: If the pickle uses a class or a function that is not allowed.
     """
     return _RestrictedUnpickler(io.BytesIO(content.numpy().tobytes()), tensors, references, allow_list).load()
+
+
+def code_used_by(value: object) -> list[Any]:
+    """Return the functions and classes that pickling the value would need, in a fixed order.
+
+    Python's built-in ones are left out, because a pickle that can use `getattr` can reach any code.
+    """
+    collector = _CodeCollector(io.BytesIO(), protocol=_PICKLE_PROTOCOL)
+    collector.found = {}
+    with suppress(*PICKLING_ERRORS):  # No copy of such a value can be saved anyway.
+        collector.dump(value)
+    return [code for code in collector.found.values() if code.__module__ not in ("builtins", None)]
+
+
+class _CodeCollector(pickle.Pickler):
+    """A pickler that only notes the functions and classes that it meets, by their ids."""
+
+    found: dict[int, Any]
+
+    def persistent_id(self, value: object) -> int | None:
+        """Note a function or a class. Return an id for those and for tensors, so that they are not pickled."""
+        if isinstance(value, type | FunctionType | BuiltinFunctionType):
+            self.found[id(value)] = value
+            return 0
+        return 0 if isinstance(value, Tensor) else None
 
 
 class _ReferencePickler(pickle.Pickler):

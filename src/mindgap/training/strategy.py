@@ -19,7 +19,7 @@ from mindgap.methods.averaging import (
 from mindgap.methods.context import Batch, Context, GradientTransform
 from mindgap.methods.losses import Loss
 from mindgap.methods.new_classes import rotate_new_classes_away
-from mindgap.methods.parts import Part, update_remembered_values
+from mindgap.methods.parts import Part, let_part_add_layers, update_remembered_values
 from mindgap.methods.protect.protections import Protections
 from mindgap.methods.protect.replayed import ReplayProtection
 from mindgap.methods.readouts import Readout, compute_features
@@ -108,6 +108,8 @@ class Strategy(LightningModule):
         self.loss = loss
         self.precondition = precondition
         self.parts = PartStack(parts or {})
+        for name, part in self.parts.items():  # A run's network has these layers already, but a user's may not.
+            let_part_add_layers(model, name, part, config={})
         self.loss.one_mean = one_mean
         if loss_weights:
             self.loss.loss_weights = (float(loss_weights[0]), float(loss_weights[1]))
@@ -178,10 +180,12 @@ class Strategy(LightningModule):
         loss = self._total_loss(outputs, batch)
         self._record_loss(loss, batch)
 
-        self._compute_gradients(loss, batch)
-        self.parts.gradients(batch)
-        self.precondition(self.model, batch)
-        self._step_optimizer()
+        with torch.autocast(self.device.type, enabled=False):  # Mixed precision is meant for the forward pass alone.
+            self._compute_gradients(loss, batch)
+            self.parts.gradients(batch)
+            self.precondition(self.model, batch)
+            self._step_optimizer()
+        torch.clear_autocast_cache()  # It holds 16-bit copies of the weights from before the update.
         self.step = batch.step + 1
 
         self._notify_parts_of_update(outputs, batch)

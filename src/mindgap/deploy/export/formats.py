@@ -121,6 +121,10 @@ def write_safetensors(model: TrainedModel, path: Path, metadata: str) -> Exporte
 
     network = model.network
     backbone = network.backbone
+    if network.facts.get("layer_parts"):
+        raise UserError(
+            f"A plugin has added layers, and a .safetensors file holds no code for them. {_TRY_OTHER_FORMATS}"
+        )
     if type(model.readout) not in (Readout, NearestClassMean):
         raise UserError(
             f"The read-out {type(model.readout).__name__} cannot be written as a head's weights. {_TRY_OTHER_FORMATS}"

@@ -12,7 +12,7 @@ Check this file when either library changes. Each function says why it needs wha
 | transformers | `_prepare_inputs`                         | `_make_loss_probe`                           |
 | transformers | `model_accepts_loss_kwargs`               | `_trainer_divides_loss`                      |
 | trl          | `_metrics`                                | `_make_loss_probe`                           |
-| trl          | `padding_free`                            | `batch_like_trainer`                         |
+| trl          | The collator's `padding_free`             | `_padding_collator`                          |
 | trl          | `_prepare_dataset`                        | `_tokenize_like_trainer`                     |
 | trl          | `_skip_prepare_dataset`                   | `_tokenize_like_trainer`                     |
 | trl          | `_formatting_func`                        | `_tokenize_like_trainer`                     |
@@ -32,7 +32,8 @@ from torch.utils.data import DataLoader, Dataset, IterableDataset
 
 from mindgap.loops.distributed import broadcast_from_first, process_count
 from mindgap.loops.evaluation.batches import BatchSource
-from mindgap.methods.calls import eager_eval_mode
+from mindgap.loops.generation import unwrap_tokenizer
+from mindgap.methods.calls import IGNORED_LABEL, eager_eval_mode
 from mindgap.support.errors import UserError
 from mindgap.training.random_state import preserve_random_state
 
@@ -106,22 +107,67 @@ def batch_like_trainer(trainer: Any, source: Any, batch_size: int) -> BatchSourc
     """Return a loader that tokenizes and collates a data set as the trainer does its own. Batches stay as they are."""
     if not _holds_single_examples(source):
         return source
-    # trl's padding-free collator joins a batch into one long sequence, and not every model keeps the texts in it apart
-    # in eval mode. The trainer's attribute is read because packing can turn this on, whatever `args` says.
-    if getattr(trainer, "padding_free", False):
-        batch_size = 1
     with preserve_random_state():
+        examples = list(source) if isinstance(source, IterableDataset) else source
+        if _trains_without_labels(trainer):
+            return _batch_plain_texts(trainer, examples, batch_size)
         try:
-            examples = list(source) if isinstance(source, IterableDataset) else source
             trainer_loader = trainer.get_test_dataloader(_tokenize_like_trainer(trainer, examples))
             # The trainer's loader gives only this process's share, and a Watcher needs all the examples.
-            loader = DataLoader(trainer_loader.dataset, batch_size, collate_fn=trainer_loader.collate_fn)
+            loader = DataLoader(
+                trainer_loader.dataset, batch_size, collate_fn=_padding_collator(trainer, trainer_loader)
+            )
             next(iter(loader), None)  # so that examples which cannot be collated fail here
         except (KeyError, ValueError, TypeError, AttributeError, IndexError) as error:
             raise UserError(
                 f"The trainer cannot batch these examples ({error!r}). Give them in the form of its training data."
             ) from error
     return loader
+
+
+def _padding_collator(trainer: Any, loader: DataLoader) -> Callable[[Any], Any]:
+    """Return the loader's collator, or a copy of it that pads if it is trl's padding-free one.
+
+    That one joins a batch into one long sequence. Not every model keeps the texts in it apart in eval mode, and a
+    memory could not draw them one by one.
+    """
+    if not getattr(trainer.data_collator, "padding_free", False):
+        return loader.collate_fn
+    collator = copy(trainer.data_collator)
+    collator.padding_free = False
+    return collator
+
+
+def _trains_without_labels(trainer: Any) -> bool:
+    """Return whether this is one of trl's trainers for preferences or rewards, such as DPO, KTO and GRPO."""
+    trl_classes = [cls.__name__ for cls in type(trainer).__mro__ if cls.__module__.partition(".")[0] == "trl"]
+    return bool(trl_classes) and "SFTTrainer" not in trl_classes
+
+
+def _batch_plain_texts(trainer: Any, examples: Any, batch_size: int) -> list[dict[str, Any]]:
+    """Tokenize texts, or examples with a `text` column, into batches in which every token and the end are scored."""
+    entries = (examples[index] for index in range(len(examples)))
+    texts: list[Any] = [entry.get("text") if isinstance(entry, Mapping) else entry for entry in entries]
+    tokenizer = unwrap_tokenizer(trainer.processing_class)
+    if not all(isinstance(text, str) for text in texts):
+        raise UserError(
+            f"The examples that {type(trainer).__name__} trains on have no labels, so they cannot be scored or "
+            "replayed. Give a list of plain texts, a data set with a `text` column, or ready-made batches with "
+            "`input_ids`, `attention_mask` and `labels`."
+        )
+    end = tokenizer.eos_token or ""
+    max_length = getattr(trainer.args, "max_length", None)
+    batches = []
+    for start in range(0, len(texts), batch_size):
+        ended_texts = [text.removesuffix(end) + end for text in texts[start : start + batch_size]]
+        encoded = tokenizer(
+            ended_texts, padding=True, padding_side="right", truncation=True, max_length=max_length, return_tensors="pt"
+        )
+        labels = encoded["input_ids"].masked_fill(encoded["attention_mask"] == 0, IGNORED_LABEL)
+        batches.append(
+            {"input_ids": encoded["input_ids"], "attention_mask": encoded["attention_mask"], "labels": labels}
+        )
+    return batches
 
 
 def _holds_single_examples(source: Any) -> bool:
@@ -178,7 +224,7 @@ class LossScaling(NamedTuple):
     """How a trainer's loss in one update relates to the mean loss of that update's examples.
 
     Attributes:
-        process_factor: The factor that the loss gets from the number of processes.
+        process_factor: The factor that the loss gets from the number of processes or GPUs.
         loss_averages_batches: Whether the loss function itself averages over all the batches of an update.
         trainer_divides: Whether the trainer divides each batch's loss by the number of batches.
     """
@@ -200,26 +246,33 @@ def measure_loss_scaling(trainer: Any, train_loader: DataLoader) -> LossScaling:
     The trainer leaves the averaging to any model or `compute_loss` that accepts `num_items_in_batch`, the number of
     labels in the whole update. Many accept it and ignore it, so this has to be measured.
     """
-    if trainer.args.gradient_accumulation_steps == 1 and process_count() == 1:
+    gpu_count = max(1, trainer.args.n_gpu)  # With several in one process, the trainer splits each batch between them.
+    replica_count = process_count() * gpu_count
+    if trainer.args.gradient_accumulation_steps == 1 and replica_count == 1:
         return LossScaling()
     with preserve_random_state():
-        small_loader = DataLoader(train_loader.dataset, PROBE_BATCH_SIZE, collate_fn=train_loader.collate_fn)
-        batch = broadcast_from_first(dict(next(iter(small_loader))))
-    loss_given_label_count = _make_loss_probe(trainer, batch)
-    _, label_count = trainer.get_batch_samples(iter([batch]), 1, trainer.args.device)
+        small_loader = DataLoader(
+            train_loader.dataset, PROBE_BATCH_SIZE * gpu_count, collate_fn=train_loader.collate_fn
+        )
+        batch = next(iter(small_loader))
+    label_count = None
+    if isinstance(batch, Mapping):  # GRPO's batch is a list of prompts, for which it has yet to generate replies.
+        batch = broadcast_from_first(dict(batch))
+        _, label_count = trainer.get_batch_samples(iter([batch]), 1, trainer.args.device)
+    trainer_divides = _trainer_divides_loss(trainer, counts_labels=label_count is not None)
+    if label_count is None:  # There is nothing to try. A trainer that does not divide has a loss that does so itself.
+        return LossScaling(loss_averages_batches=not trainer_divides, trainer_divides=trainer_divides)
 
+    loss_given_label_count = _make_loss_probe(trainer, batch)
     process_factor = 1.0
     loss_averages_batches = False
-    loss = None if label_count is None else loss_given_label_count(label_count)
-    if loss:
+    if loss := loss_given_label_count(label_count):
         loss_averages_batches = loss_given_label_count(2 * label_count) / loss < HALVED_LOSS_RATIO
-        processes = process_count()
-        if processes > 1:
+        if replica_count > 1:
             with suppress(TypeError, ZeroDivisionError):  # a `compute_loss_func` may insist on a count
                 ratio = abs(loss / loss_given_label_count(None))
-                # Rounding to a power of the process count leaves out small differences in how tokens are counted.
-                process_factor = processes ** round(math.log(ratio, processes))
-    trainer_divides = _trainer_divides_loss(trainer, counts_labels=label_count is not None)
+                # Rounding to a power of the replica count leaves out small differences in how tokens are counted.
+                process_factor = replica_count ** round(math.log(ratio, replica_count))
     return LossScaling(process_factor, loss_averages_batches, trainer_divides)
 
 
@@ -233,10 +286,13 @@ def _make_loss_probe(trainer: Any, batch: dict[str, Any]) -> Callable[[Any], flo
     if hasattr(trainer, "_metrics"):
         trainer_copy._metrics = deepcopy(trainer._metrics)
 
+    # DataParallel splits the batch and the count. Calling DDP's wrapper would change when it synchronises.
+    model = trainer.model_wrapped if trainer.args.n_gpu > 1 else trainer.model
+
     def loss_given_label_count(label_count: Any) -> float:
         with eager_eval_mode(trainer.model):
             inputs = trainer_copy._prepare_inputs(dict(batch))
-            return float(trainer_copy.compute_loss(trainer.model, inputs, num_items_in_batch=label_count))
+            return float(trainer_copy.compute_loss(model, inputs, num_items_in_batch=label_count).mean())
 
     return loss_given_label_count
 

@@ -76,9 +76,9 @@ class TrainerWatcher(TrainerCallbackBase, TrainerCallback):
 
     Args:
         test_sets: One test set for each task, in a list or in a mapping from the tasks' names. A test set is a data set
-            in the form that the trainer takes, which under `SFTTrainer` includes plain texts and chats. It is read in
-            batches of `per_device_eval_batch_size`, so raise that for faster evaluations. Ready-made batches work too,
-            as for a `Watcher`.
+            in the form that the trainer takes, which under `SFTTrainer` includes plain texts and chats. Under trl's
+            other trainers, give plain texts. It is read in batches of `per_device_eval_batch_size`, so raise that for
+            faster evaluations. Ready-made batches work too, as for a `Watcher`.
         folder: Where to write the run. An earlier Watcher's run there is moved to `superseded/`.
         switches: The updates after which a task ends, counted over all of the trainer's runs. `[0]` says that the model
             already knows the first task, and `[0, 0]` the first two.

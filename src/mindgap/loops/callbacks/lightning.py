@@ -17,7 +17,9 @@ from mindgap.loops.evaluation.batches import SampledBatch
 from mindgap.loops.evaluation.test_sets import raw_batches
 from mindgap.loops.evaluation.trainer_adapter import TrainerAdapter
 from mindgap.loops.replay_buffer import MEMORY_CHUNK_SIZE
+from mindgap.methods.calls import device_of
 from mindgap.models.eval_mode import preserve_state
+from mindgap.models.shards import reshard
 from mindgap.support.errors import UserError
 from mindgap.training.random_state import preserve_random_state
 
@@ -170,6 +172,8 @@ class WatcherCallback(TrainerCallbackBase, Callback):
     _may_checkpoint_after_run = True  # a user may save one after a fit that was interrupted
     # The state in the checkpoint that was just loaded: None if there is none to resume from, and {} if it lacks ours.
     _loaded_state: dict[str, Any] | None = None
+    # The replayed examples' gradient for each weight, while it waits for the update's first backward pass.
+    _replay_gradients: dict[torch.Tensor, torch.Tensor | None] | None = None
 
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
         """Move this callback after those that may change the weights, and before those that save them."""
@@ -187,22 +191,44 @@ class WatcherCallback(TrainerCallbackBase, Callback):
         self._last_global_step = trainer.global_step
         self._start_run(pl_module, next(iter(trainer.optimizers), None), saved_state)
 
-    def on_train_batch_start(self, trainer: Trainer, *_: Any, **__: Any) -> None:
-        """Give the Stabilizer its memory before the first batch of each task."""
-        if self._stabilizer and not self._is_protecting:
+    def on_train_batch_start(self, trainer: Trainer, pl_module: LightningModule, batch: Any, batch_idx: int) -> None:
+        """Give the Stabilizer its memory before each task, and replay it before each update.
+
+        Replay has to come before DDP's forward pass, so that DDP averages its gradient together with the batches'.
+        """
+        if not self._stabilizer:
+            return
+        if not self._is_protecting:
             total_steps = trainer.estimated_stepping_batches
             if total_steps in (-1, float("inf")):
                 raise UserError("memory: the Stabilizer needs the length of the task. Give the Trainer max_steps.")
             with self._adapter.precision():
                 self._start_protecting(updates_left_in_run=max(1, int(total_steps) - trainer.global_step))
+        if batch_idx % trainer.accumulate_grad_batches == 0:
+            self._compute_replay_gradients(trainer, pl_module)
 
-    def on_after_backward(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        """Add the replay gradient once for each update, in time for it to be clipped together with the batches'."""
-        if self._stabilizer and not trainer.fit_loop._should_accumulate():
-            with self._adapter.precision():
-                loss = self._stabilizer.replay_loss()
-            if loss.requires_grad:
-                (trainer.scaler.scale(loss) if trainer.scaler else loss).backward()
+    def on_before_zero_grad(self, trainer: Trainer, pl_module: LightningModule, optimizer: Any) -> None:
+        """Replay again if the optimizer asks for a second gradient within one update, as L-BFGS does."""
+        if self._stabilizer and self._replay_gradients is None:
+            self._compute_replay_gradients(trainer, pl_module)
+
+    def on_before_backward(self, *_: Any, **__: Any) -> None:
+        """Let the update's gradients start from the replayed examples', so that all are averaged and clipped as one."""
+        for weight, gradient in (self._replay_gradients or {}).items():
+            weight.grad = gradient
+        self._replay_gradients = None
+
+    def _compute_replay_gradients(self, trainer: Trainer, module: LightningModule) -> None:
+        """Compute the gradients of the replay loss, and put them aside, because Lightning has yet to clear its own."""
+        assert self._stabilizer is not None
+        module.zero_grad()
+        with self._adapter.precision():
+            loss = self._stabilizer.replay_loss()
+        if loss.requires_grad:
+            (trainer.scaler.scale(loss) if trainer.scaler else loss).backward()
+        reshard(module)
+        self._replay_gradients = {weight: weight.grad for weight in module.parameters() if weight.requires_grad}
+        module.zero_grad()
 
     def on_train_batch_end(
         self, trainer: Trainer, pl_module: LightningModule, outputs: Any, batch: Any, *_: Any
@@ -228,6 +254,11 @@ class WatcherCallback(TrainerCallbackBase, Callback):
     def on_train_end(self, *_: Any, **__: Any) -> None:
         """End the task, and write the results if it was the last."""
         self._end_run()
+
+    def teardown(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
+        """Move the Stabilizer's served module to wherever Lightning has just moved the model, which is the CPU."""
+        if self._stabilizer:
+            self._stabilizer.served.to(device_of(pl_module))
 
     def on_save_checkpoint(self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]) -> None:
         """Add this callback's state to the checkpoint."""

@@ -15,8 +15,11 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from mindgap.loops.evaluation.batches import takes_labels
-from mindgap.loops.evaluation.outputs import equal_up_to_rounding, extract_loss, extract_scores
+from mindgap.loops.evaluation.class_dimension import fits_classes_first, fits_classes_last, has_classes_first
+from mindgap.loops.evaluation.outputs import extract_loss, extract_scores
 from mindgap.methods.calls import IGNORED_LABEL, ModelBatch, device_of, eager_eval_mode
+from mindgap.models.eval_mode import Weights
+from mindgap.models.invariants import equal_up_to_rounding, evaluate_and_require_no_change
 from mindgap.support.errors import UserError
 
 # Returns the context for a forward pass, such as autocast.
@@ -42,6 +45,8 @@ class LabelAlignment:
         needs_labels: Whether the model has to be called with the labels, as a decoder that makes its inputs from them.
         regresses: Whether the model's own loss treats a single output as a number to predict, rather than a logit.
         has_loss: Whether the model returns a loss when it is given the labels.
+        classes_first: For a label on each pixel or token, whether the classes are in dimension 1 of the scores rather
+            than in the last. None if that is unknown. It decides for a batch whose shapes fit either way.
     """
 
     shift: int = 0
@@ -49,6 +54,7 @@ class LabelAlignment:
     needs_labels: bool = False
     regresses: bool = False
     has_loss: bool = False
+    classes_first: bool | None = None
 
     def call_model(self, model: nn.Module, batch: ModelBatch) -> Any:
         """Return the model's raw output on the batch, passing the labels too if it needs them."""
@@ -77,12 +83,12 @@ class LabelAlignment:
 
         if scores.ndim <= 2 and labels.numel() == len(scores):  # one label for each example
             scores = scores.reshape(len(scores), -1)
+        elif self._has_classes_first(scores, labels):  # as in segmentation
+            scores = scores.movedim(1, -1)
         elif scores.shape[:-1] == labels.shape:  # one label for each token
             if self.shift:
                 scores = scores[:, :-1]
                 labels = labels[:, 1:]
-        elif (len(scores), *scores.shape[2:]) == labels.shape:  # classes in dimension 1, as in segmentation
-            scores = scores.movedim(1, -1)
         else:
             raise NotClassLabels(
                 f"The model's scores have the shape {tuple(scores.shape)} and the labels {tuple(labels.shape)}, "
@@ -97,6 +103,18 @@ class LabelAlignment:
                 )
             scores = torch.cat([torch.zeros_like(scores), scores], dim=-1)
         return scores.reshape(len(scores), -1, scores.shape[-1]), labels.reshape(len(scores), -1).long()
+
+    def _has_classes_first(self, scores: Tensor, labels: Tensor) -> bool:
+        """Return whether the classes are in dimension 1 of these scores. Raise if that cannot be told for an image."""
+        fits_first = fits_classes_first(scores, labels)
+        if not (fits_first and fits_classes_last(scores, labels)):
+            return fits_first
+        if self.classes_first is None and scores.ndim > 3:
+            raise UserError(
+                f"The model's scores have the shape {tuple(scores.shape)}, so the classes could be in the second "
+                f"dimension or in the last. {PREDICT_HINT} Return the shapes (N, pixels, classes) and (N, pixels)."
+            )
+        return bool(self.classes_first)
 
 
 def with_labels_as_input(batch: ModelBatch) -> ModelBatch:
@@ -126,8 +144,8 @@ def find_label_alignment(
 ) -> LabelAlignment:
     """Work out the model's alignment by running it on the first batch that has a label to score."""
 
-    def run(inputs: ModelBatch) -> Any:
-        with eager_eval_mode(model), precision():
+    def run(inputs: ModelBatch, weights: Weights | None = None) -> Any:
+        with eager_eval_mode(model, weights=weights), precision():
             return inputs.run_model(model)
 
     batch = next(filter(has_scored_label, batches), None)
@@ -135,13 +153,22 @@ def find_label_alignment(
         return LabelAlignment()
     batch = batch.to(device_of(model))
     assert batch.labels is not None
+    first_inputs, first_output = _first_evaluation(model, batch, run)
+    classes_first = None
+    first_scores = None
+    with suppress(UserError):  # Given the labels, a model may return only its loss.
+        first_scores = extract_scores(first_output)
+    if first_scores is not None:
+        classes_first = has_classes_first(
+            model, first_scores, batch.labels, lambda weights: extract_scores(run(first_inputs, weights))
+        )
+
     per_token = batch.labels.ndim == 2 and batch.labels.shape[1] > 1 and not batch.labels.is_floating_point()
     if not takes_labels(model):
-        return LabelAlignment(shift=int(per_token and _predicts_next_token(model, batch, run)))
+        shift = int(per_token and _predicts_next_token(model, batch, run))
+        return LabelAlignment(shift=shift, classes_first=classes_first)
 
-    scores_without_labels = None
-    with suppress(TypeError, ValueError, AttributeError):  # the model may need the labels
-        scores_without_labels = extract_scores(run(batch))
+    scores_without_labels = first_scores if first_inputs is batch else None
     if scores_without_labels is not None and _has_label_out_of_range(scores_without_labels, batch.labels):
         return LabelAlignment()  # the model's own loss would crash, and the caller gives a clearer error
 
@@ -155,7 +182,7 @@ def find_label_alignment(
     needs_labels = scores_without_labels is None or (
         per_token and not equal_up_to_rounding(scores_without_labels, scores, model)
     )
-    alignment = LabelAlignment(needs_labels=needs_labels, has_loss=loss is not None)
+    alignment = LabelAlignment(needs_labels=needs_labels, has_loss=loss is not None, classes_first=classes_first)
 
     if per_token and scores.ndim == 3:
         if loss is None:
@@ -163,6 +190,21 @@ def find_label_alignment(
         return _match_model_loss(alignment, batch, scores, [loss, *recorder.cross_entropies])
     has_single_output = scores.numel() == len(batch)
     return replace(alignment, regresses=loss is not None and has_single_output and not recorder.saw_binary_loss)
+
+
+def _first_evaluation(model: nn.Module, batch: ModelBatch, run: Callable[[ModelBatch], Any]) -> tuple[ModelBatch, Any]:
+    """Run the model, with the labels only if it needs them, and raise if evaluating changes it.
+
+    Returns:
+        The batch as the model got it, and the model's output.
+    """
+    try:
+        return batch, evaluate_and_require_no_change(model, lambda: run(batch))
+    except (TypeError, ValueError, AttributeError) as error:
+        if isinstance(error, UserError) or not takes_labels(model):
+            raise
+    with_labels = with_labels_as_input(batch)
+    return with_labels, evaluate_and_require_no_change(model, lambda: run(with_labels))
 
 
 def _has_label_out_of_range(scores: Tensor, labels: Tensor) -> bool:

@@ -8,16 +8,15 @@ from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 
 from mindgap.loops.distributed import first_process_statistics
 from mindgap.loops.ema import ServedCopy
 from mindgap.loops.evaluation.batches import unwrap_model
 from mindgap.loops.weight_checks import require_own_weights, uses_live_weights
-from mindgap.methods.calls import eager_eval_mode
 from mindgap.metrics.history import LIVE
-from mindgap.models.eval_mode import Weights, first_changed_weight, weight_checksums
-from mindgap.models.shards import is_sharded, reshard
+from mindgap.models.eval_mode import Weights
+from mindgap.models.invariants import evaluate_and_require_no_change
 from mindgap.support.errors import UserError
 
 SERVED = "served"
@@ -51,46 +50,19 @@ def main_network(networks: Mapping[str, Network]) -> Network:
 
 
 def verify_networks(model: nn.Module, served: nn.Module | None, run: Callable[[nn.Module], Any]) -> None:
-    """Raise if evaluating changes a weight, or if a module computes with another one's weights.
+    """Raise if evaluating changes the model, or if a module computes with another one's weights.
 
     `run` calls a module on a few test examples.
     """
     live = _as_network(model).module
-    reshard(live)
-    checksums_before = weight_checksums(live)
-    with eager_eval_mode(live):
-        run(live)
+    with torch.compiler.set_stance("force_eager"):
+        evaluate_and_require_no_change(live, lambda: run(live))
     require_own_weights(live, run)
-    changed = first_changed_weight(checksums_before, live)
-    if changed:
-        raise UserError(f"The model changes {changed} even in eval mode, so evaluating it would change its training.")
     if served is not None and not ServedCopy.find(served) and uses_live_weights(unwrap_model(served), live, run):
         raise UserError(
             "The served module computes with the live model's weights. That happens when a model is copied after its "
             "`forward` was replaced. Copy the model before you compile or prepare it."
         )
-
-
-def snapshot_weights(network: Network) -> dict[str, Tensor]:
-    """Return copies of the network's trainable weights and buffers, on the CPU unless they are sharded.
-
-    If no weight is trainable, all are copied. `network.weights`, such as averaged ones, replace the module's own.
-    """
-    reshard(network.module)
-    parameters = dict(network.module.named_parameters())
-    trainable = {name: weight for name, weight in parameters.items() if weight.requires_grad}
-    # An averaged model has no trainable weights, and yet all of them may change.
-    tensors = (trainable or parameters) | dict(network.module.named_buffers()) | dict(network.weights)
-    return {
-        name: tensor.detach().clone() if is_sharded(tensor) else tensor.detach().to(torch.device("cpu"), copy=True)
-        for name, tensor in tensors.items()
-    }
-
-
-def covers_trainable_weights(snapshot: dict[str, Tensor], module: nn.Module) -> bool:
-    """Return whether `snapshot` has every weight that `module` trains, in the same shape."""
-    trainable = ((name, weight) for name, weight in module.named_parameters() if weight.requires_grad)
-    return all(name in snapshot and snapshot[name].shape == weight.shape for name, weight in trainable)
 
 
 def _as_network(module: nn.Module) -> Network:

@@ -3,13 +3,9 @@
 from collections.abc import Mapping
 from typing import Any
 
-from torch import Tensor, nn
+from torch import Tensor
 
 from mindgap.support.errors import UserError
-
-# Differences up to these shares of the largest output count as rounding errors.
-TOLERANCE_32_BITS = 1e-4
-TOLERANCE_16_BITS = 0.03
 
 
 def extract_scores(output: Any) -> Tensor:
@@ -35,16 +31,3 @@ def match_target_shape(outputs: Tensor, targets: Tensor) -> Tensor:
     Otherwise (N, 1) against (N,) would broadcast, and a loss would compare every output with every target.
     """
     return outputs.reshape(targets.shape) if outputs.squeeze().shape == targets.squeeze().shape else outputs
-
-
-def equal_up_to_rounding(actual: Tensor, expected: Tensor, model: nn.Module) -> bool:
-    """Return whether two outputs differ by no more than the rounding of the model's weights explains."""
-    if actual.shape != expected.shape:
-        return False
-    if not actual.numel():
-        return True
-    has_low_precision = any(weight.element_size() < 4 for weight in model.parameters())
-    tolerance = TOLERANCE_16_BITS if has_low_precision else TOLERANCE_32_BITS
-    actual = actual.float().nan_to_num(0, 0, 0)
-    expected = expected.float().nan_to_num(0, 0, 0)
-    return bool((actual - expected).abs().max() <= tolerance * expected.abs().max())

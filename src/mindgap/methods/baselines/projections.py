@@ -33,15 +33,14 @@ class _GradientProjection(Part):
             loss = self.row_losses(self.model(reference.inputs), reference).mean()
             reference_gradients.append(torch.autograd.grad(loss, parameters, materialize_grads=True))
 
-        with torch.autocast(batch.inputs.device.type, enabled=False):
-            reference_matrix = torch.stack([_flatten(gradients) for gradients in reference_gradients])  # G: (K, D)
-            dot_products = reference_matrix @ _flatten(batch_gradients)  # Gg: (K,)
-            if not (dot_products < 0).any():
-                return
-            multipliers = self.solve_multipliers(reference_matrix @ reference_matrix.T, dot_products)  # v: (K,)
-            corrections = (multipliers @ reference_matrix).split([parameter.numel() for parameter in parameters])
-            for gradient, correction in zip(batch_gradients, corrections, strict=True):
-                gradient.add_(correction.view(gradient.shape))
+        reference_matrix = torch.stack([_flatten(gradients) for gradients in reference_gradients])  # G: (K, D)
+        dot_products = reference_matrix @ _flatten(batch_gradients)  # Gg: (K,)
+        if not (dot_products < 0).any():
+            return
+        multipliers = self.solve_multipliers(reference_matrix @ reference_matrix.T, dot_products)  # v: (K,)
+        corrections = (multipliers @ reference_matrix).split([parameter.numel() for parameter in parameters])
+        for gradient, correction in zip(batch_gradients, corrections, strict=True):
+            gradient.add_(correction.view(gradient.shape))
 
     def reference_batches(self, old_indices: np.ndarray, step: int) -> list[Batch]:
         """Return the batches whose losses must not rise, given the memory's examples from earlier tasks."""

@@ -15,11 +15,12 @@ from mindgap.support.errors import Diverged
 # chunks and the factorisation are always in float64.
 MAX_FLOAT32_TRACE = 1e4
 MAX_FLOAT32_ERROR = 1e-4  # the relative error that is accepted when multiplying by P
+DEVICES_WITHOUT_FLOAT64 = ("mps",)
 
 
 def _to_float64_capable_device(tensor: Tensor) -> Tensor:
     """Return the tensor, moved to the CPU if it is on MPS, which has no float64."""
-    return tensor.cpu() if tensor.device.type == "mps" else tensor
+    return tensor.cpu() if tensor.device.type in DEVICES_WITHOUT_FLOAT64 else tensor
 
 
 def _uses_tf32(tensor: Tensor) -> bool:
@@ -85,7 +86,7 @@ class Preconditioner:
 
     def _move_to(self, device: torch.device) -> None:
         """Prepare P for gradients on this device. For MPS, which has no float64, the exact P stays on the CPU."""
-        self.exact = self.exact.to("cpu" if device.type == "mps" else device)
+        self.exact = self.exact.to("cpu" if device.type in DEVICES_WITHOUT_FLOAT64 else device)
         rounded = self.exact.float()
         self.rounding_errors = torch.finfo(torch.float32).eps * vector_norm(rounded, dim=2)[:, None]
         self.rounded = rounded.to(device)

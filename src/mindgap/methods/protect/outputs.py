@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 from typing_extensions import Self
 
-from mindgap.models.classifier import MASKED_SCORE
+from mindgap.models.classifier import MASKED_SCORE, is_masked
 
 MIN_REST_PROBABILITY = 1e-6  # for the tokens that are not stored, so that their logarithm is finite
 
@@ -55,8 +55,12 @@ class StoredLogits(StoredOutputs):
 
     @classmethod
     def from_scores(cls, scores: Tensor) -> Self:
-        """Return the highest of each example's logits, with their classes."""
-        values, classes = scores.float().topk(min(cls.TOP_K, scores.shape[1]), dim=1)
+        """Return the highest of each example's logits, with their classes. A masked one becomes `MASKED_SCORE`."""
+        logits = scores.float()
+        if len(logits):
+            # A masked class has to be free to rise when the mask is lifted, so `distance` leaves it out.
+            logits = logits.masked_fill(is_masked(logits), MASKED_SCORE)
+        values, classes = logits.topk(min(cls.TOP_K, scores.shape[1]), dim=1)
         return cls(values, classes)
 
     def distance(self, scores: Tensor) -> Tensor:

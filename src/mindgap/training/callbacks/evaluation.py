@@ -139,6 +139,8 @@ class Evaluation(StepCallback):
         memory_indices = self.data.context.memory.rows(step)
         results: ResultsByTask = [{} for _ in range(task_count)]
         for evaluator in self.evaluators.values():
+            if not self.record.history or step == self.timeline.total:  # the first evaluation, and the last
+                evaluator.require_harmless_evaluation(task_count)
             network_results = evaluator.evaluate_tasks(task_count, memory_indices)
             for task_results, new_results in zip(results, network_results, strict=True):
                 task_results.update(new_results)

@@ -1,0 +1,3 @@
+adapter:
+  _target_: adapter.Adapter
+  rank: 64
