@@ -154,6 +154,82 @@ def test_lightning_keeps_its_average_in_the_state_dict():
     assert torch.equal(loaded(content)(INPUTS), averaged(INPUTS))
 
 
+def deep_net():
+    """BatchNorm's buffers and the two hidden layers repeat shapes, so shapes alone do not identify a tensor."""
+    layers = nn.Linear(6, 8), nn.BatchNorm1d(8), nn.Linear(8, 8), nn.Tanh(), nn.Linear(8, 8), nn.Linear(8, 3)
+    return as_if_trained(nn.Sequential(*layers))
+
+
+def parameters_of(module):
+    return {name: parameter.detach() for name, parameter in module.named_parameters()}
+
+
+# Each takes the averaged parameters by name, and gives the entries that a script adds to its checkpoint.
+AVERAGES = {
+    "torch_ema": lambda named: {"ema": {"decay": 0.9, "shadow_params": list(named.values()), "collected_params": None}},
+    "tuple": lambda named: {"ema": tuple(named.values())},
+    "arrays": lambda named: {"ema": [tensor.numpy() for tensor in named.values()]},
+    "numbered": lambda named: {"ema": dict(enumerate(named.values()))},
+    "groups": lambda named: {"ema": [[t for t in named.values() if t.ndim == ndim] for ndim in (2, 1)]},
+    "no buffers": lambda named: {"ema": named | {"steps": torch.tensor(9.0)}},
+    "no dots": lambda named: {"ema": {name.replace(".", ""): tensor for name, tensor in sorted(named.items())[::-1]}},
+    "other names": lambda named: {"ema": {f"p{index}": tensor for index, tensor in enumerate(named.values())}},
+    "deep": lambda named: {"callbacks": [{"a": {"b": {"ema": {"c": named}}}}]},
+    "object": lambda named: {"ema": argparse.Namespace(shadow=list(named.values()))},
+}
+
+
+@pytest.mark.parametrize("trained_layers", ["01245", "45", "2"])
+@pytest.mark.parametrize("layout", AVERAGES)
+def test_an_average_that_is_no_state_dict_is_offered(layout, trained_layers):
+    averaged = copy.deepcopy(live := deep_net())
+    named = {name: tensor for name, tensor in parameters_of(averaged).items() if name[0] in trained_layers}
+    for tensor in named.values():
+        tensor += 0.005 * torch.randn_like(tensor)
+    with pytest.raises(UserError, match=r"init_weights=model or init_weights=\S*ema"):
+        loaded({"model": live.state_dict()} | AVERAGES[layout](named), module=deep_net())
+    assert torch.equal(loaded(None, module=deep_net(), weights="model")(INPUTS), live(INPUTS))
+    assert torch.equal(loaded(None, module=deep_net(), weights="ema")(INPUTS), averaged(INPUTS))
+
+
+@pytest.mark.parametrize("prefix", ["", "net."])
+@pytest.mark.parametrize("spell", ["ema.{name}", "ema_{joined}", "ema.{index}"])
+def test_an_average_inside_the_state_dict_can_be_chosen(spell, prefix):
+    averaged = other_weights(live := net())
+    content = prefixed(live, prefix)
+    for index, (name, tensor) in enumerate(parameters_of(averaged).items()):
+        content[spell.format(name=name, joined=name.replace(".", ""), index=index)] = tensor
+    with pytest.raises(UserError, match="init_weights=ema"):
+        loaded(content)
+    assert torch.equal(loaded(None, weights=prefix or ".")(INPUTS), live(INPUTS))
+    assert torch.equal(loaded(None, weights="ema")(INPUTS), averaged(INPUTS))
+
+
+def test_a_pickled_average_can_be_chosen():
+    averaged = other_weights(live := net())
+    with pytest.raises(UserError, match="init_weights=model or init_weights=ema"):
+        loaded({"model": live.state_dict(), "ema": averaged})
+    assert torch.equal(loaded(None, weights="ema")(INPUTS), averaged(INPUTS))
+
+
+def test_a_list_that_fits_several_layers_is_not_guessed():
+    with pytest.raises(UserError, match="fit the model's layers in several ways"):
+        loaded({"model": deep_net().state_dict(), "ema": [torch.randn(8, 8)]}, module=deep_net(), weights="ema")
+
+
+@pytest.mark.parametrize("optimizer", [torch.optim.Adam, functools.partial(torch.optim.SGD, momentum=0.9)])
+def test_tensors_that_are_not_other_weights_cause_no_question(optimizer):
+    module = deep_net()
+    optimizer = optimizer(module.parameters())
+    module(INPUTS).square().mean().backward()
+    optimizer.step()
+    state = optimizer.state_dict()["state"]
+    content = {"model": module.state_dict(), "optimizers": [optimizer.state_dict()], "state": state}
+    content |= {key: [entry[key] for entry in state.values()] for key in state[0] if key != "momentum_buffer"}
+    content |= {"same": list(module.parameters()), "centres": [torch.randn(8)] * 3, "prototypes": torch.randn(3, 8)}
+    assert torch.equal(loaded(content, module=deep_net())(INPUTS), module(INPUTS))
+
+
 def with_nan():
     module = net()
     module[0].weight.data[0, 0] = torch.nan

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-from torch import Tensor
+from torch import Tensor, from_numpy
 
 from mindgap.data.resize_crop import CROP_MODES, INTERPOLATIONS
 from mindgap.models.preparation import Preprocessing, crop_fraction
@@ -24,6 +24,9 @@ StateDict = dict[str, Tensor]
 ANY_WEIGHTS = "*"
 
 _MAX_NESTING = 3  # how many dicts deep a state_dict may lie below the top of the file
+_MAX_SEARCH_DEPTH = 64  # the same for any tensor, which may lie deep inside a pickled module
+# The attributes in which a pickled module keeps its tensors and its layers. A state_dict's keys do not name them.
+_MODULE_REGISTRIES = ("_parameters", "_buffers", "_modules")
 # Where scripts keep their settings, such as Lightning's {"hyper_parameters": {...}} and timm's {"args": ...}.
 _SETTINGS_KEYS = ("hyper_parameters", "args", "config", "meta", "pretrained_cfg", "data_config", "preprocessing")
 _NAME_TO_INDEX_KEYS = ("class_to_idx", "label2id")
@@ -71,6 +74,10 @@ class Checkpoint:
     def is_from_mindgap(self) -> bool:
         """Whether mindgap wrote the file, as an export or as a run's `model.pt`."""
         return "exported_by" in self.content or "live_state_dict" in self.content
+
+    def find_all_tensors(self) -> StateDict:
+        """Return every tensor outside an optimizer's state, by its dotted path, such as "ema.shadow_params.0"."""
+        return dict(_find_tensors(self.content, path="", depth=_MAX_SEARCH_DEPTH, visited=set()))
 
     def model_name(self) -> str | None:
         """Return the model's name from a file like timm's `{"args": {"model": "resnet18"}}`, or None."""
@@ -223,8 +230,30 @@ def _find_state_dicts(content: Mapping[Any, Any], location: str, depth: int) -> 
     if depth == 0:
         return
     for key, value in content.items():
-        if isinstance(value, Mapping) and "param_groups" not in value:  # That key marks an optimizer's state.
+        if isinstance(value, Mapping) and not _is_optimizer_state(value):
             yield from _find_state_dicts(value, f"{location}.{key}".lstrip("."), depth - 1)
+
+
+def _find_tensors(content: Any, path: str, depth: int, visited: set[int]) -> Iterator[tuple[str, Tensor]]:
+    """Yield (dotted path, tensor) for each tensor or array of floats in nested dicts, lists and objects.
+
+    `visited` collects the `id` of each container, because pickled objects may refer to each other in a circle.
+    """
+    if isinstance(content, Tensor):
+        yield _strip_wrappers(path), content.detach()
+    elif isinstance(content, np.ndarray) and content.dtype in (np.float16, np.float32, np.float64):
+        yield _strip_wrappers(path), from_numpy(content.copy())
+    elif isinstance(content, Mapping | list | tuple) and depth > 0 and id(content) not in visited:
+        visited.add(id(content))
+        for key, value in content.items() if isinstance(content, Mapping) else enumerate(content):
+            if not _is_optimizer_state(value):
+                inner_path = path if key in _MODULE_REGISTRIES else f"{path}.{key}".lstrip(".")
+                yield from _find_tensors(value, inner_path, depth - 1, visited)
+
+
+def _is_optimizer_state(value: object) -> bool:
+    """Return whether a value is one of torch's optimizers or its `state_dict`, which both have "param_groups"."""
+    return isinstance(value, Mapping) and "param_groups" in value
 
 
 def _strip_wrappers(key: str) -> str:

@@ -75,7 +75,7 @@ def import_weights(
     wants_new_head = names == []
     with replacing_head(network) as reset_head:
         head: StoredHead | None
-        exported = _find_exported_weights(checkpoint, weights)
+        exported = _find_exported_weights(network, checkpoint, weights)
         if exported is not None:
             head = load_backbone(network, exported.tensors, checkpoint.path)
         elif isinstance(network.backbone, AdoptedBackbone):
@@ -95,11 +95,11 @@ def import_weights(
             load_class_weights(network, head, names, checkpoint.path, even_if_disjoint=False)
 
 
-def _find_exported_weights(checkpoint: Checkpoint, choice: str | None) -> WeightSet | None:
+def _find_exported_weights(network: Classifier, checkpoint: Checkpoint, choice: str | None) -> WeightSet | None:
     """Return the weights of one of mindgap's own `Classifier`s, which two of their keys give away, or None."""
     telltale_keys = ("allowed", "head.weight")
     needed = dict.fromkeys(telltale_keys, torch.empty(0))
-    return find_weights(checkpoint, needed, any_shape_keys=telltale_keys, choice=choice)
+    return find_weights(checkpoint, network, needed, any_shape_keys=telltale_keys, choice=choice)
 
 
 def _load_builtin_model(
@@ -129,7 +129,7 @@ def _load_adopted_model(
     with backbone.original_head_restored() as module:
         needed = _without_prefixes(needed_state(module), unused_head_prefixes)
         head_keys = [key for key in needed if key.startswith(head_prefixes)]
-        weight_set = find_weights(checkpoint, needed, head_keys, choice) if head_keys else None
+        weight_set = find_weights(checkpoint, module, needed, head_keys, choice) if head_keys else None
 
         if weight_set is None or wants_new_head:
             skipped_prefixes = head_prefixes + unused_head_prefixes
@@ -177,7 +177,7 @@ def _find_body(
     BatchNorm's counters. Otherwise this raises. `choice` is the setting `init_weights`, for a file with several sets.
     """
     needed = _without_prefixes(needed_state(module), skipped_prefixes)
-    weight_set = find_weights(checkpoint, needed, any_shape_keys=(), choice=choice)
+    weight_set = find_weights(checkpoint, module, needed, any_shape_keys=(), choice=choice)
     if weight_set is None:
         # `needed` is empty if the module is nothing but a head.
         raise wrong_model_error(checkpoint, needed or needed_state(module))
