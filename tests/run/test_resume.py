@@ -1,12 +1,17 @@
 """Real processes and real signals: no interruption loses or changes a result."""
 
+import contextlib
+import pkgutil
 import signal
+import time
 
 import pytest
 from forked import Forked
 from helpers import PLUGINS, Finished, call
 
+from mindgap.cli.main import main
 from mindgap.store.folder import RunFolder
+from mindgap.support.termination import raise_on_sigterm
 
 # A memory, a preconditioner, a schedule, an average, momentum, dropout and a probe all have state to lose.
 STATEFUL = [*PLUGINS, "strategy=steady", "stream=replay", "loss=faulty", "refresh=5", "optimizer=momentum", "lr=0.02"]
@@ -71,3 +76,53 @@ def test_newer_format_is_refused(train, refusal):
     run = train()
     (run.folder / "summary.json").write_text('{"format": 99}')
     assert "Upgrade mindgap" in refusal("train", *Finished.small(), f"hydra.run.dir={run.folder}")
+
+
+def send_signal_from(monkeypatch, method, number):
+    """Makes the first call of a method send a signal to its own process."""
+    original = pkgutil.resolve_name(method)
+
+    def signal_and_call(*arguments, **options):
+        monkeypatch.setattr(method, original)
+        signal.raise_signal(number)
+        return original(*arguments, **options)
+
+    monkeypatch.setattr(method, signal_and_call)
+
+
+BEFORE_TRAINING = "mindgap.training.callbacks.base.StepCallback.on_train_start"
+IN_THE_LAST_STEP = "mindgap.training.strategy.Strategy.training_step"
+
+
+@pytest.mark.parametrize("moment", [BEFORE_TRAINING, IN_THE_LAST_STEP])
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
+def test_a_signal_at_either_end_of_training_gives_its_exit_code(moment, number, train, monkeypatch):
+    handlers = signal.getsignal(signal.SIGINT), signal.getsignal(signal.SIGTERM)
+    monkeypatch.setattr("mindgap.cli.main.keep_freed_memory", lambda: None)
+    send_signal_from(monkeypatch, moment, number)
+    with pytest.raises(SystemExit) as stop:
+        main(["train", *Finished.small("tasks=1", "steps=1"), "hydra.run.dir=run"])
+    assert stop.value.code == 128 + number
+    assert (signal.getsignal(signal.SIGINT), signal.getsignal(signal.SIGTERM)) == handlers
+    assert train("tasks=1", "steps=1", folder="run").summary["status"] != "diverged"
+
+
+def test_sigterm_to_explain(train):
+    run = train()
+
+    def prepare():
+        send_signal_from(pytest.MonkeyPatch(), BEFORE_TRAINING, signal.SIGTERM)
+
+    # A forked command lacks the handler that `main` installs, as a Python caller does, so the signal itself ends it.
+    assert Forked("explain", run.folder, prepare=prepare).wait().returncode == -signal.SIGTERM
+
+
+def test_a_sigterm_that_a_library_hides_is_repeated(monkeypatch):
+    monkeypatch.setattr("mindgap.support.termination._SECONDS_UNTIL_REPEAT", 0.01)
+    deadline = time.monotonic() + 5
+    with pytest.raises(SystemExit, match="143"), raise_on_sigterm():  # noqa: PT012
+        with contextlib.suppress(BaseException):
+            signal.raise_signal(signal.SIGTERM)
+        while time.monotonic() < deadline:
+            time.sleep(0.01)
+    assert time.monotonic() < deadline

@@ -124,6 +124,14 @@ def test_a_stopped_sweep_goes_on(number, train, capsys):
     assert Finished(resumed).history == train("seed=2").history
 
 
+@pytest.mark.parametrize("workers", [1, 2])
+def test_sigterm_to_a_sweep_gives_its_exit_code(workers):
+    line = arguments(*PLUGINS, "loss=faulty", "seed=0", f"hydra.launcher.n_jobs={workers}")
+    process = Forked(*line, env={"FAULT": "SIGTERM 3 0"}).wait()
+    assert process.returncode == 143, process.said
+    assert len(list(Path("grid").glob("*/*/checkpoint.pt"))) == 1
+
+
 @pytest.mark.slow
 @pytest.mark.skipif("SLURM_CONF" not in os.environ, reason="needs a Slurm cluster, named by $SLURM_CONF")
 @pytest.mark.parametrize("preempt", [["scontrol", "requeue"], ["scancel", "--signal=USR2"]], ids=["requeue", "warning"])

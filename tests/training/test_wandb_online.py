@@ -228,3 +228,31 @@ def test_own_data_are_uploaded_only_on_request(logged_in, no_figures):
     (stored,) = logged_in.runs.values()
     assert "photos" in str(stored.fields)
     assert str(Path.cwd()) not in str(stored.fields)
+
+
+def start_trial(run_id):
+    """Sets the variables that `wandb agent` gives to the command of a trial."""
+    wandb.teardown()
+    os.environ |= {"WANDB_SWEEP_ID": "search", "WANDB_RUN_ID": run_id, "WANDB_PROJECT": "tuning"}
+
+
+def test_each_trial_of_an_agent_reports_its_metrics_and_no_names(logged_in, no_figures, refusal):
+    write_images(Path("photos"), ["secret", "other"], count=20)
+    own = [line for line in Finished.small("benchmark=folder", "data.path=photos", "tasks=1") if "logger" not in line]
+    for run_id in ("first", "repeated"):  # The second trial has the same settings, so it reuses the first one's run.
+        start_trial(run_id)
+        assert run_command(["train", *own, "hydra.run.dir=run"]) == 0
+        stored = logged_in.runs[run_id]
+        assert stored.summary["final_acc"] == stored.history[-1]["final_acc"] == Finished("run").metrics["final_acc"]
+        assert (stored.fields["project"], stored.fields["sweep"], stored.exit_code) == ("tuning", "search", 0)
+        assert "photos" not in str(stored)
+    assert "cannot be a sweep itself" in refusal("train", "-m", "seed=0,1")
+
+
+def test_a_trial_that_the_caller_has_opened_gets_the_results(logged_in, train):
+    start_trial("trial")
+    with wandb.init() as trial:
+        run = train("logger=wandb")
+        trial.log({"own": 1})
+    assert list(logged_in.runs) == ["trial"]
+    assert logged_in.runs["trial"].summary.items() >= {"own": 1, "final_acc": run.metrics["final_acc"]}.items()

@@ -13,6 +13,7 @@ from mindgap import __version__
 from mindgap.cli.parser import CommandParser, Example
 from mindgap.support.errors import Interrupted, UserError
 from mindgap.support.process import keep_freed_memory
+from mindgap.support.termination import Terminated, raise_on_sigterm
 
 # Each command is the module of the same name in this package.
 COMMANDS = {
@@ -97,9 +98,9 @@ def _run_and_report_errors(command: str, flags: argparse.Namespace) -> int:
     except Interrupted as interruption:
         print(interruption, file=sys.stderr)
         return EXIT_SIGNAL_BASE + interruption.signal_number if interruption.signal_number else EXIT_OUT_OF_TIME
-    except KeyboardInterrupt:
+    except (KeyboardInterrupt, Terminated) as stop:
         print("Stopped. Run the same command again to do what is left.", file=sys.stderr)
-        return EXIT_SIGNAL_BASE + signal.SIGINT
+        return EXIT_SIGNAL_BASE + (signal.SIGTERM if isinstance(stop, Terminated) else signal.SIGINT)
     except OSError as error:
         if error.errno not in _OUT_OF_SPACE_ERRORS and not error.filename:
             raise
@@ -114,10 +115,8 @@ def main(arguments: Sequence[str] | None = None) -> NoReturn:
         arguments = sys.argv[1:]
     if arguments and arguments[0] in _COMMANDS_THAT_TRAIN:
         keep_freed_memory()
-    else:
-        # Exiting by an exception unwinds the stack, which removes half-written files.
-        signal.signal(signal.SIGTERM, lambda number, _frame: sys.exit(EXIT_SIGNAL_BASE + number))
     # A Windows console may lack ω, or the letters of a class's name.
     for stream in (sys.stdout, sys.stderr):
         stream.reconfigure(errors="replace")  # type: ignore[union-attr]
-    sys.exit(run_command(arguments))
+    with raise_on_sigterm():
+        sys.exit(run_command(arguments))

@@ -2,13 +2,14 @@
 
 import os
 import platform
+import signal
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from importlib.metadata import version
 from operator import attrgetter
 
 import torch
-from lightning.pytorch import Callback, Trainer
+from lightning.pytorch import Callback, LightningModule, Trainer
 from lightning.pytorch.plugins.environments import LightningEnvironment
 from lightning.pytorch.utilities.exceptions import MisconfigurationException
 
@@ -32,11 +33,24 @@ def best_device() -> torch.device:
     return torch.device("cpu")
 
 
+class _PassOnCtrlC(Callback):
+    """Lets `KeyboardInterrupt` leave `Trainer.fit`. Lightning would exit with code 1, and ignore any later Ctrl-C."""
+
+    def __init__(self) -> None:
+        self._handler = signal.getsignal(signal.SIGINT)
+
+    def on_exception(self, trainer: Trainer, pl_module: LightningModule, exception: BaseException) -> None:
+        """Restore the handler of Ctrl-C, and raise the exception before Lightning replaces it."""
+        if isinstance(exception, KeyboardInterrupt):
+            signal.signal(signal.SIGINT, self._handler)
+            raise exception
+
+
 def make_trainer(settings: Settings, callbacks: list[Callback]) -> Trainer:
     """Return a Trainer on one device, and set torch's number of threads if the settings give one.
 
     The whole task sequence is a single epoch. Lightning's logger, checkpoints and progress bar are off, because
-    mindgap's callbacks do those jobs.
+    mindgap's callbacks do those jobs. So is its handling of signals, which would hide that a run was stopped.
     """
     if settings.threads:
         torch.set_num_threads(settings.threads)
@@ -51,7 +65,7 @@ def make_trainer(settings: Settings, callbacks: list[Callback]) -> Trainer:
             devices=[settings.device] if settings.device else 1,
             precision=settings.precision,
             max_epochs=1,
-            callbacks=callbacks,
+            callbacks=[*callbacks, _PassOnCtrlC()],
             plugins=[LightningEnvironment()],  # Under Slurm, Lightning would otherwise requeue the job its own way.
             benchmark=False,
             logger=False,
@@ -61,6 +75,8 @@ def make_trainer(settings: Settings, callbacks: list[Callback]) -> Trainer:
         )
     except MisconfigurationException as error:
         raise UserError(f"accelerator={settings.accelerator}, device={settings.device}: {error}") from error
+    # Lightning's handler of SIGTERM exits with code 0 and no result, and there is no public way to turn it off.
+    trainer._signal_connector.register_signal_handlers = lambda: None  # type: ignore[method-assign]
     if trainer.strategy.root_device.type == "cpu" and "16" in trainer.precision and not has_bf16():
         notice(f"This CPU has no bf16 instructions, so precision={settings.precision} may be far slower than 32-true.")
     return trainer

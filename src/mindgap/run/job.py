@@ -19,6 +19,7 @@ from mindgap.support.console import notice
 from mindgap.support.errors import Interrupted, UserError
 from mindgap.support.files import write_json
 from mindgap.support.process import offline
+from mindgap.support.wandb_session import is_agent_trial
 
 _MAX_CONFLICTS_SHOWN = 4
 
@@ -64,6 +65,10 @@ def run_plan(
         if summary := reuse_or_prepare(plan, folder):
             by_whom = " by another version of mindgap" if made_by_other_version(summary, plan) else ""
             notice(f"This run was already made{by_whom}. To run it again, delete its folder.")
+            if is_agent_trial() and plan.settings.logger == "wandb":  # W&B's sweep waits for this trial's metrics.
+                from mindgap.run.loggers import log_stored_results  # This imports Lightning.
+
+                log_stored_results(plan.settings, plan.description, summary, folder)
             return summary
 
         if lacks_checkpoint:

@@ -16,7 +16,7 @@ from mindgap.config.settings import ComponentConfig, Settings
 from mindgap.store.folder import RunFolder
 from mindgap.store.identity import FlatConfig, flatten
 from mindgap.store.record import Record
-from mindgap.store.summary import Description
+from mindgap.store.summary import Description, Summary
 from mindgap.support.errors import UserError
 from mindgap.support.wandb_session import DEFAULT_PROJECT
 from mindgap.training.callbacks.logger import LightningLoggerCallback, LoggerCallback
@@ -50,6 +50,13 @@ def make_logger_callback(
     return WandbLoggerCallback(
         record, folder.path, description["id"], hyperparameters, user_options, default_options, launch_folder(), private
     )
+
+
+def log_stored_results(settings: Settings, description: Description, summary: Summary, folder: RunFolder) -> None:
+    """Send a finished run's final metrics and its figure to the logger, without training."""
+    if callback := make_logger_callback(settings, description, Record(), folder):
+        callback.prepare()
+        callback.finish(summary, [folder / "accuracy.png"], quiet=False)
 
 
 def _logger_factory(node: ComponentConfig, log_folder: Path) -> Callable[[], Any]:

@@ -18,20 +18,28 @@ from mindgap.run.grid import GridPoint, expand_sweep
 from mindgap.run.job import made_by_other_version, reuse_or_prepare
 from mindgap.run.monitor import Monitor
 from mindgap.run.plan import Plan, Planner
-from mindgap.run.worker import Worker
+from mindgap.run.worker import Worker, request_stop
 from mindgap.store.folder import RunFolder
 from mindgap.store.summary import Summary
 from mindgap.support.console import notice
 from mindgap.support.errors import UserError
+from mindgap.support.termination import Terminated
+from mindgap.support.wandb_session import is_agent_trial
 
 
 def sweep(composer: Composer, overrides: list[str]) -> int:
     """Run every unfinished job of a sweep and write its report. Return the exit code, which is 1 if a job failed.
 
     Raises:
-        KeyboardInterrupt: A signal or `max_time` stopped the sweep. The same command resumes it.
+        KeyboardInterrupt: Ctrl-C or `max_time` stopped the sweep. The same command resumes it.
+        Terminated: SIGTERM stopped it.
     """
     jobs = expand_sweep(composer, overrides)
+    if is_agent_trial() and jobs[0].resolved_config.settings.logger == "wandb":
+        raise UserError(
+            "A trial of `wandb agent` is a single W&B run, so it cannot be a sweep itself. Leave out -m, and "
+            "list the values under the W&B sweep's parameters."
+        )
     # The settings of the sweep as a whole are the same in every job's config.
     sweep_config = composer.hydra_config(jobs[0].resolved_config)
     if "BasicSweeper" not in sweep_config.hydra.sweeper._target_:
@@ -56,8 +64,9 @@ def sweep(composer: Composer, overrides: list[str]) -> int:
     ):
         _launch_all(launcher.launch, list(configs), folders, stop_file)
     if stop_file.exists():
+        was_terminated = "SIGTERM" in stop_file.read_text()
         stop_file.unlink()
-        raise KeyboardInterrupt
+        raise Terminated if was_terminated else KeyboardInterrupt
     launcher.announce_end()
 
     from mindgap.report.contents import Report  # These import pandas and matplotlib.
@@ -161,17 +170,17 @@ def _launch_all(
 def _stop_jobs_on_signal_or_timeout(stop_file: Path, max_time: float | str | None) -> Iterator[None]:
     """Create `stop_file` at the first SIGINT or SIGTERM, or once `max_time` has passed.
 
-    That file asks the jobs, wherever they run, to save a checkpoint and end. A second signal raises `KeyboardInterrupt`
-    without waiting for them.
+    That file asks the jobs, wherever they run, to save a checkpoint and end. A second signal ends the sweep without
+    waiting for them.
     """
     was_signalled = False
 
     def handle_signal(signal_number: int, frame: object) -> None:
         nonlocal was_signalled
         if was_signalled:
-            raise KeyboardInterrupt
+            raise Terminated if signal_number == signal.SIGTERM else KeyboardInterrupt
         was_signalled = True
-        stop_file.touch()
+        request_stop(stop_file, signal_number)
 
     previous_handlers = {number: signal.signal(number, handle_signal) for number in (signal.SIGINT, signal.SIGTERM)}
     seconds = min(duration_in_seconds(max_time or math.inf), threading.TIMEOUT_MAX)

@@ -52,7 +52,11 @@ class Worker:
         add_import_paths(self.import_paths)
         try:
             # A worker of an earlier sweep that was killed may still hold the folder, so this one waits for it.
-            with folder.locked(wait=True), assign_gpu(self.configs[name], sweep_folder) as resolved:
+            with (
+                _stop_sweep_on_sigterm(self.stop_file),
+                folder.locked(wait=True),
+                assign_gpu(self.configs[name], sweep_folder) as resolved,
+            ):
                 plan = _planner.plan(resolved, folder.description())
                 summary = reuse_or_prepare(plan, folder) or train_in_folder(plan, folder, self.stop_file)
                 return summary["metrics"]
@@ -60,7 +64,7 @@ class Worker:
             signal_number = interruption.signal_number if isinstance(interruption, Interrupted) else None
             if signal_number and _runs_under_submitit() and not self.stop_file.exists():
                 _exit_for_requeue(signal_number)  # The scheduler sent the signal, and the sweep goes on.
-            self.stop_file.touch()
+            request_stop(self.stop_file, signal_number)
             raise RuntimeError("The sweep was stopped.") from None
         except Exception as error:
             folder.record_failure(error)
@@ -68,6 +72,29 @@ class Worker:
             raise RuntimeError(f"{type(error).__name__}: {error}") from None
         finally:
             gc.collect()  # A Trainer and its module refer to each other, and they hold the data.
+
+
+def request_stop(stop_file: Path, signal_number: int | None) -> None:
+    """Ask all the jobs of a sweep to stop. The file notes a SIGTERM, which decides the sweep's exit code."""
+    with stop_file.open("a") as file:
+        if signal_number == signal.SIGTERM:
+            file.write("SIGTERM\n")
+
+
+@contextmanager
+def _stop_sweep_on_sigterm(stop_file: Path) -> Iterator[None]:
+    """Make SIGTERM to a local worker process stop the sweep.
+
+    The signal would otherwise end the worker, and joblib would then kill the others before they have saved.
+    """
+    if not multiprocessing.parent_process():  # The sweep's own process and a Slurm job already have a handler.
+        yield
+        return
+    previous_handler = signal.signal(signal.SIGTERM, lambda number, _frame: request_stop(stop_file, number))
+    try:
+        yield
+    finally:
+        signal.signal(signal.SIGTERM, previous_handler)
 
 
 def _runs_under_submitit() -> bool:

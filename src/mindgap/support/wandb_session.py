@@ -12,6 +12,11 @@ if TYPE_CHECKING:
 DEFAULT_PROJECT = "mindgap"
 
 
+def is_agent_trial() -> bool:
+    """Return whether `wandb agent` started this process, or called this function, for one trial of a W&B sweep."""
+    return bool(os.environ.get("WANDB_SWEEP_ID"))
+
+
 def wandb_settings(folder: Path) -> "wandb.Settings":
     """Return the current W&B settings for a run that keeps its files in `folder`.
 

@@ -117,12 +117,19 @@ class Checkpoints(StepCallback):
             self._previous_handlers = {number: signal.signal(number, self._on_signal) for number in STOP_SIGNALS}
 
     def on_train_end(self, *_: Any, **__: Any) -> None:
-        """Give the signals back to their previous handlers."""
+        """Give the signals back to their previous handlers, and pass on one that came too late for a checkpoint."""
         while self._previous_handlers:
             number, handler = self._previous_handlers.popitem()
             signal.signal(number, handler)
+        if unanswered_signal := self.signalled:
+            self.signalled = None
+            signal.raise_signal(unanswered_signal)
 
-    on_exception = on_train_end
+    def on_exception(self, trainer: Trainer, pl_module: Any, exception: BaseException) -> None:
+        """Give the signals back. One that `Interrupted` already reports is not passed on."""
+        if isinstance(exception, Interrupted) and exception.signal_number == self.signalled:
+            self.signalled = None
+        self.on_train_end()
 
     def _on_signal(self, number: int, _: object) -> None:
         """Only note the signal, because this handler can run in the middle of an update."""

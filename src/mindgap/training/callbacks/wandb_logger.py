@@ -11,7 +11,7 @@ from mindgap.store.identity import FlatConfig
 from mindgap.store.record import Record
 from mindgap.store.summary import Summary
 from mindgap.support.console import notice
-from mindgap.support.wandb_session import wandb_settings, why_no_uploads
+from mindgap.support.wandb_session import is_agent_trial, wandb_settings, why_no_uploads
 from mindgap.training.callbacks.logger import LoggerCallback, final_metrics
 
 MAX_ID_ATTEMPTS = 20
@@ -36,6 +36,8 @@ _SETTING_BY_INIT_ARGUMENT = {
 class WandbLoggerCallback(LoggerCallback):
     """Sends a run to W&B. If uploading is not possible or not wanted, it writes an offline run that can be synced.
 
+    In a trial of `wandb agent`, W&B chooses the run's id, project and entity, and its sweep waits for the results.
+
     Args:
         record: The run's record.
         folder: The run's folder, in which W&B keeps its files.
@@ -44,7 +46,8 @@ class WandbLoggerCallback(LoggerCallback):
         chosen: The arguments of `wandb.init` that the user set in mindgap's config. They override W&B's own settings.
         defaults: mindgap's default arguments of `wandb.init`. W&B's own settings, such as WANDB_PROJECT, override them.
         launched_in: The folder in which the command was started, which may hold W&B's own settings.
-        private: Whether to log offline even if the user is logged in.
+        private: Whether to log offline even if the user is logged in. A trial is uploaded all the same, but only its
+            numbers: the settings and the figures, which have the names of the user's data, are left out.
 
     Attributes:
         run: W&B's run, or None if it has not started or W&B is disabled.
@@ -71,15 +74,21 @@ class WandbLoggerCallback(LoggerCallback):
         self.private = private
         self.run: Any = None
         self._first_unlogged_step = 0
+        self._is_trial = is_agent_trial()
+        self._is_callers_run = False
 
     def open(self) -> None:
         """Start W&B's run online if that is allowed and works, and otherwise offline. Do nothing if W&B is disabled."""
         user_settings = wandb_settings(self.launched_in)
         if user_settings.mode == "disabled":
             return
+        if self._is_trial and self._join_callers_trial():
+            return
         arguments = self._init_arguments(user_settings)
+        if self._is_trial and (ignored := [key for key in ("project", "entity") if key in self.chosen_arguments]):
+            notice(f"W&B's sweep decides where its runs go, so wandb.{ignored[0]} has no effect.")
         try:
-            if not self.private and why_no_uploads(user_settings) is None:
+            if (self._is_trial or not self.private) and why_no_uploads(user_settings) is None:
                 self._start_run({"mode": "online", "resume": "allow", **arguments})
                 self._first_unlogged_step = self.run.step  # A resumed run already has the steps before this one.
         except Exception as error:
@@ -87,9 +96,27 @@ class WandbLoggerCallback(LoggerCallback):
         if self.run is None:
             self._start_run({"mode": "offline", **arguments})
 
+    def _join_callers_trial(self) -> bool:
+        """Log to the trial's run if the caller has opened it, since a trial has only one. Return whether they have."""
+        import wandb
+
+        if wandb.run is None:
+            return False
+        self.run = wandb.run
+        self._is_callers_run = True
+        self._first_unlogged_step = self.run.step
+        return True
+
+    @property
+    def _sends_only_numbers(self) -> bool:
+        """Whether the run is uploaded for a sweep although its data are private."""
+        return self._is_trial and self.private
+
     def _init_arguments(self, user_settings: Any) -> dict[str, Any]:
         """Return the arguments of `wandb.init`: the defaults, overridden by W&B's settings, and those by the config."""
-        arguments: dict[str, Any] = {"dir": self.folder, "config": self.settings, "reinit": "create_new"}
+        arguments: dict[str, Any] = {"dir": self.folder, "reinit": "create_new"}
+        if not self._sends_only_numbers:
+            arguments["config"] = self.settings
         arguments.update(self.default_arguments)
         for argument, setting in _SETTING_BY_INIT_ARGUMENT.items():
             if value := getattr(user_settings, setting):
@@ -130,7 +157,10 @@ class WandbLoggerCallback(LoggerCallback):
         import wandb
 
         self.run.summary.update({"status": summary["status"], **final_metrics(summary)})
-        self.run.log({f"figures/{path.stem}": wandb.Image(str(path)) for path in figures if path.exists()})
+        if self._is_trial:  # W&B asks that a sweep's metric is logged, and not only put into the summary.
+            self.run.log(final_metrics(summary))
+        if not self._sends_only_numbers:
+            self.run.log({f"figures/{path.stem}": wandb.Image(str(path)) for path in figures if path.exists()})
         if quiet:
             return
         if self.run.offline:
@@ -141,5 +171,5 @@ class WandbLoggerCallback(LoggerCallback):
 
     def close(self, finished: bool) -> None:
         """Finish W&B's run, and mark it as failed if the run did not reach its end."""
-        if self.run:
+        if self.run and not self._is_callers_run:
             self.run.finish(exit_code=0 if finished else 1)
