@@ -251,3 +251,11 @@ def test_a_class_without_rows_is_named(tmp_path, load, capsys):
     np.savez(tmp_path / "a.npz", x=np.eye(2), y=[0, 2], classes=["ant", "bee", "cow"])
     assert load("a.npz").classes == ["ant", "cow"]
     assert "left out: bee" in capsys.readouterr().err
+
+
+def test_without_a_split_nothing_is_held_out_but_an_array_file_keeps_its_own(tmp_path, load):
+    inputs, labels = np.arange(8.0).reshape(4, 2), [0, 1, 0, 1]
+    np.savez(tmp_path / "pool.npz", x=inputs, y=labels)
+    np.savez(tmp_path / "split.npz", x_train=inputs, y_train=labels, x_test=-inputs, y_test=labels)
+    assert load("pool.npz", split="none").is_test is None
+    assert load("split.npz", split="none").is_test.tolist() == [False] * 4 + [True] * 4

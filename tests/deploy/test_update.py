@@ -189,3 +189,10 @@ def test_columns_and_the_cache_are_inherited():
     cached = len(list(Path("mine/cache").iterdir()))
     assert update("w0", "b/list.csv", "w1").summary["classes"] == ["cat", "dog", "owl"]
     assert len(list(Path("mine/cache").iterdir())) > cached
+
+
+def test_only_typed_dense_steps_have_to_fit_into_the_update(refusal):
+    adopted()  # with eval.dense=3
+    write_week("week", count=10)
+    assert "more than 2 steps" in refusal("update", "w0", "week", "--out", "w1", "steps=2", "eval.dense=3")
+    assert {row.step for row in update("w0", "week", "w1", "steps=2").history} == {0, 1, 2}

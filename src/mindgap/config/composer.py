@@ -101,12 +101,16 @@ class Composer:
         inherited_keys = {key for key in overrides.inherited if self.is_group(key) or has_key(cfg, key)}
         file_keys = _keys_set_by_user_files(composition)
         command_line_keys = {resolve_alias(cfg, self.app.parse(line).key) for line in overrides.command_line}
+        for line in overrides.command_line:
+            if self.app.parse(line).key == "eval" and isinstance(values := self.app.parse_value(line), dict):
+                command_line_keys |= {f"eval.{name}" for name in values}  # as in eval={dense:5}
         chosen_keys = file_keys | command_line_keys
         _fill_in_evaluation_defaults(cfg, chosen_keys, file_keys)
 
         job = _describe_job(cfg, composition, [*presets, *overrides.command_line])
         settings = read_settings(_resolve_interpolations(cfg, composition))
-        return ResolvedConfig(settings, overrides, presets, sorted(chosen_keys | inherited_keys), job)
+        typed_keys = frozenset(command_line_keys | _keys_set_by_user_files(composition, with_named_sweeps=False))
+        return ResolvedConfig(settings, overrides, presets, sorted(chosen_keys | inherited_keys), job, typed_keys)
 
     def compose_unvalidated(self, overrides: Overrides, presets: list[str]) -> DictConfig:
         """Return the config for display. Its keys are checked, but its values are not, and some may be missing."""
@@ -240,11 +244,11 @@ def _format_choice(group: str, option: Any) -> str:
     return f"{group}={option}"
 
 
-def _keys_set_by_user_files(composition: Composition) -> set[str]:
-    """Return the keys that the user's own config files or a named sweep set. Both count as the user's choice."""
+def _keys_set_by_user_files(composition: Composition, with_named_sweeps: bool = True) -> set[str]:
+    """Return the keys that the user's own config files set, and by default also those of a built-in named sweep."""
     keys = set()
     for name, file_keys in composition.files.items():
-        if name.startswith("experiment/") or not (config_dir() / f"{name}.yaml").exists():
+        if (with_named_sweeps and name.startswith("experiment/")) or not (config_dir() / f"{name}.yaml").exists():
             keys |= file_keys
     return keys
 

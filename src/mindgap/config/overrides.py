@@ -40,6 +40,8 @@ class ResolvedConfig:
         presets: The overrides that the strategy's recipe added.
         explicit_keys: The sorted keys that the user chose, as opposed to defaults and presets.
         job: The same config in the form that Hydra saves and shows to callbacks.
+        typed_keys: Those of `explicit_keys` that are on this command line or in the user's own config files, and not
+            from an earlier run or a built-in named sweep.
     """
 
     settings: Settings
@@ -47,6 +49,7 @@ class ResolvedConfig:
     presets: list[str]
     explicit_keys: list[str]
     job: Job
+    typed_keys: frozenset[str] = frozenset()
 
     def with_values(self, **values: Any) -> "ResolvedConfig":
         """Return a copy in which some top-level settings have other values, and validate it again."""

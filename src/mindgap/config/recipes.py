@@ -5,8 +5,10 @@ such as `mlp`, to overrides that apply if the case holds.
 """
 
 from collections.abc import Collection, Mapping
+from pathlib import Path
 
 from mindgap.config.hydra_app import HydraApp
+from mindgap.data.readers.arrays import holds_feature_vectors
 from mindgap.store.summary import Config
 from mindgap.support.errors import UserError
 
@@ -22,9 +24,9 @@ CASE_DESCRIPTIONS = {
     "cosine_head": "`init` names a run with a cosine head. Without `init`, `benchmark.cut` is `class` or `auto`.",
     "small_batches": f"`batch_size` is below {_SMALL_BATCH_LIMIT}.",
     "small_batches_cosine_head": "Both `small_batches` and `cosine_head` hold.",
-    "mlp": "The model is `mlp`.",
-    "mlp_new_classes": "The model is `mlp`, and `benchmark.cut` is `class`.",
-    "mlp_same_classes_sgd": "The model is `mlp`, the optimizer is `sgd`, and `same_classes` holds.",
+    "mlp": "The model is `mlp`, or `auto` on feature vectors.",
+    "mlp_new_classes": "`mlp` holds, and `benchmark.cut` is `class`.",
+    "mlp_same_classes_sgd": "Both `mlp` and `same_classes` hold, and the optimizer is `sgd`.",
     "adam": "You chose `adam` or `adamw`, or you set neither `optimizer` nor `optimizer.momentum`.",
     "adam_small_network": "`adam` holds, and the model is the built-in MLP or a built-in ResNet.",
     "adam_head_only": "`adam` holds, and only the head is trained: `freeze=true`, or `init` is a single linear layer.",
@@ -85,6 +87,8 @@ def which_cases_hold(
     optimizer = config["choices"]["optimizer"]
     batch_size = config.get("batch_size")
 
+    data_path = config.get("data", {}).get("path")
+    mlp = model == "mlp" or (model == "auto" and bool(data_path) and holds_feature_vectors(Path(data_path)))
     same_classes = cut in ("rotation", "permutation", "random")
     user_chose_optimizer = any(key in fixed_keys for key in _KEYS_THAT_CHOOSE_AN_OPTIMIZER)
     adam = optimizer in ("adam", "adamw") or not user_chose_optimizer
@@ -97,9 +101,9 @@ def which_cases_hold(
         "cosine_head": cosine_head,
         "small_batches": small_batches,
         "small_batches_cosine_head": small_batches and cosine_head,
-        "mlp": model == "mlp",
-        "mlp_new_classes": model == "mlp" and cut == "class",
-        "mlp_same_classes_sgd": model == "mlp" and same_classes and optimizer == "sgd",
+        "mlp": mlp,
+        "mlp_new_classes": mlp and cut == "class",
+        "mlp_same_classes_sgd": mlp and same_classes and optimizer == "sgd",
         "adam": adam,
         "adam_small_network": adam and model in _BUILT_IN_MODELS,
         "adam_head_only": adam and (init_is_linear or config.get("freeze") is True),

@@ -105,7 +105,8 @@ class Eval(_Section):
     )
     dense: DenseSteps = Field(
         description="Also evaluate at each of this many steps after a switch, or at the steps of a list such as "
-        "`[3,6,9]`. `null` means 10 with `eval.search`, and 20 without it."
+        "`[3,6,9]`. `null` means 10 with `eval.search`, and 20 without it. A value that you set must fit into the "
+        "longest task after a switch."
     )
     search: Flag = Field(
         description="Whether to also evaluate wherever an earlier task reaches a new low. A search finds those steps "
@@ -206,7 +207,8 @@ class Sweep(_Section):
     variants: Any = Field(
         default=None,
         description="Cases of a named sweep that form no grid. Each is a line of overrides, and runs at every point "
-        "of the grid.",
+        "of the grid. On the command line, a key that every variant sets, such as `strategy`, selects among them. Any "
+        "other value that contradicts a variant is an error. `sweep.variants=[]` runs without them.",
     )
 
 
@@ -324,7 +326,8 @@ class Settings(_Section):
     init_weights: str | None = Field(
         default=None,
         description="Which set of weights to load from a checkpoint that has several, such as `state_dict`. `null` "
-        "takes the averaged (EMA) weights.",
+        "takes the averaged (EMA) weights of timm, torchvision and Lightning, and asks for any other file. A set may "
+        "be a list of parameters, such as torch_ema's `shadow_params`. The `state_dict` supplies what it lacks.",
     )
 
     # Hardware, time limits and logging.

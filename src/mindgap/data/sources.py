@@ -53,7 +53,8 @@ def load_dataset(
         test_share: The share of the examples to hold out for testing, if the data have no split.
         allow_sample: Whether 5,000 sample digits may stand in for MNIST if it cannot be downloaded.
         split: How to hold out test examples: "stable" by each example's content, or "shuffled" for an exact share of
-            each class. "none" holds out nothing, and also discards the split of image files.
+            each class. "none" holds out nothing. It discards the split of image files, but an `.npz` file keeps its own
+            in `is_test`.
         resplit: Whether the user asked for a new split, so that files that describe a split are ignored.
         columns: The heading of the column for "path", "label", "task" or "split" in a list (`data.columns`).
         shape: The input shape of the existing model that the data are for. Image files are decoded to it, and a

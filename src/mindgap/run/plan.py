@@ -15,20 +15,23 @@ from mindgap.config.composer import Composer
 from mindgap.config.overrides import ResolvedConfig
 from mindgap.config.settings import Settings, read_settings
 from mindgap.data.labels import printable_name
+from mindgap.data.readers.mnist import find_idx_folder
 from mindgap.data.tasks import TaskSequence, cut_into_tasks
 from mindgap.run import fingerprints
 from mindgap.run.init_from import find_init_run, init_files, init_summary
 from mindgap.run.inputs import DataReader, reads_image_files
 from mindgap.run.results import SAMPLE_WARNING
+from mindgap.store.benchmark_name import name_after_data
 from mindgap.store.folder import RunFolder
-from mindgap.store.identity import deciding_settings, digest, identity, run_name
+from mindgap.store.identity import FlatConfig, deciding_settings, digest, flatten, identity, run_name
 from mindgap.store.kept import read_trained_keys
 from mindgap.store.migrations import is_too_old_to_reuse, may_test_on_trained_examples
-from mindgap.store.summary import Description, Fingerprints, Summary, describe
+from mindgap.store.summary import OWN_LOOP, Description, Fingerprints, Summary, describe
 from mindgap.support.errors import UserError
 
 _NO_KEYS = np.empty(0, np.uint64)
 _RUN_ID_LENGTH = 12
+_MLP_PRESET_KEYS = ("scale", "s_min", "s_max", "class_weight_length", "lr", "omega", "precondition.rows", "parts")
 
 
 @dataclass(frozen=True)
@@ -120,9 +123,32 @@ def make_plan(resolved: ResolvedConfig, sequence: TaskSequence, data_fingerprint
         config=settings.config,
         fingerprints=_fingerprints_of(settings, data_fingerprint),
     )
+    description["benchmark"] = name_after_data(description, _location_of_data(settings))
     if resolved.overrides.defaults:
         description["defaults"] = resolved.overrides.defaults
     return Plan(resolved, sequence, description, notes)
+
+
+def _location_of_data(settings: Settings) -> str | None:
+    """Return `data.path`, or the folder under it in which a data set in MNIST's format was found."""
+    if settings.data.path and settings.benchmark.source == "mnist":
+        return str(find_idx_folder(Path(settings.data.path), any_data_set=True))
+    return settings.data.path
+
+
+def require_dense_steps_within_tasks(plan: Plan) -> None:
+    """Raise if the user's `eval.dense` reaches past the end of every task that follows a switch.
+
+    A default, or a value from a built-in config or an earlier run, is not the user's mistake. It ends with the task.
+    """
+    dense = plan.settings.eval.dense
+    last_offset = dense if isinstance(dense, int) else max(dense, default=0)
+    longest_task = max(plan.steps[1:], default=0)  # It is 0 if there is no switch, as when a model is adopted.
+    if "eval.dense" in plan.resolved_config.typed_keys and 0 < longest_task < last_offset:
+        raise UserError(
+            f"eval.dense={dense}: no task after a switch has more than {longest_task} steps. Use at most "
+            f"{longest_task}, or evaluate after every step with eval.every=1."
+        )
 
 
 def _fingerprints_of(settings: Settings, data_fingerprint: str) -> Fingerprints:
@@ -140,13 +166,29 @@ def _fingerprints_of(settings: Settings, data_fingerprint: str) -> Fingerprints:
     return hashes
 
 
+def _values_before_mlp_presets(resolved: ResolvedConfig, stored: Description) -> FlatConfig:
+    """Return a stored run's values in place of the presets that `model=auto` gets on feature vectors, if it lacks them.
+
+    Earlier releases gave those presets only to `model=mlp`.
+    """
+    if resolved.settings.choices["model"] != "auto" or stored["benchmark"] == OWN_LOOP:
+        return {}
+    stored_choices = stored["config"]["choices"]
+    stored_values = flatten(stored["config"]) | {"parts": stored_choices.get("parts", "none")}
+    new_keys = {preset.partition("=")[0] for preset in resolved.presets if preset not in stored.get("presets", ())}
+    # If the user set a key for the stored run and leaves it out now, that is another run.
+    return {
+        key: stored_values.get(key) for key in new_keys - set(stored.get("explicit", ())) if key in _MLP_PRESET_KEYS
+    }
+
+
 def _with_stored_defaults(composer: Composer, resolved: ResolvedConfig, stored: Description) -> ResolvedConfig | None:
     """Resolve the user's overrides again with the defaults that a stored run began with.
 
     Return the result if it has exactly the stored run's settings. Return None if it does not, if no default has changed
     since, or if the stored run is too old to reuse.
     """
-    defaults = stored.get("defaults")
+    defaults = stored.get("defaults", {}) | _values_before_mlp_presets(resolved, stored)
     if not defaults or is_too_old_to_reuse(stored):
         return None
     try:
@@ -235,6 +277,8 @@ class Planner:
             settings, split, prior_training.keys if excludes_trained else None
         )
         plan = make_plan(resolved, sequence, data_fingerprint, split)
+        if stored is None:  # A stored run can be resumed and reused, whatever its schedule is.
+            require_dense_steps_within_tasks(plan)
 
         # A model from outside mindgap is assumed to have learned exactly these data's training examples, unless the
         # user says that it saw none of them. With that, the run knows all the examples that its model was trained on.

@@ -19,6 +19,7 @@ from mindgap.metrics.accuracy import Metrics
 from mindgap.metrics.history import HistoryRow
 from mindgap.metrics.measures import MeasureSummary
 from mindgap.metrics.search import SearchSummary
+from mindgap.store.benchmark_name import name_after_data
 from mindgap.store.migrations import FORMAT, check_format, upgrade_description
 from mindgap.support.errors import UserError
 
@@ -73,7 +74,7 @@ class RunMetadata(TypedDict):
     Attributes:
         strategy: The name of the training strategy, such as "lpr".
         benchmark: The name of the benchmark. It is "own_loop" for a Watcher's run, and ends in "_sample" if `sample`
-            is true.
+            is true. Other data under a built-in benchmark put their own name into it, as in "split_FashionMNIST".
         seed: The random seed.
         config: The resolved config. For a Watcher, it holds what the user passed, and the evaluation schedule.
         task_names: The name of each task, in training order.
@@ -276,6 +277,7 @@ def read_run_file(path: Path, schema: type, read_history: Callable[[Any], list[H
     try:
         content = upgrade_description(content, read_history)
         _validator_for(schema).validate_python(content)
+        _name_stored_run_after_data(content)
     except (KeyError, TypeError, AttributeError) as error:
         raise UserError(f"{path} is damaged: {error!r}.") from error
     except ValidationError as error:
@@ -283,6 +285,13 @@ def read_run_file(path: Path, schema: type, read_history: Callable[[Any], list[H
         key = ".".join(map(str, problem["loc"]))
         raise UserError(f"{path} is damaged: {key}: {problem['msg']}.") from error
     return content
+
+
+def _name_stored_run_after_data(run: dict[str, Any]) -> None:
+    """Give a stored run the benchmark name that a new run on its data gets, in place, so that reports pool the two."""
+    config = run["config"]
+    if run["benchmark"] != OWN_LOOP and run["benchmark"] == config.get("choices", {}).get("benchmark"):
+        run["benchmark"] = name_after_data(run, config.get("data", {}).get("path"))
 
 
 @cache

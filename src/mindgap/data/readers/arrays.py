@@ -9,6 +9,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 import numpy as np
+from numpy.lib import format as npy
 
 from mindgap.data.dataset import Dataset
 from mindgap.data.keys import array_keys
@@ -89,6 +90,26 @@ def load_arrays(path: Path, min_classes: int = 2, keep_spelling: bool = False) -
     )
 
 
+def holds_feature_vectors(path: Path) -> bool:
+    """Return whether a path is an `.npz` file whose examples are vectors. Only the header of one array is read.
+
+    The result is False for anything that cannot be read, which `load_arrays` then reports.
+    """
+    input_names = [name for set_name in (*SPLITS, "") for name in _array_names("inputs", set_name)]
+    try:
+        with zipfile.ZipFile(path) as archive:
+            members = {member.lower().removesuffix(".npy"): member for member in archive.namelist()}
+            found = [members[name] for name in input_names if name in members]
+            if not found:
+                return False
+            with archive.open(found[0]) as file:
+                has_short_header = npy.read_magic(file) == (1, 0)
+                shape, _, _ = npy.read_array_header_1_0(file) if has_short_header else npy.read_array_header_2_0(file)
+    except (OSError, zipfile.BadZipFile, ValueError, EOFError, zlib.error):
+        return False
+    return len(shape) == 2
+
+
 def _read_npz(path: Path) -> Arrays:
     """Return all arrays of an `.npz` file by their lower-case names. Pickled objects are refused."""
     try:
@@ -106,13 +127,19 @@ def _read_npz(path: Path) -> Arrays:
 
 
 def _find_array(arrays: Arrays, role: str, set_name: str) -> np.ndarray | None:
-    """Return one set's array for a role, if there is one. The "inputs" of "train" may be x_train or train_images."""
-    for name in _NAMES_BY_ROLE[role]:
-        candidates = (f"{name}_{set_name}", f"{set_name}_{name}") if set_name else (name,)
-        for candidate in candidates:
-            if candidate in arrays:
-                return arrays[candidate]
+    """Return one set's array for a role, if there is one."""
+    for name in _array_names(role, set_name):
+        if name in arrays:
+            return arrays[name]
     return None
+
+
+def _array_names(role: str, set_name: str) -> list[str]:
+    """Return the names that one set's array may have. The "inputs" of "train" may be x_train or train_images."""
+    names = []
+    for name in _NAMES_BY_ROLE[role]:
+        names += [f"{name}_{set_name}", f"{set_name}_{name}"] if set_name else [name]
+    return names
 
 
 def _collect_set(arrays: Arrays, set_name: str, path: Path) -> Arrays:

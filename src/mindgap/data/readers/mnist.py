@@ -21,11 +21,7 @@ _IDX_BYTES_MAGIC = 0x800  # An IDX file of bytes starts with this number plus it
 
 def load_mnist(root: Path, path: Path | None) -> Dataset:
     """Read the data set at `path`. Without a path, read MNIST under `root`, and download any missing file there."""
-    base = path or root
-    candidates = [base / "MNIST" / "raw", base / "MNIST", base / "raw", base]
-    if path:
-        candidates += sorted(base.glob("*/raw"))  # such as torchvision's FashionMNIST/raw
-    folder = min(candidates, key=lambda candidate: len(_list_missing_files(candidate)))
+    folder = find_idx_folder(path or root, any_data_set=path is not None)
     missing = _list_missing_files(folder)
     if missing and path:
         raise UserError(f"data.path: {folder} lacks {', '.join(missing)} (gzipped or not).")
@@ -43,6 +39,17 @@ def load_mnist(root: Path, path: Path | None) -> Dataset:
         classes=[str(value) for value in label_values],
         source=folder,
     )
+
+
+def find_idx_folder(base: Path, any_data_set: bool) -> Path:
+    """Return the folder at or under `base` that has the most of the four files.
+
+    With `any_data_set`, the folders of other data sets are searched too, such as torchvision's FashionMNIST/raw.
+    """
+    candidates = [base / "MNIST" / "raw", base / "MNIST", base / "raw", base]
+    if any_data_set:
+        candidates += sorted(base.glob("*/raw"))
+    return min(candidates, key=lambda candidate: len(_list_missing_files(candidate)))
 
 
 def load_mnist_sample(reason: str) -> Dataset:

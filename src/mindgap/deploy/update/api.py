@@ -19,7 +19,7 @@ from mindgap.deploy.update.append_task import append_task
 from mindgap.deploy.update.inherited import inherited_settings, refuse_fixed_settings
 from mindgap.run.init_from import resolve_run_config
 from mindgap.run.job import run_plan
-from mindgap.run.plan import Plan, data_form, make_plan
+from mindgap.run.plan import Plan, data_form, make_plan, require_dense_steps_within_tasks
 from mindgap.store.folder import RunFolder
 from mindgap.store.identity import INPUT_DESCRIPTIONS, FlatConfig, changed_inputs
 from mindgap.store.kept import KeptExamples, StoredExamples, read_trained_keys
@@ -56,6 +56,8 @@ def update(composer: Composer, run: Path, data: Path, out: Path, overrides: Sequ
     sequence, fingerprint = append_task(parent, kept, new, data, read_trained_keys(run), test_only_unseen)
 
     plan = make_plan(config, sequence, fingerprint, "stable")
+    if not out_folder.description():  # A stored update can be resumed and reused, whatever its schedule is.
+        require_dense_steps_within_tasks(plan)
     plan = replace(plan, served_before=partial(_predict_with_parent, parent_folder, plan.sequence))
     plan.description["lineage"] = [*parent.get("lineage", ()), parent["id"]]
     plan.description["below_best"] = _points_below_best(parent_folder, parent)
