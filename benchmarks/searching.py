@@ -50,7 +50,7 @@ def compare_with_full_evaluation(case: str, seed: int) -> dict[str, object]:
     overrides = f"{COMMON_OVERRIDES} {case} seed={seed}".split()
     with tempfile.TemporaryDirectory() as folder:
         searched = mindgap.train([*overrides, "eval.search_budget=null"], f"{folder}/searched").summary
-        reference = mindgap.train([*overrides, "eval.dense=100000"], f"{folder}/reference").summary
+        reference = mindgap.train([*overrides, "eval.every=1", "eval.search=false"], f"{folder}/reference").summary
         test_examples = pd.read_csv(f"{folder}/reference/history.csv")["total"].min()
     row = {"case": case, "seed": seed, "test_examples": test_examples, "status": searched["status"]}
     for metric in ("worst_drop", "min_acc"):

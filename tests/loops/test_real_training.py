@@ -234,15 +234,16 @@ def test_pixels_are_scored_right_or_refused_when_all_sizes_are_equal(layout):
     shape = (6, 4, 4, 4) if "signal" not in layout else (6, 4, 4)
     convolution = nn.Conv1d(4, 4, 1) if "signal" in layout else nn.Conv2d(4, 4, 1)
     model = nn.Linear(4, 4) if "last" in layout else convolution
-    inputs, labels = torch.randn(shape), torch.randint(4, shape[:-1])
+    inputs = torch.randn(shape)
+    labels = model(inputs).argmax(dim=-1 if "last" in layout else 1)
+    labels[:3] = (labels[:3] + 1) % 4  # so half are wrong
     if layout == "softmax":
         with pytest.raises(mindgap.UserError, match="second dimension or in the last"):
             mindgap.Watcher(nn.Sequential(model, nn.Softmax(dim=1)), [(inputs, labels)], "run").end_task()
         return
     watcher = mindgap.Watcher(model, [(inputs, labels)], "run")
     watcher.end_task()
-    predicted = model(inputs).argmax(dim=-1 if "last" in layout else 1)
-    assert watcher.latest["task_1/accuracy"] == pytest.approx(100 * (predicted == labels).float().mean().item())
+    assert watcher.latest["task_1/accuracy"] == 50
 
 
 def test_a_refused_resume_moves_nothing():

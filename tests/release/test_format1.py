@@ -93,7 +93,7 @@ def test_a_run_is_found_under_its_old_name_after_its_data_moved(capsys):
 
 
 def test_a_run_that_goes_on_keeps_the_releases_test_rows():
-    train(f"{FINISHED['images']} init=runs/images steps=[0,1]", "next")
+    train(f"{FINISHED['images']} init=runs/images steps=[0,2]", "next")
     old, new = (pd.read_csv(f"{folder}/history.csv") for folder in ("runs/images", "next"))
     first_task = "eval_task == 1 and readout == 'head'"
     assert new.query(first_task).iloc[0, -2:].tolist() == old.query(first_task).iloc[-1, -2:].tolist()

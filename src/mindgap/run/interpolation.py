@@ -142,7 +142,7 @@ def interpolate_weights(before: Weights, after: Weights, share: float) -> Weight
 
 
 def _layer_groups(network: Classifier) -> Iterator[tuple[str, list[str]]]:
-    """Yield the name and state dict keys of all BatchNorm statistics, of the head, and of each stage of the backbone.
+    """Yield the name and state dict keys of all BatchNorm statistics, the head, any added layers, and each stage.
 
     The groups overlap, because a stage includes its own BatchNorm statistics.
     """
@@ -154,6 +154,8 @@ def _layer_groups(network: Classifier) -> Iterator[tuple[str, list[str]]]:
 
     # `allowed` is the mask of the classes that can be predicted. Its earlier value hides the classes that were new.
     yield "head", [*network.per_class_parameters(), "allowed"]
+
+    yield "added layers", [key for key in all_keys if key.startswith("added_layers.")]
 
     for name, stage in network.backbone.stages().items():
         group_name = name if name.startswith("stage") else f"stage {name}"
