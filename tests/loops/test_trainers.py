@@ -9,7 +9,7 @@ import tiny
 import torch
 import torch.nn.functional as F
 import transformers
-from lightning.pytorch.callbacks import ModelCheckpoint, WeightAveraging
+from lightning.pytorch.callbacks import EarlyStopping, ModelCheckpoint, StochasticWeightAveraging, WeightAveraging
 from lightning.pytorch.loggers import CSVLogger
 from torch.utils.data import DataLoader
 
@@ -301,6 +301,37 @@ def test_a_run_that_is_stopped_early_saves_what_was_judged_and_can_go_on(loop, m
     assert stopped["measures"]["loss"]["final"] == pytest.approx([loss_of(saved, old), loss_of(saved, new)])
     assert any("still 33% the model before" in note for note in stopped["notes"])  # (1 − 2/12)⁶
     assert fit("resumed", resume="early")["measures"]["loss"]["final"] == fit("whole")["measures"]["loss"]["final"]
+
+
+class Logs(tiny.Wrapped):
+    def training_step(self, batch):
+        self.log("constant", 1.0, on_epoch=True, on_step=False, batch_size=1)
+        return super().training_step(batch)
+
+
+def test_early_stopping_saves_the_served_weights_and_reports_the_live_ones_too():
+    old, new = tiny.rows("vit", 0), tiny.rows("vit", 1)
+    watch = mindgap.WatcherCallback([old, new], "run", switches=[0], memory=[old])
+    callbacks = [watch, EarlyStopping("constant", patience=1), ModelCheckpoint("saved", "last")]
+    trainer = lightning.Trainer(max_epochs=40, callbacks=callbacks, **tiny.QUIET | {"enable_checkpointing": True})
+    trainer.fit(Logs(tiny.build("vit")), DataLoader([new] * 2, batch_size=None))
+    checkpoint = torch.load("saved/last.ckpt")
+    final = pd.read_csv("run/measures.csv").query("step == 4 and eval_task == 2").set_index("readout")["value"]
+    for readout, weights in {"served": checkpoint["state_dict"], "head": checkpoint["mindgap"][0]["live"]}.items():
+        module = Logs(tiny.build("vit"))
+        module.load_state_dict(weights)
+        assert final[readout] == pytest.approx(loss_of(module, new))
+    assert final["served"] != pytest.approx(final["head"])
+
+
+def test_stochastic_weight_averaging_is_refused_where_it_would_clear_frozen_statistics():
+    module, examples = Hooked(), (torch.randn(8, 6), torch.arange(8) % 3)
+    module.layer = torch.nn.Sequential(torch.nn.BatchNorm1d(6), module.layer)
+    module(examples[0])
+    watch = mindgap.WatcherCallback([examples, examples], "run", switches=[0], memory=[examples])
+    trainer = lightning.Trainer(max_epochs=2, callbacks=[watch, StochasticWeightAveraging(0.1)], **tiny.QUIET)
+    with pytest.raises(mindgap.UserError, match="StochasticWeightAveraging clears"):
+        trainer.fit(module, DataLoader([examples], batch_size=None))
 
 
 def test_a_forgotten_switch_is_named(capsys, refusal):

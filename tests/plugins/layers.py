@@ -24,8 +24,12 @@ class Layers(mindgap.Part):
         first = model.backbone.layers[0][0]
         low_rank = nn.Sequential(nn.Linear(first.in_features, 2), nn.Linear(2, first.out_features))
         self.prompt = model.add_layer("prompt", Shift(first.in_features), before=first)
+        adapter = nn.Linear(model.backbone.width, model.backbone.width)
+        for weight in (*low_rank[1].parameters(), adapter.bias):
+            nn.init.zeros_(weight)
+        nn.init.eye_(adapter.weight)
         model.add_layer("lora", low_rank, beside=first)
-        model.add_layer("adapter", nn.Linear(model.backbone.width, model.backbone.width), after=model.backbone)
+        model.add_layer("adapter", adapter, after=model.backbone)
 
     def loss(self, outputs, batch):
         return 1e-3 * self.prompt.offset.square().sum()
@@ -70,6 +74,43 @@ class Drifts(mindgap.Part):
         return features - self.mean
 
 
+class Scaled(nn.Module):
+    def __init__(self, width, scale):
+        super().__init__()
+        self.scale, self.norm = scale, nn.BatchNorm1d(width)
+        nn.init.zeros_(self.norm.weight)
+
+    def forward(self, features):
+        return features + self.scale * self.norm(features)
+
+
+class Normalises(mindgap.Part):
+    def __init__(self, scale=1.0, unused=0):
+        self.scale = scale
+
+    def add_layers(self, model):
+        model.add_layer("norm", Scaled(model.backbone.width, self.scale), after=model.backbone)
+
+
+class Random(mindgap.Part):
+    def __init__(self, extra=0):
+        self.extra = extra
+
+    def add_layers(self, model):
+        model.add_layer("random", nn.LazyLinear(model.backbone.width + self.extra), after=model.backbone)
+
+
+class NeverRun(mindgap.Part):
+    def add_layers(self, model):
+        model.backbone.spare = nn.ReLU()
+        model.add_layer("unused", nn.Identity(), after=model.backbone.spare)
+
+
+class TooLate(mindgap.Part):
+    def start_task(self, task):
+        self.model.add_layer(f"task{task}", nn.Identity(), after=self.model.backbone)
+
+
 class Misplaced(mindgap.Part):
     def add_layers(self, model):
         model.add_layer("late", nn.Identity(), after=model.head)
@@ -80,6 +121,8 @@ class Net(nn.Module):
         super().__init__()
         self.flaw, self.helper = flaw, SimpleNamespace(scale=1.0)
         self.hidden, self.out = nn.Linear(784, 8), nn.Linear(8, 10)
+        if flaw == "parametrized":
+            nn.utils.parametrizations.weight_norm(self.hidden)
         self.register_buffer("noise", torch.randn(8) * (flaw == "unsaved"), persistent=False)
 
     def forward(self, images):

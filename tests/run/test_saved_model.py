@@ -100,6 +100,9 @@ def test_a_models_file_cannot_name_any_code_as_its_part(train):
         ([part("OwnHook"), "strategy=steady"], "would not repeat this run's evaluation"),
         ([part("ChangesLater")], "would not repeat this run's evaluation"),
         ([part("Drifts")], "Evaluating this model changes its outputs"),
+        ([part("TooLate"), "strategy=steady"], "only in a part's `add_layers` method"),
+        ([part("NeverRun")], "would never run"),
+        ([part("Random"), "+parts.mine.extra=1"], "the head needs 24"),
         ([part("Misplaced")], "with `model.backbone` or a module inside it"),
         (["model=custom", "model._target_=layers.Net", "+model.flaw=unsaved"], "not in the model's state_dict"),
         (["model=custom", "model._target_=layers.Net", "+model.flaw=remembers"], "changes its outputs"),
@@ -110,9 +113,29 @@ def test_a_run_whose_model_is_not_what_was_scored_is_an_error(options, cause, re
     assert not [path.name for path in Path("run").glob("*") if "model.pt" in path.name or path.name == "summary.json"]
 
 
-def test_a_model_that_is_random_in_eval_mode_is_accepted(train):
-    run = train(*SPLIT, "model=custom", "model._target_=layers.Net", "+model.flaw=random")
+@pytest.mark.parametrize("flaw", ["random", "parametrized"])
+def test_unusual_models_are_accepted(flaw, train):
+    run = train(*SPLIT, "model=custom", "model._target_=layers.Net", f"+model.flaw={flaw}", "strategy=lwf")
     assert run.summary["status"] == "complete"
+
+
+def test_layers_on_a_loaded_model_have_to_leave_its_predictions_as_they_were(train, refusal):
+    parent = train(*SPLIT, part("Normalises"), "+parts.mine.scale=4")
+    going_on = [*SPLIT, f"init={parent.folder}", "steps=[0,2]"]
+    again = [*going_on, part("Normalises")]
+    assert "trained with parts.mine.scale=4" in refusal("train", *Finished.small(*again))
+    assert "before any training" in refusal("train", *Finished.small(*going_on, "+parts.b._target_=layers.Random"))
+    child = train(*again, "+parts.mine.scale=4", "+parts.mine.unused=1")
+    assert child.metrics["task_end_acc"][0] == parent.metrics["final_acc_per_task"][0]
+
+
+def test_a_new_batch_norm_goes_on_learning_after_a_resume(train, monkeypatch):
+    options = [*SPLIT, f"init={train(*SPLIT).folder}", "steps=[0,4]", part("Normalises"), "strategy=steady"]
+    options += ["loss=faulty", "checkpoint_seconds=0"]
+    monkeypatch.setenv("FAULT", "raise 2 0")
+    with pytest.raises(RuntimeError, match="user's loss"):
+        train(*options, folder="broken")
+    assert train(*options, folder="broken").weights["added_layers.norm.layer.norm.num_batches_tracked"] == 4
 
 
 @pytest.mark.parametrize("name", ["lwf", "teacher"])

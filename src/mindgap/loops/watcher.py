@@ -46,6 +46,7 @@ from mindgap.metrics.history import LIVE
 from mindgap.metrics.measures import KL
 from mindgap.metrics.schedule import default_dense_steps, is_scheduled
 from mindgap.metrics.search import SKIPPED_STEPS, Search
+from mindgap.models.eval_mode import Weights
 from mindgap.store.migrations import FORMAT, upgrade_watcher
 from mindgap.store.record import Record
 from mindgap.store.summary import Summary
@@ -311,6 +312,10 @@ class Watcher:
         """The name of the network whose results lead: the served one if there is one, and else the live one."""
         return self._record.readouts[0]
 
+    def _replaced_live_weights(self) -> Weights:
+        """Return the live weights, if a callback has put the served ones into the model in their place."""
+        return {}
+
     def _new_record(self, readouts: list[str]) -> Record:
         search = Search(self._schedule["search_budget"]) if self._schedule["search"] else None
         return Record(readouts=readouts, higher_is_better=self._evaluator.directions, search=search)
@@ -341,7 +346,7 @@ class Watcher:
         Modules that have not been evaluated before are checked first.
         """
         entered = time.perf_counter()
-        networks = networks_by_readout(self.model, self.served)
+        networks = networks_by_readout(self.model, self.served, self._replaced_live_weights())
         with self._adapter.evaluating():
             if self._verified_modules != (self.model, self.served):
                 with naming_test_set(1):

@@ -96,7 +96,8 @@ class Part:
 
         They are then trained, averaged, checkpointed, saved and exported with the rest of the model. This is called
         before `setup`, and also on a new instance of the part whenever the model is loaded or updated. So build the
-        same layers at every call, from `model` and your constructor's arguments alone.
+        same layers at every call, from `model` and your constructor's arguments alone. On a loaded model, the layers
+        have to start by changing nothing.
 
         Args:
             model: The network, on the CPU. `model.backbone.width` is its number of features. You may also replace
@@ -288,16 +289,23 @@ class Probe:
         raise NotImplementedError
 
 
+def adds_layers(part: object) -> bool:
+    """Return whether this is a part that overrides `add_layers`."""
+    return isinstance(part, Part) and type(part).add_layers is not Part.add_layers
+
+
 def let_part_add_layers(network: Classifier, name: str, part: Part, config: Mapping[str, Any]) -> None:
     """Call `part.add_layers` unless a part of this name has done so, and note in the network how to do it again.
 
     `config` is the part's section of the run's config, from which the part is built when the model is loaded.
     """
-    overrides_hook = isinstance(part, Part) and type(part).add_layers is not Part.add_layers
     earlier_configs = network.facts.get("layer_parts", {})
-    if not overrides_hook or name in earlier_configs:
+    if not adds_layers(part) or name in earlier_configs:
         return
-    if part.add_layers(network) is not None:  # type: ignore[func-returns-value]
+    network.accepts_layers = True
+    result = part.add_layers(network)  # type: ignore[func-returns-value]
+    network.accepts_layers = False
+    if result is not None:
         raise UserError(
             f"{type(part).__name__}.add_layers returns a value, which would be ignored. "
             "Give each layer to `model.add_layer` instead."

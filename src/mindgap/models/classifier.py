@@ -128,6 +128,7 @@ class Classifier(nn.Module):
         untaught: A bool for each class, or None. It marks the classes that a loaded model has not been trained on.
             They are masked until the first forward pass in training mode.
         has_loaded_head: Whether the head got the weights of at least one of the data's classes from a file.
+        accepts_layers: Whether `add_layer` may be called, which it may only while a part's `add_layers` runs.
         facts: Metadata on how the network was built and on its data, which is saved in `model.pt`.
     """
 
@@ -135,6 +136,7 @@ class Classifier(nn.Module):
     allowed: Tensor
     untaught: Tensor | None
     has_loaded_head = False
+    accepts_layers = False
 
     def __init__(
         self,
@@ -190,8 +192,14 @@ class Classifier(nn.Module):
             `layer`.
 
         Raises:
-            UserError: If the name is taken, or the layer is not connected to exactly one module of the backbone.
+            UserError: If it is called elsewhere, the name is taken, or the layer is not connected to exactly one
+                module of the backbone.
         """
+        if not self.accepts_layers:
+            raise UserError(
+                f"add_layer({name!r}) can be called only in a part's `add_layers` method, so that the averaged and the "
+                "saved model get the layer too. Add every layer there, including those for later tasks."
+            )
         targets = {Before: before, After: after, Beside: beside}
         chosen = [(connection_class, module) for connection_class, module in targets.items() if module is not None]
         if len(chosen) != 1 or not any(module is chosen[0][1] for module in self.backbone.modules()):

@@ -23,7 +23,7 @@ from torch import Tensor, nn
 from mindgap.config.parts import build_component
 from mindgap.config.settings import ComponentConfig, Settings
 from mindgap.data.examples import Examples
-from mindgap.methods.parts import Part, let_part_add_layers
+from mindgap.methods.parts import Part
 from mindgap.models.adopted import AdoptedBackbone
 from mindgap.models.checkpoint_file import ANY_WEIGHTS, Checkpoint
 from mindgap.models.classifier import Backbone, Classifier
@@ -36,13 +36,13 @@ from mindgap.models.preparation import (
     preprocessing_to_overrides,
     preprocessing_to_settings,
 )
-from mindgap.models.weights import match_stored_head_removal
+from mindgap.models.weights import load_backbone, match_stored_head_removal
 from mindgap.run.init_from import init_files
 from mindgap.run.inputs import crops_while_decoding, model_library, reads_image_files
 from mindgap.run.parent_weights import load_parent_weights
 from mindgap.run.plan import Plan
+from mindgap.run.plugin_layers import add_new_layers, add_parent_layers, require_same_features_as_parent
 from mindgap.run.trained import input_range
-from mindgap.run.trust import require_safe_targets
 from mindgap.store.migrations import has_only_data_classes, legacy_build_facts, legacy_model_arguments
 from mindgap.store.tensors import load_checkpoint, read_checkpoint
 from mindgap.support.console import notice
@@ -68,8 +68,7 @@ def initial_network(plan: Plan, head: str, parts: Mapping[str, Part] = {}) -> Cl
         parts: The run's parts by name, which may add layers.
     """
     network = _network_before_new_layers(plan, head, parts)
-    for name, part in parts.items():
-        let_part_add_layers(network, name, part, plan.settings.parts[name])
+    add_new_layers(plan, network, parts)
     return network
 
 
@@ -115,9 +114,16 @@ def _network_from_init(
         if "lineage" in plan.description:  # An update's examples join its parent's, so both are prepared alike.
             facts |= {"framed": saved["framed"], "preprocessing": saved["preprocessing"]}
         model_config = config_for_stored_weights(settings.model, facts)
-        network = _build_seeded(plan, model_config, head, facts, saved["built_for"] or len(class_names))
-        _add_parent_layers(settings, network, saved["layer_parts"], parts, path)
+        built_for = saved["built_for"] or len(class_names)
+        network = _build_seeded(plan, model_config, head, facts, built_for)
+        add_parent_layers(plan, network, saved["layer_parts"], parts, path)
         load_parent_weights(settings, network, saved, class_names, checkpoint.path)
+        if network.facts.get("layer_parts", {}) != saved["layer_parts"]:
+            with torch.random.fork_rng([]):
+                parent = _build_seeded(plan, model_config, head, facts, built_for)
+                add_parent_layers(plan, parent, saved["layer_parts"], {}, path)
+                load_backbone(parent, saved["state_dict"], path)
+            require_same_features_as_parent(plan, network, parent, path)
     else:
         if class_names is None:
             class_names = checkpoint.class_names()
@@ -130,23 +136,6 @@ def _network_from_init(
     if checkpoint.is_from_mindgap and not is_resuming:
         _require_same_preprocessing(settings, network, checkpoint)
     return network
-
-
-def _add_parent_layers(
-    settings: Settings,
-    network: Classifier,
-    parent_configs: Mapping[str, ComponentConfig],
-    parts: Mapping[str, Part],
-    path: Path,
-) -> None:
-    """Add the layers that parts added to the model in `path`. They stay in it even if this run lacks those parts."""
-    for name, parent_config in parent_configs.items():
-        if name in parts:
-            let_part_add_layers(network, name, parts[name], settings.parts[name])
-        else:
-            remedy = f"If you trust it, give this run the part {name} too."
-            require_safe_targets({f"parts.{name}": parent_config}, path.parent, remedy)
-            let_part_add_layers(network, name, build_component(parent_config), parent_config)
 
 
 def _can_take_grey_as_colour(plan: Plan) -> bool:

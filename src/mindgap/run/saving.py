@@ -88,7 +88,8 @@ class ModelSaver(StepCallback):
         if parts := self._users_parts():
             return (
                 f"If {' or '.join(parts)} changes what the model computes, by a hook or by replacing a layer, make "
-                "that change in its `add_layers` method, which also runs when the model is loaded."
+                "that change in its `add_layers` method. Use `model.add_layer` there rather than a hook of your own, "
+                "and keep whatever the layers depend on in their parameters and buffers."
             )
         return (
             "The model or the read-out computes with something that is not in the model's state_dict. Keep every "

@@ -12,7 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-PICKLING_ERRORS = (pickle.PickleError, TypeError, AttributeError)
+PICKLING_ERRORS = (pickle.PickleError, TypeError, AttributeError, RuntimeError)
 
 _PICKLE_PROTOCOL = 4
 # The classes and functions that do no harm whatever their arguments are, by their top-level package.

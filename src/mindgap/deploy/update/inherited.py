@@ -125,6 +125,11 @@ def _method_keys_to_inherit(parent: Summary, strategy: str, user_keys: Collectio
 
 def _require_usable(composer: Composer, folder: Path, key: str, value: Any) -> None:
     """Raise if an inherited setting could run code, or chooses an option of a config group that does not exist here."""
+    if key.startswith("parts.") and key.endswith("_target_"):
+        raise UserError(
+            f"{folder} was trained with the part {key.split('.')[1]} ({value}), which an update runs only if you ask. "
+            "Give it again, with its settings, or add parts=none. Any layers that it added stay in the model."
+        )
     if "${" in str(value) or key.endswith("_target_"):
         raise UserError(f"{folder} sets {key}, which can run code. If you trust it, give that setting again.")
     if composer.is_group(key):

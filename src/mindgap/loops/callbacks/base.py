@@ -15,6 +15,7 @@ from mindgap.loops.callbacks.memory import (
     read_task_memories,
 )
 from mindgap.loops.callbacks.progress import TaskProgress
+from mindgap.loops.distributed import first_process_statistics, gather_from_all
 from mindgap.loops.evaluation.batches import BatchSource, read_batches, unwrap_model
 from mindgap.loops.evaluation.forward_adapter import Predict
 from mindgap.loops.evaluation.trainer_adapter import TrainerAdapter
@@ -23,6 +24,8 @@ from mindgap.loops.language import sample_memory
 from mindgap.loops.stabilizer import Stabilizer, attached_stabilizer, load_matching_weights
 from mindgap.loops.watcher import Watcher
 from mindgap.methods.calls import ModelBatch
+from mindgap.models.eval_mode import Weights
+from mindgap.models.invariants import sample_weights_by_name
 from mindgap.support.errors import UserError
 
 MAX_STALE_SHARE = 0.1  # the user is told if more than this share of the final average dates from before the task
@@ -33,7 +36,21 @@ class _CallbackWatcher(Watcher):
 
     def __init__(self, adapter: TrainerAdapter, *args: Any, **kwargs: Any) -> None:
         self._adapter = adapter
+        self._live_weights: Weights = {}
         super().__init__(*args, **kwargs)
+
+    def remember_live_weights(self, weights: Weights) -> None:
+        """Evaluate these as the live network from now on, because the model has just been given the served weights."""
+        self._live_weights = weights
+        self._served_samples = sample_weights_by_name(dict(self.model.named_parameters())) if weights else {}
+
+    def _replaced_live_weights(self) -> Weights:
+        """Return the remembered weights, unless the trainer has since loaded others, such as its best checkpoint."""
+        if self._live_weights:
+            is_unchanged = sample_weights_by_name(dict(self.model.named_parameters())) == self._served_samples
+            if not all(gather_from_all(is_unchanged)):
+                self._live_weights = {}
+        return self._live_weights
 
     add_note = Watcher._add_note
     warn = Watcher._warn
@@ -159,6 +176,7 @@ class TrainerCallbackBase:
         else:  # a later run may train a copy of the model, such as one loaded from a checkpoint
             self.watcher.model = model
             self.watcher.served = self._served_module
+            self.watcher.remember_live_weights({})
 
         if saved_state:
             self._load_checkpoint_state(saved_state)
@@ -246,8 +264,14 @@ class TrainerCallbackBase:
         stabilizer = attached_stabilizer(self._optimizer) if self._optimizer else None
         if stabilizer and stabilizer.served is self._served_module:
             if self._live_weights is None and stabilizer is self._stabilizer:
+                assert self.watcher is not None
                 self._live_weights = stabilizer.live_weights()
-            stabilizer.load_served()
+                live_statistics = first_process_statistics(unwrap_model(self.watcher.model))
+                live_statistics = {name: tensor.clone() for name, tensor in live_statistics.items()}
+                stabilizer.load_served()
+                self.watcher.remember_live_weights(self._live_weights | live_statistics)
+            else:
+                stabilizer.load_served()
 
     def _end_task(self) -> None:
         assert self.watcher is not None

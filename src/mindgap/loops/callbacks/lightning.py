@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 from lightning.pytorch import Callback, LightningModule, Trainer
-from lightning.pytorch.callbacks import Checkpoint, ProgressBar, ThroughputMonitor, Timer
+from lightning.pytorch.callbacks import Checkpoint, ProgressBar, StochasticWeightAveraging, ThroughputMonitor, Timer
 from lightning.pytorch.strategies import DeepSpeedStrategy
 from lightning.pytorch.strategies.launchers import _MultiProcessingLauncher
 from lightning.pytorch.trainer.states import RunningStage
@@ -18,6 +18,7 @@ from mindgap.loops.evaluation.test_sets import raw_batches
 from mindgap.loops.evaluation.trainer_adapter import TrainerAdapter
 from mindgap.loops.replay_buffer import MEMORY_CHUNK_SIZE
 from mindgap.methods.calls import device_of
+from mindgap.methods.protect.protections import trained_batch_norms
 from mindgap.models.eval_mode import preserve_state
 from mindgap.models.shards import reshard
 from mindgap.support.errors import UserError
@@ -263,6 +264,9 @@ class WatcherCallback(TrainerCallbackBase, Callback):
     def on_save_checkpoint(self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]) -> None:
         """Add this callback's state to the checkpoint."""
         if self.watcher:
+            # `EarlyStopping` decides after this callback's other hooks. The checkpoint's `state_dict` shares its
+            # tensors with the model, so it still gets the served weights.
+            self._load_served_weights_if_stopping(trainer)
             checkpoint.setdefault(CHECKPOINT_KEY, {})[self._index_among_watchers(trainer)] = self._checkpoint_state()
 
     def on_load_checkpoint(self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]) -> None:
@@ -282,6 +286,15 @@ class WatcherCallback(TrainerCallbackBase, Callback):
         if self._memory is not None and not can_replay:
             raise UserError(
                 "memory: needs automatic optimization without DeepSpeed. Use a Stabilizer in training_step."
+            )
+        has_swa = any(isinstance(callback, StochasticWeightAveraging) for callback in _callbacks(trainer))
+        freezes_statistics = (
+            self._memory is not None and self._stabilizer_settings.get("frozen_statistics") is not False
+        )
+        if has_swa and freezes_statistics and trained_batch_norms(module):
+            raise UserError(
+                "StochasticWeightAveraging clears BatchNorm's statistics, which the Stabilizer keeps frozen. Leave it "
+                "out, since the Stabilizer averages the weights too, or give stabilizer={'frozen_statistics': False}."
             )
 
     def _take_state_to_resume(self) -> dict[str, Any] | None:

@@ -29,10 +29,11 @@ class Network(NamedTuple):
     weights: Weights
 
 
-def networks_by_readout(model: nn.Module, served: nn.Module | None) -> dict[str, Network]:
+def networks_by_readout(model: nn.Module, served: nn.Module | None, live_weights: Weights) -> dict[str, Network]:
     """Return the networks to evaluate by name, with the served one first if there is one.
 
     Where the served network is the live one, as under a Stabilizer that does not average, both are the same object.
+    `live_weights` is empty, unless the served weights have taken the place of the live ones in `model`.
     """
     live_network = _as_network(model)
     if served is None:
@@ -41,6 +42,8 @@ def networks_by_readout(model: nn.Module, served: nn.Module | None) -> dict[str,
     has_same_module = served_network.module is live_network.module
     if has_same_module and served_network.weights.keys() == live_network.weights.keys():
         served_network = live_network
+    elif live_weights:
+        live_network = Network(live_network.module, live_weights)
     return {SERVED: served_network, LIVE: live_network}
 
 

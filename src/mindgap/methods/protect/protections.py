@@ -1,6 +1,7 @@
 """The settings of the protections, their presets, and the freezing of BatchNorm statistics."""
 
 import math
+from collections.abc import Iterable
 from dataclasses import asdict, dataclass, replace
 from functools import partial
 
@@ -47,19 +48,24 @@ LANGUAGE_PROTECTIONS = Protections(frozen_statistics=True, distillation=1.0, ran
 REGRESSION_PROTECTIONS = replace(CLASSIFIER_PROTECTIONS, distillation=0.0)
 
 
-def freeze_statistics(model: nn.Module) -> None:
-    """Keep the model's BatchNorm layers in eval mode, even if `train()` is called later.
+def trained_batch_norms(model: nn.Module) -> list[str]:
+    """Return the names of the BatchNorm layers that have seen data. Any other has yet to learn its statistics."""
+    return [
+        name
+        for name, layer in model.named_modules()
+        if isinstance(layer, _BatchNorm) and layer.running_var is not None and (layer.running_var != 1).any()
+    ]
 
-    A few batches of new data move the running statistics far enough to cause most of the accuracy drop. A layer that
-    has seen no data yet is left to learn its statistics.
+
+def freeze_statistics(model: nn.Module, layer_names: Iterable[str]) -> None:
+    """Keep these BatchNorm layers of the model in eval mode, even if `train()` is called later.
+
+    A few batches of new data move the running statistics far enough to cause most of the accuracy drop.
     """
-    for layer in model.modules():
-        if not isinstance(layer, _BatchNorm) or layer.running_var is None:
-            continue
-        has_seen_data = (layer.running_var != 1).any()
-        if has_seen_data:
-            layer.eval()
-            vars(layer)["train"] = partial(_stay_in_eval_mode, layer)
+    for name in layer_names:
+        layer = model.get_submodule(name)
+        layer.eval()
+        vars(layer)["train"] = partial(_stay_in_eval_mode, layer)
 
 
 def thaw_statistics(model: nn.Module) -> None:

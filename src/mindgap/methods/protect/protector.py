@@ -8,13 +8,13 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
-from typing_extensions import TypedDict
+from typing_extensions import NotRequired, TypedDict
 
 from mindgap.methods.calls import IGNORED_LABEL, ModelBatch, Scoring, device_of, eager_eval_mode, step_overflowed
 from mindgap.methods.lpr.low_rank import damp_update, dampable_layers, has_independent_weight_rows
 from mindgap.methods.protect.editing import edit_weight
 from mindgap.methods.protect.outputs import StoredLogits, StoredOutputs
-from mindgap.methods.protect.protections import Protections, freeze_statistics, thaw_statistics
+from mindgap.methods.protect.protections import Protections, freeze_statistics, thaw_statistics, trained_batch_norms
 from mindgap.methods.protect.step_limit import StepLimit
 from mindgap.methods.protect.survey import MemorySurvey, survey_memory
 from mindgap.methods.steps import StepHooks
@@ -32,6 +32,7 @@ class ProtectorState(TypedDict):
 
     survey: MemorySurvey
     limit: dict[str, float]  # the fields of the `StepLimit`
+    batch_norms: NotRequired[list[str]]  # the names of those that had seen data when the task began
 
 
 class Protector:
@@ -119,7 +120,7 @@ class Protector:
 
     def state_dict(self) -> ProtectorState:
         """Return the state to save in a checkpoint."""
-        return {"survey": self._survey, "limit": asdict(self.limit)}
+        return {"survey": self._survey, "limit": asdict(self.limit), "batch_norms": self._batch_norms}
 
     def load_state_dict(self, state: ProtectorState) -> None:
         """Take over a saved or newly computed state, and freeze or thaw the BatchNorm statistics to match it."""
@@ -132,8 +133,9 @@ class Protector:
         # The few examples on which the step limit measures an update. It is None if the memory is empty.
         self._probe_batch = ModelBatch(*survey["probe"]) if survey["probe"] else None
         self.limit = StepLimit(**{**state["limit"], "max_move": self.protections.max_move})  # type: ignore[arg-type]
+        self._batch_norms = state["batch_norms"] if "batch_norms" in state else trained_batch_norms(self.model)
         if self._probe_batch and self.protections.frozen_statistics:
-            freeze_statistics(self.model)
+            freeze_statistics(self.model, self._batch_norms)
         else:
             thaw_statistics(self.model)
 
