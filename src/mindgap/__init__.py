@@ -4,6 +4,12 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from mindgap.deploy.api import check as check
+    from mindgap.deploy.api import compare as compare
+    from mindgap.deploy.api import export as export
+    from mindgap.deploy.api import repair as repair
+    from mindgap.deploy.api import update as update
+    from mindgap.deploy.verdict import Verdict as Verdict
     from mindgap.explanation.api import explain as explain
     from mindgap.loops.callbacks.huggingface import TrainerWatcher as TrainerWatcher
     from mindgap.loops.callbacks.lightning import WatcherCallback as WatcherCallback
@@ -36,6 +42,12 @@ __version__ = "0.4.0"
 # The module that defines each public name. It is imported when the name is first used, so that the command line and
 # reports do not wait for torch.
 _MODULE_BY_NAME = {
+    "check": "deploy.api",
+    "compare": "deploy.api",
+    "export": "deploy.api",
+    "repair": "deploy.api",
+    "update": "deploy.api",
+    "Verdict": "deploy.verdict",
     "explain": "explanation.api",
     "TrainerWatcher": "loops.callbacks.huggingface",
     "sample_memory": "loops.language",

@@ -22,6 +22,7 @@ from mindgap.store.folder import RunFolder
 from mindgap.store.predictions import Prediction, read_predictions, verified_predictions, write_predictions
 from mindgap.store.record import Record
 from mindgap.store.summary import describe
+from mindgap.store.verdict import read_verdict
 
 pytestmark = pytest.mark.usefixtures("no_figures")
 HOSTILE = "=1+<b>|*x*"
@@ -82,14 +83,14 @@ def test_the_first_line_says_why(capsys):
     stored()
     checked(only("--max-drop 9 --max-class-drop 5"))
     first, second, *_ = capsys.readouterr().out.splitlines()
-    assert second == "- Accuracy on the new task 'new' went from 0.00% to 60.00% (10 test examples)."
+    assert second.startswith("Accuracy on the new task 'new' went from 0.00% to 60.00% (10 test examples).")
     assert first == (
         "FAILED: Accuracy on class 'horse' dropped by 50.00 points (from 20 to 10 correct of 20 test examples). "
         "The limit is 5 points (--max-class-drop)."
     )
-    assert "| horse | 20 | 20 | 10 | 50.00 (21.13 to 69.78) | yes | dog (10) |" in Path("run/check.md").read_text(
-        "utf-8"
-    )
+    assert "| horse | 20 | 100.00 | 50.00 | -50.00 (-69.78 to -21.13) | yes | dog (10) |" in Path(
+        "run/check.md"
+    ).read_text("utf-8")
 
 
 def test_every_failed_limit_is_described_in_the_headline_and_on_a_line_of_its_own(capsys):
@@ -106,9 +107,9 @@ def test_every_failed_limit_is_described_in_the_headline_and_on_a_line_of_its_ow
     ]
     result = checked(only("--max-flips 3 --max-total-drop 1 --max-dip 5 --min-new 70"))
     assert result["headline"] == f"FAILED: {' '.join(failures)}"
-    first, *further = capsys.readouterr().out.splitlines()[:4]
-    assert first == f"FAILED: {failures[0]}"
-    assert further == [f"- Also failed: {failure}" for failure in failures[1:]]
+    lines = [f"- {failure}" for failure in failures]
+    assert capsys.readouterr().out.splitlines()[:5] == ["FAILED: There are 4 reasons.", *lines]
+    assert Path("run/check.md").read_text("utf-8").splitlines()[:6] == ["**FAILED: There are 4 reasons.**", "", *lines]
 
 
 def test_too_few_rows_leave_it_undecided_until_those_that_it_asks_for_are_added():
@@ -134,13 +135,13 @@ def test_a_collapsed_run_fails_whatever_the_limits():
     assert checked(only("--max-drop 100"))["headline"].startswith("FAILED: The run collapsed")
 
 
-def test_a_check_that_is_cut_short_leaves_one_verdict(monkeypatch):
+def test_a_check_that_is_cut_short_leaves_no_pass(monkeypatch):
     stored()
     assert checked(only("--max-drop 100"))["passed"]
     monkeypatch.setattr(render, "write", lambda *_, **__: signal.default_int_handler(signal.SIGINT, None))
     assert run_command(["check", "run"]) == 130
-    assert [path.name for path in Path("run").glob("check.*")] == ["check.json"]
-    assert not any(json.loads(Path("run", name).read_text())["passed"] for name in ("check.json", "verdict.json"))
+    assert not list(Path("run").glob("check.*"))
+    assert not read_verdict(Path("run")).passed
 
 
 def test_names_stay_text():

@@ -76,7 +76,7 @@ def test_an_answer_that_no_label_covers_leaves_it_undecided(tables):
     table("old.csv", ["owl"] * 4 + LABELS[4:])
     table("new.csv", LABELS)
     code, result = compared("old.csv", "new.csv", "labels.csv")
-    assert (code, "no test examples: owl" in result["headline"]) == (3, True)
+    assert (code, "no test examples: 'owl'" in result["headline"]) == (3, True)
 
 
 def test_a_run_against_a_checkpoint_of_another_architecture(no_figures, refusal):

@@ -11,41 +11,19 @@ import pytest
 import torch
 from helpers import Finished
 from scipy.stats import binomtest
+from vectors import adopt, checked, write
 from weeks import QUIET, update
 
 import mindgap
 from mindgap.cli.main import run_command
 from mindgap.deploy.gate.evidence import Evidence
 from mindgap.deploy.gate.judgement import judge
-from mindgap.deploy.gate.predictions import PairedPredictions
+from mindgap.deploy.gate.table import PairedPredictions
 from mindgap.metrics.statistics import dropped_beyond_chance
 from mindgap.store.kept import read_kept
 from mindgap.store.predictions import read_predictions
 
 pytestmark = pytest.mark.usefixtures("no_figures")
-MEANS = 4 * np.eye(8)
-
-
-def write(name, classes=range(4), count=1200, shift=0, seed=0, labels=None):
-    """Well-separated vectors. `shift` moves each class that far towards the next."""
-    rng, truth = np.random.default_rng([seed, *name.encode()]), np.resize(list(classes), count)
-    rows = MEANS[truth] + shift * (MEANS[(truth + 1) % 4] - MEANS[truth]) + rng.normal(0, 0.6, (count, 8))
-    rows[:, 7] += 6 * shift
-    np.savez(name, x=rows.astype(np.float32), y=truth if labels is None else labels(truth))
-
-
-def adopt(known=range(4), given=None, *more):
-    write("all.npz", known)
-    write("old.npz", given or known)
-    common = ["benchmark=folder", *QUIET[:4], "eval.dense=0"]
-    training = ["model=mlp", "model.hidden=[16]", "benchmark.task_count=1", "steps=80", "strategy=finetune"]
-    mindgap.train([*common, *training, "data.path=all.npz"], folder="first")
-    mindgap.train([*common, "data.path=old.npz", "init=first", "steps=0", *more], folder="w0")
-
-
-def checked(run, *flags):
-    code = run_command(["check", run, *flags])
-    return code, json.loads(Path(run, "check.json").read_text("utf-8"))
 
 
 def verdict_on(labels, after):
@@ -69,7 +47,9 @@ def test_a_class_that_loses_its_few_rows_leaves_it_undecided():
 def test_a_weak_week_does_not_excuse_a_later_one():
     labels, tasks = np.resize([0, 1], 900), np.repeat([1, 2, 3], 300)
     answers = np.where((tasks > 1) & (np.arange(900) % 10 < 4), 1 - labels, labels)
-    history = SimpleNamespace(start_step=0, summary={}, points_below_best=lambda *_: 0)
+    history = SimpleNamespace(
+        start_step=0, summary={}, points_below_best=lambda *_: 0, add_earlier_losses=lambda drop: drop, measures=[]
+    )
     evidence = Evidence(list("abc"), PairedPredictions([], tasks, labels, answers, answers, ["0", "1"]), history)
     assert "did not learn the new task 'c'" in judge(evidence, {}).headline
 
@@ -87,7 +67,7 @@ def test_classes_that_no_row_covers_leave_it_undecided_and_steady_keeps_them(cap
     write("new.npz", shift=0.3)
     update("w0", "new.npz", "w1", "steps=100")
     code, result = checked("w1")
-    assert (code, "have no test examples: 4, 5." in result["headline"]) == (3, True)
+    assert (code, "have no test examples: '4', '5'." in result["headline"]) == (3, True)
     write("absent.npz", [4, 5], 200)
     absent = np.load("absent.npz")
     assert np.mean(np.array(mindgap.load("w1").predict(absent["x"]), int) == absent["y"]) > 0.9
@@ -204,7 +184,7 @@ def test_a_linear_model_on_embeddings_learns_new_classes(capsys):
     assert "no test row" not in capsys.readouterr().err
     code, result = checked("w1")
     assert (code, [own["value"] > 95 for own in result["figures"]["new_classes"]]) == (0, [True, True])
-    assert re.match(r"- Accuracy on the new classes is [\d.]+% on '4' ", capsys.readouterr().out.splitlines()[2])
+    assert re.search(r"Accuracy on the new classes is [\d.]+% on '4' ", capsys.readouterr().out.splitlines()[1])
 
 
 @pytest.mark.parametrize(
@@ -227,7 +207,7 @@ def test_a_repair_is_an_update_that_passes(data, options, refusal):
     assert (repaired.summary["repair"]["share"], repaired.summary["lineage"]) == (share, failed.summary["lineage"])
     before, after, blend = (next(mindgap.load(run).network.backbone.parameters()) for run in ("w0", "w1", "w1b"))
     torch.testing.assert_close(blend, (1 - share) * before + share * after)
-    assert "Choose a new folder" in refusal("repair", "w1", "--out", "w1b")
+    assert "Choose a new folder" in refusal("repair", "w1", "--out", "w1b", "--max-drop", "2")
     assert ("measures" in repaired.summary, "is a repair" in refusal("explain", "w1b")) == (False, True)
     assert run_command(["export", "w1b", "--out", "model.safetensors"]) == 0
     write("next.npz")

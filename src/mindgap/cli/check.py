@@ -1,14 +1,11 @@
 """`mindgap check`: decide whether an update is fit to serve."""
 
 import argparse
-import math
 
 from mindgap.cli import gate
 from mindgap.cli.parser import CommandParser, Example
+from mindgap.deploy.api import check
 from mindgap.deploy.gate.limits import LIMIT_DEFINITIONS
-from mindgap.deploy.gate.measures import MEASURE_DROP_FLAG
-from mindgap.deploy.gate.runs import check
-from mindgap.support.errors import UserError
 from mindgap.support.files import absolute_path
 
 _EXAMPLES = (
@@ -18,7 +15,7 @@ _EXAMPLES = (
 _EXIT_CODES = {
     0: "PASSED: every limit holds.",
     1: "FAILED: a limit does not hold, the run collapsed or diverged, or the new task was not learned.",
-    3: gate.UNDECIDED_HELP,
+    **gate.NO_VERDICT_CODES,
 }
 
 
@@ -36,13 +33,10 @@ def build_parser(name: str, summary: str) -> CommandParser:
     parser.add_argument(
         "-o", "--out", type=absolute_path, metavar="DIR", help="Where to write the files. Default: RUN."
     )
-    gate.add_gate_flags(parser, LIMIT_DEFINITIONS)
-    parser.add_argument(
-        MEASURE_DROP_FLAG,
-        metavar="NAME=X|off",
-        action="append",
-        default=[],
-        help="The upper limit on each earlier task's final drop in a measure such as `loss`, in that measure's own "
+    gate.add_gate_flags(parser, [name for name, limit in LIMIT_DEFINITIONS.items() if not limit.needs_slices])
+    gate.add_measure_flag(
+        parser,
+        "The upper limit on each earlier task's final drop in a measure such as `loss`, in that measure's own "
         "unit. Repeat the flag for each measure. Default: `loss=0.1` for a language model, and otherwise none.",
     )
     parser.add_argument(
@@ -55,26 +49,14 @@ def build_parser(name: str, summary: str) -> CommandParser:
 
 def run(flags: argparse.Namespace) -> int:
     """Check a run against the limits, print and write the verdict, and return its exit code."""
-    from mindgap.deploy.gate.pages import refuse_to_overwrite_user_files  # imports matplotlib
-
-    gate.make_user_modules_importable(flags)
-    limits = gate.read_limits(flags)
-    out = flags.out or flags.run
-    refuse_to_overwrite_user_files(out)  # The verdict must not overwrite files that mindgap did not write.
-    measure_limits = dict(_parse_measure_limit(text) for text in flags.max_measure_drop)
-    explain_failure = not flags.no_explain
-    judgement = check(flags.run, limits, explain_failure, flags.trust, measure_limits)
-    return gate.deliver_verdict(judgement, flags.allow_undecided, out, flags.run, limits)
-
-
-def _parse_measure_limit(text: str) -> tuple[str, float | None]:
-    """Parse "mse=0.1" into the measure's name and its limit. "mse=off" gives the limit None."""
-    name, _, value = text.rpartition("=")
-    if name and value.lower() == "off":
-        return name, None
-    limit = gate.parse_number(value)
-    if not name or limit is None or not 0 <= limit < math.inf:
-        raise UserError(
-            f"{MEASURE_DROP_FLAG} {text}: must be a measure with a number ≥ 0 or off, such as mse=0.1 or mse=off."
-        )
-    return name, limit
+    verdict = check(
+        flags.run,
+        flags.out,
+        **gate.limit_arguments(flags),
+        max_measure_drop=gate.measure_arguments(flags),
+        allow_undecided=flags.allow_undecided,
+        explain=not flags.no_explain,
+        trust=flags.trust,
+        config_dir=flags.config_dir,
+    )
+    return gate.print_verdict(verdict)

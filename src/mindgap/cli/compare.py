@@ -1,54 +1,69 @@
 """`mindgap compare`: decide whether one model may replace another."""
 
 import argparse
-from functools import partial
-from pathlib import Path
-from typing import TYPE_CHECKING
+import os
 
 from mindgap.cli import gate
 from mindgap.cli.parser import CommandParser, Example
+from mindgap.deploy.api import compare
+from mindgap.deploy.gate.inputs.options import CLASS_METRICS, SCORE_METRICS
 from mindgap.deploy.gate.limits import LIMIT_DEFINITIONS
-from mindgap.support.errors import UserError
 from mindgap.support.files import absolute_path
 
-if TYPE_CHECKING:
-    from mindgap.deploy.gate.compare import ComparedModel
-
 _EXAMPLES = (
-    Example("Compare two runs on a folder of labelled images.", "mindgap compare runs/w0 runs/w3 held-out"),
     Example("Compare two tables of predictions, whatever made them.", "mindgap compare old.csv new.csv labels.csv"),
+    Example(
+        "Judge each country too, in tables that hold the labels.",
+        "mindgap compare old.parquet new.parquet --label y --slice country",
+    ),
+    Example("Compare two regression models.", "mindgap compare old.csv new.csv labels.csv --max-measure-drop mae=0.1"),
+    Example("Compare two language models' logs of lm-evaluation-harness.", "mindgap compare eval/base eval/tuned"),
+    Example("Compare two runs on a folder of labelled images.", "mindgap compare runs/w0 runs/w3 held-out"),
 )
-_INPUTS_HELP = (
-    "Examples that a run was trained on are left out. A checkpoint needs `model=`, and data that it has not seen. "
-    "Tables may be CSV, TSV or JSON lines, and are matched by id. Beside a model, a table's ids are the examples' "
-    "paths within DATA. If DATA has a `task` column, each task is judged by itself."
+_TABLES_HELP = (
+    "Tables may be CSV, TSV, JSON Lines or Parquet, and are matched by id. A column that you do not name is used only "
+    "if the table can be read in no other way. The verdict says which columns were used and which were ignored. If "
+    "there is a `task` column, each task is judged by itself."
 )
+_MODELS_HELP = (
+    "Data with their own split are scored on their test split, and examples that a run was trained on are left out. A "
+    "checkpoint needs `model=`, and data that it has not seen. Beside a model, a table's ids are the examples' paths "
+    "within DATA."
+)
+_COLUMN_FLAGS = {
+    "--id": "The column by which examples are matched.",
+    "--prediction": "The column of predictions. If the two models' columns differ, give both as `OLD,NEW`.",
+    "--label": "The column of labels.",
+    "--score": "The column of probabilities or other scores, named like `--prediction`. For a column for each class, "
+    "give a pattern such as `'p_*'`.",
+}
 _EXIT_CODES = {
     0: "PASSED: every limit holds.",
     1: "FAILED: a limit does not hold, or the new model has collapsed to one prediction.",
-    3: gate.UNDECIDED_HELP,
+    **gate.NO_VERDICT_CODES,
 }
 
 
 def build_parser(name: str, summary: str) -> CommandParser:
     """Return the parser of `mindgap compare`."""
-    details = (_INPUTS_HELP, gate.LIMITS_HELP, gate.FILES_HELP)
+    details = (_TABLES_HELP, _MODELS_HELP, gate.LIMITS_HELP, gate.FILES_HELP)
     parser = CommandParser(name, summary, examples=_EXAMPLES, details=details, exit_codes=_EXIT_CODES)
     parser.add_argument(
         "old",
         type=absolute_path,
         metavar="OLD",
-        help="The model in service: a run's folder, a checkpoint, or a table with the columns `id` and `prediction`.",
+        help="The model in service: a table of its predictions, the folder of its lm-evaluation-harness logs, a "
+        "run's folder or a checkpoint.",
     )
     parser.add_argument(
         "new", type=absolute_path, metavar="NEW", help="The model that is to replace it, in any such form."
     )
     parser.add_argument(
         "data",
-        type=absolute_path,
+        nargs="?",
         metavar="DATA",
-        help="Labelled examples, in any form that `benchmark=folder` reads. For two tables, it is a table with the "
-        "columns `id` and `label`.",
+        help="A table of labels, or for a model any data that `benchmark=folder` reads. Leave it out if OLD and NEW "
+        "hold the labels.",
     )
     parser.add_argument(
         "overrides",
@@ -65,36 +80,77 @@ def build_parser(name: str, summary: str) -> CommandParser:
         default="comparison",
         help="Where to write the files. Default: `comparison`.",
     )
-    gate.add_gate_flags(
-        parser, [limit_name for limit_name, limit in LIMIT_DEFINITIONS.items() if not limit.needs_update]
+    _add_table_flags(parser)
+    gate.add_gate_flags(parser, [name for name, limit in LIMIT_DEFINITIONS.items() if not limit.needs_update])
+    gate.add_measure_flag(
+        parser,
+        "The upper limit on a metric's change for the worse, in its own unit, such as `f1=0.01`. Repeat the flag for "
+        "each metric. Default: none.",
     )
     return parser
 
 
+def _add_table_flags(parser: CommandParser) -> None:
+    """Add the flags that say how tables are to be read, and what to measure on them."""
+    for flag, description in _COLUMN_FLAGS.items():
+        parser.add_argument(flag, metavar="COLUMN", help=description)
+    parser.add_argument(
+        "--slice",
+        metavar="COLUMNS",
+        action="append",
+        default=[],
+        help="Columns whose values are each judged as a class is, such as `country,device`.",
+    )
+    metrics = ", ".join(f"`{name}`" for name in (*CLASS_METRICS, *SCORE_METRICS))
+    parser.add_argument(
+        "--metric",
+        metavar="NAMES",
+        action="append",
+        default=[],
+        help=f"Further metrics, with commas between them: {metrics}. `mae` and `rmse` make the comparison a "
+        "regression, and `exact_match` says that the predictions are free answers. For the harness's logs, it chooses "
+        "the metric that counts as accuracy.",
+    )
+    parser.add_argument(
+        "--separator", metavar="TEXT", help="The text between several labels in one cell, such as `';'`."
+    )
+    parser.add_argument(
+        "--positive", metavar="CLASS", help="Which of two classes is the positive one. Default: 1, true or yes."
+    )
+    parser.add_argument(
+        "--threshold",
+        type=float,
+        metavar="X",
+        help="The score from which on a class is predicted. Default: the table's own predictions, or else 0.5.",
+    )
+
+
 def run(flags: argparse.Namespace) -> int:
     """Compare the two models or tables, print and write the verdict, and return its exit code."""
-    from mindgap.deploy.gate.compare import compare
-    from mindgap.deploy.gate.pages import refuse_to_overwrite_user_files
-    from mindgap.deploy.gate.prediction_tables import is_table
-
-    gate.make_user_modules_importable(flags)
-    limits = gate.read_limits(flags)
-    if flags.overrides and is_table(flags.old) and is_table(flags.new):
-        raise UserError(f"{flags.overrides[0]}: settings are for models, but OLD and NEW are both tables. Remove it.")
-    if (flags.out / "run.json").exists():
-        raise UserError(f"--out {flags.out} is a run, whose own check this would replace. Choose another folder.")
-    refuse_to_overwrite_user_files(flags.out)  # The verdict must not overwrite files that mindgap did not write.
-    judgement = compare(flags.old, flags.new, flags.data, limits, partial(_predict_with_model, flags))
-    return gate.deliver_verdict(judgement, flags.allow_undecided, flags.out)
-
-
-def _predict_with_model(flags: argparse.Namespace, name: str, path: Path) -> "ComparedModel":
-    """Load the run or checkpoint at `path`, and return its predictions on the data. `name` is "old" or "new".
-
-    The imports are here so that comparing two tables needs neither Hydra nor torch.
-    """
-    from mindgap.config.command_line import read_command_line
-    from mindgap.deploy.gate.compared_models import run_compared_model
-
-    composer, overrides, _ = read_command_line(flags.overrides, config_dir=flags.config_dir)
-    return run_compared_model(composer, overrides, flags.data, flags.trust, name, path)
+    data = flags.data
+    overrides = flags.overrides
+    if data and "=" in data and not os.path.exists(data):  # DATA was left out, so this is the first setting.
+        overrides = [data, *overrides]
+        data = None
+    verdict = compare(
+        flags.old,
+        flags.new,
+        data,
+        overrides,
+        out=flags.out,
+        id=flags.id,
+        prediction=flags.prediction,
+        label=flags.label,
+        score=flags.score,
+        slice=",".join(flags.slice),
+        metric=",".join(flags.metric),
+        separator=flags.separator,
+        positive=flags.positive,
+        threshold=flags.threshold,
+        **gate.limit_arguments(flags),
+        max_measure_drop=gate.measure_arguments(flags),
+        allow_undecided=flags.allow_undecided,
+        trust=flags.trust,
+        config_dir=flags.config_dir,
+    )
+    return gate.print_verdict(verdict)

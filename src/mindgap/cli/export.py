@@ -1,19 +1,19 @@
 """`mindgap export`: write a run's model as a file that can be served without mindgap."""
 
 import argparse
-from pathlib import Path
 
 from mindgap.cli.parser import CommandParser, Example
+from mindgap.deploy.api import export
 from mindgap.support.console import say
 from mindgap.support.files import absolute_path
-from mindgap.support.process import add_import_paths
 
 _EXAMPLES = (
     Example("Export for onnxruntime.", "mindgap export runs/w1 --out model.onnx"),
     Example("Export weights for the model's original class.", "mindgap export runs/w1 --out model.safetensors"),
 )
 _DETAILS = (
-    "The file predicts as the run did, including any averaged weights, class means or cosine head. The command needs "
+    "The file predicts as the run did, including any averaged weights, class means or cosine head. An update "
+    "that was never checked gets the default check first. The command needs "
     "mindgap's `export` extra.",
 )
 
@@ -32,7 +32,7 @@ def build_parser(name: str, summary: str) -> CommandParser:
         "Required.",
     )
     parser.add_argument(
-        "--force", action="store_true", help="Export even if the run collapsed, or did not pass its last check."
+        "--force", action="store_true", help="Export even if the run collapsed, or does not pass its check."
     )
     parser.add_config_dir_flag()
     parser.add_trust_flag()
@@ -41,10 +41,5 @@ def build_parser(name: str, summary: str) -> CommandParser:
 
 def run(flags: argparse.Namespace) -> int:
     """Export the model, and print what was written and verified."""
-    from mindgap.deploy.export.api import export
-
-    user_folders = [flags.config_dir] if flags.config_dir else []
-    add_import_paths([*user_folders, Path.cwd()])
-    message = export(flags.run, flags.out, trust=flags.trust, force=flags.force)
-    say(message)
+    say(export(flags.run, flags.out, force=flags.force, trust=flags.trust, config_dir=flags.config_dir))
     return 0

@@ -1,17 +1,14 @@
-"""What the commands `check`, `compare` and `repair` share: the flags that set limits, and delivering a verdict."""
+"""What the commands `check`, `compare` and `repair` share: the flags that set limits, and printing a verdict."""
 
 import argparse
 from collections.abc import Iterable
-from pathlib import Path
 
 from mindgap.cli.parser import CommandParser
-from mindgap.deploy.gate.judgement import Judgement
-from mindgap.deploy.gate.limits import LIMIT_DEFINITIONS, Limits, limit_flag
-from mindgap.store.verdict import write_verdict
+from mindgap.deploy.gate.limits import LIMIT_DEFINITIONS, limit_flag
+from mindgap.deploy.gate.measures import MEASURE_DROP_FLAG
+from mindgap.deploy.verdict import Verdict
 from mindgap.support.console import say
 from mindgap.support.errors import UserError
-from mindgap.support.files import absolute_path
-from mindgap.support.process import add_import_paths
 
 LIMITS_HELP = (
     "Each limit is a number from 0 to 100, or `off`. A flag replaces only its own default. Among many small classes, "
@@ -21,10 +18,11 @@ LIMITS_HELP = (
 FILES_HELP = (
     "The verdict is written to `check.html`, to `check.json` for scripts, and to `check.md` for a pull-request comment."
 )
-UNDECIDED_HELP = (
-    "UNDECIDED: nothing failed, but there is too little evidence to rule out a large accuracy drop. The verdict says "
-    "what is missing."
-)
+NO_VERDICT_CODES = {
+    2: "There is no verdict: an input is not valid, a file cannot be written, or the command crashed.",
+    3: "UNDECIDED: nothing failed, but there is too little evidence to rule out a large drop. The verdict says what is "
+    "missing.",
+}
 
 
 def add_gate_flags(parser: CommandParser, limit_names: Iterable[str]) -> None:
@@ -38,6 +36,11 @@ def add_gate_flags(parser: CommandParser, limit_names: Iterable[str]) -> None:
     parser.add_trust_flag()
 
 
+def add_measure_flag(parser: CommandParser, description: str) -> None:
+    """Add the flag for the limits on measures other than accuracy."""
+    parser.add_argument(MEASURE_DROP_FLAG, metavar="NAME=X|off", action="append", default=[], help=description)
+
+
 def _describe_limit(name: str) -> str:
     """Return the help of a limit's flag, which says what it limits and what its default is."""
     limit = LIMIT_DEFINITIONS[name]
@@ -49,71 +52,26 @@ def _describe_limit(name: str) -> str:
     return description.replace("%", "%%")  # argparse formats the help with `%`
 
 
-def make_user_modules_importable(flags: argparse.Namespace) -> None:
-    """Let a run's config find the user's modules, in `--config-dir` and in the current folder."""
-    user_folders = [flags.config_dir] if flags.config_dir else []
-    add_import_paths([*user_folders, absolute_path(".")])
+def limit_arguments(flags: argparse.Namespace) -> dict[str, str | None]:
+    """Return the value of each limit's flag that the command has, by the limit's name."""
+    return {name: value for name, value in vars(flags).items() if name in LIMIT_DEFINITIONS}
 
 
-def read_limits(flags: argparse.Namespace) -> Limits:
-    """Return the limits that the user gave, by name. None stands for a limit that was switched off."""
+def measure_arguments(flags: argparse.Namespace) -> dict[str, str]:
+    """Return the limits on measures by name. The flag may be repeated, or hold several: "f1=0.01,auroc=0.02"."""
     limits = {}
-    for name in LIMIT_DEFINITIONS:
-        text = getattr(flags, name, None)  # Not every command has every limit.
-        if text is not None:
-            limits[name] = _parse_limit(name, text)
+    for text in flags.max_measure_drop:
+        for item in text.split(",") if text.count("=") > 1 else [text]:
+            name, _, value = item.strip().rpartition("=")
+            if not name:
+                raise UserError(f"{MEASURE_DROP_FLAG} {text}: must be a measure with a number or off, such as mse=0.1.")
+            limits[name] = value
     return limits
 
 
-def _parse_limit(name: str, text: str) -> float | None:
-    """Parse the value of a limit's flag: a number from 0 to 100, or "off", which gives None."""
-    if text.lower() == "off":
-        return None
-    limit = parse_number(text)
-    if limit is None or not 0 <= limit <= 100:
-        raise UserError(f"{limit_flag(name)} {text}: must be a number from 0 to 100, or off.")
-    return limit
-
-
-def parse_number(text: str) -> float | None:
-    """Return `text` as a float, or None if it is not a number."""
-    try:
-        return float(text)
-    except ValueError:
-        return None
-
-
-def deliver_verdict(
-    judgement: Judgement, allow_undecided: bool, out: Path, run: Path | None = None, limits: Limits | None = None
-) -> int:
-    """Print a verdict, write its files to `out`, and return the command's exit code.
-
-    Args:
-        judgement: The outcome of checking the limits.
-        allow_undecided: Whether an undecided verdict counts as passed.
-        out: The folder for check.html, check.json and check.md.
-        run: The run that was judged, if any. It records the verdict, which `export` and `update` consult later.
-        limits: The limits that the user set. The run records them too, for `repair`.
-    """
-    from mindgap.deploy.gate.pages import remove_pages, show_judgement, write_pages  # imports matplotlib
-
-    judgement.allows_undecided = allow_undecided
-    show_judgement(judgement)
-    try:
-        remove_pages(out)
-        if run:
-            _record_verdict(judgement, run, limits or {}, may_fail=out != run)
-        write_pages(judgement, out)
-    except OSError as error:  # The usual exit code for this is 1, which would read as a failed update.
-        raise UserError(f"{out} cannot be written ({error.strerror}). Choose another folder with --out.") from error
-    say(f"Details: {out / 'check.html'}")
-    return judgement.exit_code
-
-
-def _record_verdict(judgement: Judgement, run: Path, limits: Limits, may_fail: bool) -> None:
-    """Write the verdict to a run's folder. `may_fail` ignores errors, so that --out can check a read-only run."""
-    try:
-        write_verdict(run, judgement.headline, passed=judgement.exit_code == 0, limits=limits)
-    except OSError:
-        if not may_fail:
-            raise
+def print_verdict(verdict: Verdict) -> int:
+    """Print a verdict and where its pages are, and return the command's exit code."""
+    verdict.show()
+    if verdict.folder:
+        say(f"Details: {verdict.folder / 'check.html'}")
+    return verdict.exit_code

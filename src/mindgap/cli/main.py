@@ -5,6 +5,7 @@ import errno
 import os
 import signal
 import sys
+import traceback
 from collections.abc import Sequence
 from importlib import import_module
 from typing import NoReturn
@@ -52,6 +53,7 @@ _EXAMPLES = (
     Example("Compare the two runs.", "mindgap report outputs"),
 )
 _COMMANDS_THAT_TRAIN = ("train", "update", "explain")
+_COMMANDS_WITH_A_VERDICT = ("check", "compare", "repair")
 _OUT_OF_SPACE_ERRORS = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 
 
@@ -84,11 +86,27 @@ def run_command(arguments: Sequence[str]) -> int:
         arguments = ["train", *arguments]
         os.environ["COMP_LINE"] = os.environ.get("COMP_LINE", "").replace(" train ", " ", 1)
     command = build_top_parser().parse_args(arguments[:1] or ["--help"]).command
-    flags = build_command_parser(command).parse_intermixed_args(arguments[1:])
-    return _run_and_report_errors(command, flags)
+    if command not in _COMMANDS_WITH_A_VERDICT:
+        flags = build_command_parser(command).parse_intermixed_args(arguments[1:])
+        return _run_and_report_errors(command, flags, EXIT_FILE_ERROR)
+    return _run_gate(command, arguments[1:])
 
 
-def _run_and_report_errors(command: str, flags: argparse.Namespace) -> int:
+def _run_gate(command: str, arguments: Sequence[str]) -> int:
+    """Run a command whose exit codes 0 and 1 are verdicts, so that nothing else may end it with those."""
+    flags = None
+    try:
+        flags = build_command_parser(command).parse_intermixed_args(arguments)
+        return _run_and_report_errors(command, flags, EXIT_BAD_INPUT)
+    except (Exception, SystemExit) as error:  # A user's model may call sys.exit, and so does rich on a closed pipe.
+        if flags is None and isinstance(error, SystemExit):  # argparse has printed the help, or an error.
+            raise
+        traceback.print_exc()
+        print("Error: the command crashed, so there is no verdict.", file=sys.stderr)
+        return EXIT_BAD_INPUT
+
+
+def _run_and_report_errors(command: str, flags: argparse.Namespace, file_error_code: int) -> int:
     """Run a sub-command and return its exit code. Expected failures print one line in place of a traceback."""
     try:
         return import_module(f"mindgap.cli.{command}").run(flags)
@@ -106,7 +124,7 @@ def _run_and_report_errors(command: str, flags: argparse.Namespace) -> int:
             raise
         subject = error.filename or "a write failed"
         print(f"Error: {error.strerror}: {subject}. Earlier results are intact.", file=sys.stderr)
-        return EXIT_FILE_ERROR
+        return file_error_code
 
 
 def main(arguments: Sequence[str] | None = None) -> NoReturn:

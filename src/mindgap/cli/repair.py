@@ -1,17 +1,15 @@
 """`mindgap repair`: keep the largest share of an update that passes the check."""
 
 import argparse
-from pathlib import Path
 
 from mindgap.cli import gate
 from mindgap.cli.parser import CommandParser, Example
-from mindgap.deploy.gate.limits import LIMIT_DEFINITIONS, Limits, to_command_line
-from mindgap.store.verdict import read_verdict
-from mindgap.support.console import notice
+from mindgap.deploy.api import repair
+from mindgap.deploy.gate.limits import LIMIT_DEFINITIONS
 from mindgap.support.files import absolute_path
 
 # Blending the final weights cannot change the worst drop that happened during training.
-_LIMIT_NAMES = [name for name in LIMIT_DEFINITIONS if name != "max_dip"]
+_LIMIT_NAMES = [name for name, limit in LIMIT_DEFINITIONS.items() if name != "max_dip" and not limit.needs_slices]
 _EXAMPLES = (
     Example("Repair an update that failed its check.", "mindgap repair runs/w1 --out runs/w1b"),
     Example("Repair it to a stricter limit.", "mindgap repair runs/w1 --out runs/w1c --max-flips 1"),
@@ -25,7 +23,7 @@ _METHOD_HELP = (
 _EXIT_CODES = {
     0: "PASSED: NEXT holds the repaired update.",
     1: "FAILED: no share keeps the limits and still learns. Nothing is written.",
-    3: gate.UNDECIDED_HELP,
+    **gate.NO_VERDICT_CODES,
 }
 
 
@@ -43,28 +41,12 @@ def build_parser(name: str, summary: str) -> CommandParser:
 
 def run(flags: argparse.Namespace) -> int:
     """Write the repaired update with its verdict, or only print the verdict if no share passes."""
-    from mindgap.deploy.gate.pages import show_judgement
-    from mindgap.deploy.gate.repair import repair  # imports torch
-
-    gate.make_user_modules_importable(flags)
-    limits = _add_limits_of_last_check(gate.read_limits(flags), flags.run)
-    judgement = repair(flags.run, flags.out, limits, flags.trust)
-    if judgement.failures:
-        show_judgement(judgement)
-        return judgement.exit_code
-    return gate.deliver_verdict(judgement, flags.allow_undecided, out=flags.out, run=flags.out, limits=limits)
-
-
-def _add_limits_of_last_check(given_limits: Limits, run: Path) -> Limits:
-    """Return the given limits, and any others that the user set when they last checked the run.
-
-    Otherwise a repair could pass while it still breaks the very limit that the check failed on.
-    """
-    last_check = read_verdict(run)
-    checked_limits = last_check.limits if last_check else {}
-    inherited = {
-        name: limit for name, limit in checked_limits.items() if name in _LIMIT_NAMES and name not in given_limits
-    }
-    if inherited:
-        notice(f"Using these limits from the last check of {run}: {' '.join(to_command_line(inherited))}.")
-    return {**inherited, **given_limits}
+    verdict = repair(
+        flags.run,
+        flags.out,
+        **gate.limit_arguments(flags),
+        allow_undecided=flags.allow_undecided,
+        trust=flags.trust,
+        config_dir=flags.config_dir,
+    )
+    return gate.print_verdict(verdict)

@@ -3,7 +3,6 @@
 import argparse
 
 from mindgap.cli.parser import CommandParser, Example
-from mindgap.support.errors import UserError
 from mindgap.support.files import absolute_path
 
 _EXAMPLES = (
@@ -47,12 +46,10 @@ def build_parser(name: str, summary: str) -> CommandParser:
 def run(flags: argparse.Namespace) -> int:
     """Train the update and print its results. The exit code is 1 if it diverged."""
     from mindgap.config.command_line import read_command_line
-    from mindgap.deploy.update.api import update
+    from mindgap.deploy.update.api import run_update
     from mindgap.run.results import print_summary
 
-    if not flags.data.exists():
-        raise UserError(f"{flags.data} does not exist.")
     composer, overrides, _ = read_command_line(flags.overrides, config_dir=flags.config_dir)
-    summary = update(composer, flags.run, flags.data, flags.out, overrides)
+    summary = run_update(composer, flags.run, flags.data, flags.out, overrides)
     print_summary(summary, flags.out)
     return 1 if summary["status"] == "diverged" else 0

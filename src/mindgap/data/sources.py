@@ -53,8 +53,7 @@ def load_dataset(
         test_share: The share of the examples to hold out for testing, if the data have no split.
         allow_sample: Whether 5,000 sample digits may stand in for MNIST if it cannot be downloaded.
         split: How to hold out test examples: "stable" by each example's content, or "shuffled" for an exact share of
-            each class. "none" holds out nothing. It discards the split of image files, but an `.npz` file keeps its own
-            in `is_test`.
+            each class. "none" holds out nothing, and leaves `is_test` as None unless the data have their own split.
         resplit: Whether the user asked for a new split, so that files that describe a split are ignored.
         columns: The heading of the column for "path", "label", "task" or "split" in a list (`data.columns`).
         shape: The input shape of the existing model that the data are for. Image files are decoded to it, and a
@@ -111,7 +110,7 @@ def _load_user_data(
         raise UserError(f"data.path: {path} is not {_ACCEPTED_PATHS}. {ADVICE_FOR_TEXT_DATA}")
     if sizing.model_shape and len(sizing.model_shape) != 3:
         raise UserError(f"{path} gives images, but the model takes feature vectors. Give it an .npz file.")
-    entries = list_examples(path, columns, resplit=resplit or split_method == "none")
-    if split_method == "none":
+    entries = list_examples(path, columns, resplit=resplit)
+    if split_method == "none" and not any(entry.split == "train" for entry in entries):  # All are test examples.
         entries = [entry._replace(split="") for entry in entries]
     return build_image_dataset(entries, path, root, sizing, keep_spelling)

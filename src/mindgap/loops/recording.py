@@ -2,11 +2,14 @@
 
 from collections.abc import Sequence
 
+import numpy as np
+
 from mindgap.loops.evaluation.results import DIGEST_LENGTH, TaskResult
+from mindgap.metrics.statistics import clustered_standard_error
 from mindgap.store.identity import digest
 from mindgap.store.predictions import Prediction
 from mindgap.store.record import EvaluationResult
-from mindgap.store.summary import Description
+from mindgap.store.summary import Description, Texts
 
 
 def as_evaluation(step: int, results: Sequence[TaskResult]) -> EvaluationResult:
@@ -46,6 +49,24 @@ def predictions_before_and_after(
         predicted_before = at_switch[index].predicted[readout] if is_comparable else None
         rows += result.prediction_rows(index + 1, readout, predicted_before, class_names)
     return rows
+
+
+def describe_texts(results: Sequence[TaskResult], at_switch: Sequence[TaskResult], readout: str) -> list[Texts]:
+    """Return how many texts each test set has, and how uncertain its drop is if each text counts as one example.
+
+    The tokens of one text rise and fall together, and a text that occurs twice says no more than it does once.
+    """
+    descriptions = []
+    for index, result in enumerate(results):
+        distinct_keys, text_of_token = np.unique(result.keys, return_inverse=True)
+        drop_error = None
+        if index < len(at_switch) and result.predicted and np.array_equal(result.keys, at_switch[index].keys):
+            was_right = at_switch[index].predicted[readout] == result.labels
+            is_right = result.predicted[readout] == result.labels
+            points_lost = np.bincount(text_of_token, 100.0 * was_right - 100.0 * is_right)
+            drop_error = clustered_standard_error(points_lost, np.bincount(text_of_token))
+        descriptions.append(Texts(count=len(distinct_keys), drop_error=drop_error))
+    return descriptions
 
 
 def describe_final_results(description: Description, steps_by_task: list[int], results: Sequence[TaskResult]) -> None:

@@ -35,9 +35,11 @@ from mindgap.loops.evaluation.test_sets import naming_test_set
 from mindgap.loops.evaluation.trainer_adapter import TrainerAdapter
 from mindgap.loops.evaluation.user_metrics import Metrics
 from mindgap.loops.files import WatcherFiles
+from mindgap.loops.known_tasks import require_known_task
 from mindgap.loops.recording import (
     as_evaluation,
     describe_final_results,
+    describe_texts,
     predictions_before_and_after,
     resolve_class_names,
 )
@@ -223,7 +225,8 @@ class Watcher:
         After the last task, or once `stopped` is set, this ends the run: it writes the results and sets `summary`.
 
         Raises:
-            UserError: If the run has ended, or a task that needs training had no update.
+            UserError: If the run has ended, or a task that needs training had no update. Also if a pretrained
+                Hugging Face classifier only guesses on a task that it should know already.
         """
         self._require_running()
         task = len(self.steps)
@@ -233,6 +236,8 @@ class Watcher:
             raise UserError(f"Task {task} had no step. Call step() after every update.")
 
         results = self._evaluate_and_record(at_task_end=True)
+        if not any(self.steps):
+            require_known_task(unwrap_model(self.model), results[-1], self._main_readout, task)
         ends_run = is_last_task or self.stopped is not None
         if self._record.diverged_at is None and self._evaluator.has_classes:
             self._record_prediction_changes(results, ends_run)
@@ -484,6 +489,7 @@ class Watcher:
         description = self._description
         if any(result.per_token for result in results):
             record.notes.append("Accuracy and flips count tokens, not examples.")
+            description["texts"] = describe_texts(results, self._results_at_switch, self._main_readout)
         elif self._evaluator.has_classes:
             description["classes"] = resolve_class_names(self._class_names, [*results, *self._results_at_switch])
         describe_final_results(description, self.steps, results)

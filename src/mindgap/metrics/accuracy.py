@@ -17,7 +17,8 @@ from mindgap.metrics.history import Curves
 
 GAP_WINDOW = 10  # The stability gap is measured over this many steps after a switch.
 RECOVERED_WITHIN = 1 + 1e-9  # A drop of up to one point counts as recovered. The 1e-9 absorbs rounding.
-COLLAPSED_SHARE = 0.95  # A network has collapsed if it predicts one class for this fraction of the examples.
+COLLAPSED_SHARE = 0.95  # A network has collapsed if it predicts one class for this fraction of the examples,
+COLLAPSED_VARIETY = 0.125  # and predicts the other classes at most this fraction as often as they occur.
 
 
 class Metrics(TypedDict):
@@ -317,8 +318,14 @@ def undefined_metrics() -> Metrics:
 
 
 def has_collapsed(predictions: np.ndarray, labels: np.ndarray) -> bool:
-    """Return whether a network predicts one class for nearly all examples, although their labels vary."""
-    return _fraction_of_commonest(predictions) >= COLLAPSED_SHARE > _fraction_of_commonest(labels)
+    """Return whether a network predicts one class for nearly all examples, although their labels vary far more.
+
+    Where one class is rare, a good model also predicts the other nearly always.
+    """
+    predicted_share = _fraction_of_commonest(predictions)
+    label_share = _fraction_of_commonest(labels)
+    varies_far_less = 1 - predicted_share <= COLLAPSED_VARIETY * (1 - label_share)
+    return predicted_share >= COLLAPSED_SHARE > label_share and varies_far_less
 
 
 def _fraction_of_commonest(classes: np.ndarray) -> float:

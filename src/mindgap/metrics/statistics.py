@@ -98,12 +98,33 @@ def holm_adjust(p_values: Sequence[float]) -> list[float]:
     return adjusted.tolist()
 
 
-def percentage_interval(count: int, total: int) -> Interval:
-    """Return `count` as a percentage of `total`, with Wilson's score interval."""
-    from scipy.stats import binomtest
+def percentage_interval(count: int, total: int, independent: int | None = None) -> Interval:
+    """Return `count` as a percentage of `total`, with Wilson's score interval.
 
-    low, high = binomtest(count, total).proportion_ci(method="wilson")
-    return Interval(100 * count / total, 100 * float(low), 100 * float(high))
+    If the things that are counted come in groups, as tokens come in texts, `independent` is the number of groups.
+    """
+    share = count / total
+    size = independent or total
+    weight = _Z_95**2 / size
+    centre = (share + weight / 2) / (1 + weight)
+    half_width = _Z_95 * math.sqrt((share * (1 - share) + weight / 4) / size) / (1 + weight)
+    return Interval(100 * count / total, 100 * max(0, centre - half_width), 100 * min(1, centre + half_width))
+
+
+def t_interval(value: float, standard_error: float, sample_size: int) -> Interval:
+    """Return a value with Student's confidence interval, given its standard error in a sample of at least two."""
+    from scipy.special import stdtrit
+
+    half_width = float(stdtrit(sample_size - 1, 0.975)) * standard_error
+    return Interval(value, value - half_width, value + half_width)
+
+
+def clustered_standard_error(sums: np.ndarray, sizes: np.ndarray) -> float | None:
+    """Return the standard error of `sums.sum() / sizes.sum()` if each group is one draw, or None for a single group."""
+    if len(sizes) < 2:
+        return None
+    residuals = sums - sizes * sums.sum() / sizes.sum()
+    return math.sqrt(len(sizes) * residuals.var(ddof=1)) / float(sizes.sum())
 
 
 def paired_drop_interval(turned_wrong: float, turned_right: float, total: int) -> Interval:
@@ -119,14 +140,19 @@ def paired_drop_interval(turned_wrong: float, turned_right: float, total: int) -
     return Interval(drop, 100 * max(-1, centre - half_width), 100 * min(1, centre + half_width))
 
 
-def unpaired_drop_interval(correct_before: int, correct_after: int, total: int) -> Interval:
+def unpaired_drop_interval(
+    correct_before: int, correct_after: int, total: int, total_before: int | None = None, independent: int | None = None
+) -> Interval:
     """Return the accuracy drop in points from the numbers of right predictions alone, among `total` examples.
 
     The interval is that of Newcombe (1998). It is wider than a paired one, which knows which examples changed.
+    `total_before` is for an old model that had another number of examples, and `independent` is as for
+    `percentage_interval`.
     """
-    before = percentage_interval(correct_before, total)
-    after = percentage_interval(correct_after, total)
-    drop = 100 * (correct_before - correct_after) / total
+    total_before = total_before or total
+    before = percentage_interval(correct_before, total_before, independent)
+    after = percentage_interval(correct_after, total, independent)
+    drop = 100 * (correct_before * total - correct_after * total_before) / (total * total_before)
     width_below = math.hypot(before.value - before.low, after.high - after.value)
     width_above = math.hypot(before.high - before.value, after.value - after.low)
     return Interval(drop, drop - width_below, drop + width_above)
@@ -138,7 +164,7 @@ def dropped_beyond_chance(turned_wrong: np.ndarray, turned_right: np.ndarray, le
     Each group gets a sign test, and the chance of a false alarm in any of them is at most `level`. A group with few
     changed examples cannot reach that level, so it does not count among the tests (Tarone 1990).
     """
-    from scipy.stats import binom
+    from scipy.special import bdtrc  # scipy.stats takes a second longer to import.
 
     changed = turned_wrong + turned_right
     smallest_possible_p = np.sort(0.5**changed)
@@ -146,5 +172,5 @@ def dropped_beyond_chance(turned_wrong: np.ndarray, turned_right: np.ndarray, le
     candidate_counts = np.arange(1, len(smallest_possible_p) + 1)
     groups_in_reach = np.searchsorted(smallest_possible_p, level / candidate_counts, side="right")
     test_count = candidate_counts[groups_in_reach <= candidate_counts][0]
-    p_values = binom.sf(turned_wrong - 1, changed, 0.5)
+    p_values = np.where(turned_wrong > 0, bdtrc(np.maximum(turned_wrong - 1, 0), changed, 0.5), 1.0)
     return p_values <= level / test_count

@@ -129,21 +129,33 @@ def train(
         print(run.metrics["final_acc"], run.metrics["worst_drop"])
         ```
     """
+    require_override_list(overrides)
+    with in_callers_process():
+        composer, run_overrides, is_sweep = read_command_line(overrides, config_dir=config_dir)
+        if is_sweep or "-m" in overrides or "--multirun" in overrides:
+            raise UserError("mindgap.train makes one run. For a sweep, call it in a loop, or use the command.")
+        resolved = resolve_run_config(composer, run_overrides)
+        path = absolute_path(folder) if folder else None
+        summary, run_folder = run_config(composer, resolved, path, configure_logging=False)
+    return Run(run_folder.path, summary)
+
+
+def require_override_list(overrides: Sequence[str]) -> None:
+    """Raise unless the overrides are a list of strings. One string would be read letter by letter."""
     if isinstance(overrides, str) or not all(isinstance(override, str) for override in overrides):
         raise UserError(f"overrides={overrides!r}: give a list of strings, such as ['strategy=lpr', 'lr=0.5'].")
+
+
+@contextmanager
+def in_callers_process() -> Iterator[None]:
+    """Preserve the process's state during a run, and pass a signal that stops the run on to the caller's handler."""
     try:
         with preserve_process_state():
-            composer, run_overrides, is_sweep = read_command_line(overrides, config_dir=config_dir)
-            if is_sweep or "-m" in overrides or "--multirun" in overrides:
-                raise UserError("mindgap.train makes one run. For a sweep, call it in a loop, or use the command.")
-            resolved = resolve_run_config(composer, run_overrides)
-            path = absolute_path(folder) if folder else None
-            summary, run_folder = run_config(composer, resolved, path, configure_logging=False)
+            yield
     except Interrupted as interruption:
         if interruption.signal_number:  # The checkpoint is saved, so the caller's own handler may act.
             signal.raise_signal(interruption.signal_number)
         raise
-    return Run(run_folder.path, summary)
 
 
 @contextmanager

@@ -45,7 +45,7 @@ from mindgap.run.plugin_layers import add_new_layers, add_parent_layers, require
 from mindgap.run.trained import input_range
 from mindgap.store.migrations import has_only_data_classes, legacy_build_facts, legacy_model_arguments
 from mindgap.store.tensors import load_checkpoint, read_checkpoint
-from mindgap.support.console import notice
+from mindgap.support.console import format_list, notice
 from mindgap.support.errors import UserError
 from mindgap.support.randomness import generator
 from mindgap.support.spreadsheet import read_text
@@ -133,9 +133,21 @@ def _network_from_init(
         weights = settings.init_weights or (ANY_WEIGHTS if is_resuming else None)
         import_weights(network, checkpoint, class_names, weights=weights, examples=_sample_first_task(plan, network))
 
+    if class_names and plan.steps[0] == 0 and not is_resuming:
+        _require_shared_class(path, class_names, plan.sequence.dataset.classes)
     if checkpoint.is_from_mindgap and not is_resuming:
         _require_same_preprocessing(settings, network, checkpoint)
     return network
+
+
+def _require_shared_class(path: Path, model_classes: list[str], data_classes: list[str]) -> None:
+    """Raise if a model that is adopted without training has none of the data's classes, and so would only guess."""
+    if not set(model_classes) & set(data_classes):
+        raise UserError(
+            f"{path} has the classes {format_list(model_classes)}, but the data have {format_list(data_classes)}. "
+            "Give the data's name for each of its outputs with init_classes=[a,b,...], or start a new head with "
+            "init_classes=[]."
+        )
 
 
 def _can_take_grey_as_colour(plan: Plan) -> bool:

@@ -87,6 +87,13 @@ def data_form(settings: Settings) -> str:
     return "files" if reads_image_files(settings) else "arrays"
 
 
+def data_forms_in_chain(summary: Summary) -> set[str]:
+    """Return the forms of the user's data that a run, and the chain of updates before it, were trained on."""
+    settings = read_settings(summary["config"])
+    own_form = {data_form(settings)} if settings.benchmark.source == "folder" else set()
+    return own_form | set(summary.get("earlier_data_forms", ()))
+
+
 def make_plan(resolved: ResolvedConfig, sequence: TaskSequence, data_fingerprint: str, split: str) -> Plan:
     """Return the plan of a run whose data are already cut into tasks, with a new description and id.
 

@@ -225,7 +225,8 @@ class RunFolder:
                 description = self._read_json(name, Description)
                 return description is not None and (description["benchmark"] == OWN_LOOP or not watcher)
             if name == "verdict.json":
-                return self._json_has_keys("verdict.json", {"format", "passed", "headline"})
+                was_withdrawn = (self / name).stat().st_size == 0
+                return was_withdrawn or self._json_has_keys("verdict.json", {"format", "passed", "headline"})
             if name in CHECK_FILES:
                 return self._json_has_keys("check.json", {"format", "passed", "limits"})
             if name in EXPLANATION_FILES:

@@ -68,6 +68,27 @@ class PromptReplies(TypedDict):
     surprise: float
 
 
+class Shortfall(TypedDict):
+    """How far a class is below its best in a chain of updates, and how many examples have changed since that best."""
+
+    points: float
+    turned_wrong: int
+    turned_right: int
+
+
+class Texts(TypedDict):
+    """The texts or images in a test set that has a label for each token or pixel.
+
+    Attributes:
+        count: How many there are.
+        drop_error: The standard error of the accuracy's drop over the last task, in points, with each text as one
+            draw. None if it is unknown.
+    """
+
+    count: int
+    drop_error: float | None
+
+
 class RunMetadata(TypedDict):
     """What was run, and on which data.
 
@@ -92,10 +113,15 @@ class RunMetadata(TypedDict):
         trained_on: Present only if `trained_rows.npy` covers every example that the model ever learned. It says
             whether those were hashed as image "files" or as "arrays", because the two give different hashes.
         lineage: For an update, the `id` of each run that led to it, oldest first.
+        earlier_data_forms: For an update, whether those runs had their data as image "files", as "arrays" or as both.
         below_best: For an update, how many points each earlier task was below its best accuracy when the update began.
+        classes_below_best: The same for the classes that were below their best, by "accuracy" or "precision" and then
+            by the class's name.
+        measures_below_best: The same for each other measure by its name, in its own unit and for each earlier task.
         repair: For a repair, the `id` of the update that it is made from (`of`), and the fraction of that update which
             it keeps in general (`share`) and for the new classes (`new_class_share`).
         language: For a Watcher, true if the model is a language model.
+        texts: For a Watcher that counts tokens or pixels, an entry for each task's test set.
         only_new_rows: For a Watcher of a language model, true if every task has the same test set. The run then has
             no test examples of the old data.
         stopped: For a Watcher, the reason why one of its limits ended the training.
@@ -127,11 +153,15 @@ class RunMetadata(TypedDict):
 
     # Updates and repairs.
     lineage: NotRequired[list[str]]
+    earlier_data_forms: NotRequired[list[str]]
     below_best: NotRequired[list[float]]
+    classes_below_best: NotRequired[dict[str, dict[str, Shortfall]]]
+    measures_below_best: NotRequired[dict[str, list[float]]]
     repair: NotRequired[dict[str, Any]]
 
     # Watchers.
     language: NotRequired[bool]
+    texts: NotRequired[list[Texts]]
     only_new_rows: NotRequired[bool]
     stopped: NotRequired[str]
     prompts: NotRequired[list[PromptReplies]]

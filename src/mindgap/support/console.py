@@ -37,6 +37,11 @@ def format_list(items: Collection[str], limit: int = 3) -> str:
     return shown
 
 
+def shorten(text: str, length: int) -> str:
+    """Return the text, or its start and an ellipsis if it has more than `length` characters."""
+    return text if len(text) <= length else f"{text[: length - 1]}…"
+
+
 def count_of(count: int, noun: str) -> str:
     """Return a count with its noun, as in "1 image" or "1,200 images". The plural must be the noun plus "s"."""
     return f"1 {noun}" if count == 1 else f"{count:,} {noun}s"

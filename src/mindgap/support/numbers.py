@@ -23,7 +23,7 @@ class _Parsed(NamedTuple):
 
 
 def read_numbers(
-    sheet: Sheet, cells: "pd.DataFrame", integer_columns: Collection[int], max_value: float
+    sheet: Sheet, cells: "pd.DataFrame", integer_columns: Collection[int], max_value: float, min_value: float = 0
 ) -> "pd.DataFrame":
     """Parse some columns of a table as floats, with NaN for missing values.
 
@@ -33,7 +33,8 @@ def read_numbers(
         sheet: The table, for its delimiter and for error messages.
         cells: The columns of `sheet.cells` to parse.
         integer_columns: The columns that must hold non-negative whole numbers, such as steps.
-        max_value: The largest value allowed in the other columns. The smallest is 0.
+        max_value: The largest value allowed in the other columns.
+        min_value: The smallest value allowed.
 
     Raises:
         UserError: If neither mark makes every cell valid, or if both do and it is unclear which is meant.
@@ -52,7 +53,7 @@ def read_numbers(
         values = _parse_with_mark(flat.text, mark).where(is_present)
         is_valid_integer = must_be_whole & (values % 1 == 0)
         is_valid_float = ~must_be_whole & (values <= max_value)
-        is_valid = (values >= 0) & (is_valid_integer | is_valid_float)
+        is_valid = (values >= min_value) & (is_valid_integer | is_valid_float)
         attempts.append(_Parsed(mark, values, is_present & ~is_valid))
     best, second = sorted(attempts, key=lambda attempt: attempt.is_invalid.sum())
 
@@ -66,7 +67,7 @@ def read_numbers(
         elif column in integer_columns:
             problem = "is not a whole number"
         else:
-            problem = f"is not between 0 and {max_value:.0f}"
+            problem = f"is not between {min_value:.0f} and {max_value:.0f}"
         raise sheet.error(line, f"the {sheet.headings[column]} {text!r} {problem}")
 
     if not second.is_invalid.any():

@@ -5,15 +5,14 @@ find columns by their headings, and parse numbers with `mindgap.support.numbers`
 """
 
 import csv
-import io
 import json
 import re
 import unicodedata
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from itertools import islice
+from itertools import chain, islice
 from pathlib import Path
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 from charset_normalizer import from_bytes
@@ -38,7 +37,7 @@ class Sheet:
         path: The file.
         headings: Each column's heading. If the file has no header, they are "1", "2" and so on.
         cells: The stripped text of each cell. The index is the line number in the file, and the columns are numbered
-            from 0, like `headings`.
+            from 0, like `headings`. Columns that were not asked for are absent.
         delimiter: The character between the cells.
     """
 
@@ -57,6 +56,55 @@ class Sheet:
             names = " and ".join(self.headings[column] for column in columns[:2])
             raise UserError(f"{self.path}: the columns {names} could both be the {role}. {remedy}.")
         return columns[0]
+
+
+@dataclass(frozen=True)
+class DelimitedText:
+    """The text of a table whose layout is known, but whose rows are yet to be parsed.
+
+    Attributes:
+        path: The file.
+        text: The file's whole text.
+        delimiter: The character between the cells.
+        first_line: The number of the line on which the rows begin.
+        headings: Each column's heading.
+        has_header: Whether the headings come from the file.
+    """
+
+    path: Path
+    text: str
+    delimiter: str
+    first_line: int
+    headings: list[str]
+    has_header: bool = False
+
+    def read(self, columns: Sequence[int] | None = None, max_rows: int | None = None) -> Sheet:
+        """Parse the table, and keep only the given columns of its first `max_rows` rows. None stands for all."""
+        line_numbers: list[int] = []
+        cells: list[str] = []
+        for line_number, row in islice(self._rows(), max_rows):
+            line_numbers.append(line_number)
+            cells += row if columns is None else [row[column] for column in columns]
+        if not line_numbers:
+            raise UserError(f"{self.path} has no rows under its header.")
+        frame = _build_frame(line_numbers, cells)
+        return Sheet(self.path, self.headings, frame.set_axis(columns or frame.columns, axis=1), self.delimiter)
+
+    def _rows(self) -> Iterator[tuple[int, list[str]]]:
+        """Yield each row with its line number. Short rows are padded, blank ones skipped, and long ones refused."""
+        width = len(self.headings)
+        for line_number, row in _parse_rows(self.path, self.text, self.delimiter, self.first_line):
+            if any(row[width:]):
+                cell_count = max(position for position, cell in enumerate(row, start=1) if cell)
+                raise UserError(
+                    f"{self.path}, line {line_number}: {cell_count} cells are more than the {width} that the table has "
+                    f"room for. If a cell contains {self.delimiter!r}, put it in double quotes."
+                )
+            if len(row) != width:
+                row = row[:width] + [""] * (width - len(row))
+            repeats_header = self.has_header and row == self.headings  # as in files that were concatenated
+            if any(row) and not repeats_header:
+                yield line_number, row
 
 
 def slug(heading: str) -> str:
@@ -115,29 +163,49 @@ def read_sheet(
         The table, or None if the file has neither a header nor a key.
     """
     text = read_text(path)
+    if table := find_header(path, text, is_header):
+        return table.read()
+    return _read_from_first_key(path, text, is_key) if is_key else None
+
+
+def find_header(path: Path, text: str, is_header: Callable[[list[str]], bool]) -> DelimitedText | None:
+    """Return the table under the first line of a file's `text` whose cells are a header, or None if there is none."""
     for line in _split_first_lines(text, DELIMITERS):
         if is_header(line.cells):
-            return _read_delimited(path, text, line.delimiter, line.number + 1, line.cells, has_header=True)
-    return _read_from_first_key(path, text, is_key) if is_key else None
+            return DelimitedText(path, text, line.delimiter, line.number + 1, line.cells, has_header=True)
+    return None
+
+
+def json_objects(path: Path) -> Iterator[tuple[int, dict[str, Any]]]:
+    """Yield each object of a JSON Lines file, with the number of its line."""
+    for line_number, line in enumerate(_lines(read_text(path)), start=1):
+        if not line.strip():
+            continue
+        try:
+            yield line_number, dict(json.loads(line).items())
+        except (ValueError, AttributeError) as error:
+            raise UserError(
+                f"{path}, line {line_number}: this is not a JSON object. Put one complete object on each line."
+            ) from error
 
 
 def read_json_lines(path: Path) -> Sheet:
     """Read a file with one JSON object on each line as a table, whose headings are the objects' keys."""
     import pandas as pd  # slow to import
 
-    rows_by_line = {}
-    for line_number, line in enumerate(read_text(path).split("\n"), start=1):
-        if not line.strip():
-            continue
-        try:
-            fields = json.loads(line).items()
-            rows_by_line[line_number] = {key: str(value).strip() for key, value in fields if value is not None}
-        except (ValueError, AttributeError) as error:
-            raise UserError(
-                f"{path}, line {line_number}: this is not a JSON object. Put one complete object on each line."
-            ) from error
+    rows_by_line = {
+        line_number: {key: str(value).strip() for key, value in fields.items() if value is not None}
+        for line_number, fields in json_objects(path)
+    }
     cells = pd.DataFrame(list(rows_by_line.values()), list(rows_by_line), dtype=object).fillna("")
     return Sheet(path, list(cells), cells.set_axis(range(cells.shape[1]), axis=1))
+
+
+def _lines(text: str) -> Iterator[str]:
+    """Yield each line of a text, with a line feed at its end. A list or a StringIO would copy the whole text."""
+    for match in re.finditer(r"[^\n]*\n|[^\n]+", text):
+        line = match[0]
+        yield line if line.endswith("\n") else f"{line}\n"
 
 
 class _Line(NamedTuple):
@@ -185,15 +253,15 @@ def _read_from_first_key(path: Path, text: str, is_key: Callable[[str], bool]) -
     for line in _split_first_lines(text, DELIMITERS):
         if len(line.cells) > 1 and any(map(is_key, line.cells)):
             if previous and previous.can_be_header_of(line):
-                return _read_delimited(path, text, line.delimiter, line.number, previous.cells, has_header=True)
-            return _read_delimited(path, text, line.delimiter, line.number, line.numbered_headings())
+                return DelimitedText(path, text, line.delimiter, line.number, previous.cells, has_header=True).read()
+            return DelimitedText(path, text, line.delimiter, line.number, line.numbered_headings()).read()
         previous = line
 
     # A key that may contain spaces, either alone or followed by one word, as in "my cat/1.jpg 0".
     for line in _split_first_lines(text, "\t"):
         whole_line = "\t".join(line.cells).strip()
         if is_key(whole_line):
-            return _read_delimited(path, text, "\t", line.number, ["1"])
+            return DelimitedText(path, text, "\t", line.number, ["1"]).read()
         words = whole_line.rsplit(maxsplit=1)
         if len(words) == 2 and is_key(words[0]):
             return _read_pairs(path, text, line.number)
@@ -201,43 +269,17 @@ def _read_from_first_key(path: Path, text: str, is_key: Callable[[str], bool]) -
     # Cells separated by spaces, as in "1.jpg 0 2 1".
     for line in _split_first_lines(text, " "):
         if is_key(line.cells[0]):
-            return _read_delimited(path, text, " ", line.number, line.numbered_headings())
+            return DelimitedText(path, text, " ", line.number, line.numbered_headings()).read()
     return None
-
-
-def _read_delimited(
-    path: Path, text: str, delimiter: str, first_line: int, headings: list[str], has_header: bool = False
-) -> Sheet:
-    """Read the rows from `first_line` on. Short rows are padded, blank ones skipped, and long ones refused."""
-    width = len(headings)
-    line_numbers: list[int] = []
-    cells: list[str] = []
-    for line_number, row in _parse_rows(path, text, delimiter, first_line):
-        surplus = row[width:]
-        row = row[:width] + [""] * (width - len(row))
-        if has_header and row == headings:  # Files that were concatenated repeat their header.
-            continue
-        if any(surplus):
-            cell_count = width + max(position for position, cell in enumerate(surplus, start=1) if cell)
-            raise UserError(
-                f"{path}, line {line_number}: {cell_count} cells are more than the {width} that the table has room "
-                f"for. If a cell contains {delimiter!r}, put it in double quotes."
-            )
-        if any(row):
-            line_numbers.append(line_number)
-            cells += row
-    if not line_numbers:
-        raise UserError(f"{path} has no rows under its header.")
-    return Sheet(path, headings, _build_frame(line_numbers, cells), delimiter)
 
 
 def _parse_rows(path: Path, text: str, delimiter: str, first_line: int) -> Iterator[tuple[int, list[str]]]:
     """Yield (line number, stripped cells) for each row from `first_line` on. A quoted cell may span several lines."""
-    body = "".join(text.split("\n", first_line - 1)[first_line - 1 :])
-    last_line = first_line + body.count("\n")
+    last_line = text.count("\n") + (0 if text.endswith("\n") else 1)
+    lines = islice(_lines(text), first_line - 1, None)
     # pandas.read_csv is not used, because before version 3 it can overflow its buffer on rows of unequal length.
     # The sentinel row reveals a quote that is never closed, which would swallow it.
-    reader = csv.reader(io.StringIO(f"{body}\n{_SENTINEL_ROW}"), delimiter=delimiter, skipinitialspace=True)
+    reader = csv.reader(chain(lines, [_SENTINEL_ROW]), delimiter=delimiter, skipinitialspace=True)
     row_start = first_line
     try:
         for row in reader:

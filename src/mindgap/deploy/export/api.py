@@ -1,6 +1,7 @@
 """Writing the model that a run serves as one file, which is put in place only after it has been verified."""
 
 import json
+import os
 import shutil
 import tempfile
 from dataclasses import asdict
@@ -10,32 +11,35 @@ from pathlib import Path
 from mindgap import __version__
 from mindgap.deploy.export.formats import FORMATS, ExportFormat
 from mindgap.deploy.export.verification import verify_export
+from mindgap.deploy.gate.runs import check_run
+from mindgap.deploy.gate.verdict_files import store_verdict
 from mindgap.models.adopted import AdoptedBackbone
 from mindgap.models.preparation import network_preprocessing
 from mindgap.run.load import load_run
 from mindgap.run.trained import TrainedModel
 from mindgap.store.folder import RunFolder
 from mindgap.store.migrations import FORMAT
-from mindgap.store.verdict import reason_not_to_deploy
+from mindgap.store.verdict import read_verdict, reason_not_to_deploy
+from mindgap.support.console import notice
 from mindgap.support.errors import UserError
 from mindgap.support.files import atomic_write
 
 MAX_CAUSE_CHARACTERS = 300
 
 
-def export(run: Path, out: Path, *, trust: bool = False, force: bool = False) -> str:
+def export_run(run: Path, out: Path, *, trust: bool = False, force: bool = False) -> str:
     """Export a finished run's model, and return a message that says how the file was verified.
 
     Args:
         run: The run's folder.
         out: The file to write. Its suffix chooses the format. After a failure, an existing file is unchanged.
         trust: Whether to run any code that the run's config names.
-        force: Whether to export even a run that collapsed or did not pass its last check.
+        force: Whether to export even a run that collapsed or does not pass its check.
     """
     export_format = _choose_format(out)
     model = load_run(run, trust).requires_grad_(False)
     if not force:
-        objection = reason_not_to_deploy(RunFolder(run))
+        objection = reason_not_to_deploy(RunFolder(run)) or _check_unchecked_update(run)
         if objection:
             raise UserError(f"{objection} To export it anyway, add --force.")
 
@@ -54,6 +58,18 @@ def export(run: Path, out: Path, *, trust: bool = False, force: bool = False) ->
         with atomic_write(out) as partial:
             shutil.copyfile(draft, partial)
     return f"Wrote {out}, with {len(model.classes)} classes. {verification} {exported.remark}".strip()
+
+
+def _check_unchecked_update(run: Path) -> str | None:
+    """Give an update that was never checked the default check, and return a sentence if it does not pass."""
+    if "lineage" not in RunFolder(run).require_summary() or read_verdict(run):
+        return None
+    judgement = check_run(run, {}, {}, explain=False)
+    store_verdict(judgement, out=run if os.access(run, os.W_OK) else None, run=run)
+    if judgement.verdict != "PASSED":
+        return f"{run} had not been checked, and does not pass the default check. {judgement.headline}"
+    notice(f"{run} had not been checked. It passes the default check.")
+    return None
 
 
 def _choose_format(out: Path) -> ExportFormat:

@@ -1,6 +1,9 @@
-"""The release gate, which decides whether an updated model is fit to serve.
+"""The release gate, which decides whether a new model is fit to replace an old one.
 
-`runs.py`, `compare.py` and `repair.py` implement the commands `mindgap check`, `compare` and `repair`. Each collects
-statistics (`evidence.py`), tests them against limits (`limits.py`), and returns a verdict (`judgement.py`), which
-`pages.py` shows to the user.
+Whatever is compared, the path is the same:
+
+1. `runs.py`, `compare.py` or `repair.py` builds one table with a row for each test example (`table.py`).
+2. `evidence.py` computes the statistics of that table.
+3. `judge`, in `judgement.py`, tests them against the limits, and looks for gaps in the evidence.
+4. `pages.py` shows the verdict, and `verdict_files.py` stores it.
 """

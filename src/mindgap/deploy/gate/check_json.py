@@ -3,10 +3,11 @@
 from dataclasses import asdict
 
 from mindgap.deploy.gate.blends import Blend
-from mindgap.deploy.gate.evidence import Evidence, Statistic
+from mindgap.deploy.gate.evidence import Evidence
 from mindgap.deploy.gate.judgement import EXIT_PASSED, Judgement
 from mindgap.deploy.gate.limits import LimitResult
-from mindgap.deploy.gate.measures import MeasureCheck
+from mindgap.deploy.gate.measures import MeasureChange
+from mindgap.deploy.gate.statistic import Statistic
 from mindgap.store.migrations import FORMAT
 
 JsonObject = dict[str, object]
@@ -14,15 +15,17 @@ JsonObject = dict[str, object]
 
 def judgement_to_json(judgement: Judgement) -> JsonObject:
     """Return the whole of `check.json` as plain data."""
+    evidence = judgement.evidence
     return {
         "format": FORMAT,
         "verdict": judgement.verdict,
         "passed": judgement.exit_code == EXIT_PASSED,
         "headline": judgement.headline,
         "limits": _limits_to_json(judgement.limit_results),
-        "measures": _measures_to_json(judgement.measures) if judgement.measures else {},
+        "measures": _measures_to_json(evidence, judgement.measure_limits) if evidence else {},
+        "failures": judgement.failures,
         "doubts": judgement.doubts,
-        "figures": _evidence_to_json(judgement.evidence) if judgement.evidence else None,
+        "figures": _evidence_to_json(evidence) if evidence and evidence.has_accuracy else None,
         "explanation": asdict(judgement.explanation) if judgement.explanation else None,
         "blends": [_blend_to_json(blend) for blend in judgement.blends],
         "notes": judgement.notes,
@@ -38,6 +41,9 @@ def _statistic_to_json(statistic: Statistic) -> JsonObject:
         "rows": statistic.total,
         "right_before": statistic.correct_before,
         "right_after": statistic.correct_after,
+        "quantity": statistic.quantity,
+        "before": statistic.accuracy_before,
+        "after": statistic.accuracy_after,
     }
 
 
@@ -54,16 +60,36 @@ def _limits_to_json(results: list[LimitResult]) -> JsonObject:
     }
 
 
-def _measures_to_json(measures: MeasureCheck) -> JsonObject:
-    """Return each measure's summary, limit and result, by the measure's name. A measure without a limit passes."""
-    return {
-        name: {
-            **measure,
-            "limit": measures.limits.get(name),
-            "passed": name not in measures.limits or measures.meets_limit(name),
+def _measures_to_json(evidence: Evidence, limits: dict[str, float]) -> JsonObject:
+    """Return each measure's values, limit and result, by the measure's name. A measure without a limit passes."""
+    recorded = evidence.history.summary.get("measures", {}) if evidence.history else {}
+    content: JsonObject = {}
+    for name in dict.fromkeys(change.name for change in evidence.measures):
+        changes = [change for change in evidence.measures if change.name == name]
+        tasks = [change for change in changes if change.role != "slice"]
+        known_drops = [change for change in tasks if change.role == "task" and change.drop is not None]
+        worst = max(known_drops, key=lambda change: change.drop or 0, default=None)
+        content[name] = {
+            "higher_is_better": changes[0].higher_is_better,
+            "tasks": [change.subject for change in tasks],
+            "before": [change.before for change in tasks],
+            "final": [change.after for change in tasks],
+            "final_drop": worst.drop if worst else None,
+            "interval": _interval_of(worst) if worst else None,
+            "slices": [_slice_to_json(change) for change in changes if change.role == "slice"],
+            **recorded.get(name, {}),
+            "limit": limits.get(name),
+            "passed": not any(change.fails(limits.get(name)) for change in changes),
         }
-        for name, measure in measures.by_name.items()
-    }
+    return content
+
+
+def _slice_to_json(change: MeasureChange) -> JsonObject:
+    return {"subject": change.subject, "before": change.before, "after": change.after, "interval": _interval_of(change)}
+
+
+def _interval_of(change: MeasureChange) -> list[float] | None:
+    return [change.interval.low, change.interval.high] if change.interval else None
 
 
 def _evidence_to_json(evidence: Evidence) -> JsonObject:
@@ -71,6 +97,9 @@ def _evidence_to_json(evidence: Evidence) -> JsonObject:
     statistics_by_key = {
         "drops": evidence.task_drops,
         "class_drops": evidence.class_drops,
+        "precision_drops": evidence.precision_drops,
+        "class_total_drops": evidence.class_drops_from_best,
+        "slice_drops": evidence.slice_drops,
         "flips": evidence.flips,
         "total_drops": evidence.drops_from_best,
         "dips": evidence.worst_drops,

@@ -1,80 +1,200 @@
-"""Gaps in the test data that could hide a large drop in accuracy. Any such doubt makes a verdict UNDECIDED."""
+"""Gaps in the evidence that could hide a large drop. Any such doubt makes a verdict UNDECIDED."""
 
-from mindgap.deploy.gate.evidence import Evidence, Statistic
+from collections.abc import Iterator, Mapping, Sequence
+
+from mindgap.deploy.gate.evidence import Evidence
+from mindgap.deploy.gate.learning import is_learning_unknown
 from mindgap.deploy.gate.limits import LIMIT_DEFINITIONS, limit_flag
-from mindgap.deploy.gate.wording import counted_things
+from mindgap.deploy.gate.measures import MEASURE_DROP_FLAG, MeasureChange
+from mindgap.deploy.gate.statistic import Statistic
+from mindgap.deploy.gate.wording import describe_subject, quoted_list, task_name
+from mindgap.metrics.measures import KL, LOSS
 from mindgap.metrics.statistics import paired_drop_interval, unpaired_drop_interval
 from mindgap.support.console import format_list
 
 LARGE_EXCESS = 5  # The test data have to rule out a drop that is this many points beyond --max-drop.
-LARGE_CLASS_DROP = 50  # A class's drop of more than this many points is a doubt even if chance can explain it.
-MAX_CLASSES_NAMED = 10
+LARGE_MEASURE_EXCESS = 0.25  # The same for a measure, as a share of its old value.
+LARGE_GROUP_DROP = 50  # A class's or slice's drop of more than this many points is a doubt even if it may be chance.
+MIN_TELLING_LOSS = 3  # So is a net loss of this many examples, if it is half of those that were right.
+MIN_EXAMPLES = 20  # With fewer, a bootstrap's interval or an interval over texts cannot be trusted.
+MAX_NAMED = 10
+_RANKING_MEASURES = ("auroc", "average_precision")
 
 
-def find_doubts(evidence: Evidence, limits: dict[str, float]) -> list[str]:
-    """Return a message for each gap in the evidence, with advice on closing it. `limits` are the active limits."""
-    doubts = [
-        _doubt_about_untested_classes(evidence),
-        _doubt_about_small_classes(evidence, limits),
-        _doubt_about_small_tasks(evidence, limits),
-        _doubt_about_missing_predictions(evidence, limits),
+def find_doubts(evidence: Evidence, limits: Mapping[str, float], measure_limits: Mapping[str, float]) -> list[str]:
+    """Return a message for each gap in the evidence, with advice on closing it. The limits are the active ones."""
+    return [
+        *_doubts_about_old_model(evidence, measure_limits),
+        *_doubts_about_untested_classes(evidence),
+        *_doubts_about_small_groups(evidence, limits),
+        *_doubts_about_small_tasks(evidence, limits),
+        *_doubts_about_missing_predictions(evidence, limits),
+        *_doubts_about_measures(evidence, measure_limits),
+        *_doubts_about_new_task(evidence, measure_limits),
+        *evidence.gaps,
     ]
-    return [doubt for doubt in doubts if doubt]
 
 
-def _doubt_about_untested_classes(evidence: Evidence) -> str | None:
-    """Return a message if the model can predict a class that has no test examples."""
-    names = evidence.untested_classes
-    if not names:
-        return None
-    return (
-        f"The model can predict classes that have no test examples: {format_list(names, MAX_CLASSES_NAMED)}. "
-        "Add at least 20 test examples of each."
-    )
+def _doubts_about_old_model(evidence: Evidence, measure_limits: Mapping[str, float]) -> Iterator[str]:
+    """Yield a message if the old model had nothing to lose, which usually means that it was loaded or read wrongly."""
+    # Where a class is rare, no score may reach the threshold, and only the ranking shows what a model knows.
+    ranks_well = any(
+        change.name in _RANKING_MEASURES and change.name in measure_limits for change in evidence.measures
+    ) and bool(evidence.predictions and evidence.predictions.old_scores_beat_guessing)
+    if evidence.old_model_beats_guessing is not False or ranks_well:
+        return
+    finding = "The old model is not clearly better than guessing"
+    if evidence.flips:
+        (pooled,) = evidence.flips
+        finding += f" ({pooled.correct_before:,} of {pooled.total:,} test examples right)"
+    advice = "Check that the ids match, and that its classes have the same names or numbers as the labels."
+    if evidence.is_update:
+        advice = "Check that it was loaded with its trained head, and that its classes are in the right order."
+    yield f"{finding}, so no drop could show. {advice}"
 
 
-def _doubt_about_small_classes(evidence: Evidence, limits: dict[str, float]) -> str | None:
-    """Return a message if a class dropped very far, and passed its limit only because it has so few examples."""
-    if "max_class_drop" not in limits:
-        return None
-    threshold = max(LARGE_CLASS_DROP, limits["max_class_drop"])
-    names = [drop.subject for drop in evidence.class_drops if drop.by_chance and drop.value > threshold]
-    if not names:
-        return None
-    return (
-        f"Accuracy dropped by more than {LARGE_CLASS_DROP} points on classes that have too few test examples to rule "
-        f"out chance: {format_list(names, MAX_CLASSES_NAMED)}. Give each at least 20 test examples."
-    )
+def _doubts_about_untested_classes(evidence: Evidence) -> Iterator[str]:
+    """Yield a message if a model can predict a class that has no test examples."""
+    if names := evidence.untested_classes:
+        alternative = "" if evidence.is_update else " If these are free answers, add --metric exact_match instead."
+        yield (
+            f"A model can predict classes that have no test examples: {quoted_list(names, MAX_NAMED)}. "
+            f"Add at least {MIN_EXAMPLES} test examples of each.{alternative}"
+        )
 
 
-def _doubt_about_small_tasks(evidence: Evidence, limits: dict[str, float]) -> str | None:
-    """Return a message if a task meets `--max-drop`, but its confidence interval reaches far beyond that limit."""
+def _doubts_about_small_groups(evidence: Evidence, limits: Mapping[str, float]) -> Iterator[str]:
+    """Yield a message if a class or slice dropped very far, and met its limit only because it is so small."""
+    for limit_name, groups in (("max_class_drop", "classes"), ("max_slice_drop", "slices")):
+        if limit_name not in limits:
+            continue
+        drops = LIMIT_DEFINITIONS[limit_name].statistics(evidence)
+        failed = {drop.subject for drop in drops if not drop.by_chance and drop.value > limits[limit_name]}
+        names = [
+            drop.subject
+            for drop in drops
+            if drop.value > limits[limit_name] and drop.subject not in failed and _is_large_loss(drop)
+        ]
+        if names:
+            yield (
+                f"These {groups} got much worse, but have too few test examples to rule out chance: "
+                f"{quoted_list(list(dict.fromkeys(names)), MAX_NAMED)}. "
+                f"Give each at least {MIN_EXAMPLES} test examples."
+            )
+
+
+def _is_large_loss(drop: Statistic) -> bool:
+    """Return whether a class or slice has lost most of what it had."""
+    net_loss = drop.turned_wrong - drop.turned_right
+    lost_half = 2 * drop.value >= (drop.accuracy_before or 0)
+    if net_loss >= MIN_TELLING_LOSS and lost_half:
+        return True
+    if (
+        drop.quantity == "precision"
+    ):  # One wrong prediction can halve the precision of a class that is rarely predicted.
+        return False
+    return drop.value > LARGE_GROUP_DROP or (drop.correct_after == 0 and net_loss > 1)
+
+
+def _doubts_about_small_tasks(evidence: Evidence, limits: Mapping[str, float]) -> Iterator[str]:
+    """Yield a message if a task meets `--max-drop`, but its confidence interval reaches far beyond that limit."""
+    if evidence.is_language_model:
+        if not all(drop.texts for drop in evidence.task_drops):
+            yield "This run did not record how many texts it was tested on, so its intervals are unknown. Repeat it."
+            return
+        if short := [drop.subject for drop in evidence.task_drops if (drop.texts or 0) < MIN_EXAMPLES]:
+            yield (
+                f"A few texts cannot show what a model has forgotten, however long they are. Give at least "
+                f"{MIN_EXAMPLES} test texts to each of these tasks: {quoted_list(short, MAX_NAMED)}."
+            )
+            return
     if "max_drop" not in limits:
-        return None
+        return
     large_drop = limits["max_drop"] + LARGE_EXCESS
     additions = []
     for drop in evidence.task_drops:
         if drop.value <= limits["max_drop"] and drop.interval.high > large_drop:
-            missing = _examples_needed(drop, large_drop) - drop.total
-            additions.append(f"about {missing:,} to task '{drop.subject}'")
-    if not additions:
-        return None
-    things = counted_things(evidence)
-    return f"There are too few {things} to rule out a drop of {large_drop:g} points. Add {format_list(additions)}."
+            missing = _examples_needed(drop, large_drop) - (drop.texts or drop.total)
+            additions.append(f"about {missing:,} to {describe_subject('max_drop', drop, evidence)}")
+    if additions:
+        advice = f"Add {format_list(additions)}."
+        yield f"There are too few test examples to rule out a drop of {large_drop:g} points. {advice}"
 
 
-def _doubt_about_missing_predictions(evidence: Evidence, limits: dict[str, float]) -> str | None:
-    """Return a message if a limit could not be tested because the run recorded only counts."""
-    if evidence.predictions or evidence.is_language_model:  # A vocabulary is not a set of classes to test one by one.
-        return None
-    untested_limits = [name for name in limits if not LIMIT_DEFINITIONS[name].statistics(evidence)]
-    if not untested_limits:
-        return None
-    flags = " ".join(f"{limit_flag(name)} off" for name in untested_limits)
-    return (
-        "This run did not record a prediction for each test example, so some limits could not be tested. "
-        f"To judge it by the accuracy of its tasks alone, add {flags}."
-    )
+def _doubts_about_missing_predictions(evidence: Evidence, limits: Mapping[str, float]) -> Iterator[str]:
+    """Yield a message if a limit could not be tested because the run recorded only counts."""
+    # A vocabulary is not a set of classes to test one by one.
+    if evidence.table or evidence.is_language_model or not evidence.has_accuracy:
+        return
+    definitions = {name: LIMIT_DEFINITIONS[name] for name in limits}
+    untested = [
+        name for name, limit in definitions.items() if not limit.needs_slices and not limit.statistics(evidence)
+    ]
+    if untested:
+        flags = " ".join(f"{limit_flag(name)} off" for name in untested)
+        yield (
+            "This run did not record a prediction for each test example, so some limits could not be tested. "
+            f"To judge it by the accuracy of its tasks alone, add {flags}."
+        )
+
+
+def _doubts_about_measures(evidence: Evidence, limits: Mapping[str, float]) -> Iterator[str]:
+    """Yield a message if a measure has no value, if a task is protected by no limit, or if its interval is wide."""
+    for name in dict.fromkeys(change.name for change in evidence.measures):
+        changes = [change for change in evidence.measures if change.name == name]
+        if unknown := [
+            task_name(change.subject, evidence) for change in changes if _lacks_needed_value(change, limits)
+        ]:
+            yield (
+                f"There is no finite value of {name} on {quoted_list(unknown, MAX_NAMED)}, so a drop could not show. "
+                "Look for missing targets, or for a class without test examples."
+            )
+
+    unprotected = [change for change in evidence.measures if change.needs_limit]
+    protected_subjects = {change.subject for change in unprotected if change.name in limits}
+    if without_limit := [change for change in unprotected if change.subject not in protected_subjects]:
+        subjects = list(dict.fromkeys(task_name(change.subject, evidence) for change in without_limit))
+        yield (
+            f"No limit protects {quoted_list(subjects, MAX_NAMED)}. Measures have no default limit, because a "
+            f"sensible one depends on their unit. Set one with {MEASURE_DROP_FLAG} {without_limit[0].name}=X."
+        )
+    if uncertain := [task_name(subject, evidence) for subject in _too_uncertain(unprotected, limits)]:
+        yield f"There are too few test examples to rule out a large change on {quoted_list(uncertain, MAX_NAMED)}."
+
+
+def _lacks_needed_value(change: MeasureChange, limits: Mapping[str, float]) -> bool:
+    """Return whether a value is missing, other than one that mindgap records by itself and nobody relies on."""
+    is_incidental = change.name in (LOSS, KL) and change.name not in limits and not change.needs_limit
+    if is_incidental or change.fails(limits.get(change.name)):
+        return False
+    return change.after is None or (change.before is None and change.role != "new task")
+
+
+def _too_uncertain(changes: Sequence[MeasureChange], limits: Mapping[str, float]) -> list[str]:
+    """Return the tasks on which a measure meets its limit, but its interval reaches far beyond that."""
+    subjects = []
+    for change in changes:
+        limit = limits.get(change.name)
+        if limit is None or change.total is None or change.fails(limit):
+            continue
+        large_drop = limit + LARGE_MEASURE_EXCESS * abs(change.before or 0)
+        if change.total < MIN_EXAMPLES or (change.interval and change.interval.high > large_drop):
+            subjects.append(change.subject)
+    return list(dict.fromkeys(subjects))
+
+
+def _doubts_about_new_task(evidence: Evidence, measure_limits: Mapping[str, float]) -> Iterator[str]:
+    """Yield a message if it is unknown whether an update learned, or if it was tested only on what it learned."""
+    if is_learning_unknown(evidence):
+        yield (
+            "Nothing shows that the update learned its new task. That task has no value from before the update, and "
+            "did not improve after its first evaluation. Give the Watcher that test set from the start."
+        )
+    if evidence.history and evidence.history.summary.get("only_new_rows") and KL not in measure_limits:
+        yield (
+            "The earlier tasks were tested on the same examples as the new task, so forgetting could not show. "
+            f"Test them on other examples, or set {MEASURE_DROP_FLAG} {KL}=X."
+        )
 
 
 def _examples_needed(drop: Statistic, large_drop: float) -> int:
@@ -83,6 +203,8 @@ def _examples_needed(drop: Statistic, large_drop: float) -> int:
     This assumes that further examples turn right and wrong at the same rates as the present ones. The candidate sizes
     grow by a tenth at a time.
     """
+    if drop.texts:  # The interval's width shrinks with the root of the number of texts.
+        return int(drop.texts * ((drop.interval.high - drop.value) / (large_drop - drop.value)) ** 2) + 1
     has_paired_predictions = len(drop.indices) > 0
     attempt = 0
     while True:

@@ -1,110 +1,68 @@
-"""The statistics that a verdict rests on: drops in accuracy, flipped predictions and the new task's accuracy."""
+"""The statistics that a verdict rests on: the drops of tasks, classes and slices, flips, and what was learned."""
 
-from dataclasses import dataclass, field, replace
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass, replace
 from functools import cached_property
 
 import numpy as np
 
 from mindgap.data.dataset import group_indices
-from mindgap.deploy.gate.predictions import NOT_RECORDED, PairedPredictions
+from mindgap.deploy.gate.measures import MeasureChange
+from mindgap.deploy.gate.statistic import Statistic, accuracy_drop, mark_chance_drops, precision_drop
+from mindgap.deploy.gate.table import ClassMembers, EvidenceTable, PairedPredictions, RightOrWrong
 from mindgap.deploy.gate.update_history import UpdateHistory
-from mindgap.metrics.statistics import (
-    Interval,
-    dropped_beyond_chance,
-    paired_drop_interval,
-    percentage_interval,
-    unpaired_drop_interval,
-)
-from mindgap.store.folder import RunFolder
-from mindgap.store.migrations import wrote_predictions
-from mindgap.store.predictions import verified_predictions
-from mindgap.store.summary import Summary
-from mindgap.support.errors import UserError
-
-
-@dataclass(frozen=True, eq=False)
-class Statistic:
-    """A number that was measured on a group of test examples, such as one task's drop in accuracy.
-
-    Attributes:
-        subject: The name of the group: a task, a class, "earlier tasks" or "all tasks".
-        interval: The number with its 95% confidence interval, in points for a drop and otherwise in percent.
-        total: The number of examples in the group.
-        correct_before: How many of them the old model got right, or None if it was not evaluated on them.
-        correct_after: How many of them the new model gets right.
-        indices: The examples' positions in the predictions. Empty if only counts were recorded.
-        turned_wrong: How many examples were right before and are wrong now.
-        by_chance: Whether chance explains the drop, so that it cannot fail a limit. Only classes are tested for this.
-        step: For a worst drop, how many steps into the update it was measured.
-    """
-
-    subject: str
-    interval: Interval
-    total: int
-    correct_before: int | None
-    correct_after: int
-    indices: np.ndarray = field(default_factory=lambda: np.empty(0, int))
-    turned_wrong: int = 0
-    by_chance: bool = False
-    step: int | None = None
-
-    @property
-    def value(self) -> float:
-        """The measured number, without its confidence interval."""
-        return self.interval.value
-
-    @property
-    def turned_right(self) -> int:
-        """How many examples were wrong before and are right now."""
-        return self.turned_wrong - (self.correct_before or 0) + self.correct_after
-
-    @property
-    def accuracy_before(self) -> float | None:
-        """The old model's accuracy on the group in percent, or None if it was not evaluated on it."""
-        return None if self.correct_before is None else 100 * self.correct_before / self.total
-
-    @property
-    def accuracy_after(self) -> float:
-        """The new model's accuracy on the group, in percent."""
-        return 100 * self.correct_after / self.total
-
-    def as_accuracy(self) -> "Statistic":
-        """Return a copy whose value is the new model's accuracy on the same examples."""
-        return replace(self, interval=percentage_interval(self.correct_after, self.total))
+from mindgap.metrics.guessing import beats_guessing
 
 
 @dataclass(frozen=True)
 class Evidence:
-    """The test results of an old and a new model, and the statistics that follow from them.
+    """All that is known about an old and a new model, and the statistics that follow from it.
 
     It describes one of two situations. In an update, the last task is new and the others are the "earlier tasks". In a
-    comparison of any two models, no task is new, so all of them count as earlier tasks.
+    comparison of any two models, no task is new, so all of them count as earlier tasks. Either way, drops and flips are
+    measured on the *old examples*: those of the tasks and classes that the old model knew.
 
     Attributes:
         task_names: The names of the tasks, in order.
-        predictions: Both models' predictions for each example, or None if the run recorded only counts.
+        table: Both models' predictions for each example, or None if only counts or measures were recorded.
         history: The evaluations during the update, or None for a comparison.
+        measures: The values of measures other than accuracy, for each task.
+        old_classes: Classes that the old model is known to have, beside any that it predicts for some example.
+        failures: A message for each event that fails the new model whatever the limits are, such as a collapse.
+        gaps: A message for each gap in the evidence that was noticed while it was collected.
+        notes: Remarks on where the evidence comes from, such as the columns that were read.
+        has_one_unnamed_task: Whether the data have no tasks, so that the name of the only one tells a reader nothing.
     """
 
     task_names: list[str]
-    predictions: PairedPredictions | None
+    table: EvidenceTable | None
     history: UpdateHistory | None = None
-
-    @classmethod
-    def from_run(cls, folder: RunFolder, summary: Summary) -> "Evidence":
-        """Read the evidence about a finished run's last task from its folder."""
-        require_update(folder, summary)
-        history = folder.history()
-        records = verified_predictions(folder, history)
-        if not records and wrote_predictions(summary):
-            raise UserError(f"{folder / 'predictions.csv'} is missing. Copy the whole run folder again.")
-        predictions = PairedPredictions.from_records(records, summary.get("classes", ())) if records else None
-        task_names = summary["task_names"] or [f"#{index + 1}" for index in range(len(summary["steps"]))]
-        return cls(task_names, predictions, UpdateHistory(summary, history))
+    measures: Sequence[MeasureChange] = ()
+    old_classes: Collection[str] = ()
+    failures: Sequence[str] = ()
+    gaps: Sequence[str] = ()
+    notes: Sequence[str] = ()
+    has_one_unnamed_task: bool = False
 
     def with_new_predictions(self, after: np.ndarray) -> "Evidence":
-        """Return the evidence for another new model, whose predicted class indices are `after`."""
-        return replace(self, predictions=replace(self._predictions, after=after))
+        """Return the evidence for another new model, of which only its predicted class indices `after` are known."""
+        assert self.predictions
+        return Evidence(self.task_names, replace(self.predictions, after=after), self.history)
+
+    @property
+    def predictions(self) -> PairedPredictions | None:
+        """The table, if it holds classes."""
+        return self.table if isinstance(self.table, PairedPredictions) else None
+
+    @property
+    def outcomes(self) -> RightOrWrong | None:
+        """The table, if each prediction in it is right or wrong."""
+        return self.table if isinstance(self.table, RightOrWrong) else None
+
+    @property
+    def has_accuracy(self) -> bool:
+        """Whether the models have an accuracy, which those of a regression do not."""
+        return bool(self.outcomes or (self.history and self.history.totals))
 
     @property
     def is_update(self) -> bool:
@@ -117,6 +75,11 @@ class Evidence:
         return bool(self.history and self.history.summary.get("language"))
 
     @property
+    def measures_come_first(self) -> bool:
+        """Whether the other measures matter more than accuracy, as for a language model or a regression."""
+        return self.is_language_model or not self.has_accuracy
+
+    @property
     def earlier_tasks(self) -> range:
         """The numbers, counting from 1, of the tasks on which the new model must not get worse."""
         count = len(self.task_names) - 1 if self.is_update else len(self.task_names)
@@ -124,190 +87,176 @@ class Evidence:
 
     @cached_property
     def task_drops(self) -> list[Statistic]:
-        """Each earlier task's drop in accuracy from the old model to the new one."""
-        return [self._drop_on_task(task) for task in self.earlier_tasks]
+        """Each earlier task's drop in accuracy. A task that has only new classes is left out."""
+        if self.outcomes:
+            groups = self._group_old_examples(self.outcomes.tasks)
+            return [self._drop_on_examples(self.task_names[task - 1], indices) for task, indices in groups]
+        if self.history and self.has_accuracy:
+            return [self.history.final_drop(task, self.task_names[task - 1]) for task in self.earlier_tasks]
+        return []
 
     @cached_property
     def drops_from_best(self) -> list[Statistic]:
         """Each earlier task's drop from the best accuracy that it ever had. Empty for a comparison."""
         if not self.history:
             return []
-        statistics = []
-        for task, drop in zip(self.earlier_tasks, self.task_drops, strict=True):
-            drop_before_update = self.history.points_below_best(task, self.history.start_step)
-            interval = Interval(*(points + drop_before_update for points in drop.interval))
-            statistics.append(replace(drop, interval=interval))
-        return statistics
+        return [
+            drop.measured_from_best(self.history.points_below_best(task, self.history.start_step))
+            for task, drop in enumerate(self.task_drops, start=1)
+        ]
 
     @cached_property
     def worst_drops(self) -> list[Statistic]:
         """Each earlier task's drop at its lowest evaluation during the update. Empty for a comparison."""
         if not self.history:
             return []
-        start = self.history.start_step
-        statistics = []
-        for task, drop in zip(self.earlier_tasks, self.task_drops, strict=True):
-            correct_at = self.history.correct[task]
-            update_steps = [step for step in correct_at if step > start]
-            lowest = min(update_steps, key=correct_at.__getitem__)
-            interval = unpaired_drop_interval(correct_at[start], correct_at[lowest], drop.total)
-            statistics.append(replace(drop, interval=interval, correct_after=correct_at[lowest], step=lowest - start))
-        return statistics
+        return [self.history.worst_drop(task, drop) for task, drop in enumerate(self.task_drops, start=1)]
 
     @cached_property
     def class_drops(self) -> list[Statistic]:
-        """Each old class's drop in accuracy, largest first, but with the drops that chance explains at the end.
+        """Each old class's drop in accuracy (its recall), largest first, but with those that chance explains last.
 
-        A class is measured on its examples in all earlier tasks together. A class that has no examples in those
-        tasks, but that the old model predicted at least once, is measured on the new task's examples instead. The list
-        is empty if the run recorded only counts.
+        A class is measured on its examples in all earlier tasks together. An old class that has no examples in those
+        tasks is measured on the new task's examples instead.
         """
-        if not self.predictions:
-            return []
-        labels = self.predictions.labels
-        only_in_new_task = ~np.isin(labels, labels[self._is_in_earlier_task])
-        was_evaluated_before = self.predictions.before != NOT_RECORDED
-        is_old_class = ~np.isin(labels, self._new_labels)
-        drops = self._drops_by_class(
-            self._is_in_earlier_task | (only_in_new_task & was_evaluated_before & is_old_class)
-        )
+        drops = []
+        for members in self._old_classes:
+            assert self.outcomes
+            indices = members.labelled[self._is_in_earlier_task[members.labelled]]
+            if len(indices) == 0:
+                indices = members.labelled[self.outcomes.was_evaluated_before[members.labelled]]
+            if len(indices) > 0:
+                drops.append(_recall_drop(members, indices))
+        return mark_chance_drops(drops)
 
-        turned_wrong = np.array([drop.turned_wrong for drop in drops])
-        turned_right = np.array([drop.turned_right for drop in drops])
-        is_significant = dropped_beyond_chance(turned_wrong, turned_right)
-        drops = [replace(drop, by_chance=not is_real) for drop, is_real in zip(drops, is_significant, strict=True)]
-        return sorted(drops, key=lambda drop: (drop.by_chance, -drop.value, drop.subject))
+    @cached_property
+    def precision_drops(self) -> list[Statistic]:
+        """Each old class's drop in precision on the old examples, if both models predict that class for some."""
+        drops = []
+        for members in self._old_classes:
+            before = members.predicted_before[self._is_old_example[members.predicted_before]]
+            after = members.predicted_after[self._is_old_example[members.predicted_after]]
+            if len(before) > 0 and len(after) > 0:
+                drops.append(precision_drop(members.name, members.labelled, before, after))
+        return mark_chance_drops(drops)
+
+    @cached_property
+    def class_drops_from_best(self) -> list[Statistic]:
+        """The drops in accuracy and precision of the classes that earlier updates had left below their best."""
+        if not self.history:
+            return []
+        drops = [self.history.add_earlier_losses(drop) for drop in (*self.class_drops, *self.precision_drops)]
+        return mark_chance_drops([drop for drop in drops if drop.from_best])
+
+    @cached_property
+    def slice_drops(self) -> list[Statistic]:
+        """The drop in accuracy on each slice, such as "country=FR", in the same order as `class_drops`."""
+        if not self.outcomes:
+            return []
+        drops = []
+        for heading, slices in self.outcomes.slices.items():
+            for code, indices in self._group_old_examples(slices.codes):
+                drops.append(self._drop_on_examples(f"{heading}={slices.values[code]}", indices))
+        return mark_chance_drops(drops)
 
     @cached_property
     def flips(self) -> list[Statistic]:
-        """The percentage of the earlier tasks' examples that went from right to wrong.
-
-        The list has one item, or none if the run recorded neither its predictions nor that percentage.
-        """
-        pooled: Statistic | None
-        if self.predictions:
-            subject = "earlier tasks" if self.is_update else "all tasks"
-            pooled = self._drop_on_examples(subject, np.flatnonzero(self._is_in_earlier_task))
-        else:
-            pooled = self._pooled_counts_from_summary()
-        if pooled is None:
+        """The percentage of the old examples that went from right to wrong. The list has one item, if that is known."""
+        if not self.task_drops:
             return []
-        return [replace(pooled, interval=percentage_interval(pooled.turned_wrong, pooled.total))]
+        pooled: Statistic | None
+        if self.outcomes:
+            subject = "earlier tasks" if self.is_update else "all tasks"
+            pooled = self._drop_on_examples(subject, np.flatnonzero(self._is_old_example))
+        else:
+            assert self.history
+            pooled = self.history.pooled_counts(self.task_drops)
+        return [pooled.as_percentage(pooled.turned_wrong)] if pooled else []
 
     @cached_property
     def new_task(self) -> Statistic:
-        """The new model's accuracy on the new task. Only an update has one."""
-        assert self.is_update
-        return self._drop_on_task(len(self.task_names)).as_accuracy()
+        """The new model's accuracy on the new task. Only an update that has an accuracy has one."""
+        assert self.history
+        task = len(self.task_names)
+        if self.outcomes:
+            drop = self._drop_on_examples(self.task_names[-1], np.flatnonzero(self.outcomes.tasks == task))
+        else:
+            drop = self.history.final_drop(task, self.task_names[-1])
+        return drop.as_percentage(drop.correct_after)
 
     @cached_property
     def new_classes(self) -> list[Statistic]:
-        """The new model's accuracy on each class that the new task introduced."""
-        if not self.predictions:
-            return []
-        is_new_class = np.isin(self.predictions.labels, self._new_labels)
-        return [drop.as_accuracy() for drop in self._drops_by_class(is_new_class)]
+        """The new model's accuracy on each class that the old model did not know."""
+        drops = [_recall_drop(members, members.labelled) for members in self._new_classes]
+        return [drop.as_percentage(drop.correct_after) for drop in drops]
 
     @property
     def untested_classes(self) -> list[str]:
         """The names of the classes that a model can predict, but that no test example belongs to."""
-        if not self.predictions:
-            return []
-        classes = self.predictions.classes
-        example_counts = np.bincount(self.predictions.labels, minlength=len(classes))
-        return [classes[label] for label in np.flatnonzero(example_counts == 0)]
+        return [members.name for members in self._all_classes if len(members.labelled) == 0]
+
+    @cached_property
+    def old_model_beats_guessing(self) -> bool | None:
+        """Whether the old model is clearly better than guessing on the old examples. None if that cannot be told."""
+        if self.table:
+            return bool(self._is_old_example.any()) and self.table.old_model_beats_guessing(self._is_old_example)
+        class_count = len(self.history.summary.get("classes", ())) if self.history else 0
+        if class_count < 2 or not self.task_drops:
+            return None
+        total = sum(drop.total for drop in self.task_drops)
+        hits = sum(drop.correct_before or 0 for drop in self.task_drops)
+        chance = 1 / class_count
+        return beats_guessing(hits, total * chance, total * chance * (1 - chance), total)
 
     @property
-    def _predictions(self) -> PairedPredictions:
-        """The predictions, for code that runs only if they were recorded."""
-        assert self.predictions
-        return self.predictions
+    def _all_classes(self) -> list[ClassMembers]:
+        return self.outcomes.members if self.outcomes else []
+
+    @cached_property
+    def _old_classes(self) -> list[ClassMembers]:
+        """The classes that have examples, and that the old model knew."""
+        return [members for members in self._all_classes if len(members.labelled) > 0 and self._was_known(members)]
+
+    @cached_property
+    def _new_classes(self) -> list[ClassMembers]:
+        """The classes that have examples, and that the old model did not know."""
+        return [members for members in self._all_classes if len(members.labelled) > 0 and not self._was_known(members)]
+
+    def _was_known(self, members: ClassMembers) -> bool:
+        """Return whether the old model had this class, predicted it, or had been trained on a task that has it."""
+        if len(members.predicted_before) > 0 or members.name in self.old_classes:
+            return True
+        return self.is_update and bool(self._is_in_earlier_task[members.labelled].any())
 
     @cached_property
     def _is_in_earlier_task(self) -> np.ndarray:
-        """A boolean mask over the examples."""
-        return self._predictions.tasks < self.earlier_tasks.stop
+        assert self.table
+        return self.table.tasks < self.earlier_tasks.stop
 
     @cached_property
-    def _new_labels(self) -> np.ndarray:
-        """The indices of the classes that occur in no earlier task, and that the old model never predicted."""
-        labels = self._predictions.labels
-        old_labels = np.concatenate([labels[self._is_in_earlier_task], self._predictions.before])
-        return np.setdiff1d(labels, old_labels)
+    def _is_old_example(self) -> np.ndarray:
+        """A boolean mask of the old examples. What a model gains on new classes must not hide what it has lost."""
+        is_old = self._is_in_earlier_task.copy()
+        for members in self._new_classes:
+            is_old[members.labelled] = False
+        return is_old
 
-    @cached_property
-    def _indices_by_task(self) -> list[np.ndarray]:
-        """For each task in order, the indices of its examples."""
-        return group_indices(self._predictions.tasks)
-
-    def _drop_on_task(self, task: int) -> Statistic:
-        """Return a task's drop in accuracy, from the predictions or else from the counts. Tasks count from 1."""
-        name = self.task_names[task - 1]
-        if self.predictions:
-            return self._drop_on_examples(name, self._indices_by_task[task - 1])
-        assert self.history
-        total = self.history.totals[task]
-        correct_before = self.history.correct[task].get(self.history.start_step)
-        correct_after = self.history.correct[task][self.history.end_step]
-        interval = unpaired_drop_interval(correct_before or 0, correct_after, total)
-        return Statistic(name, interval, total, correct_before, correct_after)
-
-    def _drops_by_class(self, is_selected: np.ndarray) -> list[Statistic]:
-        """Return each class's drop in accuracy, on the examples that the boolean mask selects."""
-        labels = self._predictions.labels
-        selected = np.flatnonzero(is_selected)
-        drops = []
-        for positions in group_indices(labels[selected]):
-            class_indices = selected[positions]
-            class_name = self._predictions.classes[labels[class_indices[0]]]
-            drops.append(self._drop_on_examples(class_name, class_indices))
-        return drops
+    def _group_old_examples(self, codes: np.ndarray) -> list[tuple[int, np.ndarray]]:
+        """Return each code that some old example has, with the indices of the old examples that have it."""
+        old_indices = np.flatnonzero(self._is_old_example)
+        groups = [old_indices[positions] for positions in group_indices(codes[old_indices])]
+        return [(int(codes[indices[0]]), indices) for indices in groups]
 
     def _drop_on_examples(self, subject: str, indices: np.ndarray) -> Statistic:
         """Return the drop in accuracy on the examples at `indices`, under the name `subject`."""
-        labels = self._predictions.labels[indices]
-        predicted_before = self._predictions.before[indices]
-        correct_before = int((predicted_before == labels).sum())
-        correct_after = int((self._predictions.after[indices] == labels).sum())
-        turned_wrong = len(self._predictions.flipped(indices))
-        turned_right = turned_wrong - correct_before + correct_after
-        was_evaluated_before = (predicted_before != NOT_RECORDED).any()
-        return Statistic(
-            subject=subject,
-            interval=paired_drop_interval(turned_wrong, turned_right, len(indices)),
-            total=len(indices),
-            correct_before=correct_before if was_evaluated_before else None,
-            correct_after=correct_after,
-            indices=indices,
-            turned_wrong=turned_wrong,
-        )
-
-    def _pooled_counts_from_summary(self) -> Statistic | None:
-        """Return the counts of all earlier tasks together, for a run that recorded no predictions.
-
-        The number of examples that turned wrong comes from the percentage in the run's summary. Without that, the
-        result is None.
-        """
-        if not self.history:
-            return None
-        flips_per_switch = self.history.summary["metrics"]["flips_per_switch"]
-        flip_percentage = flips_per_switch[-1] if flips_per_switch else None
-        if flip_percentage is None:
-            return None
-        total = sum(drop.total for drop in self.task_drops)
-        correct_before = sum(drop.correct_before or 0 for drop in self.task_drops)
-        correct_after = sum(drop.correct_after for drop in self.task_drops)
-        return Statistic(
-            subject="earlier tasks",
-            interval=unpaired_drop_interval(correct_before, correct_after, total),
-            total=total,
-            correct_before=correct_before,
-            correct_after=correct_after,
-            turned_wrong=round(flip_percentage * total / 100),
-        )
+        outcomes = self.outcomes
+        assert outcomes
+        drop = accuracy_drop(subject, indices, outcomes.was_right[indices], outcomes.is_right[indices])
+        return drop if outcomes.was_evaluated_before[indices].any() else replace(drop, correct_before=None)
 
 
-def require_update(folder: RunFolder, summary: Summary) -> None:
-    """Raise unless the run trained on a last task that followed at least one earlier task."""
-    if len(summary["steps"]) < 2 or not summary["steps"][-1]:
-        raise UserError(f"{folder.path} did not train on a task after an earlier one, so there is no update to check.")
+def _recall_drop(members: ClassMembers, indices: np.ndarray) -> Statistic:
+    """Return a class's drop in accuracy on those of its examples that are at `indices`."""
+    was_found = np.isin(indices, members.predicted_before, assume_unique=True)
+    is_found = np.isin(indices, members.predicted_after, assume_unique=True)
+    return accuracy_drop(members.name, indices, was_found, is_found)

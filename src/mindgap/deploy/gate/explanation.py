@@ -3,8 +3,8 @@
 import numpy as np
 
 from mindgap.deploy.gate.limits import LimitResult
-from mindgap.deploy.gate.predictions import PairedPredictions
 from mindgap.deploy.gate.scoring import Predictor
+from mindgap.deploy.gate.table import PairedPredictions
 from mindgap.run.interpolation import MAX_EXPLAINED_EXAMPLES, LayerAttribution, Weights, restore_each_layer_group
 from mindgap.support.randomness import generator
 
@@ -18,7 +18,7 @@ def attribute_drop_to_layers(
     """
     sample = np.sort(generator(0, "explanation").permutation(failed.worst.indices)[:MAX_EXPLAINED_EXAMPLES])
     labels = np.array(predictor.examples.test.index.labels)[sample]
-    was_right = (predictions.before == predictions.labels)[sample]
+    was_right = predictions.was_right[sample]
 
     def measure_drop(weights: Weights) -> float:
         """Return the drop in accuracy with `weights` in points, or for `max_flips` the percentage turned wrong."""

@@ -12,7 +12,6 @@ from mindgap.data.pixels import to_bytes
 from mindgap.deploy.gate.blends import Blend
 from mindgap.deploy.gate.evidence import Evidence
 from mindgap.deploy.gate.limits import limit_flag
-from mindgap.deploy.gate.measures import MeasureCheck
 from mindgap.deploy.gate.update_history import UpdateHistory
 from mindgap.metrics.glossary import readout_label
 from mindgap.metrics.history import LIVE, curves_from_history
@@ -110,13 +109,13 @@ def blends_picture(blends: list[Blend], best_blend: Blend | None) -> Picture:
     return Picture(as_png(figure), caption)
 
 
-def measures_picture(measures: MeasureCheck) -> Picture:
+def measures_picture(history: UpdateHistory) -> Picture:
     """Plot the measures other than accuracy over the run, with a line for each read-out."""
-    summary = measures.summary
+    summary = history.summary
     lines = {}
     for readout in summary["by_readout"]:
         label = readout_label(readout, summary["readout"])
-        lines[label] = [(summary, measures.history, readout)]
+        lines[label] = [(summary, list(history.measures), readout)]
     return Picture(as_png(measures_figure(lines)), MEASURES_CAPTION)
 
 

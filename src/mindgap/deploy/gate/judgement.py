@@ -9,10 +9,11 @@ import numpy as np
 from mindgap.deploy.gate.blends import Blend
 from mindgap.deploy.gate.doubts import find_doubts
 from mindgap.deploy.gate.evidence import Evidence
-from mindgap.deploy.gate.learning import find_learning_failure
-from mindgap.deploy.gate.limits import LimitResult, Limits, active_limits, apply_limits
-from mindgap.deploy.gate.measures import MeasureCheck
-from mindgap.deploy.gate.wording import describe_failed_limit
+from mindgap.deploy.gate.learning import find_learning_failures
+from mindgap.deploy.gate.limits import LimitResult, Limits, active_limits, apply_limits, limit_flag
+from mindgap.deploy.gate.measures import MEASURE_DROP_FLAG, MeasureLimits, active_measure_limits
+from mindgap.deploy.gate.wording import describe_failed_limit, describe_failed_measures
+from mindgap.metrics.measures import LOSS, PERPLEXITY
 
 if TYPE_CHECKING:
     from mindgap.run.interpolation import LayerAttribution  # imports torch
@@ -20,6 +21,7 @@ if TYPE_CHECKING:
 EXIT_PASSED = 0
 EXIT_FAILED = 1
 EXIT_UNDECIDED = 3
+DEFAULT_LANGUAGE_LOSS_LIMIT = 0.1  # in nats, which raises the perplexity by about a tenth
 
 
 @dataclass
@@ -27,25 +29,28 @@ class Judgement:
     """A verdict, with everything that the pages show about it.
 
     Attributes:
-        failures: A message for each reason why the update fails.
-        doubts: A message for each gap in the test data that could hide a large drop, with what to add.
-        evidence: The statistics on accuracy. None if the run diverged, or if its targets are not classes.
+        failures: A message for each reason why the new model fails.
+        doubts: A message for each gap in the evidence that could hide a large drop, with what to add.
+        limits_met: The flags of the limits on forgetting that were tested and hold. PASSED needs at least one.
+        evidence: The statistics that the verdict rests on, or None if there are none, as for a run that diverged.
         limit_results: The result of each limit on accuracy that was tested.
+        measure_limits: The limit on each measure that has one.
         notes: Remarks that do not affect the verdict.
         allows_undecided: Whether an UNDECIDED verdict exits with 0.
-        get_input: A function that returns a test example's input, given its index in the predictions. None if the
-            inputs are not available.
+        get_input: A function that returns a test example's input, given its index in the table of evidence. None if
+            the inputs are not available.
         explanation: Which layers caused the drop, if a limit failed and the model could be run.
         blends: The models between the old and the new weights that were tried as repairs.
         best_blend: The blend that `mindgap repair` chooses, if any passes.
         remedy: A message that says whether and how the update can be repaired.
-        measures: The results on measures other than accuracy, such as a loss.
     """
 
     failures: list[str]
     doubts: list[str] = field(default_factory=list)
+    limits_met: list[str] = field(default_factory=list)
     evidence: Evidence | None = None
     limit_results: list[LimitResult] = field(default_factory=list)
+    measure_limits: dict[str, float] = field(default_factory=dict)
     notes: list[str] = field(default_factory=list)
     allows_undecided: bool = False
     get_input: Callable[[int], np.ndarray] | None = None
@@ -53,25 +58,27 @@ class Judgement:
     blends: list[Blend] = field(default_factory=list)
     best_blend: Blend | None = None
     remedy: str = ""
-    measures: MeasureCheck | None = None
 
     @property
     def verdict(self) -> Literal["PASSED", "FAILED", "UNDECIDED"]:
-        """The verdict in one word. A failure outranks a doubt."""
+        """The verdict in one word. A failure outranks a doubt, and having tested nothing is no pass."""
         if self.failures:
             return "FAILED"
-        if self.doubts:
-            return "UNDECIDED"
-        return "PASSED"
+        if self.limits_met and not self.doubts:
+            return "PASSED"
+        return "UNDECIDED"
 
     @property
     def exit_code(self) -> int:
         """The exit code of the command that made this judgement."""
-        if self.failures:
+        if self.verdict == "FAILED":
             return EXIT_FAILED
-        if self.doubts and not self.allows_undecided:
-            return EXIT_UNDECIDED
-        return EXIT_PASSED
+        return EXIT_PASSED if self.verdict == "PASSED" or self.allows_undecided else EXIT_UNDECIDED
+
+    @property
+    def reasons(self) -> list[str]:
+        """The messages that explain the verdict: the failures, or else the doubts. A pass has none."""
+        return self.failures or self.doubts
 
     @property
     def failed_forgetting_limits(self) -> list[LimitResult]:
@@ -81,20 +88,36 @@ class Judgement:
     @property
     def headline(self) -> str:
         """One line with the verdict, a colon, and all of the reasons for it."""
-        if self.failures:
-            return f"FAILED: {' '.join(self.failures)}"
-        if self.doubts:
-            return f"UNDECIDED: No limit failed, but a large drop could have gone unnoticed. {' '.join(self.doubts)}"
-        return "PASSED: Every limit is met."
+        return f"{self.verdict}: {' '.join(self.reasons) or 'Every limit is met.'}"
 
 
-def judge(evidence: Evidence, user_limits: Limits) -> Judgement:
-    """Test the evidence against the user's limits and the default ones, and return the verdict."""
+def judge(evidence: Evidence, user_limits: Limits, user_measure_limits: MeasureLimits | None = None) -> Judgement:
+    """Test the evidence against the user's limits and the default ones, and return the verdict.
+
+    Every verdict on an update, a comparison or a repair comes from this function.
+    """
+    user_measure_limits = user_measure_limits or {}
     results = apply_limits(evidence, user_limits)
-    failures = [describe_failed_limit(result, evidence) for result in results if not result.passed]
-    if evidence.is_update and "min_new" not in user_limits:
-        learning_failure = find_learning_failure(evidence)
-        if learning_failure:
-            failures.append(learning_failure)
-    doubts = find_doubts(evidence, active_limits(user_limits))
-    return Judgement(failures, doubts, evidence, results)
+    has_default_loss_limit = evidence.is_language_model and PERPLEXITY not in user_measure_limits
+    defaults = {LOSS: DEFAULT_LANGUAGE_LOSS_LIMIT} if has_default_loss_limit else {}
+    measure_limits = active_measure_limits(evidence.measures, user_measure_limits, defaults)
+
+    failures = list(evidence.failures)
+    limits_met = []
+    for result in results:
+        failures += describe_failed_limit(result, evidence)
+        if result.passed and result.limits_forgetting:
+            limits_met.append(limit_flag(result.name))
+    for name, limit in measure_limits.items():
+        changes = [change for change in evidence.measures if change.name == name and change.role != "new task"]
+        failing = [change for change in changes if change.fails(limit)]
+        failures += describe_failed_measures(failing, limit, evidence)
+        if not failing and any(change.drop is not None for change in changes):
+            limits_met.append(f"{MEASURE_DROP_FLAG} {name}")
+    if evidence.is_update:
+        failures += find_learning_failures(evidence, has_own_minimum="min_new" in user_limits)
+
+    doubts = find_doubts(evidence, active_limits(user_limits), measure_limits)
+    if not (limits_met or failures or doubts):
+        doubts.append("No limit on forgetting was tested. Leave at least one of them on.")
+    return Judgement(failures, doubts, limits_met, evidence, results, measure_limits, list(evidence.notes))

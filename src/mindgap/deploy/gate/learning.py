@@ -1,23 +1,82 @@
-"""The test of whether an update learned its new task, which applies unless the user sets `--min-new`."""
+"""The test of whether an update learned its new task."""
+
+from dataclasses import replace
 
 import numpy as np
 
-from mindgap.deploy.gate.evidence import Evidence, Statistic
+from mindgap.deploy.gate.evidence import Evidence
+from mindgap.deploy.gate.measures import MeasureChange
+from mindgap.deploy.gate.statistic import Statistic
 from mindgap.deploy.gate.wording import describe_counts
 from mindgap.metrics.learning import LearningEvidence, why_not_learned
+from mindgap.metrics.measures import KL, PERPLEXITY
 from mindgap.support.console import format_list
 
 # A new class needs this many test examples before getting none of them right counts as a failure.
 MIN_CLASS_EXAMPLES = 5
+MIN_IMPROVEMENT = 0.01  # the fraction by which some measure has to improve on the new task
 
 
-def find_learning_failure(evidence: Evidence) -> str | None:
-    """Return a message that says how an update failed to learn its new task, or None if it learned it."""
+def find_learning_failures(evidence: Evidence, has_own_minimum: bool) -> list[str]:
+    """Return a message for each sign that an update did not learn its new task.
+
+    `has_own_minimum` says that the user's `--min-new` takes the place of the test on accuracy.
+    """
+    failures = []
+    if evidence.has_accuracy and not has_own_minimum and (failure := _failure_by_accuracy(evidence)):
+        failures.append(failure)
+    known_changes = [change for change in _changes_on_new_task(evidence) if change.drop is not None]
+    if evidence.measures_come_first and known_changes and not any(map(_has_improved, known_changes)):
+        names = format_list([change.name for change in known_changes])
+        failures.append(
+            f"The update did not learn its new task: {names} improved by less than {MIN_IMPROVEMENT:.0%} on it."
+        )
+    return failures
+
+
+def is_learning_unknown(evidence: Evidence) -> bool:
+    """Return whether only measures could show that the update learned, and they show it neither way.
+
+    If the new task was not evaluated before the update, an improvement since its first evaluation will do.
+    """
+    if not evidence.history or not evidence.measures_come_first:
+        return False
+    history = evidence.history
+    for change in _changes_on_new_task(evidence):
+        if change.drop is not None:
+            return False
+        values = [
+            row.value
+            for row in history.measures
+            if (row.name, row.readout, row.eval_task)
+            == (change.name, history.summary["readout"], len(evidence.task_names))
+        ]
+        if values and _has_improved(replace(change, before=values[0])):
+            return False
+    return True
+
+
+def _changes_on_new_task(evidence: Evidence) -> list[MeasureChange]:
+    """Return the measures that can show learning. KL is only a distance, and perplexity repeats what the loss says."""
+    changes = [change for change in evidence.measures if change.role == "new task"]
+    return [change for change in changes if change.name not in (KL, PERPLEXITY)]
+
+
+def _has_improved(change: MeasureChange) -> bool:
+    return change.drop is not None and -change.drop > MIN_IMPROVEMENT * abs(change.before or 0)
+
+
+def _failure_by_accuracy(evidence: Evidence) -> str | None:
+    """Return a message that says how the accuracy shows that the new task was not learned, or None."""
+    assert evidence.history
     new_task = evidence.new_task
     has_paired_predictions = len(new_task.indices) > 0 and new_task.correct_before is not None
+    before = new_task.accuracy_before
+    if before is None and not evidence.measures_come_first:
+        before = evidence.history.first_accuracy_on_new_task()
     progress = LearningEvidence(
         after=new_task.value,
-        before=new_task.accuracy_before,
+        before=before,
         earlier_tasks=[drop.accuracy_before or 0 for drop in evidence.task_drops],
         chance=_guessing_accuracy(evidence, new_task),
         interval=(new_task.interval.low, new_task.interval.high),

@@ -2,8 +2,11 @@
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
+from functools import cached_property
 
-from mindgap.deploy.gate.evidence import Evidence, Statistic
+from mindgap.deploy.gate.evidence import Evidence
+from mindgap.deploy.gate.measures import MEASURE_DROP_FLAG
+from mindgap.deploy.gate.statistic import Statistic
 from mindgap.support.errors import UserError
 
 TOLERANCE = 1e-9  # A value that equals its limit meets it, however 100·k/n is rounded.
@@ -21,12 +24,14 @@ class LimitDefinition:
         meaning: What is limited, in words for `--help` and for tables.
         default: The limit's value if the user sets none, or None if it is off by default.
         needs_update: Whether it applies only to an update, and not to a comparison of any two models.
+        needs_slices: Whether it applies only to a comparison of tables that have slices.
     """
 
     statistics: Callable[[Evidence], list[Statistic]]
     meaning: str
     default: float | None = None
     needs_update: bool = False
+    needs_slices: bool = False
 
 
 LIMIT_DEFINITIONS = {
@@ -36,9 +41,15 @@ LIMIT_DEFINITIONS = {
         default=1,
     ),
     "max_class_drop": LimitDefinition(
-        statistics=lambda evidence: evidence.class_drops,
-        meaning="each class's final drop in accuracy, in points",
+        statistics=lambda evidence: [*evidence.class_drops, *evidence.precision_drops, *evidence.class_drops_from_best],
+        meaning="each class's drop in accuracy and in precision, in points",
         default=5,
+    ),
+    "max_slice_drop": LimitDefinition(
+        statistics=lambda evidence: evidence.slice_drops,
+        meaning="each slice's drop in accuracy, in points",
+        default=5,
+        needs_slices=True,
     ),
     "max_flips": LimitDefinition(
         statistics=lambda evidence: evidence.flips,
@@ -57,7 +68,7 @@ LIMIT_DEFINITIONS = {
         needs_update=True,
     ),
     "min_new": LimitDefinition(
-        statistics=lambda evidence: [evidence.new_task] if evidence.is_update else [],
+        statistics=lambda evidence: [evidence.new_task] if evidence.is_update and evidence.has_accuracy else [],
         meaning="the new task's accuracy, in percent",
         needs_update=True,
     ),
@@ -102,15 +113,20 @@ class LimitResult:
         """Whether the limit protects the earlier tasks, as all do except the minimum for the new task."""
         return self.name != "min_new"
 
+    @cached_property
+    def failing(self) -> list[Statistic]:
+        """The statistics that fail the limit, the worst first. Drops in accuracy from the old model come first."""
+        return sorted(filter(self._fails, self.statistics), key=self._severity, reverse=True)
+
     @property
     def worst(self) -> Statistic:
-        """The statistic that fails the limit by the most, or if none fails, the one with the worst value."""
-        return max(self.statistics, key=lambda statistic: (self._fails(statistic), self._excess(statistic.value)))
+        """The first of the failing statistics, or if none fails, the one that comes closest."""
+        return self.failing[0] if self.failing else max(self.statistics, key=self._severity)
 
     @property
     def passed(self) -> bool:
         """Whether no statistic fails the limit."""
-        return not self._fails(self.worst)
+        return not self.failing
 
     @property
     def conclusive(self) -> bool:
@@ -135,6 +151,10 @@ class LimitResult:
         is_minimum = self.name.startswith("min")
         return self.limit - value if is_minimum else value - self.limit
 
+    def _severity(self, statistic: Statistic) -> tuple[bool, bool, float]:
+        """Return a key that sorts the statistics of one kind together, from the best value to the worst."""
+        return not statistic.from_best, statistic.quantity == "accuracy", self._excess(statistic.value)
+
     def _fails(self, statistic: Statistic) -> bool:
         """Return whether the statistic is beyond the limit, and chance does not explain that."""
         return self.is_violated_by(statistic.value) and not statistic.by_chance
@@ -152,8 +172,16 @@ def apply_limits(evidence: Evidence, user_limits: Limits) -> list[LimitResult]:
         if statistics:
             results.append(LimitResult(name, limit, statistics))
         elif name in user_limits:
-            raise UserError(
-                f"{limit_flag(name)} cannot be evaluated, because this run did not record a prediction for each test "
-                f"example. Use {limit_flag(name)} off."
-            )
+            raise UserError(f"{limit_flag(name)} cannot be evaluated, because {_why_not_measurable(name, evidence)}")
     return results
+
+
+def _why_not_measurable(name: str, evidence: Evidence) -> str:
+    """Return the reason why a limit has nothing to measure, and a sentence with the remedy."""
+    if not evidence.has_accuracy:
+        return f"there are no classes and so no accuracy. Use {MEASURE_DROP_FLAG}."
+    if LIMIT_DEFINITIONS[name].needs_slices:
+        return "there are no slices. Name their columns with --slice."
+    if evidence.table is None:
+        return f"this run did not record a prediction for each test example. Use {limit_flag(name)} off."
+    return "the test examples have no classes that the old model knew. Leave it out."

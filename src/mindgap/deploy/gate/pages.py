@@ -1,26 +1,30 @@
-"""Showing a judgement in the terminal, and writing it as `check.json`, `check.md` and `check.html`."""
+"""Showing a judgement in the terminal, as Markdown and as HTML."""
 
 from dataclasses import replace
 from itertools import zip_longest
-from pathlib import Path
 from typing import TYPE_CHECKING, Literal
 
-from mindgap.deploy.gate.check_json import judgement_to_json
+import numpy as np
+
+from mindgap.data.dataset import group_indices
 from mindgap.deploy.gate.evidence import Evidence
-from mindgap.deploy.gate.figures import accuracy_picture, blends_picture, measures_picture, thumbnail
 from mindgap.deploy.gate.judgement import Judgement
-from mindgap.deploy.gate.measures import MeasureCheck
-from mindgap.deploy.gate.page_tables import blends_table, classes_table, limits_table, measures_table, tasks_table
-from mindgap.deploy.gate.wording import describe_accuracy, describe_subject
+from mindgap.deploy.gate.page_tables import (
+    blends_table,
+    classes_table,
+    limits_table,
+    measures_table,
+    precision_table,
+    slices_table,
+    tasks_table,
+)
+from mindgap.deploy.gate.wording import ALL_EXAMPLES, MAX_NAME_LENGTH, describe_accuracy, describe_subject
 from mindgap.metrics.measures import KL
 from mindgap.report import render
 from mindgap.report.measure_words import replies_table
 from mindgap.report.page import Card, Gallery, Page, Paragraph, Picture, Table, Title, Verdict
 from mindgap.report.table import format_significant
-from mindgap.store.folder import CHECK_FILES, RunFolder
-from mindgap.support.console import format_list
-from mindgap.support.errors import UserError
-from mindgap.support.files import write_json
+from mindgap.support.console import format_list, shorten
 
 if TYPE_CHECKING:
     from mindgap.run.interpolation import LayerAttribution  # imports torch
@@ -36,99 +40,67 @@ _STATUS_OF_VERDICT: dict[str, Literal["passed", "failed", "undecided"]] = {
 }
 
 
-def refuse_to_overwrite_user_files(folder: Path) -> None:
-    """Raise if writing a check's three files to `folder` would overwrite a file that mindgap did not write."""
-    foreign_files = RunFolder(folder).foreign_files(CHECK_FILES)
-    if foreign_files:
-        raise UserError(
-            f"{foreign_files[0]} was not written by mindgap, and would be replaced. Choose another folder with --out."
-        )
+def markdown_page(judgement: Judgement) -> str:
+    """Return `check.md`, which has short tables and no pictures."""
+    tables = _tables(judgement, max_rows=MAX_MARKDOWN_ROWS, is_detailed=False)
+    markdown = render.markdown([*_verdict_blocks(judgement), *_advice(judgement), *tables, *_notes(judgement)])
+    return markdown.replace("@", f"@{ZERO_WIDTH_SPACE}")  # In a pull-request comment, @name would notify someone.
 
 
-def remove_pages(folder: Path) -> None:
-    """Delete the files of an earlier check, so that a folder never holds files with different verdicts."""
-    # check.json goes last, because it is what marks the other two as mindgap's.
-    for name in reversed(CHECK_FILES):
-        (folder / name).unlink(missing_ok=True)
-
-
-def write_pages(judgement: Judgement, folder: Path) -> None:
-    """Write `check.json`, `check.md` and `check.html` to `folder`."""
-    markdown = render.markdown(_markdown_page(judgement))
-    markdown = markdown.replace("@", f"@{ZERO_WIDTH_SPACE}")  # In a pull-request comment, @name would notify someone.
-    html = render.html(f"mindgap: {judgement.verdict}", _html_page(judgement))
-    may_show_test_images = judgement.get_input is not None
-
-    folder.mkdir(parents=True, exist_ok=True)
-    write_json(folder / "check.json", judgement_to_json(judgement))
-    render.write(folder / "check.md", markdown)
-    render.write(folder / "check.html", html, private=may_show_test_images)
+def html_page(judgement: Judgement) -> str:
+    """Return `check.html`."""
+    gallery = _gallery_of_flips(judgement)
+    page: Page = [
+        Title("mindgap check" if not judgement.evidence or judgement.evidence.is_update else "mindgap compare"),
+        *_verdict_blocks(judgement),
+        *_advice(judgement),
+        *_notes(judgement),
+        *_pictures(judgement),
+        *_tables(judgement, max_rows=MAX_HTML_ROWS, is_detailed=True),
+        *([gallery] if gallery else []),
+    ]
+    return render.html(f"mindgap: {judgement.verdict}", page)
 
 
 def show_judgement(judgement: Judgement) -> None:
     """Print the verdict, its reasons and the main tables to the terminal."""
-    tables = [limits_table(judgement.limit_results, with_meanings=False)]
-    if judgement.measures and judgement.measures.affects_verdict:
-        tables.append(measures_table(judgement.measures))
+    tables = []
+    if evidence := judgement.evidence:
+        tables.append(limits_table(judgement.limit_results, evidence, with_meanings=False))
+        if _measures_matter(judgement):
+            tables.append(measures_table(evidence, judgement.measure_limits, MAX_MARKDOWN_ROWS))
     tables.append(blends_table(judgement.blends))
-    render.show([_verdict_block(judgement), *_paragraphs(judgement), *(table for table in tables if table.rows)])
+    shown_tables = [table for table in tables if table.rows]
+    render.show([*_verdict_blocks(judgement), *_advice(judgement), *_notes(judgement), *shown_tables])
 
 
-def _markdown_page(judgement: Judgement) -> Page:
-    """Return the blocks of `check.md`, which has short tables and no pictures."""
-    tables = _tables(judgement, max_rows=MAX_MARKDOWN_ROWS, max_replies=MAX_MARKDOWN_ROWS)
-    return [_verdict_block(judgement), *_paragraphs(judgement), *tables]
-
-
-def _html_page(judgement: Judgement) -> Page:
-    """Return the blocks of `check.html`."""
-    gallery = _gallery_of_flips(judgement)
-    return [
-        Title("mindgap check"),
-        _verdict_block(judgement),
-        *_paragraphs(judgement),
-        *_pictures(judgement),
-        *_tables(judgement, max_rows=MAX_HTML_ROWS, max_replies=None),
-        *([gallery] if gallery else []),
-    ]
-
-
-def _verdict_block(judgement: Judgement) -> Verdict:
-    """Return the block that opens each page: the verdict with its first reason, then further reasons and accuracies."""
+def _verdict_blocks(judgement: Judgement) -> list[Verdict | Paragraph]:
+    """Return what opens each page: the verdict with one line for each reason, and then the overall results."""
     headline = judgement.headline
-    bullets = []
-    cautions = []
-    if judgement.failures:
-        first_failure, *further_failures = judgement.failures
-        headline = f"{judgement.verdict}: {first_failure}"
-        bullets += [f"Also failed: {failure}" for failure in further_failures]
-        cautions = judgement.doubts  # Without a failure, the headline has them.
-    if judgement.measures and judgement.measures.is_primary:
-        bullets.append(_describe_measures_on_new_task(judgement.measures))
-    if judgement.evidence:
-        bullets += _describe_accuracies(judgement.evidence)
-    return Verdict("", headline, bullets, cautions, status=_STATUS_OF_VERDICT[judgement.verdict])
+    reasons = []
+    if len(judgement.reasons) > 1:
+        headline = f"{judgement.verdict}: There are {len(judgement.reasons)} reasons."
+        reasons = judgement.reasons
+    cautions = [f"Also unclear: {doubt}" for doubt in judgement.doubts] if judgement.failures else []
+    verdict = Verdict("", headline, reasons, cautions, status=_STATUS_OF_VERDICT[judgement.verdict])
+    results = _describe_results(judgement.evidence) if judgement.evidence else []
+    return [verdict, Paragraph(" ".join(results))] if results else [verdict]
 
 
-def _describe_measures_on_new_task(measures: MeasureCheck) -> str:
-    """Return a sentence such as "On the new task, mse went from 0.66 to 0.02"."""
-    changes = []
-    for name, measure in measures.by_name.items():
-        if name == KL:  # It is a distance from the old model, so it says nothing about the new task.
-            continue
-        before = measure["before"][-1]
-        after = measure["final"][-1]
-        if before is None:
-            changes.append(f"{name} is {format_significant(after)}")
-        else:
-            changes.append(f"{name} went from {format_significant(before)} to {format_significant(after)}")
-    return f"On the new task, {format_list(changes, 4)}."
+def _measures_matter(judgement: Judgement) -> bool:
+    """Return whether the user asked for measures, or they affect the verdict. An update records its loss anyway."""
+    evidence = judgement.evidence
+    if not evidence or not evidence.measures:
+        return False
+    return bool(judgement.measure_limits) or evidence.measures_come_first or not evidence.is_update
 
 
-def _describe_accuracies(evidence: Evidence) -> list[str]:
-    """Return a sentence each on the accuracy of the new task, the new classes and the earlier tasks, where known."""
+def _describe_results(evidence: Evidence) -> list[str]:
+    """Return a sentence each on the new task, the new classes and the old examples, where known."""
     sentences = []
-    if evidence.is_update:
+    if evidence.is_update and evidence.measures_come_first:
+        sentences += _describe_measures_on_new_task(evidence)
+    if evidence.is_update and evidence.has_accuracy:
         new_task = evidence.new_task
         sentences.append(f"Accuracy on the new task '{new_task.subject}' {describe_accuracy(new_task, evidence)}.")
     if evidence.new_classes:
@@ -136,87 +108,123 @@ def _describe_accuracies(evidence: Evidence) -> list[str]:
             f"{new_class.value:.2f}% on '{new_class.subject}' ({new_class.total:,} test examples)"
             for new_class in evidence.new_classes
         ]
-        sentences.append(f"Accuracy on the new classes is {', '.join(accuracies)}.")
+        sentences.append(f"Accuracy on the new classes is {format_list(accuracies, 10)}.")
     if evidence.flips:
-        (pooled,) = evidence.flips  # This statistic has the counts of all earlier tasks together.
-        tasks = "the earlier tasks" if evidence.is_update else "all tasks"
-        sentences.append(f"Accuracy on {tasks} {describe_accuracy(pooled, evidence)}.")
+        (pooled,) = evidence.flips  # This statistic has the counts of all old examples together.
+        if evidence.is_update:
+            subject = "the earlier tasks"
+        elif evidence.new_classes:
+            subject = "the classes that the old model knew"
+        else:
+            subject = ALL_EXAMPLES if evidence.has_one_unnamed_task else "all tasks"
+        sentences.append(f"Accuracy on {subject} {describe_accuracy(pooled, evidence)}.")
     return sentences
+
+
+def _describe_measures_on_new_task(evidence: Evidence) -> list[str]:
+    """Return a sentence such as "On the new task, mse went from 0.66 to 0.02", if there is any measure."""
+    phrases = []
+    for change in evidence.measures:
+        if change.role != "new task" or change.name == KL:  # A distance from the old model does not show learning.
+            continue
+        after = format_significant(change.after)
+        if change.before is None:
+            phrases.append(f"{change.name} is {after}")
+        else:
+            phrases.append(f"{change.name} went from {format_significant(change.before)} to {after}")
+    return [f"On the new task, {format_list(phrases, 4)}."] if phrases else []
 
 
 def _explanation_for_display(judgement: Judgement) -> "LayerAttribution | None":
     """Return the judgement's explanation, if it has one, worded for a reader: "the drop on class 'cat'"."""
-    if not judgement.explanation:
+    if not judgement.explanation or not judgement.evidence:
         return None
-    subject = describe_subject(judgement.failed_forgetting_limits[0])
+    failed = judgement.failed_forgetting_limits[0]
+    subject = describe_subject(failed.name, failed.worst, judgement.evidence)
     return replace(judgement.explanation, subject=subject, word="drop")
 
 
-def _paragraphs(judgement: Judgement) -> list[Paragraph]:
-    """Return the paragraphs under the verdict: the cause of a failure, its remedy, and any notes."""
+def _advice(judgement: Judgement) -> list[Paragraph]:
+    """Return the paragraphs on the cause of a failure and on its remedy."""
     explanation = _explanation_for_display(judgement)
     cause = explanation.sentence if explanation else ""
-    return [Paragraph(text) for text in (cause, judgement.remedy, *judgement.notes) if text]
+    return [Paragraph(text) for text in (cause, judgement.remedy) if text]
+
+
+def _notes(judgement: Judgement) -> list[Paragraph]:
+    """Return the remarks on where the evidence comes from, as one paragraph."""
+    return [Paragraph(" ".join(judgement.notes))] if judgement.notes else []
 
 
 def _pictures(judgement: Judgement) -> list[Picture]:
-    """Return up to three plots, leaving out any that has no data.
+    """Return up to three plots of an update, leaving out any that has no data.
 
     They show the measures other than accuracy, such as the loss, if those affect the verdict; the results of blending
     the weights from before and after the update; and the accuracy during the update.
     """
-    pictures = []
-    measures = judgement.measures
-    if measures and measures.history and measures.by_name and measures.affects_verdict:
-        pictures.append(measures_picture(measures))
     evidence = judgement.evidence
-    if evidence and judgement.blends:
+    if not evidence or not evidence.history:
+        return []
+    from mindgap.deploy.gate.figures import accuracy_picture, blends_picture, measures_picture  # imports matplotlib
+
+    pictures = []
+    if evidence.history.measures and _measures_matter(judgement):
+        pictures.append(measures_picture(evidence.history))
+    if judgement.blends:
         pictures.append(blends_picture(judgement.blends, judgement.best_blend))
-    if evidence and evidence.history:
+    if evidence.has_accuracy:
         pictures.append(accuracy_picture(evidence, evidence.history))
     return pictures
 
 
-def _tables(judgement: Judgement, max_rows: int, max_replies: int | None) -> list[Table]:
-    """Return the tables for which the judgement has data.
+def _tables(judgement: Judgement, max_rows: int, is_detailed: bool) -> list[Table]:
+    """Return the tables for which the judgement has data, with up to `max_rows` tasks, classes and so on in each.
 
-    Args:
-        judgement: The judgement to show.
-        max_rows: The most layers, classes and tasks to list.
-        max_replies: The most replies of a language model to list, or None for all.
+    Only a detailed page explains each limit, has all replies of a language model, and shows the search for a cause and
+    a repair.
     """
-    tables = [limits_table(judgement.limit_results, with_meanings=True)]
-    if judgement.measures:
-        tables.append(measures_table(judgement.measures))
-        tables.append(replies_table(judgement.measures.summary.get("prompts", [])[:max_replies]))
-    if judgement.evidence:
+    evidence = judgement.evidence
+    if not evidence:
+        return []
+    tables = [limits_table(judgement.limit_results, evidence, with_meanings=is_detailed)]
+    if is_detailed or _measures_matter(judgement):
+        tables.append(measures_table(evidence, judgement.measure_limits, max_rows))
+    tables += [build(evidence, max_rows) for build in (tasks_table, slices_table, classes_table, precision_table)]
+    if evidence.history:
+        replies = evidence.history.summary.get("prompts", [])
+        tables.append(replies_table(replies if is_detailed else replies[:max_rows]))
+    if is_detailed:
         tables.append(blends_table(judgement.blends))
-        explanation = _explanation_for_display(judgement)
-        if explanation:
+        if explanation := _explanation_for_display(judgement):
             tables.append(explanation.table(max_rows))
-        tables.append(classes_table(judgement.evidence, max_rows))
-        tables.append(tasks_table(judgement.evidence, max_rows))
     return [table for table in tables if table.rows]
 
 
 def _gallery_of_flips(judgement: Judgement) -> Gallery | None:
-    """Return thumbnails of test examples that went from right to wrong, or None if there are no such examples."""
+    """Return cards for test examples that went from right to wrong, or None if there are no such examples."""
     evidence = judgement.evidence
-    if not evidence or not evidence.predictions:
+    if not evidence or not evidence.outcomes or not evidence.flips:
         return None
-    predictions = evidence.predictions
-    flips_by_class = [predictions.flipped(drop.indices)[:MAX_FLIPS_SHOWN].tolist() for drop in evidence.class_drops]
+    outcomes = evidence.outcomes
+    flipped = outcomes.flipped(evidence.flips[0].indices)
+    groups = evidence.predictions.labels if evidence.predictions else outcomes.tasks
+    flips_by_group = sorted((flipped[positions] for positions in group_indices(groups[flipped])), key=len, reverse=True)
     cards = []
-    for index in _select_evenly(flips_by_class, MAX_FLIPS_SHOWN):
-        image = thumbnail(judgement.get_input(index)) if judgement.get_input else None
-        label = predictions.classes[predictions.labels[index]]
-        prediction = predictions.classes[predictions.after[index]]
-        cards.append(Card(image, label, f"→ {prediction}", predictions.example_names[index]))
+    for index in _select_evenly([flips[:MAX_FLIPS_SHOWN].tolist() for flips in flips_by_group], MAX_FLIPS_SHOWN):
+        label, prediction = (shorten(text, MAX_NAME_LENGTH) for text in outcomes.describe_example(index))
+        image = _thumbnail(judgement.get_input(index)) if judgement.get_input else None
+        name = shorten(outcomes.example_names[index], 2 * MAX_NAME_LENGTH)
+        cards.append(Card(image, label, f"→ {prediction}", name))
     if not cards:
         return None
-    flip_count = sum(drop.turned_wrong for drop in evidence.class_drops)
-    note = f"These are {len(cards)} of {flip_count:,} such examples. Each shows its label → the new prediction."
+    note = f"These are {len(cards)} of {len(flipped):,} such examples. Each shows its label → the new prediction."
     return Gallery("Test examples that went from right to wrong", note, cards)
+
+
+def _thumbnail(example: np.ndarray) -> bytes | None:
+    from mindgap.deploy.gate.figures import thumbnail  # imports matplotlib
+
+    return thumbnail(example)
 
 
 def _select_evenly(groups: list[list[int]], count: int) -> list[int]:

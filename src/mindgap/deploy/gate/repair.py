@@ -1,19 +1,22 @@
 """`mindgap repair`: save the largest share of an update that meets the limits, as an update of its own."""
 
 import shutil
-import tempfile
 import uuid
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
 import numpy as np
+from filelock import FileLock, Timeout
 
 from mindgap.deploy.gate.blend_search import BlendSearch
 from mindgap.deploy.gate.blends import Blend, first_passing_blend
-from mindgap.deploy.gate.evidence import Evidence
-from mindgap.deploy.gate.judgement import Judgement, judge
-from mindgap.deploy.gate.limits import Limits
-from mindgap.deploy.gate.runs import require_weights_before_update
+from mindgap.deploy.gate.judgement import Judgement
+from mindgap.deploy.gate.limits import Limits, to_command_line
+from mindgap.deploy.gate.run_evidence import read_run_evidence
+from mindgap.deploy.gate.runs import check_run, require_weights_before_update
 from mindgap.deploy.gate.scoring import Predictor
+from mindgap.deploy.gate.verdict_files import store_verdict
 from mindgap.deploy.kept_examples import load_kept_examples
 from mindgap.metrics.history import LIVE
 from mindgap.run.results import write_results
@@ -23,17 +26,20 @@ from mindgap.store.migrations import FORMAT, switch_file
 from mindgap.store.record import Record
 from mindgap.store.summary import Summary
 from mindgap.store.tensors import read_model, save_tensors
+from mindgap.store.verdict import read_verdict
+from mindgap.support.console import notice
 from mindgap.support.errors import UserError
 from mindgap.support.files import write_json
 
 
-def repair(run: Path, out: Path, limits: Limits, trust: bool = False) -> Judgement:
+def repair_run(run: Path, out: Path, limits: Limits, allow_undecided: bool, trust: bool) -> Judgement:
     """Blend the weights from before and after an update, and save the largest share of the update that passes.
 
     Args:
         run: The folder of the update.
         out: A new folder for the repaired update. It is written only if some share passes.
-        limits: The limits that the user set. The others keep their defaults.
+        limits: The limits that the user set. Any others are those of the run's last check, or else the defaults.
+        allow_undecided: Whether an UNDECIDED verdict counts as passed.
         trust: Whether to run any code that the run's config names.
 
     Returns:
@@ -42,13 +48,20 @@ def repair(run: Path, out: Path, limits: Limits, trust: bool = False) -> Judgeme
     """
     folder = RunFolder(run)
     summary = folder.require_summary()
+    limits = _add_limits_of_last_check(limits, run)
+    if _is_same_repair(out, summary, limits):  # The command is being repeated.
+        with _draft_folder(out):  # This removes what a killed process has left.
+            judgement = check_run(out, limits, {}, explain=False)
+        judgement.allows_undecided = allow_undecided
+        store_verdict(judgement, out=out, run=out, limits=limits)
+        return judgement
     if out.resolve().is_relative_to(run.resolve()) or out.is_file() or any(out.glob("*")):
         raise UserError(f"--out {out} already exists, or is inside {run}. Choose a new folder.")
     if summary["status"] == "diverged":
         return Judgement(failures=[f"The update diverged at step {summary['diverged_at']}, and left no model."])
     if "repair" in summary:
         raise UserError(f"{run} is a repair itself. Repair the original update again, with the limits that you want.")
-    evidence = Evidence.from_run(folder, summary)
+    evidence = read_run_evidence(folder, summary)
     require_weights_before_update(run)
 
     predictor = Predictor(run, load_kept_examples(folder, summary), trust)
@@ -59,24 +72,63 @@ def repair(run: Path, out: Path, limits: Limits, trust: bool = False) -> Judgeme
         failure = "No share of this update both meets the limits and learns the new task, so nothing was written."
         return Judgement(failures=[failure], blends=blends)
 
-    # The folder is written under another name first, so that `out` is either complete or absent.
-    out.parent.mkdir(parents=True, exist_ok=True)
-    with tempfile.TemporaryDirectory(prefix=".partial-", dir=out.parent) as scratch:
-        draft = Path(scratch, "next")
-        draft.mkdir()
+    with _draft_folder(out) as draft:
         _write_model(folder, draft, summary, search, best_blend)
         _write_results(folder, RunFolder(draft), summary, best_blend)
-        draft.replace(out)
-
-    repaired = RunFolder(out)
-    repaired_summary = repaired.require_summary()
-    judgement = judge(best_blend.evidence, search.limits)
-    judgement.evidence = Evidence.from_run(repaired, repaired_summary)
-    judgement.notes = repaired_summary["notes"]
-    judgement.blends = blends
-    judgement.best_blend = best_blend
-    judgement.get_input = predictor.examples.test.inputs.__getitem__
+        judgement = check_run(draft, limits, {}, explain=False)
+        judgement.allows_undecided = allow_undecided
+        judgement.blends = blends
+        judgement.best_blend = best_blend
+        judgement.get_input = predictor.examples.test.inputs.__getitem__
+        if not judgement.failures:
+            store_verdict(judgement, out=draft, run=draft, limits=limits)
+            draft.replace(out)
     return judgement
+
+
+def _add_limits_of_last_check(given_limits: Limits, run: Path) -> Limits:
+    """Return the given limits, and any others that the user set when they last checked the run.
+
+    Otherwise a repair could pass while it still breaks the very limit that the check failed on. `max_dip` is left out,
+    because blending the final weights cannot change what happened during training.
+    """
+    last_check = read_verdict(run)
+    checked_limits = last_check.limits if last_check else {}
+    inherited = {name: limit for name, limit in checked_limits.items() if name not in ("max_dip", *given_limits)}
+    if inherited:
+        notice(f"Using these limits from the last check of {run}: {' '.join(to_command_line(inherited))}.")
+    return {**inherited, **given_limits}
+
+
+def _is_same_repair(out: Path, update: Summary, limits: Limits) -> bool:
+    """Return whether `out` already holds a repair of this update that was checked against these limits."""
+    existing = RunFolder(out).summary() if out.is_dir() else None
+    if not existing or existing.get("repair", {}).get("of") != update["id"]:
+        return False
+    last_check = read_verdict(out)
+    return last_check is not None and last_check.limits == limits
+
+
+@contextmanager
+def _draft_folder(out: Path) -> Iterator[Path]:
+    """Yield an empty folder that can be renamed to `out`, so that `out` is always either complete or absent.
+
+    The draft holds copies of the user's data. It has a fixed name, so that it is removed even after a kill.
+    """
+    scratch = out.with_name(f".partial-{out.name}")
+    draft = scratch / "next"
+    scratch.mkdir(parents=True, exist_ok=True)
+    try:
+        lock = FileLock(scratch / ".lock").acquire(blocking=False)
+    except Timeout:
+        raise UserError(f"Another process is writing {out}. Wait for it to end, or choose another folder.") from None
+    try:
+        with lock:
+            shutil.rmtree(draft, ignore_errors=True)
+            draft.mkdir()
+            yield draft
+    finally:
+        shutil.rmtree(scratch, ignore_errors=True)
 
 
 def _write_model(run: RunFolder, out: Path, summary: Summary, search: BlendSearch, blend: Blend) -> None:

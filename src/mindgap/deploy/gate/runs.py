@@ -5,40 +5,36 @@ import shlex
 from pathlib import Path
 
 from mindgap.deploy.gate.blends import Blend, first_passing_blend
-from mindgap.deploy.gate.evidence import Evidence, require_update
+from mindgap.deploy.gate.evidence import Evidence
 from mindgap.deploy.gate.judgement import Judgement, judge
 from mindgap.deploy.gate.limits import LimitResult, Limits, limit_flag, to_command_line
-from mindgap.deploy.gate.measures import MEASURE_DROP_FLAG, MeasureCheck, MeasureLimits
+from mindgap.deploy.gate.measures import MeasureLimits
+from mindgap.deploy.gate.run_evidence import read_run_evidence
 from mindgap.store.folder import RunFolder
 from mindgap.store.kept import read_kept
 from mindgap.store.migrations import switch_file
-from mindgap.store.summary import OWN_LOOP, Summary, has_accuracy
+from mindgap.store.summary import OWN_LOOP, Summary
 from mindgap.support.errors import UserError
 
 
-def check(
-    run: Path, limits: Limits, explain: bool = True, trust: bool = False, measure_limits: MeasureLimits | None = None
+def check_run(
+    run: Path, limits: Limits, measure_limits: MeasureLimits, explain: bool = True, trust: bool = False
 ) -> Judgement:
     """Judge whether the model of a finished run is fit to replace the one from before its last task.
 
     Args:
         run: The folder of an update, an ordinary run or a Watcher.
         limits: The limits on accuracy that the user set. The others keep their defaults.
+        measure_limits: The limits on other measures, by name.
         explain: Whether to run the model after a failure, to find the layers at fault and a possible repair.
         trust: Whether to run any code that the run's config names.
-        measure_limits: The limits on other measures, by name.
     """
     folder = RunFolder(run)
     summary = folder.require_summary()
     if summary["status"] == "diverged":
         return Judgement(failures=[f"The update diverged at step {summary['diverged_at']}."])
-    require_update(folder, summary)
 
-    judgement = _judge_accuracy(folder, summary, limits)
-    judgement.measures = MeasureCheck.from_run(summary, measure_limits or {}, folder.measures())
-    judgement.failures = _failures_of_training(summary) + judgement.failures + judgement.measures.find_failures()
-    judgement.doubts += judgement.measures.find_doubts()
-    judgement.notes += summary.get("notes", ())
+    judgement = judge(read_run_evidence(folder, summary), limits, measure_limits)
     kept = read_kept(run)
     if kept:
         judgement.get_input = kept.test.inputs.__getitem__
@@ -58,31 +54,6 @@ def require_weights_before_update(run: Path) -> None:
         raise UserError(
             f"{run} does not have the weights from before its last task. Only runs on your own data save them."
         )
-
-
-def _judge_accuracy(folder: RunFolder, summary: Summary, limits: Limits) -> Judgement:
-    """Apply the limits on accuracy. A run without accuracy passes, unless the user set such a limit, which raises."""
-    if has_accuracy(summary):
-        return judge(Evidence.from_run(folder, summary), limits)
-    for name, limit in limits.items():
-        if limit is not None:
-            raise UserError(
-                f"{limit_flag(name)} cannot be evaluated, because this run has no classes and so no accuracy. "
-                f"Use {MEASURE_DROP_FLAG}."
-            )
-    return Judgement(failures=[])
-
-
-def _failures_of_training(summary: Summary) -> list[str]:
-    """Return a message for each event during training that fails the update whatever the limits are."""
-    failures = []
-    if summary["status"] == "collapsed":
-        failures.append(
-            f"The run collapsed at step {summary['collapsed_at']}: it predicted one class for nearly all examples."
-        )
-    if "stopped" in summary:
-        failures.append("The run was stopped early, because a drop exceeded its max_drop.")
-    return failures
 
 
 def _add_cause_and_remedy(

@@ -13,13 +13,13 @@ from mindgap.config.settings import Data, read_settings
 from mindgap.data.dataset import Dataset
 from mindgap.data.sources import load_dataset
 from mindgap.data.tasks import TaskSequence
-from mindgap.deploy.gate.update_history import UpdateHistory
+from mindgap.deploy.gate.run_evidence import shortfalls_at_end
 from mindgap.deploy.kept_examples import load_kept_examples
 from mindgap.deploy.update.append_task import append_task
 from mindgap.deploy.update.inherited import inherited_settings, refuse_fixed_settings
 from mindgap.run.init_from import resolve_run_config
 from mindgap.run.job import run_plan
-from mindgap.run.plan import Plan, data_form, make_plan, require_dense_steps_within_tasks
+from mindgap.run.plan import Plan, data_form, data_forms_in_chain, make_plan, require_dense_steps_within_tasks
 from mindgap.store.folder import RunFolder
 from mindgap.store.identity import INPUT_DESCRIPTIONS, FlatConfig, changed_inputs
 from mindgap.store.kept import KeptExamples, StoredExamples, read_trained_keys
@@ -32,7 +32,7 @@ from mindgap.support.errors import UserError
 from mindgap.support.process import data_root
 
 
-def update(composer: Composer, run: Path, data: Path, out: Path, overrides: Sequence[str]) -> Summary:
+def run_update(composer: Composer, run: Path, data: Path, out: Path, overrides: Sequence[str]) -> Summary:
     """Train a finished run's model on new data, and return the update's summary.
 
     Args:
@@ -42,6 +42,8 @@ def update(composer: Composer, run: Path, data: Path, out: Path, overrides: Sequ
         out: A new folder for the update. If it holds the same update unfinished, that is resumed.
         overrides: The user's `key=value` arguments.
     """
+    if not data.exists():
+        raise UserError(f"{data} does not exist.")
     parent_folder = RunFolder(run)
     out_folder = RunFolder(out)
     parent = _summary_of_run_with_model(parent_folder)
@@ -60,7 +62,8 @@ def update(composer: Composer, run: Path, data: Path, out: Path, overrides: Sequ
         require_dense_steps_within_tasks(plan)
     plan = replace(plan, served_before=partial(_predict_with_parent, parent_folder, plan.sequence))
     plan.description["lineage"] = [*parent.get("lineage", ()), parent["id"]]
-    plan.description["below_best"] = _points_below_best(parent_folder, parent)
+    plan.description["earlier_data_forms"] = sorted(data_forms_in_chain(parent))
+    plan.description.update(shortfalls_at_end(parent_folder, parent))  # type: ignore[typeddict-item]
     # An image has one hash as a file and another as an array, so the record of trained examples stays complete only
     # while the data keep one form.
     if parent.get("trained_on") == data_form(config.settings):
@@ -122,12 +125,6 @@ def _grey_to_colour(inputs: np.ndarray, model_shape: tuple[int, ...]) -> np.ndar
     if model_takes_colour and inputs.shape[1:] == (1, *model_shape[1:]):
         return np.broadcast_to(inputs, (len(inputs), *model_shape))
     return inputs
-
-
-def _points_below_best(run: RunFolder, summary: Summary) -> list[float]:
-    """Return how many points each task's accuracy is below its best at the end of a run."""
-    history = UpdateHistory(summary, run.history())
-    return [history.points_below_best(task, history.end_step) for task in sorted(history.totals)]
 
 
 def _predict_with_parent(parent: RunFolder, sequence: TaskSequence) -> list[str]:
