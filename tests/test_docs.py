@@ -34,6 +34,7 @@ GROUPS = {
     "plugins": ["guides/add-a-method"],
     "own_data": ["guides/your-data", "guides/your-model"],
     "deployment": ["guides/update-a-model", "guides/export", "guides/gate-a-release", "../README"],
+    "tables": ["guides/compare-predictions"],
     "results": ["results/lpr", "results/aar", "results/steady", "results/baselines", "../multirun/README"],
 }
 STEP = re.compile(
@@ -42,8 +43,9 @@ STEP = re.compile(
     rf"|(?:^|- run: |runs: )mindgap (?P<command>(?:{'|'.join(COMMANDS)}) [^`#\n]+)",
     re.MULTILINE,
 )
-# These need a cluster, a W&B account or a shell.
+# These need a cluster, a W&B account, a shell or two language models.
 ONLY_PARSED = {
+    "compare eval/base eval/tuned",
     "train -m experiment=thesis hydra/launcher=slurm hydra.launcher.partition=main hydra.launcher.cpus_per_task=4",
     "dashboard --entity my-team --project mindgap",
     "train -sc install=bash",
@@ -95,7 +97,7 @@ def run(line):
     if command == "repair":  # two steps learn nothing
         shutil.rmtree(arguments[arguments.index("--out") + 1], ignore_errors=True)
         arguments += [
-            *(f"{limit_flag(name)}=off" for name in LIMIT_DEFINITIONS if name != "max_dip"),
+            *(f"{limit_flag(name)}=off" for name in LIMIT_DEFINITIONS if name not in ("max_dip", "max_slice_drop")),
             "--allow-undecided",
         ]
     if command == "export":
