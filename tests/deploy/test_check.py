@@ -88,7 +88,7 @@ def test_the_first_line_says_why(capsys):
         "FAILED: Accuracy on class 'horse' dropped by 50.00 points (from 20 to 10 correct of 20 test examples). "
         "The limit is 5 points (--max-class-drop)."
     )
-    assert "| horse | 20 | 100.00 | 50.00 | -50.00 (-69.78 to -21.13) | yes | dog (10) |" in Path(
+    assert "| horse | 20 | 100.00 | 50.00 | -50.00 (-69.78 to -21.13) | yes | 'dog' (10×) |" in Path(
         "run/check.md"
     ).read_text("utf-8")
 
@@ -151,7 +151,7 @@ def test_names_stay_text():
     page.handle_starttag, page.handle_data = lambda tag, _: tags.append(tag), texts.append
     page.feed(Path("run/check.html").read_text("utf-8"))
     assert HOSTILE in texts
-    assert tags.count("b") == 10  # the page's own, one for each flipped row
+    assert "b" not in tags
     assert r"=1+\<b\>\|\*x\*" in Path("run/check.md").read_text("utf-8")
     with open("run/predictions.csv", newline="") as file:
         assert not any(cell.startswith("=") for row in csv.reader(file) for cell in row)

@@ -162,7 +162,7 @@ def test_a_row_number_is_not_an_id_where_names_disagree():
 
 def test_a_slice_fails_although_the_whole_is_as_good():
     labels, old, _ = models()
-    country = np.where(np.arange(COUNT) < 40, "FR", "US")
+    country = np.repeat(["FR", "fr", "US"], [30, 10, COUNT - 40])
     new = old.copy()
     new[np.flatnonzero(old == labels)[:14]] = "other"
     new[new == "other"] = np.where(labels[new == "other"] == "mug", "lamp", "mug")

@@ -9,7 +9,7 @@ from mindgap.deploy.gate.limits import LIMIT_DEFINITIONS, LimitResult, limit_fla
 from mindgap.deploy.gate.measures import MeasureChange
 from mindgap.deploy.gate.statistic import Statistic
 from mindgap.deploy.gate.table import PairedLabelSets
-from mindgap.deploy.gate.wording import MAX_NAME_LENGTH, counted_things, describe_subject, task_name
+from mindgap.deploy.gate.wording import MAX_NAME_LENGTH, counted_things, describe_subject, quoted_list, task_name
 from mindgap.metrics.measures import KL
 from mindgap.metrics.statistics import Interval
 from mindgap.report.page import EMPTY_CELL, Table
@@ -33,13 +33,15 @@ def limits_table(results: list[LimitResult], evidence: Evidence, with_meanings: 
             **_before_and_after(worst),
             "Measured": _describe_measured_value(result),
         }
-        if with_meanings:
-            row["What it limits"] = LIMIT_DEFINITIONS[result.name].meaning
         rows.append(row)
     note = _INTERVALS_NOTE
     if any(result.name in ("max_class_drop", "max_slice_drop") for result in results):
         note += " A class or a slice fails only if its drop is too large to be chance."
-    return Table("Limits", rows, note, text_columns=["Result", "Worst case", "Measured", "What it limits"])
+    if with_meanings:
+        note += "".join(
+            f" {limit_flag(result.name)} limits {LIMIT_DEFINITIONS[result.name].meaning}." for result in results
+        )
+    return Table("Limits", rows, note, text_columns=["Result", "Worst case", "Measured"])
 
 
 def measures_table(evidence: Evidence, limits: Mapping[str, float], max_rows: int) -> Table:
@@ -99,7 +101,7 @@ def classes_table(evidence: Evidence, max_rows: int) -> Table:
             wrong_predictions = predictions.after[predictions.flipped(drop.indices)].tolist()
             confusions = Counter(wrong_predictions).most_common(MAX_CONFUSED_CLASSES)
             row["Now mistaken for"] = ", ".join(
-                f"{shorten(predictions.classes[label], MAX_NAME_LENGTH)} ({count:,})" for label, count in confusions
+                f"{quoted_list([predictions.classes[label]])} ({count:,}×)" for label, count in confusions
             )
         rows.append(row)
     note = "A class's accuracy is the share of its examples that a model finds, which is also called recall."

@@ -200,8 +200,8 @@ def _tables(judgement: Judgement, max_rows: int, is_detailed: bool) -> list[Tabl
     return [table for table in tables if table.rows]
 
 
-def _gallery_of_flips(judgement: Judgement) -> Gallery | None:
-    """Return cards for test examples that went from right to wrong, or None if there are no such examples."""
+def _gallery_of_flips(judgement: Judgement) -> Gallery | Table | None:
+    """Return some test examples that went from right to wrong, as a table unless they are images. None without any."""
     evidence = judgement.evidence
     if not evidence or not evidence.outcomes or not evidence.flips:
         return None
@@ -217,8 +217,14 @@ def _gallery_of_flips(judgement: Judgement) -> Gallery | None:
         cards.append(Card(image, label, f"→ {prediction}", name))
     if not cards:
         return None
-    note = f"These are {len(cards)} of {len(flipped):,} such examples. Each shows its label → the new prediction."
-    return Gallery("Test examples that went from right to wrong", note, cards)
+    title = "Test examples that went from right to wrong"
+    note = f"These are {len(cards)} of {len(flipped):,} such examples."
+    if cards[0].png:
+        return Gallery(title, f"{note} Each shows its label → the new prediction.", cards)
+    rows = [
+        {"Example": card.detail, "Label": card.lead, "New prediction": card.text.removeprefix("→ ")} for card in cards
+    ]
+    return Table(title, rows, note, text_columns=["Label", "New prediction"])
 
 
 def _thumbnail(example: np.ndarray) -> bytes | None:

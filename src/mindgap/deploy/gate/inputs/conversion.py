@@ -6,7 +6,7 @@ from dataclasses import replace
 import numpy as np
 import pandas as pd
 
-from mindgap.data.labels import task_order
+from mindgap.data.labels import loose_name_key, task_order
 from mindgap.deploy.gate.inputs import headings
 from mindgap.deploy.gate.inputs.classes import (
     ClassIndex,
@@ -57,14 +57,17 @@ def number_tasks(tables: JoinedTables, default_name: str) -> tuple[np.ndarray, l
 
 
 def _to_slices(column: Column) -> Slices:
-    """Return the groups of examples that have the same value in a column."""
+    """Return the groups of examples that have the same value in a column, whatever its letter case."""
     if len(column.texts.distinct) > MAX_SLICES_PER_COLUMN:
         raise UserError(
             f"{column.source}: {quote(column.heading)} has {len(column.texts.distinct):,} different values, which is "
             f"too many to judge one by one. Put them in at most {MAX_SLICES_PER_COLUMN:,} groups."
         )
-    spellings = np.array([exact_spelling(text) or NO_VALUE for text in column.texts.distinct], object)
-    codes, values = pd.factorize(spellings)
+    first_spellings: dict[str, str] = {}
+    names = [exact_spelling(text) or NO_VALUE for text in column.texts.distinct]
+    codes, values = pd.factorize(
+        np.array([first_spellings.setdefault(loose_name_key(name), name) for name in names], object)
+    )
     return Slices(codes[column.texts.codes], list(values))
 
 
