@@ -108,8 +108,12 @@ def test_every_failed_limit_is_described_in_the_headline_and_on_a_line_of_its_ow
     result = checked(only("--max-flips 3 --max-total-drop 1 --max-dip 5 --min-new 70"))
     assert result["headline"] == f"FAILED: {' '.join(failures)}"
     lines = [f"- {failure}" for failure in failures]
-    assert capsys.readouterr().out.splitlines()[:5] == ["FAILED: There are 4 reasons.", *lines]
-    assert Path("run/check.md").read_text("utf-8").splitlines()[:6] == ["**FAILED: There are 4 reasons.**", "", *lines]
+    assert capsys.readouterr().out.splitlines()[:5] == ["FAILED: There are several reasons.", *lines]
+    assert Path("run/check.md").read_text("utf-8").splitlines()[:6] == [
+        "**FAILED: There are several reasons.**",
+        "",
+        *lines,
+    ]
 
 
 def test_too_few_rows_leave_it_undecided_until_those_that_it_asks_for_are_added():

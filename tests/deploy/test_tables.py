@@ -398,3 +398,76 @@ def test_the_interval_of_recall_is_that_of_a_paired_proportion():
     assert measure["interval"] == pytest.approx(
         differences.mean() + np.array([-1, 1]) * half_width, abs=0.15 * half_width
     )
+
+
+def table_of(labels, **columns):
+    return pd.DataFrame({"label": labels, **columns})
+
+
+@pytest.mark.parametrize("last", ["fraud", "dispute"])
+def test_a_class_that_the_old_model_never_predicts_hides_no_drop_in_precision(last):
+    labels = ["ok"] * 1700 + ["fraud"] * 100 + ["dispute"] * 200
+    old = ["ok"] * 1700 + ["fraud"] * 90 + ["ok"] * 210
+    (reason,) = mindgap.compare(
+        table_of(labels, pred=old), table_of(labels, pred=old[:1800] + ["fraud"] * 199 + [last])
+    ).reasons
+    assert reason.startswith("Precision on class 'fraud' dropped by 68.")
+
+
+def test_a_score_has_to_be_that_of_the_positive_class(few_resamples):
+    labels, old, _ = scored(2)
+    for score in (old[:, 0], old.max(1)):
+        table = table_of(labels, pred=old.argmax(1), s=score)
+        assert "Give the score of the positive class" in error_of(table, table, score="s")
+        assert mindgap.compare(*[table.drop(columns="pred")] * 2, score="s").verdict == "UNDECIDED"
+    assert "--positive" in error_of(*[table_of(labels + 1, s=old[:, 1])] * 2, score="s")
+    rare = table_of(labels, s=old[:, 1] / 10)
+    assert "--threshold" in mindgap.compare(rare, rare, score="s").reasons[0]
+    assert mindgap.compare(rare, rare, score="s", max_measure_drop={"auroc": 0.01}).passed
+
+
+def test_a_pattern_takes_only_scores(few_resamples):
+    labels, old, new = scored(3)
+    expected = (old.argmax(1) == labels).sum(), (new.argmax(1) == labels).sum()
+    tables = [pd.DataFrame(values).assign(label=labels, pred=values.argmax(1)) for values in (old, new)]
+    assert counts(mindgap.compare(*tables, score="*")) == expected
+    assert "'max'" in error_of(*(table.assign(max=old.max(1)) for table in tables), score="*")
+    one_hot = [pd.DataFrame(values).assign(label=list(np.eye(3)[labels])) for values in (old, new)]
+    assert counts(mindgap.compare(*one_hot, score="*")) == expected
+
+
+def test_tags_of_tokens_are_not_a_set():
+    tags = [["O", "PER", "O", "LOC"], ["LOC", "O", "O"]] * 100
+    assert "a sequence" in error_of(table_of(tags, pred=tags), table_of(tags, pred=[row[::-1] for row in tags]))
+
+
+def test_a_tiny_slice_that_got_far_worse_is_undecided():
+    labels = np.linspace(0, 100, 2000)
+    old = table_of(labels, pred=(labels + 1)[:, None].tolist(), shop=np.arange(2000) < 4)
+    new = old.assign(pred=labels + 1 + np.r_[100, 3, 500, 20, np.zeros(1996)])
+    verdict = mindgap.compare(old, new, slice="shop", max_measure_drop={"mae": 1})
+    assert (verdict.verdict, "'shop=True'" in verdict.reasons[-1]) == ("UNDECIDED", True)
+
+
+def test_a_limit_on_a_metric_protects_a_rare_class_in_a_slice():
+    rows = np.arange(30_000)
+    old = table_of(rows % 30 == 0, pred=rows % 60 == 0, country=np.where(rows < 1200, "FR", "US"))
+    new = old.assign(pred=old["pred"] & (rows >= 1200))
+    (reason,) = mindgap.compare(old, new, slice="country", max_measure_drop={"recall": 0.05}).reasons
+    assert reason.startswith("On slice 'country=FR', recall got worse by 0.5 ")
+
+
+def test_minus_one_is_not_one():
+    table = table_of([-1, 1] * 200, pred=[-1, 1] * 195 + [1] * 10)
+    assert counts(mindgap.compare(table, table, metric="recall")) == (395, 395)
+
+
+def test_ids_come_from_a_multi_index_or_from_row_numbers_beside_repeated_texts():
+    labels, old, new = models()
+    expected = (old == labels).sum(), (new == labels).sum()
+    index = pd.MultiIndex.from_product([range(30), range(20)], names=["user", "day"])
+    tables = [table_of(labels, pred=values).set_index(index) for values in (old, new)]
+    assert counts(mindgap.compare(tables[0], tables[1][::-1])) == expected
+    texts = [f"text {number % 595}" for number in range(COUNT)]
+    tables = [table_of(labels, pred=values, text=texts, idx=range(COUNT)) for values in (old, new)]
+    assert counts(mindgap.compare(*save([tables[0], tables[1][::-1]]))) == expected

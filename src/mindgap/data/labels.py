@@ -85,6 +85,8 @@ def loose_name_key(name: str) -> str:
     It ignores letter case, separators between words, and the difference between full-width and ordinary characters.
     """
     folded = unicodedata.normalize("NFKC", name).casefold()
+    if re.fullmatch(r"-?[\d.]+", folded) and not folded.endswith("."):  # The sign in -1 separates no words.
+        return without_point_zero(folded)
     return re.sub(_WORD_SEPARATORS, "", without_point_zero(folded))
 
 

@@ -22,6 +22,19 @@ def beats_guessing(hits: int, expected_hits: float, variance: float, most_hits: 
     return is_significant and advantage >= MIN_SHARE_OF_HEADROOM * (most_hits - expected_hits)
 
 
+def count_ordered_pairs(higher: np.ndarray, lower: np.ndarray) -> float:
+    """Return in how many pairs the score from `higher` exceeds that from `lower`. A tie counts as half a pair."""
+    ordered = np.sort(lower)
+    return float(np.searchsorted(ordered, higher, "left").sum() + np.searchsorted(ordered, higher, "right").sum()) / 2
+
+
+def ranks_better_than_guessing(positives: np.ndarray, negatives: np.ndarray) -> bool:
+    """Return whether the scores of a class's examples are clearly above the others', by Mann and Whitney's test."""
+    pair_count = len(positives) * len(negatives)
+    variance = pair_count * (len(positives) + len(negatives) + 1) / 12
+    return beats_guessing(round(count_ordered_pairs(positives, negatives)), pair_count / 2, variance, pair_count)
+
+
 def beats_shuffled_predictions(hits: int, label_counts: np.ndarray, prediction_counts: np.ndarray, total: int) -> bool:
     """Return whether predictions are clearly better than the same predictions would be in a random order.
 

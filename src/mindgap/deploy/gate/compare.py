@@ -20,7 +20,7 @@ from mindgap.deploy.gate.inputs.scores import DEFAULT_THRESHOLD, find_positive_c
 from mindgap.deploy.gate.inputs.sources import InputTable, TableSource, is_table, open_table
 from mindgap.deploy.gate.judgement import Judgement, judge
 from mindgap.deploy.gate.limits import Limits
-from mindgap.deploy.gate.measures import MeasureLimits
+from mindgap.deploy.gate.measures import MEASURE_DROP_FLAG, MeasureLimits
 from mindgap.deploy.gate.table import MarkedAnswers, PairedLabelSets, PairedNumbers, PairedPredictions
 from mindgap.deploy.gate.table_measures import measure_table
 from mindgap.metrics.accuracy import has_collapsed
@@ -73,7 +73,7 @@ def judge_comparison(comparison: Comparison, limits: Limits, measure_limits: Mea
             from mindgap.deploy.gate.compared_models import run_compared_models  # Tables need neither Hydra nor torch.
 
             scored = run_compared_models(comparison)
-        evidence = _evidence_from_tables(comparison, options, scored)
+        evidence = _evidence_from_tables(comparison, options, scored, measure_limits)
 
     judgement = judge(evidence, limits, measure_limits)
     if isinstance(old, Path) and isinstance(new, Path):
@@ -116,7 +116,12 @@ def _evidence_from_logs(comparison: Comparison, are_both_logs: bool) -> Evidence
 
 def _complete_options(options: TableOptions, measure_limits: MeasureLimits) -> TableOptions:
     """Add the metrics that have a limit, or AUROC for scores without any. Raise if the options conflict."""
-    metrics = list(dict.fromkeys([*options.metrics, *(name for name in measure_limits if name in METRICS)]))
+    if unknown := [name for name in measure_limits if name not in METRICS]:
+        raise UserError(
+            f"{MEASURE_DROP_FLAG} {unknown[0]}: the metrics are {', '.join(METRICS)}. Accuracy has its own limit, "
+            "--max-drop."
+        )
+    metrics = list(dict.fromkeys([*options.metrics, *measure_limits]))
     if options.score and not metrics:
         metrics = ["auroc"]
     options = replace(options, metrics=metrics)
@@ -139,7 +144,9 @@ def _complete_options(options: TableOptions, measure_limits: MeasureLimits) -> T
     return options
 
 
-def _evidence_from_tables(comparison: Comparison, options: TableOptions, scored: "ScoredData | None") -> Evidence:
+def _evidence_from_tables(
+    comparison: Comparison, options: TableOptions, scored: "ScoredData | None", measure_limits: MeasureLimits
+) -> Evidence:
     """Return the evidence from the user's tables, and from those that mindgap made by running a model."""
     named = [options.id, options.prediction, options.label, options.score, *options.slices]
     named_headings = [name for names in named if names for name in (names, *names.split(","))]
@@ -167,13 +174,13 @@ def _evidence_from_tables(comparison: Comparison, options: TableOptions, scored:
     if isinstance(table, MarkedAnswers):
         return evidence
     if isinstance(table, PairedNumbers):
-        return replace(evidence, measures=measure_table(table, task_names, options.metrics, positive=None))
+        return replace(evidence, measures=measure_table(table, task_names, options.metrics, None, measure_limits))
 
     positive = _positive_class(table, options)
     classes = ClassIndex([table.classes])
     return replace(
         evidence,
-        measures=measure_table(table, task_names, options.metrics, positive) if options.metrics else [],
+        measures=measure_table(table, task_names, options.metrics, positive, measure_limits) if options.metrics else [],
         old_classes={table.classes[classes.add(name)] for name in model_classes.get("old", ())},
         failures=_collapse(table, tables),
         notes=notes + _describe_reading(table, tables, options, positive),
@@ -215,7 +222,7 @@ def _describe_reading(
         sentences.append(f"The positive class is {quote(table.classes[positive])}.")
     has_label_sets = isinstance(table, PairedLabelSets)
     if table.scores and not (tables.old.prediction and tables.new.prediction):
-        if has_label_sets or len(table.scores.classes) == 1:
+        if options.threshold is not None or len(table.scores.classes) == 1 or not table.has_one_label_each:
             threshold = DEFAULT_THRESHOLD if options.threshold is None else options.threshold
             sentences.append(f"A score of at least {threshold:g} predicts its class (--threshold).")
         else:

@@ -35,7 +35,7 @@ from mindgap.store.kept import read_trained_keys
 from mindgap.support.errors import UserError
 from mindgap.support.process import data_root
 
-_UNSUPPORTED_SUFFIXES = (".onnx", ".pt2", ".xlsx", ".xls", ".json")
+_UNSUPPORTED_SUFFIXES = (".onnx", ".pt2", ".xlsx", ".xls", ".gz", ".feather", ".npy")
 
 
 @dataclass(frozen=True)
@@ -81,8 +81,8 @@ def run_compared_models(comparison: Comparison) -> ScoredData:
     data = comparison.data
     if not isinstance(data, Path):
         raise UserError(
-            f"{next(iter(paths.values()))} is neither a table nor logs of lm-evaluation-harness. If it is a model, "
-            "give the path of its test data too: OLD NEW DATA."
+            f"{next(iter(paths.values()))} is neither a table (CSV, TSV, JSON Lines or Parquet) nor logs of "
+            "lm-evaluation-harness. If it is a model, give the path of its test data too: OLD NEW DATA."
         )
     _require_options_for_models(comparison.options, has_table=len(paths) == 1)
     require_override_list(comparison.overrides)

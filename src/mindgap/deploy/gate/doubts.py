@@ -7,7 +7,7 @@ from mindgap.deploy.gate.learning import is_learning_unknown
 from mindgap.deploy.gate.limits import LIMIT_DEFINITIONS, limit_flag
 from mindgap.deploy.gate.measures import MEASURE_DROP_FLAG, MeasureChange
 from mindgap.deploy.gate.statistic import Statistic
-from mindgap.deploy.gate.wording import describe_subject, quoted_list, task_name
+from mindgap.deploy.gate.wording import ALL_EXAMPLES, describe_subject, quoted_list
 from mindgap.metrics.measures import KL, LOSS
 from mindgap.metrics.statistics import paired_drop_interval, unpaired_drop_interval
 from mindgap.support.console import format_list
@@ -37,11 +37,21 @@ def find_doubts(evidence: Evidence, limits: Mapping[str, float], measure_limits:
 
 def _doubts_about_old_model(evidence: Evidence, measure_limits: Mapping[str, float]) -> Iterator[str]:
     """Yield a message if the old model had nothing to lose, which usually means that it was loaded or read wrongly."""
-    # Where a class is rare, no score may reach the threshold, and only the ranking shows what a model knows.
-    ranks_well = any(
-        change.name in _RANKING_MEASURES and change.name in measure_limits for change in evidence.measures
-    ) and bool(evidence.predictions and evidence.predictions.old_scores_beat_guessing)
-    if evidence.old_model_beats_guessing is not False or ranks_well:
+    predictions = evidence.predictions
+    if predictions and predictions.scores:
+        if not predictions.old_scores_beat_guessing:
+            yield (
+                "The old model's scores are not clearly better than guessing, so no drop could show. Check that the "
+                "ids match, and that --score and --positive mean the same class."
+            )
+        elif not evidence.old_model_beats_guessing and not set(_RANKING_MEASURES) & set(measure_limits):
+            # Where a class is rare, no score may reach the threshold, and only the ranking shows what a model knows.
+            yield (
+                "The old model's scores rank well, but its predictions are no better than guessing. Give the "
+                f"--threshold that you use, or limit the ranking with {MEASURE_DROP_FLAG} auroc=X."
+            )
+        return
+    if evidence.old_model_beats_guessing is not False:
         return
     finding = "The old model is not clearly better than guessing"
     if evidence.flips:
@@ -142,24 +152,40 @@ def _doubts_about_measures(evidence: Evidence, limits: Mapping[str, float]) -> I
     """Yield a message if a measure has no value, if a task is protected by no limit, or if its interval is wide."""
     for name in dict.fromkeys(change.name for change in evidence.measures):
         changes = [change for change in evidence.measures if change.name == name]
-        if unknown := [
-            task_name(change.subject, evidence) for change in changes if _lacks_needed_value(change, limits)
-        ]:
+        if unknown := [change.subject for change in changes if _lacks_needed_value(change, limits)]:
             yield (
-                f"There is no finite value of {name} on {quoted_list(unknown, MAX_NAMED)}, so a drop could not show. "
+                f"There is no finite value of {name} on {_name_tasks(unknown, evidence)}, so a drop could not show. "
                 "Look for missing targets, or for a class without test examples."
             )
 
-    unprotected = [change for change in evidence.measures if change.needs_limit]
+    unprotected = [change for change in evidence.measures if change.needs_limit and change.role != "slice"]
     protected_subjects = {change.subject for change in unprotected if change.name in limits}
     if without_limit := [change for change in unprotected if change.subject not in protected_subjects]:
-        subjects = list(dict.fromkeys(task_name(change.subject, evidence) for change in without_limit))
+        subjects = list(dict.fromkeys(change.subject for change in without_limit))
         yield (
-            f"No limit protects {quoted_list(subjects, MAX_NAMED)}. Measures have no default limit, because a "
+            f"No limit protects {_name_tasks(subjects, evidence)}. Measures have no default limit, because a "
             f"sensible one depends on their unit. Set one with {MEASURE_DROP_FLAG} {without_limit[0].name}=X."
         )
-    if uncertain := [task_name(subject, evidence) for subject in _too_uncertain(unprotected, limits)]:
-        yield f"There are too few test examples to rule out a large change on {quoted_list(uncertain, MAX_NAMED)}."
+    if uncertain := _too_uncertain(unprotected, limits):
+        yield f"There are too few test examples to rule out a large change on {_name_tasks(uncertain, evidence)}."
+    if slices := [change.subject for change in evidence.measures if _is_large_chance_drop(change, limits)]:
+        yield (
+            "A metric got much worse on these slices, but they have too few test examples to rule out chance: "
+            f"{quoted_list(list(dict.fromkeys(slices)), MAX_NAMED)}. Add test examples to them."
+        )
+
+
+def _name_tasks(names: Sequence[str], evidence: Evidence) -> str:
+    return ALL_EXAMPLES if evidence.has_one_unnamed_task else quoted_list(names, MAX_NAMED)
+
+
+def _is_large_chance_drop(change: MeasureChange, limits: Mapping[str, float]) -> bool:
+    """Return whether a slice's error has doubled, and meets its limit only because that may be chance."""
+    limit = limits.get(change.name)
+    if limit is None or not change.by_chance or change.drop is None or change.drop <= limit:
+        return False
+    # One example can halve the recall of a small slice, so this does not go for the metrics of classes.
+    return change.needs_limit and change.drop >= abs(change.before or 0)
 
 
 def _lacks_needed_value(change: MeasureChange, limits: Mapping[str, float]) -> bool:

@@ -132,12 +132,14 @@ class Evidence:
     @cached_property
     def precision_drops(self) -> list[Statistic]:
         """Each old class's drop in precision on the old examples, if both models predict that class for some."""
-        drops = []
-        for members in self._old_classes:
-            before = members.predicted_before[self._is_old_example[members.predicted_before]]
-            after = members.predicted_after[self._is_old_example[members.predicted_after]]
-            if len(before) > 0 and len(after) > 0:
-                drops.append(precision_drop(members.name, members.labelled, before, after))
+        drops = self._precision_drops_on(self._is_old_example)
+        if self._new_classes and not self.is_update:
+            # The new model may also give an old class to the examples of new classes, more often than the old one did.
+            worst = {drop.subject: drop for drop in drops}
+            for drop in self._precision_drops_on(self._is_in_earlier_task):
+                if drop.subject not in worst or drop.value > worst[drop.subject].value:
+                    worst[drop.subject] = drop
+            drops = list(worst.values())
         return mark_chance_drops(drops)
 
     @cached_property
@@ -226,7 +228,10 @@ class Evidence:
         """Return whether the old model had this class, predicted it, or had been trained on a task that has it."""
         if len(members.predicted_before) > 0 or members.name in self.old_classes:
             return True
-        return self.is_update and bool(self._is_in_earlier_task[members.labelled].any())
+        if self.is_update:
+            return bool(self._is_in_earlier_task[members.labelled].any())
+        # Tables do not list a model's classes. A class that neither model predicts is hard, and not new.
+        return not self.old_classes and len(members.predicted_after) == 0
 
     @cached_property
     def _is_in_earlier_task(self) -> np.ndarray:
@@ -240,6 +245,16 @@ class Evidence:
         for members in self._new_classes:
             is_old[members.labelled] = False
         return is_old
+
+    def _precision_drops_on(self, is_selected: np.ndarray) -> list[Statistic]:
+        """Return each old class's drop in precision on the examples that the mask selects."""
+        drops = []
+        for members in self._old_classes:
+            before = members.predicted_before[is_selected[members.predicted_before]]
+            after = members.predicted_after[is_selected[members.predicted_after]]
+            if len(before) > 0 and len(after) > 0:
+                drops.append(precision_drop(members.name, members.labelled, before, after))
+        return drops
 
     def _group_old_examples(self, codes: np.ndarray) -> list[tuple[int, np.ndarray]]:
         """Return each code that some old example has, with the indices of the old examples that have it."""

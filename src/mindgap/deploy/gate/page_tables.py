@@ -29,19 +29,19 @@ def limits_table(results: list[LimitResult], evidence: Evidence, with_meanings: 
         row = {
             "Limit": f"{limit_flag(result.name)} {result.limit:g}",
             "Result": _describe_limit_result(result),
-            "Worst case": f"precision on {subject}" if worst.quantity == "precision" else subject,
+            "Worst on": f"precision on {subject}" if worst.quantity == "precision" else subject,
             **_before_and_after(worst),
             "Measured": _describe_measured_value(result),
         }
         rows.append(row)
-    note = _INTERVALS_NOTE
+    note = f"Before and after are accuracies, unless a row says precision. {_INTERVALS_NOTE}"
     if any(result.name in ("max_class_drop", "max_slice_drop") for result in results):
         note += " A class or a slice fails only if its drop is too large to be chance."
     if with_meanings:
         note += "".join(
             f" {limit_flag(result.name)} limits {LIMIT_DEFINITIONS[result.name].meaning}." for result in results
         )
-    return Table("Limits", rows, note, text_columns=["Result", "Worst case", "Measured"])
+    return Table("Limits", rows, note, text_columns=["Result", "Worst on", "Measured"])
 
 
 def measures_table(evidence: Evidence, limits: Mapping[str, float], max_rows: int) -> Table:
@@ -187,6 +187,8 @@ def _describe_measure_change(change: MeasureChange) -> str:
     """Return a measure's new value minus its old one, with the confidence interval if there is one."""
     if change.drop is None:
         return EMPTY_CELL
+    if change.drop == 0 and not any(change.interval or ()):
+        return "0"
     sign = -1 if change.higher_is_better else 1
     text = f"{sign * change.drop + 0:+.3g}"
     if change.interval:

@@ -18,6 +18,7 @@ from mindgap.deploy.gate.page_tables import (
     slices_table,
     tasks_table,
 )
+from mindgap.deploy.gate.table import PairedNumbers, PairedPredictions
 from mindgap.deploy.gate.wording import ALL_EXAMPLES, MAX_NAME_LENGTH, describe_accuracy, describe_subject
 from mindgap.metrics.measures import KL
 from mindgap.report import render
@@ -79,12 +80,32 @@ def _verdict_blocks(judgement: Judgement) -> list[Verdict | Paragraph]:
     headline = judgement.headline
     reasons = []
     if len(judgement.reasons) > 1:
-        headline = f"{judgement.verdict}: There are {len(judgement.reasons)} reasons."
+        headline = f"{judgement.verdict}: There are several reasons."
         reasons = judgement.reasons
     cautions = [f"Also unclear: {doubt}" for doubt in judgement.doubts] if judgement.failures else []
     verdict = Verdict("", headline, reasons, cautions, status=_STATUS_OF_VERDICT[judgement.verdict])
-    results = _describe_results(judgement.evidence) if judgement.evidence else []
+    results = _describe_results(judgement.evidence) + _describe_unjudged_drops(judgement) if judgement.evidence else []
     return [verdict, Paragraph(" ".join(results))] if results else [verdict]
+
+
+def _describe_unjudged_drops(judgement: Judgement) -> list[str]:
+    """Return a sentence for each drop that a reviewer should know of, although it fails no limit."""
+    evidence = judgement.evidence
+    assert evidence
+    sentences = []
+    for result in judgement.limit_results:
+        if result.passed and result.is_violated_by(result.worst.value):
+            subject = describe_subject(result.name, result.worst, evidence)
+            drop = f"{result.worst.quantity.capitalize()} on {subject} dropped by {result.worst.value:.2f} points"
+            sentences.append(f"{drop}, which may be chance.")
+    without_limit = dict.fromkeys(
+        change.name
+        for change in evidence.measures
+        if change.name not in judgement.measure_limits and change.interval and change.interval.low > 0
+    )
+    if without_limit:
+        sentences.append(f"These metrics got clearly worse, but have no limit: {', '.join(without_limit)}.")
+    return sentences
 
 
 def _measures_matter(judgement: Judgement) -> bool:
@@ -118,6 +139,11 @@ def _describe_results(evidence: Evidence) -> list[str]:
         else:
             subject = ALL_EXAMPLES if evidence.has_one_unnamed_task else "all tasks"
         sentences.append(f"Accuracy on {subject} {describe_accuracy(pooled, evidence)}.")
+    table = evidence.table
+    if isinstance(table, PairedNumbers):
+        sentences.append(f"The models were compared on {len(table.tasks):,} test examples.")
+    if isinstance(table, PairedNumbers | PairedPredictions) and np.array_equal(table.before, table.after):
+        sentences.append("The two models predict the same for every test example.")
     return sentences
 
 

@@ -12,7 +12,7 @@ from typing import NamedTuple
 import numpy as np
 
 from mindgap.data.dataset import group_indices
-from mindgap.metrics.guessing import beats_guessing, beats_shuffled_predictions
+from mindgap.metrics.guessing import beats_guessing, beats_shuffled_predictions, ranks_better_than_guessing
 from mindgap.store.predictions import Prediction
 
 # The class index of a prediction that was not recorded. A Watcher need not evaluate its last task beforehand.
@@ -189,16 +189,21 @@ class PairedPredictions(RightOrWrong):
         return list(map(ClassMembers, self.classes, *columns))
 
     @property
+    def has_one_label_each(self) -> bool:
+        """Whether every example belongs to exactly one class."""
+        labelled = np.concatenate([members.labelled for members in self.members])
+        return len(labelled) == len(self.tasks) == len(np.unique(labelled))
+
+    @cached_property
     def old_scores_beat_guessing(self) -> bool:
-        """Whether the old model's scores clearly rank the first scored class's examples above the others."""
+        """Whether the old model's scores clearly rank the examples of most scored classes above the others."""
         if self.scores is None:
             return False
-        members = self.members[self.scores.classes[0]].labelled
-        # The class gets as many of the highest scores as it has examples. Equal scores are taken in a random order.
-        shuffled = np.random.default_rng(0).permutation(len(self.tasks))
-        highest = shuffled[np.argsort(-self.scores.before[shuffled, 0], kind="stable")[: len(members)]]
-        counts = np.array([len(members)])
-        return beats_shuffled_predictions(int(np.isin(highest, members).sum()), counts, counts, len(self.tasks))
+        results = []
+        for values, index in zip(self.scores.before.T, self.scores.classes, strict=True):
+            if len(members := self.members[index].labelled):
+                results.append(ranks_better_than_guessing(values[members], np.delete(values, members)))
+        return 2 * sum(results) > len(results)
 
     def describe_example(self, index: int) -> tuple[str, str]:
         """Return an example's class and the class that the new model predicts."""

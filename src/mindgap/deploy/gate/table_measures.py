@@ -7,25 +7,25 @@ from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
-from scipy.special import ndtri
+from scipy.special import stdtrit
 
 from mindgap.data.dataset import group_indices
 from mindgap.deploy.gate.inputs.options import CLASS_METRICS, REGRESSION_METRICS
-from mindgap.deploy.gate.measures import MeasureChange
+from mindgap.deploy.gate.inputs.scores import add_up_to_one, are_probabilities
+from mindgap.deploy.gate.measures import MeasureChange, MeasureLimits
 from mindgap.deploy.gate.table import PairedLabelSets, PairedNumbers, PairedPredictions
 from mindgap.metrics.statistics import t_interval
 from mindgap.support.errors import UserError
 from mindgap.support.randomness import generator
 
-RESAMPLES = 200
+RESAMPLES = 1000
+# A metric that takes a call for each resample and class gets this many calls, but at least the minimum of resamples.
+MAX_CALLS = 200
 MIN_RESAMPLES = 40
-# A resample of a large table has only this many examples, and its spread is scaled to the table's size. Classes get
-# more, so that a rare one is still among them.
-MAX_RESAMPLED_NUMBERS = 2_000
-MAX_RESAMPLED_CLASSES = 10_000
+MAX_RESAMPLED_EXAMPLES = 10_000  # The spread of such a resample of a larger table is scaled to the table's size.
+MIN_BOOTSTRAP_EXAMPLES = 10
 MAX_VALUES_AT_ONCE = 2**21
 FALSE_ALARM_RATE = 0.05  # for all slices together
-MAX_PROBABILITY_ERROR = 0.05  # Rounded probabilities do not add up to exactly 1.
 _LOWER_IS_BETTER = (*REGRESSION_METRICS, "log_loss")
 
 
@@ -45,71 +45,99 @@ class _Metric(NamedTuple):
 
 
 def measure_table(
-    table: PairedPredictions | PairedNumbers, task_names: Sequence[str], names: Sequence[str], positive: int | None
+    table: PairedPredictions | PairedNumbers,
+    task_names: Sequence[str],
+    names: Sequence[str],
+    positive: int | None,
+    limits: MeasureLimits,
 ) -> list[MeasureChange]:
-    """Return each named metric on each task, and for a regression also on each slice.
+    """Return each named metric on each task, and on each slice if the metric has a limit or is a regression's.
 
     `positive` is the positive class of a binary classifier. Without it, a metric is the mean over the classes.
     """
     import sklearn
 
+    is_regression = isinstance(table, PairedNumbers)
     changes = []
     # The inputs are valid, and a metric that is undefined on some examples is recognised by its NaN.
     with sklearn.config_context(assume_finite=True, skip_parameter_validation=True), warnings.catch_warnings():
         warnings.simplefilter("ignore")
         for name in names:
-            is_regression = isinstance(table, PairedNumbers)
-            metric = (
-                _regression_metric(name, table)
-                if isinstance(table, PairedNumbers)
-                else _class_metric(name, table, positive)
-            )
-            for indices in group_indices(table.tasks):
-                change, _ = _measure_change(metric, task_names[table.tasks[indices[0]] - 1], indices)
-                changes.append(replace(change, needs_limit=is_regression))
             if isinstance(table, PairedNumbers):
-                changes += _measure_slices(metric, table)
-    return changes
+                metric = _regression_metric(name, table)
+            else:
+                metric = _class_metric(name, table, positive)
+            for indices in group_indices(table.tasks):
+                change = _measure_change(metric, task_names[table.tasks[indices[0]] - 1], indices)
+                changes.append(_with_interval(change, _standard_error(metric, change, indices)))
+            if is_regression or limits.get(name) is not None:
+                changes += _measure_slices(metric, table, limits.get(name))
+    return [replace(change, needs_limit=is_regression) for change in changes]
 
 
-def _measure_slices(metric: _Metric, table: PairedNumbers) -> list[MeasureChange]:
-    """Return a metric on each slice. Whether chance explains a drop is tested with Bonferroni's correction."""
-    measured = [
-        _measure_change(metric, f"{heading}={slices.values[slices.codes[indices[0]]]}", indices)
-        for heading, slices in table.slices.items()
-        for indices in group_indices(slices.codes)
+def _measure_slices(
+    metric: _Metric, table: PairedPredictions | PairedNumbers, limit: float | None
+) -> list[MeasureChange]:
+    """Return a metric on each slice where it is defined. A drop beyond the limit is tested against chance.
+
+    The test is corrected for the number of slices, after Bonferroni.
+    """
+    slices = [
+        (f"{heading}={column.values[column.codes[indices[0]]]}", indices)
+        for heading, column in table.slices.items()
+        for indices in group_indices(column.codes)
     ]
     changes = []
-    for change, standard_error in measured:
-        needed = -ndtri(FALSE_ALARM_RATE / len(measured))
-        is_significant = standard_error is not None and (change.drop or 0) > needed * standard_error
-        changes.append(replace(change, role="slice", by_chance=not is_significant))
+    for subject, indices in slices:
+        change = replace(_measure_change(metric, subject, indices), role="slice", by_chance=True)
+        if change.drop is None:
+            continue
+        if limit is not None and change.drop > limit and _can_bootstrap(table, indices):
+            standard_error = _standard_error(metric, change, indices)
+            needed = -stdtrit(len(indices) - 1, FALSE_ALARM_RATE / len(slices))
+            is_significant = standard_error is not None and change.drop > needed * standard_error
+            change = replace(_with_interval(change, standard_error), by_chance=not is_significant)
+        changes.append(change)
     return changes
 
 
-def _measure_change(metric: _Metric, subject: str, indices: np.ndarray) -> tuple[MeasureChange, float | None]:
-    """Return a metric for both models on the examples at `indices`, and the standard error of its change."""
-    higher_is_better = metric.name not in _LOWER_IS_BETTER
+def _can_bootstrap(table: PairedPredictions | PairedNumbers, indices: np.ndarray) -> bool:
+    """Return whether a slice has enough examples, beside those of its commonest class, for resamples to vary."""
+    commonest_count = 0 if isinstance(table, PairedNumbers) else np.bincount(table.labels[indices]).max()
+    return len(indices) - commonest_count >= MIN_BOOTSTRAP_EXAMPLES
 
-    def values_on(samples: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        truth = metric.truth[samples]
-        return metric.compute(truth, metric.before[samples]), metric.compute(truth, metric.after[samples])
 
-    before, after = (float(value) if math.isfinite(value) else None for (value,) in values_on(indices[None]))
-    change = MeasureChange(metric.name, subject, higher_is_better, before, after, total=len(indices))
+def _measure_change(metric: _Metric, subject: str, indices: np.ndarray) -> MeasureChange:
+    """Return a metric for both models on the examples at `indices`."""
+    before, after = (float(value) if math.isfinite(value) else None for (value,) in _values_on(metric, indices[None]))
+    return MeasureChange(metric.name, subject, metric.name not in _LOWER_IS_BETTER, before, after, total=len(indices))
+
+
+def _values_on(metric: _Metric, samples: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Return the old and the new model's metric on each sample, which is a row of the examples' indices."""
+    truth = metric.truth[samples]
+    return metric.compute(truth, metric.before[samples]), metric.compute(truth, metric.after[samples])
+
+
+def _standard_error(metric: _Metric, change: MeasureChange, indices: np.ndarray) -> float | None:
+    """Return the standard error of a change by a paired bootstrap, or None if the metric is too often undefined."""
     if change.drop is None or len(indices) < 2:
-        return change, None
-
-    size = min(len(indices), MAX_RESAMPLED_NUMBERS if metric.name in REGRESSION_METRICS else MAX_RESAMPLED_CLASSES)
-    samples = generator(0, "bootstrap").choice(indices, (metric.resamples, size))
+        return None
+    size = min(len(indices), MAX_RESAMPLED_EXAMPLES)
+    resamples = min(metric.resamples, MAX_VALUES_AT_ONCE // size)
+    samples = generator(0, "bootstrap").choice(indices, (resamples, size))
     batches = np.array_split(samples, math.ceil(samples.size * metric.before[0].size / MAX_VALUES_AT_ONCE))
-    # Only the spread of these matters, and not their sign.
-    drops = np.concatenate([np.subtract(*values_on(batch)) for batch in batches if len(batch)])
-    drops = drops[np.isfinite(drops)]
-    if len(drops) < metric.resamples / 2:
-        return change, None
-    standard_error = float(drops.std(ddof=1)) * math.sqrt(size / (len(indices) - 1))
-    return replace(change, interval=t_interval(change.drop, standard_error, len(indices))), standard_error
+    differences = np.concatenate([np.subtract(*_values_on(metric, batch)) for batch in batches if len(batch)])
+    differences = differences[np.isfinite(differences)]
+    if len(differences) < resamples / 2:
+        return None
+    return float(differences.std(ddof=1)) * math.sqrt(size / (len(indices) - 1))
+
+
+def _with_interval(change: MeasureChange, standard_error: float | None) -> MeasureChange:
+    if standard_error is None or change.drop is None or change.total is None:
+        return change
+    return replace(change, interval=t_interval(change.drop, standard_error, change.total))
 
 
 def _regression_metric(name: str, table: PairedNumbers) -> _Metric:
@@ -198,10 +226,9 @@ def _log_loss(table: PairedPredictions) -> _Metric:
     assert scores
     truth = _indicators(table, table.labels)[:, scores.classes]
     is_one_distribution = len(scores.classes) > 1 and not isinstance(table, PairedLabelSets)
-    for values in (scores.before, scores.after):
-        is_unnormalised = is_one_distribution and np.abs(values.sum(axis=1) - 1).max() > MAX_PROBABILITY_ERROR
-        if values.min() < 0 or values.max() > 1 or is_unnormalised:
-            raise UserError("--metric log_loss needs probabilities, which lie between 0 and 1 and add up to 1.")
+    is_unnormalised = is_one_distribution and not (add_up_to_one(scores.before) and add_up_to_one(scores.after))
+    if is_unnormalised or not are_probabilities(scores):
+        raise UserError("--metric log_loss needs probabilities, which lie between 0 and 1 and add up to 1.")
 
     def compute(is_member: np.ndarray, probabilities: np.ndarray) -> float:
         if is_one_distribution:  # Only the true class's probability counts.
@@ -226,4 +253,4 @@ def _indicators(table: PairedPredictions, codes: np.ndarray) -> np.ndarray:
 
 def _resamples_for(class_count: int) -> int:
     """Return fewer resamples for a metric whose cost grows with the number of classes."""
-    return max(MIN_RESAMPLES, RESAMPLES // class_count)
+    return max(MIN_RESAMPLES, MAX_CALLS // class_count)

@@ -52,12 +52,14 @@ class ClassIndex:
         return np.array([self.add(name) for name in column.texts.distinct], int)[column.texts.codes]
 
     def _key(self, name: str) -> str:
-        key = exact_spelling(name) if self._spelling_matters else loose_name_key(normalise_name(name))
+        key = exact_spelling(name) if self._spelling_matters else _loose_name(name)
         return _SAME_AS_NUMBER.get(key, key)
 
 
 def exact_spelling(name: str) -> str:
     """Return a class name with its case and punctuation, but without invisible characters or a number's ".0"."""
+    if re.fullmatch(r"-?\d\.\d+e\+\d\d", name):  # as numpy.savetxt writes a whole number
+        name = str(float(name))
     return without_point_zero(normalise_name(name))
 
 
@@ -142,7 +144,7 @@ def _find_similar_names(names: Sequence[str]) -> list[tuple[str, str]]:
 
 
 def _loose_name(name: str) -> str:
-    return loose_name_key(normalise_name(name))
+    return loose_name_key(exact_spelling(name))
 
 
 def _confirmed_classes(column: Column) -> set[str]:
@@ -150,8 +152,9 @@ def _confirmed_classes(column: Column) -> set[str]:
 
 
 def _how_to_confirm(column: Column, opening: str) -> str:
-    """Return a sentence on confirming a class in `classes.txt`, or nothing if the table is not a file."""
-    return f" {opening} on a line of {classes_file(column.path)}." if column.path else ""
+    """Return a sentence on confirming a class in `classes.txt`, which needs the table to be a file."""
+    place = classes_file(column.path) if column.path else "classes.txt, and save the tables as files beside that"
+    return f" {opening} on a line of {place}."
 
 
 def _capitalised(column: Column) -> str:

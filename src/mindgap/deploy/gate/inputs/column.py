@@ -66,6 +66,11 @@ class Column:
         codes, distinct = pd.factorize(values, use_na_sentinel=False)
         return Texts(codes, list(map(_cell_to_text, distinct.tolist())))
 
+    @property
+    def is_unique(self) -> bool:
+        """Whether no two cells are the same."""
+        return len(self.texts.distinct) == len(self.values)
+
     @cached_property
     def has_fractions(self) -> bool:
         """Whether some cell is a number that is not whole, or a list that starts with one."""
@@ -79,6 +84,7 @@ class Column:
         numbers = pd.to_numeric(self.values, errors="coerce") if self.delimiter != ";" else None
         if numbers is None or numbers.isna().any():  # The cells may have decimal commas or thousands separators.
             cells = pd.DataFrame({0: self.texts.cells()}, self.values.index)
+            cells[0] = cells[0].str.replace(r"^\[\s*([^\s,]+)\s*\]$", r"\1", regex=True)  # Keras predicts [4.5].
             sheet = Sheet(self.path or Path(self.source), [self.heading], cells, self.delimiter)
             numbers = read_numbers(sheet, cells, (), max_value=math.inf, min_value=-math.inf)[0]
         floats = numbers.to_numpy(float)

@@ -6,7 +6,7 @@ from dataclasses import replace
 import numpy as np
 import pandas as pd
 
-from mindgap.data.labels import loose_name_key, task_order
+from mindgap.data.labels import task_order
 from mindgap.deploy.gate.inputs import headings
 from mindgap.deploy.gate.inputs.classes import (
     ClassIndex,
@@ -21,7 +21,7 @@ from mindgap.deploy.gate.inputs.column import Column, describe_ids, quote
 from mindgap.deploy.gate.inputs.joining import JoinedTables, ModelOutputs
 from mindgap.deploy.gate.inputs.label_sets import has_lists, split_cells
 from mindgap.deploy.gate.inputs.options import EXACT_MATCH, TableOptions
-from mindgap.deploy.gate.inputs.scores import choose_threshold, read_scores
+from mindgap.deploy.gate.inputs.scores import choose_threshold, read_scores, require_agreement
 from mindgap.deploy.gate.table import MarkedAnswers, PairedLabelSets, PairedNumbers, PairedPredictions, Scores, Slices
 from mindgap.support.errors import UserError
 
@@ -66,7 +66,7 @@ def _to_slices(column: Column) -> Slices:
     first_spellings: dict[str, str] = {}
     names = [exact_spelling(text) or NO_VALUE for text in column.texts.distinct]
     codes, values = pd.factorize(
-        np.array([first_spellings.setdefault(loose_name_key(name), name) for name in names], object)
+        np.array([first_spellings.setdefault(name.casefold(), name) for name in names], object)
     )
     return Slices(codes[column.texts.codes], list(values))
 
@@ -93,6 +93,8 @@ def _to_marked_answers(tables: JoinedTables, tasks: np.ndarray, options: TableOp
 
     require_no_missing_cells(tables.labels[0], tables.ids, "label")
     old_answers, new_answers = _predictions(tables)
+    if has_lists(tables.labels[0]) and not has_lists(old_answers):
+        raise UserError("The labels are lists, and the answers are not. exact_match needs one right answer an example.")
     labels, before, after = map(encode, (tables.labels[0], old_answers, new_answers))
     _require_valid_codes(tables, options, [encode(column) for column in tables.labels], before, after)
     chances = np.bincount(before, minlength=len(code_of_answer))[labels] / len(labels)
@@ -137,6 +139,10 @@ def _to_classes(
 
     before, after = map(predictions_of, _models(tables))
     class_names = list(classes.names)
+    if scores and len(scores.classes) == 1:
+        (positive,) = scores.classes
+        require_agreement(scores.before[:, 0], before == positive, tables.old.scores[""], class_names[positive])
+        require_agreement(scores.after[:, 0], after == positive, tables.new.scores[""], class_names[positive])
     _require_valid_codes(tables, options, [classes.encode(column) for column in tables.labels], before, after)
     return PairedPredictions(tables.ids, tasks, labels, before, after, class_names, scores=scores)
 
@@ -147,7 +153,7 @@ def _predict_classes(scores: Scores, values: np.ndarray, threshold: float | None
         (positive,) = scores.classes
         return np.where(values[:, 0] >= choose_threshold(scores, threshold), positive, 1 - positive)
     if threshold is not None:
-        raise UserError("--threshold needs one column of scores. With a score for each class, the highest one wins.")
+        raise UserError("--threshold needs only the positive class's score, such as --score p_1.")
     return np.array(scores.classes)[values.argmax(axis=1)]
 
 
@@ -186,7 +192,11 @@ def _to_label_sets(tables: JoinedTables, tasks: np.ndarray, options: TableOption
             return encode(model.prediction)
         assert scores
         values = scores.before if model is tables.old else scores.after
-        rows, codes = np.unique(values >= choose_threshold(scores, options.threshold), axis=0, return_inverse=True)
+        if options.threshold is None and all(len(cell) == 1 for cell in split_cells(label_column, options.separator)):
+            is_predicted = np.arange(values.shape[1]) == values.argmax(axis=1)[:, None]  # The labels are one-hot.
+        else:
+            is_predicted = values >= choose_threshold(scores, options.threshold)
+        rows, codes = np.unique(is_predicted, axis=0, return_inverse=True)
         label_sets = [frozenset(np.array(scores.classes)[row].tolist()) for row in rows]
         return np.array([code_of_set.setdefault(labels, len(code_of_set)) for labels in label_sets])[codes.ravel()]
 

@@ -6,6 +6,7 @@ import numpy as np
 import pandas as pd
 
 from mindgap.deploy.gate.inputs.column import Column, quote, quote_all
+from mindgap.deploy.gate.inputs.headings import INDEX_HEADING
 from mindgap.deploy.gate.inputs.matching import positions_of, read_ids, require_consistent_identifiers
 from mindgap.deploy.gate.inputs.options import TableOptions
 from mindgap.deploy.gate.inputs.roles import Roles, roles_in_labels, roles_in_predictions
@@ -103,6 +104,11 @@ def _require_named_columns(tables: list[Roles], options: TableOptions) -> None:
     """Raise if no table has the labels, or a column that a flag names."""
     headings = quote_all(list(dict.fromkeys(heading for roles in tables for heading in roles.table.headings)), 12)
     if all(roles.label is None for roles in tables):
+        if options.label:
+            raise UserError(
+                f"--label {options.label}: no table has such a column. They have {headings}. Several labels of an "
+                "example go in one column, as a list."
+            )
         raise UserError(
             f"Neither table has a column of labels. They have {headings}. Name it with --label, or add a table of "
             "labels: OLD NEW DATA."
@@ -182,7 +188,10 @@ def _describe_columns(tables: list[Roles]) -> list[str]:
             "tasks": [roles.task],
             "slices": list(roles.slices.values()),
         }
-        uses = ["rows matched by their order"] if roles.id is None else []
+        uses = []
+        if roles.id is None or headings[roles.id] == INDEX_HEADING:
+            uses.append(f"rows matched by their {'order' if roles.id is None else 'index'}")
+            del positions_by_role["ids"]
         for role, positions in positions_by_role.items():
             if names := [headings[position] for position in positions if position is not None]:
                 uses.append(f"{role} from {quote_all(names, 3)}")

@@ -6,7 +6,8 @@ from collections.abc import Sequence
 
 from mindgap.data.labels import without_point_zero
 from mindgap.deploy.gate.inputs.classes import MISSING_VALUES
-from mindgap.deploy.gate.inputs.column import Column
+from mindgap.deploy.gate.inputs.column import Column, quote
+from mindgap.support.errors import UserError
 
 _LIST = re.compile(r"\[.*\]|\(.*,.*\)|\{.*\}|\(\)|set\(\)", re.DOTALL)
 # An item is quoted, or else runs up to white space or a comma. NumPy writes ['a' 'b'], without any commas.
@@ -32,6 +33,11 @@ def split_cells(column: Column, separator: str | None) -> list[list[str]]:
     lists = [list_items(cell) for cell in column.texts.distinct]
     if _are_flags(lists):
         return [[str(position) for position, item in enumerate(items) if _flag(item)] for items in lists]
+    if repeating := next((items for items in lists if len(set(items)) < len(items)), None):
+        raise UserError(
+            f"{column.source}: {quote(', '.join(repeating))} repeats a label, so it is a sequence and not a set. For a "
+            "tag on each token, give each token a row. To judge only whole sequences, add --metric exact_match."
+        )
     return lists
 
 

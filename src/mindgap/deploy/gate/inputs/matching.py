@@ -6,6 +6,7 @@ import numpy as np
 import pandas as pd
 
 from mindgap.deploy.gate.inputs.column import Column, describe_ids, quote
+from mindgap.deploy.gate.inputs.headings import INDEX_HEADING
 from mindgap.support.errors import UserError
 
 
@@ -17,10 +18,10 @@ def read_ids(column: Column) -> pd.Index:
             f"{column.source}: the id in row {np.argmax(ids == '') + 1} is empty ({quote(column.heading)})."
         )
     if not ids.is_unique:
-        raise UserError(
-            f"{column.source} repeats {describe_ids(ids[ids.duplicated()].unique())}. If {quote(column.heading)} is "
-            "not the column of ids, name that with --id."
-        )
+        advice = f"If {quote(column.heading)} is not the column of ids, name that with --id."
+        if column.heading == INDEX_HEADING:
+            advice += " If the tables have their rows in the same order, number those anew, as reset_index does."
+        raise UserError(f"{column.source} repeats {describe_ids(ids[ids.duplicated()].unique())}. {advice}")
     return ids
 
 
@@ -44,7 +45,10 @@ def positions_of(wanted: pd.Index, wanted_source: Column, column: Column, spare_
     positions = positions[: len(wanted)]
     advice = ""
     if places.max() < 0:
-        advice = f" The columns {quote(column.heading)} and {quote(wanted_source.heading)} share no id: see --id."
+        advice = (
+            f" The columns {quote(column.heading)} and {quote(wanted_source.heading)} share no id. Name the right one "
+            "with --id, or use --id index to match by the rows' index."
+        )
     if positions.min() < 0:
         missing = describe_ids(wanted[positions < 0])
         raise UserError(f"{column.source} lacks {missing}, which {wanted_source.source} has.{advice}")

@@ -129,7 +129,10 @@ def _choose_id(roles: Roles, options: TableOptions) -> None:
         like_an_id = [position for position in distinctive if headings.matches(table.headings[position], headings.ID)]
         if not is_output_known and len(unused) == 1:
             distinctive = []  # The only column has to be the output, however much it varies.
-        if candidates := called_id or like_an_id or distinctive:
+        others = distinctive
+        if roles.row_number is not None:  # A text with a few repeats then only has to confirm the rows' numbers.
+            others = [position for position in distinctive if table.preview[position].is_unique]
+        if candidates := called_id or like_an_id or others:
             roles.id = _require_one(table, candidates, "ids", "--id")
     if not options.id:
         roles.identifiers = [position for position in distinctive if position != roles.id]
@@ -192,7 +195,10 @@ def _find_scores(table: InputTable, pattern: str) -> dict[str, int]:
     start, _, end = pattern.partition("*")
     scores: dict[str, int] = {}
     for position, heading in enumerate(table.headings):
-        if match := re.fullmatch(f"{re.escape(start)}(.+){re.escape(end)}", heading):
+        # The pattern pred_* also matches pred_label, and * matches the ids and the labels.
+        has_other_role = headings.is_familiar(heading) and not table.preview[position].has_fractions
+        match = re.fullmatch(f"{re.escape(start)}(.+){re.escape(end)}", heading)
+        if match and not has_other_role:
             if match[1] in scores:
                 raise UserError(f"{table.name} has two columns called {quote(heading)}. Remove one of them.")
             scores[match[1]] = position

@@ -20,7 +20,7 @@ from mindgap.support.spreadsheet import find_header, json_objects, read_text, sl
 
 PREVIEW_ROWS = 2000
 _TEXT_SUFFIXES = (".csv", ".tsv", ".txt")
-_JSON_SUFFIXES = (".jsonl", ".ndjson")
+_JSON_SUFFIXES = (".jsonl", ".ndjson", ".json")
 _PARQUET_SUFFIXES = (".parquet", ".pq")
 
 TableSource: TypeAlias = Path | pd.DataFrame
@@ -82,6 +82,9 @@ def open_frame(frame: pd.DataFrame, name: str, is_from_mindgap: bool = False) ->
         heading = INDEX_HEADING if level_name is None else str(level_name)
         if heading not in frame.columns:
             columns.append(Column(name, heading, pd.Series(frame.index.get_level_values(level))))
+    if frame.index.nlevels > 1:  # Its levels name an example together.
+        heading = ",".join(map(str, frame.index.names))
+        columns.append(Column(name, heading, pd.Series([", ".join(map(str, key)) for key in frame.index])))
     preview = [Column(name, column.heading, column.values.head(PREVIEW_ROWS)) for column in columns]
     return InputTable(name, preview, lambda positions: [columns[position] for position in positions], is_from_mindgap)
 
