@@ -81,12 +81,12 @@ def test_each_limit_holds_up_to_its_value(name, value, beyond):
 
 def test_the_first_line_says_why(capsys):
     stored()
-    checked(only("--max-drop 9 --max-class-drop 5"))
+    checked(only("--max-class-drop 20"))
     first, second, *_ = capsys.readouterr().out.splitlines()
     assert second.startswith("Accuracy on the new task 'new' went from 0.00% to 60.00% (10 test examples).")
     assert first == (
         "FAILED: Accuracy on class 'horse' dropped by 50.00 points (from 20 to 10 correct of 20 test examples). "
-        "The limit is 5 points (--max-class-drop)."
+        "The limit is 20 points (--max-class-drop)."
     )
     assert "| horse | 20 | 100.00 | 50.00 | -50.00 (-69.78 to -21.13) | yes | 'dog' (10×) |" in Path(
         "run/check.md"

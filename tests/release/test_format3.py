@@ -100,7 +100,11 @@ def test_everything_is_reported():
 def test_a_chain_is_checked_and_goes_on_with_the_search():
     then = json.loads(Path("runs/w1/check.json").read_text())
     run_command(["check", "runs/w1"])
-    assert json.loads(Path("runs/w1/check.json").read_text())["limits"] == then["limits"]
+    now = json.loads(Path("runs/w1/check.json").read_text())["limits"]
+    assert now.keys() == then["limits"].keys()
+    for name, limit in then["limits"].items():
+        assert now[name]["interval"] == pytest.approx(limit.pop("interval"), rel=1e-12)
+        assert now[name].items() >= limit.items()
     run("update runs/w1 week2 --out runs/w2 steps=14 data.root=data")
     assert "search" in Finished("runs/w2").summary
 

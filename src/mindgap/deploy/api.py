@@ -61,12 +61,8 @@ def update(
         settings = ["benchmark=folder", "data.path=old.npz", "benchmark.task_count=1", "steps=20", "logger=none"]
         mindgap.train([*settings, "model=mlp", "model.hidden=[16]"], "runs/w0")
 
-        mindgap.update("runs/w0", "new.npz", "runs/w1", ["steps=5"])
-        verdict = mindgap.check("runs/w1", max_drop=2)
-        if not verdict:
-            verdict = mindgap.repair("runs/w1", "runs/w1b")
-        if verdict:
-            mindgap.export(verdict.folder, "model.safetensors")
+        run = mindgap.update("runs/w0", "new.npz", "runs/w1", ["steps=5"])
+        print(run.metrics["final_acc_per_task"])
         ```
     """
     from mindgap.config.command_line import read_command_line
@@ -98,7 +94,7 @@ def check(
 ) -> Verdict:
     """Decide whether an update is fit to serve, as `mindgap check` does. The run records the verdict.
 
-    Each limit is a number, `"off"` to remove it, or None for its default. `mindgap.update` has an example.
+    Each limit is a number, `"off"` to remove it, or None for its default.
 
     Args:
         run: The folder of an update or a Watcher, or of an ordinary run, whose last task is then checked.
@@ -120,6 +116,25 @@ def check(
 
     Raises:
         UserError: The run or a limit cannot be used, or the verdict cannot be written.
+
+    Example:
+        ```python
+        import torch
+
+        import mindgap
+
+        inputs = torch.randn(400, 2)
+        model = torch.nn.Linear(2, 2, bias=False)
+        torch.nn.init.eye_(model.weight)
+        watcher = mindgap.Watcher(model, [(inputs, inputs.argmax(dim=1))] * 2, "outputs/mine")
+        watcher.end_task()
+        model.weight.data[0, 0] = 2  # stands in for an update
+        watcher.step()
+        watcher.end_task()
+
+        verdict = mindgap.check("outputs/mine", max_drop=2)
+        print(verdict.verdict, verdict.reasons)
+        ```
     """
     run = absolute_path(run)
     out = absolute_path(out) if out else run
@@ -264,8 +279,7 @@ def repair(
 ) -> Verdict:
     """Keep the largest share of an update that passes the check, as `mindgap repair` does.
 
-    A limit that you leave at None is that of the run's last check, or else its default. See `mindgap.update` for an
-    example.
+    A limit that you leave at None is that of the run's last check, or else its default.
 
     Args:
         run: The folder of the update.
@@ -284,6 +298,24 @@ def repair(
 
     Raises:
         UserError: The run cannot be repaired, or `out` holds something else.
+
+    Example:
+        ```python
+        import numpy as np
+
+        import mindgap
+
+        rng = np.random.default_rng(0)
+        for name in ("old", "new"):
+            labels = rng.integers(0, 2, 600)
+            np.savez(f"{name}.npz", x=rng.normal(2 * labels[:, None], 1, (600, 8)).astype("float32"), y=labels)
+        settings = ["benchmark=folder", "data.path=old.npz", "benchmark.task_count=1", "steps=20", "logger=none"]
+        mindgap.train([*settings, "model=mlp", "model.hidden=[16]"], "runs/w0")
+        mindgap.update("runs/w0", "new.npz", "runs/w1", ["steps=5"])
+
+        verdict = mindgap.repair("runs/w1", "runs/w1b", max_flips=1)
+        print(verdict.verdict, verdict.folder)
+        ```
     """
     from mindgap.deploy.gate.repair import repair_run  # these import torch
     from mindgap.run.api import preserve_process_state
@@ -306,7 +338,7 @@ def export(
 ) -> str:
     """Write a run's model as a file that can be served without mindgap, as `mindgap export` does.
 
-    An update that was never checked gets the default check first. `mindgap.update` has an example.
+    An update that was never checked gets the default check first.
 
     Args:
         run: The folder of a finished run or update.
@@ -320,6 +352,14 @@ def export(
 
     Raises:
         UserError: The run does not pass its check, or its model cannot be exported in this format.
+
+    Example:
+        ```python
+        import mindgap
+
+        run = mindgap.train(["strategy=er", "tasks=2", "steps=10", "model.hidden=[32]", "logger=none"])
+        print(mindgap.export(run.folder, "model.safetensors"))
+        ```
     """
     from mindgap.deploy.export.api import export_run  # these import torch
     from mindgap.run.api import preserve_process_state

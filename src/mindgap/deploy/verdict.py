@@ -1,5 +1,6 @@
 """The object that `mindgap.check`, `mindgap.compare` and `mindgap.repair` return."""
 
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal
 
@@ -8,6 +9,7 @@ from mindgap.deploy.gate.judgement import EXIT_PASSED, Judgement
 from mindgap.deploy.gate.pages import markdown_page, show_judgement
 
 
+@dataclass(frozen=True)
 class Verdict:
     r"""Whether a new model is fit to replace an old one, and why. It is true if it `passed`.
 
@@ -30,9 +32,8 @@ class Verdict:
         ```
     """
 
-    def __init__(self, judgement: Judgement, folder: Path | None) -> None:
-        self._judgement = judgement
-        self.folder = folder
+    _judgement: Judgement
+    folder: Path | None
 
     @property
     def verdict(self) -> Literal["PASSED", "FAILED", "UNDECIDED"]:

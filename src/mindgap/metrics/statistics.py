@@ -108,7 +108,9 @@ def percentage_interval(count: int, total: int, independent: int | None = None) 
     weight = _Z_95**2 / size
     centre = (share + weight / 2) / (1 + weight)
     half_width = _Z_95 * math.sqrt((share * (1 - share) + weight / 4) / size) / (1 + weight)
-    return Interval(100 * count / total, 100 * max(0, centre - half_width), 100 * min(1, centre + half_width))
+    low = centre - half_width if count > 0 else 0.0
+    high = centre + half_width if count < total else 1.0
+    return Interval(100 * count / total, 100 * low, 100 * high)
 
 
 def t_interval(value: float, standard_error: float, sample_size: int) -> Interval:

@@ -132,6 +132,8 @@ class Evidence:
     @cached_property
     def precision_drops(self) -> list[Statistic]:
         """Each old class's drop in precision on the old examples, if both models predict that class for some."""
+        if not self.outcomes:
+            return []
         drops = self._precision_drops_on(self._is_old_example)
         if self._new_classes and not self.is_update:
             # The new model may also give an old class to the examples of new classes, more often than the old one did.
