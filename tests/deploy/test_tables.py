@@ -421,6 +421,7 @@ def test_a_score_has_to_be_that_of_the_positive_class(few_resamples):
         assert "Give the score of the positive class" in error_of(table, table, score="s")
         assert mindgap.compare(*[table.drop(columns="pred")] * 2, score="s").verdict == "UNDECIDED"
     assert "--positive" in error_of(*[table_of(labels + 1, s=old[:, 1])] * 2, score="s")
+    assert "a copy of the labels" in error_of(*[table_of(labels, s=labels)] * 2, score="s")
     rare = table_of(labels, s=old[:, 1] / 10)
     assert "--threshold" in mindgap.compare(rare, rare, score="s").reasons[0]
     assert mindgap.compare(rare, rare, score="s", max_measure_drop={"auroc": 0.01}).passed

@@ -72,6 +72,7 @@ def _to_slices(column: Column) -> Slices:
 
 
 def _to_numbers(tables: JoinedTables, tasks: np.ndarray, options: TableOptions) -> PairedNumbers:
+    """Read the labels and the predictions as a regression's numbers."""
     labels = [column.numbers(tables.ids) for column in tables.labels]
     for column, repeated in zip(tables.labels, labels, strict=True):
         # One table may have been saved with fewer digits than another.
@@ -106,6 +107,7 @@ def _to_marked_answers(tables: JoinedTables, tasks: np.ndarray, options: TableOp
 def _to_classes(
     tables: JoinedTables, tasks: np.ndarray, options: TableOptions, model_classes: Sequence[Sequence[str]]
 ) -> PairedPredictions:
+    """Read one class for each example. The columns that mindgap made itself need no checks."""
     label_column = tables.labels[0]
     user_predictions = [model.prediction for model in _models(tables) if model.prediction and not model.is_from_mindgap]
     user_columns = user_predictions if model_classes else [label_column, *user_predictions]
@@ -158,6 +160,7 @@ def _predict_classes(scores: Scores, values: np.ndarray, threshold: float | None
 
 
 def _to_label_sets(tables: JoinedTables, tasks: np.ndarray, options: TableOptions) -> PairedLabelSets:
+    """Read a set of labels for each example, and number the distinct sets."""
     label_column = tables.labels[0]
     columns = [label_column, *_predictions(tables)]
     for column in _predictions(tables):
@@ -242,7 +245,12 @@ def _require_real_predictions(
     """
     label_names = set(tables.labels[0].texts.distinct)
     for model, is_perfect in zip(_models(tables), (old_is_perfect, new_is_perfect), strict=True):
-        if not is_perfect or not model.prediction or model.is_from_mindgap:
+        if not is_perfect or model.is_from_mindgap:
+            continue
+        if not model.prediction:
+            if not any(column.has_fractions for column in model.scores.values()):
+                source = next(iter(model.scores.values())).source
+                raise UserError(f"In {source}, the --score is a copy of the labels. Name the model's own scores.")
             continue
         has_rival = any(not options.has_classes or label_names & set(other.texts.distinct) for other in model.ignored)
         is_evident = headings.matches(model.prediction.heading, headings.PREDICTION) and not has_rival
