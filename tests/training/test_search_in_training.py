@@ -73,8 +73,14 @@ def test_the_share_is_what_the_network_was_given(train, monkeypatch):
 
     monkeypatch.setattr(MLP, "forward", counting)
     searched = train(*SLOW_FALL, UNLIMITED)
-    by_search = sum(scored)
+    in_searched_run = sum(scored)
+    scored.clear()
     at_every_step = sum(row.total for row in train(*SLOW_FALL, "eval.every=1").history)
+
+    # Every run also scores a few examples to check its invariants, and those are no evaluations.
+    for_invariants = sum(scored) - at_every_step
+    assert 0 < for_invariants < 100
+    by_search = in_searched_run - for_invariants
     assert searched.summary["search"]["share"] == pytest.approx(by_search / at_every_step)
 
 
