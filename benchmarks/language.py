@@ -50,7 +50,7 @@ def split_into_passages(tokenizer, text, length):
     return [{"input_ids": token_ids, "labels": token_ids} for token_ids in passages]
 
 
-def load_news(data, tokenizer, setup):
+def load_news(data, tokenizer, setup, count=NEWS_ARTICLES):
     """Return the openings of some news articles, on which forgetting is measured. Each setup gets different ones."""
     descriptions = pd.read_csv(data / "ag_news_csv/test.csv", header=None)[2]
     shuffled = descriptions.str.replace("\\", " ").sample(frac=1, random_state=0)
@@ -59,7 +59,7 @@ def load_news(data, tokenizer, setup):
         for text in shuffled[:1000]
         if len(tokenizer(text).input_ids) >= NEWS_TOKENS
     ]
-    return openings[:NEWS_ARTICLES] if setup == "smollm" else openings[-NEWS_ARTICLES:]
+    return openings[:count] if setup == "smollm" else openings[-count:]
 
 
 def load_banking(data, split, count):

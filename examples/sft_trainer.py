@@ -7,59 +7,11 @@ Afterwards, `mindgap report outputs/sft` draws the curves.
 """
 
 import sys
-from pydoc_data.topics import topics
 
-import tokenizers
 import transformers
-from datasets import Dataset
-from trl import SFTConfig, SFTTrainer
+from toy_language_model import make_toy_model, python_manual_sentences, train
 
 import mindgap
-
-
-def python_manual_sentences():
-    """Return the sentences of the manual that comes with Python. They stand for what the model already knows."""
-    pages = dict.fromkeys(topics.values())  # without duplicates
-    words = " ".join(pages).split()
-    return " ".join(words).split(". ")
-
-
-def train(model, tokenizer, examples, steps, learning_rate, callbacks=None):
-    """Train with an ordinary SFTTrainer."""
-    arguments = SFTConfig(
-        "outputs/sft",
-        max_steps=steps,
-        learning_rate=learning_rate,
-        per_device_eval_batch_size=32,
-        pad_to_multiple_of=None,
-        bf16=False,
-        gradient_checkpointing=False,
-        dataloader_pin_memory=False,
-        save_strategy="no",
-        disable_tqdm=True,
-    )
-    dataset = Dataset.from_list(examples)
-    SFTTrainer(model, arguments, train_dataset=dataset, processing_class=tokenizer, callbacks=callbacks).train()
-
-
-def make_toy_model(sentences, examples, folder):
-    """Train a tokenizer and a tiny Llama, save the model in the folder, and return the tokenizer."""
-    bpe = tokenizers.ByteLevelBPETokenizer()
-    bpe.train_from_iterator(sentences, vocab_size=500, special_tokens=["<end>"], show_progress=False)
-    tokenizer = transformers.PreTrainedTokenizerFast(tokenizer_object=bpe._tokenizer, eos_token="<end>")
-    config = transformers.LlamaConfig(
-        vocab_size=500,
-        eos_token_id=0,
-        hidden_size=48,
-        intermediate_size=96,
-        num_hidden_layers=1,
-        num_attention_heads=2,
-    )
-    model = transformers.LlamaForCausalLM(config)
-    train(model, tokenizer, examples, steps=150, learning_rate=0.02)
-    model.save_pretrained(folder)
-    return tokenizer
-
 
 # The old task is general text, and the new task is to answer sums.
 sentences = python_manual_sentences()
@@ -70,12 +22,12 @@ training_sums = [example for example in sums if example not in test_sets["sums"]
 
 if len(sys.argv) > 1:
     model_name = sys.argv[1]
-    tokenizer = transformers.AutoTokenizer.from_pretrained(model_name)
     learning_rate = 2e-4
 else:
     model_name = "outputs/toy"
-    tokenizer = make_toy_model(sentences, general[32:], model_name)
+    make_toy_model(general[32:], model_name)
     learning_rate = 5e-3
+tokenizer = transformers.AutoTokenizer.from_pretrained(model_name)
 
 # Without a memory, the callback only measures. With "self", the model first writes texts of its own to replay.
 memories = {"plain": None, "stabilized": "self"}

@@ -42,7 +42,7 @@ def build_parser(name: str, summary: str) -> CommandParser:
     parser.add_argument(
         "--no-explain",
         action="store_true",
-        help="After a failure, do not run the model to find which layers caused it and what `repair` could keep.",
+        help="After a failure, do not run the model to find which layers caused it and what a blend could keep.",
     )
     return parser
 

@@ -18,6 +18,10 @@ _EXAMPLES = (
     ),
     Example("Compare two regression models.", "mindgap compare old.csv new.csv labels.csv --max-measure-drop mae=0.1"),
     Example("Compare two language models' logs of lm-evaluation-harness.", "mindgap compare eval/base eval/tuned"),
+    Example(
+        "Choose among the checkpoints of a fine-tuned Hugging Face model.",
+        "mindgap compare distilbert/distilgpt2 trainer-output --new-data new.jsonl",
+    ),
     Example("Compare two runs on a folder of labelled images.", "mindgap compare runs/w0 runs/w3 held-out"),
 )
 _TABLES_HELP = (
@@ -38,7 +42,7 @@ _COLUMN_FLAGS = {
     "give a pattern such as `'p_*'`.",
 }
 _EXIT_CODES = {
-    0: "PASSED: every limit holds.",
+    0: "PASSED: every limit holds. For a Trainer's output folder, they hold for the checkpoint that the verdict names.",
     1: "FAILED: a limit does not hold, or the new model has collapsed to one prediction.",
     **gate.NO_VERDICT_CODES,
 }
@@ -46,24 +50,25 @@ _EXIT_CODES = {
 
 def build_parser(name: str, summary: str) -> CommandParser:
     """Return the parser of `mindgap compare`."""
-    details = (_TABLES_HELP, _MODELS_HELP, gate.LIMITS_HELP, gate.FILES_HELP)
+    details = (_TABLES_HELP, _MODELS_HELP, gate.HUGGING_FACE_HELP, gate.LIMITS_HELP, gate.FILES_HELP)
     parser = CommandParser(name, summary, examples=_EXAMPLES, details=details, exit_codes=_EXIT_CODES)
     parser.add_argument(
         "old",
-        type=absolute_path,
         metavar="OLD",
         help="The model in service: a table of its predictions, the folder of its lm-evaluation-harness logs, a "
-        "run's folder or a checkpoint.",
+        "run's folder, a checkpoint, or a Hugging Face model's folder or name.",
     )
     parser.add_argument(
-        "new", type=absolute_path, metavar="NEW", help="The model that is to replace it, in any such form."
+        "new",
+        metavar="NEW",
+        help="The model that is to replace it, in any such form, or a Trainer's output folder with its checkpoints.",
     )
     parser.add_argument(
         "data",
         nargs="?",
         metavar="DATA",
-        help="A table of labels, or for a model any data that `benchmark=folder` reads. Leave it out if OLD and NEW "
-        "hold the labels.",
+        help="A table of labels, or for a model its old test data. Leave it out if OLD and NEW hold the labels, or "
+        "to let a language model write its own.",
     )
     parser.add_argument(
         "overrides",
@@ -80,12 +85,14 @@ def build_parser(name: str, summary: str) -> CommandParser:
         default="comparison",
         help="Where to write the files. Default: `comparison`.",
     )
+    gate.add_new_data_flag(parser)
     _add_table_flags(parser)
-    gate.add_gate_flags(parser, [name for name, limit in LIMIT_DEFINITIONS.items() if not limit.needs_update])
+    limit_names = [name for name, limit in LIMIT_DEFINITIONS.items() if not limit.needs_update]
+    gate.add_gate_flags(parser, [*limit_names, "min_new"])
     gate.add_measure_flag(
         parser,
         "The upper limit on a metric's change for the worse, in its own unit, such as `f1=0.01`. Repeat the flag for "
-        "each metric. Default: none.",
+        "each metric. Default: `loss=0.1` for Hugging Face language models, and otherwise none.",
     )
     return parser
 
@@ -137,6 +144,7 @@ def run(flags: argparse.Namespace) -> int:
         flags.new,
         data,
         overrides,
+        new_data=flags.new_data,
         out=flags.out,
         id=flags.id,
         prediction=flags.prediction,

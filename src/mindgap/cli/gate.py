@@ -15,6 +15,11 @@ LIMITS_HELP = (
     "some exceed any limit by chance. So a class fails only if a sign test also shows, at the 5% level for all classes "
     "together, that more of its examples turned wrong than right."
 )
+HUGGING_FACE_HELP = (
+    "A Hugging Face model is a causal language model or a text classifier, with full weights or as a peft adapter. Its "
+    "data are tables with a column `text` or `messages`, or with `prompt` and `completion`. A classifier's have `text` "
+    "and `label`."
+)
 FILES_HELP = (
     "The verdict is written to `check.html`, to `check.json` for scripts, and to `check.md` for a pull-request comment."
 )
@@ -39,6 +44,13 @@ def add_gate_flags(parser: CommandParser, limit_names: Iterable[str]) -> None:
 def add_measure_flag(parser: CommandParser, description: str) -> None:
     """Add the flag for the limits on measures other than accuracy."""
     parser.add_argument(MEASURE_DROP_FLAG, metavar="NAME=X|off", action="append", default=[], help=description)
+
+
+def add_new_data_flag(parser: CommandParser) -> None:
+    """Add the flag for the examples of a Hugging Face model's new task."""
+    parser.add_argument(
+        "--new-data", metavar="FILE", help="For Hugging Face models, examples of what the new one was fine-tuned on."
+    )
 
 
 def _describe_limit(name: str) -> str:

@@ -25,7 +25,7 @@ COMMANDS = {
     "update": "Teach the model of a finished run one new batch of data, and save it as a new run.",
     "check": "Decide whether an update is fit to serve: it must keep what the model knew, and learn the new data.",
     "compare": "Decide whether one model may replace another, from the models or from tables of their predictions.",
-    "repair": "Keep the largest share of an update that passes the check, without any training.",
+    "repair": "Undo the forgetting of an update or a fine-tuned Hugging Face model, and keep what it learned.",
     "export": "Write a run's model as ONNX, torch.export or safetensors, verified against the run's predictions.",
     "dashboard": "Save a Weights & Biases workspace with panels for mindgap's runs.",
 }

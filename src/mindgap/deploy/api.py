@@ -9,11 +9,12 @@ import sys
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Literal
 
 from mindgap.deploy.arguments import Limit, Names, parse_limits, parse_measure_limits, parse_names
 from mindgap.deploy.gate.runs import check_run
 from mindgap.deploy.gate.verdict_files import store_verdict, withdraw_verdict
+from mindgap.deploy.huggingface.sources import find_compared_models, find_models, require_last_model
 from mindgap.deploy.verdict import Verdict
 from mindgap.support.errors import UserError
 from mindgap.support.files import absolute_path
@@ -22,7 +23,10 @@ from mindgap.support.process import add_import_paths, swap_attribute
 if TYPE_CHECKING:
     import pandas as pd
 
+    from mindgap.deploy.huggingface.inputs import TextData
     from mindgap.run.api import Run
+
+REPAIR_METHODS = ("distill", "blend")
 
 
 def update(
@@ -160,6 +164,7 @@ def compare(
     data: "str | Path | pd.DataFrame | None" = None,
     overrides: Sequence[str] = (),
     *,
+    new_data: "str | Path | pd.DataFrame | None" = None,
     out: str | Path | None = None,
     id: str | None = None,
     prediction: str | None = None,
@@ -174,6 +179,7 @@ def compare(
     max_class_drop: Limit = None,
     max_slice_drop: Limit = None,
     max_flips: Limit = None,
+    min_new: Limit = None,
     max_measure_drop: Mapping[str, Limit] | None = None,
     allow_undecided: bool = False,
     trust: bool = False,
@@ -185,11 +191,12 @@ def compare(
 
     Args:
         old: The model in service: a DataFrame or a file with its predictions, logs of lm-evaluation-harness, a run's
-            folder or a checkpoint. A DataFrame's index counts as a column.
-        new: The model that is to replace it, in any such form.
-        data: A table of labels, or for a run or a checkpoint the labelled test data. Leave it out if the tables of
-            predictions hold the labels.
+            folder, a checkpoint, or a Hugging Face model's folder or name. A DataFrame's index counts as a column.
+        new: The model that is to replace it, in any such form. A Trainer's folder stands for all its checkpoints.
+        data: A table of labels, or for models the old test data. Leave it out if the tables of predictions hold the
+            labels, or to let a language model write its own.
         overrides: Settings of the models and the data, such as `["new.model=timm/resnet18"]`.
+        new_data: For Hugging Face models, a table of examples of what the new model was fine-tuned on.
         out: Where to write `check.html`, `check.md` and `check.json`. By default, nothing is written.
         id: The column by which examples are matched.
         prediction: The column of predictions, or the old and the new model's as `"old_column,new_column"`.
@@ -205,9 +212,10 @@ def compare(
         max_class_drop: The limit on each class's drop in accuracy and in precision. The default is 5.
         max_slice_drop: The limit on each slice's drop in accuracy. The default is 5.
         max_flips: The limit on the percentage of test examples that turn wrong. The default is 3.
+        min_new: The lowest acceptable accuracy on `new_data`. By default, that only has to have been learned.
         max_measure_drop: The limit on each metric's change for the worse, in its own unit, such as `{"f1": 0.01}`.
         allow_undecided: Whether an UNDECIDED verdict counts as passed.
-        trust: Whether to run any code that a run's config names. Give it only for runs that you trust.
+        trust: Whether to run any code that a run's config or a model names. Give it only for those that you trust.
         config_dir: A folder with your own config files and Python modules.
 
     Returns:
@@ -235,7 +243,11 @@ def compare(
     out = absolute_path(out) if out else None
     withdraw_verdict(out)
     limits = parse_limits(
-        max_drop=max_drop, max_class_drop=max_class_drop, max_slice_drop=max_slice_drop, max_flips=max_flips
+        max_drop=max_drop,
+        max_class_drop=max_class_drop,
+        max_slice_drop=max_slice_drop,
+        max_flips=max_flips,
+        min_new=min_new,
     )
     options = TableOptions(
         id=id,
@@ -248,56 +260,80 @@ def compare(
         positive=None if positive is None else str(positive),
         threshold=threshold,
     )
-    comparison = Comparison(
-        _table_or_path("old", old),
-        _table_or_path("new", new),
-        None if data is None else _table_or_path("data", data),
-        options,
-        overrides,
-        absolute_path(config_dir) if config_dir else None,
-        trust,
-    )
-    with _importing_from(config_dir):
-        judgement = judge_comparison(comparison, limits, parse_measure_limits(max_measure_drop))
+    measure_limits = parse_measure_limits(max_measure_drop)
+    # Settings such as model= say that a folder with a config.json holds a checkpoint of another library.
+    models = None if overrides else find_compared_models(old, new)
+    if models:
+        if options != TableOptions(label=label):
+            raise UserError("Of the flags for columns and metrics, only --label applies to Hugging Face models.")
+        from mindgap.deploy.huggingface.compare import compare_models  # imports torch and transformers
+
+        judgement = compare_models(*models, _text_data(data, new_data, label), limits, measure_limits, trust)
+    else:
+        if new_data is not None:
+            raise UserError("--new-data applies only to two Hugging Face models, without key=value settings.")
+        comparison = Comparison(
+            _table_or_path("old", old),
+            _table_or_path("new", new),
+            None if data is None else _table_or_path("data", data),
+            options,
+            overrides,
+            absolute_path(config_dir) if config_dir else None,
+            trust,
+        )
+        with _importing_from(config_dir):
+            judgement = judge_comparison(comparison, limits, measure_limits)
     judgement.allows_undecided = allow_undecided
     store_verdict(judgement, out)
     return Verdict(judgement, out)
 
 
 def repair(
-    run: str | Path,
+    model: str | Path,
     out: str | Path,
     *,
+    base: str | Path | None = None,
+    old_data: "str | Path | pd.DataFrame | None" = None,
+    new_data: "str | Path | pd.DataFrame | None" = None,
+    label: str | None = None,
+    method: Literal["distill", "blend"] = "distill",
     max_drop: Limit = None,
     max_class_drop: Limit = None,
     max_flips: Limit = None,
     max_total_drop: Limit = None,
     min_new: Limit = None,
+    max_measure_drop: Mapping[str, Limit] | None = None,
     allow_undecided: bool = False,
     trust: bool = False,
     config_dir: str | Path | None = None,
 ) -> Verdict:
-    """Keep the largest share of an update that passes the check, as `mindgap repair` does.
+    """Undo the forgetting of an update or of a fine-tuned Hugging Face model, as `mindgap repair` does.
 
-    A limit that you leave at None is that of the run's last check, or else its default.
+    A limit that you leave at None is that of an update's last check, or else its default.
 
     Args:
-        run: The folder of the update.
-        out: A new folder for the repaired update. Nothing is written if no share passes.
+        model: The folder of an update, or the fine-tuned model's folder or name. It is never changed.
+        out: A new folder for the repaired model. Nothing is written if the verdict is FAILED.
+        base: The Hugging Face model that was fine-tuned. Leave this and the next three out for an update.
+        old_data: A table of examples of what `base` knows. A language model can write its own.
+        new_data: A table of examples of what `model` was fine-tuned on.
+        label: The column of a classifier's labels, if that is not `label`.
+        method: `"distill"`, or `"blend"` to only blend the old and the new weights, which takes no gradient step.
         max_drop: As for `mindgap.check`.
         max_class_drop: As for `mindgap.check`.
         max_flips: As for `mindgap.check`.
-        max_total_drop: As for `mindgap.check`.
+        max_total_drop: As for `mindgap.check`. It applies only to an update.
         min_new: As for `mindgap.check`.
+        max_measure_drop: The limit on the rise of a language model's loss, as in the default `{"loss": 0.1}`.
         allow_undecided: Whether an UNDECIDED verdict counts as passed.
-        trust: Whether to run any code that the run's config names. Give it only for a run that you trust.
+        trust: Whether to run any code that the run's config or a model names. Give it only for those that you trust.
         config_dir: A folder with your own Python modules, if the run's model needs them.
 
     Returns:
-        The verdict on the repaired model, which is FAILED if no share passes.
+        The verdict on the repaired model, which is FAILED if no repair passes.
 
     Raises:
-        UserError: The run cannot be repaired, or `out` holds something else.
+        UserError: The model or the data cannot be used, or `out` holds something else.
 
     Example:
         ```python
@@ -317,9 +353,10 @@ def repair(
         print(verdict.verdict, verdict.folder)
         ```
     """
-    from mindgap.deploy.gate.repair import repair_run  # these import torch
-    from mindgap.run.api import preserve_process_state
+    from mindgap.run.api import preserve_process_state  # imports torch
 
+    if method not in REPAIR_METHODS:
+        raise UserError(f"--method {method}: the methods are {' and '.join(REPAIR_METHODS)}.")
     out = absolute_path(out)
     limits = parse_limits(
         max_drop=max_drop,
@@ -328,8 +365,24 @@ def repair(
         max_total_drop=max_total_drop,
         min_new=min_new,
     )
+    measure_limits = parse_measure_limits(max_measure_drop)
     with preserve_process_state(), _importing_from(config_dir):
-        judgement = repair_run(absolute_path(run), out, limits, allow_undecided, trust)
+        if base is None:
+            from mindgap.deploy.repair.runs import repair_run
+
+            is_model = any(isinstance(source.location, Path) for source in find_models(model))
+            if is_model or old_data is not None or new_data is not None or label or measure_limits:
+                raise UserError(
+                    "To repair a Hugging Face model, give its base model too: BASE TUNED --new-data FILE. To repair an "
+                    "update, give neither data nor --label nor --max-measure-drop."
+                )
+            judgement = repair_run(absolute_path(model), out, method, limits, allow_undecided, trust)
+        else:
+            sources = require_last_model(base), require_last_model(model)
+            from mindgap.deploy.huggingface.repair import repair_model
+
+            data = _text_data(old_data, new_data, label)
+            judgement = repair_model(*sources, data, out, method, limits, measure_limits, allow_undecided, trust)
     return Verdict(judgement, None if judgement.failures else out)
 
 
@@ -379,6 +432,15 @@ def _table_or_path(name: str, source: object) -> "Path | pd.DataFrame":
     if isinstance(source, pd.DataFrame):
         return source
     raise UserError(f"{name} is a {type(source).__name__}. Give a path or a pandas DataFrame.")
+
+
+def _text_data(old_data: object, new_data: object, label: str | None) -> "TextData":
+    """Return the tables that were given for Hugging Face models."""
+    from mindgap.deploy.huggingface.inputs import TextData
+
+    old = None if old_data is None else _table_or_path("The old data", old_data)
+    new = None if new_data is None else _table_or_path("The new data", new_data)
+    return TextData(old, new, label)
 
 
 @contextmanager

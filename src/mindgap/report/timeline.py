@@ -150,7 +150,8 @@ def _describe_settings(update: FoundRun, parent: FoundRun | None) -> str:
 
     words = [summary["strategy"], f"steps={summary['steps'][-1]}", *changes[:_MAX_LISTED_SETTINGS]]
     if "repair" in summary:
-        words.append(f"repaired to {summary['repair']['share']:.0%}")
+        repair = summary["repair"]
+        words.append("repaired by distillation" if repair.get("distilled") else f"repaired to {repair['share']:.0%}")
     return " ".join(words)
 
 

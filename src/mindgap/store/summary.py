@@ -118,8 +118,9 @@ class RunMetadata(TypedDict):
         classes_below_best: The same for the classes that were below their best, by "accuracy" or "precision" and then
             by the class's name.
         measures_below_best: The same for each other measure by its name, in its own unit and for each earlier task.
-        repair: For a repair, the `id` of the update that it is made from (`of`), and the fraction of that update which
-            it keeps in general (`share`) and for the new classes (`new_class_share`).
+        repair: For a repair, the `id` of the update that it is made from (`of`), the `method` that was asked for,
+            whether the update was `distilled`, and the fraction of the update or of its distilled form that it keeps
+            in general (`share`) and for the new classes (`new_class_share`).
         language: For a Watcher, true if the model is a language model.
         texts: For a Watcher that counts tokens or pixels, an entry for each task's test set.
         only_new_rows: For a Watcher of a language model, true if every task has the same test set. The run then has

@@ -1,12 +1,17 @@
 """The search for the largest share of an update that meets the limits."""
 
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+
 import numpy as np
 import torch
+from torch import Tensor
 
-from mindgap.deploy.gate.blends import Blend, first_passing_blend
+from mindgap.deploy.gate.blends import Blend
 from mindgap.deploy.gate.evidence import Evidence
 from mindgap.deploy.gate.judgement import judge
 from mindgap.deploy.gate.limits import Limits
+from mindgap.deploy.gate.measures import MeasureLimits
 from mindgap.deploy.gate.scoring import Predictor
 from mindgap.run.interpolation import Weights, interpolate_weights
 
@@ -15,80 +20,127 @@ GRID_SPACING = 0.2
 BISECTION_STEPS = 2
 
 
+@dataclass(frozen=True)
 class BlendSearch:
     """Builds and judges blends, which are models whose weights lie between those before and after an update.
 
     Attributes:
-        predictor: Runs the update's model with any weights.
-        evidence: The statistics of the whole update.
-        limits: The user's limits without `max_dip`, which is about the course of training. A blend is not trained.
+        before: The weights before the update.
+        after: The weights after it.
+        evaluate: A function that runs the model with any such weights, and returns its evidence against the old model.
+        limits: The user's limits on accuracy.
+        measure_limits: The user's limits on other measures.
+        head_parameters: The names of the weights that have an entry for each class.
+        is_new_class: A mask of the classes that the old model did not have, or None if the model has no classes.
+        is_distilled: Whether `after` is the result of a repair's distillation.
     """
 
-    def __init__(self, predictor: Predictor, evidence: Evidence, limits: Limits) -> None:
-        self.predictor = predictor
-        self.evidence = evidence
-        self.limits = {name: limit for name, limit in limits.items() if name != "max_dip"}
-        new_class_names = {new_class.subject for new_class in evidence.new_classes}
-        self._is_new_class = torch.tensor([name in new_class_names for name in predictor.network.classes])
-        self._all_test_indices = np.arange(len(predictor.examples.test.inputs))
+    before: Weights
+    after: Weights
+    evaluate: Callable[[Weights], Evidence]
+    limits: Limits
+    measure_limits: MeasureLimits
+    head_parameters: Sequence[str] = ()
+    is_new_class: Tensor | None = None
+    is_distilled: bool = False
 
     def run(self) -> list[Blend]:
         """Return every blend that was tried, the largest share first.
 
-        The search tries a grid of shares, and then bisects the interval above the largest one that protects the earlier
-        tasks.
+        The search goes down a grid of shares until one protects the earlier tasks, and bisects the interval above that.
         """
-        blends = [self._evaluate_share(share) for share in GRID_SHARES]
-        largest_safe_share = max((blend.share for blend in blends if blend.protects_earlier_tasks), default=0)
+        blends = []
+        largest_safe_share = 0.0
+        for share in GRID_SHARES:
+            blends.append(self.evaluate_share(share))
+            if blends[-1].protects_earlier_tasks:
+                largest_safe_share = share
+                break
         if largest_safe_share < 1:
             increment = GRID_SPACING
             for _ in range(BISECTION_STEPS):
                 increment /= 2
-                blend = self._evaluate_share(round(largest_safe_share + increment, 3))
+                blend = self.evaluate_share(round(largest_safe_share + increment, 3))
                 blends.append(blend)
                 if blend.protects_earlier_tasks:
                     largest_safe_share = blend.share
         return sorted(blends, key=lambda blend: -blend.share)
 
-    def blend_weights(self, share: float, new_class_share: float) -> Weights:
-        """Return the `state_dict` that keeps `share` of the update, and `new_class_share` of it for new classes."""
-        before = self.predictor.weights_before
-        after = self.predictor.weights_after
-        if share == 1:
-            return after
-        weights = interpolate_weights(before, after, share)
-        # These are the head's parameters, which have an entry for each class.
-        for key in self.predictor.network.per_class_parameters():
-            was_changed_by_update = weights[key] is not after[key]
-            if was_changed_by_update:
-                weights[key][self._is_new_class] = before[key].lerp(after[key], new_class_share)[self._is_new_class]
-        return weights
+    def weights_of(self, blend: Blend) -> Weights:
+        """Return the weights of one of this search's blends."""
+        return self._with_new_class_share(self._interpolate(blend.share), blend.new_class_share)
 
-    def _evaluate_share(self, share: float) -> Blend:
+    def evaluate_share(self, share: float) -> Blend:
         """Return the best blend that keeps `share` of the update.
 
         If there are new classes, up to three shares are tried for their weight vectors, the largest first. The result
         is the first that passes, or else the first that protects the earlier tasks, or else the last.
         """
         new_class_shares = [share]
-        if self._is_new_class.any():
+        if self.is_new_class is not None and self.is_new_class.any():
             new_class_shares = list(dict.fromkeys((1.0, (1 + share) / 2, share)))
-        # The candidates differ only in the head, so they can share features unless the head is inside the backbone.
-        head_is_in_backbone = bool(self.predictor.network.backbone.internal_head_parameters())
 
+        weights = self._interpolate(share)
         candidates = []
-        features = None
         for new_class_share in new_class_shares:
-            weights = self.blend_weights(share, new_class_share)
-            if features is None or head_is_in_backbone:
-                features = self.predictor.compute_features(weights, self._all_test_indices)
-            evidence = self.evidence.with_new_predictions(self.predictor.predict(weights, features))
-            judgement = judge(evidence, self.limits)
-            candidates.append(
-                Blend(share, new_class_share, evidence, judgement.limit_results, bool(judgement.failures))
+            evidence = self.evaluate(self._with_new_class_share(weights, new_class_share))
+            judgement = judge(evidence, self.limits, self.measure_limits)
+            blend = Blend(
+                share,
+                new_class_share,
+                evidence,
+                judgement.limit_results,
+                has_failures=bool(judgement.failures),
+                measure_limits=judgement.measure_limits,
+                is_distilled=self.is_distilled,
             )
+            if blend.passes:
+                return blend
+            candidates.append(blend)
+        return next((blend for blend in candidates if blend.protects_earlier_tasks), candidates[-1])
 
-        safe_candidates = [blend for blend in candidates if blend.protects_earlier_tasks]
-        if not safe_candidates:
-            return candidates[-1]
-        return first_passing_blend(safe_candidates) or safe_candidates[0]
+    def _interpolate(self, share: float) -> Weights:
+        return self.after if share == 1 else interpolate_weights(self.before, self.after, share)
+
+    def _with_new_class_share(self, weights: Weights, share: float) -> Weights:
+        """Return blended weights in which the head's entries for new classes keep `share` of their update."""
+        if weights is self.after or self.is_new_class is None:
+            return weights
+        weights = dict(weights)
+        for name in self.head_parameters:
+            for_new_classes = self.before[name].lerp(self.after[name], share)[self.is_new_class]
+            weights[name] = weights[name].index_put((self.is_new_class,), for_new_classes)
+        return weights
+
+
+def search_for_run(predictor: Predictor, evidence: Evidence, limits: Limits) -> BlendSearch:
+    """Return the search among the blends of a run's update, whose `evidence` is given, on the run's test examples."""
+    network = predictor.network
+    all_indices = np.arange(len(predictor.examples.test.inputs))
+    # Blends that differ only in the head can share their features, unless the head is inside the backbone.
+    outside_backbone = () if network.backbone.internal_head_parameters() else network.per_class_parameters()
+    latest_weights: Mapping[str, Tensor] = {}
+    latest_features = None
+
+    def evaluate(weights: Weights) -> Evidence:
+        nonlocal latest_weights, latest_features
+        if weights is predictor.weights_after and evidence.predictions:
+            return evidence.with_new_predictions(evidence.predictions.after)
+        is_same = all(
+            tensor is latest_weights.get(name) or name in outside_backbone for name, tensor in weights.items()
+        )
+        if latest_features is None or not is_same:
+            latest_weights = weights
+            latest_features = predictor.compute_features(weights, all_indices)
+        return evidence.with_new_predictions(predictor.predict(weights, latest_features))
+
+    new_class_names = {new_class.subject for new_class in evidence.new_classes}
+    return BlendSearch(
+        predictor.weights_before,
+        predictor.weights_after,
+        evaluate,
+        limits={name: limit for name, limit in limits.items() if name != "max_dip"},  # A blend is not trained.
+        measure_limits={},
+        head_parameters=list(network.per_class_parameters()),
+        is_new_class=torch.tensor([name in new_class_names for name in network.classes]),
+    )

@@ -1,10 +1,14 @@
 """A blend is a model whose weights lie between those before an update and those after it."""
 
 import math
+from collections.abc import Mapping
 from dataclasses import dataclass
 
 from mindgap.deploy.gate.evidence import Evidence
 from mindgap.deploy.gate.limits import LimitResult
+from mindgap.deploy.gate.measures import MeasureChange
+
+STANDARD_ERRORS_IN_INTERVAL = 4  # about as many as a 95% interval is wide
 
 
 @dataclass(frozen=True)
@@ -18,6 +22,8 @@ class Blend:
         evidence: The statistics of this model against the old one.
         limit_results: The result of each limit on this model.
         has_failures: Whether this model fails a limit or did not learn the new task.
+        measure_limits: The limit on each measure other than accuracy that has one.
+        is_distilled: Whether the share is of the update after a repair's distillation, and not of the original one.
     """
 
     share: float
@@ -25,6 +31,17 @@ class Blend:
     evidence: Evidence
     limit_results: list[LimitResult]
     has_failures: bool
+    measure_limits: Mapping[str, float]
+    is_distilled: bool
+
+    @property
+    def description(self) -> str:
+        """What this model is, in words."""
+        if not self.is_distilled:
+            return "the whole update" if self.share == 1 else f"a blend that keeps {self.share:.0%} of the update"
+        if self.share == 1:
+            return "a distillation from the old and the updated model"
+        return f"a distillation from the old and the updated model, blended back to {self.share:.0%}"
 
     @property
     def forgetting_results(self) -> list[LimitResult]:
@@ -34,6 +51,9 @@ class Blend:
     @property
     def protects_earlier_tasks(self) -> bool:
         """Whether the model meets every limit on the earlier tasks, with a safety margin."""
+        for change in self.evidence.measures:
+            if not _measure_has_safety_margin(change, self.measure_limits.get(change.name)):
+                return False
         return all(result.passed and _has_safety_margin(result) for result in self.forgetting_results)
 
     @property
@@ -62,3 +82,12 @@ def _has_safety_margin(result: LimitResult) -> bool:
         if result.is_violated_by(statistic.value + standard_error):
             return False
     return True
+
+
+def _measure_has_safety_margin(change: MeasureChange, limit: float | None) -> bool:
+    """Return whether a measure would still meet its limit if it were one standard error worse."""
+    if limit is None:
+        return True
+    interval = change.interval
+    standard_error = (interval.high - interval.low) / STANDARD_ERRORS_IN_INTERVAL if interval else 0
+    return not change.fails(limit - standard_error)

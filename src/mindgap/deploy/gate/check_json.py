@@ -1,5 +1,6 @@
 """The contents of `check.json`. Scripts read this file, so its keys do not change."""
 
+from collections.abc import Mapping
 from dataclasses import asdict
 
 from mindgap.deploy.gate.blends import Blend
@@ -29,7 +30,21 @@ def judgement_to_json(judgement: Judgement) -> JsonObject:
         "explanation": asdict(judgement.explanation) if judgement.explanation else None,
         "blends": [_blend_to_json(blend) for blend in judgement.blends],
         "notes": judgement.notes,
+        **(_checkpoints_to_json(judgement) if judgement.checkpoints else {}),
     }
+
+
+def _checkpoints_to_json(judgement: Judgement) -> JsonObject:
+    """Return the results of each checkpoint, and as `best` the name of the folder of the one to ship, if any."""
+    entries = []
+    for checkpoint in judgement.checkpoints:
+        result = judgement_to_json(checkpoint.judgement)
+        kept = {key: result[key] for key in ("verdict", "headline", "limits", "measures")}
+        evidence = checkpoint.judgement.evidence
+        new_task = _statistic_to_json(evidence.new_task) if evidence and evidence.is_update else None
+        entries.append({"name": checkpoint.folder, "step": checkpoint.step, **kept, "new": new_task})
+    best = judgement.chosen_checkpoint if judgement.exit_code == EXIT_PASSED else None
+    return {"best": best.folder if best else None, "checkpoints": entries}
 
 
 def _statistic_to_json(statistic: Statistic) -> JsonObject:
@@ -60,7 +75,7 @@ def _limits_to_json(results: list[LimitResult]) -> JsonObject:
     }
 
 
-def _measures_to_json(evidence: Evidence, limits: dict[str, float]) -> JsonObject:
+def _measures_to_json(evidence: Evidence, limits: Mapping[str, float]) -> JsonObject:
     """Return each measure's values, limit and result, by the measure's name. A measure without a limit passes."""
     recorded = evidence.history.summary.get("measures", {}) if evidence.history else {}
     content: JsonObject = {}
@@ -113,7 +128,9 @@ def _blend_to_json(blend: Blend) -> JsonObject:
     """Return the results of a model that keeps only a share of the update."""
     return {
         "share": blend.share,
+        "distilled": blend.is_distilled,
         "passed": blend.passes,
+        "measures": _measures_to_json(blend.evidence, blend.measure_limits),
         "new": _statistic_to_json(blend.evidence.new_task),
         "limits": _limits_to_json(blend.limit_results),
     }

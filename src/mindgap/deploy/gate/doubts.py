@@ -7,7 +7,7 @@ from mindgap.deploy.gate.learning import is_learning_unknown
 from mindgap.deploy.gate.limits import LIMIT_DEFINITIONS, limit_flag
 from mindgap.deploy.gate.measures import MEASURE_DROP_FLAG, MeasureChange
 from mindgap.deploy.gate.statistic import Statistic
-from mindgap.deploy.gate.wording import ALL_EXAMPLES, describe_subject, quoted_list
+from mindgap.deploy.gate.wording import ALL_EXAMPLES, counted_things, describe_subject, quoted_list
 from mindgap.metrics.measures import KL, LOSS
 from mindgap.metrics.statistics import paired_drop_interval, unpaired_drop_interval
 from mindgap.support.console import format_list
@@ -17,6 +17,8 @@ LARGE_MEASURE_EXCESS = 0.25  # The same for a measure, as a share of its old val
 LARGE_GROUP_DROP = 50  # A class's or slice's drop of more than this many points is a doubt even if it may be chance.
 MIN_TELLING_LOSS = 3  # So is a net loss of this many examples, if it is half of those that were right.
 MIN_EXAMPLES = 20  # With fewer, a bootstrap's interval or an interval over texts cannot be trusted.
+MAX_SURPRISE = 5.0  # in nats: beyond this, a token of an old reply has become 150 times less likely
+MAX_QUOTED_CHARACTERS = 60
 MAX_NAMED = 10
 _RANKING_MEASURES = ("auroc", "average_precision")
 
@@ -31,6 +33,7 @@ def find_doubts(evidence: Evidence, limits: Mapping[str, float], measure_limits:
         *_doubts_about_missing_predictions(evidence, limits),
         *_doubts_about_measures(evidence, measure_limits),
         *_doubts_about_new_task(evidence, measure_limits),
+        *_doubts_about_replies(evidence),
         *evidence.gaps,
     ]
 
@@ -56,9 +59,11 @@ def _doubts_about_old_model(evidence: Evidence, measure_limits: Mapping[str, flo
     finding = "The old model is not clearly better than guessing"
     if evidence.flips:
         (pooled,) = evidence.flips
-        finding += f" ({pooled.correct_before:,} of {pooled.total:,} test examples right)"
+        finding += f" ({pooled.correct_before:,} of {pooled.total:,} {counted_things(evidence)} right)"
     advice = "Check that the ids match, and that its classes have the same names or numbers as the labels."
-    if evidence.is_update:
+    if evidence.texts:
+        advice = "Check that the old data are text that it can read."
+    elif evidence.is_update:
         advice = "Check that it was loaded with its trained head, and that its classes are in the right order."
     yield f"{finding}, so no drop could show. {advice}"
 
@@ -220,6 +225,22 @@ def _doubts_about_new_task(evidence: Evidence, measure_limits: Mapping[str, floa
         yield (
             "The earlier tasks were tested on the same examples as the new task, so forgetting could not show. "
             f"Test them on other examples, or set {MEASURE_DROP_FLAG} {KL}=X."
+        )
+
+
+def _doubts_about_replies(evidence: Evidence) -> Iterator[str]:
+    """Yield a message if a chat model's replies to most of mindgap's everyday questions have changed a lot."""
+    everyday = [prompt for prompt in evidence.replies if prompt["plain"]]
+    changed = [
+        prompt for prompt in everyday if prompt["surprise"] > MAX_SURPRISE and prompt["before"] != prompt["after"]
+    ]
+    if len(changed) > len(everyday) / 2:
+        question = changed[0]["prompt"]
+        reply = changed[0]["after"][:MAX_QUOTED_CHARACTERS]
+        yield (
+            f"The model's replies to {len(changed)} of {len(everyday)} everyday questions have changed a lot. To "
+            f"“{question}” it now replies “{reply}”. Read its replies in check.html, and add chats to the test "
+            "examples of the earlier tasks."
         )
 
 

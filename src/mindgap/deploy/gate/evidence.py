@@ -1,5 +1,6 @@
 """The statistics that a verdict rests on: the drops of tasks, classes and slices, flips, and what was learned."""
 
+import math
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -9,9 +10,11 @@ import numpy as np
 from mindgap.data.dataset import group_indices
 from mindgap.deploy.gate.measures import MeasureChange
 from mindgap.deploy.gate.statistic import Statistic, accuracy_drop, mark_chance_drops, precision_drop
-from mindgap.deploy.gate.table import ClassMembers, EvidenceTable, PairedPredictions, RightOrWrong
+from mindgap.deploy.gate.table import ClassMembers, EvidenceTable, PairedPredictions, PairedTexts, RightOrWrong
+from mindgap.deploy.gate.text_statistics import token_accuracy_drop
 from mindgap.deploy.gate.update_history import UpdateHistory
 from mindgap.metrics.guessing import beats_guessing
+from mindgap.store.summary import PromptReplies
 
 
 @dataclass(frozen=True)
@@ -25,13 +28,16 @@ class Evidence:
     Attributes:
         task_names: The names of the tasks, in order.
         table: Both models' predictions for each example, or None if only counts or measures were recorded.
-        history: The evaluations during the update, or None for a comparison.
+        history: The evaluations during the update, or None if there were none.
         measures: The values of measures other than accuracy, for each task.
         old_classes: Classes that the old model is known to have, beside any that it predicts for some example.
         failures: A message for each event that fails the new model whatever the limits are, such as a collapse.
         gaps: A message for each gap in the evidence that was noticed while it was collected.
         notes: Remarks on where the evidence comes from, such as the columns that were read.
         has_one_unnamed_task: Whether the data have no tasks, so that the name of the only one tells a reader nothing.
+        has_new_task: Whether the last task is new although there is no `history`, as for a model that was fine-tuned
+            elsewhere.
+        replies: A language model's replies to some prompts, before and after.
     """
 
     task_names: list[str]
@@ -43,6 +49,8 @@ class Evidence:
     gaps: Sequence[str] = ()
     notes: Sequence[str] = ()
     has_one_unnamed_task: bool = False
+    has_new_task: bool = False
+    replies: Sequence[PromptReplies] = ()
 
     def with_new_predictions(self, after: np.ndarray) -> "Evidence":
         """Return the evidence for another new model, of which only its predicted class indices `after` are known."""
@@ -60,19 +68,24 @@ class Evidence:
         return self.table if isinstance(self.table, RightOrWrong) else None
 
     @property
+    def texts(self) -> PairedTexts | None:
+        """The table, if it holds a language model's results on texts."""
+        return self.table if isinstance(self.table, PairedTexts) else None
+
+    @property
     def has_accuracy(self) -> bool:
         """Whether the models have an accuracy, which those of a regression do not."""
-        return bool(self.outcomes or (self.history and self.history.totals))
+        return bool(self.outcomes or self.texts or (self.history and self.history.totals))
 
     @property
     def is_update(self) -> bool:
         """Whether the last task is new, which it is not in a comparison of two models."""
-        return self.history is not None
+        return self.has_new_task or self.history is not None
 
     @property
     def is_language_model(self) -> bool:
         """Whether the model predicts tokens, in which case every count is a count of tokens."""
-        return bool(self.history and self.history.summary.get("language"))
+        return bool(self.texts or (self.history and self.history.summary.get("language")))
 
     @property
     def measures_come_first(self) -> bool:
@@ -88,8 +101,8 @@ class Evidence:
     @cached_property
     def task_drops(self) -> list[Statistic]:
         """Each earlier task's drop in accuracy. A task that has only new classes is left out."""
-        if self.outcomes:
-            groups = self._group_old_examples(self.outcomes.tasks)
+        if self.table and self.has_accuracy:
+            groups = self._group_old_examples(self.table.tasks)
             return [self._drop_on_examples(self.task_names[task - 1], indices) for task, indices in groups]
         if self.history and self.has_accuracy:
             return [self.history.final_drop(task, self.task_names[task - 1]) for task in self.earlier_tasks]
@@ -169,7 +182,7 @@ class Evidence:
         if not self.task_drops:
             return []
         pooled: Statistic | None
-        if self.outcomes:
+        if self.table:
             subject = "earlier tasks" if self.is_update else "all tasks"
             pooled = self._drop_on_examples(subject, np.flatnonzero(self._is_old_example))
         else:
@@ -180,13 +193,21 @@ class Evidence:
     @cached_property
     def new_task(self) -> Statistic:
         """The new model's accuracy on the new task. Only an update that has an accuracy has one."""
-        assert self.history
         task = len(self.task_names)
-        if self.outcomes:
-            drop = self._drop_on_examples(self.task_names[-1], np.flatnonzero(self.outcomes.tasks == task))
+        if self.table:
+            drop = self._drop_on_examples(self.task_names[-1], np.flatnonzero(self.table.tasks == task))
         else:
+            assert self.history
             drop = self.history.final_drop(task, self.task_names[-1])
         return drop.as_percentage(drop.correct_after)
+
+    @property
+    def new_task_score(self) -> float:
+        """How well the new model does on the new task, where higher is better: its accuracy, or minus its loss."""
+        if not self.texts:
+            return self.new_task.value
+        loss = self.measures[-1].after
+        return -math.inf if loss is None else -loss
 
     @cached_property
     def new_classes(self) -> list[Statistic]:
@@ -230,10 +251,12 @@ class Evidence:
         """Return whether the old model had this class, predicted it, or had been trained on a task that has it."""
         if len(members.predicted_before) > 0 or members.name in self.old_classes:
             return True
+        if self.old_classes:
+            return False
         if self.is_update:
             return bool(self._is_in_earlier_task[members.labelled].any())
         # Tables do not list a model's classes. A class that neither model predicts is hard, and not new.
-        return not self.old_classes and len(members.predicted_after) == 0
+        return len(members.predicted_after) == 0
 
     @cached_property
     def _is_in_earlier_task(self) -> np.ndarray:
@@ -266,6 +289,8 @@ class Evidence:
 
     def _drop_on_examples(self, subject: str, indices: np.ndarray) -> Statistic:
         """Return the drop in accuracy on the examples at `indices`, under the name `subject`."""
+        if self.texts:
+            return token_accuracy_drop(subject, self.texts, indices)
         outcomes = self.outcomes
         assert outcomes
         drop = accuracy_drop(subject, indices, outcomes.was_right[indices], outcomes.is_right[indices])

@@ -11,7 +11,9 @@ from PIL import Image
 from mindgap.data.pixels import to_bytes
 from mindgap.deploy.gate.blends import Blend
 from mindgap.deploy.gate.evidence import Evidence
+from mindgap.deploy.gate.judgement import Judgement
 from mindgap.deploy.gate.limits import limit_flag
+from mindgap.deploy.gate.text_tables import old_and_new_results
 from mindgap.deploy.gate.update_history import UpdateHistory
 from mindgap.metrics.glossary import readout_label
 from mindgap.metrics.history import LIVE, curves_from_history
@@ -88,6 +90,9 @@ def _plot_earlier_tasks(
 
 def blends_picture(blends: list[Blend], best_blend: Blend | None) -> Picture:
     """Plot each limit's worst value and the new task's accuracy against the share of the update that is kept."""
+    is_distilled = best_blend is not None and best_blend.is_distilled
+    whole_update = blends[0]
+    blends = [blend for blend in blends if blend.is_distilled == is_distilled]
     limit_results = blends[0].forgetting_results  # Every blend has the same limits, in the same order.
     figure = Figure(figsize=(8, 2.3), layout="constrained")
     *limit_panels, new_task_panel = figure.subplots(1, len(limit_results) + 1, sharex=True, squeeze=False)[0]
@@ -95,17 +100,50 @@ def blends_picture(blends: list[Blend], best_blend: Blend | None) -> Picture:
     for index, (axes, result) in enumerate(zip(limit_panels, limit_results, strict=True)):
         worst_values = [blend.forgetting_results[index].worst.value for blend in blends]
         axes.plot(percentages, worst_values, ".-", color=COLOURS[0])
+        if is_distilled:
+            axes.plot(100, whole_update.forgetting_results[index].worst.value, "x", color="0.3")
         axes.axhline(result.limit, color="0.3", linewidth=0.8, linestyle="--")
         style_panel(axes, title=limit_flag(result.name))
     new_task_panel.plot(percentages, [blend.evidence.new_task.value for blend in blends], ".-", color=COLOURS[-1])
+    if is_distilled:
+        new_task_panel.plot(100, whole_update.evidence.new_task.value, "x", color="0.3")
     style_panel(new_task_panel, title="New task (%)", xlim=(0, 105), xticks=[0, 50, 100])
     figure.supxlabel("share of the update that is kept (%)", fontsize=10)
 
     caption = "The results of models between the old weights (0%) and the updated ones (100%). Dashed lines are limits."
+    if is_distilled:
+        caption += " The dots are for the distilled update, and the crosses for the update as it was trained."
     if best_blend:
         for axes in (*limit_panels, new_task_panel):
             axes.axvline(100 * best_blend.share, color="#007a59", linewidth=3, alpha=0.3)
-        caption += " The green band marks the share that mindgap repair chooses."
+        caption += " The green band marks the largest share that passes."
+    return Picture(as_png(figure), caption)
+
+
+def checkpoints_picture(judgement: Judgement) -> Picture:
+    """Plot the results on the old and the new data against the step of each checkpoint. Step 0 is the base model."""
+    checkpoints = [checkpoint for checkpoint in judgement.checkpoints if checkpoint.step is not None]
+    steps = np.array([checkpoint.step for checkpoint in checkpoints])
+    has_passed = np.array([checkpoint.judgement.verdict == "PASSED" for checkpoint in checkpoints])
+    results = [old_and_new_results(evidence) for each in checkpoints if (evidence := each.judgement.evidence)]
+
+    figure = Figure(figsize=(8, 2.9), layout="constrained")
+    panels = figure.subplots(1, len(results[0]), squeeze=False)[0]
+    chosen = judgement.chosen_checkpoint
+    for axes, (heading, (base_value, _)) in zip(panels, results[0].items(), strict=True):
+        values = np.array([result[heading][1] for result in results], float)
+        axes.axhline(base_value or 0, color="0.5", linewidth=0.7, zorder=0)
+        axes.plot([0, *steps], [base_value, *values], color=COLOURS[0])
+        axes.plot(steps[has_passed], values[has_passed], "o", color="#007a59", markersize=5)
+        axes.plot(steps[~has_passed], values[~has_passed], "x", color="#b3261e", markersize=5)
+        if chosen and chosen.step is not None and judgement.verdict == "PASSED":
+            axes.axvline(chosen.step, color="#007a59", linewidth=3, alpha=0.3)
+        style_panel(axes, title=heading, xlabel="training step")
+        axes.xaxis.set_major_locator(integer_ticks(5))
+    caption = (
+        "Each checkpoint is a dot if it passes, and a cross if it does not. The grey line is the base model, and a "
+        "green band marks the checkpoint to ship. A drop between two checkpoints does not show."
+    )
     return Picture(as_png(figure), caption)
 
 

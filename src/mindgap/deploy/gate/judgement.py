@@ -24,6 +24,26 @@ EXIT_UNDECIDED = 3
 DEFAULT_LANGUAGE_LOSS_LIMIT = 0.1  # in nats, which raises the perplexity by about a tenth
 
 
+@dataclass(frozen=True)
+class Checkpoint:
+    """One of the models in a Trainer's output folder, with its own judgement.
+
+    Attributes:
+        folder: Its path within that folder: "checkpoint-N", or "." for the model that was saved after training.
+        step: The step at which it was saved, or None for the model that was saved after training.
+        judgement: Its verdict against the base model.
+    """
+
+    folder: str
+    step: int | None
+    judgement: "Judgement"
+
+    @property
+    def name(self) -> str:
+        """Its name on pages."""
+        return "the final model" if self.step is None else self.folder
+
+
 @dataclass
 class Judgement:
     """A verdict, with everything that the pages show about it.
@@ -43,6 +63,10 @@ class Judgement:
         blends: The models between the old and the new weights that were tried as repairs.
         best_blend: The blend that `mindgap repair` chooses, if any passes.
         remedy: A message that says whether and how the update can be repaired.
+        lead: Sentences that come before the reasons, such as which checkpoint the verdict is about.
+        checkpoints: The results of all the models in a Trainer's output folder, in the order of their steps.
+        chosen_checkpoint: The one of those that this judgement is about.
+        shows_texts: Whether the examples' names are the user's own texts, which only `check.html` may show.
     """
 
     failures: list[str]
@@ -58,6 +82,10 @@ class Judgement:
     blends: list[Blend] = field(default_factory=list)
     best_blend: Blend | None = None
     remedy: str = ""
+    lead: str = ""
+    checkpoints: list[Checkpoint] = field(default_factory=list)
+    chosen_checkpoint: Checkpoint | None = None
+    shows_texts: bool = False
 
     @property
     def verdict(self) -> Literal["PASSED", "FAILED", "UNDECIDED"]:
@@ -88,7 +116,9 @@ class Judgement:
     @property
     def headline(self) -> str:
         """One line with the verdict, a colon, and all of the reasons for it."""
-        return f"{self.verdict}: {' '.join(self.reasons) or 'Every limit is met.'}"
+        sentences = [self.lead] if self.lead else []
+        sentences += self.reasons
+        return f"{self.verdict}: {' '.join(sentences) or 'Every limit is met.'}"
 
 
 def judge(evidence: Evidence, user_limits: Limits, user_measure_limits: MeasureLimits | None = None) -> Judgement:

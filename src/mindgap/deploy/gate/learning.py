@@ -23,7 +23,9 @@ def find_learning_failures(evidence: Evidence, has_own_minimum: bool) -> list[st
     `has_own_minimum` says that the user's `--min-new` takes the place of the test on accuracy.
     """
     failures = []
-    if evidence.has_accuracy and not has_own_minimum and (failure := _failure_by_accuracy(evidence)):
+    # A fine-tuned language model is judged by its loss, since tokens are far easier to guess in one text than another.
+    has_telling_accuracy = evidence.has_accuracy and not evidence.texts
+    if has_telling_accuracy and not has_own_minimum and (failure := _failure_by_accuracy(evidence)):
         failures.append(failure)
     known_changes = [change for change in _changes_on_new_task(evidence) if change.drop is not None]
     if evidence.measures_come_first and known_changes and not any(map(_has_improved, known_changes)):
@@ -68,11 +70,10 @@ def _has_improved(change: MeasureChange) -> bool:
 
 def _failure_by_accuracy(evidence: Evidence) -> str | None:
     """Return a message that says how the accuracy shows that the new task was not learned, or None."""
-    assert evidence.history
     new_task = evidence.new_task
     has_paired_predictions = len(new_task.indices) > 0 and new_task.correct_before is not None
     before = new_task.accuracy_before
-    if before is None and not evidence.measures_come_first:
+    if before is None and evidence.history and not evidence.measures_come_first:
         before = evidence.history.first_accuracy_on_new_task()
     progress = LearningEvidence(
         after=new_task.value,

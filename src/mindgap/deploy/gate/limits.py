@@ -182,6 +182,8 @@ def _why_not_measurable(name: str, evidence: Evidence) -> str:
         return f"there are no classes and so no accuracy. Use {MEASURE_DROP_FLAG}."
     if LIMIT_DEFINITIONS[name].needs_slices:
         return "there are no slices. Name their columns with --slice."
+    if LIMIT_DEFINITIONS[name].needs_update and not evidence.history:
+        return "there are no --new-data." if name == "min_new" else "it applies only to mindgap's runs. Leave it out."
     if evidence.table is None:
         return f"this run did not record a prediction for each test example. Use {limit_flag(name)} off."
     return "the test examples have no classes that the old model knew. Leave it out."

@@ -70,16 +70,24 @@ def measures_table(evidence: Evidence, limits: Mapping[str, float], max_rows: in
 
 
 def blends_table(blends: list[Blend]) -> Table:
-    """Return a table of the results of each model between the old and the updated weights that was tried."""
+    """Return a table of the results of each model that was tried as a repair."""
     rows = []
     for blend in blends:
         share = f"{blend.share:.0%}"
+        if blend.is_distilled:
+            share += " of the distilled update"
         if blend.new_class_share != blend.share:
             share += f" ({blend.new_class_share:.0%} for new classes)"
         row = {"Share kept": share}
         for result in blend.forgetting_results:
             row[limit_flag(result.name)] = format_number(result.worst.value)
-        row["New task (%)"] = format_number(blend.evidence.new_task.value)
+        if blend.evidence.texts:
+            *old_losses, new_loss = blend.evidence.measures
+            rises = [change.drop for change in old_losses if change.drop is not None]
+            row["Rise of the old loss"] = format_significant(max(rises, default=None))
+            row["New loss"] = format_significant(new_loss.after)
+        else:
+            row["New task (%)"] = format_number(blend.evidence.new_task.value)
         row["Result"] = _describe_blend_result(blend)
         rows.append(row)
     note = (
@@ -87,7 +95,9 @@ def blends_table(blends: list[Blend]) -> Table:
         "learns the new task and meets every limit. Limits on tasks and flips must hold by a margin of one standard "
         "error."
     )
-    return Table("Keeping only a share of the update", rows, note, text_columns=["Result"])
+    if any(blend.is_distilled for blend in blends):
+        note += " The distilled update imitates the old model on old examples, and the updated model on new ones."
+    return Table("Repairs that were tried", rows, note, text_columns=["Result"])
 
 
 def classes_table(evidence: Evidence, max_rows: int) -> Table:
@@ -136,7 +146,7 @@ def tasks_table(evidence: Evidence, max_rows: int) -> Table:
     rows = []
     for index in sorted(range(len(drops)), key=lambda index: -drops[index].value)[:max_rows]:
         row = _accuracy_row("Task", drops[index], evidence)
-        if evidence.is_update:
+        if evidence.history:
             row["Best so far (%)"] = format_number(evidence.drops_from_best[index].accuracy_before)
             row["Lowest during the update (%)"] = format_number(evidence.worst_drops[index].accuracy_after)
         rows.append(row)

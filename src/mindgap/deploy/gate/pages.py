@@ -19,6 +19,7 @@ from mindgap.deploy.gate.page_tables import (
     tasks_table,
 )
 from mindgap.deploy.gate.table import PairedNumbers, PairedPredictions
+from mindgap.deploy.gate.text_tables import MAX_TEXT_LENGTH, checkpoints_table, worst_texts_table
 from mindgap.deploy.gate.wording import ALL_EXAMPLES, MAX_NAME_LENGTH, describe_accuracy, describe_subject
 from mindgap.metrics.measures import KL
 from mindgap.report import render
@@ -52,7 +53,7 @@ def html_page(judgement: Judgement) -> str:
     """Return `check.html`."""
     gallery = _gallery_of_flips(judgement)
     page: Page = [
-        Title("mindgap check" if not judgement.evidence or judgement.evidence.is_update else "mindgap compare"),
+        Title("mindgap check" if not judgement.evidence or judgement.evidence.history else "mindgap compare"),
         *_verdict_blocks(judgement),
         *_advice(judgement),
         *_notes(judgement),
@@ -65,7 +66,7 @@ def html_page(judgement: Judgement) -> str:
 
 def show_judgement(judgement: Judgement) -> None:
     """Print the verdict, its reasons and the main tables to the terminal."""
-    tables = []
+    tables = [checkpoints_table(judgement, MAX_HTML_ROWS)]
     if evidence := judgement.evidence:
         tables.append(limits_table(judgement.limit_results, evidence, with_meanings=False))
         if _measures_matter(judgement):
@@ -80,7 +81,7 @@ def _verdict_blocks(judgement: Judgement) -> list[Verdict | Paragraph]:
     headline = judgement.headline
     reasons = []
     if len(judgement.reasons) > 1:
-        headline = f"{judgement.verdict}: There are several reasons."
+        headline = f"{judgement.verdict}: {judgement.lead or 'There are several reasons.'}"
         reasons = judgement.reasons
     cautions = [f"Also unclear: {doubt}" for doubt in judgement.doubts] if judgement.failures else []
     verdict = Verdict("", headline, reasons, cautions, status=_STATUS_OF_VERDICT[judgement.verdict])
@@ -183,23 +184,25 @@ def _notes(judgement: Judgement) -> list[Paragraph]:
 
 
 def _pictures(judgement: Judgement) -> list[Picture]:
-    """Return up to three plots of an update, leaving out any that has no data.
+    """Return the plot of a Trainer's checkpoints, or up to three plots of an update.
 
-    They show the measures other than accuracy, such as the loss, if those affect the verdict; the results of blending
+    Those show the measures other than accuracy, such as the loss, if those affect the verdict; the results of blending
     the weights from before and after the update; and the accuracy during the update.
     """
     evidence = judgement.evidence
-    if not evidence or not evidence.history:
+    if not evidence or not (evidence.history or judgement.checkpoints):
         return []
-    from mindgap.deploy.gate.figures import accuracy_picture, blends_picture, measures_picture  # imports matplotlib
+    from mindgap.deploy.gate import figures  # imports matplotlib
 
+    if not evidence.history:
+        return [figures.checkpoints_picture(judgement)]
     pictures = []
     if evidence.history.measures and _measures_matter(judgement):
-        pictures.append(measures_picture(evidence.history))
-    if judgement.blends:
-        pictures.append(blends_picture(judgement.blends, judgement.best_blend))
+        pictures.append(figures.measures_picture(evidence.history))
+    if len(judgement.blends) > 1:
+        pictures.append(figures.blends_picture(judgement.blends, judgement.best_blend))
     if evidence.has_accuracy:
-        pictures.append(accuracy_picture(evidence, evidence.history))
+        pictures.append(figures.accuracy_picture(evidence, evidence.history))
     return pictures
 
 
@@ -212,13 +215,19 @@ def _tables(judgement: Judgement, max_rows: int, is_detailed: bool) -> list[Tabl
     evidence = judgement.evidence
     if not evidence:
         return []
-    tables = [limits_table(judgement.limit_results, evidence, with_meanings=is_detailed)]
+    tables = [
+        checkpoints_table(judgement, len(judgement.checkpoints) if is_detailed else max_rows),
+        limits_table(judgement.limit_results, evidence, with_meanings=is_detailed),
+    ]
     if is_detailed or _measures_matter(judgement):
         tables.append(measures_table(evidence, judgement.measure_limits, max_rows))
     tables += [build(evidence, max_rows) for build in (tasks_table, slices_table, classes_table, precision_table)]
-    if evidence.history:
-        replies = evidence.history.summary.get("prompts", [])
-        tables.append(replies_table(replies if is_detailed else replies[:max_rows]))
+    if is_detailed:
+        tables += [replies_table(evidence.replies), worst_texts_table(evidence, max_rows)]
+    elif judgement.shows_texts:  # The other prompts come from the user's data, and check.md is for others to read.
+        tables.append(replies_table([reply for reply in evidence.replies if reply["plain"]]))
+    else:
+        tables.append(replies_table(evidence.replies[:max_rows]))
     if is_detailed:
         tables.append(blends_table(judgement.blends))
         if explanation := _explanation_for_display(judgement):
@@ -239,7 +248,7 @@ def _gallery_of_flips(judgement: Judgement) -> Gallery | Table | None:
     for index in _select_evenly([flips[:MAX_FLIPS_SHOWN].tolist() for flips in flips_by_group], MAX_FLIPS_SHOWN):
         label, prediction = (shorten(text, MAX_NAME_LENGTH) for text in outcomes.describe_example(index))
         image = _thumbnail(judgement.get_input(index)) if judgement.get_input else None
-        name = shorten(outcomes.example_names[index], 2 * MAX_NAME_LENGTH)
+        name = shorten(outcomes.example_names[index], MAX_TEXT_LENGTH if judgement.shows_texts else 2 * MAX_NAME_LENGTH)
         cards.append(Card(image, label, f"→ {prediction}", name))
     if not cards:
         return None
@@ -250,7 +259,7 @@ def _gallery_of_flips(judgement: Judgement) -> Gallery | Table | None:
     rows = [
         {"Example": card.detail, "Label": card.lead, "New prediction": card.text.removeprefix("→ ")} for card in cards
     ]
-    return Table(title, rows, note, text_columns=["Label", "New prediction"])
+    return Table(title, rows, note, text_columns=["Label", "New prediction"], wraps=judgement.shows_texts)
 
 
 def _thumbnail(example: np.ndarray) -> bytes | None:

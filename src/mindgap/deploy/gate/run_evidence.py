@@ -16,9 +16,6 @@ from mindgap.store.predictions import verified_predictions
 from mindgap.store.summary import Shortfall, Summary, has_accuracy
 from mindgap.support.errors import UserError
 
-MAX_SURPRISE = 5.0  # in nats: beyond this, a token of an old reply has become 150 times less likely
-MAX_QUOTED_CHARACTERS = 60
-
 
 def read_run_evidence(folder: RunFolder, summary: Summary) -> Evidence:
     """Return all that a finished run has recorded about the models before and after its last task."""
@@ -36,7 +33,7 @@ def read_run_evidence(folder: RunFolder, summary: Summary) -> Evidence:
         UpdateHistory(summary, history, measure_rows),
         measures=_measure_changes(summary, task_names, measure_rows),
         failures=_failures_of_training(summary),
-        gaps=_doubts_about_replies(summary),
+        replies=summary.get("prompts", ()),
         notes=summary.get("notes", ()),
     )
 
@@ -124,20 +121,3 @@ def _failures_of_training(summary: Summary) -> list[str]:
     if "stopped" in summary:
         failures.append("The run was stopped early, because a drop exceeded its max_drop.")
     return failures
-
-
-def _doubts_about_replies(summary: Summary) -> list[str]:
-    """Return a message if a chat model's replies to most of mindgap's everyday questions have changed a lot."""
-    everyday = [prompt for prompt in summary.get("prompts", ()) if prompt["plain"]]
-    changed = [
-        prompt for prompt in everyday if prompt["surprise"] > MAX_SURPRISE and prompt["before"] != prompt["after"]
-    ]
-    if len(changed) <= len(everyday) / 2:
-        return []
-    question = changed[0]["prompt"]
-    reply = changed[0]["after"][:MAX_QUOTED_CHARACTERS]
-    return [
-        f"The model's replies to {len(changed)} of {len(everyday)} everyday questions have changed a lot. To "
-        f"“{question}” it now replies “{reply}”. Read its replies in check.html, and add chats to the test "
-        "examples of the earlier tasks."
-    ]

@@ -61,7 +61,7 @@ def _add_cause_and_remedy(
 ) -> None:
     """Run the model, and add to `judgement` which layers caused the drop and whether a share of the update passes."""
     require_weights_before_update(folder.path)
-    from mindgap.deploy.gate.blend_search import BlendSearch  # these import torch
+    from mindgap.deploy.gate.blend_search import search_for_run  # these import torch
     from mindgap.deploy.gate.explanation import attribute_drop_to_layers
     from mindgap.deploy.gate.scoring import Predictor
     from mindgap.deploy.kept_examples import load_kept_examples
@@ -75,7 +75,7 @@ def _add_cause_and_remedy(
     if any(result.name == "max_dip" for result in failed):
         return  # Blending the weights afterwards cannot change what happened during training.
 
-    search = BlendSearch(predictor, judgement.evidence, limits)
+    search = search_for_run(predictor, judgement.evidence, limits)
     judgement.blends = search.run()
     judgement.best_blend = first_passing_blend(judgement.blends)
     judgement.remedy = _describe_remedy(judgement.best_blend, folder.path, search.limits)
@@ -86,13 +86,17 @@ def _add_cause_and_remedy(
 
 
 def _describe_remedy(best_blend: Blend | None, run: Path, limits: Limits) -> str:
-    """Return a message with the `mindgap repair` command that makes `best_blend`, or saying that no repair works."""
-    if not best_blend:
-        return "mindgap repair cannot help: no share of this update both meets the limits and learns the new task."
+    """Return a message on what a blend would keep, with the command for a repair."""
     command = shlex.join(["mindgap", "repair", os.path.relpath(run), "--out", "NEXT", *to_command_line(limits)])
+    if not best_blend:
+        return (
+            "No blend of the old and the updated weights both meets the limits and learns the new task. A distillation "
+            f"may. To try it, run: {command}"
+        )
     return (
         f"A model that keeps {best_blend.share:.0%} of the update's change to the weights meets every limit, and has "
-        f"{best_blend.evidence.new_task.value:.2f}% accuracy on the new task. To make it, run: {command}"
+        f"{best_blend.evidence.new_task.value:.2f}% accuracy on the new task. A repair usually keeps "
+        f"more than such a blend. To make one, run: {command}"
     )
 
 

@@ -1,6 +1,7 @@
 """The table of evidence: for each test example its id, task, slices and label, and what both models predicted.
 
-There is a class for each kind of prediction: one class, several labels, a number, or an answer that is already marked.
+There is a class for each kind of prediction: one class, several labels, a number, an answer that is already marked,
+or the tokens of a text.
 """
 
 import math
@@ -17,7 +18,7 @@ from mindgap.store.predictions import Prediction
 
 # The class index of a prediction that was not recorded. A Watcher need not evaluate its last task beforehand.
 NOT_RECORDED = -1
-MIN_ERROR_REDUCTION = 0.05  # the share of a constant prediction's error that a useful regression model avoids
+MIN_ERROR_REDUCTION = 0.05  # the share of a constant prediction's error that a useful model avoids
 
 
 class Slices(NamedTuple):
@@ -82,6 +83,34 @@ class PairedNumbers(EvidenceTable):
         beats_median = np.abs(errors).mean() < share_left * np.abs(labels - np.median(labels)).mean()
         beats_mean = math.sqrt(np.square(errors).mean()) < share_left * labels.std()
         return bool(beats_median or beats_mean)
+
+
+@dataclass(frozen=True)
+class PairedTexts(EvidenceTable):
+    """Two language models' results on each text. A token is right if it is the one that a model finds likeliest.
+
+    Attributes:
+        token_counts: The number of tokens in each text that the models are scored on.
+        right_before: How many of those the old model gets right.
+        right_after: How many the new model gets right.
+        turned_wrong: How many only the old model gets right.
+        loss_before: The sum of the old model's losses on those tokens, in nats.
+        loss_after: The same for the new model.
+        vocabulary_size: The number of tokens to choose from.
+    """
+
+    token_counts: np.ndarray
+    right_before: np.ndarray
+    right_after: np.ndarray
+    turned_wrong: np.ndarray
+    loss_before: np.ndarray
+    loss_after: np.ndarray
+    vocabulary_size: int
+
+    def old_model_beats_guessing(self, is_selected: np.ndarray) -> bool:
+        """Return whether the old model's loss is clearly below that of finding all tokens equally likely."""
+        mean_loss = self.loss_before[is_selected].sum() / self.token_counts[is_selected].sum()
+        return bool(mean_loss < (1 - MIN_ERROR_REDUCTION) * math.log(self.vocabulary_size))
 
 
 @dataclass(frozen=True)

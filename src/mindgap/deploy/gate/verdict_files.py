@@ -57,6 +57,7 @@ def store_verdict(
         notice(f"{run} cannot be written, so it does not record this verdict.")
         run = None
     markdown, html = (markdown_page(judgement), html_page(judgement)) if out else ("", "")
+    shows_examples = judgement.shows_texts or judgement.get_input is not None
     with _locked(out, run, create=True):
         _remove_verdict(out, run)  # Another check may have ended in the meantime.
         try:
@@ -65,7 +66,7 @@ def store_verdict(
             if out:
                 write_json(out / "check.json", judgement_to_json(judgement))
                 render.write(out / "check.md", markdown)
-                render.write(out / "check.html", html, private=judgement.get_input is not None)
+                render.write(out / "check.html", html, private=shows_examples)
         except BaseException:
             _remove_verdict(out, run)
             raise

@@ -46,6 +46,16 @@ def trainable_parameters(module: nn.Module) -> dict[str, nn.Parameter]:
     return {name: parameter for name, parameter in module.named_parameters(recurse=False) if parameter.requires_grad}
 
 
+def is_linear_map(layer: nn.Module) -> bool:
+    """Return whether this is a linear layer or a convolution."""
+    return isinstance(layer, (nn.Linear, *CONVOLUTIONS)) or has_transposed_weight(layer)
+
+
+def has_transposed_weight(layer: nn.Module) -> bool:
+    """Return whether this is GPT-2's `Conv1D`, a linear layer whose weight has the shape (inputs, outputs)."""
+    return type(layer).__name__ == "Conv1D" and hasattr(layer, "nf")
+
+
 def group_count(layer: nn.Module) -> int:
     """Return how many independent linear maps the layer has: BatchNorm's channels, a convolution's groups, or 1."""
     if isinstance(layer, nn.BatchNorm2d):

@@ -11,23 +11,14 @@ and only the factor F is stored.
 import torch
 from torch import Tensor, nn
 
-from mindgap.methods.lpr.layers import CONVOLUTIONS, find_layers, group_count
+from mindgap.methods.lpr.layers import find_layers, group_count, has_transposed_weight, is_linear_map
 from mindgap.models.kernels import batched_matmul
 from mindgap.support.errors import Diverged
 
 
 def dampable_layers(model: nn.Module) -> dict[str, nn.Module]:
     """Return the linear and convolution layers by name, if their weight is trainable and no other module shares it."""
-
-    def is_supported(name: str, layer: nn.Module) -> bool:
-        return isinstance(layer, (nn.Linear, *CONVOLUTIONS)) or _has_transposed_weight(layer)
-
-    return find_layers(model, is_supported, include_tied=False)
-
-
-def _has_transposed_weight(layer: nn.Module) -> bool:
-    """Return whether this is GPT-2's `Conv1D`, a linear layer whose weight has the shape (inputs, outputs)."""
-    return type(layer).__name__ == "Conv1D" and hasattr(layer, "nf")
+    return find_layers(model, lambda _, layer: is_linear_map(layer), include_tied=False)
 
 
 class InputSketch:
@@ -76,7 +67,7 @@ class InputSketch:
 
 def has_independent_weight_rows(layer: nn.Module) -> bool:
     """Return whether any rows of the layer's weight, such as one shard, can be damped without the other rows."""
-    return not _has_transposed_weight(layer) and group_count(layer) == 1
+    return not has_transposed_weight(layer) and group_count(layer) == 1
 
 
 def damp_update(layer: nn.Module, weight: Tensor, old_weight: Tensor, factor: Tensor, gain: float) -> None:
@@ -84,7 +75,7 @@ def damp_update(layer: nn.Module, weight: Tensor, old_weight: Tensor, factor: Te
 
     The preconditioner is P = I − FᵀF, where F is the `factor`, of shape (groups, rank, d).
     """
-    if _has_transposed_weight(layer):
+    if has_transposed_weight(layer):
         weight = weight.T
         old_weight = old_weight.T
     if weight.ndim > 2 and not weight.is_contiguous():  # channels last: reordering F is cheaper than reordering Δ

@@ -18,7 +18,7 @@ MAX_FLOAT32_ERROR = 1e-4  # the relative error that is accepted when multiplying
 DEVICES_WITHOUT_FLOAT64 = ("mps",)
 
 
-def _to_float64_capable_device(tensor: Tensor) -> Tensor:
+def to_float64_capable_device(tensor: Tensor) -> Tensor:
     """Return the tensor, moved to the CPU if it is on MPS, which has no float64."""
     return tensor.cpu() if tensor.device.type in DEVICES_WITHOUT_FLOAT64 else tensor
 
@@ -47,7 +47,7 @@ class Gram:
             omega: The ω that gives this chunk's ω·ZᵀZ the trace that the whole will have. It only decides whether the
                 product needs float64.
         """
-        rows = _to_float64_capable_device(rows)
+        rows = to_float64_capable_device(rows)
         largest_trace = omega * float(vector_norm(rows, dim=(1, 2)).max()) ** 2
         float32_suffices = largest_trace <= MAX_FLOAT32_TRACE and not _uses_tf32(rows)
         if not float32_suffices:
@@ -116,4 +116,4 @@ class Preconditioner:
                 return result
             if vector_norm(gradient * self.rounding_errors) <= MAX_FLOAT32_ERROR * vector_norm(result):
                 return result
-        return _to_float64_capable_device(gradient).double() @ self.exact
+        return to_float64_capable_device(gradient).double() @ self.exact

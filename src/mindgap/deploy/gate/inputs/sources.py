@@ -142,9 +142,13 @@ def _open_delimited(path: Path, name: str, named_headings: Collection[str]) -> I
         has_only_words = all(re.search(r"[^\W\d]", cell) for cell in cells if cell)
         return any(cells[1:]) and familiar_count >= familiar_needed and (familiar_count > 0 or has_only_words)
 
+    def is_only_heading(cells: list[str]) -> bool:
+        return len(cells) == 1 and slug(cells[0]) in named_slugs
+
     text = read_text(path)
     table = (
         find_header(path, text, lambda cells: is_header(cells, 2))
+        or find_header(path, text, is_only_heading)
         or find_header(path, text, lambda cells: is_header(cells, 1))
         or find_header(path, text, lambda cells: is_header(cells, 0))
     )

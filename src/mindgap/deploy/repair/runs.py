@@ -1,16 +1,13 @@
-"""`mindgap repair`: save the largest share of an update that meets the limits, as an update of its own."""
+"""`mindgap repair` on one of mindgap's own updates. The result is saved as an update of its own."""
 
 import shutil
 import uuid
-from collections.abc import Iterator
-from contextlib import contextmanager
 from pathlib import Path
 
 import numpy as np
-from filelock import FileLock, Timeout
 
-from mindgap.deploy.gate.blend_search import BlendSearch
-from mindgap.deploy.gate.blends import Blend, first_passing_blend
+from mindgap.deploy.gate.blend_search import search_for_run
+from mindgap.deploy.gate.blends import Blend
 from mindgap.deploy.gate.judgement import Judgement
 from mindgap.deploy.gate.limits import Limits, to_command_line
 from mindgap.deploy.gate.run_evidence import read_run_evidence
@@ -18,7 +15,11 @@ from mindgap.deploy.gate.runs import check_run, require_weights_before_update
 from mindgap.deploy.gate.scoring import Predictor
 from mindgap.deploy.gate.verdict_files import store_verdict
 from mindgap.deploy.kept_examples import load_kept_examples
+from mindgap.deploy.repair.draft import draft_folder, require_new_folder
+from mindgap.deploy.repair.run_teachers import teachers_for_run
+from mindgap.deploy.repair.search import NOTHING_PASSES, find_repair
 from mindgap.metrics.history import LIVE
+from mindgap.run.interpolation import Weights
 from mindgap.run.results import write_results
 from mindgap.store.folder import RunFolder
 from mindgap.store.kept import TRAINED_KEYS_FILE, write_kept
@@ -32,31 +33,31 @@ from mindgap.support.errors import UserError
 from mindgap.support.files import write_json
 
 
-def repair_run(run: Path, out: Path, limits: Limits, allow_undecided: bool, trust: bool) -> Judgement:
-    """Blend the weights from before and after an update, and save the largest share of the update that passes.
+def repair_run(run: Path, out: Path, method: str, limits: Limits, allow_undecided: bool, trust: bool) -> Judgement:
+    """Find weights that keep as much of an update as the limits allow, and save them.
 
     Args:
         run: The folder of the update.
-        out: A new folder for the repaired update. It is written only if some share passes.
+        out: A new folder for the repaired update. It is written only if a repair passes.
+        method: "distill" or "blend".
         limits: The limits that the user set. Any others are those of the run's last check, or else the defaults.
         allow_undecided: Whether an UNDECIDED verdict counts as passed.
         trust: Whether to run any code that the run's config names.
 
     Returns:
-        The judgement of the repaired model, or a failed one if no share passes. It includes the results of every share
-        that was tried.
+        The judgement of the repaired model, or a failed one if none passes. It includes the results of every model that
+        was tried.
     """
     folder = RunFolder(run)
     summary = folder.require_summary()
     limits = _add_limits_of_last_check(limits, run)
-    if _is_same_repair(out, summary, limits):  # The command is being repeated.
-        with _draft_folder(out):  # This removes what a killed process has left.
+    if _is_same_repair(out, summary, method, limits):  # The command is being repeated.
+        with draft_folder(out):  # This removes what a killed process has left.
             judgement = check_run(out, limits, {}, explain=False)
         judgement.allows_undecided = allow_undecided
         store_verdict(judgement, out=out, run=out, limits=limits)
         return judgement
-    if out.resolve().is_relative_to(run.resolve()) or out.is_file() or any(out.glob("*")):
-        raise UserError(f"--out {out} already exists, or is inside {run}. Choose a new folder.")
+    require_new_folder(out, [run])
     if summary["status"] == "diverged":
         return Judgement(failures=[f"The update diverged at step {summary['diverged_at']}, and left no model."])
     if "repair" in summary:
@@ -65,20 +66,18 @@ def repair_run(run: Path, out: Path, limits: Limits, allow_undecided: bool, trus
     require_weights_before_update(run)
 
     predictor = Predictor(run, load_kept_examples(folder, summary), trust)
-    search = BlendSearch(predictor, evidence, limits)
-    blends = search.run()
-    best_blend = first_passing_blend(blends)
-    if not best_blend:
-        failure = "No share of this update both meets the limits and learns the new task, so nothing was written."
-        return Judgement(failures=[failure], blends=blends)
+    search = search_for_run(predictor, evidence, limits)
+    repair = find_repair(search, method, predictor.network, lambda: teachers_for_run(predictor, len(summary["steps"])))
+    if not repair.best:
+        return Judgement(failures=[NOTHING_PASSES], blends=repair.blends)
 
-    with _draft_folder(out) as draft:
-        _write_model(folder, draft, summary, search, best_blend)
-        _write_results(folder, RunFolder(draft), summary, best_blend)
+    with draft_folder(out) as draft:
+        _write_model(folder, draft, summary, predictor, repair.weights)
+        _write_results(folder, RunFolder(draft), summary, method, repair.best)
         judgement = check_run(draft, limits, {}, explain=False)
         judgement.allows_undecided = allow_undecided
-        judgement.blends = blends
-        judgement.best_blend = best_blend
+        judgement.blends = repair.blends
+        judgement.best_blend = repair.best
         judgement.get_input = predictor.examples.test.inputs.__getitem__
         if not judgement.failures:
             store_verdict(judgement, out=draft, run=draft, limits=limits)
@@ -90,7 +89,7 @@ def _add_limits_of_last_check(given_limits: Limits, run: Path) -> Limits:
     """Return the given limits, and any others that the user set when they last checked the run.
 
     Otherwise a repair could pass while it still breaks the very limit that the check failed on. `max_dip` is left out,
-    because blending the final weights cannot change what happened during training.
+    because changing the final weights cannot change what happened during training.
     """
     last_check = read_verdict(run)
     checked_limits = last_check.limits if last_check else {}
@@ -100,41 +99,20 @@ def _add_limits_of_last_check(given_limits: Limits, run: Path) -> Limits:
     return {**inherited, **given_limits}
 
 
-def _is_same_repair(out: Path, update: Summary, limits: Limits) -> bool:
-    """Return whether `out` already holds a repair of this update that was checked against these limits."""
+def _is_same_repair(out: Path, update: Summary, method: str, limits: Limits) -> bool:
+    """Return whether `out` already holds a repair of this update by this method, checked against these limits."""
     existing = RunFolder(out).summary() if out.is_dir() else None
     if not existing or existing.get("repair", {}).get("of") != update["id"]:
+        return False
+    if existing["repair"].get("method", "blend") != method:
         return False
     last_check = read_verdict(out)
     return last_check is not None and last_check.limits == limits
 
 
-@contextmanager
-def _draft_folder(out: Path) -> Iterator[Path]:
-    """Yield an empty folder that can be renamed to `out`, so that `out` is always either complete or absent.
-
-    The draft holds copies of the user's data. It has a fixed name, so that it is removed even after a kill.
-    """
-    scratch = out.with_name(f".partial-{out.name}")
-    draft = scratch / "next"
-    scratch.mkdir(parents=True, exist_ok=True)
-    try:
-        lock = FileLock(scratch / ".lock").acquire(blocking=False)
-    except Timeout:
-        raise UserError(f"Another process is writing {out}. Wait for it to end, or choose another folder.") from None
-    try:
-        with lock:
-            shutil.rmtree(draft, ignore_errors=True)
-            draft.mkdir()
-            yield draft
-    finally:
-        shutil.rmtree(scratch, ignore_errors=True)
-
-
-def _write_model(run: RunFolder, out: Path, summary: Summary, search: BlendSearch, blend: Blend) -> None:
-    """Write the blend's `model.pt` to `out`, with the examples and old weights that later checks and updates need."""
-    weights = search.blend_weights(blend.share, blend.new_class_share)
-    features = search.predictor.compute_features(weights, test_indices=np.empty(0, int))
+def _write_model(run: RunFolder, out: Path, summary: Summary, predictor: Predictor, weights: Weights) -> None:
+    """Write the repaired `model.pt` to `out`, with the examples and old weights that later checks and updates need."""
+    features = predictor.compute_features(weights, test_indices=np.empty(0, int))
     checkpoint = read_model(run / "model.pt") | {
         "format": FORMAT,
         "state_dict": weights,
@@ -144,8 +122,8 @@ def _write_model(run: RunFolder, out: Path, summary: Summary, search: BlendSearc
         checkpoint["live_state_dict"] = weights
     save_tensors(out / "model.pt", checkpoint)
 
-    test = search.predictor.examples.test
-    memory = search.predictor.examples.memory
+    test = predictor.examples.test
+    memory = predictor.examples.memory
     input_shape = test.inputs.shape[1:]
     write_kept(out, input_shape, {"test": (test.index, [test.inputs]), "memory": (memory.index, [memory.inputs])})
     shutil.copy(switch_file(run.path), out / "switch.pt")
@@ -153,19 +131,25 @@ def _write_model(run: RunFolder, out: Path, summary: Summary, search: BlendSearc
         shutil.copy(run / TRAINED_KEYS_FILE, out)
 
 
-def _write_results(run: RunFolder, out: RunFolder, summary: Summary, blend: Blend) -> None:
+def _write_results(run: RunFolder, out: RunFolder, summary: Summary, method: str, blend: Blend) -> None:
     """Write the repaired update's history, predictions and summary to `out`. `summary` is that of the original."""
     record = _record_ending_with_blend(summary, blend)
     record.notes.append(
-        f"This model keeps {blend.share:.0%} of the update in {run.path.name}. That share was chosen on these same "
-        f"{len(record.predictions):,} test examples, so the model may do a little worse on others. The curves and "
-        "the worst drop show the whole update as it was trained, and only their last point is this model's."
+        f"This model is a repair of {run.path.name}: {blend.description}. It was chosen on these same "
+        f"{len(record.predictions):,} test examples, so it may do a little worse on others. The curves and the worst "
+        "drop show the whole update as it was trained, and only their last point is this model's."
     )
     description = summary.copy()
     description.pop("measures", None)  # They were measured on the whole update, and not on the blend.
     description["format"] = FORMAT
     description["id"] = uuid.uuid4().hex[:12]
-    description["repair"] = {"of": summary["id"], "share": blend.share, "new_class_share": blend.new_class_share}
+    description["repair"] = {
+        "of": summary["id"],
+        "method": method,
+        "distilled": blend.is_distilled,
+        "share": blend.share,
+        "new_class_share": blend.new_class_share,
+    }
     write_json(out / "run.json", write_results(out, record, description))
     shutil.copy(run / "scalars.csv", out.path)
 
