@@ -1,4 +1,4 @@
-"""Run `mindgap update` on three new domains of PACS, and `mindgap repair` wherever the update fails its check.
+"""Run `mindgap update` on three new domains of PACS, and repair each update with both methods.
 
 Each domain's images are split once: 45% are for training, and 20% are the runs' test examples. No run sees the rest. A
 third of those are the validation split, for choosing settings, and two thirds are the fresh split, for the results.
@@ -9,6 +9,7 @@ import argparse
 import contextlib
 import io
 import json
+import time
 from itertools import product
 from pathlib import Path
 
@@ -44,6 +45,7 @@ FIRST_RUN_OVERRIDES = [
     "schedule=warmup_cooldown",
 ]
 METHODS = ["strategy=steady", "strategy=er optimizer=adamw lr=0.001 schedule=warmup_cooldown"]
+REPAIR_METHODS = ("distill", "blend")
 BAD_INPUT_EXIT_CODE = 2
 
 
@@ -71,9 +73,10 @@ def run_mindgap(*arguments: object) -> int:
     return exit_code
 
 
-def correct_predictions(run: Path, images: pd.DataFrame) -> np.ndarray:
-    """Return, for each image, whether the run's model predicts its label."""
-    return np.array(mindgap.load(run).predict(images["path"].tolist())) == images["label"].to_numpy()
+def predictions_of(run: Path, images: pd.DataFrame) -> pd.DataFrame:
+    """Return a table of each image's label and the class that the run's model predicts for it."""
+    predictions = mindgap.load(run).predict(images["path"].tolist())
+    return pd.DataFrame({"label": images["label"].tolist(), "prediction": predictions})
 
 
 def train_deployed_model(old_images: pd.DataFrame, name: str, out: Path) -> Path:
@@ -86,53 +89,42 @@ def train_deployed_model(old_images: pd.DataFrame, name: str, out: Path) -> Path
     return adopting_run
 
 
-def check_and_repair(run: Path) -> tuple[Path | None, float]:
-    """Check an update, and repair it if it does not pass.
-
-    Returns:
-        The run to deploy, or None if not even a repair passes, and the fraction of the update that this run keeps.
-    """
-    if run_mindgap("check", run, "--no-explain") == 0:
-        return run, 1.0
-    repaired = Path(f"{run} repaired")
-    exit_code = 0 if repaired.exists() else run_mindgap("repair", run, "--out", repaired)
-    kept_fraction = json.loads((repaired / "summary.json").read_text())["repair"]["share"] if repaired.exists() else 0
-    return (repaired if exit_code == 0 else None), kept_fraction
-
-
 class UpdateScorer:
     """Compares updates with the deployed model, on old and new images that no run has seen."""
 
     def __init__(self, deployed_run: Path, old_images: pd.DataFrame, new_images: pd.DataFrame) -> None:
         self.old_images = old_images
         self.new_images = new_images
-        self.old_was_correct = correct_predictions(deployed_run, old_images)
-        self.new_accuracy_before = self._new_accuracy(deployed_run)
+        self.old_predictions = predictions_of(deployed_run, old_images)
+        self.new_accuracy_before = self.new_accuracy(deployed_run)
 
-    def score(self, run: Path) -> dict[str, float]:
-        """Check and repair an update, and return its columns of the results.
+    def score_repair(self, run: Path, method: str) -> dict[str, object]:
+        """Repair an update, and return its columns of the results.
 
-        The `new_` columns are accuracies on the new domain: before the update, after it, and after any repair. `flips`
-        is the percentage of old images that turn wrong, and is left out if the update cannot be deployed.
+        The `new_` columns are accuracies on the new domain, before the update and after the repair. `holds` says
+        whether the default limits hold again on the old images. If no repair passes, the old model stays deployed.
         """
-        passing_run, kept_fraction = check_and_repair(run)
-        unrepaired_accuracy = self._new_accuracy(run)
-        scores = {
-            "share": kept_fraction,
-            "passes": passing_run is not None,
-            "new_before": self.new_accuracy_before,
-            "new_unrepaired": unrepaired_accuracy,
-        }
-        if passing_run is None:  # the old model stays deployed
+        repaired = Path(f"{run} {method}")
+        started = time.process_time()
+        passes = run_mindgap("repair", run, "--out", repaired, "--method", method) == 0
+        scores = {"seconds": time.process_time() - started, "passes": passes, "new_before": self.new_accuracy_before}
+        if not passes:
             return scores | {"new_after": self.new_accuracy_before}
-        scores["new_after"] = unrepaired_accuracy if passing_run == run else self._new_accuracy(passing_run)
-        turned_wrong = self.old_was_correct & ~correct_predictions(passing_run, self.old_images)
-        scores["flips"] = 100 * turned_wrong.mean()
-        return scores
+        description = json.loads((repaired / "summary.json").read_text())["repair"]
+        verdict = mindgap.compare(self.old_predictions, predictions_of(repaired, self.old_images))
+        return scores | {
+            "new_after": self.new_accuracy(repaired),
+            "distilled": description["distilled"],
+            "share": description["share"],
+            "flips": verdict.details["limits"]["max_flips"]["value"],
+            "drop": verdict.details["limits"]["max_drop"]["value"],
+            "holds": verdict.passed,
+        }
 
-    def _new_accuracy(self, run: Path) -> float:
+    def new_accuracy(self, run: Path) -> float:
         """Return the run's accuracy on the new domain, in percent."""
-        return 100 * correct_predictions(run, self.new_images).mean()
+        table = predictions_of(run, self.new_images)
+        return 100 * (table["label"] == table["prediction"]).mean()
 
 
 def run_shift(shift: str, pacs: Path, out: Path, split: str, seeds: list[int], methods: list[str]) -> None:
@@ -150,8 +142,9 @@ def run_shift(shift: str, pacs: Path, out: Path, split: str, seeds: list[int], m
             continue
         new_data = write_image_list(new_images, out / f"{shift}.csv")
         run_mindgap("update", deployed_run, new_data, "--out", run, "steps=60", f"seed={seed}", *method.split())
-        result = {"shift": shift, "seed": seed, "method": method, "rows": split} | scorer.score(run)
-        result_file.write_text(json.dumps(result))
+        update = {"shift": shift, "seed": seed, "method": method, "new_unrepaired": scorer.new_accuracy(run)}
+        results = [update | {"repair": repair} | scorer.score_repair(run, repair) for repair in REPAIR_METHODS]
+        result_file.write_text(json.dumps(results))
         print(result_file.read_text(), flush=True)
 
 
@@ -170,7 +163,7 @@ def main() -> None:
     out.mkdir(exist_ok=True)
     for shift in options.shifts:
         run_shift(shift, options.pacs.absolute(), out, options.rows, options.seeds, options.methods)
-    results = pd.DataFrame(json.loads(path.read_text()) for path in sorted(out.glob(f"* {options.rows}.json")))
+    results = pd.concat(pd.read_json(path) for path in sorted(out.glob(f"* {options.rows}.json")))
     results.round(3).to_csv(out / f"{options.rows}.csv", index=False)
 
 

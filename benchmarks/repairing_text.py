@@ -6,6 +6,7 @@ The folder DATA holds `ag_news_csv/test.csv` and `banking_data/`. Each fine-tune
 own on one thread, whose CPU time and peak memory are recorded. Whatever OUT already holds is not made again.
 """
 
+import argparse
 import json
 import resource
 from collections.abc import Callable
@@ -61,3 +62,73 @@ def prepare(data: Path, out: Path, setup: str, seed: int) -> tuple[str, Path, di
     folder = out / f"{setup}_{seed}"
     folder.mkdir(parents=True, exist_ok=True)
     return base, folder, run_once(folder / "fine_tune.json", fine_tune, data, folder, base, setup, seed)
+
+
+def repair(base: str, folder: Path, method: str) -> dict:
+    """Repair a fine-tune with the default limits, and return the verdict and what was chosen."""
+    import mindgap
+
+    old_data = folder / "old.jsonl"
+    verdict = mindgap.repair(
+        folder / "tuned",
+        folder / method,
+        base=base,
+        old_data=old_data if old_data.exists() else None,
+        new_data=folder / "new.jsonl",
+        method=method,
+    )
+    verdict.show()
+    chosen = next((blend for blend in verdict.details["blends"] if blend["passed"]), {})
+    return {"verdict": verdict.verdict, "distilled": chosen.get("distilled"), "share": chosen.get("share")}
+
+
+def score(base: str, folder: Path, model: str) -> dict:
+    """Compare a model with the base model on the fresh examples.
+
+    `forgetting` is the rise of the loss on news or the drop in accuracy on the old intents. `gain` is the fall of the
+    loss on the new task or the accuracy on the new intents. `holds` says whether the default limits hold there.
+    """
+    import mindgap
+
+    verdict = mindgap.compare(base, folder / model, folder / "fresh_old.jsonl", new_data=folder / "fresh_new.jsonl")
+    details = verdict.details
+    if loss := details["measures"].get("loss"):
+        results = {"forgetting": loss["final_drop"], "gain": loss["before"][-1] - loss["final"][-1]}
+    else:
+        results = {"forgetting": details["limits"]["max_drop"]["value"], "gain": details["figures"]["new"][0]["after"]}
+    return results | {"flips": details["limits"]["max_flips"]["value"], "holds": verdict.verdict != "FAILED"}
+
+
+def run_seed(data: Path, out: Path, setup: str, seed: int) -> list[dict]:
+    """Return a row of results for the fine-tune, and one for each method's repair of it."""
+    base, folder, cost = prepare(data, out, setup, seed)
+    rows = []
+    for model in ("tuned", *METHODS):
+        row = cost if model == "tuned" else run_once(folder / f"{model}.json", repair, base, folder, model)
+        scores = {}
+        if (folder / model).exists():
+            scores = run_once(folder / f"{model}_scores.json", score, base, folder, model)
+        rows.append({"setup": setup, "seed": seed, "model": model} | scores | row)  # The cost is that of `row`.
+        print(rows[-1], flush=True)
+    return rows
+
+
+def main() -> None:
+    """Run the seeds of one setup, and write their results to OUT/SETUP.csv."""
+    import pandas as pd
+
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("data", type=Path, help="the folder with the data sets")
+    parser.add_argument("out", type=Path, help="the folder for the models and the results")
+    parser.add_argument("setup", choices=[*LANGUAGE_MODELS, *OLD_INTENT_COUNTS])
+    parser.add_argument("--seeds", nargs="+", type=int, default=[0, 1, 2])
+    options = parser.parse_args()
+
+    out = options.out.absolute()
+    out.mkdir(exist_ok=True)
+    rows = [row for seed in options.seeds for row in run_seed(options.data, out, options.setup, seed)]
+    pd.DataFrame(rows).round(4).to_csv(out / f"{options.setup}.csv", index=False)
+
+
+if __name__ == "__main__":
+    main()

@@ -16,8 +16,10 @@ from types import ModuleType
 import nbclient
 import nbformat
 import numpy as np
+import pandas as pd
 import pytest
 import tiny
+import tiny_texts
 import torch
 from helpers import ROOT, write_images
 from weeks import write_week
@@ -177,7 +179,8 @@ def test_the_manual_runs(group, stand_ins, script):
 
 def test_every_page_with_code_is_run():
     covered = {(DOCS / f"{name}.md").resolve() for names in GROUPS.values() for name in names}
-    covered |= {DOCS / "guides" / "own-loop.md", DOCS / "guides" / "language-models.md"}
+    own_tests = ("own-loop", "language-models", "repair-a-fine-tune", "add-intents")
+    covered |= {DOCS / "guides" / f"{name}.md" for name in own_tests}
     # test_reference_pages.py checks the examples of the generated pages.
     generated = {DOCS / "reference" / "commands.md", DOCS / "reference" / "settings.md"}
     assert {page for page in PAGES if steps_of(page)} - generated <= covered
@@ -209,6 +212,22 @@ def test_the_guide_to_language_models_runs(script, no_figures):
     for _, text in steps_of(DOCS / "guides" / "language-models.md"):
         exec(text, script)
     assert run_command(["check", "outputs/language"]) in (0, 1, 3)
+
+
+@pytest.mark.parametrize("page", ["repair-a-fine-tune", "add-intents"])
+def test_the_guides_to_repairs_run(page):
+    """The wheel's check runs these pages' scripts."""
+    if page == "add-intents":
+        tiny_texts.write_classifiers(Path())
+        Path("widened").rename("tuned")
+        for name in ("old", "new"):
+            pd.read_json(f"{name}_topics.jsonl", lines=True).to_csv(f"{name}.csv", index=False)
+    else:
+        tiny_texts.write_language_models(Path())
+        Path("trainer").rename("trainer-output")
+        shutil.copytree("base", "distilbert/distilgpt2")
+    commands = [text for kind, text in steps_of(DOCS / "guides" / f"{page}.md") if kind == "command"]
+    assert [run_command(shlex.split(line)) for line in commands] == [int(page == "add-intents"), 0]
 
 
 def test_the_tutorial_notebook_runs(tmp_path):

@@ -202,12 +202,13 @@ def test_a_repair_is_an_update_that_passes(data, options, refusal):
     failed = update("w0", "new.npz", "w1", "steps=60", *options)
     code, result = checked("w1")
     share = max(blend["share"] for blend in result["blends"] if blend["passed"])
-    assert (code, run_command(["repair", "w1", "--out", "w1b"]), checked("w1b")[0]) == (1, 0, 0)
+    assert (code, run_command(["repair", "w1", "--out", "w1b", "--method", "blend"]), checked("w1b")[0]) == (1, 0, 0)
     repaired = Finished("w1b")
     assert (repaired.summary["repair"]["share"], repaired.summary["lineage"]) == (share, failed.summary["lineage"])
     before, after, blend = (next(mindgap.load(run).network.backbone.parameters()) for run in ("w0", "w1", "w1b"))
     torch.testing.assert_close(blend, (1 - share) * before + share * after)
     assert "Choose a new folder" in refusal("repair", "w1", "--out", "w1b", "--max-drop", "2")
+    assert "Choose a new folder" in refusal("repair", "w1", "--out", "w1b")
     assert ("measures" in repaired.summary, "is a repair" in refusal("explain", "w1b")) == (False, True)
     assert run_command(["export", "w1b", "--out", "model.safetensors"]) == 0
     write("next.npz")
@@ -217,3 +218,19 @@ def test_a_repair_is_an_update_that_passes(data, options, refusal):
     attempts = mindgap.report_tables("w0", "w1", "w1b", "w2")["timeline"].query("update == 1")
     assert attempts[["run", "check"]].to_numpy().tolist() == [["w1b", "PASSED"], ["w1", "FAILED"]]
     assert attempts["settings"].str.startswith("finetune steps=60").all()
+
+
+@pytest.mark.parametrize(
+    ("data", "options"),
+    [({"shift": 0.65}, []), ({"classes": [4, 5]}, []), ({"classes": [4, 5]}, ["readouts=[ncm]"])],
+    ids=["shift", "new classes", "class means"],
+)
+def test_a_distilled_update_is_scored_as_it_is_saved_and_keeps_what_a_blend_does(data, options):
+    adopt()
+    write("new.npz", **data)
+    update("w0", "new.npz", "w1", "steps=60", "strategy=finetune", "lr=0.1", *options)
+    distilled, blended = mindgap.repair("w1", "w1b"), mindgap.repair("w1", "w1c", method="blend")
+    assert (distilled.verdict, Finished("w1b").summary["repair"]["distilled"]) == ("PASSED", True)
+    assert distilled.details["figures"]["new"][0]["value"] >= blended.details["figures"]["new"][0]["value"]
+    recorded = [line.after for line in read_predictions(Path("w1b/predictions.csv"))]
+    assert mindgap.load("w1b").predict(np.array(read_kept(Path("w1b")).test.inputs)) == recorded

@@ -60,7 +60,8 @@ class CommandParser(argparse.ArgumentParser):
         self.add_argument(
             "--trust",
             action="store_true",
-            help="Run whatever code a run's config names. You need this if a function of yours builds the model.",
+            help="Run whatever code a run's config or a Hugging Face model names. You need this if a function of yours "
+            "builds the model.",
         )
 
     def format_help(self) -> str:
