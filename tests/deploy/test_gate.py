@@ -222,8 +222,8 @@ def test_a_repair_is_an_update_that_passes(data, options, refusal):
 
 @pytest.mark.parametrize(
     ("data", "options"),
-    [({"shift": 0.65}, []), ({"classes": [4, 5]}, []), ({"classes": [4, 5]}, ["readouts=[ncm]"])],
-    ids=["shift", "new classes", "class means"],
+    [({"shift": 0.65}, []), ({"classes": [4, 5]}, []), ({"shift": 0.65}, ["readouts=[ema]", "average_decay=0.5"])],
+    ids=["shift", "new classes", "averaged"],
 )
 def test_a_distilled_update_is_scored_as_it_is_saved_and_keeps_what_a_blend_does(data, options):
     adopt()

@@ -43,7 +43,7 @@ def compare_models(
             scorer = make_scorer(base, old, new)
         del base  # Only one model at a time is kept.
 
-        judgements = []
+        judgements: list[Judgement] = []
         for source in reversed(tuned_sources):  # The last one is already loaded.
             with stage(f"Testing {source.name}"):
                 if judgements:

@@ -81,7 +81,7 @@ def take_proximal_step(model: nn.Module, old: Teacher, new: Teacher, report_prog
 
     Only layers with a trainable weight get the proximal step. `report_progress` receives the share that is done.
     """
-    repaired = {}
+    repaired: dict[str, Tensor] = {}
     passes = list(_split_by_memory(_find_affine_layers(model), new.weights))
     for number, layers in enumerate(passes, start=1):
         old_moments = _second_moments(model, old, layers)
