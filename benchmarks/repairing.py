@@ -25,6 +25,7 @@ KNOWN_DOMAINS = {
     "cartoon": ("photo", "art_painting"),
     "art_painting": ("cartoon", "sketch"),
 }
+REPORTED_SHIFTS = ["cartoon", "art_painting"]  # The repair's settings were chosen on the sketches.
 SPLIT_FRACTIONS = {"train": 0.45, "test": 0.2, "validation": 0.35 / 3, "fresh": 0.7 / 3}
 COMMON_OVERRIDES = [
     "benchmark=folder",
@@ -154,7 +155,7 @@ def main() -> None:
     parser.add_argument("pacs", type=Path, help="the PACS data set, with a folder for each domain")
     parser.add_argument("out", type=Path, help="the folder for the runs, and for fresh.csv with the results")
     parser.add_argument("--rows", choices=["fresh", "validation"], default="fresh", help="the split to evaluate on")
-    parser.add_argument("--shifts", nargs="+", default=list(KNOWN_DOMAINS), help="the new domains")
+    parser.add_argument("--shifts", nargs="+", default=REPORTED_SHIFTS, help="the new domains")
     parser.add_argument("--seeds", nargs="+", type=int, default=[0, 1, 2])
     parser.add_argument("--methods", nargs="+", default=METHODS, help="each is a quoted list of overrides")
     options = parser.parse_args()

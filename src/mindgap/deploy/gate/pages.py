@@ -259,7 +259,7 @@ def _gallery_of_flips(judgement: Judgement) -> Gallery | Table | None:
     rows = [
         {"Example": card.detail, "Label": card.lead, "New prediction": card.text.removeprefix("→ ")} for card in cards
     ]
-    return Table(title, rows, note, text_columns=["Label", "New prediction"], wraps=judgement.shows_texts)
+    return Table(title, rows, note, text_columns=["Label", "New prediction"])
 
 
 def _thumbnail(example: np.ndarray) -> bytes | None:

@@ -72,4 +72,4 @@ def worst_texts_table(evidence: Evidence, max_rows: int) -> Table:
                     }
                 )
     note = "The losses are means for a token, in nats. An arrow stands between a prompt and the text that is scored."
-    return Table("Old texts that got worst", rows, note, wraps=True)
+    return Table("Old texts that got worst", rows, note)

@@ -13,7 +13,7 @@ from mindgap.methods.repair.teacher import CLASSIFIER_TEMPERATURE, OLD_IMPORTANC
 from mindgap.models.classifier import CosineHead
 from mindgap.support.randomness import generator
 
-STEPS = 60
+STEPS = 100
 OLD_BATCH_SIZE = 20
 NEW_BATCH_SIZE = 12
 COSINE_SCALE = 16  # turns a cosine head's scores into logits of a usual size

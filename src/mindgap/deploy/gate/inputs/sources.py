@@ -6,7 +6,7 @@ can have a hundred columns of probabilities that are not needed.
 
 import re
 from collections.abc import Callable, Collection, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import islice
 from pathlib import Path
 from typing import TypeAlias
@@ -143,7 +143,7 @@ def _open_delimited(path: Path, name: str, named_headings: Collection[str]) -> I
         return any(cells[1:]) and familiar_count >= familiar_needed and (familiar_count > 0 or has_only_words)
 
     def is_only_heading(cells: list[str]) -> bool:
-        return len(cells) == 1 and slug(cells[0]) in named_slugs
+        return slug(cells[0]) in named_slugs and not any(cells[1:])
 
     text = read_text(path)
     table = (
@@ -155,6 +155,8 @@ def _open_delimited(path: Path, name: str, named_headings: Collection[str]) -> I
     missing_header = f"{name} needs a header that names its columns, such as id,prediction or id,label"
     if table is None:
         raise UserError(f"{missing_header}.")
+    if len(table.headings) == 1 and path.suffix.lower() != ".csv":  # One heading does not show the delimiter.
+        table = replace(table, delimiter="\t")
 
     def read(positions: Sequence[int], max_rows: int | None = None) -> list[Column]:
         cells = table.read(positions, max_rows).cells
