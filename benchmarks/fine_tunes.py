@@ -18,7 +18,6 @@ STEPS = 100
 LANGUAGE_RATE = 2e-4
 FRESH_TEXTS = 128
 ENCODER = "sentence-transformers/all-MiniLM-L6-v2"
-NEW_INTENTS = 10
 DEPLOYED_EPOCHS = 5
 CLASSIFIER_RATE = 3e-4
 CLASSIFIER_BATCH_SIZE = 32
@@ -51,15 +50,15 @@ def fine_tune_language_model(data: Path, folder: Path, setup: str, seed: int) ->
     write_json_lines(folder / "fresh_old.jsonl", as_texts(language.load_news(data, tokenizer, setup, FRESH_TEXTS)))
 
 
-def load_intents(data: Path, old_intent_count: int) -> tuple[pd.DataFrame, pd.DataFrame]:
+def load_intents(data: Path, intents: tuple[range, range]) -> tuple[pd.DataFrame, pd.DataFrame]:
     """Return the questions of Banking77's old and new intents, with the columns `text`, `label` and `split`."""
     table = pd.concat(pd.read_csv(data / f"banking_data/{name}.csv") for name in ("train", "test"))
     table = table.rename(columns={"category": "label"}).drop_duplicates("text")
     rng = np.random.default_rng(0)
-    intents = rng.permutation(sorted(set(table["label"])))
+    names = rng.permutation(sorted(set(table["label"])))
     table["split"] = rng.choice(list(SPLIT_FRACTIONS), len(table), p=list(SPLIT_FRACTIONS.values()))
-    old_intents = intents[NEW_INTENTS : NEW_INTENTS + old_intent_count]
-    return table[table["label"].isin(old_intents)], table[table["label"].isin(intents[:NEW_INTENTS])]
+    old_names, new_names = (names[positions] for positions in intents)
+    return table[table["label"].isin(old_names)], table[table["label"].isin(new_names)]
 
 
 def train_classifier(model: torch.nn.Module, examples: pd.DataFrame, folder: Path, steps: int, seed: int) -> None:
@@ -88,9 +87,9 @@ def label_settings(names: list[str]) -> dict[str, dict]:
     return {"id2label": dict(enumerate(names)), "label2id": {name: index for index, name in enumerate(names)}}
 
 
-def train_deployed_classifier(data: Path, folder: Path, old_intent_count: int) -> None:
+def train_deployed_classifier(data: Path, folder: Path, intents: tuple[range, range]) -> None:
     """Train the classifier that knows the old intents."""
-    old, _ = load_intents(data, old_intent_count)
+    old, _ = load_intents(data, intents)
     train = old[old["split"] == "train"]
     torch.manual_seed(0)
     names = sorted(set(old["label"]))
@@ -98,9 +97,9 @@ def train_deployed_classifier(data: Path, folder: Path, old_intent_count: int) -
     train_classifier(model, train, folder, DEPLOYED_EPOCHS * len(train) // CLASSIFIER_BATCH_SIZE, seed=0)
 
 
-def add_intents(data: Path, folder: Path, deployed: Path, old_intent_count: int, seed: int) -> None:
+def add_intents(data: Path, folder: Path, deployed: Path, intents: tuple[range, range], seed: int) -> None:
     """Widen the deployed classifier's head, and fine-tune it on the new intents alone. Also write `old.jsonl`."""
-    old, new = load_intents(data, old_intent_count)
+    old, new = load_intents(data, intents)
     old_model = transformers.AutoModelForSequenceClassification.from_pretrained(deployed)
     names = [*old_model.config.id2label.values(), *sorted(set(new["label"]))]
     torch.manual_seed(seed)
@@ -108,7 +107,7 @@ def add_intents(data: Path, folder: Path, deployed: Path, old_intent_count: int,
         deployed, ignore_mismatched_sizes=True, **label_settings(names)
     )
     for name, old_weights in old_model.classifier.named_parameters():
-        model.classifier.get_parameter(name).data[:old_intent_count] = old_weights.data
+        model.classifier.get_parameter(name).data[: len(old_weights)] = old_weights.data
     train_classifier(model, new[new["split"] == "train"], folder / "tuned", STEPS, seed)
 
     for name, table in (("old", old), ("new", new)):

@@ -4,6 +4,7 @@
 
 The folder DATA holds `ag_news_csv/test.csv` and `banking_data/`. Each fine-tune and each repair is a process of its
 own on one thread, whose CPU time and peak memory are recorded. Whatever OUT already holds is not made again.
+The repair's settings were chosen on `distilgpt2` and `banking_tuning`.
 """
 
 import argparse
@@ -15,7 +16,12 @@ from multiprocessing import get_context
 from pathlib import Path
 
 LANGUAGE_MODELS = {"distilgpt2": "distilbert/distilgpt2", "smollm": "HuggingFaceTB/SmolLM2-135M-Instruct"}
-OLD_INTENT_COUNTS = {"banking_10": 10, "banking_67": 67}
+# In a fixed shuffle of Banking77's intents, the positions of the old ones and of the new ones.
+INTENTS = {
+    "banking_tuning": (range(10, 20), range(10)),
+    "banking_10": (range(30, 40), range(20, 30)),
+    "banking_67": (range(10, 77), range(10)),
+}
 METHODS = ("distill", "blend")
 
 
@@ -41,7 +47,7 @@ def train_deployed_classifier(data: Path, base: Path, setup: str) -> None:
     """Train the classifier that a Banking77 setup starts from."""
     import fine_tunes
 
-    fine_tunes.train_deployed_classifier(data, base, OLD_INTENT_COUNTS[setup])
+    fine_tunes.train_deployed_classifier(data, base, INTENTS[setup])
 
 
 def fine_tune(data: Path, folder: Path, base: str, setup: str, seed: int) -> None:
@@ -51,13 +57,13 @@ def fine_tune(data: Path, folder: Path, base: str, setup: str, seed: int) -> Non
     if setup in LANGUAGE_MODELS:
         fine_tunes.fine_tune_language_model(data, folder, setup, seed)
     else:
-        fine_tunes.add_intents(data, folder, Path(base), OLD_INTENT_COUNTS[setup], seed)
+        fine_tunes.add_intents(data, folder, Path(base), INTENTS[setup], seed)
 
 
 def prepare(data: Path, out: Path, setup: str, seed: int) -> tuple[str, Path, dict]:
     """Make a fine-tune unless it exists. Return the name of its base model, its folder and its cost."""
     base = LANGUAGE_MODELS.get(setup, str(out / f"{setup}_deployed"))
-    if setup in OLD_INTENT_COUNTS:
+    if setup in INTENTS:
         run_once(out / f"{setup}_deployed.json", train_deployed_classifier, data, Path(base), setup)
     folder = out / f"{setup}_{seed}"
     folder.mkdir(parents=True, exist_ok=True)
@@ -78,7 +84,7 @@ def repair(base: str, folder: Path, method: str) -> dict:
         method=method,
     )
     verdict.show()
-    chosen = next((blend for blend in verdict.details["blends"] if blend["passed"]), {})
+    chosen = next((blend for blend in verdict.details["blends"] if blend["best"]), {})
     return {"verdict": verdict.verdict, "distilled": chosen.get("distilled"), "share": chosen.get("share")}
 
 
@@ -120,7 +126,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("data", type=Path, help="the folder with the data sets")
     parser.add_argument("out", type=Path, help="the folder for the models and the results")
-    parser.add_argument("setup", choices=[*LANGUAGE_MODELS, *OLD_INTENT_COUNTS])
+    parser.add_argument("setup", choices=[*LANGUAGE_MODELS, *INTENTS])
     parser.add_argument("--seeds", nargs="+", type=int, default=[0, 1, 2])
     options = parser.parse_args()
 

@@ -18,6 +18,9 @@ from mindgap.run.interpolation import Weights, interpolate_weights
 GRID_SHARES = (1.0, 0.8, 0.6, 0.4, 0.2)
 GRID_SPACING = 0.2
 BISECTION_STEPS = 2
+# What a distilled model still gets wrong is mostly old examples that a new class takes. So the new classes' weights are
+# the first to be taken back.
+DISTILLED_NEW_CLASS_SHARES = (1.0, 0.9, 0.8, 0.7, 0.6)
 
 
 @dataclass(frozen=True)
@@ -73,12 +76,14 @@ class BlendSearch:
     def evaluate_share(self, share: float) -> Blend:
         """Return the best blend that keeps `share` of the update.
 
-        If there are new classes, up to three shares are tried for their weight vectors, the largest first. The result
+        If there are new classes, several shares are tried for their weight vectors, the largest first. The result
         is the first that passes, or else the first that protects the earlier tasks, or else the last.
         """
         new_class_shares = [share]
         if self.is_new_class is not None and self.is_new_class.any():
             new_class_shares = list(dict.fromkeys((1.0, (1 + share) / 2, share)))
+            if self.is_distilled and share == 1:
+                new_class_shares = list(DISTILLED_NEW_CLASS_SHARES)
 
         weights = self._interpolate(share)
         candidates = []
@@ -104,7 +109,7 @@ class BlendSearch:
 
     def _with_new_class_share(self, weights: Weights, share: float) -> Weights:
         """Return blended weights in which the head's entries for new classes keep `share` of their update."""
-        if weights is self.after or self.is_new_class is None:
+        if self.is_new_class is None or (weights is self.after and share == 1):
             return weights
         weights = dict(weights)
         for name in self.head_parameters:

@@ -17,7 +17,7 @@ class Blend:
 
     Attributes:
         share: How much of the update the weights keep, from 0 (the old weights) to 1 (the updated ones).
-        new_class_share: The same for the head's weight vectors of new classes. It can be larger than `share`, because
+        new_class_share: The same for the head's weight vectors of new classes. It can differ from `share`, because
             those vectors have no old values that are worth going back to.
         evidence: The statistics of this model against the old one.
         limit_results: The result of each limit on this model.
@@ -40,7 +40,8 @@ class Blend:
         if not self.is_distilled:
             return "the whole update" if self.share == 1 else f"a blend that keeps {self.share:.0%} of the update"
         if self.share == 1:
-            return "a distillation from the old and the updated model"
+            weakened = f", with the new classes at {self.new_class_share:.0%}" if self.new_class_share < 1 else ""
+            return f"a distillation from the old and the updated model{weakened}"
         return f"a distillation from the old and the updated model, blended back to {self.share:.0%}"
 
     @property

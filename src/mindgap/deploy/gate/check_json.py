@@ -28,7 +28,7 @@ def judgement_to_json(judgement: Judgement) -> JsonObject:
         "doubts": judgement.doubts,
         "figures": _evidence_to_json(evidence) if evidence and evidence.has_accuracy else None,
         "explanation": asdict(judgement.explanation) if judgement.explanation else None,
-        "blends": [_blend_to_json(blend) for blend in judgement.blends],
+        "blends": [_blend_to_json(blend) | {"best": blend is judgement.best_blend} for blend in judgement.blends],
         "notes": judgement.notes,
         **(_checkpoints_to_json(judgement) if judgement.checkpoints else {}),
     }

@@ -202,12 +202,12 @@ class Evidence:
         return drop.as_percentage(drop.correct_after)
 
     @property
-    def new_task_score(self) -> float:
-        """How well the new model does on the new task, where higher is better: its accuracy, or minus its loss."""
+    def gain(self) -> float:
+        """What was learned of the new task: the rise of the accuracy in points, or the fall of the loss in nats."""
         if not self.texts:
-            return self.new_task.value
-        loss = self.measures[-1].after
-        return -math.inf if loss is None else -loss
+            return self.new_task.value - (self.new_task.accuracy_before or 0)
+        drop = self.measures[-1].drop
+        return -math.inf if drop is None else -drop
 
     @cached_property
     def new_classes(self) -> list[Statistic]:

@@ -69,7 +69,7 @@ def measures_table(evidence: Evidence, limits: Mapping[str, float], max_rows: in
     return Table("Measures", rows, note, text_columns=["On", "Result"])
 
 
-def blends_table(blends: list[Blend]) -> Table:
+def blends_table(blends: list[Blend], best: Blend | None) -> Table:
     """Return a table of the results of each model that was tried as a repair."""
     rows = []
     for blend in blends:
@@ -88,7 +88,7 @@ def blends_table(blends: list[Blend]) -> Table:
             row["New loss"] = format_significant(new_loss.after)
         else:
             row["New task (%)"] = format_number(blend.evidence.new_task.value)
-        row["Result"] = _describe_blend_result(blend)
+        row["Result"] = _describe_blend_result(blend) + (", best" if blend is best else "")
         rows.append(row)
     note = (
         "Each row is a model whose weights lie between the old ones (0%) and the updated ones (100%). It passes if it "

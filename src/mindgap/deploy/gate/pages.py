@@ -71,7 +71,7 @@ def show_judgement(judgement: Judgement) -> None:
         tables.append(limits_table(judgement.limit_results, evidence, with_meanings=False))
         if _measures_matter(judgement):
             tables.append(measures_table(evidence, judgement.measure_limits, MAX_MARKDOWN_ROWS))
-    tables.append(blends_table(judgement.blends))
+    tables.append(blends_table(judgement.blends, judgement.best_blend))
     shown_tables = [table for table in tables if table.rows]
     render.show([*_verdict_blocks(judgement), *_advice(judgement), *_notes(judgement), *shown_tables])
 
@@ -229,7 +229,7 @@ def _tables(judgement: Judgement, max_rows: int, is_detailed: bool) -> list[Tabl
     else:
         tables.append(replies_table(evidence.replies[:max_rows]))
     if is_detailed:
-        tables.append(blends_table(judgement.blends))
+        tables.append(blends_table(judgement.blends, judgement.best_blend))
         if explanation := _explanation_for_display(judgement):
             tables.append(explanation.table(max_rows))
     return [table for table in tables if table.rows]

@@ -81,14 +81,14 @@ def _choose_checkpoint(checkpoints: list[Checkpoint]) -> Judgement:
     Of those with the best verdict, it is the one that does best on the new data, or without such data the latest.
     """
 
-    def new_task_score(checkpoint: Checkpoint) -> float:
+    def gain(checkpoint: Checkpoint) -> float:
         evidence = checkpoint.judgement.evidence
-        return evidence.new_task_score if evidence and evidence.is_update else 0.0
+        return evidence.gain if evidence and evidence.is_update else 0.0
 
     last = checkpoints[-1]
     passed = [checkpoint for checkpoint in checkpoints if checkpoint.judgement.verdict == "PASSED"]
     undecided = [checkpoint for checkpoint in checkpoints if checkpoint.judgement.verdict == "UNDECIDED"]
-    chosen = max(reversed(passed or undecided or [last]), key=new_task_score)
+    chosen = max(reversed(passed or undecided or [last]), key=gain)
 
     if passed:
         lead = f"Ship {chosen.name}."

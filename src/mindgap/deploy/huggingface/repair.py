@@ -2,10 +2,10 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import partial
 from itertools import cycle, islice
 from pathlib import Path
 
-import torch
 from torch import Tensor
 
 from mindgap.deploy.gate.blend_search import BlendSearch
@@ -23,16 +23,12 @@ from mindgap.deploy.huggingface.sources import ModelSource
 from mindgap.deploy.huggingface.texts import split_examples
 from mindgap.deploy.repair.draft import draft_folder, require_new_folder
 from mindgap.deploy.repair.search import NOTHING_PASSES, Repair, find_repair
-from mindgap.methods.repair.teacher import (
-    CLASSIFIER_TEMPERATURE,
-    OLD_IMPORTANCE_FOR_CLASSIFIER,
-    OLD_IMPORTANCE_FOR_LANGUAGE,
-    Teacher,
-)
+from mindgap.methods.repair.teacher import Teacher
 from mindgap.run.hardware import best_device, true_fp32
 from mindgap.run.interpolation import Weights
 from mindgap.support.errors import UserError
 from mindgap.support.progress import stage
+from mindgap.support.randomness import generator
 
 
 @dataclass(frozen=True)
@@ -41,8 +37,6 @@ class Recipe:
 
     Attributes:
         steps: The number of steps of distillation.
-        temperature: The number by which the logits are divided in it.
-        old_importance: How many times as much the old examples count in it as the new ones.
         old_batch_size: The most old examples in one step.
         new_batch_size: The most new examples in one step.
         old_tested: The most old examples of each task that choose the repair. As many others confirm it.
@@ -50,8 +44,6 @@ class Recipe:
     """
 
     steps: int
-    temperature: float
-    old_importance: float
     old_batch_size: int
     new_batch_size: int
     old_tested: int
@@ -59,24 +51,9 @@ class Recipe:
 
 
 # A text gives a language model many predictions, and a classifier only one.
-LANGUAGE_RECIPE = Recipe(
-    steps=20,
-    temperature=1,
-    old_importance=OLD_IMPORTANCE_FOR_LANGUAGE,
-    old_batch_size=8,
-    new_batch_size=4,
-    old_tested=64,
-    new_tested=32,
-)
-CLASSIFIER_RECIPE = Recipe(
-    steps=100,
-    temperature=CLASSIFIER_TEMPERATURE,
-    old_importance=OLD_IMPORTANCE_FOR_CLASSIFIER,
-    old_batch_size=16,
-    new_batch_size=8,
-    old_tested=5000,
-    new_tested=1000,
-)
+LANGUAGE_RECIPE = Recipe(steps=20, old_batch_size=8, new_batch_size=4, old_tested=64, new_tested=32)
+CLASSIFIER_RECIPE = Recipe(steps=100, old_batch_size=16, new_batch_size=16, old_tested=5000, new_tested=1000)
+OLD_IMPORTANCE = 2  # how many times as much the old examples count in the distillation as the new ones
 
 
 @dataclass(frozen=True)
@@ -123,16 +100,14 @@ def repair_model(
             model.module.load_state_dict(weights, strict=False)
             return choosing.evidence(model)
 
-        def soft_logits(batch: list[EncodedText]) -> Tensor:
-            return compute_logits(model, batch) / recipe.temperature
-
         def make_teachers() -> tuple[Teacher, Teacher] | None:
             if not old_fit:
                 return None
             old_batches = _batches(old_fit, recipe.steps, recipe.old_batch_size)
             new_batches = _batches(new.fit, recipe.steps, recipe.new_batch_size)
-            old_teacher = Teacher(before, old_batches, soft_logits, is_new_class, recipe.old_importance)
-            return old_teacher, Teacher(after, new_batches, soft_logits)
+            logits = partial(compute_logits, model)
+            old_teacher = Teacher(before, old_batches, logits, is_new_class, OLD_IMPORTANCE)
+            return old_teacher, Teacher(after, new_batches, logits)
 
         after = {name: tensor.clone() for name, tensor in _weights(model).items()}
         search = BlendSearch(before, after, evaluate, limits, measure_limits, head_parameters, is_new_class)
@@ -195,7 +170,7 @@ def _read_and_split(
 
     with stage("Letting the base model write old data"):
         own = write_own_texts(base, fit_count + 2 * recipe.old_tested)
-    own = [own[index] for index in torch.randperm(len(own), generator=torch.Generator().manual_seed(0))]
+    own = [own[index] for index in generator(0, "repair").permutation(len(own))]
     tested = recipe.old_tested
     return _SplitTexts(own[2 * tested :], own[:tested], own[tested : 2 * tested]), new_splits, [SELF_WRITTEN_NOTE]
 
@@ -218,13 +193,15 @@ def _examples_for_old_teacher(texts: list[EncodedText], base: LoadedModel, tuned
 
 
 def _batches(texts: Sequence[EncodedText], count: int, size: int) -> list[list[EncodedText]]:
-    """Return `count` batches of `size` texts, going round the texts as often as needed. Long texts get smaller ones."""
-    remaining = cycle(texts)
-    batches = []
-    for _ in range(count):
-        batch = list(islice(remaining, size))
-        batches.append(batch[: max(1, 2 * MAX_BATCH_TOKENS // max(map(len, batch)))])
-    return batches
+    """Return `count` batches in a random order, going round the texts as often as needed.
+
+    A batch has `size` texts of similar length, which need little padding. If they are very long, it has fewer.
+    """
+    rng = generator(0, "repair")
+    drawn = list(islice(cycle(texts), count * size))
+    by_length = sorted((drawn[index] for index in rng.permutation(len(drawn))), key=len)
+    batches = [by_length[size * index : size * (index + 1)] for index in rng.permutation(count)]
+    return [batch[: max(1, 2 * MAX_BATCH_TOKENS // len(batch[-1]))] for batch in batches]
 
 
 def _save(model: LoadedModel, weights: Weights, folder: Path) -> None:

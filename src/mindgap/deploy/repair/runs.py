@@ -67,7 +67,7 @@ def repair_run(run: Path, out: Path, method: str, limits: Limits, allow_undecide
 
     predictor = Predictor(run, load_kept_examples(folder, summary), trust)
     search = search_for_run(predictor, evidence, limits)
-    repair = find_repair(search, method, predictor.network, lambda: teachers_for_run(predictor, len(summary["steps"])))
+    repair = find_repair(search, method, predictor.network, lambda: teachers_for_run(predictor, summary))
     if not repair.best:
         return Judgement(failures=[NOTHING_PASSES], blends=repair.blends)
 

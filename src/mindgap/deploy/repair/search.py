@@ -8,6 +8,7 @@ from torch.nn.modules.batchnorm import _BatchNorm
 
 from mindgap.deploy.gate.blend_search import BlendSearch
 from mindgap.deploy.gate.blends import Blend, first_passing_blend
+from mindgap.deploy.gate.limits import LIMIT_DEFINITIONS
 from mindgap.methods.repair.distillation import distill, record_targets
 from mindgap.methods.repair.proximal import take_proximal_step
 from mindgap.methods.repair.teacher import Teacher
@@ -15,9 +16,8 @@ from mindgap.run.hardware import true_fp32
 from mindgap.run.interpolation import Weights, interpolate_weights
 from mindgap.support.progress import stage
 
-# With BatchNorm, much of an update is in the statistics. Distilling from a blend with this share of the update then
-# does better than distilling after the proximal step, and takes half the time.
-START_WITH_BATCHNORM = 0.25
+ENOUGH_GAIN = 0.9  # A distilled model that keeps this share of the gain is not compared with plain blends.
+MAX_START_SHARE = 0.9
 NOTHING_PASSES = "No repair both meets the limits and learns the new task, so nothing was written."
 
 
@@ -26,8 +26,8 @@ class Repair:
     """The result of a search.
 
     Attributes:
-        blends: Every model that was tried, in the order in which they are preferred.
-        best: The first of them that passes, or None if none does.
+        blends: Every model that was tried, starting with the whole update.
+        best: The one that was chosen, or None if none passes.
         weights: That model's weights.
     """
 
@@ -42,7 +42,7 @@ def find_repair(
     """Return the model that keeps the most of an update within the limits.
 
     An update that meets the limits is kept whole. Otherwise it is distilled, and the result is blended back towards the
-    old model as far as the limits require. Plain blends of the update are the last resort.
+    old model as far as the limits require. If that loses much of what was learned, plain blends compete with it.
 
     Args:
         search: The search among plain blends of the update.
@@ -51,6 +51,7 @@ def find_repair(
         make_teachers: A function that returns the old and the new teacher, or None if they would have no examples.
     """
     blends = []
+    candidates = []  # the best model of each search, with that search
     if method == "distill":
         with stage("Testing the update"):
             whole_update = search.evaluate_share(1.0)
@@ -58,16 +59,32 @@ def find_repair(
             return Repair([whole_update], whole_update, search.after)
         has_changed_weights = _train_only_changed_weights(model, search.before, search.after)
         if has_changed_weights and (teachers := make_teachers()):
-            distilled = replace(search, after=_distill_weights(model, *teachers), is_distilled=True)
+            weights = _distill_weights(model, *teachers, _start_share(whole_update))
+            distilled = replace(search, after=weights, is_distilled=True)
             with stage("Testing the distilled model"):
                 blends = distilled.run()
             if best := first_passing_blend(blends):
-                return Repair([whole_update, *blends], best, distilled.weights_of(best))
+                if best.evidence.gain >= ENOUGH_GAIN * whole_update.evidence.gain:
+                    return Repair([whole_update, *blends], best, distilled.weights_of(best))
+                candidates.append((best, distilled))
 
     with stage("Testing blends"):
-        blends += search.run()
-    best = first_passing_blend(blends)
-    return Repair(blends, best, search.weights_of(best)) if best else Repair(blends)
+        plain_blends = search.run()
+    if best := first_passing_blend(plain_blends):
+        candidates.append((best, search))
+    blends = [*plain_blends, *blends]
+    if not candidates:
+        return Repair(blends)
+    best, its_search = max(candidates, key=lambda candidate: candidate[0].evidence.gain)
+    return Repair(blends, best, its_search.weights_of(best))
+
+
+def _start_share(whole_update: Blend) -> float:
+    """Return about the largest share of an update that meets the limit on flips, which grow in proportion to it."""
+    limits = {result.name: result.limit for result in whole_update.limit_results}
+    limit = limits.get("max_flips", LIMIT_DEFINITIONS["max_flips"].default) or 0
+    flips = sum(statistic.value for statistic in whole_update.evidence.flips)
+    return min(MAX_START_SHARE, limit / flips) if flips else MAX_START_SHARE
 
 
 def _train_only_changed_weights(model: nn.Module, before: Weights, after: Weights) -> bool:
@@ -77,15 +94,17 @@ def _train_only_changed_weights(model: nn.Module, before: Weights, after: Weight
     return any(parameter.requires_grad for parameter in model.parameters())
 
 
-def _distill_weights(model: nn.Module, old: Teacher, new: Teacher) -> Weights:
-    """Distil from a good starting point, and return a copy of the resulting weights on the CPU."""
+def _distill_weights(model: nn.Module, old: Teacher, new: Teacher, start_share: float) -> Weights:
+    """Distil from a good starting point, and return a copy of the resulting weights on the CPU.
+
+    A network with BatchNorm starts from `start_share` of the update, and any other from the proximal step.
+    """
     with true_fp32():
         with stage("Recording both models' predictions"):
             targets = record_targets(model, old), record_targets(model, new)
         if any(isinstance(module, _BatchNorm) for module in model.modules()):
-            model.load_state_dict(
-                interpolate_weights(dict(old.weights), dict(new.weights), START_WITH_BATCHNORM), strict=False
-            )
+            # Much of such an update is in the statistics. A blend then does better than the proximal step.
+            model.load_state_dict(interpolate_weights(dict(old.weights), dict(new.weights), start_share), strict=False)
         else:
             with stage("Taking the proximal step") as report_progress:
                 take_proximal_step(model, old, new, report_progress)

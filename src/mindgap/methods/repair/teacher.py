@@ -6,12 +6,6 @@ from typing import Any
 
 from torch import Tensor, nn
 
-# A classifier is usually very sure of its training examples. Softer predictions tell a student more about it.
-CLASSIFIER_TEMPERATURE = 4
-# How many times as much the old examples count as the new ones. A classifier's limit on flips is the harder to meet.
-OLD_IMPORTANCE_FOR_CLASSIFIER = 8
-OLD_IMPORTANCE_FOR_LANGUAGE = 2
-
 
 @dataclass(frozen=True)
 class Teacher:
