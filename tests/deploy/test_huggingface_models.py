@@ -4,6 +4,7 @@ import json
 import shutil
 from pathlib import Path
 
+import datasets
 import pandas as pd
 import peft
 import pytest
@@ -142,15 +143,47 @@ def test_classes_are_matched_by_name():
     assert mixed_figures["drops"] == figures["drops"]
 
 
-def test_labels_may_be_positions_only_if_both_models_agree_on_them():
+def test_numbers_are_labels_only_if_it_is_known_what_they_stand_for():
     table = pd.DataFrame(rows_of("old_topics.jsonl"))
-    numbered = table.assign(label=table["label"].map(OLD_TOPICS.index))
-    assert (
-        mindgap.compare("deployed", "deployed", numbered).details
-        == mindgap.compare("deployed", "deployed", table).details
-    )
-    with pytest.raises(mindgap.UserError, match="Neither model has a class for these labels: '0'"):
-        mindgap.compare("deployed", "widened", numbered)
+    expected = mindgap.compare("deployed", "widened", table).details["limits"]
+    numbered = table.assign(label=table["label"].map(OLD_TOPICS[::-1].index))
+    with pytest.raises(mindgap.UserError, match="Give each label as its name"):
+        mindgap.compare("deployed", "deployed", numbered)
+
+    names = datasets.ClassLabel(names=OLD_TOPICS[::-1])
+    datasets.Dataset.from_pandas(numbered).cast_column("label", names).to_parquet("old.parquet")
+    assert mindgap.compare("deployed", "widened", "old.parquet").details["limits"] == expected
+
+    unnamed = tiny_texts.label_settings(["LABEL_2", "LABEL_1", "LABEL_0"])
+    save(hf.AutoModelForSequenceClassification.from_pretrained("deployed", **unnamed), "unnamed")
+    assert mindgap.compare("unnamed", "unnamed", numbered).details["limits"]["max_drop"]["before"] > 95
+
+
+@pytest.mark.parametrize("tied_layer", ["embed_tokens", "lm_head"])
+def test_an_adapter_on_one_of_two_tied_layers(tied_layer, refusal):
+    torch.manual_seed(0)
+    model = hf.AutoModelForCausalLM.from_pretrained("base")
+    adapted = peft.get_peft_model(model, peft.LoraConfig(task_type="CAUSAL_LM", target_modules=[tied_layer, "v_proj"]))
+    tiny_texts.train(adapted, rows_of("new.jsonl"), 20, 0.02).save_pretrained("adapter")
+    expected = adapted(**tiny_texts.batch_of(model, rows_of("old.jsonl"))).loss.item()
+    assert old_loss(mindgap.compare("base", "adapter", "old.jsonl")) == pytest.approx(expected, 1e-3)
+    limits = {"max_drop": "off", "max_flips": "off", "max_measure_drop": {"loss": 100}}
+    assert mindgap.repair("adapter", "merged", base="base", old_data="old.jsonl", new_data="new.jsonl", **limits)
+    assert loss_of("merged", rows_of("old.jsonl")) == pytest.approx(expected, 1e-3)
+
+    Path("base").rename("other")
+    assert "which cannot be found" in refusal("compare", "other", "adapter", "old.jsonl")
+    shutil.copytree("tuned", "adapter", dirs_exist_ok=True)
+    assert "both a whole model and an adapter" in refusal("compare", "other", "adapter", "old.jsonl")
+
+
+def test_texts_are_cut_to_a_short_context():
+    long_texts = pd.DataFrame({"text": ["a b " * 50, "c " * 40, ""], "label": "apple"})
+    save(hf.GPT2LMHeadModel(hf.GPT2Config(**tiny_texts.SIZES, n_positions=24)), "gpt2")
+    assert "2 of 2 texts were cut to 24 tokens" in mindgap.compare("gpt2", "gpt2", long_texts).markdown
+    config = hf.RobertaConfig(**tiny_texts.SIZES, max_position_embeddings=24, **tiny_texts.label_settings(OLD_TOPICS))
+    save(hf.RobertaForSequenceClassification(config), "roberta")
+    assert "cut to 23 tokens" in mindgap.compare("roberta", "roberta", long_texts[:2]).markdown
 
 
 def test_a_diverged_model_fails():
@@ -179,6 +212,9 @@ def test_a_repaired_language_model_keeps_more_than_a_blend():
 
 
 def test_a_repaired_classifier_knows_the_old_and_the_new_classes(refusal):
+    with_added_token = hf.AutoModelForSequenceClassification.from_pretrained("widened")
+    with_added_token.resize_token_embeddings(len(tiny.WORDS) + 1)
+    with_added_token.save_pretrained("widened")
     assert run_command(["repair", *CLASSIFIER, "--out", "fixed"]) == 0
     old, new = on_topics(300, OLD_TOPICS, 7), on_topics(200, NEW_TOPICS, 8)
     assert accuracy_of("widened", old) < 50
@@ -220,21 +256,22 @@ def test_an_adapter_on_bf16_weights_with_added_tokens():
     adapted = peft.get_peft_model(model, peft.LoraConfig(task_type="CAUSAL_LM", target_modules="all-linear"))
     tiny_texts.train(adapted, rows_of("new.jsonl"), 30, 0.01).save_pretrained("adapter", save_embedding_layers=True)
     tokenizer.save_pretrained("adapter")
-    shutil.move("base", "moved")  # The adapter names a folder that is no longer there.
+    Path("moved").mkdir()
+    Path("base").rename("moved/base")  # The adapter names a folder that is no longer there.
 
     expected = adapted(**tiny_texts.batch_of(model, rows_of("old.jsonl"))).loss.item()
-    assert old_loss(mindgap.compare("moved", "adapter", "old.jsonl")) == pytest.approx(expected, 1e-3)
-    assert mindgap.repair("adapter", "fixed", base="moved", old_data="old.jsonl", new_data="new.jsonl")
+    assert old_loss(mindgap.compare("moved/base", "adapter", "old.jsonl")) == pytest.approx(expected, 1e-3)
+    assert mindgap.repair("adapter", "fixed", base="moved/base", old_data="old.jsonl", new_data="new.jsonl")
     fixed = hf.AutoModelForCausalLM.from_pretrained("fixed")
     assert (fixed.dtype, fixed.config.vocab_size) == (torch.bfloat16, len(tokenizer))
-    assert loss_of("fixed", counting(100, 1, 7)) < loss_of("moved", counting(100, 1, 7)) + 0.12
+    assert loss_of("fixed", counting(100, 1, 7)) < loss_of("moved/base", counting(100, 1, 7)) + 0.12
 
 
 def test_a_classifiers_adapter_needs_the_names_of_new_classes(refusal):
     settings = tiny_texts.label_settings([*OLD_TOPICS, *NEW_TOPICS])
     model = hf.AutoModelForSequenceClassification.from_pretrained("deployed", ignore_mismatched_sizes=True, **settings)
     adapted = peft.get_peft_model(model, peft.LoraConfig(task_type="SEQ_CLS")).eval()
-    tiny_texts.train(adapted, rows_of("new_topics.jsonl"), 20, 0.01).save_pretrained("adapter")
+    tiny_texts.train(adapted, rows_of("new_topics.jsonl"), 20, 0.01).save_pretrained("adapter/checkpoint-20")
     assert "model.config.save_pretrained" in refusal("compare", "deployed", "adapter", "old_topics.jsonl")
 
     model.config.save_pretrained("adapter")
@@ -264,6 +301,7 @@ def test_a_models_own_code_is_not_run_without_trust(refusal):
         ("compare base old.jsonl", "has to be one too"),
         ("compare base nobody/nothing", "MINDGAP_OFFLINE is set, and it is not cached"),
         ("compare old.jsonl new.jsonl --new-data new.jsonl", "applies only to two Hugging Face models"),
+        ("compare base tuned --out deployed", "holds a model"),
         ("repair base tuned --out fixed", "--new-data"),
         ("repair tuned --out fixed", "give its base model too"),
         ("repair base tuned --new-data new.jsonl --out tuned/fixed", "never changes"),
@@ -280,6 +318,10 @@ def test_models_that_cannot_be_compared_fairly_are_refused(refusal):
     vocabulary = tokenizer["model"]["vocab"]
     vocabulary["a"], vocabulary["b"] = vocabulary["b"], vocabulary["a"]
     Path("tuned/tokenizer.json").write_text(json.dumps(tokenizer))
+    assert "different tokenizers" in refusal("compare", *LANGUAGE)
+    with_start_token = tiny.tokenizer()
+    with_start_token.add_bos_token = True
+    with_start_token.save_pretrained("tuned")
     assert "different tokenizers" in refusal("compare", *LANGUAGE)
 
     config = Path("deployed/config.json").read_text()

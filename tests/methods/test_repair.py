@@ -45,7 +45,7 @@ def test_the_step_minimises_its_objective(make_layer, input_shape):
     mean_squares = [*rows.square().mean(dim=0).tolist(), *([] if layer.bias is None else [1])]
     distance = sum((weight - new.weights[name]).square().sum() for name, weight in layer.named_parameters())
     objective = mean_squared_error(new, new_inputs[0]) + 0.1 * np.mean(mean_squares) * distance
-    (objective + mean_squared_error(old, old_inputs[0])).backward()
+    (objective + 0.5 * mean_squared_error(old, old_inputs[0])).backward()
     assert max(float(weight.grad.abs().max()) for weight in layer.parameters()) < 1e-4
 
 

@@ -14,7 +14,7 @@ from typing import TYPE_CHECKING, Literal
 from mindgap.deploy.arguments import Limit, Names, parse_limits, parse_measure_limits, parse_names
 from mindgap.deploy.gate.runs import check_run
 from mindgap.deploy.gate.verdict_files import store_verdict, withdraw_verdict
-from mindgap.deploy.huggingface.sources import find_compared_models, find_models, require_last_model
+from mindgap.deploy.huggingface.sources import find_compared_models, find_models, is_model_folder, require_last_model
 from mindgap.deploy.verdict import Verdict
 from mindgap.support.errors import UserError
 from mindgap.support.files import absolute_path
@@ -241,6 +241,10 @@ def compare(
     from mindgap.deploy.gate.inputs.options import TableOptions
 
     out = absolute_path(out) if out else None
+    if out and is_model_folder(out):
+        raise UserError(
+            f"--out {out} holds a model, and a verdict there would seem to be its own. Choose another folder."
+        )
     withdraw_verdict(out)
     limits = parse_limits(
         max_drop=max_drop,

@@ -32,6 +32,17 @@ def unwrap_tokenizer(tokenizer: Any) -> Any:
     return getattr(tokenizer, "tokenizer", tokenizer)
 
 
+def max_positions(model: Any) -> int | None:
+    """Return the most tokens that a model of transformers can read at once, or None if its config names no limit."""
+    positions = getattr(model.config, "max_position_embeddings", None)
+    if not positions or positions < 0:
+        return None
+    for name, layer in model.named_modules():
+        if name.endswith("position_embeddings") and getattr(layer, "padding_idx", None) is not None:
+            return positions - layer.padding_idx - 1  # RoBERTa counts its positions from after the padding's.
+    return positions
+
+
 class TextGenerator:
     """Continues token sequences with a language model. The caller has to put the model in eval mode.
 
@@ -56,6 +67,7 @@ class TextGenerator:
         self._rng = rng
         self.is_chat_model = bool(self._tokenizer.chat_template)
         self.has_encoder = self.model.config.is_encoder_decoder
+        self._max_tokens = None if self.has_encoder else max_positions(self.model)  # of a prompt with its reply
 
         model_ends = self.model.generation_config.eos_token_id
         if not isinstance(model_ends, list):
@@ -65,10 +77,15 @@ class TextGenerator:
         self._pad_token = next(token for token in pad_candidates if token is not None)
 
     def encode_prompt(self, prompt: str) -> Tokens:
-        """Return the tokens of a prompt. For a chat model, it is the user's turn and the start of the reply."""
-        if not self.is_chat_model:
-            return self._tokenizer(prompt)["input_ids"]
-        return self._tokenizer(self._apply_chat_template(prompt), add_special_tokens=False)["input_ids"]
+        """Return the tokens of a prompt. For a chat model, it is the user's turn and the start of the reply.
+
+        A prompt that would leave little room for a reply loses its start.
+        """
+        if self.is_chat_model:
+            tokens = self._tokenizer(self._apply_chat_template(prompt), add_special_tokens=False)["input_ids"]
+        else:
+            tokens = self._tokenizer(prompt)["input_ids"]
+        return tokens[-(3 * self._max_tokens // 4) :] if self._max_tokens else tokens
 
     def decode(self, tokens: Tokens) -> str:
         """Return the text of the tokens, without the special ones."""
@@ -97,6 +114,8 @@ class TextGenerator:
     def generate(self, prefixes: Sequence[Tokens], length: int) -> list[Tokens]:
         """Return the continuation of each prefix: `length` tokens, or fewer up to and including an end token."""
         longest_prefix = max(map(len, prefixes), default=0)
+        if self._max_tokens:
+            length = max(1, min(length, self._max_tokens - longest_prefix))
         batch_size = max(1, MAX_TOKENS_PER_CALL // (length + longest_prefix))
         continuations = []
         for start in range(0, len(prefixes), batch_size):

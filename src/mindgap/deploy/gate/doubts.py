@@ -19,6 +19,7 @@ MIN_TELLING_LOSS = 3  # So is a net loss of this many examples, if it is half of
 MIN_EXAMPLES = 20  # With fewer, a bootstrap's interval or an interval over texts cannot be trusted.
 MAX_SURPRISE = 5.0  # in nats: beyond this, a token of an old reply has become 150 times less likely
 MAX_QUOTED_CHARACTERS = 60
+MIN_NEW_EXAMPLES = 5
 MAX_NAMED = 10
 _RANKING_MEASURES = ("auroc", "average_precision")
 
@@ -71,7 +72,8 @@ def _doubts_about_old_model(evidence: Evidence, measure_limits: Mapping[str, flo
 def _doubts_about_untested_classes(evidence: Evidence) -> Iterator[str]:
     """Yield a message if a model can predict a class that has no test examples."""
     if names := evidence.untested_classes:
-        alternative = "" if evidence.is_update else " If these are free answers, add --metric exact_match instead."
+        has_tables = not (evidence.is_update or evidence.old_classes)
+        alternative = " If these are free answers, add --metric exact_match instead." if has_tables else ""
         yield (
             f"A model can predict classes that have no test examples: {quoted_list(names, MAX_NAMED)}. "
             f"Add at least {MIN_EXAMPLES} test examples of each.{alternative}"
@@ -216,6 +218,8 @@ def _too_uncertain(changes: Sequence[MeasureChange], limits: Mapping[str, float]
 
 def _doubts_about_new_task(evidence: Evidence, measure_limits: Mapping[str, float]) -> Iterator[str]:
     """Yield a message if it is unknown whether an update learned, or if it was tested only on what it learned."""
+    if evidence.has_new_task and len(evidence.new_task.indices) < MIN_NEW_EXAMPLES:
+        yield f"Fewer than {MIN_NEW_EXAMPLES} new examples were tested, which cannot show what was learned. Add more."
     if is_learning_unknown(evidence):
         yield (
             "Nothing shows that the update learned its new task. That task has no value from before the update, and "

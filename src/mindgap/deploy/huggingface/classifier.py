@@ -68,7 +68,8 @@ class ClassifierScorer(Scorer):
 def name_labels(examples: Sequence[TextExample], base: LoadedModel, tuned: LoadedModel) -> list[TextExample]:
     """Return the examples with each label spelled as a model spells that class, or raise if no model has the class.
 
-    Labels that are all numbers count as positions in `id2label`, if both models have the same class at each.
+    The number 3 stands for a class that has no name but transformers' default, LABEL_3. It does not stand for the
+    fourth of some named classes, because a data set may number those in another order.
     """
     classes = ClassIndex([base.classes, tuned.classes])
     for model in (base, tuned):
@@ -76,14 +77,12 @@ def name_labels(examples: Sequence[TextExample], base: LoadedModel, tuned: Loade
             raise UserError(f"{model.name} has two classes of the same name. Correct id2label in its config.json.")
     labels = list(dict.fromkeys(example.label for example in examples))
     indices = {label: classes.find(label) for label in labels}
-    has_same_order = [classes.find(name) for name in tuned.classes] == list(range(len(classes.names)))
-    if has_same_order and all(index is None for index in indices.values()):
-        positions = {str(position): position for position in range(len(classes.names))}
-        indices = {label: positions.get(exact_spelling(label)) for label in labels}
+    if all(index is None for index in indices.values()):
+        indices = {label: classes.find(f"LABEL_{exact_spelling(label)}") for label in labels}
     if unknown := [label for label, index in indices.items() if index is None]:
         raise UserError(
             f"Neither model has a class for these labels: {quote_all(unknown)}. Their classes, from id2label in "
-            f"config.json, are {quote_all(classes.names)}."
+            f"config.json, are {quote_all(classes.names)}. Give each label as its name."
         )
     return [replace(example, label=classes.names[indices[example.label] or 0]) for example in examples]
 

@@ -32,6 +32,7 @@ def compare_models(
         base, tuned = load_pair(base_source, tuned_sources[-1], trust)
         old, new = read_texts(data, base, tuned)
         old, notes = without_new_examples(old, new)
+        notes += tuned.notes
         old = _test_examples(old, "old data", notes)
         new = _test_examples(new, "new data", notes)
         base.module.to(best_device())

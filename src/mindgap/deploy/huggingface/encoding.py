@@ -12,6 +12,7 @@ from torch.nn.utils.rnn import pad_sequence
 from mindgap.deploy.gate.inputs.column import quote
 from mindgap.deploy.huggingface.loading import LoadedModel
 from mindgap.deploy.huggingface.texts import TextExample
+from mindgap.loops.generation import max_positions
 from mindgap.methods.calls import device_of
 from mindgap.support.errors import UserError
 
@@ -45,8 +46,7 @@ def encode(model: LoadedModel, examples: Sequence[TextExample], tokenizer: Any =
     A text of which a language model has nothing to predict, because it is a single token, is left out.
     """
     tokenizer = tokenizer or model.tokenizer
-    positions = getattr(model.module.config, "max_position_embeddings", -1)
-    limit = min(MAX_TOKENS, tokenizer.model_max_length, positions if positions > 0 else MAX_TOKENS)
+    limit = min(MAX_TOKENS, tokenizer.model_max_length, max_positions(model.module) or MAX_TOKENS)
     if model.is_classifier:
         return [_encode_for_classifier(example, tokenizer, limit) for example in examples]
     texts = [_encode_for_language_model(example, tokenizer, limit) for example in examples]

@@ -11,7 +11,7 @@ from mindgap.deploy.gate.evidence import Evidence
 from mindgap.deploy.gate.table import PairedTexts
 from mindgap.deploy.gate.text_statistics import loss_changes
 from mindgap.deploy.huggingface.encoding import EncodedText, compute_logits, group_by_length
-from mindgap.deploy.huggingface.loading import LoadedModel
+from mindgap.deploy.huggingface.loading import LoadedModel, add_new_tokens
 from mindgap.deploy.huggingface.scorer import Scorer
 from mindgap.deploy.huggingface.texts import TextExample
 from mindgap.loops.evaluation.networks import Network
@@ -26,6 +26,7 @@ SELF_WRITTEN_NOTE = (
     "There were no old data, so the old model wrote its own. They cannot show the loss of a skill or a language that "
     "it would not use unprompted. To test those, give OLD_DATA."
 )
+SAMPLE_TEXT = "Two tokenizers have to agree on this: Café No. 1234,\n  isn't it?"
 PROMPTS_OF_EACH_KIND = 3
 MAX_PROMPT_TOKENS = 200
 OPENING_WORDS = 8  # A plain text becomes a prompt by giving only its first words.
@@ -126,13 +127,13 @@ def write_own_texts(model: LoadedModel, count: int) -> list[EncodedText]:
 
 def match_vocabularies(base: LoadedModel, tuned: LoadedModel) -> None:
     """Give the base model any tokens that were added for the tuned one. Raise if their tokens differ in another way."""
-    if not base.tokenizer.get_vocab().items() <= tuned.tokenizer.get_vocab().items():
+
+    def tokens_of_sample(model: LoadedModel) -> list[int]:
+        tokens = model.tokenizer(SAMPLE_TEXT)["input_ids"]
+        return tokens[:-1] if tokens[-1] == model.tokenizer.eos_token_id else tokens  # An end token changes no other.
+
+    if tokens_of_sample(base) != tokens_of_sample(tuned) or not add_new_tokens(base, tuned):
         raise UserError(
             f"{base.name} and {tuned.name} have different tokenizers, so their losses on a token cannot be compared. "
             "Evaluate both with lm-evaluation-harness, and compare its logs."
         )
-    size = len(tuned.module.get_input_embeddings().weight)
-    if size != len(base.module.get_input_embeddings().weight):
-        with torch.random.fork_rng([]):
-            torch.manual_seed(0)
-            base.module.resize_token_embeddings(size)  # A new token starts as the mean of the others.

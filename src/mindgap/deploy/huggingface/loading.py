@@ -1,15 +1,23 @@
 """Loading a Hugging Face model with its tokenizer, after merging any peft adapter into it."""
 
-from collections.abc import Iterator
+import warnings
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
-from pathlib import Path
+from pathlib import Path, PureWindowsPath
 from typing import Any
 
 import torch
 from safetensors import SafetensorError
 
-from mindgap.deploy.huggingface.sources import CONFIG_FILE, ModelSource, is_model_folder
+from mindgap.deploy.huggingface.sources import (
+    CONFIG_FILE,
+    ModelSource,
+    has_full_weights,
+    is_checkpoint,
+    is_model_folder,
+)
+from mindgap.models.invariants import equal_up_to_rounding
 from mindgap.models.libraries import block_downloads_if_offline
 from mindgap.support.console import format_list
 from mindgap.support.errors import UserError
@@ -38,6 +46,7 @@ class LoadedModel:
         tokenizer: Its tokenizer.
         stored_dtype: The type in which its weights are stored.
         is_classifier: Whether it is a text classifier.
+        notes: Remarks on how it was loaded.
     """
 
     name: str
@@ -45,6 +54,7 @@ class LoadedModel:
     tokenizer: Any
     stored_dtype: torch.dtype
     is_classifier: bool
+    notes: Sequence[str] = ()
 
     @property
     def classes(self) -> list[str]:
@@ -66,14 +76,19 @@ def load_model(source: ModelSource, trust: bool, base: ModelSource | None = None
     if isinstance(location, Path) and not is_model_folder(location):
         raise UserError(f"{location} holds no model. If the Trainer was stopped while it saved this, remove it.")
     with _loading(location):
-        places = [location]
-        if source.step is not None:
-            places.append(Path(location).parent)
+        notes = []
+        places = [location]  # where the tokenizer and the names of the classes may be
+        if isinstance(location, Path) and is_checkpoint(location):
+            places.append(location.parent)
         if find_adapter_config_file(str(location)):
+            if isinstance(location, Path) and has_full_weights(location):
+                raise UserError(f"{location} holds both a whole model and an adapter. Put each in a folder of its own.")
             adapter = peft.PeftConfig.from_pretrained(str(location))
             foundation = _find_foundation(location, adapter, base)
+            if foundation != adapter.base_model_name_or_path:
+                notes.append(f"{source.name} is an adapter whose base model was not found, so the old model stands in.")
+            module, stored_dtype = _load_adapter(places, adapter, foundation, trust, base)
             places.append(foundation)
-            module, stored_dtype = _load_adapter(location, adapter, foundation, trust, base)
         else:
             config = transformers.AutoConfig.from_pretrained(location, trust_remote_code=trust)
             stored_dtype = config.dtype
@@ -83,7 +98,19 @@ def load_model(source: ModelSource, trust: bool, base: ModelSource | None = None
     is_classifier = type(module).__name__.endswith("ForSequenceClassification")
     if is_classifier:
         _prepare_classifier(module, tokenizer, location)
-    return LoadedModel(source.name, module.eval(), tokenizer, stored_dtype or torch.float32, is_classifier)
+    return LoadedModel(source.name, module.eval(), tokenizer, stored_dtype or torch.float32, is_classifier, notes)
+
+
+def add_new_tokens(base: LoadedModel, tuned: LoadedModel) -> bool:
+    """Give the base model any tokens that were added for the tuned one. Return False if they differ in other tokens."""
+    if not base.tokenizer.get_vocab().items() <= tuned.tokenizer.get_vocab().items():
+        return False
+    size = len(tuned.module.get_input_embeddings().weight)
+    if size != len(base.module.get_input_embeddings().weight):
+        with torch.random.fork_rng([]):
+            torch.manual_seed(0)
+            base.module.resize_token_embeddings(size)  # A new token starts as the mean of the others.
+    return True
 
 
 @contextmanager
@@ -157,36 +184,43 @@ def _load_weights(
 
 
 def _find_foundation(location: Path | str, adapter: Any, base: ModelSource | None) -> Path | str:
-    """Return the model that an adapter was trained on: the one that it names if that can be found, or else `base`."""
+    """Return the model that an adapter was trained on: the one that it names, or else a `base` of the same name."""
     named = adapter.base_model_name_or_path
     if named and _has_file(named, CONFIG_FILE):
         return named
-    if base and not find_adapter_config_file(str(base.location)):
+    has_same_name = base and PureWindowsPath(named or base.name).name.lower() == Path(base.name).name.lower()
+    if base and has_same_name and not find_adapter_config_file(str(base.location)):
         return base.location
-    raise UserError(f"{location} is an adapter for the model {named}, which cannot be found.")
+    raise UserError(
+        f"{location} is an adapter for the model {named}, which cannot be found. Correct base_model_name_or_path in "
+        "its adapter_config.json."
+    )
 
 
 def _load_adapter(
-    location: Path | str, adapter: Any, foundation: Path | str, trust: bool, base: ModelSource | None
+    places: list[Path | str], adapter: Any, foundation: Path | str, trust: bool, base: ModelSource | None
 ) -> tuple[Any, torch.dtype | None]:
-    """Return the `foundation` with an adapter merged into its weights, and the type in which those are stored."""
+    """Return the `foundation` with an adapter merged into its weights, and the type in which those are stored.
+
+    The adapter is in the first of the `places`, and the names of its classes may be in any.
+    """
+    location = places[0]
     if adapter.is_prompt_learning:
         raise UserError(f"{location} is a learned prompt. Only adapters that can be merged, such as LoRA, will do.")
     config = transformers.AutoConfig.from_pretrained(foundation, trust_remote_code=trust)
     stored_dtype = config.dtype
     is_classifier = adapter.task_type == "SEQ_CLS" or _is_classifier(config, foundation)
     if is_classifier:  # An adapter does not store the names of its classes.
-        candidates = [location, foundation, *([base.location] if base else [])]
+        candidates = [*places, foundation, *([base.location] if base else [])]
         for place in [place for place in candidates if _has_file(place, CONFIG_FILE)]:
             named = transformers.AutoConfig.from_pretrained(place, trust_remote_code=trust)
-            if place == location or "ForSequenceClassification" in str(named.architectures):
+            if place in places or "ForSequenceClassification" in str(named.architectures):
                 config.id2label = named.id2label
                 config.label2id = named.label2id
                 break
     module = _load_weights(foundation, config, is_classifier, trust, tuple(adapter.modules_to_save or ()))
 
-    if not is_classifier:
-        _fit_vocabulary_to_adapter(module, location)
+    _fit_vocabulary_to_adapter(module, location)
     try:
         with_adapter = peft.PeftModel.from_pretrained(module, str(location), config=adapter, torch_device="cpu")
     except RuntimeError as error:
@@ -196,7 +230,35 @@ def _load_adapter(
                 "them beside it, with model.config.save_pretrained(folder)."
             ) from error
         raise
-    return with_adapter.merge_and_unload(), stored_dtype
+    return _merge(with_adapter.eval(), location), stored_dtype
+
+
+@torch.no_grad()
+def _merge(with_adapter: Any, location: Path | str) -> Any:
+    """Return the model with its adapter merged into its weights, and raise if that changes its outputs."""
+    sample = torch.arange(4, 12)[None]
+    expected = with_adapter(input_ids=sample).logits
+    # An adapter on the embedding must not be merged into a head that is tied to it, nor the other way round.
+    seen = set()
+    for layer in with_adapter.modules():
+        if isinstance(weight := layer._parameters.get("weight"), torch.nn.Parameter):
+            if weight in seen:
+                layer.weight = torch.nn.Parameter(weight.clone())
+            seen.add(weight)
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")  # peft warns about the tied weights, which are separate by now.
+        module = with_adapter.merge_and_unload()
+
+    embedding, head = module.get_input_embeddings(), module.get_output_embeddings()
+    if head is not None and getattr(module.config, "tie_word_embeddings", False):
+        if torch.equal(embedding.weight, head.weight):
+            head.weight = embedding.weight
+        else:
+            module.config.tie_word_embeddings = False
+            module.all_tied_weights_keys = {}
+    if not equal_up_to_rounding(module(input_ids=sample).logits, expected, module):
+        raise UserError(f"{location} is an adapter that cannot be merged into its base model's weights.")
+    return module
 
 
 def _fit_vocabulary_to_adapter(module: Any, location: Path | str) -> None:

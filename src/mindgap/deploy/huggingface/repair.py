@@ -18,7 +18,7 @@ from mindgap.deploy.huggingface.classifier import widen_head
 from mindgap.deploy.huggingface.encoding import MAX_BATCH_TOKENS, EncodedText, compute_logits, encode
 from mindgap.deploy.huggingface.inputs import TextData, load_pair, make_scorer, read_texts, without_new_examples
 from mindgap.deploy.huggingface.language import SELF_WRITTEN_NOTE, write_own_texts
-from mindgap.deploy.huggingface.loading import LoadedModel, load_model, quiet_transformers
+from mindgap.deploy.huggingface.loading import LoadedModel, add_new_tokens, load_model, quiet_transformers
 from mindgap.deploy.huggingface.sources import ModelSource
 from mindgap.deploy.huggingface.texts import split_examples
 from mindgap.deploy.repair.draft import draft_folder, require_new_folder
@@ -37,6 +37,7 @@ class Recipe:
 
     Attributes:
         steps: The number of steps of distillation.
+        old_importance: How many times as much the old examples count in it as the new ones.
         old_batch_size: The most old examples in one step.
         new_batch_size: The most new examples in one step.
         old_tested: The most old examples of each task that choose the repair. As many others confirm it.
@@ -44,6 +45,7 @@ class Recipe:
     """
 
     steps: int
+    old_importance: float
     old_batch_size: int
     new_batch_size: int
     old_tested: int
@@ -51,9 +53,10 @@ class Recipe:
 
 
 # A text gives a language model many predictions, and a classifier only one.
-LANGUAGE_RECIPE = Recipe(steps=20, old_batch_size=8, new_batch_size=4, old_tested=64, new_tested=32)
-CLASSIFIER_RECIPE = Recipe(steps=100, old_batch_size=16, new_batch_size=16, old_tested=5000, new_tested=1000)
-OLD_IMPORTANCE = 2  # how many times as much the old examples count in the distillation as the new ones
+LANGUAGE_RECIPE = Recipe(steps=20, old_importance=2, old_batch_size=8, new_batch_size=4, old_tested=64, new_tested=32)
+CLASSIFIER_RECIPE = Recipe(
+    steps=100, old_importance=6, old_batch_size=16, new_batch_size=16, old_tested=5000, new_tested=1000
+)
 
 
 @dataclass(frozen=True)
@@ -106,7 +109,7 @@ def repair_model(
             old_batches = _batches(old_fit, recipe.steps, recipe.old_batch_size)
             new_batches = _batches(new.fit, recipe.steps, recipe.new_batch_size)
             logits = partial(compute_logits, model)
-            old_teacher = Teacher(before, old_batches, logits, is_new_class, OLD_IMPORTANCE)
+            old_teacher = Teacher(before, old_batches, logits, is_new_class, recipe.old_importance)
             return old_teacher, Teacher(after, new_batches, logits)
 
         after = {name: tensor.clone() for name, tensor in _weights(model).items()}
@@ -121,7 +124,7 @@ def repair_model(
             saved = load_model(ModelSource(draft), trust)
             saved.module.to(best_device())
             judgement = judge(confirming.evidence(saved), limits, measure_limits)
-        judgement.notes[:0] = [*_describe_repair(repair, base_source, tuned_source), *notes]
+        judgement.notes[:0] = [*_describe_repair(repair, base_source, tuned_source), *model.notes, *notes]
         judgement.allows_undecided = allow_undecided
         judgement.blends = repair.blends
         judgement.best_blend = repair.best
@@ -143,6 +146,8 @@ def _weights(model: LoadedModel) -> Weights:
 
 def _weights_before(base: LoadedModel, tuned: LoadedModel) -> tuple[Weights, list[str], Tensor | None]:
     """Return the base model's weights in the tuned model's shapes, with what `widen_head` returns for a classifier."""
+    if not add_new_tokens(base, tuned):
+        raise UserError(f"{tuned.name} is not a fine-tune of {base.name}: they have different tokenizers.")
     base_state = (
         base.module.state_dict()
     )  # This has both names of a tied weight, which the tuned model may have untied.
@@ -186,8 +191,6 @@ def _examples_for_old_teacher(texts: list[EncodedText], base: LoadedModel, tuned
     """Return those of the old examples that a base classifier has a class for, in the tuned model's tokens."""
     if not base.is_classifier:
         return texts
-    if not base.tokenizer.get_vocab().items() <= tuned.tokenizer.get_vocab().items():
-        raise UserError(f"{tuned.name} is not a fine-tune of {base.name}: they have different tokenizers.")
     known = set(base.classes)
     return encode(tuned, [text.example for text in texts if text.example.label in known])
 

@@ -4,6 +4,7 @@ import re
 from dataclasses import dataclass
 from pathlib import Path
 
+from mindgap.support.console import notice
 from mindgap.support.errors import UserError
 from mindgap.support.files import absolute_path
 
@@ -36,6 +37,16 @@ def is_model_folder(path: Path) -> bool:
     return (path / CONFIG_FILE).is_file() or (path / ADAPTER_CONFIG_FILE).is_file()
 
 
+def has_full_weights(folder: Path) -> bool:
+    """Return whether a folder has the weights of a whole model, in one file or in several."""
+    return any(folder.glob("model*.safetensors")) or any(folder.glob("pytorch_model*.bin"))
+
+
+def is_checkpoint(path: Path) -> bool:
+    """Return whether this is a folder with the name that a Trainer gives to a checkpoint."""
+    return bool(re.fullmatch(r"checkpoint-\d+", path.name)) and path.is_dir()
+
+
 def find_models(source: object) -> list[ModelSource]:
     """Return the Hugging Face models that one of the user's arguments names, which may be none.
 
@@ -46,13 +57,13 @@ def find_models(source: object) -> list[ModelSource]:
         return []
     path = absolute_path(source)
     if path.is_dir():
-        checkpoints = []
-        for folder in path.glob("checkpoint-*"):
-            step = folder.name.removeprefix("checkpoint-")
-            if step.isdecimal():
-                checkpoints.append(ModelSource(folder, int(step)))
+        folders = filter(is_checkpoint, path.iterdir())
+        checkpoints = [ModelSource(folder, int(folder.name.removeprefix("checkpoint-"))) for folder in folders]
         checkpoints.sort(key=lambda checkpoint: checkpoint.step or 0)
-        return checkpoints + ([ModelSource(path)] if is_model_folder(path) else [])
+        # Beside checkpoints, a config without weights only names their classes.
+        has_weights = has_full_weights(path) or (path / ADAPTER_CONFIG_FILE).is_file()
+        has_own_model = is_model_folder(path) and (has_weights or not checkpoints)
+        return [*checkpoints, ModelSource(path)] if has_own_model else checkpoints
     if isinstance(source, str) and not path.exists() and _looks_like_hub_name(source):
         return [ModelSource(source)]
     return []
@@ -86,9 +97,11 @@ def find_compared_models(old: object, new: object) -> tuple[ModelSource, list[Mo
 
 
 def require_last_model(source: str | Path) -> ModelSource:
-    """Return the model that an argument names. Of a Trainer's output folder, that is the one that was saved last."""
+    """Return the model that an argument names. Of a Trainer's output folder, that is its final model if it has one."""
     models = find_models(source)
     if not models:
         path = absolute_path(source)
         raise UserError(f"{path} holds no Hugging Face model." if path.exists() else f"{path} does not exist.")
+    if len(models) > 1:
+        notice(f"{source} holds {len(models)} models. This uses the one in {models[-1].location}.")
     return models[-1]

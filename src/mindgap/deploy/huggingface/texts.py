@@ -1,5 +1,6 @@
 """Reading a table of texts, chats or labelled texts, and splitting it for a repair."""
 
+import json
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -7,9 +8,10 @@ from typing import NamedTuple
 
 import numpy as np
 import pandas as pd
+import pyarrow.dataset
 
 from mindgap.deploy.gate.inputs.column import Column, quote, quote_all
-from mindgap.deploy.gate.inputs.sources import TableSource, is_table, open_table
+from mindgap.deploy.gate.inputs.sources import PARQUET_SUFFIXES, TableSource, is_table, open_table
 from mindgap.support.errors import UserError
 from mindgap.support.randomness import generator
 from mindgap.support.spreadsheet import slug
@@ -88,10 +90,23 @@ def read_examples(source: TableSource, role: str, has_labels: bool, label: str |
     columns = dict(zip(wanted, table.read([positions[key] for key in wanted]), strict=True))
 
     cells = {key: _read_cells(column, key) for key, column in columns.items()}
+    if has_labels and (names := _stored_class_names(source, columns["label"].heading)):
+        cells["label"] = [names.get(str(label), label) for label in cells["label"]]
     examples = []
     for line, *values in zip(columns[wanted[0]].values.index, *cells.values(), strict=True):
-        examples.append(_to_example(dict(zip(cells, values, strict=True)), role, f"{name}, row {line}"))
+        row = dict(zip(cells, values, strict=True))
+        if has_labels or row.get("text") != "":  # A corpus often has empty lines.
+            examples.append(_to_example(row, role, f"{name}, row {line}"))
     return examples
+
+
+def _stored_class_names(source: TableSource, heading: str) -> dict[str, str]:
+    """Return the name for each number in a column of labels, if the library datasets has put them in a Parquet file."""
+    if not isinstance(source, Path) or source.suffix.lower() not in PARQUET_SUFFIXES:
+        return {}
+    metadata = pyarrow.dataset.dataset(source, format="parquet").schema.metadata or {}
+    features = json.loads(metadata.get(b"huggingface", "{}")).get("info", {}).get("features", {})
+    return {str(number): name for number, name in enumerate(features.get(heading, {}).get("names", ()))}
 
 
 def _choose_columns(name: str, headings: list[str], present: set[str], has_labels: bool) -> list[str]:

@@ -31,7 +31,7 @@ from mindgap.methods.repair.teacher import Teacher
 
 Weights = Mapping[str, Tensor]
 
-OMEGA = 1.0
+OMEGA_PER_IMPORTANCE = 0.5  # ω grows with the weight of the old examples in the distillation.
 RIDGE = 0.1  # ε, as a share of the mean eigenvalue of C_new
 OTHER_WEIGHTS_SHARE = 0.7  # how much of their update the weights outside linear layers keep, such as a LayerNorm's
 MAX_ROWS = 4096  # of a layer's inputs, for each second moment
@@ -82,6 +82,7 @@ def take_proximal_step(model: nn.Module, old: Teacher, new: Teacher, report_prog
     Only layers with a trainable weight get the proximal step. `report_progress` receives the share that is done.
     """
     repaired: dict[str, Tensor] = {}
+    omega = OMEGA_PER_IMPORTANCE * old.importance / new.importance
     passes = list(_split_by_memory(_find_affine_layers(model), new.weights))
     for number, layers in enumerate(passes, start=1):
         old_moments = _second_moments(model, old, layers)
@@ -90,7 +91,7 @@ def take_proximal_step(model: nn.Module, old: Teacher, new: Teacher, report_prog
             if layer in old_moments and layer in new_moments:  # A layer need not be called for every kind of example.
                 start = layer.read_matrix(old.weights)
                 update = layer.read_matrix(new.weights) - start
-                damped = _damp(update, old_moments.pop(layer), new_moments.pop(layer))
+                damped = _damp(update, old_moments.pop(layer), new_moments.pop(layer), omega)
                 repaired |= layer.to_weights(start + damped)
         report_progress(number / len(passes))
 
@@ -100,7 +101,7 @@ def take_proximal_step(model: nn.Module, old: Teacher, new: Teacher, report_prog
     model.load_state_dict({**new.weights, **repaired}, strict=False)
 
 
-def _damp(update: Tensor, old_moment: Tensor, new_moment: Tensor) -> Tensor:
+def _damp(update: Tensor, old_moment: Tensor, new_moment: Tensor, omega: float) -> Tensor:
     """Return Δ · A · (A + ω C_old)⁻¹ on the CPU, for an update Δ of shape (groups, outputs, inputs)."""
     old_moment = to_float64_capable_device(old_moment)
     new_moment = to_float64_capable_device(new_moment).double()
@@ -108,7 +109,7 @@ def _damp(update: Tensor, old_moment: Tensor, new_moment: Tensor) -> Tensor:
     # The floor keeps the system solvable where the inputs are far smaller on the new examples than on the old ones.
     floor = RIDGE * old_moment.diagonal(dim1=1, dim2=2).mean(dim=1, keepdim=True) + torch.finfo(torch.float32).tiny
     diagonal += RIDGE * diagonal.mean(dim=1, keepdim=True).maximum(floor)
-    factor = torch.linalg.cholesky(new_moment.add(old_moment, alpha=OMEGA))
+    factor = torch.linalg.cholesky(new_moment.add(old_moment, alpha=omega))
     if update.shape[1] > update.shape[2]:  # With many outputs, as in a language model's head, this order is quicker.
         damping = torch.cholesky_solve(new_moment, factor).mT
         return update @ damping.to("cpu", update.dtype)

@@ -21,7 +21,7 @@ from mindgap.support.spreadsheet import find_header, json_objects, read_text, sl
 PREVIEW_ROWS = 2000
 _TEXT_SUFFIXES = (".csv", ".tsv", ".txt")
 _JSON_SUFFIXES = (".jsonl", ".ndjson", ".json")
-_PARQUET_SUFFIXES = (".parquet", ".pq")
+PARQUET_SUFFIXES = (".parquet", ".pq")
 
 TableSource: TypeAlias = Path | pd.DataFrame
 
@@ -59,14 +59,14 @@ def is_table(source: TableSource) -> bool:
         return True
     suffix = source.suffix.lower()
     # Spark and others write a Parquet table as a folder of parts.
-    return suffix in _PARQUET_SUFFIXES or (suffix in (*_TEXT_SUFFIXES, *_JSON_SUFFIXES) and not source.is_dir())
+    return suffix in PARQUET_SUFFIXES or (suffix in (*_TEXT_SUFFIXES, *_JSON_SUFFIXES) and not source.is_dir())
 
 
 def open_table(source: TableSource, name: str, named_headings: Collection[str]) -> InputTable:
     """Open a table. The `named_headings` are those that the user gave, which help to find a CSV file's header."""
     if isinstance(source, pd.DataFrame):
         return open_frame(source, name)
-    if source.suffix.lower() in _PARQUET_SUFFIXES:
+    if source.suffix.lower() in PARQUET_SUFFIXES:
         return _open_parquet(source, name)
     if source.suffix.lower() in _JSON_SUFFIXES:
         return _open_json_lines(source, name)
