@@ -230,6 +230,7 @@ def test_the_guides_to_repairs_run(page):
     assert [run_command(shlex.split(line)) for line in commands] == [int(page == "add-intents"), 0]
 
 
+@pytest.mark.slow  # The same steps run quickly from tutorial.md.
 def test_the_tutorial_notebook_runs(tmp_path):
     notebook = nbformat.read(DOCS / "start" / "tutorial.ipynb", as_version=4)
     for cell in notebook.cells:
