@@ -8,8 +8,10 @@ from pathlib import Path
 import lightning
 import numpy as np
 import pytest
+import tiny_texts
 import torch
 import torch.nn.functional as F
+import vectors
 from helpers import PLUGINS, ROOT
 from torch import nn
 from torch.utils.data import DataLoader
@@ -41,6 +43,7 @@ def _trainer(monkeypatch, no_figures):
         monkeypatch.setattr("torch.accelerator.empty_cache", lambda: None)  # accelerate calls it
         monkeypatch.setattr("mindgap.deploy.gate.scoring.best_device", lambda: DEVICE)
         monkeypatch.setattr("mindgap.deploy.gate.compared_models.best_device", lambda: DEVICE)
+        monkeypatch.setattr("mindgap.deploy.huggingface.repair.best_device", lambda: DEVICE)
 
 
 def assert_close(theirs, ours):
@@ -224,3 +227,20 @@ def test_the_callbacks(fit, precision):
         assert {weight.device for weight in callback.served.parameters()} == {device}
         scores.append(callback.served(old["inputs"].to(device))["logits"].cpu())
     torch.testing.assert_close(*scores, atol=1e-4 if precision == "32-true" else 0.03, rtol=0)
+
+
+def test_an_update_is_distilled_there():
+    vectors.adopt(range(4), None, "accelerator=cpu")
+    vectors.write("new.npz", [4, 5])
+    update("w0", "new.npz", "w1", "steps=60", "strategy=finetune", "lr=0.1", "accelerator=cpu")
+    assert any(blend["distilled"] and blend["best"] for blend in mindgap.repair("w1", "w1b").details["blends"])
+
+
+@pytest.mark.slow
+def test_hugging_face_models_are_repaired_there():
+    tiny_texts.write_classifiers(Path())
+    tiny_texts.write_language_models(Path())
+    assert mindgap.repair("widened", "gated", base="deployed", old_data="old_topics.jsonl", new_data="new_topics.jsonl")
+    assert tiny_texts.accuracy_of("gated", tiny_texts.on_topics(100, list(tiny_texts.TOPICS), 7)) > 95
+    assert mindgap.repair("tuned", "fixed", base="base", new_data="new.jsonl")
+    assert tiny_texts.loss_of("fixed", tiny_texts.counting(100, 1, 7)) < 0.15

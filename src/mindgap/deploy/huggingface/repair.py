@@ -148,9 +148,8 @@ def _weights_before(base: LoadedModel, tuned: LoadedModel) -> tuple[Weights, lis
     """Return the base model's weights in the tuned model's shapes, with what `widen_head` returns for a classifier."""
     if not add_new_tokens(base, tuned):
         raise UserError(f"{tuned.name} is not a fine-tune of {base.name}: they have different tokenizers.")
-    base_state = (
-        base.module.state_dict()
-    )  # This has both names of a tied weight, which the tuned model may have untied.
+    # This has both names of a tied weight, which the tuned model may have untied.
+    base_state = base.module.state_dict()
     head_parameters, is_new_class = widen_head(base_state, base, tuned) if base.is_classifier else ([], None)
     for name, tensor in _weights(tuned).items():
         if name not in base_state or base_state[name].shape != tensor.shape:
