@@ -61,7 +61,8 @@ def compare_models(
         ]
         judgement = _choose_checkpoint(checkpoints)
     tuned_name = judgement.chosen_checkpoint.name if judgement.chosen_checkpoint else tuned_sources[0].name
-    judgement.notes[:0] = [f"The old model is {base_source.name}, and the new one is {tuned_name}.", *notes]
+    which_models = f"The old model is {base_source.name}, and the new one is {tuned_name}."
+    judgement.notes = [which_models, *notes, *judgement.notes]
     judgement.shows_texts = True
     return judgement
 
@@ -89,7 +90,8 @@ def _choose_checkpoint(checkpoints: list[Checkpoint]) -> Judgement:
     last = checkpoints[-1]
     passed = [checkpoint for checkpoint in checkpoints if checkpoint.judgement.verdict == "PASSED"]
     undecided = [checkpoint for checkpoint in checkpoints if checkpoint.judgement.verdict == "UNDECIDED"]
-    chosen = max(reversed(passed or undecided or [last]), key=gain)
+    candidates = passed or undecided or [last]
+    chosen = max(reversed(candidates), key=gain)  # `max` takes the first of equals, which is then the latest.
 
     if passed:
         lead = f"Ship {chosen.name}."

@@ -124,7 +124,8 @@ def repair_model(
             saved = load_model(ModelSource(draft), trust)
             saved.module.to(best_device())
             judgement = judge(confirming.evidence(saved), limits, measure_limits)
-        judgement.notes[:0] = [*_describe_repair(repair, base_source, tuned_source), *model.notes, *notes]
+        description = _describe_repair(repair, base_source, tuned_source)
+        judgement.notes = [*description, *model.notes, *notes, *judgement.notes]
         judgement.allows_undecided = allow_undecided
         judgement.blends = repair.blends
         judgement.best_blend = repair.best
@@ -172,11 +173,18 @@ def _read_and_split(
         task_count = len({text.example.task for text in old})
         return _split(old, fit_count, task_count * recipe.old_tested, "old data"), new_splits, notes
 
+    tested_count = recipe.old_tested
     with stage("Letting the base model write old data"):
-        own = write_own_texts(base, fit_count + 2 * recipe.old_tested)
-    own = [own[index] for index in generator(0, "repair").permutation(len(own))]
-    tested = recipe.old_tested
-    return _SplitTexts(own[2 * tested :], own[:tested], own[tested : 2 * tested]), new_splits, [SELF_WRITTEN_NOTE]
+        written = write_own_texts(base, fit_count + 2 * tested_count)
+    # A chat model writes its chats first, so shuffling gives each split both chats and plain texts.
+    order = generator(0, "repair").permutation(len(written))
+    shuffled = [written[index] for index in order]
+    old_splits = _SplitTexts(
+        choose=shuffled[:tested_count],
+        confirm=shuffled[tested_count : 2 * tested_count],
+        fit=shuffled[2 * tested_count :],
+    )
+    return old_splits, new_splits, [SELF_WRITTEN_NOTE]
 
 
 def _split(texts: list[EncodedText], max_fit: int, max_tested: int, role: str) -> _SplitTexts:
