@@ -1,4 +1,4 @@
-"""Repair fine-tuned Hugging Face models with both methods, and score the results on examples that chose nothing.
+"""Repair and blend fine-tuned Hugging Face models, and score the results on examples that chose nothing.
 
     python benchmarks/repairing_text.py DATA OUT smollm --seeds 0 1 2
 
@@ -22,7 +22,8 @@ INTENTS = {
     "banking_10": (range(30, 40), range(20, 30)),
     "banking_67": (range(10, 77), range(10)),
 }
-METHODS = ("distill", "blend")
+# A language model's repair is compared with these blends, which ignore the limits and keep about 90% of the gain.
+FIXED_BLENDS = {"blend_40": 0.4, "blend_50": 0.5}
 
 
 def measure(function: Callable, *arguments: object) -> dict:
@@ -88,6 +89,22 @@ def repair(base: str, folder: Path, method: str) -> dict:
     return {"verdict": verdict.verdict, "distilled": chosen.get("distilled"), "share": chosen.get("share")}
 
 
+def save_blend(base: str, folder: Path, name: str) -> dict:
+    """Save one of the `FIXED_BLENDS` of a language model and its fine-tune."""
+    import torch
+    import transformers
+
+    old, tuned = (
+        transformers.AutoModelForCausalLM.from_pretrained(source, dtype=torch.float32)
+        for source in (base, folder / "tuned")
+    )
+    for old_weights, new_weights in zip(old.parameters(), tuned.parameters(), strict=True):
+        old_weights.data.lerp_(new_weights.data, FIXED_BLENDS[name])
+    old.save_pretrained(folder / name)
+    transformers.AutoTokenizer.from_pretrained(base).save_pretrained(folder / name)
+    return {"share": FIXED_BLENDS[name]}
+
+
 def score(base: str, folder: Path, model: str) -> dict:
     """Compare a model with the base model on the fresh examples.
 
@@ -106,11 +123,12 @@ def score(base: str, folder: Path, model: str) -> dict:
 
 
 def run_seed(data: Path, out: Path, setup: str, seed: int) -> list[dict]:
-    """Return a row of results for the fine-tune, and one for each method's repair of it."""
+    """Return a row of results for the fine-tune, and one for each repair or blend of it."""
     base, folder, cost = prepare(data, out, setup, seed)
     rows = []
-    for model in ("tuned", *METHODS):
-        row = cost if model == "tuned" else run_once(folder / f"{model}.json", repair, base, folder, model)
+    for model in ("tuned", "distill", *(FIXED_BLENDS if setup in LANGUAGE_MODELS else ["blend"])):
+        make_model = save_blend if model in FIXED_BLENDS else repair
+        row = cost if model == "tuned" else run_once(folder / f"{model}.json", make_model, base, folder, model)
         scores = {}
         if (folder / model).exists():
             scores = run_once(folder / f"{model}_scores.json", score, base, folder, model)

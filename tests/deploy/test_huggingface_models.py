@@ -319,6 +319,8 @@ def test_models_that_cannot_be_compared_fairly_are_refused(refusal):
     vocabulary["a"], vocabulary["b"] = vocabulary["b"], vocabulary["a"]
     Path("tuned/tokenizer.json").write_text(json.dumps(tokenizer))
     assert "different tokenizers" in refusal("compare", *LANGUAGE)
+    shutil.copytree("tuned", "trainer/checkpoint-50")
+    assert "not from one training run" in refusal("compare", "base", "trainer", "old.jsonl")
     with_start_token = tiny.tokenizer()
     with_start_token.add_bos_token = True
     with_start_token.save_pretrained("tuned")

@@ -47,15 +47,18 @@ class BlendSearch:
     is_new_class: Tensor | None = None
     is_distilled: bool = False
 
-    def run(self) -> list[Blend]:
+    def run(self, whole_update: Blend | None = None) -> list[Blend]:
         """Return every blend that was tried, the largest share first.
 
         The search goes down a grid of shares until one protects the earlier tasks, and bisects the interval above that.
+
+        Args:
+            whole_update: The result of `evaluate_share(1.0)`, if the caller already has it.
         """
         blends = []
         largest_safe_share = 0.0
         for share in GRID_SHARES:
-            blends.append(self.evaluate_share(share))
+            blends.append(whole_update if whole_update and share == 1 else self.evaluate_share(share))
             if blends[-1].protects_earlier_tasks:
                 largest_safe_share = share
                 break

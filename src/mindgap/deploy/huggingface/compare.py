@@ -44,11 +44,17 @@ def compare_models(
             scorer = make_scorer(base, old, new)
         del base  # Only one model at a time is kept.
 
+        vocabulary = tuned.tokenizer.get_vocab()
         judgements: list[Judgement] = []
         for source in reversed(tuned_sources):  # The last one is already loaded.
             with stage(f"Testing {source.name}"):
                 if judgements:
                     tuned = load_model(source, trust, base_source)
+                if tuned.tokenizer.get_vocab() != vocabulary:
+                    raise UserError(
+                        f"{source.name} and {tuned_sources[-1].name} have different tokenizers, so they are not from "
+                        "one training run. Compare them one at a time."
+                    )
                 tuned.module.to(best_device())
                 judgements.insert(0, judge(scorer.evidence(tuned), limits, measure_limits))
                 del tuned

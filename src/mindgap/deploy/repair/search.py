@@ -1,5 +1,6 @@
 """Finding the weights that a repair saves, for any kind of model."""
 
+import math
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 
@@ -15,6 +16,8 @@ from mindgap.methods.repair.teacher import Teacher
 from mindgap.run.hardware import true_fp32
 from mindgap.run.interpolation import Weights, interpolate_weights
 from mindgap.support.progress import stage
+
+TeacherMaker = Callable[[], tuple[Teacher, Teacher] | None]
 
 ENOUGH_GAIN = 0.9  # A distilled model that keeps this share of the gain is not compared with plain blends.
 MAX_START_SHARE = 0.9
@@ -35,10 +38,13 @@ class Repair:
     best: Blend | None = None
     weights: Weights = field(default_factory=dict)
 
+    @property
+    def gain(self) -> float:
+        """What the chosen model learned of the new task, or minus infinity if there is no such model."""
+        return self.best.evidence.gain if self.best else -math.inf
 
-def find_repair(
-    search: BlendSearch, method: str, model: nn.Module, make_teachers: Callable[[], tuple[Teacher, Teacher] | None]
-) -> Repair:
+
+def find_repair(search: BlendSearch, method: str, model: nn.Module, make_teachers: TeacherMaker) -> Repair:
     """Return the model that keeps the most of an update within the limits.
 
     An update that meets the limits is kept whole. Otherwise it is distilled, and the result is blended back towards the
@@ -50,33 +56,41 @@ def find_repair(
         model: The model that `search` evaluates. Its weights are overwritten.
         make_teachers: A function that returns the old and the new teacher, or None if they would have no examples.
     """
-    blends = []
-    candidates = []  # the best model of each search, with that search
+    with stage("Testing the update"):
+        whole_update = search.evaluate_share(1.0)
+    if whole_update.passes:
+        return Repair([whole_update], whole_update, search.after)
+
+    distilled = Repair([])
     if method == "distill":
-        with stage("Testing the update"):
-            whole_update = search.evaluate_share(1.0)
-        if whole_update.passes:
-            return Repair([whole_update], whole_update, search.after)
-        has_changed_weights = _train_only_changed_weights(model, search.before, search.after)
-        if has_changed_weights and (teachers := make_teachers()):
-            weights = _distill_weights(model, *teachers, _start_share(whole_update))
-            distilled = replace(search, after=weights, is_distilled=True)
-            with stage("Testing the distilled model"):
-                blends = distilled.run()
-            if best := first_passing_blend(blends):
-                if best.evidence.gain >= ENOUGH_GAIN * whole_update.evidence.gain:
-                    return Repair([whole_update, *blends], best, distilled.weights_of(best))
-                candidates.append((best, distilled))
+        distilled = _repair_by_distilling(search, whole_update, model, make_teachers)
+    if distilled.gain >= ENOUGH_GAIN * whole_update.evidence.gain:
+        return replace(distilled, blends=[whole_update, *distilled.blends])
 
     with stage("Testing blends"):
-        plain_blends = search.run()
-    if best := first_passing_blend(plain_blends):
-        candidates.append((best, search))
-    blends = [*plain_blends, *blends]
-    if not candidates:
-        return Repair(blends)
-    best, its_search = max(candidates, key=lambda candidate: candidate[0].evidence.gain)
-    return Repair(blends, best, its_search.weights_of(best))
+        blended = _choose(search, search.run(whole_update))
+    better = distilled if distilled.gain >= blended.gain else blended
+    return replace(better, blends=[*blended.blends, *distilled.blends])
+
+
+def _repair_by_distilling(
+    search: BlendSearch, whole_update: Blend, model: nn.Module, make_teachers: TeacherMaker
+) -> Repair:
+    """Distil the update, and search among the blends of the result. Nothing is tried if nothing can be trained."""
+    has_changed_weights = _train_only_changed_weights(model, search.before, search.after)
+    teachers = make_teachers() if has_changed_weights else None
+    if teachers is None:
+        return Repair([])
+    weights = _distill_weights(model, *teachers, _start_share(whole_update))
+    distilled = replace(search, after=weights, is_distilled=True)
+    with stage("Testing the distilled model"):
+        return _choose(distilled, distilled.run())
+
+
+def _choose(search: BlendSearch, blends: list[Blend]) -> Repair:
+    """Return the repair that takes the first of a search's blends to pass."""
+    best = first_passing_blend(blends)
+    return Repair(blends, best, search.weights_of(best)) if best else Repair(blends)
 
 
 def _start_share(whole_update: Blend) -> float:
