@@ -27,6 +27,7 @@ defaults:
 lr: 0.1
 seed: 0
 steps: ???
+epochs: null
 tasks: null
 batch_size: ???
 replay_size: ???
@@ -52,6 +53,10 @@ benchmark:
   task_count: null
   angles: [0, 60, 120, 180]
   shuffle_classes: true
+  class_order: null
+  task_sizes: null
+  blur: null
+  fade: null
   order: null
 
 ## Evaluation
@@ -96,6 +101,14 @@ sweep:
   name: sweep
   baseline: null
   variants: []
+
+## Tuning
+tune:
+  trials: 20
+  metric: wc_acc
+  seed: 1000
+  space:
+    lr: around(30)  # The learning rates to try. `around(F)` runs from the default divided by F to the default times F.
 
 ## Hydra
 hydra:

@@ -7,3 +7,8 @@ defaults:
 
 strategy:
   _target_: mindgap.training.strategies.DERPlusPlus
+
+tune:
+  space:
+    parts.derpp.alpha: around(10)  # The values that `mindgap tune` tries.
+    parts.derpp.beta: around(10)  # The values that `mindgap tune` tries.

@@ -7,3 +7,7 @@ defaults:
 
 strategy:
   _target_: mindgap.training.strategies.EWC
+
+tune:
+  space:
+    parts.ewc.strength: around(100)  # The values that `mindgap tune` tries.

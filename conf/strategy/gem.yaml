@@ -8,3 +8,7 @@ defaults:
 
 strategy:
   _target_: mindgap.training.strategies.GEM
+
+tune:
+  space:
+    parts.gem.margin: around(10)  # The values that `mindgap tune` tries.

@@ -7,3 +7,7 @@ defaults:
 
 strategy:
   _target_: mindgap.training.strategies.LPRStrategy
+
+tune:
+  space:
+    omega: around(100)  # The values that `mindgap tune` tries.

@@ -7,3 +7,7 @@ defaults:
 
 strategy:
   _target_: mindgap.training.strategies.LPROnline
+
+tune:
+  space:
+    omega0: around(30)  # The values that `mindgap tune` tries.

@@ -7,3 +7,7 @@ defaults:
 
 strategy:
   _target_: mindgap.training.strategies.LwF
+
+tune:
+  space:
+    parts.lwf.strength: around(10)  # The values that `mindgap tune` tries.

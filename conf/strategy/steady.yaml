@@ -13,3 +13,7 @@ strategy:
   _target_: mindgap.training.strategies.Steady
 
 recipe: auto  # `scratch`, `trained`, `single_pass`, or `auto` to pick one of them by the model and the benchmark.
+
+tune:
+  space:
+    omega: around(30)  # The values that `mindgap tune` tries.

@@ -17,6 +17,7 @@ if TYPE_CHECKING:
     from mindgap.loops.lpr import LPR as LPR
     from mindgap.loops.stabilizer import Stabilizer as Stabilizer
     from mindgap.loops.watcher import Watcher as Watcher
+    from mindgap.methods.chosen_memory import ChosenMemory as ChosenMemory
     from mindgap.methods.context import Batch as Batch
     from mindgap.methods.context import Context as Context
     from mindgap.methods.context import GradientTransform as GradientTransform
@@ -55,6 +56,7 @@ _MODULE_BY_NAME = {
     "LPR": "loops.lpr",
     "Stabilizer": "loops.stabilizer",
     "Watcher": "loops.watcher",
+    "ChosenMemory": "methods.chosen_memory",
     "Batch": "methods.context",
     "Context": "methods.context",
     "GradientTransform": "methods.context",

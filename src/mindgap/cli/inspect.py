@@ -26,7 +26,7 @@ def build_parser(name: str, summary: str) -> CommandParser:
         type=Path,
         metavar="FILE",
         default="outputs/inspect.png",
-        help="Where to save a picture of some examples. Default: `outputs/inspect.png`.",
+        help="Where to save a picture of the stream and of some examples. Default: `outputs/inspect.png`.",
     )
     parser.add_config_dir_flag()
     parser.add_argument("-cn", "--config-name", metavar="NAME", help="The name of your own primary config.")

@@ -19,6 +19,7 @@ from mindgap.support.termination import Terminated, raise_on_sigterm
 # Each command is the module of the same name in this package.
 COMMANDS = {
     "train": "Train one run, or with -m a sweep of runs, and measure its stability gap.",
+    "tune": "Search each method's settings on validation examples, with the same budget, and compare the winners.",
     "inspect": "Show the tasks, classes and examples that `train` would use with the same settings.",
     "report": "Compare runs in tables, tests and figures. It also reads CSV files of accuracies.",
     "explain": "Explain the accuracy drop after a switch between tasks: which classes and layers caused it.",
@@ -52,7 +53,7 @@ _EXAMPLES = (
     Example("Close it with Layerwise Proximal Replay.", "mindgap train strategy=lpr lr=0.5 omega=0.01"),
     Example("Compare the two runs.", "mindgap report outputs"),
 )
-_COMMANDS_THAT_TRAIN = ("train", "update", "explain")
+_COMMANDS_THAT_TRAIN = ("train", "tune", "update", "explain")
 _COMMANDS_WITH_A_VERDICT = ("check", "compare", "repair")
 _OUT_OF_SPACE_ERRORS = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 

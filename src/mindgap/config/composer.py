@@ -38,6 +38,12 @@ from mindgap.support.errors import UserError
 _ADDABLE_WHEN_INHERITED = ("model.", "protect.", "data.columns.")
 # A stored run may also have had settings of these kinds that the config files no longer have.
 _ADDABLE_AS_DEFAULT = (*_ADDABLE_WHEN_INHERITED, "precondition.", "eval.")
+# The first setting of each pair takes the place of the second, which benchmarks give a value.
+_REPLACING_SETTINGS = (
+    ("epochs", "steps"),
+    ("benchmark.task_sizes", "benchmark.task_count"),
+    ("benchmark.class_order", "benchmark.shuffle_classes"),
+)
 
 
 @lru_cache(maxsize=1)
@@ -116,6 +122,12 @@ class Composer:
         """Return the config for display. Its keys are checked, but its values are not, and some may be missing."""
         _, cfg = self._compose_and_apply(overrides, presets)
         return cfg
+
+    def require_setting(self, command_line: Sequence[str], key: str) -> None:
+        """Raise `UnusedKey` if a run with these overrides does not use a setting, and `UserError` if none could."""
+        overrides = Overrides(command_line)
+        cfg = self.compose_unvalidated(overrides, self.presets(overrides))
+        self._checker.check_key(cfg, resolve_alias(cfg, key), adds=False)
 
     def peek_explicit_value(self, overrides: Overrides, key: str) -> Any:
         """Return the value that the user has given a top-level setting, or None, without applying the recipe.
@@ -211,9 +223,11 @@ class Composer:
         for line in presets:
             if not self.is_group(self.app.parse(line).key):
                 self.app.apply(line, cfg)
-        self._apply_stored_values(cfg, overrides, _keys_set_by_user_files(composition))
+        file_keys = _keys_set_by_user_files(composition)
+        self._apply_stored_values(cfg, overrides, file_keys)
         OmegaConf.set_struct(cfg, True)  # From here on, only `+key=value` can add a key.
         self._apply_command_line(cfg, overrides.command_line, skip_unknown_keys)
+        _drop_replaced_settings(cfg, {self.app.parse(line).key for line in overrides.command_line}, file_keys)
         return composition, cfg
 
     def _apply_stored_values(self, cfg: DictConfig, overrides: Overrides, file_keys: set[str]) -> None:
@@ -251,6 +265,26 @@ def _keys_set_by_user_files(composition: Composition, with_named_sweeps: bool = 
         if (with_named_sweeps and name.startswith("experiment/")) or not (config_dir() / f"{name}.yaml").exists():
             keys |= file_keys
     return keys
+
+
+def _drop_replaced_settings(cfg: DictConfig, command_line_keys: set[str], file_keys: set[str]) -> None:
+    """Of two settings that say the same thing, such as `epochs` and `steps`, set the one that does not count to null.
+
+    The command line wins over the user's files, and those win over the built-in ones. In a tie, the replacing one wins.
+    """
+
+    def priority(key: str) -> tuple[bool, bool]:
+        return key in command_line_keys, key in file_keys
+
+    for replacing, replaced in _REPLACING_SETTINGS:
+        if OmegaConf.select(cfg, replacing, throw_on_resolution_failure=False) is None:
+            continue
+        value = OmegaConf.select(cfg, replaced, throw_on_resolution_failure=False)
+        is_in_conflict = value is not None and value is not False  # shuffle_classes=false agrees with any order.
+        if is_in_conflict and {replacing, replaced} <= command_line_keys:
+            raise UserError(f"{replacing} takes the place of {replaced}. Give only one of them.")
+        replaced_wins = is_in_conflict and priority(replaced) > priority(replacing)
+        OmegaConf.update(cfg, replacing if replaced_wins else replaced, None)
 
 
 def _fill_in_evaluation_defaults(cfg: DictConfig, chosen_keys: set[str], file_keys: set[str]) -> None:

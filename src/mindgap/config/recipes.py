@@ -8,6 +8,7 @@ from collections.abc import Collection, Mapping
 from pathlib import Path
 
 from mindgap.config.hydra_app import HydraApp
+from mindgap.config.validation import skips_first_task
 from mindgap.data.readers.arrays import holds_feature_vectors
 from mindgap.store.summary import Config
 from mindgap.support.errors import UserError
@@ -61,12 +62,10 @@ def pick_recipe(config: Config) -> str:
     Only the model and the benchmark decide, so that changing one setting of a method never changes its others.
     """
     model = config["choices"]["model"]
-    steps = config.get("steps")
-    first_task_steps = steps[0] if isinstance(steps, list) and steps else steps
-    is_loaded_by_user_code = model == "custom" and first_task_steps == 0
+    is_loaded_by_user_code = model == "custom" and skips_first_task(config)
     if config.get("init") or config.get("model", {}).get("pretrained") or is_loaded_by_user_code:
         return "trained"
-    if steps == "one_pass" and model in _BUILT_IN_RESNETS:
+    if config.get("steps") == "one_pass" and model in _BUILT_IN_RESNETS:
         return "single_pass"
     return "scratch"
 

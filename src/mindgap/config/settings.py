@@ -14,17 +14,20 @@ from pydantic import BaseModel, ConfigDict, Field, TypeAdapter, ValidationError
 from mindgap.config.validation import (
     COMPONENT_ARGUMENT_TYPES,
     check_combinations,
-    check_steps_cover_tasks,
+    check_list_covers_tasks,
     is_built_in_argument,
+    skips_first_task,
     to_user_error,
 )
 from mindgap.config.value_types import (
     MAX_IMAGE_SIZE,
     Angles,
+    ClassOrder,
     ColumnHeadings,
     Decay,
     DenseSteps,
     Duration,
+    Epochs,
     Flag,
     Fraction,
     FractionBelowOne,
@@ -40,12 +43,14 @@ from mindgap.config.value_types import (
     Steps,
     StrictFraction,
     TaskNames,
+    TaskSizes,
     is_not_empty,
     must_be,
     one_of,
 )
 from mindgap.data.sources import SOURCES
 from mindgap.data.tasks import CUTS
+from mindgap.metrics.glossary import HIGHER_IS_BETTER
 from mindgap.store.identity import flatten
 from mindgap.store.summary import Config
 from mindgap.support.errors import UserError
@@ -66,7 +71,8 @@ class Benchmark(_Section):
     """Which data set a run uses, and how it is cut into tasks."""
 
     source: Annotated[str, one_of(*SOURCES)] = Field(
-        description="The data set: `mnist`, `cifar100`, `mini_imagenet`, `clrs`, or `folder` for your own data."
+        description="The data set: `mnist`, `fashion_mnist`, `cifar10`, `cifar100`, `mini_imagenet`, `tiny_imagenet`, "
+        "`clrs`, or `folder` for your own data."
     )
     cut: Annotated[str, one_of(*CUTS)] = Field(
         description="How the data set is cut into tasks. `class` gives each task a group of classes. `rotation` gives "
@@ -81,8 +87,28 @@ class Benchmark(_Section):
         "cut by class makes fewer if a task would otherwise have only one class.",
     )
     angles: Angles = Field(description="The angle of each task of a cut by rotation, in degrees counter-clockwise.")
-    shuffle_classes: Flag = Field(
+    shuffle_classes: Flag | None = Field(
         description="Whether the seed shuffles the classes before a cut by class deals them into tasks."
+    )
+    class_order: ClassOrder | None = Field(
+        default=None,
+        description="For a cut by class: every class in the order of training, by name or by its number from 0, as in "
+        "`[3,1,0,2]`. All seeds then have this order, whatever `shuffle_classes` says.",
+    )
+    task_sizes: TaskSizes | None = Field(
+        default=None,
+        description="For a cut by class: the number of classes in each task, such as `[50,10,10,10,10,10]`. It takes "
+        "the place of `task_count`.",
+    )
+    blur: FractionBelowOne | None = Field(
+        default=None,
+        description="The fraction of each task's training examples that is dealt evenly to the other tasks. Test "
+        "examples stay in their own task.",
+    )
+    fade: NonNegativeInt | None = Field(
+        default=None,
+        description="Over this many steps after a switch, the new task's share of the incoming batch rises from 0 to "
+        "1. The previous task fills the rest.",
     )
     order: TaskNames | None = Field(
         default=None,
@@ -212,6 +238,20 @@ class Sweep(_Section):
     )
 
 
+class Tune(_Section):
+    """The settings of `mindgap tune`. Other commands ignore them."""
+
+    trials: PositiveInt = Field(description="The number of trials that each method gets on each benchmark.")
+    metric: Annotated[str, one_of(*HIGHER_IS_BETTER)] = Field(
+        description="The [metric](metrics.md) that chooses the winner. A drop can be small because nothing was "
+        "learned, so prefer an accuracy."
+    )
+    seed: NonNegativeInt = Field(description="The seed of all trials. It must not be among those of `seed`.")
+    space: dict[str, Any] = Field(
+        description="The values to try, by the key of each setting. A strategy's file adds its own to these."
+    )
+
+
 class Settings(_Section):
     """The validated settings of one run. Create them with `read_settings`."""
 
@@ -273,9 +313,14 @@ class Settings(_Section):
     seed: NonNegativeInt = Field(
         description="Decides the order of the classes, the initial weights and the batches, alike for every strategy."
     )
-    steps: Steps = Field(
+    steps: Steps | None = Field(
         description="The number of updates in each task, as one number or a list. Leading tasks may have 0 steps: "
         "they stand for what a loaded model already knows. With `one_pass`, every training example arrives once."
+    )
+    epochs: Epochs | None = Field(
+        default=None,
+        description="The number of passes over each task's training examples, as one number or a list. It takes the "
+        "place of `steps`. An epoch has as many steps as the task has full batches of `batch_size`, times `repeats`.",
     )
     tasks: PositiveInt | None = Field(
         default=None, description="Use only this many of the benchmark's tasks, from the first. `null` uses all."
@@ -363,6 +408,7 @@ class Settings(_Section):
     )
     wandb: Wandb = Field(description="Where the run appears in Weights & Biases.")
     sweep: Sweep | None = Field(default=None, description="The settings of a sweep as a whole.")
+    tune: Tune | None = Field(default=None, description="The settings of `mindgap tune`.")
 
     # Each of these comes with certain options, so most runs lack them.
     recipe: Any = Field(
@@ -435,20 +481,20 @@ class Settings(_Section):
 
         That is a model from `init`, or one that the user's own code loads, which a first task of 0 steps shows.
         """
-        first_task_steps = self.steps[0] if isinstance(self.steps, list) else self.steps
-        return self.init is not None or (self.choices["model"] == "custom" and first_task_steps == 0)
+        return self.init is not None or (self.choices["model"] == "custom" and skips_first_task(self.config))
 
     def steps_per_task(self, task_sizes: Sequence[int]) -> list[int]:
         """Return the number of updates in each task, given each task's number of training examples.
 
         Raises:
-            UserError: If `steps` lists too few tasks, or if `drop_last` leaves a task without any batch.
+            UserError: If a list has too few tasks, or if `drop_last` leaves a task without any batch.
         """
-        if isinstance(self.steps, int):
-            return [self.steps] * len(task_sizes)
-        if isinstance(self.steps, list):
-            check_steps_cover_tasks(self.steps, len(task_sizes))
-            return self.steps[: len(task_sizes)]
+        if self.epochs is not None:
+            epochs = _one_for_each_task("epochs", self.epochs, len(task_sizes))
+            epoch_lengths = [max(1, size // self.batch_size) * self.repeats for size in task_sizes]
+            return [count * length for count, length in zip(epochs, epoch_lengths, strict=True)]
+        if isinstance(self.steps, int | list):
+            return _one_for_each_task("steps", self.steps, len(task_sizes))
 
         # What remains is `steps=one_pass`.
         if self.drop_last and min(task_sizes) < self.batch_size:
@@ -458,6 +504,14 @@ class Settings(_Section):
             )
         round_batches = math.floor if self.drop_last else math.ceil
         return [round_batches(size / self.batch_size) * self.repeats for size in task_sizes]
+
+
+def _one_for_each_task(key: str, lengths: int | list[int], task_count: int) -> list[int]:
+    """Return the value of `steps` or `epochs` as a list with one number for each task."""
+    if isinstance(lengths, int):
+        return [lengths] * task_count
+    check_list_covers_tasks(key, lengths, task_count)
+    return lengths[:task_count]
 
 
 def read_settings(config: Config) -> Settings:

@@ -18,6 +18,7 @@ from mindgap.config.value_types import (
 )
 from mindgap.data.resize_crop import CROP_MODES, INTERPOLATIONS
 from mindgap.store.identity import FlatConfig
+from mindgap.store.summary import Config
 from mindgap.support.errors import UserError
 
 if TYPE_CHECKING:
@@ -103,27 +104,44 @@ def check_combinations(settings: "Settings") -> None:
         )
     if settings.drop_last is False and settings.steps != "one_pass":
         raise UserError("drop_last=false: only steps=one_pass can train on a task's last short batch.")
+    if settings.steps is None and settings.epochs is None:
+        raise UserError("steps=null: give the length of a task, as steps=N or epochs=N.")
+    if settings.benchmark.fade and settings.steps == "one_pass":
+        raise UserError(
+            "benchmark.fade shows the previous task's examples again, which steps=one_pass forbids. Use epochs=1, or "
+            "benchmark.blur."
+        )
     _check_task_count(settings)
+
+
+def skips_first_task(config: Config) -> bool:
+    """Return whether the first task has 0 steps or 0 epochs, so that it stands for what the model already knows."""
+    lengths = config.get("steps") if config.get("epochs") is None else config["epochs"]
+    first_length = lengths[0] if isinstance(lengths, list) and lengths else lengths
+    return first_length == 0
 
 
 def _check_task_count(settings: "Settings") -> None:
     """Raise if `tasks` or `steps` does not fit the number of tasks, where that is known before the data are read."""
     benchmark = settings.benchmark
     task_count = len(benchmark.angles) if benchmark.cut == "rotation" else benchmark.task_count
+    if benchmark.task_sizes:
+        task_count = len(benchmark.task_sizes)
     if task_count is None or benchmark.order:
         return
     if settings.tasks is not None and settings.tasks > task_count:
         raise UserError(
             f"tasks={settings.tasks}: this benchmark has {task_count} tasks, so 1 to {task_count} are allowed."
         )
-    if isinstance(settings.steps, list):
-        check_steps_cover_tasks(settings.steps, settings.tasks or task_count)
+    for key, lengths in (("steps", settings.steps), ("epochs", settings.epochs)):
+        if isinstance(lengths, list):
+            check_list_covers_tasks(key, lengths, settings.tasks or task_count)
 
 
-def check_steps_cover_tasks(steps: list[int], task_count: int) -> None:
-    """Raise if a list of steps has fewer entries than there are tasks."""
-    if len(steps) < task_count:
+def check_list_covers_tasks(key: str, lengths: list[int], task_count: int) -> None:
+    """Raise if a list of `steps` or `epochs` has fewer entries than there are tasks."""
+    if len(lengths) < task_count:
         raise UserError(
-            f"steps={steps}: there are {task_count} tasks. "
-            f"Give one number for all tasks or one for each, or add tasks={len(steps)}."
+            f"{key}={lengths}: there are {task_count} tasks. "
+            f"Give one number for all tasks or one for each, or add tasks={len(lengths)}."
         )

@@ -83,6 +83,10 @@ Steps = Annotated[
     NonNegativeInt | list[NonNegativeInt] | Literal["one_pass"],
     must_be("a whole number, a list of whole numbers in which any 0 comes first, or one_pass", _zeros_come_first),
 ]
+Epochs = Annotated[
+    PositiveInt | list[NonNegativeInt],
+    must_be("a whole number ≥ 1, or a list of whole numbers in which any 0 comes first", _zeros_come_first),
+]
 DenseSteps = Annotated[
     NonNegativeInt | list[PositiveInt], must_be("a whole number ≥ 0, or a list of steps such as [3,6,9]")
 ]
@@ -97,5 +101,9 @@ Duration = Annotated[
 ]
 Angles = Annotated[list[float], must_be("a list of degrees, such as [0,90]", is_not_empty)]
 TaskNames = Annotated[list[str | int], must_be("a list of task names, such as [a,b]", is_not_empty)]
+ClassOrder = Annotated[
+    list[str | int], must_be("a list of class names or numbers, such as [cat,dog] or [1,0]", is_not_empty)
+]
+TaskSizes = Annotated[list[PositiveInt], must_be("a list of numbers of classes, such as [50,10,10]", is_not_empty)]
 ColumnHeadings = Annotated[dict[str, Name], must_be("a heading for each role, such as {path:id,label:breed}")]
 Precision = Annotated[Literal["32-true", "bf16-mixed", "16-mixed"], must_be("one of 32-true, bf16-mixed, 16-mixed")]

@@ -41,6 +41,8 @@ class Examples:
         labels: Every example's class, as an index into the class names. An int64 tensor on the run's device.
         bounds: The index at which each task starts, followed by the number of examples. Task k has the indices from
             `bounds[k - 1]` up to, but not including, `bounds[k]`.
+        origins: The task that each example comes from, as a NumPy array. It differs from the task in which the example
+            arrives only for the training examples that `benchmark.blur` deals out.
         shape: The shape of one input: (C, H, W) for images, or (D,) for feature vectors.
         model_input_values: The number of values in one input after the model has scaled it up, or 0 if it does not. Set
             it so that chunks are sized for what the model really computes on.
@@ -49,6 +51,10 @@ class Examples:
     def __init__(self, sequence: TaskSequence, split: str) -> None:
         indices_by_task = [getattr(task, split) for task in sequence.tasks]
         self.bounds = [0, *accumulate(map(len, indices_by_task))]
+        self.origins = self.tasks_of(np.arange(self.bounds[-1]))
+        for number, task in enumerate(sequence.tasks, start=1):
+            if split == "train" and task.train_origins is not None:
+                self.origins[self.rows(number)] = task.train_origins
         self.shape = tuple(sequence.dataset.inputs.shape[1:])
         self.model_input_values = 0
         self._dataset_inputs = sequence.dataset.inputs
@@ -79,6 +85,19 @@ class Examples:
             Each example's task, counting from 1.
         """
         return np.searchsorted(self.bounds, rows, side="right")
+
+    def classes_by_task(self, class_count: int) -> Tensor:
+        """Return which classes belong to each task. Examples that `benchmark.blur` dealt to a task do not count.
+
+        Args:
+            class_count: The number of classes.
+
+        Returns:
+            A boolean tensor of shape (tasks, classes), on the run's device.
+        """
+        belongs = torch.zeros(len(self.bounds) - 1, class_count, dtype=torch.bool)
+        belongs[torch.from_numpy(self.origins) - 1, self.labels.cpu()] = True
+        return belongs.to(self.labels.device)
 
     def labels_of(self, indices: np.ndarray) -> Tensor:
         """Return the labels of some examples, without reading their inputs.
@@ -173,7 +192,7 @@ class Examples:
     def _read_inputs(self, indices: np.ndarray) -> Tensor:
         """Read inputs from the data set in their stored dtype, and rotate or permute each as its task requires."""
         inputs = np.asarray(self._dataset_inputs[self._dataset_indices[indices]])
-        tasks = self.tasks_of(indices)
+        tasks = self.origins[indices]
         for task in np.unique(tasks):
             pixel_map = self._pixel_maps[task - 1]
             if pixel_map is not None:

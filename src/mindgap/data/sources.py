@@ -10,15 +10,16 @@ from mindgap.data.listing.examples import list_examples
 from mindgap.data.listing.folders import ACCEPTED_LAYOUTS
 from mindgap.data.listing.lists import TABLE_SUFFIXES
 from mindgap.data.readers.arrays import load_arrays
-from mindgap.data.readers.cifar import load_cifar100
+from mindgap.data.readers.cifar import CIFAR10, CIFAR100, load_cifar
 from mindgap.data.readers.clrs import load_clrs
 from mindgap.data.readers.mini_imagenet import load_mini_imagenet
-from mindgap.data.readers.mnist import load_mnist, load_mnist_sample
+from mindgap.data.readers.mnist import load_fashion_mnist, load_mnist, load_mnist_sample
+from mindgap.data.readers.tiny_imagenet import load_tiny_imagenet
 from mindgap.data.resize_crop import ResizeCrop
 from mindgap.support.console import notice
 from mindgap.support.errors import ADVICE_FOR_TEXT_DATA, UserError
 
-SOURCES = ("mnist", "cifar100", "mini_imagenet", "clrs", "folder")
+SOURCES = ("mnist", "fashion_mnist", "cifar10", "cifar100", "mini_imagenet", "tiny_imagenet", "clrs", "folder")
 _ACCEPTED_PATHS = (
     f"a folder of images ({ACCEPTED_LAYOUTS}), a list of image paths and labels ({', '.join(TABLE_SUFFIXES)}), "
     "or an .npz file"
@@ -68,12 +69,16 @@ def load_dataset(
         return dataset if split == "none" else dataset.with_split(test_share, split)
     if source == "mini_imagenet":
         return load_mini_imagenet(root, path, image_size)
+    if source == "tiny_imagenet":
+        return load_tiny_imagenet(root, path, image_size)
     if source == "clrs":
         return load_clrs(root, path, image_size)
     if image_size is not None:
         raise UserError(f"data.image_size applies only to image files, and {source} is stored as arrays. Leave it out.")
-    if source == "cifar100":
-        return load_cifar100(root, path)
+    if source in ("cifar10", "cifar100"):
+        return load_cifar(CIFAR10 if source == "cifar10" else CIFAR100, root, path)
+    if source == "fashion_mnist":
+        return load_fashion_mnist(root, path)
     try:
         return load_mnist(root, path)
     except Unavailable as error:

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field, replace
 
 import numpy as np
 
+from mindgap.data.class_groups import DEFAULT_TASK_COUNT, ClassGrouping
 from mindgap.data.dataset import Dataset
 from mindgap.data.train_test_split import choose_train_and_scored, describe_moved_examples, describe_uncovered_classes
 from mindgap.store.identity import digest
@@ -14,7 +15,6 @@ from mindgap.support.errors import UserError
 from mindgap.support.randomness import generator
 
 CUTS = ("auto", "class", "rotation", "permutation", "random", "given")
-DEFAULT_TASK_COUNT = 5
 
 
 def _no_indices() -> np.ndarray:
@@ -32,6 +32,8 @@ class Task:
         angle: The degrees by which the task's images are rotated counter-clockwise, or None.
         permutation: The order into which the task's pixels or features are shuffled, or None.
         unscored: The indices of the real test examples, if `test` holds validation examples. Otherwise it is empty.
+        train_origins: With blurry boundaries, the task that each training example comes from, counting from 1. An
+            example keeps the rotation or permutation of that task. None if all are this task's own.
     """
 
     name: str
@@ -40,6 +42,7 @@ class Task:
     angle: float | None = None
     permutation: np.ndarray | None = None
     unscored: np.ndarray = field(default_factory=_no_indices)
+    train_origins: np.ndarray | None = None
 
 
 @dataclass(frozen=True)
@@ -49,7 +52,7 @@ class TaskSequence:
     Attributes:
         dataset: All the examples. `dataset.classes` has the class names.
         tasks: The tasks in the order of training. Task k, counting from 1, is `tasks[k - 1]`.
-        class_incremental: Whether no class is trained on in more than one of the benchmark's tasks.
+        class_incremental: Whether no class belongs to more than one of the benchmark's tasks.
         notes: Notices about the data, to show to the user before training.
         trained_keys: The keys (content hashes) of all examples that these tasks, or the model before them, train on.
             None if they are not tracked.
@@ -86,6 +89,8 @@ def cut_into_tasks(
     angles: Sequence[float] = (),
     order: Sequence[str] | None = None,
     shuffle_classes: bool = True,
+    class_order: Sequence[str | int] | None = None,
+    task_sizes: Sequence[int] | None = None,
     max_tasks: int | None = None,
     validation: float = 0.0,
     split: str = "shuffled",
@@ -104,6 +109,8 @@ def cut_into_tasks(
         angles: Each task's rotation in degrees, for the cut "rotation".
         order: The names of the tasks to use, in the order of training. None keeps them all in their order.
         shuffle_classes: Whether the cut "class" shuffles the classes before it groups them.
+        class_order: For the cut "class", all classes in a fixed order, by name or by number.
+        task_sizes: For the cut "class", the number of classes in each task.
         max_tasks: Keep only this many tasks, from the first on.
         validation: The share of the training examples to hold out, and to score in place of the test examples.
         split: How to choose validation examples: "stable" by their content, or "shuffled" as a share of each class.
@@ -113,8 +120,14 @@ def cut_into_tasks(
     """
     if cut == "auto":
         cut = "class" if dataset.domains is None else "given"
+    if cut != "class" and (class_order or task_sizes):
+        key = "class_order" if class_order else "task_sizes"
+        raise UserError(
+            f"benchmark.{key} applies only to a cut by class, but the cut is {cut}. Add benchmark.cut=class."
+        )
+    grouping = ClassGrouping(shuffle_classes, class_order, task_sizes)
     scored_split = "validation" if validation else "test"
-    names, task_of_example = _assign_examples_to_tasks(dataset, cut, seed, task_count, shuffle_classes)
+    names, task_of_example = _assign_examples_to_tasks(dataset, cut, seed, task_count, grouping)
     train, test, moved = choose_train_and_scored(dataset, task_of_example, validation, split)
     unscored = np.flatnonzero(dataset.is_test) if validation and dataset.is_test is not None else _no_indices()
     all_examples = Task("", train, test, unscored=unscored)
@@ -153,7 +166,7 @@ def cut_into_tasks(
 
 
 def _assign_examples_to_tasks(
-    dataset: Dataset, cut: str, seed: int, task_count: int | None, shuffle_classes: bool
+    dataset: Dataset, cut: str, seed: int, task_count: int | None, grouping: ClassGrouping
 ) -> tuple[list[str], np.ndarray]:
     """Return the tasks' names, and each example's task as an index into them.
 
@@ -170,7 +183,7 @@ def _assign_examples_to_tasks(
         return dataset.domain_names, dataset.domains
     if cut == "random":
         return _assign_at_random(dataset, seed, task_count or DEFAULT_TASK_COUNT)
-    return _assign_by_class(dataset, seed, task_count, shuffle_classes)
+    return _assign_by_class(dataset, grouping.group(dataset.classes, task_count, seed))
 
 
 def _assign_at_random(dataset: Dataset, seed: int, task_count: int) -> tuple[list[str], np.ndarray]:
@@ -183,22 +196,11 @@ def _assign_at_random(dataset: Dataset, seed: int, task_count: int) -> tuple[lis
     return names, np.argsort(dealing_order) % task_count
 
 
-def _assign_by_class(
-    dataset: Dataset, seed: int, task_count: int | None, shuffle_classes: bool
-) -> tuple[list[str], np.ndarray]:
+def _assign_by_class(dataset: Dataset, classes_by_task: list[np.ndarray]) -> tuple[list[str], np.ndarray]:
     """Return task names and each example's task, such that every task has its own group of classes."""
-    class_count = len(dataset.classes)
-    if not task_count:  # By default, a task has at least two classes.
-        task_count = max(1, min(DEFAULT_TASK_COUNT, class_count // 2))
-    if task_count > class_count:
-        raise UserError(
-            f"benchmark.task_count={task_count}: the data have {class_count} classes, and each task needs at least "
-            f"one. Ask for {class_count} tasks or fewer."
-        )
-    class_order = generator(seed, "class order").permutation(class_count) if shuffle_classes else np.arange(class_count)
     names = []
-    task_of_class = np.empty(class_count, dtype=np.int64)
-    for task_index, task_classes in enumerate(np.array_split(class_order, task_count)):
+    task_of_class = np.empty(len(dataset.classes), dtype=np.int64)
+    for task_index, task_classes in enumerate(classes_by_task):
         task_of_class[task_classes] = task_index
         names.append(", ".join(dataset.classes[label] for label in task_classes))
     return names, task_of_class[dataset.labels]

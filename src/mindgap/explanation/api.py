@@ -15,7 +15,7 @@ from mindgap.run.results import run_title
 from mindgap.run.trust import require_safe_targets
 from mindgap.store.folder import EXPLANATION_FILES, RunFolder
 from mindgap.store.predictions import verified_predictions
-from mindgap.store.summary import OWN_LOOP, Summary
+from mindgap.store.summary import OWN_LOOP, Summary, require_no_task_labels
 from mindgap.support.errors import UserError
 from mindgap.support.files import absolute_path
 from mindgap.support.process import add_import_paths
@@ -84,6 +84,7 @@ def explain(
     readout = readout or summary["readout"]
     if readout not in summary["by_readout"]:
         raise UserError(f"--readout {readout}: must be one of {', '.join(summary['by_readout'])}.")
+    require_no_task_labels(summary, readout)
     foreign_files = RunFolder(out_folder).foreign_files(EXPLANATION_FILES)
     if foreign_files:
         raise UserError(

@@ -1,6 +1,7 @@
 """What a plugin is given, which is a `Context` once and a `Batch` at every update, and two base classes of plugins."""
 
 from dataclasses import dataclass
+from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
@@ -9,6 +10,7 @@ from torch import Tensor, nn
 
 from mindgap.data.examples import Examples
 from mindgap.data.timeline import Position
+from mindgap.methods.example_indices import ReplayLedger
 from mindgap.methods.memory import Memory, Order
 from mindgap.support.randomness import generator
 
@@ -131,6 +133,11 @@ class Context:
     augment: bool = False
     """Whether training images are cropped and flipped at random."""
 
+    @cached_property
+    def ledger(self) -> ReplayLedger:
+        """The trainer's count of replayed examples, by which it enforces `memory_size`. A plugin need not use it."""
+        return ReplayLedger(self.order, self.memory)
+
     def batch(self, incoming: np.ndarray, replayed: np.ndarray, step: int, rng: np.random.Generator | None) -> Batch:
         """Build a batch from the indices of its examples. In a `Part`, `self.replay` is usually simpler.
 
@@ -143,7 +150,11 @@ class Context:
 
         Returns:
             The batch, on the training device.
+
+        Raises:
+            UserError: If this task has replayed more different examples of earlier tasks than the memory holds.
         """
+        self.ledger.record(np.asarray(replayed), step)
         rows = np.concatenate([incoming, replayed])
         augmentation_draws = rng.random((len(rows), DRAWS_PER_IMAGE)) if rng and self.augment else None
         inputs, labels = self.train.fetch(rows, augmentation_draws)

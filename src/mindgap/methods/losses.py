@@ -147,6 +147,22 @@ class SmoothedLoss(Loss):
         return self.mean(label_losses.lerp(uniform_losses, self.smoothing), replayed)
 
 
+class SigmoidLoss(Loss):
+    """Binary cross-entropy for each class that has arrived so far, summed over those classes, as in iCaRL."""
+
+    def setup(self, context: Context) -> None:
+        """Note which classes have arrived by the end of each task."""
+        labels = context.train.labels
+        self.has_arrived = [labels[:end].bincount(minlength=context.classes) > 0 for end in context.train.bounds[1:]]
+
+    def on_batch(self, outputs: Tensor, batch: Batch) -> Tensor:
+        """Return the loss with each example's label as the one positive target."""
+        targets = F.one_hot(batch.labels, outputs.shape[1]).float()
+        losses = F.binary_cross_entropy_with_logits(outputs.float(), targets, reduction="none")
+        has_arrived = self.has_arrived[batch.position.task - 1]
+        return self.mean(torch.where(has_arrived, losses, 0).sum(dim=1), batch.replayed)
+
+
 class ACELoss(Loss):
     """Asymmetric cross-entropy (Caccia et al. 2022), in which new data do not push down the logits of old classes.
 

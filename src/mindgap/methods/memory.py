@@ -1,7 +1,8 @@
 """The order in which training examples arrive, and the replay memories that keep some of them.
 
-Both are functions of the seed and the step, so a resumed run needs no saved state. A memory holds the indices of
-examples in the training set, so it never stores an augmented image.
+The order and the memories here are functions of the seed and the step, so a resumed run needs no saved state. Those
+in chosen_memory.py depend on the model. A memory holds the indices of examples in the training set, so it never stores
+an augmented image.
 """
 
 import math
@@ -38,25 +39,56 @@ class Order:
     """The number of consecutive updates on each incoming batch."""
     one_pass: bool = False
     """Whether each example arrives only once. A task's last batch may then be short; otherwise it is left out."""
+    fade: int = 0
+    """The number of steps after a switch over which the new task's share of the incoming examples rises to 1."""
 
     def batch(self, position: Position, first_index: int, size: int) -> np.ndarray:
         """Return the indices of the batch of `size` examples for the update at `position`.
 
         The epochs run over the examples from `first_index` to the end of the current task.
         """
-        count = self.bounds[position.task] - first_index
+        return first_index + self.places_in_pool(position, self.bounds[position.task] - first_index, size)
+
+    def places_in_pool(self, position: Position, count: int, size: int) -> np.ndarray:
+        """Return which `size` of a pool of `count` examples come next, if the task runs in epochs over that pool."""
         batches_per_epoch = math.ceil(count / size) if self.one_pass else max(1, count // size)
         epoch, batch_number = divmod(position.step // self.repeats, batches_per_epoch)
         permutation = _epoch_permutation(self.seed, position.task, epoch, count)
-        return first_index + permutation[batch_number * size : (batch_number + 1) * size]
+        return permutation[batch_number * size : (batch_number + 1) * size]
 
     def incoming(self, position: Position) -> np.ndarray:
-        """Return the indices of the current task's examples for the update at `position`."""
-        return self.batch(position, self.bounds[position.task - 1], self.batch_size)
+        """Return the indices of the examples that arrive for the update at `position`."""
+        return self.fade_in(position, self.batch(position, self.bounds[position.task - 1], self.batch_size))
+
+    def fade_in(self, position: Position, indices: np.ndarray) -> np.ndarray:
+        """Return a batch in which, during a fade, the previous task takes the place of some of the current one."""
+        first_step_on_batch = position.step - position.step % self.repeats
+        if position.task == 1 or first_step_on_batch >= self.fade:
+            return indices
+        previous_start, current_start = self.bounds[position.task - 2 : position.task]
+        places = np.flatnonzero(indices >= current_start)
+        replaced_places = places[round(len(places) * first_step_on_batch / self.fade) :]
+        previous_count = current_start - previous_start
+        rng = generator(self.seed, "fade", position.task, first_step_on_batch)
+        drawn = rng.choice(previous_count, len(replaced_places), replace=len(replaced_places) > previous_count)
+        faded = indices.copy()
+        faded[replaced_places] = previous_start + drawn
+        return faded
 
 
 class Memory:
-    """The base class of replay memories. It works out in advance what each of its slots holds at every step.
+    """The base class of replay memories."""
+
+    size: int
+    """The most examples that it holds."""
+
+    def rows(self, step: int) -> np.ndarray:
+        """Return the indices of the examples in the memory after `step` updates."""
+        raise NotImplementedError
+
+
+class SampledMemory(Memory):
+    """A memory that samples from the stream. It works out in advance what each of its slots holds at every step.
 
     Each example is offered to the memory once: after the first update on it, or, in a single pass, after the last
     repeat of its batch. A subclass's `slots` decides whether it is stored, and which example it replaces.
@@ -104,7 +136,7 @@ class Memory:
         return self._write_indices[latest_write]
 
 
-class Reservoir(Memory):
+class Reservoir(SampledMemory):
     """A memory in which every example so far is equally likely to be (Vitter's algorithm R)."""
 
     def slots(self, labels: np.ndarray, draws: np.ndarray) -> np.ndarray:
@@ -114,7 +146,7 @@ class Reservoir(Memory):
         return np.where(offer_numbers < self.size, offer_numbers, random_slots)
 
 
-class Balanced(Memory):
+class Balanced(SampledMemory):
     """A memory with equal room for each class (Chrysakis and Moens 2020)."""
 
     def slots(self, labels: np.ndarray, draws: np.ndarray) -> np.ndarray:
@@ -131,7 +163,7 @@ class Finished(Balanced):
         return np.full(len(indices), order.timeline.ends[task - 1]), indices
 
 
-class Carried(Memory):
+class Carried(SampledMemory):
     """The memory for updating a deployed model, in which new examples never displace old ones.
 
     The old examples are those of the tasks that the model knows from the start. New examples get a tenth as much room
@@ -212,6 +244,7 @@ def _offers_on_arrival(order: Order, task: int) -> tuple[np.ndarray, np.ndarray]
     indices = []
     for step in range(0, length, order.repeats):
         batch = order.incoming(Position(task, step, length))
+        batch = batch[batch >= first_index]  # The previous task, which fills a fade, has had its offers.
         first_arrivals = batch[~was_offered[batch - first_index]]
         was_offered[first_arrivals - first_index] = True
         steps.append(np.full(len(first_arrivals), first_step + step + delay))

@@ -190,6 +190,9 @@ class Part:
 
         Returns:
             A batch in which every example is marked as replayed.
+
+        Raises:
+            UserError: If this task has replayed more different examples of earlier tasks than `memory_size`.
         """
         if count is not None:
             rows = self.rng.permutation(rows)[:count]
@@ -337,9 +340,17 @@ def update_remembered_values(part: Part, step: int, outputs: Tensor | None = Non
     context = part.context
     indices = context.memory.rows(step)  # the example in each slot of the memory
     previous_indices = part._kept[0] if part._kept else NO_EXAMPLES
-    padded_previous = np.pad(previous_indices, (0, len(indices) - len(previous_indices)), constant_values=-1)
+    shared_count = min(len(indices), len(previous_indices))
+    padded_previous = np.pad(previous_indices[:shared_count], (0, len(indices) - shared_count), constant_values=-1)
     changed_slots = np.flatnonzero(indices != padded_previous)
     new_values: list[tuple[np.ndarray, Tensor]] = []  # pairs of slots and their values
+
+    # A `ChosenMemory` may move an example to another slot. It keeps its value.
+    has_moved = np.isin(indices[changed_slots], previous_indices)
+    if has_moved.any():
+        slots = changed_slots[has_moved]
+        new_values.append((slots, part.recall(indices[slots])))
+        changed_slots = changed_slots[~has_moved]
 
     # The outputs of the examples in the latest batch are at hand.
     if batch is not None and outputs is not None:

@@ -1,7 +1,7 @@
 """Read-outs, which turn a network's features into class scores. One training run can be evaluated with several."""
 
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import ClassVar
 
 import torch
@@ -22,6 +22,7 @@ class Readout:
 
     Attributes:
         averaged: Whether to use a moving average of the network's weights, instead of the weights being trained.
+        task_aware: Whether a test example competes only among the classes of its own task.
         uses_memory: Whether `fit` needs the features and labels of the replay memory. Set it on your class.
 
     Example:
@@ -56,6 +57,8 @@ class Readout:
 
     averaged: bool = False
     """Whether to use a moving average of the network's weights, instead of the weights being trained."""
+    task_aware: bool = field(default=False, kw_only=True)
+    """Whether a test example competes only among the classes of its own task, as in task-incremental learning."""
     uses_memory: ClassVar[bool] = False
     """Whether `fit` needs the features and labels of the replay memory."""
 

@@ -6,11 +6,11 @@ from inspect import isfunction
 from types import CodeType
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor
 
 from mindgap.methods.context import Batch
+from mindgap.methods.example_indices import as_example_indices
 from mindgap.methods.parts import Part, numbers_by_name
 from mindgap.support.errors import UserError
 
@@ -34,7 +34,7 @@ class PartStack(dict[str, Part]):
         for part in self.values():
             chosen = part.choose(batch)
             if chosen is not None:
-                replayed = _validate_chosen_indices(part, chosen)
+                replayed = as_example_indices(chosen, len(part.context.train.labels), f"{type(part).__name__}.choose")
                 batch = part.context.training_batch(batch.incoming.rows, replayed, batch.step)
         return batch
 
@@ -64,21 +64,6 @@ class PartStack(dict[str, Part]):
                 raise _hook_error(part, "logged", problem)
             all_values |= values
         return all_values
-
-
-def _validate_chosen_indices(part: Part, chosen: Any) -> np.ndarray:
-    """Return what `part.choose` returned as an array, and raise unless it holds indices of training examples."""
-    # An array is copied, because torch cannot wrap one with negative strides.
-    indices = torch.as_tensor(np.array(chosen) if isinstance(chosen, np.ndarray) else chosen)
-    example_count = len(part.context.train.labels)
-    are_integers = not indices.is_floating_point() and indices.dtype != torch.bool
-    is_valid = indices.ndim == 1
-    if is_valid and len(indices):  # an empty list is fine, although torch reads it as floats
-        is_valid = are_integers and bool(0 <= indices.min() <= indices.max() < example_count)
-    if not is_valid:
-        problem = f"has to return a list of example indices from 0 to {example_count - 1}, and no mask"
-        raise _hook_error(part, "choose", problem)
-    return indices.long().cpu().numpy()
 
 
 def _validate_loss_term(part: Part, term: Any) -> Tensor:

@@ -29,7 +29,7 @@ def joint(context: Context, step: int) -> tuple[np.ndarray, np.ndarray]:
     order = context.order
     position = order.timeline.before(step)
     size = order.batch_size + context.replay_size if context.class_incremental else order.batch_size * position.task
-    return order.batch(position, first_index=0, size=size), NO_EXAMPLES
+    return order.fade_in(position, order.batch(position, first_index=0, size=size)), NO_EXAMPLES
 
 
 def replay(context: Context, step: int) -> tuple[np.ndarray, np.ndarray]:
@@ -38,3 +38,13 @@ def replay(context: Context, step: int) -> tuple[np.ndarray, np.ndarray]:
     replayed = generator(context.order.seed, "replay", step).permutation(stored)[: context.replay_size]
     incoming, _ = current(context, step)
     return incoming, replayed
+
+
+def pooled(context: Context, step: int) -> tuple[np.ndarray, np.ndarray]:
+    """Return a batch from the current task and the memory at its start together, as iCaRL trains."""
+    order = context.order
+    position = order.timeline.before(step)
+    pool = np.concatenate([context.train.rows(position.task), context.memory.rows(step - position.step)])
+    batch = pool[order.places_in_pool(position, len(pool), order.batch_size)]
+    is_incoming = batch >= order.bounds[position.task - 1]
+    return order.fade_in(position, batch[is_incoming]), batch[~is_incoming]

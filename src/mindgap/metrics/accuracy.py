@@ -30,7 +30,9 @@ class Metrics(TypedDict):
     min_acc: float | None
     wc_acc: float | None
     anytime_acc: float | None
+    avg_inc_acc: float | None
     forgetting: float | None
+    bwt: float | None
     final_acc_per_task: list[float | None] | None
     task_end_acc: list[float | None] | None
     gap_per_switch: list[float | None] | None
@@ -244,6 +246,20 @@ def forgetting(curves: Curves) -> float | None:
     return _mean_or_none(forgotten)
 
 
+def avg_inc_acc(curves: Curves) -> float | None:
+    """Return the average incremental accuracy: the mean, over task ends, of the mean accuracy on the tasks so far."""
+    accuracy_at_ends = curves.accuracy[curves.task_end_indices]
+    means = [_float_or_none(row[:count].mean()) for count, row in enumerate(accuracy_at_ends, start=1)]
+    return _mean_or_none(means)
+
+
+def backward_transfer(curves: Curves) -> float | None:
+    """Return the mean, over all tasks but the last, of a task's final accuracy minus that at its own end."""
+    accuracy_at_ends = curves.accuracy[curves.task_end_indices]
+    changes = accuracy_at_ends[-1] - accuracy_at_ends.diagonal()
+    return _mean_or_none([_float_or_none(change) for change in changes[:-1]])
+
+
 def worst_fall(curves: Curves) -> float | None:
     """Return the most that any task is ever below its own earlier peak, regardless of switches."""
     if len(curves.steps) < 2:
@@ -293,7 +309,9 @@ def all_metrics(
         "min_acc": min_acc(curves),
         "wc_acc": wc_acc(curves),
         "anytime_acc": anytime_acc(curves),
+        "avg_inc_acc": avg_inc_acc(curves),
         "forgetting": forgetting(curves),
+        "bwt": backward_transfer(curves),
         "final_acc_per_task": [_float_or_none(value) for value in curves.accuracy[-1]],
         "task_end_acc": [_float_or_none(value) for value in curves.accuracy[curves.task_end_indices].diagonal()],
         "gap_per_switch": first_task_gaps,

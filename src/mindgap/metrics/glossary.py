@@ -114,6 +114,20 @@ METRIC_DEFINITIONS = {
         "they were chosen for being low.",
         brief="the mean accuracy on the tasks seen so far, averaged over training",
     ),
+    "avg_inc_acc": Definition(
+        "incremental accuracy",
+        "percent",
+        "The average incremental accuracy (Rebuffi et al. 2017): the mean of A(i, e(k)) over i ≤ k, averaged over all "
+        "k from 1 to K. Each task counts alike, as in `final_acc`, however many classes it has.",
+        brief="the mean accuracy on the tasks so far, averaged over the ends of all tasks",
+    ),
+    "bwt": Definition(
+        "BWT",
+        "points",
+        "Backward transfer (Lopez-Paz and Ranzato 2017): A(i, e(K)) − A(i, e(i)), averaged over all tasks i but the "
+        "last. Forgetting makes it negative.",
+        brief="backward transfer, the mean over earlier tasks of each one's final accuracy minus that at its own end",
+    ),
     "forgetting": Definition(
         "forgetting",
         "points",
@@ -182,6 +196,27 @@ METRIC_DEFINITIONS = {
         "steps, for each switch",
         "The number of updates after the switch until every earlier task has recovered, as in `recovery_steps`.",
     ),
+}
+
+# The metrics that are one number for a whole run, and for each whether a higher value is better.
+HIGHER_IS_BETTER = {
+    "worst_drop": False,
+    "final_acc": True,
+    "final_test_acc": True,
+    "transient_drop": False,
+    "worst_fall": False,
+    "negative_flips": False,
+    "stability_gap": False,
+    "wc_acc": True,
+    "min_acc": True,
+    "anytime_acc": True,
+    "avg_inc_acc": True,
+    "forgetting": False,
+    "bwt": True,
+    "wf10": False,
+    "wf100": False,
+    "wp10": True,
+    "wp100": True,
 }
 
 MEASURE_DEFINITIONS = {

@@ -62,6 +62,15 @@ class Curves:
         is_scheduled = ~np.isin(self.steps, self.lows)
         return Curves(self.steps[is_scheduled], self.train_task[is_scheduled], self.accuracy[is_scheduled])
 
+    def stretched_to(self, other: "Curves") -> "Curves":
+        """Return the curves with each task stretched to its length in `other`. Under `epochs`, seeds differ."""
+        own_ends = np.append(0, self.steps[self.task_end_indices])
+        other_ends = np.append(0, other.steps[other.task_end_indices])
+        if own_ends.shape != other_ends.shape or np.array_equal(own_ends, other_ends):
+            return self
+        lows = np.interp(self.lows, own_ends, other_ends).tolist()
+        return replace(self, steps=np.interp(self.steps, own_ends, other_ends), lows=lows)
+
     def interpolate_at(self, steps: np.ndarray) -> np.ndarray:
         """Return the accuracies at `steps`, of shape (steps, tasks), interpolated linearly between evaluations."""
         if np.array_equal(steps, self.steps):

@@ -9,6 +9,7 @@ from pathlib import Path
 
 import pandas as pd
 
+from mindgap.report.benchmarks import benchmarks_table
 from mindgap.report.chains import Chain, ancestor_ids, find_chains
 from mindgap.report.confounds import describe_confounds
 from mindgap.report.grouping import group_runs
@@ -24,6 +25,7 @@ from mindgap.report.significance import find_baselines, tests_table
 from mindgap.report.table import ReportTable
 from mindgap.report.timeline import ChainTimeline
 from mindgap.report.timeline_text import judge_timeline, timeline_tables
+from mindgap.report.tuning import describe_unequal_tuning, tuning_table
 from mindgap.report.verdict import judge_comparison
 from mindgap.store.summary import has_accuracy
 from mindgap.support.console import count_of, format_list
@@ -100,6 +102,7 @@ class Report:
                 yield _describe_empty_column(metric)
         for comparison in self.comparison_groups:
             yield from describe_confounds(comparison)
+            yield from describe_unequal_tuning(comparison)
         yield from _merge_run_notes(runs, root)
         for timeline in self.timelines:
             yield from timeline.notes
@@ -112,6 +115,8 @@ class Report:
 
     def _build_tables(self, runs: list[FoundRun], root: Path, spread: str) -> Iterator[ReportTable]:
         """Yield the tables in the order of the page, including any that turn out to have no rows."""
+        yield benchmarks_table(self.comparison_groups, spread, self.columns)
+        yield tuning_table(self.comparison_groups)
         for timeline in self.timelines:
             yield from self._with_file_names(timeline, timeline_tables(timeline))
         for comparison in self.comparison_groups:
@@ -230,6 +235,8 @@ def report_tables(
     |---|---|
     | `runs` | Run and read-out, with its metrics |
     | `summary` | Run group, with each metric's mean, spread and count: `final_acc`, `final_acc_sd`, `final_acc_n` |
+    | `benchmarks` | Method, benchmark and metric, if a method has run on several benchmarks. `rank` marks the best. |
+    | `tuning` | Run group whose settings `mindgap tune` chose, with the search space and the budget |
     | `per_task` | Run group and task |
     | `tests` | Run group and tested metric, against the baseline |
     | `measures` | Run group and measure other than accuracy, such as the test loss |

@@ -3,11 +3,11 @@
 from collections.abc import Iterable
 
 from mindgap.metrics.history import LIVE
-from mindgap.report.groups import ComparisonGroup, RunGroup
+from mindgap.report.groups import TASK_AWARE_KEY, ComparisonGroup, RunGroup
 from mindgap.report.labels import label_run_groups, show_chosen_settings, title_comparison_groups
 from mindgap.report.runs import LOGGED_ELSEWHERE, FoundRun
 from mindgap.store.identity import INCIDENTAL_SETTINGS, FlatConfig, digest, flatten, identity, is_under_any
-from mindgap.store.summary import OWN_LOOP, Summary
+from mindgap.store.summary import OWN_LOOP, Summary, is_task_aware
 
 # Runs are compared only if they agree in these settings and in everything under them.
 _PROTOCOL_KEYS = ("benchmark", "data", "eval", "steps", "evaluated_steps")
@@ -22,6 +22,7 @@ _KEYS_REPORTED_SEPARATELY = (
     "average_decay",
     "choices.benchmark",
     "tasks",
+    "epochs",
 )
 
 # What labels call the hashes of a run's inputs.
@@ -48,7 +49,7 @@ _RESERVED_KEYS = (
 
 # `er` and `ncm` train alike and differ only in how they predict, so a run of one can also count as a run of the other.
 # Both tables map (the strategy that was run, a read-out) to the strategy that the result is reported under.
-_STRATEGY_OF_MAIN_READOUT = {("ncm", LIVE): "er", ("er", "ncm"): "ncm"}
+_STRATEGY_OF_MAIN_READOUT = {("ncm", LIVE): "er", ("ncm", "task_aware"): "er", ("er", "ncm"): "ncm"}
 _STRATEGY_OF_AVERAGED_READOUT = {("ncm", "ema"): "er", ("er", "ema_ncm"): "ncm"}
 
 
@@ -63,10 +64,12 @@ def group_runs(runs: Iterable[FoundRun]) -> tuple[list[ComparisonGroup], list[st
     duplicate_runs: list[FoundRun] = []
     runs_with_results = [run for run in runs if run.summary]
     for run in sorted(runs_with_results, key=lambda run: run.summary["seed"]):
-        protocol, settings = _split_protocol(_comparable_settings(run.summary))
-        comparison = comparisons_by_key.setdefault(digest(protocol), ComparisonGroup(protocol, []))
+        run_protocol, settings = _split_protocol(_comparable_settings(run.summary))
         for readout in run.summary["by_readout"]:
             new_group = _create_run_group(run.summary, readout, settings)
+            # Knowing each example's task makes the problem easier, so such scores are only compared with each other.
+            protocol = run_protocol | {TASK_AWARE_KEY: True} if new_group.is_task_aware else run_protocol
+            comparison = comparisons_by_key.setdefault(digest(protocol), ComparisonGroup(protocol, []))
             key = digest([protocol, new_group.strategy, readout, new_group.settings], length=32)
             if key not in groups_by_key:
                 groups_by_key[key] = new_group
@@ -104,10 +107,22 @@ def _comparable_settings(summary: Summary) -> FlatConfig:
 
     settings = {_FINGERPRINT_NAMES.get(key, key): value for key, value in settings.items()}
     settings["benchmark"] = summary["benchmark"]
-    settings["steps"] = summary["steps"]
+    settings["steps"] = _task_lengths(summary)
     if "looks" in summary:  # the stored name for the steps at which a log from elsewhere was evaluated
         settings["evaluated_steps"] = digest(summary["looks"])
     return settings
+
+
+def _task_lengths(summary: Summary) -> list[int] | str:
+    """Return each task's number of steps, or the rule that gives it if a task's size may depend on the seed."""
+    config = summary["config"]
+    if summary["benchmark"] in (OWN_LOOP, LOGGED_ELSEWHERE):
+        return summary["steps"]
+    if config.get("epochs") is None and config.get("steps") != "one_pass":
+        return summary["steps"]
+    length = "one pass" if config.get("epochs") is None else f"{config['epochs']} epochs"
+    repeats = f" × {config['repeats']}" if config["repeats"] > 1 else ""
+    return f"{len(summary['steps'])} tasks of {length} in batches of {config['batch_size']}{repeats}"
 
 
 def _add_watcher_config(settings: FlatConfig, summary: Summary) -> FlatConfig:
@@ -136,6 +151,9 @@ def _create_run_group(summary: Summary, readout: str, settings: FlatConfig) -> R
         # Here the user chose the strategy's name, so "er" or "ncm" need not be mindgap's.
         return RunGroup(strategy, readout, settings, is_main)
 
+    # The first read-out with task labels is a main result, and so is the first without.
+    is_aware = is_task_aware(summary, readout)
+    is_main = readout == next(name for name in summary["by_readout"] if is_task_aware(summary, name) == is_aware)
     readout_config = summary["config"].get("readouts", {}).get(readout, {})
     readout_settings = {
         f"readouts.{readout}.{key}": value for key, value in readout_config.items() if key != "_target_"

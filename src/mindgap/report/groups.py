@@ -10,9 +10,12 @@ from mindgap.report.paper_names import paper_readout_suffix, paper_setting_name,
 from mindgap.report.runs import FoundRun
 from mindgap.store.identity import FlatConfig
 from mindgap.store.summary import OWN_LOOP, has_accuracy, minima_in_words
+from mindgap.store.tuning import Tuning
 
 # The suffix of a benchmark's name when it ran on the small offline sample of MNIST instead of the full data set.
 SAMPLE_SUFFIX = "_sample"
+# A comparison group has this key in its protocol if its read-outs are told each test example's task.
+TASK_AWARE_KEY = "task_aware"
 
 
 def format_setting(value: Any) -> str:
@@ -125,6 +128,16 @@ class RunGroup:
         """
         has_averaged_name = self.readout in ("ema", "ema_ncm", "served")
         return has_averaged_name or bool(self.settings.get(f"readouts.{self.readout}.averaged"))
+
+    @property
+    def is_task_aware(self) -> bool:
+        """Whether the group's read-out is told each test example's task."""
+        return bool(self.settings.get(f"readouts.{self.readout}.task_aware"))
+
+    @property
+    def tuning(self) -> Tuning | None:
+        """How `mindgap tune` chose the group's settings, or None if it did not choose them for this read-out."""
+        return next((run.tuning for run in self.runs if run.tuning and run.summary["readout"] == self.readout), None)
 
     @property
     def complete_runs(self) -> list[FoundRun]:

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from itertools import pairwise
 from typing import Any
 
-from mindgap.report.groups import ComparisonGroup, RunGroup, format_setting
+from mindgap.report.groups import TASK_AWARE_KEY, ComparisonGroup, RunGroup, format_setting
 from mindgap.report.runs import FoundRun
 from mindgap.store.identity import (
     INCIDENTAL_SETTINGS,
@@ -186,10 +186,12 @@ def title_comparison_groups(comparisons: list[ComparisonGroup]) -> list[str]:
     for comparison in comparisons:
         benchmark = comparison.protocol["benchmark"]
         protocols = [other.protocol for other in comparisons if other.protocol["benchmark"] == benchmark]
-        keys = differing_keys(protocols)
+        keys = [key for key in differing_keys(protocols) if key != TASK_AWARE_KEY]
         details = [f"{key}={format_setting(comparison.protocol.get(key))}" for key in keys]
         if comparison.protocol.get("data.validation"):
             details.append("validation examples")
+        if comparison.protocol.get(TASK_AWARE_KEY):
+            details.append("task-incremental")
         comparison.title = f"{benchmark} ({', '.join(details)})" if details else benchmark
 
         if keys:

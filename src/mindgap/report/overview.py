@@ -7,7 +7,7 @@ from typing import Any
 import pandas as pd
 
 from mindgap.metrics.drops import recovery_in_words
-from mindgap.metrics.glossary import TERMS, Term
+from mindgap.metrics.glossary import HIGHER_IS_BETTER, TERMS, Term
 from mindgap.metrics.statistics import Estimate, mean_and_spread
 from mindgap.report.confounds import describe_unequal_averaging
 from mindgap.report.groups import ComparisonGroup, RunGroup, format_setting
@@ -18,24 +18,7 @@ from mindgap.report.table import ReportTable, describe_spread, estimate_columns,
 from mindgap.store.summary import origin_of_minima
 
 # The metrics of the main table, in the order of its columns.
-METRICS = (
-    "worst_drop",
-    "final_acc",
-    "final_test_acc",
-    "transient_drop",
-    "worst_fall",
-    "negative_flips",
-    "stability_gap",
-    "wc_acc",
-    "min_acc",
-    "anytime_acc",
-    "forgetting",
-    "wf10",
-    "wf100",
-    "wp10",
-    "wp100",
-    "seconds",
-)
+METRICS = (*HIGHER_IS_BETTER, "seconds")
 GROUP_HEADING = "run group"
 SEEDS_HEADING = "seeds"
 ALL_RUNS_HEADING = "final accuracy, all runs"

@@ -3,13 +3,20 @@
 All texts are plain, without markup. The renderers escape them.
 """
 
-from collections.abc import Collection, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from itertools import groupby
 from typing import Literal
 
 from mindgap.metrics.glossary import Term
 
 EMPTY_CELL = "–"
+
+
+class Bold(str):
+    """The text of a table's cell that is to be shown in bold."""
+
+    is_bold = True  # for the HTML template
 
 
 @dataclass(frozen=True)
@@ -55,6 +62,8 @@ class Table:
         text_columns: The headings of the columns that hold text and are aligned left, as the first column always is.
         folded: Whether the HTML page shows only the title until the reader opens the table.
         wraps: Whether the cells are long passages, which share the page's width and keep their line breaks.
+        split_headings: For some column headings, an upper and a lower part. HTML and LaTeX show the upper part once,
+            across the neighbouring columns that share it.
     """
 
     title: str
@@ -64,11 +73,25 @@ class Table:
     text_columns: Collection[str] = ()
     folded: bool = False
     wraps: bool = False
+    split_headings: Mapping[str, tuple[str, str]] = field(default_factory=dict)
 
     @property
     def header(self) -> list[str]:
         """The column headings, in the order in which they first appear in the rows."""
         return list(dict.fromkeys(heading for row in self.rows for heading in row))
+
+    @property
+    def upper_header(self) -> list[tuple[str, int]]:
+        """The upper parts of the headings, each with the number of columns that it spans. Empty if none is split."""
+        if not self.split_headings:
+            return []
+        upper_parts = [self.split_headings.get(heading, ("", heading))[0] for heading in self.header]
+        return [(part, len(list(columns))) for part, columns in groupby(upper_parts)]
+
+    @property
+    def lower_header(self) -> list[str]:
+        """The column headings without their upper parts."""
+        return [self.split_headings.get(heading, ("", heading))[1] for heading in self.header]
 
     @property
     def body(self) -> list[list[str]]:

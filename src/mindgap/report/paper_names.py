@@ -12,6 +12,7 @@ _STRATEGY_NAMES = {
     "ewc": "EWC",
     "finetune": "Fine-tuning",
     "gem": "GEM",
+    "icarl": "iCaRL",
     "joint": "Joint",
     "lpr": "LPR",
     "lpr_online": "Online LPR",
@@ -23,7 +24,7 @@ _STRATEGY_NAMES = {
     "steady_classic": "Classic Steady",
 }
 _SETTING_SYMBOLS = {"lr": "η", "omega": "ω", "omega0": "ω₀", "scale": "s"}
-_READOUT_NAMES = {LIVE: "live", "ema": "averaged", "ncm": "NCM", "ema_ncm": "averaged NCM"}
+_READOUT_NAMES = {LIVE: "live", "ema": "averaged", "ncm": "NCM", "ema_ncm": "averaged NCM", "task_aware": "task-aware"}
 
 
 def paper_strategy_name(strategy: str) -> str:

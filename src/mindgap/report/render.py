@@ -13,9 +13,22 @@ from typing import TypeVar
 import rich.box
 import rich.table
 from jinja2 import Environment
+from rich.text import Text
 
 from mindgap.metrics.glossary import describe_terms
-from mindgap.report.page import Bullets, Gallery, Heading, Page, PageElement, Paragraph, Picture, Table, Title, Verdict
+from mindgap.report.page import (
+    Bold,
+    Bullets,
+    Gallery,
+    Heading,
+    Page,
+    PageElement,
+    Paragraph,
+    Picture,
+    Table,
+    Title,
+    Verdict,
+)
 from mindgap.support.console import out, say
 from mindgap.support.files import atomic_write
 
@@ -43,6 +56,7 @@ _LATEX_REPLACEMENTS = {
     "“": "``",
     "”": "''",
     "±": r"$\pm$",
+    "†": r"$^\dagger$",
     "°": r"$^\circ$",
     "≥": r"$\geq$",
     "≤": r"$\leq$",
@@ -129,7 +143,11 @@ def _markdown_grid(table: Table) -> str:
     """Return a table's header and cells as a Markdown table."""
     separator = ["---" for _ in table.header]
     rows = [table.header, separator, *table.body]
-    return "\n".join(f"| {' | '.join(map(_escape_markdown, row))} |" for row in rows)
+    return "\n".join(f"| {' | '.join(map(_markdown_cell, row))} |" for row in rows)
+
+
+def _markdown_cell(cell: str) -> str:
+    return f"**{_escape_markdown(cell)}**" if isinstance(cell, Bold) else _escape_markdown(cell)
 
 
 def latex(tables: Mapping[str, Table]) -> str:
@@ -160,7 +178,8 @@ def _latex_float(table: Table, rows: Sequence[list[str]], caption: str, label: s
         r"\resizebox{\ifdim\width>\linewidth\linewidth\else\width\fi}{!}{%",
         rf"\begin{{tabular}}{{{alignments}}}",
         r"\toprule",
-        _latex_row(table.header),
+        *_latex_upper_header(table),
+        _latex_row(table.lower_header),
         r"\midrule",
         *map(_latex_row, rows),
         r"\bottomrule",
@@ -170,9 +189,26 @@ def _latex_float(table: Table, rows: Sequence[list[str]], caption: str, label: s
     return "\n".join(lines) + "\n"
 
 
+def _latex_upper_header(table: Table) -> list[str]:
+    """Return the row of headings that span several columns, and the rules under them. Most tables have neither."""
+    cells = []
+    rules = []
+    first_column = 1
+    for part, span in table.upper_header:
+        cells.append(rf"\multicolumn{{{span}}}{{c}}{{{_escape_latex(part)}}}")
+        if part:
+            rules.append(rf"\cmidrule(lr){{{first_column}-{first_column + span - 1}}}")
+        first_column += span
+    return [" & ".join(cells) + r" \\", " ".join(rules)] if cells else []
+
+
+def _latex_cell(cell: str) -> str:
+    return rf"\textbf{{\boldmath {_escape_latex(cell)}}}" if isinstance(cell, Bold) else _escape_latex(cell)
+
+
 def _latex_row(cells: list[str]) -> str:
     """Return the cells as one row of a LaTeX table."""
-    return " & ".join(map(_escape_latex, cells)) + r" \\"
+    return " & ".join(map(_latex_cell, cells)) + r" \\"
 
 
 def _escape_latex(text: str) -> str:
@@ -221,11 +257,14 @@ def _print_grid(table: Table) -> None:
         for heading, is_left in zip(table.header, table.left_aligned, strict=True):
             grid.add_column(heading, justify="left" if is_left else "right", overflow="fold")
         for row in table.body:
-            grid.add_row(*row)
+            grid.add_row(*(Text(cell, "bold") if isinstance(cell, Bold) else cell for cell in row))
         out.print(grid)
     else:
         # A log file has no width to fit, and wrapping would cut names in two.
-        rows = [list(map(_on_one_line, row)) for row in (table.header, *table.body)]
+        rows = [
+            [f"**{cell}**" if isinstance(cell, Bold) else _on_one_line(cell) for cell in row]
+            for row in (table.header, *table.body)
+        ]
         widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
         say("\n".join(" ".join(map(str.rjust, row, widths)) for row in rows))
 

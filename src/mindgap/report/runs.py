@@ -16,6 +16,7 @@ from mindgap.report.logs.curves import read_curves
 from mindgap.store.folder import SUPERSEDED, RunFolder
 from mindgap.store.record import Record
 from mindgap.store.summary import Summary, describe, searched_steps_of
+from mindgap.store.tuning import TRIALS_FILE, TRIALS_FOLDER, Tuning, read_tuning
 from mindgap.support.errors import UserError
 
 LOGGED_ELSEWHERE = "logged elsewhere"  # the benchmark name of a run that was read from a CSV file
@@ -35,6 +36,7 @@ class FoundRun:
         summary: The contents of `summary.json`. Empty for a run without results.
         curves: The accuracy curves of each read-out (way of predicting). Empty without `history.csv`.
         measures: The rows of `measures.csv`, which holds measures other than accuracy, such as the test loss.
+        tuning: How `mindgap tune` chose the run's settings, or None if it did not.
     """
 
     path: Path
@@ -43,6 +45,7 @@ class FoundRun:
     summary: Summary = field(default_factory=lambda: cast(Summary, {}))
     curves: dict[str, Curves] = field(default_factory=dict)
     measures: list[MeasureRow] = field(default_factory=list)
+    tuning: Tuning | None = None
 
     def relative_name(self, root: Path) -> str:
         """Return the run's path relative to `root`, as printable text with forward slashes."""
@@ -75,8 +78,10 @@ def find_runs(paths: Iterable[Path], switches: Sequence[int] | None = None) -> l
 
 
 def _find_run_folders(root: Path) -> Iterator[Path]:
-    """Yield the run folders under `root` in alphabetical order, skipping hidden folders and superseded runs."""
+    """Yield the run folders under `root` in alphabetical order, except hidden ones, superseded ones and trials."""
     for folder, subfolders, files in os.walk(root, followlinks=True):
+        if TRIALS_FILE in files and Path(folder).name == TRIALS_FOLDER and Path(folder) != root:
+            subfolders.clear()
         subfolders[:] = sorted(name for name in subfolders if name not in _SKIPPED_FOLDERS and not name.startswith("."))
         if _FILES_THAT_MARK_A_RUN & set(files):
             yield Path(folder)
@@ -99,6 +104,7 @@ def _read_run_folder(path: Path) -> FoundRun:
         # A user may keep only the summaries, which hold all that the tables need.
         history = folder.history() if (folder / "history.csv").exists() else []
         measures = folder.measures()
+        tuning = read_tuning(path)
     except UserError as error:
         return FoundRun(folder.path, "unreadable", str(error))
 
@@ -110,7 +116,7 @@ def _read_run_folder(path: Path) -> FoundRun:
         }
     failure_step = summary["diverged_at"] or summary["collapsed_at"]
     detail = f"at step {failure_step}" if failure_step else ""
-    return FoundRun(folder.path, summary["status"], detail, summary, curves_by_readout, measures)
+    return FoundRun(folder.path, summary["status"], detail, summary, curves_by_readout, measures, tuning)
 
 
 def _read_csv_run(path: Path, switches: Sequence[int] | None) -> FoundRun:

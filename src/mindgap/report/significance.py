@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 import pandas as pd
 
-from mindgap.metrics.glossary import TERMS, look_up_terms
+from mindgap.metrics.glossary import HIGHER_IS_BETTER, TERMS, look_up_terms
 from mindgap.metrics.statistics import PairedTestResult, holm_adjust, paired_t_test, welch_p_value
 from mindgap.report.confounds import describe_unequal_averaging
 from mindgap.report.groups import ComparisonGroup, RunGroup
@@ -14,8 +14,7 @@ from mindgap.report.overview import GROUP_HEADING, SEEDS_HEADING, identifying_co
 from mindgap.report.page import EMPTY_CELL, Table
 from mindgap.report.table import ReportTable, format_number, format_p_value
 
-# The metrics that are tested, in the order of `tests.csv`, and the direction in which each one improves.
-_HIGHER_IS_BETTER = {"stability_gap": False, "worst_drop": False, "wc_acc": True, "final_acc": True}
+_TESTED_METRICS = ("stability_gap", "worst_drop", "wc_acc", "final_acc")  # in the order of `tests.csv`
 _METRIC_ORDER_ON_PAGE = ("worst_drop", "final_acc", "stability_gap", "wc_acc")
 _DEFAULT_BASELINES = ("joint", "ncm", "er", "finetune")
 SIGNIFICANCE_LEVEL = 0.05
@@ -56,7 +55,7 @@ def welch_test_against(group: RunGroup, baseline: RunGroup, metric: str) -> floa
             return run_group.pooled_gaps()
         return list(run_group.values_by_seed(metric).values())
 
-    return welch_p_value(samples(group), samples(baseline), _HIGHER_IS_BETTER[metric])
+    return welch_p_value(samples(group), samples(baseline), HIGHER_IS_BETTER[metric])
 
 
 @dataclass(frozen=True)
@@ -105,7 +104,7 @@ class BaselineTest:
             return EMPTY_CELL
         if round(self.difference, 2) == 0:
             return "the same"
-        is_better = (self.difference > 0) == _HIGHER_IS_BETTER[self.metric]
+        is_better = (self.difference > 0) == HIGHER_IS_BETTER[self.metric]
         text = f"{'better' if is_better else 'worse'} by {format_number(abs(self.difference))}"
 
         # If a group has further seeds, the difference is not that of the means which the reader sees.
@@ -138,7 +137,7 @@ def _compare_with_one_baseline(groups: list[RunGroup], baseline: RunGroup, metri
         values = group.values_by_seed(metric)
         differences = [values[seed] - baseline_values[seed] for seed in values if seed in baseline_values]
         seed_counts.append(len(differences))
-        results.append(paired_t_test(differences, _HIGHER_IS_BETTER[metric]))
+        results.append(paired_t_test(differences, HIGHER_IS_BETTER[metric]))
     one_tailed = holm_adjust([result.p for result in results])
     two_sided = holm_adjust([result.p_two_sided for result in results])
     return [
@@ -151,7 +150,7 @@ def tests_table(comparison: ComparisonGroup, baseline_name: str | None) -> Repor
     """Return the table of statistical tests, with a row for each tested metric and run group."""
     baselines = find_baselines(comparison, baseline_name)
     tests_by_metric = {
-        metric: compare_with_baselines(comparison.main_groups, baselines, metric) for metric in _HIGHER_IS_BETTER
+        metric: compare_with_baselines(comparison.main_groups, baselines, metric) for metric in _TESTED_METRICS
     }
     csv_rows = []
     for tests in tests_by_metric.values():

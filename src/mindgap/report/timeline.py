@@ -33,7 +33,7 @@ _METRIC_COLUMNS = (
     "mean_acc",
 )
 _MAX_LISTED_SETTINGS = 6
-_UNLISTED_SETTINGS = ("strategy", "benchmark", "model", "memory", "steps")  # never listed among an update's changes
+_UNLISTED_SETTINGS = ("strategy", "benchmark", "model", "memory", "steps", "epochs")  # not among an update's changes
 
 
 class ChainTimeline:

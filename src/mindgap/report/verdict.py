@@ -239,7 +239,8 @@ def _describe_readouts(comparison: ComparisonGroup, featured_groups: list[RunGro
     sentences = describe_unequal_averaging(comparison)
     has_unequal_averaging = bool(sentences)
     for group in featured_groups:
-        if group.readout != LIVE and (group is winner or (has_unequal_averaging and group.is_averaged)):
+        differs_from_live = group.readout != LIVE and not group.is_task_aware
+        if differs_from_live and (group is winner or (has_unequal_averaging and group.is_averaged)):
             sentences.append(_describe_live_network(group))
     if not has_unequal_averaging:
         return sentences

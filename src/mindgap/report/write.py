@@ -31,7 +31,7 @@ _MAX_UNFOLDED_ROWS = 40
 _FIGURE_SECTIONS = {"drop": "verdict", "timeline": "verdict", "trade_off": "trade_off", "measures": "measures"}
 
 # These kinds of table are printed to the terminal, and are never folded on the page.
-_MAIN_TABLE_KINDS = ("summary", "timeline", "measures", "problems")
+_MAIN_TABLE_KINDS = ("benchmarks", "tuning", "summary", "timeline", "measures", "problems")
 # The columns that the terminal has room for. The other main tables are printed whole.
 _TERMINAL_COLUMNS = {
     "summary": [
@@ -105,6 +105,9 @@ def _lay_out_page(report: Report, verdicts: dict[Subject, Verdict], saved_figure
         return [Heading(heading), *pictures] if pictures else []
 
     page: list[PageElement] = [Title(_TITLE, report.headline)]
+    tables = [table for table in report.tables if table.shown]
+    if tables and tables[0].name == "benchmarks":  # It is the only result that covers the whole report.
+        page.append(tables.pop(0).text)
     verdict_pictures = {saved.subject: saved.picture for saved in saved_figures if saved.section == "verdict"}
     for subject, verdict in verdicts.items():
         page.append(replace(verdict, picture=verdict_pictures.get(subject)))
@@ -115,10 +118,9 @@ def _lay_out_page(report: Report, verdicts: dict[Subject, Verdict], saved_figure
     for comparison in report.comparison_groups:
         page += reply_tables(comparison)
     page += figure_section("Worst drop against final accuracy", "trade_off")
-    for table in report.tables:
-        if table.shown:
-            is_long = len(table.text.rows) > _MAX_UNFOLDED_ROWS
-            page.append(replace(table.text, folded=is_long and _table_kind(table) not in _MAIN_TABLE_KINDS))
+    for table in tables:
+        is_long = len(table.text.rows) > _MAX_UNFOLDED_ROWS
+        page.append(replace(table.text, folded=is_long and _table_kind(table) not in _MAIN_TABLE_KINDS))
     page += figure_section("More figures", "details")
     return page
 

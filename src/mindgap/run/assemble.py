@@ -8,6 +8,7 @@ import numpy as np
 import torch
 
 from mindgap.config.parts import build_component, strategy_arguments
+from mindgap.methods.chosen_memory import ChosenMemory
 from mindgap.run.network import initial_network
 from mindgap.run.plan import Plan
 from mindgap.support.errors import UserError
@@ -21,6 +22,8 @@ def assemble(plan: Plan) -> tuple[Strategy, TaskDataModule]:
     This seeds the global random generators of Python, NumPy and torch.
     """
     settings = plan.settings
+    make_memory = build_component(settings.memory, _partial_=True)
+    is_chosen_memory = isinstance(make_memory.func, type) and issubclass(make_memory.func, ChosenMemory)
     data = TaskDataModule(
         plan.sequence,
         plan.steps,
@@ -29,9 +32,10 @@ def assemble(plan: Plan) -> tuple[Strategy, TaskDataModule]:
         memory_size=settings.memory_size,
         repeats=settings.repeats,
         one_pass=settings.steps == "one_pass",
+        fade=settings.benchmark.fade or 0,
         augment=settings.augment,
         seed=settings.seed,
-        memory=build_component(settings.memory, _partial_=True),
+        memory=build_component(settings.memory) if is_chosen_memory else make_memory,
     )
 
     # mindgap does not use Python's or NumPy's global generator, but plugins may.

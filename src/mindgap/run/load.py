@@ -21,7 +21,8 @@ def load(folder: str | Path, *, trust: bool = False) -> TrainedModel:
     """Load the model of a finished run or update, to make predictions with it.
 
     The model predicts exactly as the run did at its end, with the same preprocessing, and with averaged weights or
-    class means if the run used those. Loading downloads no weights and leaves your random state as it was.
+    class means if the run used those. It is never told an example's task, even if the run's read-out was
+    `task_aware`. Loading downloads no weights and leaves your random state as it was.
 
     Args:
         folder: The run's folder, which holds `summary.json` and `model.pt`.

@@ -13,7 +13,8 @@ import numpy as np
 
 from mindgap.config.composer import Composer
 from mindgap.config.overrides import ResolvedConfig
-from mindgap.config.settings import Settings, read_settings
+from mindgap.config.settings import Benchmark, Settings, read_settings
+from mindgap.data.blur import blur_tasks
 from mindgap.data.labels import printable_name
 from mindgap.data.readers.mnist import find_idx_folder
 from mindgap.data.tasks import TaskSequence, cut_into_tasks
@@ -104,6 +105,9 @@ def make_plan(resolved: ResolvedConfig, sequence: TaskSequence, data_fingerprint
     if settings.augment and dataset.inputs.ndim != 4:
         raise UserError("augment=true needs images, but the data are feature vectors. Set augment=false.")
 
+    steps = settings.steps_per_task([len(task.train) for task in sequence.tasks])
+    _check_boundaries(settings.benchmark, steps)
+
     is_sample = bool(dataset.sample_reason)
     notes = list(sequence.notes)
     if is_sample:
@@ -120,7 +124,7 @@ def make_plan(resolved: ResolvedConfig, sequence: TaskSequence, data_fingerprint
         benchmark=settings.choices["benchmark"] + ("_sample" if is_sample else ""),
         sample=is_sample,
         seed=settings.seed,
-        steps=settings.steps_per_task([len(task.train) for task in sequence.tasks]),
+        steps=steps,
         task_names=[task.name for task in sequence.tasks],
         classes=dataset.classes,
         rows=len(dataset.labels),
@@ -134,6 +138,20 @@ def make_plan(resolved: ResolvedConfig, sequence: TaskSequence, data_fingerprint
     if resolved.overrides.defaults:
         description["defaults"] = resolved.overrides.defaults
     return Plan(resolved, sequence, description, notes)
+
+
+def _check_boundaries(benchmark: Benchmark, steps: list[int]) -> None:
+    """Raise if `benchmark.blur` or `benchmark.fade` does not fit the tasks' numbers of steps."""
+    if benchmark.blur and 0 in steps:
+        raise UserError("benchmark.blur would deal examples to a task of 0 steps, which is not trained. Leave it out.")
+    lengths_after_switches = [length for length in steps[1:] if length]
+    if benchmark.fade and not lengths_after_switches:
+        raise UserError("benchmark.fade needs a switch between two tasks, and this run has none.")
+    if benchmark.fade and benchmark.fade > min(lengths_after_switches):
+        raise UserError(
+            f"benchmark.fade={benchmark.fade}: a task has only {min(lengths_after_switches)} steps, so it would end "
+            "before it has faded in. Shorten the fade, or train for longer."
+        )
 
 
 def _location_of_data(settings: Settings) -> str | None:
@@ -396,7 +414,8 @@ class Planner:
         """
         benchmark = settings.benchmark
         dataset = self._reader.read(settings, split).dataset
-        tasks_are_unspecified = benchmark.cut == "auto" and not benchmark.task_count and dataset.domains is None
+        groups_classes = benchmark.task_count or benchmark.task_sizes or benchmark.class_order
+        tasks_are_unspecified = benchmark.cut == "auto" and not groups_classes and dataset.domains is None
         if settings.steps == 0 and tasks_are_unspecified:
             # The run only adopts a model that learned these data at once. So they are one task, not groups of classes.
             name = task_name(Path(settings.data.path or ""))
@@ -408,11 +427,15 @@ class Planner:
             task_count=benchmark.task_count,
             angles=benchmark.angles,
             order=[str(name) for name in benchmark.order] if benchmark.order else None,
-            shuffle_classes=benchmark.shuffle_classes,
+            shuffle_classes=bool(benchmark.shuffle_classes),
+            class_order=benchmark.class_order,
+            task_sizes=benchmark.task_sizes,
             max_tasks=settings.tasks,
             validation=settings.data.validation,
             split=split,
             trained_keys=trained_keys,
             max_test_examples=settings.eval.rows,
         )
+        if benchmark.blur:
+            sequence = blur_tasks(sequence, benchmark.blur, settings.seed)
         return sequence, sequence.fingerprint(self._data_fingerprint(settings, split))

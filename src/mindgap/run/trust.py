@@ -23,6 +23,7 @@ _SAFE_TARGETS = {
     "mindgap.models.adopted.from_torchvision",
     "mindgap.methods.streams.current",
     "mindgap.methods.streams.joint",
+    "mindgap.methods.streams.pooled",
     "mindgap.methods.streams.replay",
     "mindgap.methods.schedules.Constant",
     "mindgap.methods.schedules.WarmupCooldown",

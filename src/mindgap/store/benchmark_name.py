@@ -1,16 +1,38 @@
-"""The name of a run that puts other data through a built-in benchmark, as with Fashion-MNIST in `data.path`."""
+"""The name of a run that puts other data through a built-in benchmark, as with KMNIST in `data.path`."""
 
 import re
 from collections.abc import Mapping
 from typing import Any
 
-_BUILT_IN_BENCHMARK = re.compile(r"(?P<cut>split_|rotated_)?(mnist|cifar100|mini_imagenet|clrs)(?P<protocol>_\w+)?")
-# Several data sets have exactly MNIST's size, so only its hash identifies it.
-_MNIST_FINGERPRINT = "fd1bfdaf8d4bdf38"
+_BUILT_IN_BENCHMARK = re.compile(
+    r"(?P<cut>split_|rotated_)?(mnist|fashion_mnist|cifar100?|mini_imagenet|tiny_imagenet|clrs)(?P<protocol>_\w+)?"
+)
+# Several data sets have exactly MNIST's size, so only their hashes identify them.
+MNIST_FINGERPRINT = "fd1bfdaf8d4bdf38"
+_FINGERPRINTS = {"mnist": MNIST_FINGERPRINT, "fashion_mnist": "91e83151da631f82"}
 # Copies of these differ in their order or their compression, so they are recognised by their numbers of examples.
-_EXAMPLE_COUNTS = {"cifar100": 60_000, "mini_imagenet": 60_000, "clrs": 15_000}
+_EXAMPLE_COUNTS = {
+    "cifar10": 60_000,
+    "cifar100": 60_000,
+    "mini_imagenet": 60_000,
+    "tiny_imagenet": 110_000,
+    "clrs": 15_000,
+}
 # Folders that only belong to a data set's layout, in lower case and without punctuation.
-_LAYOUT_FOLDERS = ("", "raw", "mnist", "cifar100", "cifar100python", "miniimagenet", "clrs")
+_LAYOUT_FOLDERS = (
+    "",
+    "raw",
+    "mnist",
+    "cifar10",
+    "cifar10python",
+    "cifar10batchespy",
+    "cifar100",
+    "cifar100python",
+    "miniimagenet",
+    "tinyimagenet",
+    "tinyimagenet200",
+    "clrs",
+)
 _FILE_SUFFIX = re.compile(r"\.(tar\.gz|tgz|npz|csv|tsv|txt|jsonl)$", re.IGNORECASE)
 
 
@@ -32,8 +54,8 @@ def name_after_data(run: Mapping[str, Any], path: str | None) -> str:
 def _has_original_data(run: Mapping[str, Any]) -> bool:
     """Return whether the run's data are the built-in data set that its `benchmark.source` names."""
     source = run["config"]["benchmark"]["source"]
-    if source == "mnist":
-        return run["fingerprints"]["data"] == _MNIST_FINGERPRINT
+    if source in _FINGERPRINTS:
+        return run["fingerprints"]["data"] == _FINGERPRINTS[source]
     return source in _EXAMPLE_COUNTS and run.get("rows") == _EXAMPLE_COUNTS[source]
 
 

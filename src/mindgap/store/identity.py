@@ -29,6 +29,7 @@ INCIDENTAL_SETTINGS = (
     "recipe",  # The values that the recipe chose are among the other settings.
     "sweep",
     "threads",
+    "tune",
     "wandb",
 )
 # Settings that say where the inputs are and how they are read. The fingerprints say what was found there.

@@ -80,6 +80,8 @@ def upgrade_description(run: Stored, read_history: HistoryReader) -> Stored:
         _upgrade_to_format_3(run, read_history)
     if run["format"] < 4:
         _upgrade_to_format_4(run)
+    if "by_readout" in run:
+        _add_missing_metrics(run, read_history)
     return run
 
 
@@ -227,6 +229,18 @@ def _recompute_metrics(run: Stored, read_history: HistoryReader) -> None:
         if history:
             recomputed = all_metrics(curves_from_history(history, readout))
             metrics.update({key: value for key, value in recomputed.items() if key not in _METRICS_NOT_IN_HISTORY})
+    run["metrics"] = run["by_readout"][run["readout"]]
+
+
+def _add_missing_metrics(run: Stored, read_history: HistoryReader) -> None:
+    """Add the metrics that a summary lacks because they are newer, in place. Without a history, they are None."""
+    missing = undefined_metrics().keys() - run["metrics"].keys()
+    if not missing:
+        return
+    history = [] if run["status"] == "diverged" else read_history(run)
+    for readout, metrics in run["by_readout"].items():
+        computed: Mapping[str, Any] = all_metrics(curves_from_history(history, readout)) if history else {}
+        metrics.update({key: computed.get(key) for key in missing})
     run["metrics"] = run["by_readout"][run["readout"]]
 
 

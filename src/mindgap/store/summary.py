@@ -245,6 +245,23 @@ def has_accuracy(summary: Summary) -> bool:
     return "measures" not in summary or summary["metrics"]["final_acc"] is not None
 
 
+def is_task_aware(summary: Summary, readout: str) -> bool:
+    """Return whether one of a run's read-outs was told each test example's task."""
+    if summary["benchmark"] == OWN_LOOP:  # The config is the user's own.
+        return False
+    return bool(summary["config"].get("readouts", {}).get(readout, {}).get("task_aware"))
+
+
+def require_no_task_labels(summary: Summary, readout: str | None = None) -> None:
+    """Raise if a read-out, by default the served one, was scored with task labels. A saved model gets none."""
+    readout = readout or summary["readout"]
+    if is_task_aware(summary, readout):
+        raise UserError(
+            f"The read-out {readout} is told each test example's task, but a saved model is not, so its scores say "
+            "nothing about that model. Use another read-out: train with readouts=[head,task_aware]."
+        )
+
+
 def searched_steps_of(summary: Summary) -> list[int]:
     """Return the steps that were evaluated outside the schedule, because the search found a new low accuracy there."""
     return summary["search"]["steps"] if "search" in summary else []

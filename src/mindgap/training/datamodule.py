@@ -10,6 +10,7 @@ from lightning.pytorch import LightningDataModule
 from mindgap.data.examples import Examples
 from mindgap.data.tasks import TaskSequence
 from mindgap.data.timeline import Timeline
+from mindgap.methods.chosen_memory import ChosenMemory
 from mindgap.methods.context import Batch, Context
 from mindgap.methods.memory import Memory, Order, Reservoir
 from mindgap.methods.streams import Stream
@@ -29,9 +30,11 @@ class TaskDataModule(LightningDataModule):
         memory_size: The number of examples that the memory can hold.
         repeats: How many updates in succession use the same incoming examples.
         one_pass: Whether each task's examples arrive only once.
+        fade: The number of steps over which each task fades in.
         augment: Whether to crop and flip the training images at random.
         seed: The seed of the examples' order, of the memory and of the augmentation.
-        memory: Makes the replay memory from the examples' order, `memory_size` and the training labels.
+        memory: Makes the replay memory from the examples' order, `memory_size` and the training labels. It may
+            also be a `ChosenMemory`, which needs only the size.
 
     Attributes:
         train: The training examples of all tasks.
@@ -50,17 +53,23 @@ class TaskDataModule(LightningDataModule):
         memory_size: int = 0,
         repeats: int = 1,
         one_pass: bool = False,
+        fade: int = 0,
         augment: bool = False,
         seed: int = 0,
-        memory: Callable[[Order, int, np.ndarray], Memory] = Reservoir,
+        memory: Callable[[Order, int, np.ndarray], Memory] | ChosenMemory = Reservoir,
     ) -> None:
         super().__init__()
         self.sequence = sequence
         self.timeline = Timeline(steps)
         self.train = Examples(sequence, "train")
         self.test = Examples(sequence, "test")
-        order = Order(seed, self.timeline, self.train.bounds, batch_size, repeats, one_pass)
-        replay_memory = memory(order, memory_size, self.train.labels.numpy())
+        order = Order(seed, self.timeline, self.train.bounds, batch_size, repeats, one_pass, fade)
+        replay_memory: Memory
+        if isinstance(memory, ChosenMemory):
+            memory.size = memory_size
+            replay_memory = memory
+        else:
+            replay_memory = memory(order, memory_size, self.train.labels.numpy())
         class_count = len(sequence.dataset.classes)
         self.context = Context(
             self.train, order, replay_memory, class_count, sequence.class_incremental, replay_size, augment

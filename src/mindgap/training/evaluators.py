@@ -2,9 +2,11 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
+import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
@@ -153,4 +155,20 @@ class Evaluator:
         # Only the highest score has to be finite, since a read-out may rule a class out with -inf.
         if not all(scores.amax(dim=1).isfinite().all() for scores in scores_by_readout.values()):
             raise Diverged("the network's output")
+        for name, readout in self.readouts.items():
+            if readout.task_aware:
+                scores_by_readout[name] = self._restrict_to_own_task(scores_by_readout[name], test_indices)
         return scores_by_readout
+
+    def _restrict_to_own_task(self, scores: Tensor, test_indices: np.ndarray) -> Tensor:
+        """Return the scores with -inf for every class that is not in the test example's own task."""
+        task_indices = torch.from_numpy(self.test.tasks_of(test_indices) - 1).to(scores.device)
+        # If the read-out rules out all classes of the task, as class means can, one of them still has to win.
+        finite_scores = scores.clamp(min=torch.finfo(scores.dtype).min)
+        return finite_scores.masked_fill(~self._classes_by_task[task_indices], -torch.inf)
+
+    @cached_property
+    def _classes_by_task(self) -> Tensor:
+        """For each task and class, whether the task has training or test examples of that class."""
+        class_count = len(self.network.classes)
+        return self.train.classes_by_task(class_count) | self.test.classes_by_task(class_count)

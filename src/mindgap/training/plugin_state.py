@@ -1,6 +1,6 @@
 """Checkpointing whatever plugins hold in their attributes, so that they need no `state_dict` of their own.
 
-A plugin here is a part, or a user's own probe, loss or gradient transform.
+A plugin here is a part, a `ChosenMemory`, or a user's own probe, loss or gradient transform.
 """
 
 import pickle

@@ -246,3 +246,13 @@ class LwF(_NamedStrategy):
     """
 
     name = "lwf"
+
+
+class ICaRL(_NamedStrategy):
+    """Incremental Classifier and Representation Learning (iCaRL), from Rebuffi et al. (2017).
+
+    It trains on the current task and the memory together, with a sigmoid for each class. The old classes' targets are
+    the outputs from before the task. It predicts the nearest class mean. Give its data module `memory=Herding()`.
+    """
+
+    name = "icarl"

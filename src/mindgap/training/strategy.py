@@ -16,6 +16,7 @@ from mindgap.methods.averaging import (
     parameters_and_buffers,
     update_average,
 )
+from mindgap.methods.chosen_memory import ChosenMemory, attach_memory, refill_memory
 from mindgap.methods.context import Batch, Context, GradientTransform
 from mindgap.methods.losses import Loss
 from mindgap.methods.new_classes import rotate_new_classes_away
@@ -159,6 +160,8 @@ class Strategy(LightningModule):
         self.precondition.attach(self.model, self.optimizer)
         if self.protection:
             self.protection.attach(self.context, self.model, self.optimizer, self.loss)
+        if isinstance(self.context.memory, ChosenMemory):
+            attach_memory(self.context.memory, self.model, self.context)
         for name, part in self.parts.items():
             part.model = self.model
             part.optimizer = self.optimizer
@@ -173,6 +176,7 @@ class Strategy(LightningModule):
         """Make one update of the live network, and move the averaged network towards it."""
         if batch.position.step == 0:
             self._start_task(batch)
+        self.context.ledger.start_task(batch.position.task)
         self._set_learning_rates(factor=self.schedule(batch.position))
         batch = self.parts.choose(batch)  # A part may replay other examples.
 
@@ -188,7 +192,7 @@ class Strategy(LightningModule):
         torch.clear_autocast_cache()  # It holds 16-bit copies of the weights from before the update.
         self.step = batch.step + 1
 
-        self._notify_parts_of_update(outputs, batch)
+        self._notify_plugins_of_update(outputs, batch)
         if self.averaged is not None:
             update_average(parameters_and_buffers(self.averaged), self.model, self._weight_of_latest_update(batch))
 
@@ -257,9 +261,11 @@ class Strategy(LightningModule):
         else:
             self.optimizer.step()  # Lightning's wrapper would unscale the gradients a second time.
 
-    def _notify_parts_of_update(self, outputs: Tensor, batch: Batch) -> None:
-        """Let each part store values for the examples that have entered the memory, and tell it if the task is over."""
+    def _notify_plugins_of_update(self, outputs: Tensor, batch: Batch) -> None:
+        """Refill a chosen memory if that is due, let each part store values for its new examples, and end the task."""
         is_last_update_of_task = batch.position.step + 1 == batch.position.length
+        if is_last_update_of_task and isinstance(self.context.memory, ChosenMemory):
+            refill_memory(self.context.memory, batch.position.task)
         for part in self.parts.values():
             update_remembered_values(part, self.step, outputs, batch)
             if is_last_update_of_task:

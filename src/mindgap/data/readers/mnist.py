@@ -12,9 +12,22 @@ import numpy as np
 
 from mindgap.data.dataset import Dataset, join_train_and_test
 from mindgap.data.download import Unavailable, download, require_network
+from mindgap.store.benchmark_name import MNIST_FINGERPRINT
 from mindgap.support.errors import UserError
 
 FILES = ("train-images-idx3-ubyte", "train-labels-idx1-ubyte", "t10k-images-idx3-ubyte", "t10k-labels-idx1-ubyte")
+FASHION_CLASSES = (
+    "T-shirt/top",
+    "Trouser",
+    "Pullover",
+    "Dress",
+    "Coat",
+    "Sandal",
+    "Shirt",
+    "Sneaker",
+    "Bag",
+    "Ankle boot",
+)
 _GZIP_MAGIC = b"\x1f\x8b"
 _IDX_BYTES_MAGIC = 0x800  # An IDX file of bytes starts with this number plus its number of dimensions.
 
@@ -26,8 +39,33 @@ def load_mnist(root: Path, path: Path | None) -> Dataset:
     if missing and path:
         raise UserError(f"data.path: {folder} lacks {', '.join(missing)} (gzipped or not).")
     if missing:
-        _download_files(folder, missing)
+        _download_files("MNIST", folder, missing)
+    return _read_folder(folder)
 
+
+def load_fashion_mnist(root: Path, path: Path | None) -> Dataset:
+    """Read Fashion-MNIST at `path`. Without a path, read it under `root`, and download any missing file there."""
+    base = path or root
+    candidates = [base / "FashionMNIST" / "raw", base / "FashionMNIST"]
+    if path:  # Loose files in `root` would be MNIST's, which has the same file names.
+        candidates += [path / "raw", path]
+    folder = min(candidates, key=lambda candidate: len(_list_missing_files(candidate)))
+    missing = _list_missing_files(folder)
+    if missing and path:
+        raise UserError(f"data.path: {folder} lacks {', '.join(missing)} (gzipped or not).")
+    if missing:
+        _download_files("FashionMNIST", folder, missing)
+
+    dataset = _read_folder(folder)
+    if len(dataset.classes) != len(FASHION_CLASSES):
+        raise UserError(f"{folder} has {len(dataset.classes)} classes, so it is not Fashion-MNIST.")
+    if dataset.fingerprint() == MNIST_FINGERPRINT:
+        raise UserError(f"{folder} holds MNIST's digits. Fashion-MNIST has files of the same names.")
+    return replace(dataset, classes=list(FASHION_CLASSES))
+
+
+def _read_folder(folder: Path) -> Dataset:
+    """Read the four IDX files in a folder."""
     files = list(filter(None, (_find_file(folder, name) for name in FILES)))
     train_images, train_labels = _read_images_and_labels(*files[:2])
     test_images, test_labels = _read_images_and_labels(*files[2:])
@@ -81,24 +119,25 @@ def _list_missing_files(folder: Path) -> list[str]:
     return [name for name in FILES if _find_file(folder, name) is None]
 
 
-def _download_files(folder: Path, names: list[str]) -> None:
-    """Download some of MNIST's four files into a folder.
+def _download_files(data_set: str, folder: Path, names: list[str]) -> None:
+    """Download some of the four files of "MNIST" or "FashionMNIST" into a folder.
 
     If no server can be reached and all four are missing, this raises `Unavailable`, so that the sample may stand in.
     An incomplete set is an ordinary UserError.
     """
     try:
         require_network()  # before the slow import
-        from torchvision.datasets import MNIST
+        from torchvision import datasets
 
-        for file, md5 in MNIST.resources:
+        listing = getattr(datasets, data_set)
+        for file, md5 in listing.resources:
             if file.removesuffix(".gz") in names:
-                download([mirror + file for mirror in MNIST.mirrors], md5, folder / file)
+                download([mirror + file for mirror in listing.mirrors], md5, folder / file)
     except Unavailable as error:
         if len(names) < len(FILES):
             raise UserError(f"{folder} lacks {', '.join(names)}, and the download failed ({error}).") from error
         raise Unavailable(
-            f"MNIST is not in {folder} and could not be downloaded ({error}). "
+            f"{data_set} is not in {folder} and could not be downloaded ({error}). "
             "For the full set, run once with a network, or pass data.path=<folder with the four IDX files>."
         ) from error
 

@@ -19,6 +19,7 @@ from mindgap.run.load import load_run
 from mindgap.run.trained import TrainedModel
 from mindgap.store.folder import RunFolder
 from mindgap.store.migrations import FORMAT
+from mindgap.store.summary import require_no_task_labels
 from mindgap.store.verdict import read_verdict, reason_not_to_deploy
 from mindgap.support.console import notice
 from mindgap.support.errors import UserError
@@ -38,6 +39,7 @@ def export_run(run: Path, out: Path, *, trust: bool = False, force: bool = False
     """
     export_format = _choose_format(out)
     model = load_run(run, trust).requires_grad_(False)
+    require_no_task_labels(RunFolder(run).require_summary())
     if not force:
         objection = reason_not_to_deploy(RunFolder(run)) or _check_unchecked_update(run)
         if objection:

@@ -13,7 +13,7 @@ from mindgap.deploy.gate.run_evidence import read_run_evidence
 from mindgap.store.folder import RunFolder
 from mindgap.store.kept import read_kept
 from mindgap.store.migrations import switch_file
-from mindgap.store.summary import OWN_LOOP, Summary
+from mindgap.store.summary import OWN_LOOP, Summary, require_no_task_labels
 from mindgap.support.errors import UserError
 
 
@@ -31,6 +31,7 @@ def check_run(
     """
     folder = RunFolder(run)
     summary = folder.require_summary()
+    require_no_task_labels(summary)
     if summary["status"] == "diverged":
         return Judgement(failures=[f"The update diverged at step {summary['diverged_at']}."])
 

@@ -25,7 +25,7 @@ from mindgap.store.folder import RunFolder
 from mindgap.store.kept import TRAINED_KEYS_FILE, write_kept
 from mindgap.store.migrations import FORMAT, switch_file
 from mindgap.store.record import Record
-from mindgap.store.summary import Summary
+from mindgap.store.summary import Summary, require_no_task_labels
 from mindgap.store.tensors import read_model, save_tensors
 from mindgap.store.verdict import read_verdict
 from mindgap.support.console import notice
@@ -50,6 +50,7 @@ def repair_run(run: Path, out: Path, method: str, limits: Limits, allow_undecide
     """
     folder = RunFolder(run)
     summary = folder.require_summary()
+    require_no_task_labels(summary)
     limits = _add_limits_of_last_check(limits, run)
     if _is_same_repair(out, summary, method, limits):  # The command is being repeated.
         with draft_folder(out):  # This removes what a killed process has left.

@@ -25,7 +25,7 @@ from mindgap.store.identity import INPUT_DESCRIPTIONS, FlatConfig, changed_input
 from mindgap.store.kept import KeptExamples, StoredExamples, read_trained_keys
 from mindgap.store.migrations import may_test_on_trained_examples
 from mindgap.store.predictions import verified_predictions
-from mindgap.store.summary import Description, Summary
+from mindgap.store.summary import Description, Summary, require_no_task_labels
 from mindgap.store.verdict import reason_not_to_deploy
 from mindgap.support.console import notice
 from mindgap.support.errors import UserError
@@ -144,6 +144,7 @@ def _predict_with_parent(parent: RunFolder, sequence: TaskSequence) -> list[str]
 def _summary_of_run_with_model(run: RunFolder) -> Summary:
     """Return a finished run's summary, and raise if the run saved no model."""
     summary = run.require_summary()
+    require_no_task_labels(summary)
     if not (run / "model.pt").exists():
         reason = ", because it diverged" if summary["status"] == "diverged" else ""
         raise UserError(f"{run.path} holds no model{reason}.")
@@ -175,6 +176,16 @@ def _require_same_update(out: RunFolder, plan: Plan) -> None:
         raise UserError(f"--out {out.path} holds another run: {differences} differ. Choose a new folder.")
 
 
+def _length_of_last_task(run: Summary) -> FlatConfig:
+    """Return the `epochs` or the `steps` of a run's last task, or nothing if the run only adopted a model."""
+    if not run["steps"][-1]:
+        return {}
+    epochs = run["config"].get("epochs")
+    if epochs is None:
+        return {"steps": run["steps"][-1]}
+    return {"epochs": epochs[len(run["steps"]) - 1] if isinstance(epochs, list) else epochs}
+
+
 def _resolve_config(
     composer: Composer, parent: Summary, run: Path, data: Path, overrides: Sequence[str], resumed: Description | None
 ) -> ResolvedConfig:
@@ -190,9 +201,7 @@ def _resolve_config(
     """
     refuse_fixed_settings(composer, overrides)
     user_keys = composer.explicit_keys(Overrides(overrides))
-    update_defaults: FlatConfig = {"strategy": "steady", "memory": "carried"}
-    if parent["steps"][-1]:  # A run that only adopted a model has 0 steps, which is no default for an update.
-        update_defaults["steps"] = parent["steps"][-1]
+    update_defaults: FlatConfig = {"strategy": "steady", "memory": "carried"} | _length_of_last_task(parent)
     settings = {key: value for key, value in update_defaults.items() if key not in user_keys}
     settings |= {"benchmark": "folder", "benchmark.cut": "given", "data.path": str(data), "init": str(run)}
     inherited = inherited_settings(composer, parent, run, Overrides(overrides, settings))
@@ -200,13 +209,14 @@ def _resolve_config(
     if resumed and resumed.get("defaults"):
         config = composer.resolve_config(replace(config.overrides, defaults=resumed["defaults"]))
 
-    steps = config.settings.steps
-    if not isinstance(steps, int) or not steps:
-        raise UserError(f"steps={steps}: an update learns one task, so give one whole number ≥ 1.")
+    length_key = "steps" if config.settings.epochs is None else "epochs"
+    length = getattr(config.settings, length_key)
+    if not isinstance(length, int) or not length:
+        raise UserError(f"{length_key}={length}: an update learns one task, so give one whole number ≥ 1.")
     if config.settings.data.split == "shuffled" and "data.split" in user_keys:
         raise UserError(
             "data.split=shuffled: an update must not move examples between the training and test splits. "
             "Use data.split=stable."
         )
     no_steps_on_earlier_tasks = [0] * len(parent["steps"])
-    return config.with_values(steps=[*no_steps_on_earlier_tasks, steps])
+    return config.with_values(**{length_key: [*no_steps_on_earlier_tasks, length]})

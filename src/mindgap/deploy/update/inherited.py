@@ -47,12 +47,14 @@ _NOT_METHOD_SETTINGS = (
     *_FIXED,
     "strategy",
     "steps",
+    "epochs",
     "memory",
     "data",
     "device",
     "probes",
     "max_time",
     "sweep",
+    "tune",
     "hydra",
 )
 

@@ -45,6 +45,7 @@ def draw_accuracy(axes: Axes, runs: Sequence[Curves]) -> None:
 
     Lines join the scheduled evaluations. The evaluations that the search for minima added are dots.
     """
+    runs = [run.stretched_to(runs[0]) for run in runs]
     scheduled_runs = [run.without_lows() for run in runs]
     all_steps = np.unique(np.concatenate([run.steps for run in scheduled_runs]))
     accuracies = np.stack([run.interpolate_at(all_steps) for run in scheduled_runs])  # (runs, steps, tasks)

@@ -120,8 +120,10 @@ def needs_live_line(group: RunGroup, shown_groups: list[RunGroup]) -> bool:
     """Return whether none of the shown run groups is the live network of `group`'s runs.
 
     A group that predicts with its live network needs no second line. Nor does an `ncm` group whose live network is
-    shown as `er`.
+    shown as `er`. The live network has no task labels, so it is not drawn beside a read-out that has.
     """
+    if group.is_task_aware:
+        return False
     return not any(other.readout == LIVE and other.runs == group.runs for other in shown_groups)
 
 

@@ -163,11 +163,19 @@ def _draw_mean(axes: Axes, runs: list[dict[int, _Series]], style: dict[str, Any]
     y: list[float] = []
     is_end_of_task: list[bool] = []
     for task in sorted(set(runs[0]).intersection(*runs)):
-        steps = np.unique(np.concatenate([run[task].steps for run in runs]))
-        interpolated = [np.interp(steps, run[task].steps, run[task].values, left=np.nan) for run in runs]
+        all_series = [_stretch_to(run[task], runs[0][task]) for run in runs]
+        steps = np.unique(np.concatenate([series.steps for series in all_series]))
+        interpolated = [np.interp(steps, series.steps, series.values, left=np.nan) for series in all_series]
         x += [*steps, np.nan]  # matplotlib breaks a line at a NaN
         y += [*np.mean(interpolated, axis=0), np.nan]
         is_end_of_task += [*(steps == steps[-1]), False]
     # Markers show where the evaluations are. A task with a single evaluation would be invisible without one.
     marked_points = None if len(x) <= _MAX_MARKED_POINTS else is_end_of_task[:-1]
     return axes.plot(x[:-1], y[:-1], markersize=2, markevery=marked_points, **style)[0]
+
+
+def _stretch_to(series: _Series, other: _Series) -> _Series:
+    """Return a task's series over the steps of `other`, if it ends elsewhere. Under `epochs`, seeds differ in that."""
+    if series.steps[-1] == other.steps[-1]:
+        return series
+    return _Series(np.interp(series.steps, series.steps[[0, -1]], other.steps[[0, -1]]), series.values)

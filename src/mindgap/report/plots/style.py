@@ -47,6 +47,7 @@ _STRATEGY_COLOURS = {
     "gem": "#661100",
     "mir": "#EE3377",
     "ewc": "#777777",
+    "icarl": "#CC3311",
     "lwf": "#A67C52",
     "steady_classic": "#225522",
     "lpr_online": "#33BBBB",

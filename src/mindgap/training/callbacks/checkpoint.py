@@ -11,6 +11,7 @@ from typing import Any
 from lightning.pytorch import Trainer
 from torch import nn
 
+from mindgap.methods.chosen_memory import ChosenMemory
 from mindgap.store.migrations import FORMAT
 from mindgap.store.record import Record
 from mindgap.store.tensors import START_AGAIN, read_checkpoint, save_tensors
@@ -86,6 +87,8 @@ class Checkpoints(StepCallback):
         strategy = self.strategy
         plugins: dict[str, object] = {f"parts.{name}": part for name, part in strategy.parts.items()}
         plugins |= {f"probes.{name}": probe for name, probe in self.probes.items()}
+        if isinstance(self.data.context.memory, ChosenMemory):
+            plugins["memory"] = self.data.context.memory
         for name, component in (("loss", strategy.loss), ("precondition", strategy.precondition)):
             is_built_in = type(component).__module__.startswith("mindgap.")
             saves_itself = type(component).get_extra_state is not nn.Module.get_extra_state

@@ -1,0 +1,1 @@
+"""`mindgap tune`: search each method's settings with the same budget, and then test the winners."""

@@ -1,0 +1,63 @@
+"""Writing each winner's settings to `best/`, as a config file that `mindgap train` takes."""
+
+import re
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from mindgap.run.tuning.candidates import Candidate
+from mindgap.store.identity import flatten, is_under_any
+from mindgap.support.files import atomic_write
+
+# These belong to the command that tuned, and not to the method.
+_LEFT_OUT = ("seed", "tune", "sweep", "max_time", "hydra", "hydra/launcher")
+
+
+def write_best_config(candidate: Candidate, all_candidates: Sequence[Candidate], folder: Path) -> Path:
+    """Write a candidate's winning settings under `folder`, and return the file's path."""
+    path = folder / _subfolder(candidate, all_candidates) / f"{candidate.strategy.replace('/', '-')}.yaml"
+    path.parent.mkdir(parents=True, exist_ok=True)
+    heading = (
+        f"# The winner of `mindgap tune`. Use it with: mindgap train --config-path FOLDER --config-name {path.stem}"
+    )
+    with atomic_write(path) as temporary_path:
+        temporary_path.write_text(f"{heading}\n{yaml.safe_dump(_contents(candidate), sort_keys=False)}", "utf-8")
+    return path
+
+
+def _subfolder(candidate: Candidate, all_candidates: Sequence[Candidate]) -> str:
+    """Return a name such as "split_mnist" if the command tunes this method several times, and otherwise ""."""
+    rivals = [other for other in all_candidates if other.strategy == candidate.strategy]
+    names = []
+    for key, line in candidate.overrides.items():
+        if any(other.overrides.get(key) != line for other in rivals):
+            names.append(line.removeprefix("benchmark="))
+    return re.sub(r"[^\w.,=-]", "-", ",".join(names))
+
+
+def _contents(candidate: Candidate) -> dict[str, Any]:
+    """Return a primary config that gives the same run as the winner's overrides."""
+    composer = candidate.composer
+    winner = candidate.winner(candidate.seeds[0])
+    values = flatten(winner.settings.config)
+    defaults: list[Any] = [composer.app.config_name]
+    contents: dict[str, Any] = {"defaults": defaults}
+    for line in winner.overrides.command_line:
+        key = composer.app.parse(line).key
+        if is_under_any(key, _LEFT_OUT):
+            continue
+        if composer.is_group(key):
+            defaults.append({f"override {key}": composer.app.parse_value(line)})
+            continue
+        if key == "omega" and key not in values:
+            key = "protect.omega"
+        *sections, name = key.split(".")
+        node = contents
+        for section in sections:
+            node = node.setdefault(section, {})
+        # The resolved value has absolute paths. A dict as a value has no key of its own there.
+        node[name] = values[key] if key in values else composer.app.parse_value(line)
+    defaults.append("_self_")
+    return contents

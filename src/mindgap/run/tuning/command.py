@@ -1,0 +1,146 @@
+"""The course of `mindgap tune`: rounds of trials on validation examples, then the winners on the test examples."""
+
+from collections.abc import Sequence
+from pathlib import Path
+
+from mindgap.config.composer import Composer
+from mindgap.config.search_space import is_range
+from mindgap.config.settings import Tune
+from mindgap.run.grid import GridPoint, expand_sweep
+from mindgap.run.job_runner import JobRunner
+from mindgap.run.sweep import write_sweep_report
+from mindgap.run.tuning.best_config import write_best_config
+from mindgap.run.tuning.candidates import Candidate, find_candidates
+from mindgap.run.tuning.search import Trial, Values
+from mindgap.store.folder import RunFolder
+from mindgap.store.tuning import TRIALS_FILE, TRIALS_FOLDER, write_tuning
+from mindgap.support.console import notice, say
+from mindgap.support.errors import UserError
+from mindgap.support.files import write_csv
+
+# Each method proposes this many trials at once. It is fixed, so that the result does not depend on the launcher.
+ROUND_SIZE = 4
+
+
+def tune(composer: Composer, overrides: list[str]) -> int:
+    """Tune and test every method, and write the report. Return the exit code, which is 1 if a method has no result.
+
+    Raises:
+        KeyboardInterrupt: Ctrl-C or `max_time` stopped the command. The same command resumes it.
+        Terminated: SIGTERM stopped it.
+    """
+    typed_space, grid_overrides = _separate_ranges(overrides)
+    grid = expand_sweep(composer, grid_overrides)
+    settings = _shared_settings(grid)
+    candidates = find_candidates(composer, grid, settings, typed_space)
+    runner = JobRunner(composer, grid[0].resolved_config)
+    while _run_round(runner, candidates, settings):
+        pass
+    winners = [candidate for candidate in candidates if candidate.search.best]
+    for candidate in candidates:
+        if not candidate.search.best:
+            notice(f"No trial of {candidate.strategy} was complete. See {runner.root / TRIALS_FOLDER / TRIALS_FILE}.")
+    if not winners:
+        return 1
+    for candidate in winners:
+        path = write_best_config(candidate, candidates, runner.root / "best")
+        say(f"Best settings: {path}")
+    folders = _test_winners(runner, winners, settings)
+    write_sweep_report(runner, [folder.path for folder in folders])
+    is_complete = len(winners) == len(candidates) and all(folder.state() == "done" for folder in folders)
+    return 0 if is_complete else 1
+
+
+def _separate_ranges(overrides: list[str]) -> tuple[dict[str, str], list[str]]:
+    """Return the search spaces on the command line by key, and the other overrides, which form a sweep's grid."""
+    typed_space = {}
+    others = []
+    for line in overrides:
+        key, _, value = line.lstrip("+").partition("=")
+        if key.startswith("tune.space.") or is_range(value):
+            typed_space[key.removeprefix("tune.space.")] = value
+        else:
+            others.append(line)
+    return typed_space, others
+
+
+def _shared_settings(grid: list[GridPoint]) -> Tune:
+    """Return the `tune.*` settings, and raise unless they are alike for all methods and keep the trials' seed apart."""
+    all_settings = [point.resolved_config.settings for point in grid]
+    tune = all_settings[0].tune
+    for settings in all_settings:
+        if tune is None or settings.tune is None:
+            raise UserError("~tune: this setting cannot be removed.")
+        if (settings.tune.trials, settings.tune.metric, settings.tune.seed) != (tune.trials, tune.metric, tune.seed):
+            raise UserError(
+                "Every method gets the same tune.trials, tune.metric and tune.seed. Give one value of each."
+            )
+        if settings.seed == tune.seed:
+            raise UserError(f"seed={tune.seed} is also tune.seed, so the winner was chosen on it. Change one of them.")
+    assert tune is not None
+    return tune
+
+
+def _run_round(runner: JobRunner, candidates: Sequence[Candidate], settings: Tune) -> bool:
+    """Run the next few trials of every method side by side, and return whether there were any."""
+    jobs = []
+    proposals: list[tuple[Candidate, Values, str]] = []
+    for candidate in candidates:
+        count = min(ROUND_SIZE, settings.trials - len(candidate.search.trials))
+        if count == 0:
+            continue
+        for name, (values, config) in candidate.next_trials(count).items():
+            jobs.append(GridPoint(f"{TRIALS_FOLDER}/{name}", config))
+            proposals.append((candidate, values, name))
+    if not jobs:
+        return False
+
+    trials_file = runner.root / TRIALS_FOLDER / TRIALS_FILE
+    if not trials_file.exists():  # It has to be there before the first trial, to keep reports out.
+        _write_trials(trials_file, candidates, settings.metric)
+    for (candidate, values, name), folder in zip(proposals, runner.run(jobs), strict=True):
+        candidate.search.trials.append(Trial(values, *_read_result(folder, settings.metric), name))
+    _write_trials(trials_file, candidates, settings.metric)
+    return True
+
+
+def _read_result(folder: RunFolder, metric: str) -> tuple[str, float | None]:
+    """Return a trial's status, and its score if it is complete. A collapsed model has no drop, and must not win."""
+    summary = folder.summary()
+    if summary is None:
+        return "failed", None
+    if summary["status"] != "complete":
+        return summary["status"], None
+    score = summary["metrics"].get(metric)
+    if not isinstance(score, int | float):
+        raise UserError(
+            f"tune.metric={metric}: these runs do not define that metric. Choose another, such as final_acc."
+        )
+    return "complete", score
+
+
+def _write_trials(path: Path, candidates: Sequence[Candidate], metric: str) -> None:
+    """Write a table of all finished trials."""
+    rows = []
+    for candidate in candidates:
+        benchmark = candidate.untuned.settings.choices["benchmark"]
+        for number, trial in enumerate(candidate.search.trials, start=1):
+            values = " ".join(f"{key}={value}" for key, value in trial.values.items())
+            rows.append((benchmark, candidate.strategy, number, values, trial.status, trial.score, trial.folder))
+    path.parent.mkdir(parents=True, exist_ok=True)
+    write_csv(path, ("benchmark", "strategy", "trial", "settings", "status", metric, "run"), rows)
+
+
+def _test_winners(runner: JobRunner, winners: Sequence[Candidate], settings: Tune) -> list[RunFolder]:
+    """Run each winner with each of its seeds, record the search in the runs' folders, and return those."""
+    jobs: list[GridPoint] = []
+    records = []
+    for candidate in winners:
+        for seed in candidate.seeds:
+            config = candidate.winner(seed)
+            jobs.append(GridPoint(candidate.composer.job_folder(config, len(jobs)), config))
+            records.append(candidate.record(settings))
+    folders = runner.run(jobs)
+    for folder, record in zip(folders, records, strict=True):
+        write_tuning(folder.path, record)
+    return folders
