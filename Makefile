@@ -42,5 +42,8 @@ bench: $(INSTALLED)
 bench-scale: $(INSTALLED)
 	for name in comparing configuring reading reporting updating; do $(PYTHON) benchmarks/$$name.py || exit; done
 
-$(SWEEPS): $(INSTALLED)
+tuned: $(INSTALLED)
+	$(PYTHON) -m mindgap tune experiment=$@ $(ARGS)
+
+$(filter-out tuned,$(SWEEPS)): $(INSTALLED)
 	$(PYTHON) -m src.train -m experiment=$@ $(ARGS)

@@ -24,7 +24,9 @@ BASELINES = {
     "cifar100_online": "er",
     "cifar100_survey": "er",
     "de_lange": "er",
+    "fades": "er",
     "steady": "joint",
+    "tuned": "er",
     "steady_ablation": "steady lr=1",
 }
 
@@ -43,7 +45,7 @@ def pack(sweep: Path, archive: Path) -> None:
 
     with tarfile.open(archive, "w:xz") as tar:
         for run in finished(sweep):
-            for path in (run / "summary.json", run / "history.csv"):
+            for path in filter(Path.exists, (run / "summary.json", run / "history.csv", run / "tuning.json")):
                 tar.add(path, path.relative_to(sweep.parent), filter=anonymous)
 
 

@@ -33,6 +33,8 @@ PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", ROOT / "multirun" / "READ
 # A later page of a group uses the runs that the earlier ones made.
 GROUPS = {
     "research": ["start/tutorial", "guides/compare-methods", "guides/look-inside", "guides/logging"],
+    "scenarios": ["guides/scenarios"],
+    "tuning": ["guides/tune-and-publish"],
     "plugins": ["guides/add-a-method"],
     "own_data": ["guides/your-data", "guides/your-model"],
     "deployment": ["guides/update-a-model", "guides/export", "guides/gate-a-release", "../README"],
@@ -75,7 +77,13 @@ def shrunk(command, arguments):
     sizes["logger"] = given.get("logger", "none")
     if given.get("steps") == "0" or given.get("experiment") in ("cifar100_online", "cifar100_survey"):
         del sizes["steps"]
-    if "-m" in arguments:
+    if "epochs" in given:
+        del sizes["steps"]
+    if "benchmark.fade" in given:
+        sizes["benchmark.fade"] = 2
+    if command == "tune":
+        sizes["tune.trials"] = 1
+    if "-m" in arguments or command == "tune":
         sizes |= {"seed": 0, "hydra.launcher.n_jobs": 1}
     if command != "update" and benchmark != "folder":
         sizes["tasks"] = 2
@@ -93,7 +101,7 @@ def shrunk(command, arguments):
 
 def run(line):
     command, *arguments = shlex.split(line)
-    if command in ("train", "inspect", "update"):
+    if command in ("train", "tune", "inspect", "update"):
         arguments = shrunk(command, arguments)
     codes = (0, 1, 3) if command in ("check", "compare") else (0,)  # a verdict depends on the accuracies
     if command == "repair":  # two steps learn nothing
@@ -121,6 +129,7 @@ def stand_ins(digits, monkeypatch, no_figures):
     timm, rng = pytest.importorskip("timm"), np.random.default_rng(0)
     root = shutil.copytree(digits, Path("data").absolute())
     write_cifar100(root / "cifar-100-python", rng)
+    shutil.copytree(root / "MNIST", root / "FashionMNIST")
     monkeypatch.setenv("MINDGAP_DATA", str(root))
 
     photos = sorted(write_images(Path("photos"), ["cat", "dog", "eel", "owl"], count=12).glob("*/*.png"))

@@ -11,4 +11,4 @@ defaults:
 strategy:
   _target_: mindgap.training.strategies.ICaRL
 
-one_mean: true
+one_mean: true  # The paper weights every example alike.

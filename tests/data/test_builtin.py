@@ -13,7 +13,7 @@ import numpy as np
 import pytest
 from helpers import RunsCode, write_idx, write_images
 from PIL import Image
-from torchvision.datasets import CIFAR100, MNIST
+from torchvision.datasets import CIFAR10, CIFAR100, MNIST, FashionMNIST
 
 from mindgap import UserError
 from mindgap.data.download import ATTEMPTS
@@ -209,3 +209,56 @@ def test_a_cut_download_resumes(ranges, part, tmp_path, monkeypatch):
         assert np.array_equal(load_dataset("cifar100", tmp_path / "root").inputs[:6].reshape(6, -1), pixels)
         server.shutdown()
     assert starts == [number * piece * ranges for number in range(part)]
+
+
+def test_cifar10_is_read_as_torchvision_reads_it(tmp_path, monkeypatch):
+    folder = tmp_path / "cifar-10-batches-py"
+    folder.mkdir()
+    for name in (*(f"data_batch_{number}" for number in range(1, 6)), "test_batch"):
+        batch = {"data": RNG.integers(0, 256, (10, 3072), np.uint8), "labels": RNG.permutation(10).tolist()}
+        (folder / name).write_bytes(pickle.dumps(batch))
+    (folder / "batches.meta").write_bytes(pickle.dumps({"label_names": list("abcdefghij")}))
+    monkeypatch.setattr("torchvision.datasets.cifar.check_integrity", lambda *_: True)
+
+    dataset = load_dataset("cifar10", tmp_path)
+    for is_test in (False, True):
+        theirs = CIFAR10(tmp_path, train=not is_test)
+        assert np.array_equal(dataset.inputs[dataset.is_test == is_test].transpose(0, 2, 3, 1), theirs.data)
+        assert (dataset.labels[dataset.is_test == is_test].tolist(), dataset.classes) == (
+            theirs.targets,
+            theirs.classes,
+        )
+    (folder / "data_batch_4").unlink()
+    with pytest.raises(UserError, match="lacks these files of CIFAR-10: data_batch_4"):
+        load_dataset("cifar10", tmp_path)
+
+
+def test_fashion_mnist_never_takes_the_files_of_mnist(tmp_path):
+    write_idx(tmp_path, *IDX)
+    write_idx(tmp_path / "MNIST" / "raw", *IDX)
+    with pytest.raises(UserError, match="FashionMNIST is not in"):
+        load_dataset("fashion_mnist", tmp_path)
+    write_idx(tmp_path / "FashionMNIST" / "raw", *IDX[::-1])
+    dataset = load_dataset("fashion_mnist", tmp_path)
+    assert (dataset.is_test.sum(), dataset.classes) == (30, FashionMNIST.classes)
+
+
+def test_tiny_imagenet_is_tested_on_val_as_published_or_sorted_by_class(tmp_path):
+    folder = tmp_path / "tiny-imagenet-200"
+    write_images(folder, ["train/n01/images", "train/n02/images", "test/images"], count=2, suffix="JPEG")
+    (folder / "val/images").mkdir(parents=True)
+    for name, shade in (("val_0.JPEG", 0), ("val_1.JPEG", 255)):
+        Image.new("L", (64, 64), shade).save(folder / "val/images" / name)
+    (folder / "val/val_annotations.txt").write_text("val_0.JPEG\tn02\t0\t0\t9\t9\nval_1.JPEG\tn01\t0\t0\t9\t9\n")
+
+    def shades_by_class():
+        dataset = load_dataset("tiny_imagenet", tmp_path)
+        assert dataset.inputs.shape == (6, 3, 64, 64)
+        tested = np.flatnonzero(dataset.is_test)
+        return {dataset.classes[dataset.labels[index]]: dataset.inputs[index].mean() for index in tested}
+
+    assert shades_by_class() == {"n02": 0, "n01": 255}
+    for name, label in (("val_0.JPEG", "n02"), ("val_1.JPEG", "n01")):
+        (folder / "val" / label).mkdir()
+        (folder / "val/images" / name).rename(folder / "val" / label / name)
+    assert shades_by_class() == {"n02": 0, "n01": 255}

@@ -28,6 +28,8 @@ def test_history_worked_by_hand():
         "flips_per_switch": [None, None],
         "min_acc": 50,
         "forgetting": (4 + 10) / 2,
+        "avg_inc_acc": pytest.approx((90 + 86 + 78) / 3),
+        "bwt": (-2 - 10) / 2,
         "final_acc_per_task": [88, 70, 76],
         "task_end_acc": [90, 80, 76],
         "gap_per_switch": [40, -1],

@@ -50,6 +50,12 @@ def test_each_resumes_exactly_with_lpr_and_an_average(name, train):
     assert not whole.same_weights(train(*own, "precondition=none"))
 
 
+@pytest.mark.parametrize("name", [n if n == "icarl" else pytest.param(n, marks=pytest.mark.slow) for n in STRATEGIES])
+def test_each_resumes_exactly_under_a_blur_and_a_fade(name, train):
+    scenario = ["benchmark.blur=0.2", "benchmark.fade=4", "benchmark.task_sizes=[4,2,2,2]", "readouts=[ncm,task_aware]"]
+    assert_resumes(train, *RUN, f"strategy={name}", *scenario, *["parts.ewc.rows=20"] * (name == "ewc"))
+
+
 @pytest.mark.usefixtures("no_figures")
 def test_the_baselines_sweep_and_a_later_seed_joins_their_report():
     grid = ["train", "-m", *Finished.small(*RUN), "hydra/launcher=basic"]

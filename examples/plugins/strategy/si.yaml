@@ -3,3 +3,8 @@
 defaults:
   - finetune
   - override /parts: [synaptic]
+
+# The values that `mindgap tune` tries, besides the learning rate.
+tune:
+  space:
+    parts.synaptic.strength: around(10)

@@ -13,7 +13,7 @@ from mindgap.data.tasks import Task
 from mindgap.data.timeline import Timeline
 from mindgap.methods.memory import Order
 from mindgap.report.plots import escape_math, save
-from mindgap.report.plots.style import line_style, mark_switches
+from mindgap.report.plots.style import line_style
 from mindgap.run.plan import Plan
 from mindgap.support.console import notice, out, say
 from mindgap.support.randomness import generator
@@ -117,7 +117,7 @@ def _draw_stream(axes: Axes, plan: Plan, bounds: list[int], origins: np.ndarray)
     # The last value is repeated, so that the last step has a width too.
     edges = np.append(steps, timeline.total)
     axes.stackplot(edges, np.array([*shares, shares[-1]]).T, step="post", colors=colours, labels=labels, linewidth=0)
-    mark_switches(axes, timeline.switches)
+    axes.vlines(timeline.switches, 0, 100, color="black", linewidth=0.8)
     if task_count <= _MAX_TASKS_DRAWN:
         axes.legend(loc="center left", bbox_to_anchor=(1, 0.5), ncols=1 + task_count // 8, frameon=False, fontsize=8)
 
