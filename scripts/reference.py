@@ -4,13 +4,17 @@ import argparse
 import shutil
 import tarfile
 import tempfile
+from collections import defaultdict
 from pathlib import Path
 
+from matplotlib.figure import Figure
 from PIL import Image
 
 from mindgap.report.contents import Report
+from mindgap.report.groups import RunGroup
 from mindgap.report.plots import save
 from mindgap.report.plots.leading import drop_figure
+from mindgap.report.plots.style import PAGE_WIDTH, strategy_colour, style_panel, with_print_style
 from mindgap.report.ranking import choose_featured_groups
 from mindgap.report.write import write_report
 
@@ -70,6 +74,8 @@ def keep(name: str) -> None:
         shutil.copytree(staged, target, ignore=shutil.ignore_patterns(".*", "*.pdf", "*.html", "*.tex"))
     if name == "steady":
         draw_headline(report)
+    if name == "fades":
+        draw_fades(report)
 
 
 def draw_headline(report: Report) -> None:
@@ -77,6 +83,31 @@ def draw_headline(report: Report) -> None:
     figure = drop_figure(choose_featured_groups(report.comparison_groups[0], report.baseline), wide=True)
     figure.suptitle("Rotated MNIST: accuracy lost on earlier tasks after a switch", fontsize=9)
     save(figure, ROOT / "docs" / "figures" / "headline.png")
+
+
+@with_print_style
+def draw_fades(report: Report) -> None:
+    """Draw each method's worst drop and final accuracy against the length of the fade."""
+    groups_by_strategy: dict[str, dict[int, RunGroup]] = defaultdict(dict)
+    for comparison in report.comparison_groups:
+        for group in comparison.main_groups:
+            groups_by_strategy[group.strategy][comparison.protocol["benchmark.fade"]] = group
+
+    figure = Figure(figsize=(PAGE_WIDTH, 2.4), layout="constrained")
+    labels = {"worst_drop": "worst drop (points)", "final_acc": "final accuracy (%)"}
+    for axes, (metric, label) in zip(figure.subplots(1, 2), labels.items(), strict=True):
+        for strategy, groups in groups_by_strategy.items():
+            lengths = sorted(groups)
+            means, spreads, _ = zip(*(groups[length].estimate(metric) for length in lengths), strict=True)
+            axes.errorbar(
+                lengths, means, spreads, marker="o", capsize=2, color=strategy_colour(strategy), label=strategy
+            )
+        axes.set_xscale("symlog", linthresh=10, linscale=0.5)
+        axes.set_xticks(lengths, map(str, lengths))
+        style_panel(axes, xlabel="length of the fade (steps)", ylabel=label)
+    figure.axes[0].set_ylim(bottom=0)
+    figure.axes[0].legend(frameon=False)
+    save(figure, ROOT / "docs" / "figures" / "fades.png")
 
 
 if __name__ == "__main__":

@@ -30,7 +30,7 @@ def test_the_best_is_bold_and_ties_follow_the_paired_test(no_figures):
     assert "| ER-ACE | 79.00 ± 10.05 | **5.00 ± 0.00** | **71.07 ± 1.01** | **5.00 ± 0.00** |" in markdown
     assert "| AAR | †72.00 ± 12.12 | **5.00 ± 0.00** | – | – |" in markdown
     latex = Path("runs/report/benchmarks.tex").read_text("utf-8")
-    assert r"\multicolumn{2}{c}{split\_mnist} & \multicolumn{2}{c}{split\_fashion\_mnist}" in latex
+    assert r"\multicolumn{2}{c}{Split MNIST} & \multicolumn{2}{c}{Split Fashion-MNIST}" in latex
     assert r"ER & \textbf{\boldmath 80.00 $\pm$ 10.00}" in latex
     assert latex.isascii()
     assert "<b>71.07 ± 1.01</b>" in Path("runs/report/report.html").read_text("utf-8")

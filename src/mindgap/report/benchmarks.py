@@ -6,9 +6,11 @@ from collections.abc import Sequence
 import pandas as pd
 
 from mindgap.metrics.glossary import HIGHER_IS_BETTER, TERMS
-from mindgap.report.confounds import describe_unequal_averaging
+from mindgap.report.confounds import describe_late_class_means, describe_unequal_averaging
 from mindgap.report.groups import ComparisonGroup, RunGroup
+from mindgap.report.labels import differing_keys, value_sort_key
 from mindgap.report.page import EMPTY_CELL, Bold, Table
+from mindgap.report.paper_names import paper_benchmark_title
 from mindgap.report.significance import SIGNIFICANCE_LEVEL, compare_with_baselines
 from mindgap.report.table import ReportTable, describe_spread, format_estimate
 from mindgap.report.tuning import describe_budgets, describe_unequal_tuning
@@ -28,6 +30,7 @@ def benchmarks_table(comparisons: list[ComparisonGroup], spread: str, columns: S
         columns: The metrics to show. By default, they are the final and the worst-case accuracy.
     """
     comparisons = [comparison for comparison in comparisons if comparison.has_accuracy and comparison.main_groups]
+    comparisons = _in_column_order(comparisons)
     method_names = _name_methods(comparisons)
     if len(set(method_names.values())) == len(method_names):
         comparisons = []
@@ -38,9 +41,11 @@ def benchmarks_table(comparisons: list[ComparisonGroup], spread: str, columns: S
     text_rows: dict[str, dict[str, str]] = {}
     split_headings = {}
     for comparison in comparisons:
+        uses_paper_names = comparison.main_groups[0].uses_paper_names
+        title = paper_benchmark_title(comparison.title) if uses_paper_names else comparison.title
         for metric in metrics:
-            heading = f"{comparison.title}: {TERMS[metric].name}"
-            split_headings[heading] = (comparison.title, TERMS[metric].name)
+            heading = f"{title}: {TERMS[metric].name}"
+            split_headings[heading] = (title, TERMS[metric].name)
             ranks = _rank(comparison.main_groups, metric)
             for group in comparison.main_groups:
                 name = method_names[group]
@@ -62,6 +67,18 @@ def benchmarks_table(comparisons: list[ComparisonGroup], spread: str, columns: S
     note = _note(comparisons, spread, seed_count)
     text = Table("All benchmarks", rows, note, [TERMS[metric] for metric in metrics], split_headings=split_headings)
     return ReportTable("benchmarks", pd.DataFrame(csv_rows), text, paper=text)
+
+
+def _in_column_order(comparisons: list[ComparisonGroup]) -> list[ComparisonGroup]:
+    """Return the comparison groups with the scenarios of each benchmark side by side, in rising order."""
+    benchmarks = list(dict.fromkeys(comparison.protocol["benchmark"] for comparison in comparisons))
+    keys = differing_keys([comparison.protocol for comparison in comparisons])
+
+    def position(comparison: ComparisonGroup) -> tuple[int, list[tuple[float, str]]]:
+        protocol = comparison.protocol
+        return benchmarks.index(protocol["benchmark"]), [value_sort_key(protocol.get(key, "")) for key in keys]
+
+    return sorted(comparisons, key=position)
 
 
 def _name_methods(comparisons: list[ComparisonGroup]) -> dict[RunGroup, str]:
@@ -130,5 +147,6 @@ def _note(comparisons: list[ComparisonGroup], spread: str, seed_count: int) -> s
     averaged = dict.fromkeys(group.strategy_name for group in groups if group.is_averaged)
     if any(describe_unequal_averaging(comparison) for comparison in comparisons):
         sentences.append(f"Only these are scored with averaged weights, which smooth a drop: {', '.join(averaged)}.")
+    sentences += describe_late_class_means(groups)
     sentences.append("A method's settings may differ between the benchmarks.")
     return " ".join(sentences)

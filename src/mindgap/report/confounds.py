@@ -62,6 +62,25 @@ def describe_unequal_averaging(comparison: ComparisonGroup) -> list[str]:
     ]
 
 
+def describe_late_class_means(groups: list[RunGroup]) -> list[str]:
+    """Return a sentence on any methods that cannot predict a class before its task has ended.
+
+    Their old tasks have no new rivals for most of a task, so a small drop says little about their training.
+    """
+    names = []
+    for group in groups:
+        memory = str(group.settings.get("memory._target_", "mindgap."))
+        fills_at_task_end = memory.endswith((".Herding", ".Finished")) or not memory.startswith("mindgap.")
+        if fills_at_task_end and group.readout in ("ncm", "ema_ncm") and group.strategy_name not in names:
+            names.append(group.strategy_name)
+    if not names:
+        return []
+    return [
+        "These cannot predict a new class until its task has ended, because they use the class means of a memory that "
+        f"is filled only then: {', '.join(names)}. That hides a drop during the task."
+    ]
+
+
 def _differences_in(condition: str, groups: list[RunGroup]) -> list[str]:
     """Return the keys under `condition`, such as "model.hidden" under "model", in which the groups differ."""
     return differing_keys([_settings_under(condition, group.settings) for group in groups])

@@ -11,7 +11,7 @@ import pandas as pd
 
 from mindgap.report.benchmarks import benchmarks_table
 from mindgap.report.chains import Chain, ancestor_ids, find_chains
-from mindgap.report.confounds import describe_confounds
+from mindgap.report.confounds import describe_confounds, describe_late_class_means
 from mindgap.report.grouping import group_runs
 from mindgap.report.groups import ComparisonGroup
 from mindgap.report.labels import apply_custom_names
@@ -103,6 +103,7 @@ class Report:
         for comparison in self.comparison_groups:
             yield from describe_confounds(comparison)
             yield from describe_unequal_tuning(comparison)
+        yield from describe_late_class_means([group for each in self.comparison_groups for group in each.main_groups])
         yield from _merge_run_notes(runs, root)
         for timeline in self.timelines:
             yield from timeline.notes

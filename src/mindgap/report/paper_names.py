@@ -1,4 +1,4 @@
-"""The names that papers use for strategies, settings and read-outs, for `mindgap report --paper-names`."""
+"""The names that papers use for strategies, benchmarks, settings and read-outs, for `mindgap report --paper-names`."""
 
 from mindgap.metrics.history import LIVE
 
@@ -23,6 +23,16 @@ _STRATEGY_NAMES = {
     "steady": "Steady",
     "steady_classic": "Classic Steady",
 }
+_BENCHMARK_NAMES = {
+    "cifar100": "CIFAR-100",
+    "clrs": "CLRS",
+    "mini_imagenet": "mini-ImageNet",
+    "rotated_mnist": "Rotated MNIST",
+    "split_cifar10": "Split CIFAR-10",
+    "split_fashion_mnist": "Split Fashion-MNIST",
+    "split_mnist": "Split MNIST",
+    "tiny_imagenet": "Tiny ImageNet",
+}
 _SETTING_SYMBOLS = {"lr": "η", "omega": "ω", "omega0": "ω₀", "scale": "s"}
 _READOUT_NAMES = {LIVE: "live", "ema": "averaged", "ncm": "NCM", "ema_ncm": "averaged NCM", "task_aware": "task-aware"}
 
@@ -30,6 +40,12 @@ _READOUT_NAMES = {LIVE: "live", "ema": "averaged", "ncm": "NCM", "ema_ncm": "ave
 def paper_strategy_name(strategy: str) -> str:
     """Return a strategy's usual name, such as "ER-ACE" for `ace`. A user's own strategy keeps its name."""
     return _STRATEGY_NAMES.get(strategy, strategy)
+
+
+def paper_benchmark_title(title: str) -> str:
+    """Return a title such as "cifar100 (benchmark.fade=10)" with the benchmark's usual name, if it has one."""
+    benchmark, space, details = title.partition(" ")
+    return _BENCHMARK_NAMES.get(benchmark, benchmark) + space + details
 
 
 def paper_setting_name(key: str, strategy: str) -> str:
