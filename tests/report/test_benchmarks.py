@@ -44,3 +44,12 @@ def test_variants_of_a_method_keep_their_own_rows_and_a_lower_drop_is_better(no_
     table = mindgap.report_tables("runs")["benchmarks"].query("metric == 'wc_acc' and rank == 'best'")
     assert table["method"].tolist() == ["er memory_size=500"] * 2
     assert "| er memory_size=500 | **6.00** | **6.00** |" in Path("runs/report/report.md").read_text("utf-8")
+
+
+def test_an_unequal_setting_is_in_the_name_and_one_seed_shows_no_tie():
+    for benchmark, extra in (("split_mnist", ""), ("split_fashion_mnist", " stream=joint")):
+        write_run(f"benchmark={benchmark} strategy=er memory_size=20{extra}", final=50)
+        write_run(f"benchmark={benchmark} strategy=ace memory_size=2000")
+    table = mindgap.report_tables("runs")["benchmarks"]
+    assert set(table["method"]) == {"ace memory_size=2000", "er memory_size=20", "er memory_size=20 stream=joint"}
+    assert set(table["rank"]) == {"best", ""}

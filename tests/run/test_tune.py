@@ -64,8 +64,18 @@ def test_the_test_examples_have_no_say():
         settings = ["benchmark=folder", f"data.path={name}.npz", "strategy=er", "tune.space.lr=choice(0.1,0.3)"]
         assert run_command(arguments(name, *settings, "eval.final_test=true", "data.validation=0.2")) == 0
         results.append(trials_in(name).drop(columns="run"))
-    assert len(results[0]) == 3  # The default and the two choices are all that there is to try.
+    assert len(results[0]) == 2  # The default is not among the choices.
     pd.testing.assert_frame_equal(*results)
+
+
+def test_a_replaced_winner_leaves_the_reports():
+    for rate in (0.05, 0.2):
+        assert (
+            run_command(arguments("tuned", "benchmark=split_mnist", "strategy=er", f"tune.space.lr=choice({rate})"))
+            == 0
+        )
+    assert mindgap.report_tables("tuned")["runs"]["lr"].tolist() == [0.2]
+    assert len(list(Path("tuned/superseded").glob("er_lr0.05_*/summary.json"))) == 1
 
 
 @pytest.mark.slow
@@ -121,6 +131,7 @@ def test_the_ways_to_declare_a_space(text, expected):
         ("lr=interval(-2,-1)", "must be a number above 0"),
         ("tune.space.lr=0.1", "no range of values"),
         ("data.test_share=interval(0.1,0.2)", "cannot be tuned"),
+        ("tune.metric=final_test_acc", "never scores a test example"),
         ("tune.metric=accuracy", "must be one of"),
     ],
 )

@@ -268,7 +268,7 @@ def _keys_set_by_user_files(composition: Composition, with_named_sweeps: bool = 
 
 
 def _drop_replaced_settings(cfg: DictConfig, command_line_keys: set[str], file_keys: set[str]) -> None:
-    """Of two settings that say the same thing, such as `epochs` and `steps`, set the one that does not count to null.
+    """Of two settings that say the same thing, such as `epochs` and `steps`, switch off the one that does not count.
 
     The command line wins over the user's files, and those win over the built-in ones. In a tie, the replacing one wins.
     """
@@ -284,7 +284,10 @@ def _drop_replaced_settings(cfg: DictConfig, command_line_keys: set[str], file_k
         if is_in_conflict and {replacing, replaced} <= command_line_keys:
             raise UserError(f"{replacing} takes the place of {replaced}. Give only one of them.")
         replaced_wins = is_in_conflict and priority(replaced) > priority(replacing)
-        OmegaConf.update(cfg, replacing if replaced_wins else replaced, None)
+        if replaced_wins:
+            OmegaConf.update(cfg, replacing, None)
+        else:
+            OmegaConf.update(cfg, replaced, False if isinstance(value, bool) else None)
 
 
 def _fill_in_evaluation_defaults(cfg: DictConfig, chosen_keys: set[str], file_keys: set[str]) -> None:

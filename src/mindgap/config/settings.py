@@ -87,7 +87,7 @@ class Benchmark(_Section):
         "cut by class makes fewer if a task would otherwise have only one class.",
     )
     angles: Angles = Field(description="The angle of each task of a cut by rotation, in degrees counter-clockwise.")
-    shuffle_classes: Flag | None = Field(
+    shuffle_classes: Flag = Field(
         description="Whether the seed shuffles the classes before a cut by class deals them into tasks."
     )
     class_order: ClassOrder | None = Field(

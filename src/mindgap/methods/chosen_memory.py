@@ -126,7 +126,7 @@ class Herding(ChosenMemory):
         """Return each class's best examples, the best first. A class without new examples only loses its last ones."""
         train = self.context.train
         class_count = len(train.labels.unique())
-        if 0 < self.size < class_count:
+        if self.size < class_count:
             raise UserError(f"memory_size={self.size}: memory=herding needs room for each of {class_count} classes.")
         labels = train.labels_of(candidates).cpu().numpy()
         classes = np.unique(labels)
@@ -134,7 +134,7 @@ class Herding(ChosenMemory):
         kept = []
         for label in classes:
             members = candidates[labels == label]
-            if share and (train.tasks_of(members) == task).any():
+            if (train.tasks_of(members) == task).any():
                 features, _ = compute_features(self.model.backbone, self.model.backbone.width, train.chunks(members))
                 members = members[herding_order(unit_length(features).cpu(), share)]
             kept.append(members[:share])

@@ -86,7 +86,8 @@ def drops_after_switches(curves: Curves) -> Iterator[SwitchDrops]:
     for earlier_tasks, (switch_index, end_index) in enumerate(pairwise(curves.task_end_indices), start=1):
         during_new_task = slice(switch_index + 1, end_index + 1)
         steps_since_switch = curves.steps[during_new_task] - curves.steps[switch_index]
-        drops = curves.accuracy[switch_index, :earlier_tasks] - curves.accuracy[during_new_task, :earlier_tasks]
+        with np.errstate(invalid="ignore"):  # A loss may be infinite at both steps, and its drop is then unknown.
+            drops = curves.accuracy[switch_index, :earlier_tasks] - curves.accuracy[during_new_task, :earlier_tasks]
         yield SwitchDrops(steps_since_switch, drops)
 
 

@@ -14,6 +14,7 @@ from mindgap.report.paper_names import paper_benchmark_title
 from mindgap.report.significance import SIGNIFICANCE_LEVEL, compare_with_baselines
 from mindgap.report.table import ReportTable, describe_spread, format_estimate
 from mindgap.report.tuning import describe_budgets, describe_unequal_tuning
+from mindgap.store.identity import SETTINGS_IN_NAME, flatten
 from mindgap.store.summary import minima_in_words
 
 TIE_MARK = "†"
@@ -84,24 +85,31 @@ def _in_column_order(comparisons: list[ComparisonGroup]) -> list[ComparisonGroup
 def _name_methods(comparisons: list[ComparisonGroup]) -> dict[RunGroup, str]:
     """Return the name of the row that each run group goes in.
 
-    A method may have other settings on each benchmark, as after tuning. So a name has only those settings that tell
-    apart the run groups of one strategy on some benchmark.
+    A method keeps one row if only its hyperparameters differ between the benchmarks, as they do after tuning. So a name
+    has those only if they tell apart the run groups of one strategy on some benchmark.
     """
-    needed_keys = defaultdict(set)
+    distinguishing_keys = defaultdict(set)
     for comparison in comparisons:
         for group in comparison.main_groups:
             rivals = [other for other in comparison.main_groups if other.strategy == group.strategy]
             for key, value in group.shown_settings.items():
                 if any(other.shown_settings.get(key) != value for other in rivals):
-                    needed_keys[group.strategy].add(key)
+                    distinguishing_keys[group.strategy].add(key)
 
     names = {}
     for comparison in comparisons:
         for group in comparison.main_groups:
-            keys = needed_keys[group.strategy]
-            settings = {key: value for key, value in group.shown_settings.items() if key in keys}
+            left_out = _hyperparameters(group) - distinguishing_keys[group.strategy]
+            settings = {key: value for key, value in group.shown_settings.items() if key not in left_out}
             names[group] = group.custom_label or group.name_with(settings)
     return names
+
+
+def _hyperparameters(group: RunGroup) -> set[str]:
+    """Return the keys of the settings that were tuned for a run group, or that its strategy declares for tuning."""
+    tune = group.runs[0].summary["config"].get("tune")
+    declared = flatten(tune.get("space", {})) if isinstance(tune, dict) else {}
+    return {*SETTINGS_IN_NAME, *declared, *(group.tuning.space if group.tuning else ())}
 
 
 def _rank(groups: list[RunGroup], metric: str) -> dict[RunGroup, str]:
@@ -118,7 +126,7 @@ def _rank(groups: list[RunGroup], metric: str) -> dict[RunGroup, str]:
     for test in compare_with_baselines(eligible, [best], metric):
         if round(test.group.mean(metric), 2) == round(best.mean(metric), 2):
             ranks[test.group] = "best"
-        elif test.caveat:
+        elif test.caveat and test.shared_seeds > 1:
             ranks[test.group] = "tied"
     return ranks
 
@@ -131,22 +139,34 @@ def _mark(cell: str, rank: str) -> str:
 
 def _note(comparisons: list[ComparisonGroup], spread: str, seed_count: int) -> str:
     """Return the text that says how to read the table, and in which ways its comparison is unequal."""
-    sentences = [
-        f"Each cell is the {describe_spread(spread)} over {seed_count} seeds."
-        if seed_count > 1
-        else "The results are from one seed, so no difference can be tested.",
-        f"The best mean of each column is in bold. {TIE_MARK} marks a tie with it: a two-sided paired t-test over the "
-        f"seeds, with Holm's correction, does not show a difference at the level {SIGNIFICANCE_LEVEL}.",
-    ]
+    sentences = ["The best mean of each column is in bold."]
+    if seed_count > 1:
+        sentences.insert(0, f"Each cell is the {describe_spread(spread)} over {seed_count} seeds.")
+        sentences.append(
+            f"{TIE_MARK} marks a tie with it: a two-sided paired t-test over the seeds, with Holm's correction, does "
+            f"not show a difference at the level {SIGNIFICANCE_LEVEL}."
+        )
+    else:
+        sentences.append("The results are from one seed, so no difference can be tested.")
     groups = [group for comparison in comparisons for group in comparison.main_groups]
     if groups:
         sentences.append(minima_in_words([run.summary for group in groups for run in group.runs]))
     sentences += describe_budgets([group.tuning for group in groups if group.tuning])
     for comparison in comparisons:
         sentences += describe_unequal_tuning(comparison)
+    sentences += _describe_shared_settings(comparisons)
     averaged = dict.fromkeys(group.strategy_name for group in groups if group.is_averaged)
     if any(describe_unequal_averaging(comparison) for comparison in comparisons):
-        sentences.append(f"Only these are scored with averaged weights, which smooth a drop: {', '.join(averaged)}.")
-    sentences += describe_late_class_means(groups)
-    sentences.append("A method's settings may differ between the benchmarks.")
+        sentences.append(f"Averaged weights, which smooth a drop, are used only for {', '.join(averaged)}.")
+    sentences += describe_late_class_means(comparisons)
+    sentences.append("A method's hyperparameters may differ between the benchmarks.")
     return " ".join(sentences)
+
+
+def _describe_shared_settings(comparisons: list[ComparisonGroup]) -> list[str]:
+    """Return the settings that the user chose for whole columns: in one sentence if all columns have the same."""
+    sentences = [" ".join(comparison.describe_shared_settings()) for comparison in comparisons]
+    if len(set(sentences)) == 1:
+        return [sentence for sentence in sentences[:1] if sentence]
+    pairs = zip(comparisons, sentences, strict=True)
+    return [f"On {comparison.title}: {sentence}" for comparison, sentence in pairs if sentence]

@@ -62,22 +62,26 @@ def describe_unequal_averaging(comparison: ComparisonGroup) -> list[str]:
     ]
 
 
-def describe_late_class_means(groups: list[RunGroup]) -> list[str]:
+def describe_late_class_means(comparisons: list[ComparisonGroup]) -> list[str]:
     """Return a sentence on any methods that cannot predict a class before its task has ended.
 
     Their old tasks have no new rivals for most of a task, so a small drop says little about their training.
     """
     names = []
-    for group in groups:
-        memory = str(group.settings.get("memory._target_", "mindgap."))
-        fills_at_task_end = memory.endswith((".Herding", ".Finished")) or not memory.startswith("mindgap.")
-        if fills_at_task_end and group.readout in ("ncm", "ema_ncm") and group.strategy_name not in names:
-            names.append(group.strategy_name)
+    for comparison in comparisons:
+        protocol = comparison.protocol
+        if protocol.get("benchmark.blur") or protocol.get("benchmark.cut") not in ("class", "auto", "given"):
+            continue  # Every class is there from the first task on.
+        for group in comparison.main_groups:
+            memory = str(group.settings.get("memory._target_", "mindgap."))
+            fills_at_task_end = memory.endswith((".Herding", ".Finished")) or not memory.startswith("mindgap.")
+            if fills_at_task_end and group.readout in ("ncm", "ema_ncm"):
+                names.append(group.strategy_name)
     if not names:
         return []
     return [
-        "These cannot predict a new class until its task has ended, because they use the class means of a memory that "
-        f"is filled only then: {', '.join(names)}. That hides a drop during the task."
+        f"With {', '.join(dict.fromkeys(names))}, a new class has no mean in the memory until its task ends, and "
+        "cannot be predicted before then. That hides a drop during the task."
     ]
 
 

@@ -103,7 +103,7 @@ class Report:
         for comparison in self.comparison_groups:
             yield from describe_confounds(comparison)
             yield from describe_unequal_tuning(comparison)
-        yield from describe_late_class_means([group for each in self.comparison_groups for group in each.main_groups])
+        yield from describe_late_class_means(self.comparison_groups)
         yield from _merge_run_notes(runs, root)
         for timeline in self.timelines:
             yield from timeline.notes

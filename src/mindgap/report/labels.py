@@ -6,6 +6,7 @@ from itertools import pairwise
 from typing import Any
 
 from mindgap.report.groups import TASK_AWARE_KEY, ComparisonGroup, RunGroup, format_setting
+from mindgap.report.paper_names import BUILT_IN_STRATEGIES
 from mindgap.report.runs import FoundRun
 from mindgap.store.identity import (
     INCIDENTAL_SETTINGS,
@@ -61,6 +62,8 @@ def show_chosen_settings(comparison: ComparisonGroup) -> None:
     for group in comparison.run_groups:
         for run in group.runs:
             for key in run.summary.get("explicit", ()):
+                if key.endswith("._target_") and run.summary["strategy"] not in BUILT_IN_STRATEGIES:
+                    continue  # The user's own strategy file gives the method its name.
                 if key in _NEVER_LISTED or key in group.label_settings or key not in settings_by_run[run]:
                     continue
                 value = settings_by_run[run][key]
@@ -187,7 +190,9 @@ def title_comparison_groups(comparisons: list[ComparisonGroup]) -> list[str]:
         benchmark = comparison.protocol["benchmark"]
         protocols = [other.protocol for other in comparisons if other.protocol["benchmark"] == benchmark]
         keys = [key for key in differing_keys(protocols) if key != TASK_AWARE_KEY]
-        details = [f"{key}={format_setting(comparison.protocol.get(key))}" for key in keys]
+        details = [
+            f"{key}={format_setting(comparison.protocol.get(key))}" for key in keys if key in comparison.protocol
+        ]
         if comparison.protocol.get("data.validation"):
             details.append("validation examples")
         if comparison.protocol.get(TASK_AWARE_KEY):

@@ -23,6 +23,7 @@ _STRATEGY_NAMES = {
     "steady": "Steady",
     "steady_classic": "Classic Steady",
 }
+BUILT_IN_STRATEGIES = frozenset(_STRATEGY_NAMES)
 _BENCHMARK_NAMES = {
     "cifar100": "CIFAR-100",
     "clrs": "CLRS",

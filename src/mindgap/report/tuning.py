@@ -24,28 +24,38 @@ def tuning_table(comparisons: list[ComparisonGroup]) -> ReportTable:
             tunings.append(tuning)
             space = "; ".join(f"{key}: {values}" for key, values in tuning.space.items())
             chosen = " ".join(f"{key}={value}" for key, value in tuning.chosen.items())
+            untuned_settings = {key: value for key, value in group.shown_settings.items() if key not in tuning.space}
             csv_row = {"benchmark": comparison.title, "setting": group.label, "strategy": group.strategy}
-            csv_rows.append(csv_row | tuning.model_dump(exclude={"format"}) | {"space": space, "chosen": chosen})
+            csv_rows.append(
+                csv_row | tuning.model_dump(exclude={"format", "search"}) | {"space": space, "chosen": chosen}
+            )
             text_rows.append(
                 {
                     "benchmark": comparison.title,
-                    "method": group.strategy_name,
+                    "method": group.name_with(untuned_settings),
                     "trials": f"{tuning.trials} ({tuning.failed} failed)" if tuning.failed else str(tuning.trials),
                     "search space": space or "none",
                     "chosen": chosen or "the defaults",
                     "validation score": format_number(tuning.score),
                 }
             )
-    note = " ".join([*describe_budgets(tunings), "The first trial has the method's default values."])
+    note = " ".join(
+        [
+            *describe_budgets(tunings),
+            "The first trial has the method's default values, as far as they lie in the space.",
+        ]
+    )
     text = Table("How the settings were chosen", text_rows, note, text_columns=["method", "search space", "chosen"])
     return ReportTable("tuning", pd.DataFrame(csv_rows), text)
 
 
 def describe_budgets(tunings: list[Tuning]) -> list[str]:
     """Return a sentence for each different budget and aim among some searches."""
+    at_most = "at most " if any(tuning.trials < tuning.budget for tuning in tunings) else ""
     sentences = [
-        f"Settings were chosen for the best {TERMS[tuning.metric].name} among {count_of(tuning.budget, 'trial')} a "
-        f"method, with seed {tuning.seed}, on {100 * tuning.validation:g}% of the training examples that were held out."
+        f"Settings were chosen for the best {TERMS[tuning.metric].name} among {at_most}"
+        f"{count_of(tuning.budget, 'trial')} a method, with seed {tuning.seed}, on a held-out "
+        f"{100 * tuning.validation:g}% of the training examples."
         for tuning in tunings
     ]
     return list(dict.fromkeys(sentences))
@@ -53,9 +63,13 @@ def describe_budgets(tunings: list[Tuning]) -> list[str]:
 
 def describe_unequal_tuning(comparison: ComparisonGroup) -> Iterator[str]:
     """Yield a note if the run groups that are compared were not all tuned with the same budget and aim."""
-    tunings = [group.tuning for group in comparison.main_groups if group.tuning]
-    untuned = [group.label for group in comparison.main_groups if not group.tuning]
+    tunings = [group.tuning for group in comparison.main_groups if group.tuning and group.tuning.space]
+    untuned = [group.label for group in comparison.main_groups if not group.tuning or not group.tuning.space]
     if tunings and untuned:
-        yield f"On {comparison.title}, these were not tuned as the others were: {format_list(untuned)}."
+        yield f"On {comparison.title}, some methods were tuned, but not {format_list(untuned)}."
+    if hopeless := [
+        group.strategy_name for group in comparison.main_groups if group.tuning and group.tuning.score is None
+    ]:
+        yield f"On {comparison.title}, no trial of {format_list(hopeless)} was complete, so its first trial is shown."
     if len(describe_budgets(tunings)) > 1:
         yield f"On {comparison.title}, the methods were not all tuned with the same budget, metric and examples."

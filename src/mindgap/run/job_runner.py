@@ -22,7 +22,7 @@ from mindgap.run.plan import Plan, Planner
 from mindgap.run.worker import Worker, request_stop
 from mindgap.store.folder import RunFolder
 from mindgap.store.summary import Summary
-from mindgap.support.console import notice
+from mindgap.support.console import count_of, notice
 from mindgap.support.errors import UserError
 from mindgap.support.termination import Terminated
 from mindgap.support.wandb_session import is_agent_trial
@@ -75,7 +75,7 @@ class JobRunner:
         }
         resumed_count = sum((folders[name] / "checkpoint.pt").exists() for name in configs)
         from_checkpoints = f", {resumed_count} of them from a checkpoint" if resumed_count else ""
-        notice(f"{len(folders)} jobs in {self.root}, of which {len(configs)} to run{from_checkpoints}.")
+        notice(f"{count_of(len(folders), 'job')} in {self.root}, of which {len(configs)} to run{from_checkpoints}.")
 
         worker = Worker(configs, self._composer.import_paths, self._stop_file)
         hydra_jobs = {name: resolved.job for name, resolved in configs.items()}

@@ -389,7 +389,8 @@ class Planner:
         if settings.data.validation:
             raise UserError(
                 f"data.validation would evaluate on training examples, which {model} may have been trained on. "
-                "Leave it out, or add data.unseen=true if the model has seen none of them."
+                "Start from a run that had the same data.validation, or add data.unseen=true if the model has seen "
+                "none of them. Only `mindgap tune` cannot do without validation examples."
             )
         if self._reader.read(settings, split).dataset.held_out:
             raise UserError(
@@ -427,7 +428,7 @@ class Planner:
             task_count=benchmark.task_count,
             angles=benchmark.angles,
             order=[str(name) for name in benchmark.order] if benchmark.order else None,
-            shuffle_classes=bool(benchmark.shuffle_classes),
+            shuffle_classes=benchmark.shuffle_classes,
             class_order=benchmark.class_order,
             task_sizes=benchmark.task_sizes,
             max_tasks=settings.tasks,

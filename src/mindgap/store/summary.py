@@ -257,8 +257,8 @@ def require_no_task_labels(summary: Summary, readout: str | None = None) -> None
     readout = readout or summary["readout"]
     if is_task_aware(summary, readout):
         raise UserError(
-            f"The read-out {readout} is told each test example's task, but a saved model is not, so its scores say "
-            "nothing about that model. Use another read-out: train with readouts=[head,task_aware]."
+            f"The read-out {readout} is told each test example's task, but a saved model is not. This command "
+            "examines the model, so it cannot use those scores. Use readouts=[head,task_aware]."
         )
 
 

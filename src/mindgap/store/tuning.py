@@ -17,6 +17,7 @@ class Tuning(BaseModel):
     """The search that chose a run's settings.
 
     Attributes:
+        search: A name for the method and its fixed settings. A later search of that name replaces this one.
         metric: The metric that was optimised.
         budget: The number of trials that each method was allowed.
         trials: The number that were run. It is lower only if the space has no more points.
@@ -25,10 +26,11 @@ class Tuning(BaseModel):
         validation: The fraction of the training examples that scored them.
         space: The values that could be tried, in words, by the setting's key.
         chosen: The winner's value of each of those settings, as one would type it.
-        score: The winner's metric on the validation examples.
+        score: The winner's metric on the validation examples. None if no trial was complete, and the first stands in.
     """
 
     format: int = FORMAT
+    search: str
     metric: str
     budget: int
     trials: int
@@ -37,7 +39,7 @@ class Tuning(BaseModel):
     validation: float
     space: dict[str, str]
     chosen: dict[str, str]
-    score: float
+    score: float | None
 
 
 def write_tuning(run: Path, tuning: Tuning) -> None:

@@ -7,7 +7,7 @@ from typing import Any
 
 import yaml
 
-from mindgap.run.tuning.candidates import Candidate
+from mindgap.run.tuning.candidates import Candidate, distinguishing_overrides
 from mindgap.store.identity import flatten, is_under_any
 from mindgap.support.files import atomic_write
 
@@ -20,7 +20,8 @@ def write_best_config(candidate: Candidate, all_candidates: Sequence[Candidate],
     path = folder / _subfolder(candidate, all_candidates) / f"{candidate.strategy.replace('/', '-')}.yaml"
     path.parent.mkdir(parents=True, exist_ok=True)
     heading = (
-        f"# The winner of `mindgap tune`. Use it with: mindgap train --config-path FOLDER --config-name {path.stem}"
+        "# The winner of `mindgap tune`. To train it, run this with any --config-dir that you gave for tuning:\n"
+        f"# mindgap train --config-path THIS_FOLDER --config-name {path.stem}"
     )
     with atomic_write(path) as temporary_path:
         temporary_path.write_text(f"{heading}\n{yaml.safe_dump(_contents(candidate), sort_keys=False)}", "utf-8")
@@ -29,11 +30,7 @@ def write_best_config(candidate: Candidate, all_candidates: Sequence[Candidate],
 
 def _subfolder(candidate: Candidate, all_candidates: Sequence[Candidate]) -> str:
     """Return a name such as "split_mnist" if the command tunes this method several times, and otherwise ""."""
-    rivals = [other for other in all_candidates if other.strategy == candidate.strategy]
-    names = []
-    for key, line in candidate.overrides.items():
-        if any(other.overrides.get(key) != line for other in rivals):
-            names.append(line.removeprefix("benchmark="))
+    names = [line.removeprefix("benchmark=") for line in distinguishing_overrides(candidate, all_candidates)]
     return re.sub(r"[^\w.,=-]", "-", ",".join(names))
 
 

@@ -1,5 +1,6 @@
 """The methods that one `mindgap tune` command tunes, each with its search space and the jobs that it runs."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -28,6 +29,7 @@ class Candidate:
     """One method on one benchmark, with any other settings that the command fixes.
 
     Attributes:
+        name: A name that differs for each point of the grid, apart from its seed.
         composer: Turns overrides into settings.
         overrides: The user's overrides for this method, by key and without the seed.
         untuned: Its config before tuning.
@@ -35,6 +37,7 @@ class Candidate:
         search: The search for its settings.
     """
 
+    name: str
     composer: Composer
     overrides: dict[str, str]
     untuned: ResolvedConfig
@@ -52,11 +55,14 @@ class Candidate:
         return self.untuned.settings.data.validation or DEFAULT_VALIDATION
 
     def next_trials(self, count: int) -> dict[str, tuple[Values, ResolvedConfig]]:
-        """Return up to `count` new trials, by the names of their folders. The very first has the default values."""
+        """Return up to `count` new trials, by the names of their folders. The very first has the defaults.
+
+        A default that lies outside the space is replaced by a random value.
+        """
         proposals = self.search.propose(count + _SPARE_PROPOSALS)
         if not self.search.trials:
-            defaults = {key: _value_in(self.untuned, key) for key in self.search.space}
-            proposals.insert(0, {key: format_setting(value) for key, value in defaults.items() if value is not None})
+            defaults = {key: format_setting(_value_in(self.untuned, key)) for key in self.search.space}
+            proposals.insert(0, proposals[-1] | self.search.within_space(defaults))
 
         trials: dict[str, tuple[Values, ResolvedConfig]] = {}
         tried_values = [trial.values for trial in self.search.trials]
@@ -76,21 +82,19 @@ class Candidate:
             name = run_name(config.settings.config)
             if name not in tried_names:
                 trials.setdefault(name, (values, config))
-        if refusals and not self.search.trials and len(trials) <= 1 < count:
+        if not self.search.trials and not trials:
             raise UserError(f"The search space of {self.strategy} has no value that can be used. {refusals[0]}")
         return trials
 
     def winner(self, seed: int) -> ResolvedConfig:
         """Return the config of the best trial with another seed, trained on all training examples and then tested."""
-        assert self.search.best
         return self._resolve(self.search.best.values, seed, validation=0)
 
     def record(self, tune: Tune) -> Tuning:
         """Return what a report says about this search."""
         best = self.search.best
-        assert best is not None
-        assert best.score is not None
         return Tuning(
+            search=self.name,
             metric=tune.metric,
             budget=tune.trials,
             trials=len(self.search.trials),
@@ -112,6 +116,14 @@ class Candidate:
         return resolve_run_config(self.composer, list(overrides.values()))
 
 
+def distinguishing_overrides(candidate: Candidate, all_candidates: Sequence[Candidate]) -> list[str]:
+    """Return the overrides, such as `memory_size=200`, that tell a candidate from the others of its strategy."""
+    rivals = [other for other in all_candidates if other.strategy == candidate.strategy]
+    return [
+        line for key, line in candidate.overrides.items() if any(other.overrides.get(key) != line for other in rivals)
+    ]
+
+
 def find_candidates(
     composer: Composer, grid: list[GridPoint], tune: Tune, typed_space: dict[str, str]
 ) -> list[Candidate]:
@@ -128,7 +140,7 @@ def find_candidates(
             overrides.pop("seed", None)
             space = _read_space(composer, config, overrides, typed_space)
             search = Search(space, HIGHER_IS_BETTER[tune.metric], tune.seed)
-            candidates[name] = Candidate(composer, overrides, config, [], search)
+            candidates[name] = Candidate(name, composer, overrides, config, [], search)
         candidates[name].seeds.append(config.settings.seed)
 
     for key, text in typed_space.items():

@@ -1,5 +1,6 @@
 """The course of `mindgap tune`: rounds of trials on validation examples, then the winners on the test examples."""
 
+import uuid
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -10,10 +11,10 @@ from mindgap.run.grid import GridPoint, expand_sweep
 from mindgap.run.job_runner import JobRunner
 from mindgap.run.sweep import write_sweep_report
 from mindgap.run.tuning.best_config import write_best_config
-from mindgap.run.tuning.candidates import Candidate, find_candidates
+from mindgap.run.tuning.candidates import Candidate, distinguishing_overrides, find_candidates
 from mindgap.run.tuning.search import Trial, Values
-from mindgap.store.folder import RunFolder
-from mindgap.store.tuning import TRIALS_FILE, TRIALS_FOLDER, write_tuning
+from mindgap.store.folder import SUPERSEDED, RunFolder
+from mindgap.store.tuning import TRIALS_FILE, TRIALS_FOLDER, TUNING_FILE, Tuning, read_tuning, write_tuning
 from mindgap.support.console import notice, say
 from mindgap.support.errors import UserError
 from mindgap.support.files import write_csv
@@ -36,19 +37,17 @@ def tune(composer: Composer, overrides: list[str]) -> int:
     runner = JobRunner(composer, grid[0].resolved_config)
     while _run_round(runner, candidates, settings):
         pass
-    winners = [candidate for candidate in candidates if candidate.search.best]
+    all_have_winners = True
     for candidate in candidates:
-        if not candidate.search.best:
-            notice(f"No trial of {candidate.strategy} was complete. See {runner.root / TRIALS_FOLDER / TRIALS_FILE}.")
-    if not winners:
-        return 1
-    for candidate in winners:
-        path = write_best_config(candidate, candidates, runner.root / "best")
-        say(f"Best settings: {path}")
-    folders = _test_winners(runner, winners, settings)
+        if candidate.search.best.score is None:
+            all_have_winners = False
+            name = " ".join([candidate.strategy, *distinguishing_overrides(candidate, candidates)])
+            notice(f"No trial of {name} was complete. See {runner.root / TRIALS_FOLDER / TRIALS_FILE}.")
+        else:
+            say(f"Best settings: {write_best_config(candidate, candidates, runner.root / 'best')}")
+    folders = _test_winners(runner, candidates, settings)
     write_sweep_report(runner, [folder.path for folder in folders])
-    is_complete = len(winners) == len(candidates) and all(folder.state() == "done" for folder in folders)
-    return 0 if is_complete else 1
+    return 0 if all_have_winners and all(folder.state() == "done" for folder in folders) else 1
 
 
 def _separate_ranges(overrides: list[str]) -> tuple[dict[str, str], list[str]]:
@@ -78,6 +77,8 @@ def _shared_settings(grid: list[GridPoint]) -> Tune:
         if settings.seed == tune.seed:
             raise UserError(f"seed={tune.seed} is also tune.seed, so the winner was chosen on it. Change one of them.")
     assert tune is not None
+    if tune.metric == "final_test_acc":
+        raise UserError("tune.metric=final_test_acc: a trial never scores a test example. Use final_acc.")
     return tune
 
 
@@ -124,15 +125,22 @@ def _write_trials(path: Path, candidates: Sequence[Candidate], metric: str) -> N
     rows = []
     for candidate in candidates:
         benchmark = candidate.untuned.settings.choices["benchmark"]
+        grid_point = " ".join(distinguishing_overrides(candidate, candidates))
         for number, trial in enumerate(candidate.search.trials, start=1):
             values = " ".join(f"{key}={value}" for key, value in trial.values.items())
-            rows.append((benchmark, candidate.strategy, number, values, trial.status, trial.score, trial.folder))
+            rows.append(
+                (benchmark, candidate.strategy, grid_point, number, values, trial.status, trial.score, trial.folder)
+            )
     path.parent.mkdir(parents=True, exist_ok=True)
-    write_csv(path, ("benchmark", "strategy", "trial", "settings", "status", metric, "run"), rows)
+    write_csv(path, ("benchmark", "strategy", "grid_point", "trial", "settings", "status", metric, "run"), rows)
 
 
 def _test_winners(runner: JobRunner, winners: Sequence[Candidate], settings: Tune) -> list[RunFolder]:
-    """Run each winner with each of its seeds, record the search in the runs' folders, and return those."""
+    """Run each winner with each of its seeds, record the search in the runs' folders, and return those.
+
+    Where no trial was complete, the first is run, so that the report shows the failure instead of a gap.
+    """
+    _retire_earlier_winners(runner.root, {candidate.name: candidate.record(settings) for candidate in winners})
     jobs: list[GridPoint] = []
     records = []
     for candidate in winners:
@@ -144,3 +152,22 @@ def _test_winners(runner: JobRunner, winners: Sequence[Candidate], settings: Tun
     for folder, record in zip(folders, records, strict=True):
         write_tuning(folder.path, record)
     return folders
+
+
+def _retire_earlier_winners(root: Path, searches: dict[str, Tuning]) -> None:
+    """Move the runs of winners that these searches have replaced to `superseded/`, and update the others' records.
+
+    A report would otherwise show both winners, and let the test examples choose between them.
+    """
+    for file in sorted(root.rglob(TUNING_FILE)):
+        run = file.parent
+        earlier = None if SUPERSEDED in run.relative_to(root).parts else read_tuning(run)
+        if earlier is None or earlier.search not in searches:
+            continue
+        if earlier.chosen == searches[earlier.search].chosen:
+            write_tuning(run, searches[earlier.search])
+        else:
+            destination = root / SUPERSEDED / f"{run.name}_{uuid.uuid4().hex[:4]}"
+            destination.parent.mkdir(exist_ok=True)
+            run.rename(destination)
+            notice(f"Another trial has won, so the earlier winner's run is now in {destination}.")

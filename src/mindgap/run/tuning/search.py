@@ -56,10 +56,9 @@ class Search:
     trials: list[Trial] = field(default_factory=list)
 
     @property
-    def best(self) -> Trial | None:
-        """The complete trial with the best score, or the earliest of several. None if there is no complete one."""
-        complete = [trial for trial in self.trials if trial.score is not None]
-        return max(complete, key=self._merit, default=None)
+    def best(self) -> Trial:
+        """The trial with the best score, or the earliest of several. It has no score only if none has."""
+        return max(self.trials, key=self._merit)
 
     def propose(self, count: int) -> list[Values]:
         """Return `count` proposals, given the trials so far. Some may repeat each other or an earlier trial."""
@@ -69,10 +68,9 @@ class Search:
         sampler = optuna.samplers.TPESampler(n_startup_trials=RANDOM_TRIALS, seed=sampler_seed)
         study = optuna.create_study(direction="maximize", sampler=sampler)
         for trial in self.trials:
-            if self.contains(trial.values):  # The defaults may lie outside the space.
-                parameters = {key: _to_parameter(self.space[key], text) for key, text in trial.values.items()}
-                finished = optuna.create_trial(params=parameters, distributions=distributions, value=self._merit(trial))
-                study.add_trial(finished)
+            parameters = {key: _to_parameter(self.space[key], text) for key, text in trial.values.items()}
+            finished = optuna.create_trial(params=parameters, distributions=distributions, value=self._merit(trial))
+            study.add_trial(finished)
 
         proposals = []
         for _ in range(count):
@@ -80,9 +78,9 @@ class Search:
             proposals.append({key: _to_text(self.space[key], parameters[key]) for key in self.space})
         return proposals
 
-    def contains(self, values: Values) -> bool:
-        """Return whether every setting has a value, and that lies in its space."""
-        return all(key in values and _contains(dimension, values[key]) for key, dimension in self.space.items())
+    def within_space(self, values: Values) -> Values:
+        """Return those of the values that lie in the space."""
+        return {key: text for key, text in values.items() if _contains(self.space[key], text)}
 
     def _merit(self, trial: Trial) -> float:
         """Return a number that is higher for a better trial. One that failed is worse than any other."""
