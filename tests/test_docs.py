@@ -75,6 +75,8 @@ def shrunk(command, arguments):
     benchmark, model = given.get("benchmark", ""), given.get("model", "")
     sizes = {"steps": 2, "batch_size": 8, "replay_size": 8, "memory_size": 40, "accelerator": "cpu"}
     sizes["logger"] = given.get("logger", "none")
+    if "--config-name" in arguments:  # It names a small run that an earlier command has tuned.
+        return arguments
     if given.get("steps") == "0" or given.get("experiment") in ("cifar100_online", "cifar100_survey"):
         del sizes["steps"]
     if "epochs" in given:
@@ -82,7 +84,7 @@ def shrunk(command, arguments):
     if "benchmark.fade" in given:
         sizes["benchmark.fade"] = 2
     if command == "tune":
-        sizes["tune.trials"] = 1
+        sizes |= {"tune.trials": 1, "steps": 12, "eval.dense": 0}  # With fewer steps, every trial would collapse.
     if "-m" in arguments or command == "tune":
         sizes |= {"seed": 0, "hydra.launcher.n_jobs": 1}
     if command != "update" and benchmark != "folder":
@@ -90,7 +92,7 @@ def shrunk(command, arguments):
         if not model and "cifar" in benchmark + given.get("experiment", ""):
             sizes["model.width"] = 4
         elif not model:
-            sizes["model.hidden"] = "[8,8]"
+            sizes["model.hidden"] = "[64]" if command == "tune" else "[8,8]"
     if "/" in model:
         sizes |= {"model.pretrained": "false", "model.input_size": 32}
     if model.startswith("timm/"):
@@ -171,7 +173,7 @@ def write_plugin_folder(page):
 
 @pytest.mark.skipif(torch.__version__ < "2.7", reason="the manual exports to ONNX, which torch 2.6 cannot")
 @pytest.mark.parametrize(
-    "group", [pytest.param(name, marks=pytest.mark.slow) if name == "results" else name for name in GROUPS]
+    "group", [pytest.param(name, marks=pytest.mark.slow) if name in ("tuning", "results") else name for name in GROUPS]
 )
 def test_the_manual_runs(group, stand_ins, script):
     pages = [DOCS / f"{name}.md" for name in GROUPS[group]]

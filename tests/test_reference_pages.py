@@ -34,7 +34,7 @@ def test_the_committed_page_is_up_to_date(name):
 
 
 def test_every_setting_is_on_the_page():
-    sections = {"choices", "eval", "data", "wandb", "sweep"}
+    sections = {"choices", "eval", "data", "wandb", "sweep", "tune", "tune.space"}
     keys = {*generator.setting_descriptions(), *COMPONENT_ARGUMENT_TYPES} - sections
     assert [key for key in sorted(keys) if f"`{key}`" not in committed("settings.md")] == []
 

@@ -9,6 +9,7 @@ import pytest
 import two_processes
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore")
 def test_two_processes_give_what_one_does(no_figures):
     with socket.create_server(("127.0.0.1", 0)) as free:

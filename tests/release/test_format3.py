@@ -30,7 +30,12 @@ def test_models_load_and_predict_the_same(expected):
 
 def test_finished_runs_keep_their_metrics():
     for path in Path("runs").glob("*/summary.json"):
-        assert RunFolder(path.parent).summary()["by_readout"] == json.loads(path.read_text())["by_readout"]
+        opened = RunFolder(path.parent).summary()["by_readout"]
+        for metrics in opened.values():  # These two are newer, and come from the history.
+            changes = np.subtract(metrics["final_acc_per_task"], metrics["task_end_acc"])[:-1]
+            assert metrics.pop("bwt") == (pytest.approx(changes.mean()) if len(changes) else None)
+            assert metrics.pop("avg_inc_acc") > 0
+        assert opened == json.loads(path.read_text())["by_readout"]
 
 
 def test_a_finished_run_in_a_folder_that_the_user_names_is_reused_untouched(capsys):

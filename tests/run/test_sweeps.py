@@ -95,6 +95,7 @@ def test_another_version_is_reused_with_a_notice(no_figures, monkeypatch, capsys
     assert "another version of mindgap" in capsys.readouterr().err
 
 
+@pytest.mark.slow
 def test_workers_that_are_new_interpreters_find_the_users_code():
     result = call(*arguments(*FAULTY, "seed=0,1", "tasks=1"))
     assert (result.returncode, set(finished())) == (0, {0, 1}), result.stderr

@@ -69,13 +69,22 @@ def test_the_test_examples_have_no_say():
 
 
 def test_a_replaced_winner_leaves_the_reports():
-    for rate in (0.05, 0.2):
+    fixed = ["s_min=2", "s_max=4"]
+    for rate in (0.01, 0.02):
         assert (
-            run_command(arguments("tuned", "benchmark=split_mnist", "strategy=er", f"tune.space.lr=choice({rate})"))
+            run_command(
+                arguments("tuned", "benchmark=split_mnist", "strategy=aar", *fixed, f"tune.space.lr=choice({rate})")
+            )
             == 0
         )
-    assert mindgap.report_tables("tuned")["runs"]["lr"].tolist() == [0.2]
-    assert len(list(Path("tuned/superseded").glob("er_lr0.05_*/summary.json"))) == 1
+    assert mindgap.report_tables("tuned")["runs"]["lr"].tolist() == [0.02]
+    assert len(list(Path("tuned/superseded").glob("aar_lr0.01_*/summary.json"))) == 1
+
+
+def test_a_method_without_a_complete_trial_is_shown_as_failed():
+    assert run_command(arguments("tuned", "strategy=er", "tune.space.lr=choice(1e20)")) == 1
+    assert not Path("tuned/best").exists()
+    assert "no trial of er was complete" in Path("tuned/report/report.md").read_text("utf-8")
 
 
 @pytest.mark.slow

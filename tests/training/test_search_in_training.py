@@ -41,7 +41,17 @@ def test_it_finds_a_late_minimum_that_a_fixed_schedule_misses(train):
     "options",
     [
         ["readouts=[ema,ncm,ema_ncm]", "lr=0.3"],
-        ["model=resnet18", "model.width=4", "+model.downscale=2", "augment=true", "strategy=aar", "mask_unseen=true"],
+        pytest.param(
+            [
+                "model=resnet18",
+                "model.width=4",
+                "+model.downscale=2",
+                "augment=true",
+                "strategy=aar",
+                "mask_unseen=true",
+            ],
+            marks=pytest.mark.slow,
+        ),
     ],
     ids=["read-outs", "resnet"],
 )

@@ -248,7 +248,7 @@ class Tune(_Section):
     )
     seed: NonNegativeInt = Field(description="The seed of all trials. It must not be among those of `seed`.")
     space: dict[str, Any] = Field(
-        description="The values to try, by the key of each setting. A strategy's file adds its own to these."
+        description="The values to try, by the key of each setting. A strategy's file adds its own."
     )
 
 

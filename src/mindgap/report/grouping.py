@@ -153,7 +153,8 @@ def _create_run_group(summary: Summary, readout: str, settings: FlatConfig) -> R
 
     # The first read-out with task labels is a main result, and so is the first without.
     is_aware = is_task_aware(summary, readout)
-    is_main = readout == next(name for name in summary["by_readout"] if is_task_aware(summary, name) == is_aware)
+    readouts = [summary["readout"], *summary["by_readout"]]
+    is_main = readout == next(name for name in readouts if is_task_aware(summary, name) == is_aware)
     readout_config = summary["config"].get("readouts", {}).get(readout, {})
     readout_settings = {
         f"readouts.{readout}.{key}": value for key, value in readout_config.items() if key != "_target_"

@@ -40,12 +40,12 @@ class EncodedText:
         return len(self.inputs["input_ids"])
 
 
-def encode(model: LoadedModel, examples: Sequence[TextExample], tokenizer: Any = None) -> list[EncodedText]:
-    """Tokenise examples for a model, with its own tokenizer unless another is given.
+def encode(model: LoadedModel, examples: Sequence[TextExample]) -> list[EncodedText]:
+    """Tokenise examples for a model.
 
     A text of which a language model has nothing to predict, because it is a single token, is left out.
     """
-    tokenizer = tokenizer or model.tokenizer
+    tokenizer = model.tokenizer
     limit = min(MAX_TOKENS, tokenizer.model_max_length, max_positions(model.module) or MAX_TOKENS)
     if model.is_classifier:
         return [_encode_for_classifier(example, tokenizer, limit) for example in examples]
