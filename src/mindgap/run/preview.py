@@ -77,7 +77,8 @@ def _examples_figure(plan: Plan) -> Figure:
     task_count = min(_MAX_TASKS_DRAWN, len(plan.steps))
     heights = (_STREAM_INCHES, _ROW_INCHES * task_count)
     figure = Figure(figsize=(11, sum(heights)), layout="constrained")
-    stream_panel, example_panels = map(figure.add_subfigure, figure.add_gridspec(2, 1, height_ratios=heights))
+    layout = figure.add_gridspec(2, 1, height_ratios=heights)
+    stream_panel, example_panels = figure.add_subfigure(layout[0]), figure.add_subfigure(layout[1])
     _draw_stream(stream_panel.subplots(), plan, examples.bounds, examples.origins)
     grid = example_panels.subplots(task_count, _EXAMPLES_PER_TASK, squeeze=False)
     for task, panels in enumerate(grid, start=1):
