@@ -24,6 +24,8 @@ INTENTS = {
 }
 # A language model's repair is compared with these blends, which ignore the limits and keep about 90% of the gain.
 FIXED_BLENDS = {"blend_40": 0.4, "blend_50": 0.5}
+# If a language model's repair narrowly fails, it is repeated with these limits, so that its forgetting can be measured.
+LOOSE_LIMITS = {"max_drop": 2, "max_flips": 4}
 
 
 def measure(function: Callable, *arguments: object) -> dict:
@@ -71,18 +73,19 @@ def prepare(data: Path, out: Path, setup: str, seed: int) -> tuple[str, Path, di
     return base, folder, run_once(folder / "fine_tune.json", fine_tune, data, folder, base, setup, seed)
 
 
-def repair(base: str, folder: Path, method: str) -> dict:
-    """Repair a fine-tune with the default limits, and return the verdict and what was chosen."""
+def repair(base: str, folder: Path, name: str) -> dict:
+    """Make the repair "blend", "distill" or "distill_loose", and return the verdict and what was chosen."""
     import mindgap
 
     old_data = folder / "old.jsonl"
     verdict = mindgap.repair(
         folder / "tuned",
-        folder / method,
+        folder / name,
         base=base,
         old_data=old_data if old_data.exists() else None,
         new_data=folder / "new.jsonl",
-        method=method,
+        method=name.removesuffix("_loose"),
+        **(LOOSE_LIMITS if name.endswith("_loose") else {}),
     )
     verdict.show()
     chosen = next((blend for blend in verdict.details["blends"] if blend["best"]), {})
@@ -126,7 +129,9 @@ def run_seed(data: Path, out: Path, setup: str, seed: int) -> list[dict]:
     """Return a row of results for the fine-tune, and one for each repair or blend of it."""
     base, folder, cost = prepare(data, out, setup, seed)
     rows = []
-    for model in ("tuned", "distill", *(FIXED_BLENDS if setup in LANGUAGE_MODELS else ["blend"])):
+    for model in ("tuned", "distill", *(["distill_loose", *FIXED_BLENDS] if setup in LANGUAGE_MODELS else ["blend"])):
+        if model == "distill_loose" and (folder / "distill").exists():
+            continue
         make_model = save_blend if model in FIXED_BLENDS else repair
         row = cost if model == "tuned" else run_once(folder / f"{model}.json", make_model, base, folder, model)
         scores = {}
