@@ -1,6 +1,7 @@
 """Publishes sweeps: `python scripts/reference.py thesis` replaces multirun/reference/thesis from multirun/thesis."""
 
 import argparse
+import re
 import shutil
 import tarfile
 import tempfile
@@ -30,6 +31,7 @@ BASELINES = {
     "de_lange": "er",
     "fades": "er",
     "steady": "joint",
+    "steady_cifar100": "steady",
     "tuned": "er",
     "steady_ablation": "steady lr=1",
 }
@@ -59,6 +61,14 @@ def shrink(picture: Path) -> None:
     image.quantize(PALETTE_SIZE, Image.Quantize.FASTOCTREE, dither=Image.Dither.NONE).save(picture, optimize=True)
 
 
+def drop_minor_figures(report: Path) -> None:
+    """Remove the section "More figures" and its files from a report. `mindgap report` can draw them again."""
+    page, _, minor_section = (report / "report.md").read_text("utf-8").partition("\n## More figures\n")
+    (report / "report.md").write_text(page, "utf-8")
+    for name in re.findall(r"\]\((figures/[^)]+)\)", minor_section):
+        (report / name).unlink()
+
+
 def keep(name: str) -> None:
     """Replace a stored sweep with the report and the runs of the sweep in multirun/NAME."""
     sweep = ROOT / "multirun" / name
@@ -67,6 +77,7 @@ def keep(name: str) -> None:
     with tempfile.TemporaryDirectory() as scratch:
         staged = Path(scratch) / name
         write_report(report, staged)
+        drop_minor_figures(staged)
         pack(sweep, staged / "runs.tar.xz")
         for picture in staged.glob("figures/*.png"):
             shrink(picture)
