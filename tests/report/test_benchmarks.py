@@ -53,3 +53,13 @@ def test_an_unequal_setting_is_in_the_name_and_one_seed_shows_no_tie():
     table = mindgap.report_tables("runs")["benchmarks"]
     assert set(table["method"]) == {"ace memory_size=2000", "er memory_size=20", "er memory_size=20 stream=joint"}
     assert set(table["rank"]) == {"best", ""}
+
+
+def test_the_note_says_which_class_means_come_late(no_figures):
+    for benchmark in ("split_mnist", "split_fashion_mnist"):
+        for strategy in ("icarl", "ncm"):
+            write_run(f"benchmark={benchmark} strategy={strategy}")
+    assert run_command(["report", "runs"]) == 0
+    markdown = Path("runs/report/report.md").read_text("utf-8")
+    assert "The memory of icarl fills only when a task ends" in markdown
+    assert "The memory of ncm" not in markdown

@@ -82,8 +82,11 @@ def test_a_replaced_winner_leaves_the_reports():
 
 
 def test_a_method_without_a_complete_trial_is_shown_as_failed():
+    earlier_winner = Path("tuned/best/er.yaml")
+    earlier_winner.parent.mkdir(parents=True)
+    earlier_winner.write_text("lr: 0.1", "utf-8")
     assert run_command(arguments("tuned", "strategy=er", "tune.space.lr=choice(1e20)")) == 1
-    assert not Path("tuned/best").exists()
+    assert not earlier_winner.exists()
     assert "no trial of er was complete" in Path("tuned/report/report.md").read_text("utf-8")
 
 
@@ -136,6 +139,8 @@ def test_the_ways_to_declare_a_space(text, expected):
         ("seed=0,1000", "also tune.seed"),
         ("omega=interval(0.1,1)", "no method of this command has a value of omega"),
         ("lrr=interval(0.1,1)", "Did you mean lr?"),
+        ("tune.trials=10,20", "tune.trials does not tell one run from another"),
+        ("threads=1,2", "threads does not tell one run from another"),
         ("lr=interval(1,0.1)", "the interval must rise"),
         ("lr=interval(-2,-1)", "must be a number above 0"),
         ("tune.space.lr=0.1", "no range of values"),

@@ -19,6 +19,7 @@ from mindgap.store.summary import minima_in_words
 
 TIE_MARK = "†"
 _DEFAULT_METRICS = ("final_acc", "wc_acc")
+_TITLE = "All benchmarks"
 _METHOD_HEADING = "Method"
 
 
@@ -34,9 +35,11 @@ def benchmarks_table(comparisons: list[ComparisonGroup], spread: str, columns: S
     comparisons = _in_column_order(comparisons)
     method_names = _name_methods(comparisons)
     if len(set(method_names.values())) == len(method_names):
-        comparisons = []
+        nothing = Table(_TITLE, [], "", [])
+        return ReportTable("benchmarks", pd.DataFrame(), nothing, paper=nothing)
+
     metrics = [metric for metric in columns if metric in HIGHER_IS_BETTER] or list(_DEFAULT_METRICS)
-    seed_count = max((len(group.complete_runs) for group in method_names), default=0)
+    seed_count = max(len(group.complete_runs) for group in method_names)
 
     csv_rows = []
     text_rows: dict[str, dict[str, str]] = {}
@@ -66,7 +69,7 @@ def benchmarks_table(comparisons: list[ComparisonGroup], spread: str, columns: S
         for row in text_rows.values()
     ]
     note = _note(comparisons, spread, seed_count)
-    text = Table("All benchmarks", rows, note, [TERMS[metric] for metric in metrics], split_headings=split_headings)
+    text = Table(_TITLE, rows, note, [TERMS[metric] for metric in metrics], split_headings=split_headings)
     return ReportTable("benchmarks", pd.DataFrame(csv_rows), text, paper=text)
 
 
@@ -149,8 +152,7 @@ def _note(comparisons: list[ComparisonGroup], spread: str, seed_count: int) -> s
     else:
         sentences.append("The results are from one seed, so no difference can be tested.")
     groups = [group for comparison in comparisons for group in comparison.main_groups]
-    if groups:
-        sentences.append(minima_in_words([run.summary for group in groups for run in group.runs]))
+    sentences.append(minima_in_words([run.summary for group in groups for run in group.runs]))
     sentences += describe_budgets([group.tuning for group in groups if group.tuning])
     for comparison in comparisons:
         sentences += describe_unequal_tuning(comparison)

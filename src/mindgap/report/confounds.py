@@ -67,22 +67,21 @@ def describe_late_class_means(comparisons: list[ComparisonGroup]) -> list[str]:
 
     Their old tasks have no new rivals for most of a task, so a small drop says little about their training.
     """
-    names = []
+    effect = "a new class has no mean, and cannot be predicted, before then. That hides a drop during the task."
+    sentences = []
     for comparison in comparisons:
         protocol = comparison.protocol
         if protocol.get("benchmark.blur") or protocol.get("benchmark.cut") not in ("class", "auto", "given"):
             continue  # Every class is there from the first task on.
         for group in comparison.main_groups:
+            if group.readout not in ("ncm", "ema_ncm"):
+                continue
             memory = str(group.settings.get("memory._target_", "mindgap."))
-            fills_at_task_end = memory.endswith((".Herding", ".Finished")) or not memory.startswith("mindgap.")
-            if fills_at_task_end and group.readout in ("ncm", "ema_ncm"):
-                names.append(group.strategy_name)
-    if not names:
-        return []
-    return [
-        f"With {', '.join(dict.fromkeys(names))}, a new class has no mean in the memory until its task ends, and "
-        "cannot be predicted before then. That hides a drop during the task."
-    ]
+            if not memory.startswith("mindgap."):  # A report cannot know when a user's own memory fills.
+                sentences.append(f"If the memory of {group.strategy_name} fills only when a task ends, {effect}")
+            elif memory.endswith((".Herding", ".Finished")):
+                sentences.append(f"The memory of {group.strategy_name} fills only when a task ends, so {effect}")
+    return list(dict.fromkeys(sentences))
 
 
 def _differences_in(condition: str, groups: list[RunGroup]) -> list[str]:

@@ -8,7 +8,7 @@ from mindgap.config.composer import Composer
 from mindgap.config.keys import UnusedKey
 from mindgap.config.overrides import Overrides, ResolvedConfig
 from mindgap.run.init_from import resolve_run_config
-from mindgap.store.identity import run_name
+from mindgap.store.identity import INCIDENTAL_SETTINGS, is_under_any, run_name
 from mindgap.support.console import notice
 from mindgap.support.errors import UserError
 
@@ -37,6 +37,7 @@ def expand_sweep(composer: Composer, overrides: list[str]) -> list[GridPoint]:
     A job leaves out any setting that only other jobs use. So that example has three jobs, since `joint` has no `omega`.
     """
     command_line_axes = _parse_axes(composer, overrides)
+    _refuse_incidental_axes(command_line_axes)
     named_axes, variants = _read_named_sweep(composer, command_line_axes)
     variants = _select_variants(composer, variants, command_line_axes)
     jobs: dict[str, GridPoint] = {}
@@ -66,6 +67,15 @@ def expand_sweep(composer: Composer, overrides: list[str]) -> list[GridPoint]:
     if len({job.name for job in jobs.values()}) < len(jobs):
         raise UserError("hydra.sweep.subdir gives several jobs the same folder. Make it depend on all swept settings.")
     return list(jobs.values())
+
+
+def _refuse_incidental_axes(axes: Axes) -> None:
+    """Raise if a setting that is no part of a run's identity has several values. Its jobs would merge into one."""
+    for key, lines in axes.items():
+        # The two exceptions decide other settings, and probes have a message of their own.
+        is_exempt = key in ("recipe", "benchmark.resnet_width", "probes")
+        if len(set(lines)) > 1 and is_under_any(key, INCIDENTAL_SETTINGS) and not is_exempt:
+            raise UserError(f"{key} does not tell one run from another, so it cannot be swept. Give one value.")
 
 
 def _read_named_sweep(composer: Composer, command_line_axes: Axes) -> tuple[Axes, list[JobOverrides]]:

@@ -6,7 +6,9 @@ from pathlib import Path
 from typing import Any
 
 import yaml
+from omegaconf import OmegaConf
 
+from mindgap.config.keys import resolve_alias
 from mindgap.run.tuning.candidates import Candidate, distinguishing_overrides
 from mindgap.store.identity import flatten, is_under_any
 from mindgap.support.files import atomic_write
@@ -15,9 +17,13 @@ from mindgap.support.files import atomic_write
 _LEFT_OUT = ("seed", "tune", "sweep", "max_time", "hydra", "hydra/launcher")
 
 
-def write_best_config(candidate: Candidate, all_candidates: Sequence[Candidate], folder: Path) -> Path:
-    """Write a candidate's winning settings under `folder`, and return the file's path."""
-    path = folder / _subfolder(candidate, all_candidates) / f"{candidate.strategy.replace('/', '-')}.yaml"
+def best_config_path(candidate: Candidate, all_candidates: Sequence[Candidate], folder: Path) -> Path:
+    """Return where under `folder` a candidate's winning settings belong."""
+    return folder / _subfolder(candidate, all_candidates) / f"{candidate.strategy.replace('/', '-')}.yaml"
+
+
+def write_best_config(candidate: Candidate, path: Path) -> None:
+    """Write a candidate's winning settings to a YAML file."""
     path.parent.mkdir(parents=True, exist_ok=True)
     heading = (
         "# The winner of `mindgap tune`. To train it, run this with any --config-dir that you gave for tuning:\n"
@@ -25,7 +31,6 @@ def write_best_config(candidate: Candidate, all_candidates: Sequence[Candidate],
     )
     with atomic_write(path) as temporary_path:
         temporary_path.write_text(f"{heading}\n{yaml.safe_dump(_contents(candidate), sort_keys=False)}", "utf-8")
-    return path
 
 
 def _subfolder(candidate: Candidate, all_candidates: Sequence[Candidate]) -> str:
@@ -48,8 +53,7 @@ def _contents(candidate: Candidate) -> dict[str, Any]:
         if composer.is_group(key):
             defaults.append({f"override {key}": composer.app.parse_value(line)})
             continue
-        if key == "omega" and key not in values:
-            key = "protect.omega"
+        key = resolve_alias(OmegaConf.create(winner.settings.config), key)
         *sections, name = key.split(".")
         node = contents
         for section in sections:

@@ -3,14 +3,16 @@
 import uuid
 from collections.abc import Sequence
 from pathlib import Path
+from typing import NamedTuple
 
 from mindgap.config.composer import Composer
+from mindgap.config.overrides import ResolvedConfig
 from mindgap.config.search_space import is_range
 from mindgap.config.settings import Tune
 from mindgap.run.grid import GridPoint, expand_sweep
 from mindgap.run.job_runner import JobRunner
 from mindgap.run.sweep import write_sweep_report
-from mindgap.run.tuning.best_config import write_best_config
+from mindgap.run.tuning.best_config import best_config_path, write_best_config
 from mindgap.run.tuning.candidates import Candidate, distinguishing_overrides, find_candidates
 from mindgap.run.tuning.search import Trial, Values
 from mindgap.store.folder import SUPERSEDED, RunFolder
@@ -21,6 +23,15 @@ from mindgap.support.files import write_csv
 
 # Each method proposes this many trials at once. It is fixed, so that the result does not depend on the launcher.
 ROUND_SIZE = 4
+
+
+class Proposal(NamedTuple):
+    """A trial that has yet to run, with the name of its folder and the values that it tries."""
+
+    candidate: Candidate
+    name: str
+    values: Values
+    config: ResolvedConfig
 
 
 def tune(composer: Composer, overrides: list[str]) -> int:
@@ -35,16 +46,20 @@ def tune(composer: Composer, overrides: list[str]) -> int:
     settings = _shared_settings(grid)
     candidates = find_candidates(composer, grid, settings, typed_space)
     runner = JobRunner(composer, grid[0].resolved_config)
-    while _run_round(runner, candidates, settings):
-        pass
+    while proposals := _propose_round(candidates, settings):
+        _run_round(runner, proposals, candidates, settings.metric)
+
     all_have_winners = True
     for candidate in candidates:
+        best_config = best_config_path(candidate, candidates, runner.root / "best")
         if candidate.search.best.score is None:
             all_have_winners = False
+            best_config.unlink(missing_ok=True)  # An earlier search's winner would pass for this one's.
             name = " ".join([candidate.strategy, *distinguishing_overrides(candidate, candidates)])
             notice(f"No trial of {name} was complete. See {runner.root / TRIALS_FOLDER / TRIALS_FILE}.")
         else:
-            say(f"Best settings: {write_best_config(candidate, candidates, runner.root / 'best')}")
+            write_best_config(candidate, best_config)
+            say(f"Best settings: {best_config}")
     folders = _test_winners(runner, candidates, settings)
     write_sweep_report(runner, [folder.path for folder in folders])
     return 0 if all_have_winners and all(folder.state() == "done" for folder in folders) else 1
@@ -82,27 +97,27 @@ def _shared_settings(grid: list[GridPoint]) -> Tune:
     return tune
 
 
-def _run_round(runner: JobRunner, candidates: Sequence[Candidate], settings: Tune) -> bool:
-    """Run the next few trials of every method side by side, and return whether there were any."""
-    jobs = []
-    proposals: list[tuple[Candidate, Values, str]] = []
+def _propose_round(candidates: Sequence[Candidate], settings: Tune) -> list[Proposal]:
+    """Return the next few trials of every method. There are none once all budgets or spaces are used up."""
+    proposals = []
     for candidate in candidates:
         count = min(ROUND_SIZE, settings.trials - len(candidate.search.trials))
-        if count == 0:
-            continue
-        for name, (values, config) in candidate.next_trials(count).items():
-            jobs.append(GridPoint(f"{TRIALS_FOLDER}/{name}", config))
-            proposals.append((candidate, values, name))
-    if not jobs:
-        return False
+        if count > 0:
+            for name, (values, config) in candidate.next_trials(count).items():
+                proposals.append(Proposal(candidate, name, values, config))
+    return proposals
 
+
+def _run_round(runner: JobRunner, proposals: Sequence[Proposal], candidates: Sequence[Candidate], metric: str) -> None:
+    """Run trials side by side, and add their results to the searches and to the table of trials."""
     trials_file = runner.root / TRIALS_FOLDER / TRIALS_FILE
     if not trials_file.exists():  # It has to be there before the first trial, to keep reports out.
-        _write_trials(trials_file, candidates, settings.metric)
-    for (candidate, values, name), folder in zip(proposals, runner.run(jobs), strict=True):
-        candidate.search.trials.append(Trial(values, *_read_result(folder, settings.metric), name))
-    _write_trials(trials_file, candidates, settings.metric)
-    return True
+        _write_trials(trials_file, candidates, metric)
+    folders = runner.run([GridPoint(f"{TRIALS_FOLDER}/{proposal.name}", proposal.config) for proposal in proposals])
+    for proposal, folder in zip(proposals, folders, strict=True):
+        status, score = _read_result(folder, metric)
+        proposal.candidate.search.trials.append(Trial(proposal.values, status, score, proposal.name))
+    _write_trials(trials_file, candidates, metric)
 
 
 def _read_result(folder: RunFolder, metric: str) -> tuple[str, float | None]:
@@ -140,14 +155,15 @@ def _test_winners(runner: JobRunner, winners: Sequence[Candidate], settings: Tun
 
     Where no trial was complete, the first is run, so that the report shows the failure instead of a gap.
     """
-    _retire_earlier_winners(runner.root, {candidate.name: candidate.record(settings) for candidate in winners})
+    searches = {candidate.name: candidate.record(settings) for candidate in winners}
+    _retire_earlier_winners(runner.root, searches)
     jobs: list[GridPoint] = []
     records = []
     for candidate in winners:
         for seed in candidate.seeds:
             config = candidate.winner(seed)
             jobs.append(GridPoint(candidate.composer.job_folder(config, len(jobs)), config))
-            records.append(candidate.record(settings))
+            records.append(searches[candidate.name])
     folders = runner.run(jobs)
     for folder, record in zip(folders, records, strict=True):
         write_tuning(folder.path, record)
