@@ -61,6 +61,28 @@ def require_mps_kernel(operator, args, result):
         raise TypeError(f"The MPS framework does not support float64, which {operator} gives")
 
 
+waits = []  # the operators so far that would have made the CPU wait for a GPU
+NEEDS_THE_VALUES = {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape}
+
+
+def note_any_wait(operator, args, kwargs):
+    """A GPU runs behind the CPU, which has to wait whenever it reads a value or makes a blocking copy."""
+    kind = operator.overloadpacket
+    if kind in INDEXING:
+        indices = [index for index in args[1] if index is not None]
+        has_to_wait = any(index.dtype == torch.bool or not isinstance(index, Elsewhere) for index in indices)
+    elif kind is aten.copy_:
+        target, source = args[:2]
+        is_blocking = not (args[2] if len(args) > 2 else kwargs.get("non_blocking"))
+        has_to_wait = not isinstance(target, Elsewhere) or (is_blocking and not isinstance(source, Elsewhere))
+    elif kind is aten._to_copy:
+        has_to_wait = kwargs.get("device", DEVICE).type == "cpu"
+    else:
+        has_to_wait = bool(NEEDS_THE_VALUES & set(operator.tags))
+    if has_to_wait:
+        waits.append(str(operator))
+
+
 class Elsewhere(torch.Tensor):
     __torch_function__ = torch._C._disabled_torch_function_impl
 
@@ -71,6 +93,7 @@ class Elsewhere(torch.Tensor):
         return tensor
 
     def tolist(self):
+        waits.append("tolist")
         return self.held.tolist()
 
     def __reduce_ex__(self, protocol):  # as if loaded with map_location="cpu"
@@ -89,6 +112,7 @@ class Elsewhere(torch.Tensor):
         )
         if (strays or written) and kind is not aten.copy_:
             raise RuntimeError(f"Expected all tensors to be on the same device, but {operator} got one on the CPU")
+        note_any_wait(operator, args, kwargs)
         result = on_the_cpu(operator, *args, **kwargs)
         require_mps_kernel(operator, args, result)
         return result if written else return_and_correct_aliasing(operator, args, kwargs, result)
@@ -105,6 +129,7 @@ def on_the_cpu(operator, *args, **kwargs):
 
 
 def copy_from(source, target, non_blocking=False):
+    note_any_wait(aten.copy_.default, (target, source, non_blocking), {})
     getattr(target, "held", target).copy_(getattr(source, "held", source))
     return target
 

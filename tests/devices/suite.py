@@ -3,6 +3,7 @@
 import copy
 import os
 import shutil
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
 import lightning
@@ -19,6 +20,7 @@ from weeks import adopted, update, write_week
 
 import mindgap
 from mindgap.cli.main import run_command
+from mindgap.training.strategy import Strategy
 
 if REAL := os.environ.get("MINDGAP_TEST_DEVICE"):
     DEVICE = torch.device(REAL)
@@ -90,6 +92,68 @@ def test_a_run_equals_the_cpus(options, train):
     assert there.summary["device"] != "cpu"
     assert_close(there.weights, here.weights)
     np.testing.assert_allclose([row.correct for row in there.history], [row.correct for row in here.history], atol=2)
+
+
+@pytest.mark.skipif(bool(REAL), reason="tests the stand-in")
+def test_the_stand_in_counts_waits():
+    vector, on_cpu = torch.ones(2, device=DEVICE), torch.ones(2)
+    blocking = [vector.sum().item, vector.cpu, vector.tolist, lambda: vector[vector > 0], lambda: on_cpu.to(DEVICE)]
+    free = [vector.sum, lambda: vector[vector.long()], lambda: on_cpu.to(DEVICE, non_blocking=True)]
+    for operation in blocking + free:
+        stand_in.waits.clear()
+        operation()
+        assert len(stand_in.waits) == (operation in blocking)
+
+
+@contextmanager
+def forbid_waiting():
+    if REAL:
+        torch.cuda.set_sync_debug_mode("error")
+        try:
+            yield
+        finally:
+            torch.cuda.set_sync_debug_mode("default")
+    else:
+        stand_in.waits.clear()
+        yield
+        assert stand_in.waits == []
+
+
+@pytest.mark.skipif(REAL == "mps", reason="only CUDA can copy to the device without waiting")
+@pytest.mark.parametrize(
+    "options",
+    [
+        ["strategy=steady"],
+        ["strategy=derpp"],
+        ["strategy=lpr"],
+        ["strategy=aar", "augment=true"],
+        ["strategy=steady", "recipe=trained"],
+        pytest.param(["strategy=steady", "recipe=single_pass", *RESNET], marks=pytest.mark.slow),
+        *(
+            pytest.param([f"strategy={name}"], marks=pytest.mark.slow)
+            for name in ("er", "ace", "joint", "ewc", "lwf", "icarl", "lpr_online")
+        ),
+    ],
+    ids=" ".join,
+)
+def test_an_ordinary_step_does_not_wait_for_the_device(options, train, monkeypatch):
+    """This covers all from the start of task 2's fifth step to that of its seventh, with the making of batches."""
+    monkeypatch.setattr("mindgap.data.examples.DEVICES_WITH_SAFE_NON_BLOCKING_COPY", (DEVICE.type,))
+    training_step = Strategy.training_step
+    watched_steps = []
+
+    def watched_step(strategy, batch):
+        if batch.step == 12:
+            watching.enter_context(forbid_waiting())
+        if batch.step == 14:
+            watching.close()
+        watched_steps.append(batch.step)
+        training_step(strategy, batch)
+
+    monkeypatch.setattr(Strategy, "training_step", watched_step)
+    with ExitStack() as watching:
+        train("benchmark=split_mnist", "tasks=2", "steps=8", "eval.dense=0", "lr=0.01", *options, THERE)
+    assert watched_steps == list(range(16))
 
 
 def test_resuming_there_and_on_the_cpu(train, monkeypatch):

@@ -301,3 +301,30 @@ def test_bad_input_is_named():
             attempt()
     with pytest.raises(TypeError, match="rnak"):
         Stabilizer(model, optimizer, rnak=3)
+
+
+def test_replay_turns_off_dropout_that_is_added_or_raised_later():
+    model = nn.Sequential(nn.Linear(4, 4), nn.Dropout(0))
+    switch = DropoutSwitch(model)
+    inputs = torch.ones(50, 4)
+    expected = model(inputs).sum()
+    model[1].p = 0.5
+    assert switch.loss_without_dropout(lambda: model(inputs).sum()) == expected
+    model.append(nn.Sequential(nn.Dropout(0.5), nn.AlphaDropout(0.5)))
+    assert switch.loss_without_dropout(lambda: model(inputs).sum()) == expected
+    assert model(inputs).sum() != expected
+
+
+def test_a_served_model_that_shares_its_weights_follows_a_new_layer_and_a_new_buffer():
+    model = nn.Sequential(nn.Linear(4, 3))
+    model.register_buffer("count", torch.zeros(()))
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+    stabilizer = mindgap.Stabilizer(model, optimizer, average=False)
+    stabilizer.start_task(None, steps=5)
+    served = stabilizer.served
+    model.count = torch.ones(())
+    optimizer.step()
+    assert served.count == 1
+    model.append(nn.Linear(3, 2))
+    optimizer.step()
+    assert torch.equal(served[1].weight, model[1].weight)

@@ -69,7 +69,9 @@ def test_average_forgets_the_initial_weights():
     averaged, live = nn.Linear(1, 1), nn.Linear(1, 1)
     for updates, value in enumerate((2.0, 8.0), start=1):
         live.weight.data.fill_(value)
-        update_average(parameters_and_buffers(averaged), live, debiased_update_weight(0.5, updates))
+        update_average(
+            parameters_and_buffers(averaged), parameters_and_buffers(live), debiased_update_weight(0.5, updates)
+        )
     assert averaged.weight.item() == pytest.approx((0.5 * 2 + 8) / 1.5)
 
 
@@ -79,7 +81,7 @@ def test_only_weights_and_running_statistics_are_averaged():
         model.register_buffer("mask", torch.tensor([-torch.inf, value]))
         for tensor in model.weight.data, model.running_mean, model.running_var:
             tensor.fill_(value)
-    update_average(parameters_and_buffers(averaged), live, 0.25)
+    update_average(parameters_and_buffers(averaged), parameters_and_buffers(live), 0.25)
     assert (averaged.weight.item(), averaged.running_mean.item(), averaged.running_var.item()) == (2, 2, 2)
     assert averaged.mask.tolist() == [-torch.inf, 5]
 

@@ -22,6 +22,8 @@ _ACCELERATOR_FACTOR = 8  # how many times more an accelerator gets
 _SMALL_EXAMPLE_VALUES = 1024  # An example with fewer values, such as an MNIST digit, counts as small.
 _MAX_SMALL_EXAMPLES = 4096
 _MIN_VALUES_OF_LARGE_EXAMPLE = 8192  # Any larger example is budgeted as at least this many values.
+# CUDA has read an array by the time that such a copy returns. MPS may read it later, after it has been freed.
+DEVICES_WITH_SAFE_NON_BLOCKING_COPY = ("cuda",)
 
 
 class Examples:
@@ -108,7 +110,7 @@ class Examples:
         Returns:
             An int64 tensor on the run's device.
         """
-        return self.labels[_to_device(indices, self.labels.device)]
+        return self.labels[to_device(indices, self.labels.device)]
 
     def names(self) -> list[str]:
         """Return a name for every example.
@@ -154,13 +156,13 @@ class Examples:
             to run from 0 to 1.
         """
         device = self.labels.device
-        index = _to_device(rows, device)
+        index = to_device(rows, device)
         if self._preloaded_inputs is None:
             inputs = self._read_inputs(rows).to(device)
         else:
             inputs = self._preloaded_inputs.index_select(0, index)
         if draws is not None:
-            inputs = crop_and_flip(inputs, _to_device(draws.astype(np.float32), device))
+            inputs = crop_and_flip(inputs, to_device(draws.astype(np.float32), device))
         # Reset the strides. A batch with one channel can count as contiguous while it has channels-last strides, and
         # convolutions would then adopt that layout.
         inputs = inputs.flatten().view(inputs.shape)
@@ -212,11 +214,9 @@ def examples_per_chunk(values_per_example: int, device: torch.device) -> int:
     return max(1, min(budget // values_per_example, max_examples))
 
 
-def _to_device(array: np.ndarray, device: torch.device) -> Tensor:
-    """Copy an array to a device as a tensor."""
-    # A non-blocking copy is safe only on CUDA, which has read the array by the time that the call returns. MPS may
-    # read it later, after it has been freed.
-    return torch.from_numpy(array).to(device, non_blocking=device.type == "cuda")
+def to_device(array: np.ndarray, device: torch.device) -> Tensor:
+    """Copy an array to a device as a tensor, if possible without waiting until the device has finished its work."""
+    return torch.from_numpy(array).to(device, non_blocking=device.type in DEVICES_WITH_SAFE_NON_BLOCKING_COPY)
 
 
 def _build_pixel_map(task: Task, shape: tuple[int, ...]) -> np.ndarray | None:

@@ -18,12 +18,14 @@ from mindgap.methods.averaging import (
     update_average,
 )
 from mindgap.methods.calls import eager_eval_mode
-from mindgap.models.eval_mode import overrides_train_or_eval, preserve_state
+from mindgap.models.contents import ModelContents
+from mindgap.models.eval_mode import preserve_state
 from mindgap.models.invariants import equal_up_to_rounding, sample_weight_values
-from mindgap.models.shards import local_shard, overwrite, reshard, sharded_modules
+from mindgap.models.shards import local_shard, overwrite, reshard
 from mindgap.support.errors import UserError
 
 CHANGE_TOLERANCE = 1e-5  # as a share of the weight's largest sampled entry
+_PLAIN_TYPES = (bool, int, float, str, type(None))
 
 # Maps each served module that still follows its live model to the ServedCopy that manages it.
 _ACTIVE_COPIES: "WeakKeyDictionary[nn.Module, ref[ServedCopy]]" = WeakKeyDictionary()
@@ -42,7 +44,9 @@ class ServedCopy:
         self.live = live
         self.is_averaging = False
         self._borrows_forward = False  # whether the copy predicts by swapping its weights into the live model
+        self._live_contents = ModelContents(live)
         self.module = self._build_copy()
+        self._copy_contents = ModelContents(self.module)
         _ACTIVE_COPIES[self.module] = ref(self)
 
     @staticmethod
@@ -64,9 +68,9 @@ class ServedCopy:
         Just `before_step`, only a change of values counts. Sharpness-aware training moves the weights and puts them
         back at that point, which must not reset their average.
         """
-        if self.module not in _ACTIVE_COPIES:
+        if self.module not in _ACTIVE_COPIES or (before_step and not self.is_averaging):
             return
-        reshard(self.live)
+        self._refresh_live_contents()
         if self._layout != self._parameter_layout():
             self.restart(self.is_averaging)
         elif not self.is_averaging:
@@ -74,12 +78,15 @@ class ServedCopy:
         else:
             changed = self._changed_weights(count_any_write=not before_step)
             if changed:
-                buffer_names = dict(self.live.named_buffers()).keys()
-                self._move_towards_live(1.0, names={*changed, *buffer_names})
+                self._move_towards_live(1.0, names={*changed, *self._live_contents.buffers})
 
     def update(self, decay: float) -> None:
         """Set the average to `decay * average + (1 - decay) * live`, after an optimizer step."""
-        self._move_towards_live(1 - decay)
+        if self.is_averaging:
+            self._refresh_live_contents()
+            self._move_towards_live(1 - decay)
+        else:
+            self.catch_up()
 
     def release(self) -> None:
         """Stop following the live model, and leave `module` with its own copy of the present weights."""
@@ -100,7 +107,7 @@ class ServedCopy:
 
         A copy whose `forward` still runs the live model is repaired first: it then swaps its weights in for each call.
         """
-        if sharded_modules(self.live):  # a sharded model's copy always runs the live model
+        if self._live_contents.is_sharded:  # a sharded model's copy always runs the live model
             return
         # Catching up would read the live weights too, so it is turned off during this test.
         reference = _ACTIVE_COPIES.pop(self.module)
@@ -145,7 +152,7 @@ class ServedCopy:
 
     def _build_copy(self) -> nn.Module:
         """Return a new copy of the live model in eval mode, and reset all that this object tracks about the two."""
-        reshard(self.live)
+        self._refresh_live_contents()
         module = copy_for_averaging(self.live, share_trainable=not self.is_averaging).train().eval()
         if self._borrows_forward:
             module.forward = BorrowedForward(self.live, module)
@@ -163,18 +170,24 @@ class ServedCopy:
         self._remember_live_weights()
         return module
 
+    def _refresh_live_contents(self) -> None:
+        """List the live model's modules and tensors as they are now. Under FSDP2, those are the shards."""
+        self._live_contents.refresh()
+        if self._live_contents.is_sharded:
+            reshard(self.live)
+            self._live_contents.refresh()
+
     @torch.no_grad()
     def _move_towards_live(self, share: float, names: Collection[str] | None = None) -> None:
         """Move the copy's tensors, or only those in `names`, this `share` of the way to the live model's."""
+        self._copy_contents.refresh()
         tensors = {
-            name: tensor
-            for name, tensor in parameters_and_buffers(self.module).items()
-            if names is None or name in names
+            name: tensor for name, tensor in self._copy_contents.tensors.items() if names is None or name in names
         }
         float32_averages = {name: tensor for name, tensor in self._float32_averages.items() if name in tensors}
         with self._both_in_train_mode():
-            update_average(tensors | float32_averages, self.live, share)
-            _copy_plain_attributes(self.live, self.module)
+            update_average(tensors | float32_averages, self._live_contents.tensors, share)
+            _copy_plain_attributes(self._live_contents.modules, self._copy_contents.modules)
             for name, average in float32_averages.items():
                 tensors[name].copy_(average)
         self._remember_live_weights()
@@ -185,7 +198,7 @@ class ServedCopy:
 
         Such a model may merge adapters into its weights or cache results in eval mode, which must not be averaged.
         """
-        if not overrides_train_or_eval(self.module):
+        if not self._copy_contents.overrides_modes:
             yield
             return
         self.module.train()
@@ -194,19 +207,20 @@ class ServedCopy:
                 undoable_writes = stack.enter_context(preserve_state(self.live))
                 with undoable_writes:
                     self.live.train()
+                self._live_contents.refresh()  # for now, the model has copies of its buffers
             yield
         self.module.eval()
 
     def _parameter_layout(self) -> list[tuple]:
         """Describe the live model's parameters without their values. If this changes, the copy has to be rebuilt."""
         layout = []
-        for weight in self.live.parameters():
+        for weight in self._live_contents.parameters.values():
             shared_address = None if self.is_averaging else local_shard(weight).data_ptr()
             layout.append((id(weight), weight.shape, weight.device, weight.dtype, weight.requires_grad, shared_address))
         return layout
 
     def _trainable_weights(self) -> dict[str, nn.Parameter]:
-        return {name: weight for name, weight in self.live.named_parameters() if weight.requires_grad}
+        return {name: weight for name, weight in self._live_contents.parameters.items() if weight.requires_grad}
 
     def _remember_live_weights(self) -> None:
         """Keep torch's write counter and a few values of each trainable weight, in order to notice later changes."""
@@ -240,13 +254,13 @@ def _catch_up(module: nn.Module, *_: Any) -> None:
         served_copy.catch_up()
 
 
-def _copy_plain_attributes(live: nn.Module, served: nn.Module) -> None:
+def _copy_plain_attributes(live_modules: list[nn.Module], served_modules: list[nn.Module]) -> None:
     """Copy each submodule's flags, numbers, strings and Nones from the live model to the served one.
 
     Examples are the index of the active head, or a cache that training has set to None. The train mode is left out.
     So is any flag about hooks, since the hooks themselves are not copied.
     """
-    for live_module, served_module in zip(live.modules(), served.modules(), strict=True):
+    for live_module, served_module in zip(live_modules, served_modules, strict=True):
         for name, value in vars(live_module).items():
-            if isinstance(value, bool | int | float | str | None) and name != "training" and "hook" not in name:
+            if isinstance(value, _PLAIN_TYPES) and name != "training" and "hook" not in name:
                 vars(served_module)[name] = value

@@ -126,24 +126,29 @@ def averaged_weights(average: nn.Module, live: nn.Module) -> dict[str, Tensor]:
 
 
 @torch.no_grad()
-def update_average(averaged: Mapping[str, Tensor], live: nn.Module, update_weight: float) -> None:
+def update_average(averaged: Mapping[str, Tensor], live: Mapping[str, Tensor], update_weight: float) -> None:
     """Move each averaged tensor, in place, the fraction `update_weight` of the way to the live tensor of the same name.
 
     Buffers other than running statistics are copied instead, since there may be no valid value between two masks or
     two counts.
     """
-    for name, tensor in parameters_and_buffers(live).items():
-        if name not in averaged or averaged[name].shape != tensor.shape:  # a cache that the model has added or grown
+    to_average: list[tuple[Tensor, Tensor]] = []
+    for name, tensor in live.items():
+        kept = averaged.get(name)
+        if kept is None or kept is tensor or kept.shape != tensor.shape:  # a shared weight, or a new or grown cache
+            continue
+        average = local_shard(kept)  # of a sharded tensor, this process's shard
+        latest = local_shard(tensor)
+        if average.data_ptr() == latest.data_ptr() != 0:  # the two models share this weight's values
             continue
         should_average = isinstance(tensor, nn.Parameter) or name.endswith(RUNNING_STATISTICS)
-        average = local_shard(averaged[name])  # of a sharded tensor, this process's shard
-        latest = local_shard(tensor)
-        if average.data_ptr() == latest.data_ptr() != 0:  # the two models share this weight
-            continue
         if should_average and average.is_floating_point():
-            average.lerp_(latest if latest.dtype == average.dtype else latest.to(average.dtype), update_weight)
+            to_average.append((average, latest if latest.dtype == average.dtype else latest.to(average.dtype)))
         else:
             average.copy_(latest)
+    if to_average:  # One call handles them all, and on a GPU it needs only a few kernels.
+        averages, latest_values = zip(*to_average, strict=True)
+        torch._foreach_lerp_(averages, latest_values, update_weight)
 
 
 def parameters_and_buffers(model: nn.Module) -> dict[str, Tensor]:

@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from mindgap.data.examples import Examples
+from mindgap.data.examples import Examples, to_device
 from mindgap.data.timeline import Position
 from mindgap.methods.example_indices import ReplayLedger
 from mindgap.methods.memory import Memory, Order
@@ -32,6 +32,7 @@ class Batch(NamedTuple):
             finished), `length` (the task's number of updates) and `progress` (`step / length`).
         step: The number of updates that were finished before this one, over all tasks.
         tasks: The task that each example belongs to, counted from 1, of shape (N,).
+        incoming_count: The number of incoming examples.
 
     Example:
         ```python
@@ -64,6 +65,8 @@ class Batch(NamedTuple):
     """The number of updates that were finished before this one, over all tasks."""
     tasks: Tensor
     """The task that each example belongs to, counted from 1, of shape (N,)."""
+    incoming_count: int
+    """The number of incoming examples. Counting them in `replayed` would make the CPU wait for a GPU."""
 
     @property
     def incoming(self) -> "Batch":
@@ -71,7 +74,7 @@ class Batch(NamedTuple):
 
         The incoming examples come first, so their outputs are `outputs[: len(batch.incoming.labels)]`.
         """
-        count = int((~self.replayed).sum())
+        count = self.incoming_count
         return self._replace(
             inputs=self.inputs[:count],
             labels=self.labels[:count],
@@ -159,10 +162,10 @@ class Context:
         augmentation_draws = rng.random((len(rows), DRAWS_PER_IMAGE)) if rng and self.augment else None
         inputs, labels = self.train.fetch(rows, augmentation_draws)
         is_replayed = torch.arange(len(rows), device=labels.device) >= len(incoming)
-        tasks = torch.from_numpy(self.train.tasks_of(rows)).to(labels.device)
+        tasks = to_device(self.train.tasks_of(rows), labels.device)
         timeline = self.order.timeline
         position = timeline.before(min(step, timeline.total - 1))  # no update follows the run's last one
-        return Batch(inputs, labels, is_replayed, rows, position, step, tasks)
+        return Batch(inputs, labels, is_replayed, rows, position, step, tasks, len(incoming))
 
     def training_batch(self, incoming: np.ndarray, replayed: np.ndarray, step: int) -> Batch:
         """Build a batch as the trainer does, with augmentation that depends only on the seed and the step.

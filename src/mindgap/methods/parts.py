@@ -8,6 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from mindgap.data.examples import to_device
 from mindgap.methods.context import Batch, Context
 from mindgap.methods.losses import Loss, logit_scale
 from mindgap.methods.streams import NO_EXAMPLES
@@ -241,8 +242,7 @@ class Part:
                 f"{type(self).__name__}.recall has no value for example {missing}. "
                 "It has values only for the examples in the memory, and only if the part overrides remember."
             )
-        slots = torch.from_numpy(_find_positions(rows, stored_indices))
-        return values[slots.to(values.device)]
+        return values[to_device(_find_positions(rows, stored_indices), values.device)]
 
 
 class Probe:
@@ -359,8 +359,8 @@ def update_remembered_values(part: Part, step: int, outputs: Tensor | None = Non
             with torch.no_grad():
                 batch_values = _call_remember(part, outputs.detach(), batch)
             slots = changed_slots[is_in_batch]
-            positions = torch.from_numpy(_find_positions(indices[slots], batch.rows))
-            new_values.append((slots, batch_values[positions.to(batch_values.device)]))
+            positions = to_device(_find_positions(indices[slots], batch.rows), batch_values.device)
+            new_values.append((slots, batch_values[positions]))
             changed_slots = changed_slots[~is_in_batch]
 
     # The other examples entered at the start of the run or at the end of a task, so the model has to be run on them.
@@ -372,7 +372,7 @@ def update_remembered_values(part: Part, step: int, outputs: Tensor | None = Non
 
     for slots, values in new_values:
         table = part._kept[1] if part._kept else _allocate_value_table(context, values)
-        table[torch.from_numpy(slots).to(table.device)] = values.to(table.dtype)
+        table[to_device(slots, table.device)] = values.to(table.dtype)
         part._kept = (indices, table)
 
 

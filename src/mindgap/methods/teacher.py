@@ -33,9 +33,9 @@ class MeanTeacher(Part):
         """Update the teacher, and return the distillation term of the replayed examples, or None if there are none."""
         model_was_loaded = self.context.order.timeline.known_task_count > 0
         update_weight = latest_update_weight(self.decay, batch.step + 1, model_was_loaded)
-        update_average(parameters_and_buffers(self.teacher), self.model, update_weight)
+        update_average(parameters_and_buffers(self.teacher), parameters_and_buffers(self.model), update_weight)
 
-        first_replayed = len(batch.incoming.rows)
+        first_replayed = batch.incoming_count
         if first_replayed == len(batch.rows):
             return None
         student_logits = self.logits(outputs[first_replayed:])

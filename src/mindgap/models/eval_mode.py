@@ -112,7 +112,9 @@ def swap_weights(model: nn.Module, weights: Weights | None = None) -> Iterator[N
 def overrides_train_or_eval(model: nn.Module) -> bool:
     """Return whether any module overrides `train()` or `eval()`, so that changing modes may do more than set a flag."""
     module_types = {type(module) for module in model.modules()}
-    return any(cls.train is not nn.Module.train or cls.eval is not nn.Module.eval for cls in module_types)
+    methods = {method for cls in module_types for method in (cls.train, cls.eval)} - {nn.Module.train, nn.Module.eval}
+    # Every model of transformers has its own two methods, but they touch no tensor.
+    return any(getattr(method, "__module__", None) != "transformers.modeling_utils" for method in methods)
 
 
 @contextmanager

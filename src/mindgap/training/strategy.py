@@ -194,7 +194,8 @@ class Strategy(LightningModule):
 
         self._notify_plugins_of_update(outputs, batch)
         if self.averaged is not None:
-            update_average(parameters_and_buffers(self.averaged), self.model, self._weight_of_latest_update(batch))
+            update_weight = self._weight_of_latest_update(batch)
+            update_average(parameters_and_buffers(self.averaged), parameters_and_buffers(self.model), update_weight)
 
     def _total_loss(self, outputs: Tensor, batch: Batch) -> Tensor:
         """Return the method's loss on the batch, plus any distillation term and the terms that the plugins add."""

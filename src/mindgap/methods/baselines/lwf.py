@@ -37,7 +37,8 @@ class LwF(Part):
         if model_was_loaded:  # it may also know classes of which the data have no example
             is_still_to_come = labels[first_of_task:].bincount(minlength=self.context.classes) > 0
             is_old_class |= ~is_still_to_come
-        self.earlier = is_old_class.nonzero()[:, 0]  # the old classes' indices; checkpoints store this name
+        # These are the old classes' indices. Checkpoints store this name.
+        self.earlier = is_old_class.nonzero()[:, 0].to(self.context.train.labels.device)
 
     def loss(self, outputs: Tensor, batch: Batch) -> Tensor | None:
         """Return the distillation term over the old classes of the incoming examples, or None without a teacher."""

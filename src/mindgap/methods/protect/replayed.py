@@ -5,6 +5,7 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
+from mindgap.data.examples import to_device
 from mindgap.methods.calls import ModelBatch
 from mindgap.methods.context import Batch, Component, Context
 from mindgap.methods.losses import Loss, logit_scale
@@ -55,7 +56,7 @@ class ReplayProtection(Component):
         is_protected = positions != NOT_PROTECTED
         if not is_protected.any():
             return outputs.new_zeros(())
-        protected_outputs = outputs[torch.from_numpy(np.flatnonzero(is_protected)).to(outputs.device)]
+        protected_outputs = outputs[to_device(np.flatnonzero(is_protected), outputs.device)]
         return self.protector.distillation_loss(protected_outputs, positions[is_protected].tolist())
 
     def logged(self) -> dict[str, float]:
