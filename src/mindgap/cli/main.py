@@ -13,7 +13,7 @@ from typing import NoReturn
 from mindgap import __version__
 from mindgap.cli.parser import CommandParser, Example
 from mindgap.support.errors import Interrupted, UserError
-from mindgap.support.process import keep_freed_memory
+from mindgap.support.process import keep_freed_memory, make_full_collections_rarer
 from mindgap.support.termination import Terminated, raise_on_sigterm
 
 # Each command is the module of the same name in this package.
@@ -53,7 +53,7 @@ _EXAMPLES = (
     Example("Close it with Layerwise Proximal Replay.", "mindgap train strategy=lpr lr=0.5 omega=0.01"),
     Example("Compare the two runs.", "mindgap report outputs"),
 )
-_COMMANDS_THAT_TRAIN = ("train", "tune", "update", "explain")
+_COMMANDS_THAT_TRAIN = ("train", "tune", "update", "explain", "repair")
 _COMMANDS_WITH_A_VERDICT = ("check", "compare", "repair")
 _OUT_OF_SPACE_ERRORS = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 
@@ -102,8 +102,11 @@ def _run_gate(command: str, arguments: Sequence[str]) -> int:
     except (Exception, SystemExit) as error:  # A user's model may call sys.exit, and so does rich on a closed pipe.
         if flags is None and isinstance(error, SystemExit):  # argparse has printed the help, or an error.
             raise
-        traceback.print_exc()
-        print("Error: the command crashed, so there is no verdict.", file=sys.stderr)
+        if isinstance(error.__context__, BrokenPipeError):
+            print("Error: the output was closed before the whole verdict was printed.", file=sys.stderr)
+        else:
+            traceback.print_exc()
+            print("Error: the command crashed, so there is no verdict.", file=sys.stderr)
         return EXIT_BAD_INPUT
 
 
@@ -132,6 +135,7 @@ def main(arguments: Sequence[str] | None = None) -> NoReturn:
     """Set the process up, run a command line and exit with its code. None stands for `sys.argv`."""
     if arguments is None:
         arguments = sys.argv[1:]
+    make_full_collections_rarer()
     if arguments and arguments[0] in _COMMANDS_THAT_TRAIN:
         keep_freed_memory()
     # A Windows console may lack ω, or the letters of a class's name.

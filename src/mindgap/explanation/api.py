@@ -97,8 +97,8 @@ def explain(
     from mindgap.explanation.analysis import analyse_rerun  # these import torch
     from mindgap.explanation.page import write_pages
     from mindgap.explanation.rerun import Rerun
+    from mindgap.models.devices import true_fp32
     from mindgap.run.api import preserve_process_state
-    from mindgap.run.hardware import true_fp32
 
     import_paths = [Path.cwd()]
     if config_dir:

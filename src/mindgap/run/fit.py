@@ -8,9 +8,10 @@ from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from pathlib import Path
 
+from mindgap.models.devices import true_fp32
 from mindgap.run.assemble import assemble
 from mindgap.run.callbacks import RunCallbacks, make_callbacks
-from mindgap.run.hardware import describe_platform, make_trainer, true_fp32
+from mindgap.run.hardware import describe_platform, make_trainer
 from mindgap.run.plan import Plan
 from mindgap.run.results import run_title, write_results
 from mindgap.store.folder import RunFolder

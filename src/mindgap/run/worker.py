@@ -17,7 +17,7 @@ from mindgap.run.job import reuse_or_prepare, train_in_folder
 from mindgap.run.plan import Planner
 from mindgap.store.folder import RunFolder
 from mindgap.support.errors import Interrupted
-from mindgap.support.process import add_import_paths, keep_freed_memory
+from mindgap.support.process import add_import_paths, keep_freed_memory, make_full_collections_rarer
 
 # joblib reuses its worker processes, so this planner keeps the data in memory from one job to the next.
 _planner = Planner()
@@ -45,6 +45,7 @@ class Worker:
             # Ctrl-C would end this worker between jobs, and joblib would then kill the others before they have saved.
             signal.signal(signal.SIGINT, signal.SIG_IGN)
             keep_freed_memory()
+            make_full_collections_rarer()
         if self.stop_file.exists():
             raise RuntimeError("The sweep was stopped.")
         sweep_folder = self.stop_file.parent

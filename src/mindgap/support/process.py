@@ -1,5 +1,6 @@
 """The process that mindgap runs in: its environment variables, import path and memory allocator."""
 
+import gc
 import os
 import sys
 from collections.abc import Iterator
@@ -11,6 +12,7 @@ from platformdirs import user_cache_path
 # Parameters of glibc's mallopt, from malloc.h.
 _M_TRIM_THRESHOLD = -1
 _M_MMAP_THRESHOLD = -3
+_MIDDLE_COLLECTIONS_FOR_EACH_FULL_ONE = 200  # Python's default is 10.
 
 
 def offline() -> bool:
@@ -45,6 +47,16 @@ def keep_freed_memory() -> None:
         if hasattr(libc, "mallopt"):
             libc.mallopt(_M_MMAP_THRESHOLD, 2**25)  # the most that glibc allows
             libc.mallopt(_M_TRIM_THRESHOLD, 2**30)
+
+
+def make_full_collections_rarer() -> None:
+    """Let Python search all its objects for garbage less often. Call this only in processes that mindgap started.
+
+    Importing torch and Lightning makes a million objects, and the default setting searches them about ten times on the
+    way. Garbage that is short-lived is still collected as soon as before.
+    """
+    young, middle, _ = gc.get_threshold()
+    gc.set_threshold(young, middle, _MIDDLE_COLLECTIONS_FOR_EACH_FULL_ONE)
 
 
 @contextmanager

@@ -22,9 +22,9 @@ from mindgap.data.tasks import Task, TaskSequence
 from mindgap.deploy.gate.compare import Comparison
 from mindgap.deploy.gate.inputs.options import TableOptions
 from mindgap.deploy.gate.inputs.sources import InputTable, is_table, open_frame
+from mindgap.models.devices import best_device, true_fp32
 from mindgap.models.eval_mode import eval_mode
 from mindgap.run.api import preserve_process_state, require_override_list
-from mindgap.run.hardware import best_device, true_fp32
 from mindgap.run.init_from import find_init_run, resolve_run_config
 from mindgap.run.inputs import DataReader
 from mindgap.run.load import load_run

@@ -10,8 +10,8 @@ from torch import Tensor
 
 from mindgap.methods.prediction import FittedReadouts, MemoryFeatures, embed_memory
 from mindgap.methods.readouts import compute_features
+from mindgap.models.devices import best_device, true_fp32
 from mindgap.models.eval_mode import eval_mode
-from mindgap.run.hardware import best_device, true_fp32
 from mindgap.run.interpolation import Weights
 from mindgap.run.load import load_run
 from mindgap.run.trained import SERVED

@@ -11,8 +11,8 @@ from mindgap.deploy.huggingface.inputs import TextData, load_pair, make_scorer, 
 from mindgap.deploy.huggingface.language import SELF_WRITTEN_NOTE, write_own_texts
 from mindgap.deploy.huggingface.loading import load_model, quiet_transformers
 from mindgap.deploy.huggingface.sources import ModelSource
+from mindgap.models.devices import best_device, true_fp32
 from mindgap.run.api import preserve_process_state
-from mindgap.run.hardware import best_device, true_fp32
 from mindgap.support.errors import UserError
 from mindgap.support.progress import stage
 

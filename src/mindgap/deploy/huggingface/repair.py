@@ -24,7 +24,7 @@ from mindgap.deploy.huggingface.texts import split_examples
 from mindgap.deploy.repair.draft import draft_folder, require_new_folder
 from mindgap.deploy.repair.search import NOTHING_PASSES, Repair, find_repair
 from mindgap.methods.repair.teacher import Teacher
-from mindgap.run.hardware import best_device, true_fp32
+from mindgap.models.devices import best_device, true_fp32
 from mindgap.run.interpolation import Weights
 from mindgap.support.errors import UserError
 from mindgap.support.progress import stage

@@ -13,7 +13,7 @@ from mindgap.deploy.gate.limits import LIMIT_DEFINITIONS
 from mindgap.methods.repair.distillation import distill, record_targets
 from mindgap.methods.repair.proximal import take_proximal_step
 from mindgap.methods.repair.teacher import Teacher
-from mindgap.run.hardware import true_fp32
+from mindgap.models.devices import true_fp32
 from mindgap.run.interpolation import Weights, interpolate_weights
 from mindgap.support.progress import stage
 

@@ -42,10 +42,13 @@ class ProgressDisplay(StepCallback):
         self.bar = Progress(*columns, console=err, transient=True, auto_refresh=False)
         self._refreshed_at = time.monotonic()
         self._printed_at = self._refreshed_at
+        self._seconds_of_scheduled_evaluations = 0.0
+        self._seconds_of_search = 0.0
 
     def on_train_start(self, *_: Any, **__: Any) -> None:
         """Work out how much the run has to train and evaluate, and start the bar."""
         self._first_step = self.strategy.step
+        self._counted_seconds = self.record.seconds["evaluation"]
         self._batch_sizes = self.strategy.full_batch_sizes()
         # An evaluation covers the test examples of all tasks so far.
         self._test_examples_by_step = {
@@ -64,6 +67,7 @@ class ProgressDisplay(StepCallback):
 
     def observe(self, step: int) -> None:
         """Refresh the heartbeat file and the display, at most twice a second and at the end of each task."""
+        self._count_evaluation_time(step)
         steps_done = step - self._first_step
         if steps_done <= 1:  # The first update also pays for starting up, so the estimates leave it out.
             self._warmup_step = step
@@ -86,6 +90,15 @@ class ProgressDisplay(StepCallback):
             self._announce_long_run(seconds_left)
         self._show_progress(step, seconds_left, now)
 
+    def _count_evaluation_time(self, step: int) -> None:
+        """Count the time of evaluating at this step as that of the fixed schedule, or as that of the search."""
+        seconds = self.record.seconds["evaluation"] - self._counted_seconds
+        self._counted_seconds += seconds
+        if step in self._test_examples_by_step:
+            self._seconds_of_scheduled_evaluations += seconds
+        else:
+            self._seconds_of_search += seconds
+
     def _announce_long_run(self, seconds_left: float) -> None:
         """Tell the user how long the run will take, and that it can be stopped and resumed."""
         hint = self.cpu_hint if self.strategy.device.type == "cpu" else ""
@@ -105,20 +118,22 @@ class ProgressDisplay(StepCallback):
             err.print(f"{task}  {status}", soft_wrap=True)
 
     def _estimate_seconds_left(self, step: int) -> float:
-        """Estimate the time for the remaining updates and scheduled evaluations.
+        """Estimate the time for the remaining updates, the search and the scheduled evaluations.
 
-        It counts examples rather than steps, because later tasks have larger batches and more test examples.
+        It counts examples rather than steps, because later tasks have larger batches and more test examples. The
+        search takes time in proportion to training, as its budget does.
         """
         trained = self._examples_trained_by(step)
         left_to_train = self._examples_trained_by(self.timeline.total) - trained
-        timed_seconds = self.record.seconds["training"] - self._warmup_seconds
+        timed_seconds = self.record.seconds["training"] - self._warmup_seconds + self._seconds_of_search
         timed_examples = trained - self._examples_trained_by(self._warmup_step)
         seconds_per_trained = timed_seconds / timed_examples
 
-        evaluated = sum(count for at_step, count in self._test_examples_by_step.items() if at_step <= step)
-        left_to_evaluate = sum(self._test_examples_by_step.values()) - evaluated
+        schedule = self._test_examples_by_step.items()
+        evaluated = sum(count for at_step, count in schedule if self._first_step < at_step <= step)
+        left_to_evaluate = sum(count for at_step, count in schedule if at_step > step)
         if evaluated > 0:
-            seconds_per_evaluated = self.record.seconds["evaluation"] / evaluated
+            seconds_per_evaluated = self._seconds_of_scheduled_evaluations / evaluated
         else:
             seconds_per_evaluated = seconds_per_trained / PASSES_PER_UPDATE
         return left_to_train * seconds_per_trained + left_to_evaluate * seconds_per_evaluated
