@@ -3,7 +3,7 @@ PYTHON ?= .venv/bin/python
 INSTALLED := $(if $(filter .venv/bin/python,$(PYTHON)),.venv/.installed)
 SWEEPS := $(basename $(notdir $(wildcard conf/experiment/*.yaml)))
 
-.PHONY: run install test test-slow lint docs bench bench-scale $(SWEEPS)
+.PHONY: run install test test-slow test-gpu lint docs bench $(SWEEPS)
 
 run: $(INSTALLED)
 	$(PYTHON) -m src.train strategy=lpr lr=0.5 omega=0.01 $(ARGS)
@@ -21,6 +21,9 @@ test: $(INSTALLED)
 test-slow: $(INSTALLED)
 	MINDGAP_OFFLINE=1 $(PYTHON) -m pytest --quiet -m slow $(ARGS)
 
+test-gpu: $(INSTALLED)
+	$(PYTHON) -m benchmarks.speed.gpu $(ARGS)
+
 lint: $(INSTALLED)
 	$(PYTHON) -m ruff check .
 	$(PYTHON) -m ruff format --check .
@@ -37,10 +40,7 @@ docs: $(INSTALLED)
 	$(PYTHON) -m zensical build --clean --strict
 
 bench: $(INSTALLED)
-	$(PYTHON) benchmarks/compare.py $(ARGS)
-
-bench-scale: $(INSTALLED)
-	for name in comparing configuring reading reporting updating; do $(PYTHON) benchmarks/$$name.py || exit; done
+	$(PYTHON) -m benchmarks.speed $(ARGS)
 
 tuned: $(INSTALLED)
 	$(PYTHON) -m mindgap tune experiment=$@ $(ARGS)
