@@ -26,7 +26,8 @@ def read_runs(scale: int) -> None:
     for run in Path("runs").glob("[0-9]*"):
         strategy = json.loads((run / "summary.json").read_text("utf-8"))["strategy"]
         histories.append(pd.read_csv(run / "history.csv").assign(strategy=strategy))
-    pd.concat(histories).groupby(["strategy", "eval_task", "step"])["accuracy"].mean().to_csv("plain.csv")
+    accuracies = pd.concat(histories, ignore_index=True).eval("accuracy = correct / total")
+    accuracies.groupby(["strategy", "eval_task", "step"])["accuracy"].mean().to_csv("plain.csv")
 
 
 def report(scale: int) -> None:
@@ -42,7 +43,8 @@ def check(scale: int) -> None:
     import pandas as pd
 
     pd.read_csv("week1/predictions.csv")
-    draw_lines([task["accuracy"] for _, task in pd.read_csv("week1/history.csv").groupby("eval_task")])
+    history = pd.read_csv("week1/history.csv")
+    draw_lines([task["correct"] / task["total"] for _, task in history.groupby("eval_task")])
 
 
 def compare(scale: int) -> None:

@@ -11,6 +11,7 @@ from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
 
 from mindgap import Stabilizer, UserError
+from mindgap.loops.dropout import DropoutSwitch
 
 PLAIN = {"max_move": 0}
 
@@ -319,7 +320,7 @@ def test_a_served_model_that_shares_its_weights_follows_a_new_layer_and_a_new_bu
     model = nn.Sequential(nn.Linear(4, 3))
     model.register_buffer("count", torch.zeros(()))
     optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
-    stabilizer = mindgap.Stabilizer(model, optimizer, average=False)
+    stabilizer = Stabilizer(model, optimizer, average=False)
     stabilizer.start_task(None, steps=5)
     served = stabilizer.served
     model.count = torch.ones(())
