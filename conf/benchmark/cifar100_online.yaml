@@ -10,7 +10,7 @@ benchmark:
   source: cifar100
   task_count: 20
   shuffle_classes: false
-  cpu_hint: Most of that is evaluation, which eval.every=225 cuts to one look a task.
+  cpu_hint: Most of that is evaluation, which eval.every=225 cuts to one evaluation a task.
 steps: one_pass
 batch_size: 32
 replay_size: 32

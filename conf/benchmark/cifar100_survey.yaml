@@ -9,7 +9,7 @@ defaults:
 benchmark:
   source: cifar100
   task_count: 20
-  cpu_hint: Most of that is evaluation, which eval.every=711 cuts to one look a task.
+  cpu_hint: Most of that is evaluation, which eval.every=711 cuts to one evaluation a task.
 steps: one_pass
 drop_last: true
 batch_size: 10

@@ -1,5 +1,5 @@
 # @package _global_
-# The survey's single pass at its tuned rates, live and averaged, with fewer looks than the protocol has.
+# The survey's single pass at its tuned rates, live and averaged, with fewer evaluations than the protocol has.
 sweep:
   name: cifar100_survey
   baseline: er
