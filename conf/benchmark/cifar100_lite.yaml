@@ -7,6 +7,7 @@ defaults:
 benchmark:
   source: cifar100
   task_count: 20
+  resnet_width: 64  # This is the default of `model.width`.
 tasks: 6
 steps: 600
 eval:

@@ -106,3 +106,23 @@ def test_a_stored_run_on_vectors_keeps_the_presets_that_it_had(strategy, train, 
         earlier_release.setattr("mindgap.config.recipes.holds_feature_vectors", lambda _: False)
         stored = train(*line)
     assert train(*line, folder=stored.folder).summary == stored.summary
+
+
+@pytest.mark.parametrize(
+    ("strategy", "argument"),
+    [("aar", "loss.s_min"), ("angular", "loss.scale"), ("lpr", "precondition.omega"), ("steady", "precondition.omega")],
+)
+def test_an_argument_that_repeats_a_setting_changes_that_setting(strategy, argument):
+    def resolve(key):
+        return Composer().resolve_config(["benchmark=split_mnist", f"strategy={strategy}", f"{key}=1.5"])
+
+    setting = argument.split(".")[1]
+    by_argument, by_setting = resolve(argument), resolve(setting)
+    assert by_argument.settings.config[setting] == 1.5
+    assert by_argument.settings.config == by_setting.settings.config
+    assert by_argument.presets == by_setting.presets
+
+
+def test_an_argument_that_defaults_to_another_setting_leaves_that_setting_alone():
+    config = Composer().resolve_config(["strategy=agem", "replay_size=20", "parts.agem.rows=7"]).settings.config
+    assert (config["replay_size"], config["parts"]["agem"]["rows"]) == (20, 7)

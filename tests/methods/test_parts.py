@@ -9,7 +9,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from torch import nn
 
-from mindgap import AARLoss, Loss
+from mindgap import AARLoss, Loss, UserError
 from mindgap.data.readers.mnist import load_mnist
 from mindgap.data.tasks import cut_into_tasks
 from mindgap.data.timeline import Timeline
@@ -38,6 +38,11 @@ def test_loss_is_the_sum_of_two_means():
 def test_aar(progress, incoming, memory):
     expected = (entropy(0, incoming) + entropy(1, incoming)) / 2 + entropy(2, memory)
     assert AARLoss(2, 8)(OUTPUTS, LABELS, REPLAYED, progress).item() == pytest.approx(expected)
+
+
+def test_aar_refuses_a_step_number_as_progress():
+    with pytest.raises(UserError, match="progress=37"):
+        AARLoss()(OUTPUTS, LABELS, REPLAYED, 37)
 
 
 @pytest.mark.parametrize(("seen", "among"), [([0, 1], [2, 3]), ([], [0, 1, 2, 3]), ([0, 1, 3], [2])])

@@ -150,8 +150,11 @@ class Composer:
         line_by_key = {self.app.parse(line).key: line for line in read_recipe(self.app, config, cases)}
         line_by_key = {key: line for key, line in line_by_key.items() if key not in fixed_keys}
         # A preset for an option that the user has replaced, such as `omega` with `precondition=none`, is dropped.
-        existing_keys = flatten(self.compose_options(overrides, list(line_by_key.values())).values)
-        return [line for key, line in line_by_key.items() if self.is_group(key) or key in existing_keys]
+        # So is one for a setting that the user gave under another name.
+        values = self.compose_options(overrides, list(line_by_key.values())).values
+        cfg = OmegaConf.create(values)
+        open_keys = flatten(values).keys() - {resolve_alias(cfg, key) for key in fixed_keys}
+        return [line for key, line in line_by_key.items() if self.is_group(key) or key in open_keys]
 
     def explicit_keys(self, overrides: Overrides) -> set[str]:
         """Return the keys that the user chose: on the command line, for an earlier run, or in a config file."""

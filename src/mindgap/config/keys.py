@@ -3,6 +3,7 @@
 import difflib
 import re
 from functools import cached_property
+from typing import Any
 
 from omegaconf import DictConfig, OmegaConf
 
@@ -35,9 +36,18 @@ def has_key(cfg: DictConfig, key: str) -> bool:
 
 
 def resolve_alias(cfg: DictConfig, key: str) -> str:
-    """Return the key that an override changes: `omega` means `protect.omega` if the run's only LPR is a protection."""
+    """Return the key that an override changes.
+
+    `omega` means `protect.omega` if the run's only LPR is a protection. A component's argument that only repeats a
+    setting of the same name, as `loss.s_min` does, means that setting, because names and reports show the latter.
+    """
     if key == "omega" and not has_key(cfg, key) and has_key(cfg, "protect.omega"):
         return "protect.omega"
+    component, _, name = key.rpartition(".")
+    if component and has_key(cfg, key):
+        arguments: Any = OmegaConf.to_container(OmegaConf.select(cfg, component))
+        if arguments[name] == "${" + name + "}":
+            return name
     return key
 
 

@@ -197,7 +197,9 @@ class AARLoss(Loss):
 
     The loss is the mean over the incoming examples plus the mean over the replayed ones. The method is from *Stabilize
     Continual Learning with Hyper Spherical Replay* (submitted to ICLR 2025). The paper gives no scales, and the best
-    ones depend on the model, so tune them. `strategy=aar` uses 5 and 10, or 2 and 4 for the MLP.
+    ones depend on the model, so tune them. The defaults suit a ResNet-18. For the MLP, `strategy=aar` uses 2 and 4.
+
+    Give each call its `progress`. Without it, the scales stay as they are at a task's start.
 
     Args:
         s_min: The smallest scale.
@@ -225,7 +227,7 @@ class AARLoss(Loss):
 
     head = "cosine"
 
-    def __init__(self, s_min: float = 10.0, s_max: float = 20.0) -> None:
+    def __init__(self, s_min: float = 5.0, s_max: float = 10.0) -> None:
         super().__init__()
         if not 0 < s_min <= s_max:
             raise UserError(f"s_min={s_min}, s_max={s_max}: s_min must be above 0, and at most s_max.")
@@ -244,7 +246,12 @@ class AARLoss(Loss):
 
         Returns:
             The logits, of shape (N, classes).
+
+        Raises:
+            UserError: If `progress` is not between 0 and 1.
         """
+        if not 0 <= progress <= 1:
+            raise UserError(f"progress={progress}: must be from 0 to 1. Divide the step by the task's number of steps.")
         self.scales = fade_in_fade_out(progress, self.s_min, self.s_max)
         incoming_scale, replayed_scale = self.scales
         return outputs * torch.where(replayed, replayed_scale, incoming_scale)[:, None]

@@ -73,6 +73,7 @@ _AAR_PROTOCOL = _SHARED_PROTOCOL | {
     "lr": 0.1,
     "augment": True,
     "choices.model": "resnet18",
+    "model.width": 64,
     "batch_size": 50,
     "replay_size": 50,
     "memory_size": 2000,
