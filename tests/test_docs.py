@@ -83,6 +83,8 @@ def shrunk(command, arguments):
         del sizes["steps"]
     if "benchmark.fade" in given:
         sizes["benchmark.fade"] = 2
+    if "eval.dense" in given:
+        sizes["eval.dense"] = 2
     if command == "tune":
         sizes |= {"tune.trials": 1, "steps": 12, "eval.dense": 0}  # With fewer steps, every trial would collapse.
     if "-m" in arguments or command == "tune":

@@ -6,10 +6,8 @@ sweep:
   variants:
     - strategy=er readouts=[head,ema] average_decay=0.99 seed=0
     - strategy=steady seed=0
-    - strategy=steady seed=1 precision=32-true eval.every=45  # a fifteenth of the protocol's looks
+    - strategy=steady seed=1 precision=32-true eval.every=45  # a fifteenth of the protocol's evaluations
     - strategy=steady seed=2 precision=32-true eval.every=45
-    - strategy=steady seed=0 eval.every=45
-    - strategy=steady optimizer.spread=30 parts=[teacher] loss=adjusted average_decay=0.985 seed=0
     - strategy=lpr_online seed=0
     - strategy=aar s_min=10 s_max=20 seed=0
 precision: bf16-mixed  # on a CPU without native bf16, add precision=32-true
