@@ -39,7 +39,7 @@ with cbook.get_sample_data("grace_hopper.jpg") as photo:
 
 
 def piece(rng, height, width):
-    left, top = rng.integers(0, 200, 2)
+    left, top = rng.integers(0, 200, 2).tolist()
     return PHOTO.crop((left, top, left + 300, top + 300)).resize((width, height))
 
 

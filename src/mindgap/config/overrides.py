@@ -4,7 +4,10 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
+from omegaconf import OmegaConf
+
 from mindgap.config.hydra_jobs import Job
+from mindgap.config.keys import resolve_alias
 from mindgap.config.settings import Settings, read_settings
 from mindgap.store.identity import FlatConfig
 
@@ -50,6 +53,10 @@ class ResolvedConfig:
     explicit_keys: list[str]
     job: Job
     typed_keys: frozenset[str] = frozenset()
+
+    def key_changed_by(self, key: str) -> str:
+        """Return the setting that an override of `key` changes in this run, which differs if `key` is an alias."""
+        return resolve_alias(OmegaConf.create(self.job.values), key)
 
     def with_values(self, **values: Any) -> "ResolvedConfig":
         """Return a copy in which some top-level settings have other values, and validate it again."""

@@ -6,9 +6,7 @@ from pathlib import Path
 from typing import Any
 
 import yaml
-from omegaconf import OmegaConf
 
-from mindgap.config.keys import resolve_alias
 from mindgap.run.tuning.candidates import Candidate, distinguishing_overrides
 from mindgap.store.identity import flatten, is_under_any
 from mindgap.support.files import atomic_write
@@ -53,7 +51,7 @@ def _contents(candidate: Candidate) -> dict[str, Any]:
         if composer.is_group(key):
             defaults.append({f"override {key}": composer.app.parse_value(line)})
             continue
-        key = resolve_alias(OmegaConf.create(winner.settings.config), key)
+        key = winner.key_changed_by(key)
         *sections, name = key.split(".")
         node = contents
         for section in sections:

@@ -4,10 +4,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from omegaconf import OmegaConf
-
 from mindgap.config.composer import Composer
-from mindgap.config.keys import UnusedKey, resolve_alias
+from mindgap.config.keys import UnusedKey
 from mindgap.config.overrides import ResolvedConfig
 from mindgap.config.search_space import Choice, Interval, parse_dimension
 from mindgap.config.settings import Tune
@@ -173,7 +171,7 @@ def _read_space(
 def _value_in(config: ResolvedConfig, key: str) -> Any:
     """Return the value of a setting or the option of a group, or None if the config has neither."""
     values = flatten(config.settings.config) | config.settings.choices
-    return values.get(resolve_alias(OmegaConf.create(config.settings.config), key))
+    return values.get(config.key_changed_by(key))
 
 
 def _uses_setting(composer: Composer, overrides: dict[str, str], key: str) -> bool:
