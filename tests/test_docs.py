@@ -91,7 +91,8 @@ def shrunk(command, arguments):
         sizes |= {"seed": 0, "hydra.launcher.n_jobs": 1}
     if command != "update" and benchmark != "folder":
         sizes["tasks"] = 2
-        if not model and "cifar" in benchmark + given.get("experiment", ""):
+        experiment = given.get("experiment", "")
+        if not model and ("cifar" in benchmark + experiment or experiment == "aar_lite"):
             sizes["model.width"] = 4
         elif not model:
             sizes["model.hidden"] = "[64]" if command == "tune" else "[8,8]"
