@@ -22,7 +22,7 @@ tasks = [torch.where(labels < 5)[0], torch.where(labels >= 5)[0]]  # the indices
 # AAR needs a cosine head in place of the last linear layer.
 model = nn.Sequential(nn.Linear(784, 100), nn.ReLU(), mindgap.CosineHead(100, 10))
 optimizer = torch.optim.SGD(model.parameters(), lr=0.03)
-criterion = mindgap.AARLoss(s_min=2, s_max=4)  # An MLP does best with lower scales than the defaults.
+criterion = mindgap.AARLoss(s_min=2, s_max=4)  # These are the scales that `strategy=aar` gives an MLP.
 
 memory = torch.empty(0, dtype=torch.long)  # the indices of the old examples that are kept for replay
 for task in tasks:

@@ -153,8 +153,9 @@ class Composer:
         # So is one for a setting that the user gave under another name.
         values = self.compose_options(overrides, list(line_by_key.values())).values
         cfg = OmegaConf.create(values)
-        open_keys = flatten(values).keys() - {resolve_alias(cfg, key) for key in fixed_keys}
-        return [line for key, line in line_by_key.items() if self.is_group(key) or key in open_keys]
+        keys_set_by_user = {resolve_alias(cfg, key) for key in fixed_keys}
+        presettable_keys = flatten(values).keys() - keys_set_by_user
+        return [line for key, line in line_by_key.items() if self.is_group(key) or key in presettable_keys]
 
     def explicit_keys(self, overrides: Overrides) -> set[str]:
         """Return the keys that the user chose: on the command line, for an earlier run, or in a config file."""

@@ -45,8 +45,9 @@ def resolve_alias(cfg: DictConfig, key: str) -> str:
         return "protect.omega"
     component, _, name = key.rpartition(".")
     if component and has_key(cfg, key):
-        arguments: Any = OmegaConf.to_container(OmegaConf.select(cfg, component))
-        if arguments[name] == "${" + name + "}":
+        unresolved_arguments: Any = OmegaConf.to_container(OmegaConf.select(cfg, component))
+        reference_to_setting = "${" + name + "}"
+        if unresolved_arguments[name] == reference_to_setting:
             return name
     return key
 

@@ -65,7 +65,8 @@ def _table_note(cells: list[Cell], frame: pd.DataFrame, spread: str, sample_size
         sentences.append("“All runs” also counts collapsed runs, and counts diverged runs at chance.")
     if frame["published"].notna().any():
         sentences.append("Published values are in square brackets.")
-        if any(cell.group.settings.get("readouts.ncm.normalize") for cell in cells if cell.group.readout == "ncm"):
+        ncm_groups = [cell.group for cell in cells if cell.group.readout == "ncm"]
+        if any(group.settings.get("readouts.ncm.normalize") for group in ncm_groups):
             sentences.append("These runs of `ncm` normalise their features, and the published ones do not.")
     else:
         sentences.append("No value was published for these settings.")
