@@ -25,7 +25,7 @@ if len(sys.argv) > 1:
 else:
     base = str(folder / "base")
     make_toy_model([{"text": sentence[:120]} for sentence in python_manual_sentences() if len(sentence) > 60], base)
-    learning_rate = 5e-3
+    learning_rate = 2e-3
 
 # This stands for someone else's fine-tune. All that is left of it is the Trainer's output folder and its data.
 sums = [{"prompt": f"What is {a} plus {b}?", "completion": f" sum_{a + b}"} for a in range(20) for b in range(20)]
@@ -38,7 +38,8 @@ new_data = pd.DataFrame(sums)  # or the path of a table
 audit = mindgap.compare(base, folder / "trainer", new_data=new_data, out=folder / "audit")
 audit.show()
 
-verdict = mindgap.repair(folder / "trainer", folder / "repaired", base=base, new_data=new_data)
+# A few short texts measure the toy model's accuracy only to within a point, so the default limit would be met by luck.
+verdict = mindgap.repair(folder / "trainer", folder / "repaired", base=base, new_data=new_data, max_drop=3)
 verdict.show()
 if not verdict:
     sys.exit(verdict.exit_code)
