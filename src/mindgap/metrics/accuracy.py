@@ -10,7 +10,6 @@ from itertools import pairwise
 from typing import Any, NamedTuple, cast
 
 import numpy as np
-from numpy.lib.stride_tricks import sliding_window_view
 from typing_extensions import TypedDict
 
 from mindgap.metrics.history import Curves
@@ -278,8 +277,9 @@ def windowed_change(curves: Curves, window: int, rises: bool = False) -> float |
     if len(curves.steps) < 2 or (np.diff(curves.steps, prepend=0) > 1).any():
         return None
     values = -curves.accuracy if rises else curves.accuracy
-    padded = np.pad(values, ((window - 1, 0), (0, 0)), constant_values=np.nan)
-    peaks_in_window = np.fmax.reduce(sliding_window_view(padded, window, axis=0), axis=2)
+    peaks_in_window = values.copy()
+    for lag in range(1, window):
+        peaks_in_window[lag:] = np.fmax(peaks_in_window[lag:], values[:-lag])
     largest_per_task = np.fmax.reduce(peaks_in_window - values)
     return _mean_or_none([_float_or_none(change) for change in largest_per_task])
 

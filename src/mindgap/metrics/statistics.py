@@ -57,22 +57,23 @@ def mean_and_spread(values: Sequence[float], spread: str = "sd") -> Estimate:
     return Estimate(mean, deviation, count)
 
 
-def _alternative_hypothesis(higher_is_better: bool) -> str:
-    """Return scipy's name for the one-tailed hypothesis that the first sample is better."""
-    return "greater" if higher_is_better else "less"
+def _p_value(t_statistic: float, degrees_of_freedom: float, higher_is_better: bool) -> float:
+    """Return the one-tailed p-value of a t-test that the first sample is better."""
+    from scipy.special import stdtr  # Student's distribution function; scipy.stats takes a second longer to import.
+
+    return float(stdtr(degrees_of_freedom, -t_statistic if higher_is_better else t_statistic))
 
 
 def welch_p_value(values: Sequence[float], baseline: Sequence[float], higher_is_better: bool) -> float:
     """Return the one-tailed p-value of Welch's t-test that `values` are better than `baseline`."""
-    tested = mean_and_spread(values)
-    reference = mean_and_spread(baseline)
-    has_spread = tested.spread + reference.spread > _ROUNDING_ERROR  # false for NaN too
+    tested = mean_and_spread(values, "sem")
+    reference = mean_and_spread(baseline, "sem")
+    standard_error = math.hypot(tested.spread, reference.spread)  # of the difference between the means
+    has_spread = standard_error > _ROUNDING_ERROR  # false for NaN too
     if not has_spread:
         return math.nan
-    from scipy.stats import ttest_ind_from_stats
-
-    alternative = _alternative_hypothesis(higher_is_better)
-    return float(ttest_ind_from_stats(*tested, *reference, equal_var=False, alternative=alternative).pvalue)
+    degrees_of_freedom = standard_error**4 / sum(sample.spread**4 / (sample.n - 1) for sample in (tested, reference))
+    return _p_value((tested.mean - reference.mean) / standard_error, degrees_of_freedom, higher_is_better)
 
 
 def paired_t_test(differences: Sequence[float], higher_is_better: bool) -> PairedTestResult:
@@ -81,11 +82,8 @@ def paired_t_test(differences: Sequence[float], higher_is_better: bool) -> Paire
     has_spread = standard_error > _ROUNDING_ERROR  # false for NaN too
     if not has_spread:
         return PairedTestResult(mean, math.nan, math.nan, math.nan)
-    from scipy.stats import t, ttest_1samp
-
-    low, high = t.interval(0.95, count - 1, mean, standard_error)
-    p_value = ttest_1samp(differences, 0, alternative=_alternative_hypothesis(higher_is_better)).pvalue
-    return PairedTestResult(mean, float(low), float(high), float(p_value))
+    _, low, high = t_interval(mean, standard_error, count)
+    return PairedTestResult(mean, low, high, _p_value(mean / standard_error, count - 1, higher_is_better))
 
 
 def holm_adjust(p_values: Sequence[float]) -> list[float]:

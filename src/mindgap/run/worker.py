@@ -7,6 +7,7 @@ import signal
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
+from functools import cache
 from pathlib import Path
 
 from filelock import BaseFileLock, FileLock, Timeout
@@ -59,7 +60,10 @@ class Worker:
                 assign_gpu(self.configs[name], sweep_folder) as resolved,
             ):
                 plan = _planner.plan(resolved, folder.description())
-                summary = reuse_or_prepare(plan, folder) or train_in_folder(plan, folder, self.stop_file)
+                summary = reuse_or_prepare(plan, folder)
+                if not summary:
+                    summary = train_in_folder(plan, folder, self.stop_file)
+                    _exempt_libraries_from_collection()
                 return summary["metrics"]
         except (Interrupted, KeyboardInterrupt) as interruption:
             signal_number = interruption.signal_number if isinstance(interruption, Interrupted) else None
@@ -73,6 +77,16 @@ class Worker:
             raise RuntimeError(f"{type(error).__name__}: {error}") from None
         finally:
             gc.collect()  # A Trainer and its module refer to each other, and they hold the data.
+
+
+@cache
+def _exempt_libraries_from_collection() -> None:
+    """Keep the garbage collector away from all that outlives a process's first job, such as torch and Lightning.
+
+    Searching their objects after every job would take as long as a short job. Only the first call does anything.
+    """
+    gc.collect()
+    gc.freeze()
 
 
 def request_stop(stop_file: Path, signal_number: int | None) -> None:

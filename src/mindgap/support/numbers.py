@@ -43,6 +43,8 @@ def read_numbers(
 
     # One row for each cell, with its line, its column and its text.
     flat = cells.astype(object).melt(ignore_index=False, var_name="column", value_name="text").reset_index(names="line")
+    # A log repeats most of its texts, so each different one is parsed only once.
+    codes, distinct_texts = pd.factorize(flat.text, use_na_sentinel=False)
     is_present = ~flat.text.str.lower().isin(MISSING_VALUE_TEXTS)
     must_be_whole = flat.column.isin(list(integer_columns))
 
@@ -50,7 +52,8 @@ def read_numbers(
     marks = (",", ".") if sheet.delimiter == ";" else (".", ",")
     attempts = []
     for mark in marks:
-        values = _parse_with_mark(flat.text, mark).where(is_present)
+        distinct_values = _parse_with_mark(pd.Series(distinct_texts, dtype=object), mark)
+        values = distinct_values.take(codes).reset_index(drop=True).where(is_present)
         is_valid_integer = must_be_whole & (values % 1 == 0)
         is_valid_float = ~must_be_whole & (values <= max_value)
         is_valid = (values >= min_value) & (is_valid_integer | is_valid_float)

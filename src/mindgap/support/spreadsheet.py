@@ -144,7 +144,9 @@ def read_text(path: Path) -> str:
             f"{path} is not text in UTF-8, UTF-16 or Windows-1252. It may be a workbook from a spreadsheet program. "
             "Save it as CSV in UTF-8."
         )
-    text = re.sub("[\0\x1a\ufeff]", "", str(decoded))  # NUL, the end-of-file mark of DOS, and byte order marks
+    text = str(decoded)
+    for character in "\0\x1a\ufeff":  # NUL, the end-of-file mark of DOS, and byte order marks
+        text = text.replace(character, "")
     return unicodedata.normalize("NFC", text.replace("\r\n", "\n").replace("\r", "\n"))
 
 
