@@ -83,5 +83,5 @@ def damp_update(layer: nn.Module, weight: Tensor, old_weight: Tensor, factor: Te
         weight = weight.movedim(1, -1)
         old_weight = old_weight.movedim(1, -1)
     update = (weight - old_weight).reshape(group_count(layer), -1, factor.shape[2]).to(factor.dtype)
-    update.baddbmm_(batched_matmul(update, factor.mT), factor, alpha=-1)  # Δ − (ΔFᵀ)F
+    update -= batched_matmul(batched_matmul(update, factor.mT), factor)  # Δ − (ΔFᵀ)F
     torch.add(old_weight, update.view(weight.shape), alpha=gain, out=weight)
