@@ -258,6 +258,14 @@ def test_the_tutorial_notebook_runs(tmp_path):
     assert len(list(tmp_path.glob("multirun/tutorial/*/*/summary.json"))) == 8
 
 
+@pytest.mark.slow
+def test_the_update_guides_first_example_passes_at_its_full_size():
+    (_, script), *commands = steps_of(DOCS / "guides" / "update-a-model.md")[:4]
+    runpy.run_path(str(ROOT / script))
+    assert [line.split()[0] for _, line in commands] == ["train", "update", "check"]
+    assert [run_command(shlex.split(line)) for _, line in commands] == [0, 0, 0]
+
+
 def test_the_api_reference_has_every_public_name():
     assert sorted(re.findall(r"^::: mindgap\.(\w+)$", text_of(DOCS / "reference" / "api.md"), re.MULTILINE)) == sorted(
         mindgap.__all__

@@ -14,6 +14,10 @@ from benchmarks.speed.measure import ROOT, Cost, Failed, measure
 from benchmarks.speed.rows import ROWS, Row, function
 
 SCALES = (1, 10)
+LEGEND = (
+    "Start-up is the time of the imports. It is part of the time of a command or function, but not of the rows from "
+    "`steady` on, which time only a loop. The first rows of `check` leave out the explanation."
+)
 COLUMN_WIDTHS = {
     "Entry point": 36,
     "Input": 18,
@@ -69,7 +73,7 @@ def main() -> int:
             folder.mkdir()
             measure(function("inputs.write_all"), folder, scale)
 
-        print()
+        print(f"\n{LEGEND}\n")
         print_line(list(COLUMN_WIDTHS))
         print_line(["-" * width for width in COLUMN_WIDTHS.values()])
         lines = []

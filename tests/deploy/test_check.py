@@ -229,6 +229,31 @@ def test_a_watchers_folder():
     assert [limit["value"] for limit in limits.values()] == [50, 100, 50, 50]
 
 
+@pytest.mark.parametrize(
+    ("schedule", "verdict"),
+    [
+        ({"every": 1}, "FAILED"),
+        ({"search_budget": None}, "FAILED"),
+        ({"dense": 0}, "UNDECIDED"),
+        ({"dense": 0, "search": True, "search_budget": 0.001}, "UNDECIDED"),
+    ],
+)
+@pytest.mark.parametrize("has_dip", [True, False])
+def test_a_limit_on_the_dip_passes_only_if_every_step_was_tested(schedule, verdict, has_dip):
+    model, inputs = torch.nn.Linear(2, 2, bias=False), torch.eye(2).repeat(100, 1)
+    model.weight.data = torch.eye(2)
+    watcher = mindgap.Watcher(model, [(inputs, inputs.argmax(dim=1))] * 2, "run", **schedule)
+    watcher.end_task()
+    for step in range(1, 31):
+        model.weight.data[0, 1] = 2 if has_dip and step == 23 else 0  # for one step, class 1 is taken for class 0
+        watcher.step()
+    watcher.end_task()
+    result = checked("--max-dip 5")
+    assert result["verdict"] == ("PASSED" if verdict == "FAILED" and not has_dip else verdict)
+    assert ("steps of the update were not tested" in result["headline"]) == (verdict == "UNDECIDED")
+    assert checked("")["verdict"] == "PASSED"
+
+
 def test_wrong_labels_are_traced_to_the_head_and_shown(refusal):
     adopted()
     assert "no update to check" in refusal("check", "w0")
@@ -240,6 +265,9 @@ def test_wrong_labels_are_traced_to_the_head_and_shown(refusal):
     assert "drop on class 'cat'" in Path("w1/check.md").read_text("utf-8")
     flipped = sum(p.before == p.label != p.after and p.task < 3 for p in read_predictions(Path("w1/predictions.csv")))
     assert Path("w1/check.html").read_text("utf-8").count("data:image/png") == flipped + 2
+
+    checked(only("--max-flips 5"), "w1")  # Flips are no drop in accuracy, which may even have risen.
+    assert "of the forgetting on" in Path("w1/check.md").read_text("utf-8")
 
 
 def test_a_shift_is_traced_to_batchnorms_statistics():

@@ -59,7 +59,7 @@ def _attribute_drop_to_layers(rerun: Rerun, accuracy_before: float) -> LayerAttr
     drop_with_old_weights = measure_drop(old_weights)
     subject = f"task {switch.task}"
     return LayerAttribution(
-        subject, len(rerun.old_indices), switch.lowest, drop, drop_with_old_weights, layers, word="drop"
+        subject, len(rerun.old_indices), switch.lowest, drop, drop_with_old_weights, layers
     )
 
 

@@ -103,8 +103,8 @@ class LayerAttribution:
             )
         model = "final model" if self.step is None else "model at its lowest accuracy"
         caption = (
-            f"Measured on {self.rows} examples of {self.subject}, where the {model} is down by {self.loss:.2f} points. "
-            "Layers work together, so the percentages need not add up to 100."
+            f"Measured on {self.rows} examples of {self.subject}, where the {model} shows {self.loss:.2f} points of "
+            f"{self.word}. Layers work together, so the percentages need not add up to 100."
         )
         return Table(f"Where the {self.word} comes from", rows, caption)
 

@@ -32,6 +32,7 @@ def find_doubts(evidence: Evidence, limits: Mapping[str, float], measure_limits:
         *_doubts_about_small_groups(evidence, limits),
         *_doubts_about_small_tasks(evidence, limits),
         *_doubts_about_missing_predictions(evidence, limits),
+        *_doubts_about_untested_steps(evidence, limits),
         *_doubts_about_measures(evidence, measure_limits),
         *_doubts_about_new_task(evidence, measure_limits),
         *_doubts_about_replies(evidence),
@@ -152,6 +153,16 @@ def _doubts_about_missing_predictions(evidence: Evidence, limits: Mapping[str, f
         yield (
             "This run did not record a prediction for each test example, so some limits could not be tested. "
             f"To judge it by the accuracy of its tasks alone, add {flags}."
+        )
+
+
+def _doubts_about_untested_steps(evidence: Evidence, limits: Mapping[str, float]) -> Iterator[str]:
+    """Yield a message if `--max-dip` is set, but the update's lowest accuracy may lie between two evaluations."""
+    if "max_dip" in limits and evidence.history and not evidence.history.tested_every_step:
+        yield (
+            f"Some steps of the update were not tested, so a drop beyond {limit_flag('max_dip')} may have been missed. "
+            "Repeat it with eval.search=true eval.search_budget=null, or give a Watcher search=True and "
+            "search_budget=None."
         )
 
 

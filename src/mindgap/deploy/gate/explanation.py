@@ -37,4 +37,5 @@ def attribute_drop_to_layers(
     layers = restore_each_layer_group(predictor.network, old_weights, new_weights, measure_drop)
     drop = measure_drop(new_weights)
     drop_with_old_weights = measure_drop(old_weights)
-    return LayerAttribution(failed.worst.subject, len(sample), step, drop, drop_with_old_weights, layers)
+    word = "forgetting" if failed.name == "max_flips" else "drop"  # Examples can turn wrong while the accuracy rises.
+    return LayerAttribution(failed.worst.subject, len(sample), step, drop, drop_with_old_weights, layers, word)

@@ -93,7 +93,8 @@ def blends_table(blends: list[Blend], best: Blend | None) -> Table:
     note = (
         "Each row is a model whose weights lie between the old ones (0%) and the updated ones (100%). It passes if it "
         "learns the new task and meets every limit. Limits on tasks and flips must hold by a margin of one standard "
-        "error."
+        "error, and a class fails only if its drop is too large to be chance. Under each limit stands the worst drop, "
+        "so a negative number is a gain."
     )
     if any(blend.is_distilled for blend in blends):
         note += " The distilled update imitates the old model on old examples, and the updated model on new ones."

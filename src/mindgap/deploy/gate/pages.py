@@ -168,7 +168,7 @@ def _explanation_for_display(judgement: Judgement) -> "LayerAttribution | None":
         return None
     failed = judgement.failed_forgetting_limits[0]
     subject = describe_subject(failed.name, failed.worst, judgement.evidence)
-    return replace(judgement.explanation, subject=subject, word="drop")
+    return replace(judgement.explanation, subject=subject)
 
 
 def _advice(judgement: Judgement) -> list[Paragraph]:

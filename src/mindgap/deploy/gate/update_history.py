@@ -39,6 +39,14 @@ class UpdateHistory:
                 self.correct[evaluation.eval_task][evaluation.step] = evaluation.correct
                 self.totals[evaluation.eval_task] = evaluation.total
 
+    @property
+    def tested_every_step(self) -> bool:
+        """Whether each step of the update was evaluated, or at least sampled by the search for minima."""
+        if "search" in self.summary and self.summary["search"]["stride"] == 1:
+            return True
+        steps = range(self.start_step + 1, self.end_step + 1)
+        return all(step in self.correct[1] for step in steps)  # Every evaluation includes the first task.
+
     def final_drop(self, task: int, name: str) -> Statistic:
         """Return a task's drop in accuracy over the update, from the counts alone. Tasks count from 1."""
         total = self.totals[task]
