@@ -58,9 +58,7 @@ def _attribute_drop_to_layers(rerun: Rerun, accuracy_before: float) -> LayerAttr
     drop = measure_drop(lowest_weights)
     drop_with_old_weights = measure_drop(old_weights)
     subject = f"task {switch.task}"
-    return LayerAttribution(
-        subject, len(rerun.old_indices), switch.lowest, drop, drop_with_old_weights, layers
-    )
+    return LayerAttribution(subject, len(rerun.old_indices), switch.lowest, drop, drop_with_old_weights, layers)
 
 
 def _evaluate_straight_line(rerun: Rerun) -> dict[float, PathPoint]:
