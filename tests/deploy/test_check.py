@@ -7,6 +7,7 @@ import sys
 from html.parser import HTMLParser
 from pathlib import Path
 
+import lightning
 import numpy as np
 import pytest
 import torch
@@ -252,6 +253,34 @@ def test_a_limit_on_the_dip_passes_only_if_every_step_was_tested(schedule, verdi
     assert result["verdict"] == ("PASSED" if verdict == "FAILED" and not has_dip else verdict)
     assert ("steps of the update were not tested" in result["headline"]) == (verdict == "UNDECIDED")
     assert checked("")["verdict"] == "PASSED"
+    if not has_dip:  # Only a full evaluation at every step can rule out a drop that is within the search's tolerance.
+        assert checked("--max-dip 0.2")["passed"] == (schedule == {"every": 1})
+
+
+@pytest.mark.parametrize(("updates_per_batch", "verdict"), [(1, "PASSED"), (3, "UNDECIDED")])
+def test_a_limit_on_the_dip_is_undecided_if_a_batch_makes_several_updates(updates_per_batch, verdict):
+    class Manual(lightning.LightningModule):
+        def __init__(self):
+            super().__init__()
+            self.automatic_optimization = False
+            self.weight = torch.nn.Parameter(torch.eye(2))
+
+        def forward(self, inputs):
+            return inputs @ self.weight
+
+        def training_step(self, batch):
+            for _ in range(updates_per_batch):
+                self.optimizers().step()
+
+        def configure_optimizers(self):
+            return torch.optim.SGD(self.parameters())
+
+    examples = torch.eye(2).repeat(100, 1), torch.arange(2).repeat(100)
+    callback = mindgap.WatcherCallback([examples] * 2, "run", switches=[0], every=1)
+    loader = torch.utils.data.DataLoader(torch.utils.data.TensorDataset(*examples), batch_size=50)
+    trainer = lightning.Trainer(max_epochs=1, accelerator="cpu", logger=False, callbacks=[callback])
+    trainer.fit(Manual(), loader)
+    assert checked("--max-dip 5")["verdict"] == verdict
 
 
 def test_wrong_labels_are_traced_to_the_head_and_shown(refusal):

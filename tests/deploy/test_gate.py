@@ -112,12 +112,13 @@ def test_more_of_the_same_data_pass_without_a_gain():
     assert checked("w1")[0] == 0
 
 
-def test_a_repair_keeps_the_limits_of_the_last_check():
+def test_a_repair_keeps_the_limits_of_the_last_check(capsys):
     adopt()
     write("new.npz", seed=1)
     update("w0", "new.npz", "w1", "steps=5")
     checked("w1", "--max-flips", "2.5", "--max-drop", "4", "--max-class-drop", "off", "--max-dip", "50")
     assert run_command(["repair", "w1", "--out", "w1b", "--max-drop", "2"]) == 0
+    assert "leaves out --max-dip" in " ".join(capsys.readouterr().err.split())
     limits = json.loads(Path("w1b/check.json").read_text("utf-8"))["limits"]
     assert {name: result["limit"] for name, result in limits.items()} == {
         "max_drop": 2,

@@ -29,6 +29,8 @@ SKIPPED_STEPS = (
     "The search for minima skipped some steps to stay within its budget, so a drop may be deeper than reported. "
     "To test every step, set eval.search_budget=null, or pass search_budget=None to a Watcher."
 )
+# The gate looks for this note in stored runs, so its wording is part of the format.
+UNSEEN_UPDATES = "Some batches made several updates. Each batch counts as one step, so a drop within one is not seen."
 
 # Takes the indices of some test examples by task, and returns their margins for each of those tasks.
 # None in place of a task's margins asks for a full evaluation.

@@ -1,5 +1,6 @@
 """Gaps in the evidence that could hide a large drop. Any such doubt makes a verdict UNDECIDED."""
 
+import math
 from collections.abc import Iterator, Mapping, Sequence
 
 from mindgap.deploy.gate.evidence import Evidence
@@ -9,6 +10,7 @@ from mindgap.deploy.gate.measures import MEASURE_DROP_FLAG, MeasureChange
 from mindgap.deploy.gate.statistic import Statistic
 from mindgap.deploy.gate.wording import ALL_EXAMPLES, counted_things, describe_subject, quoted_list
 from mindgap.metrics.measures import KL, LOSS
+from mindgap.metrics.search import UNSEEN_UPDATES
 from mindgap.metrics.statistics import paired_drop_interval, unpaired_drop_interval
 from mindgap.support.console import format_list
 
@@ -157,12 +159,22 @@ def _doubts_about_missing_predictions(evidence: Evidence, limits: Mapping[str, f
 
 
 def _doubts_about_untested_steps(evidence: Evidence, limits: Mapping[str, float]) -> Iterator[str]:
-    """Yield a message if `--max-dip` is set, but the update's lowest accuracy may lie between two evaluations."""
-    if "max_dip" in limits and evidence.history and not evidence.history.tested_every_step:
+    """Yield a message if a drop beyond `--max-dip` may lie between two evaluations."""
+    if "max_dip" not in limits or not evidence.history:
+        return
+    missed_drop = evidence.history.most_missed_drop
+    doubt = f"so a drop beyond {limit_flag('max_dip')} may have been missed"
+    if UNSEEN_UPDATES in evidence.notes:
+        yield f"Some batches made several updates, {doubt}. Use a Watcher, and call its step() after each update."
+    elif math.isinf(missed_drop):
         yield (
-            f"Some steps of the update were not tested, so a drop beyond {limit_flag('max_dip')} may have been missed. "
-            "Repeat it with eval.search=true eval.search_budget=null, or give a Watcher search=True and "
-            "search_budget=None."
+            f"Some steps of the update were not tested, {doubt}. Repeat it in a new folder with eval.search=true "
+            "eval.search_budget=null, or give a Watcher search=True and search_budget=None."
+        )
+    elif missed_drop and any(drop.value + missed_drop > limits["max_dip"] for drop in evidence.worst_drops):
+        yield (
+            f"The search finds the lowest accuracy only to within {missed_drop:g} points, {doubt}. Repeat the update "
+            "in a new folder with eval.every=1, or give a Watcher every=1."
         )
 
 

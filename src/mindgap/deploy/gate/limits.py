@@ -64,7 +64,7 @@ LIMIT_DEFINITIONS = {
     ),
     "max_dip": LimitDefinition(
         statistics=lambda evidence: evidence.worst_drops,
-        meaning="each earlier task's worst drop in accuracy during the update, in points",
+        meaning="each earlier task's worst drop in the served model's accuracy during the update, in points",
         needs_update=True,
     ),
     "min_new": LimitDefinition(

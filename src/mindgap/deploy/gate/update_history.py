@@ -1,5 +1,6 @@
 """How the accuracy of each task changed during an update."""
 
+import math
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import replace
@@ -9,6 +10,7 @@ import numpy as np
 from mindgap.deploy.gate.statistic import Statistic
 from mindgap.metrics.history import HistoryRow
 from mindgap.metrics.measures import MeasureRow
+from mindgap.metrics.search import UNSEEN_UPDATES
 from mindgap.metrics.statistics import t_interval, unpaired_drop_interval
 from mindgap.store.summary import Summary
 
@@ -40,12 +42,15 @@ class UpdateHistory:
                 self.totals[evaluation.eval_task] = evaluation.total
 
     @property
-    def tested_every_step(self) -> bool:
-        """Whether each step of the update was evaluated, or at least sampled by the search for minima."""
-        if "search" in self.summary and self.summary["search"]["stride"] == 1:
-            return True
+    def most_missed_drop(self) -> float:
+        """The points by which a task's accuracy during the update may have been below its lowest evaluation."""
+        if UNSEEN_UPDATES in self.summary.get("notes", ()):
+            return math.inf
         steps = range(self.start_step + 1, self.end_step + 1)
-        return all(step in self.correct[1] for step in steps)  # Every evaluation includes the first task.
+        if all(step in self.correct[1] for step in steps):  # Every evaluation includes the first task.
+            return 0.0
+        search = self.summary.get("search")
+        return search["tolerance"] if search and search["stride"] == 1 else math.inf
 
     def final_drop(self, task: int, name: str) -> Statistic:
         """Return a task's drop in accuracy over the update, from the counts alone. Tasks count from 1."""

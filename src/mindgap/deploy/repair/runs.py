@@ -95,6 +95,8 @@ def _add_limits_of_last_check(given_limits: Limits, run: Path) -> Limits:
     last_check = read_verdict(run)
     checked_limits = last_check.limits if last_check else {}
     inherited = {name: limit for name, limit in checked_limits.items() if name not in ("max_dip", *given_limits)}
+    if checked_limits.get("max_dip") is not None:
+        notice("A repair cannot change the drop during the update, so its verdict leaves out --max-dip.")
     if inherited:
         notice(f"Using these limits from the last check of {run}: {' '.join(to_command_line(inherited))}.")
     return {**inherited, **given_limits}

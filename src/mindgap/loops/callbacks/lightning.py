@@ -19,6 +19,7 @@ from mindgap.loops.evaluation.trainer_adapter import TrainerAdapter
 from mindgap.loops.replay_buffer import MEMORY_CHUNK_SIZE
 from mindgap.methods.calls import device_of
 from mindgap.methods.protect.protections import trained_batch_norms
+from mindgap.metrics.search import UNSEEN_UPDATES
 from mindgap.models.eval_mode import preserve_state
 from mindgap.models.shards import reshard
 from mindgap.support.errors import UserError
@@ -235,7 +236,11 @@ class WatcherCallback(TrainerCallbackBase, Callback):
         self, trainer: Trainer, pl_module: LightningModule, outputs: Any, batch: Any, *_: Any
     ) -> None:
         """Count an update unless gradients are still accumulating, and stop the fit if `max_drop` is exceeded."""
-        if trainer.global_step != self._last_global_step:
+        optimizer_steps = trainer.global_step - self._last_global_step
+        if optimizer_steps > len(trainer.optimizers):  # possible with manual optimization
+            assert self.watcher is not None
+            self.watcher.add_note(UNSEEN_UPDATES)
+        if optimizer_steps:
             self._last_global_step = trainer.global_step
             ends_last_epoch = trainer.is_last_batch and trainer.current_epoch + 1 == trainer.max_epochs
             is_last_of_run = ends_last_epoch or trainer.global_step == trainer.max_steps
