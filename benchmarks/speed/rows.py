@@ -3,7 +3,7 @@
 from typing import NamedTuple
 
 from benchmarks.speed.sizes import (
-    LEARNING_RATE,
+    LEARNING_RATE_SETTING,
     README_SETTINGS,
     README_STEPS,
     REPLAY_SETTINGS,
@@ -58,7 +58,7 @@ def command_and_function(name: str, size: int, unit: str, arguments: list[str], 
 TWO_TASKS = [*REPLAY_SETTINGS, "steps={steps}", "hydra.run.dir=out"]
 SHORT_JOBS = [*REPLAY_SETTINGS, f"steps={STEPS_OF_A_JOB}", "hydra.launcher.n_jobs=1", "hydra.sweep.dir=out"]
 # With a fixed learning rate, there would be nothing to tune and only one trial.
-TUNED_JOBS = [setting for setting in SHORT_JOBS if setting != LEARNING_RATE]
+TUNED_JOBS = [setting for setting in SHORT_JOBS if setting != LEARNING_RATE_SETTING]
 PLUGINS = ["--config-dir", "plugins", "loss=focal", "parts=synaptic", "probes=distance", "readouts=[neighbour]"]
 PLAIN_TRAINING = reference("A plain loop", "plain.train")
 PLAIN_UPDATE = reference("A plain loop on one task", "plain.update")

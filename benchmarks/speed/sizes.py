@@ -27,7 +27,7 @@ HIDDEN_WIDTH = 256
 STEPS_OF_A_JOB = 100
 PRETRAINED_SHAPE = (3, 64, 64)
 
-LEARNING_RATE = "lr=0.05"
+LEARNING_RATE_SETTING = "lr=0.05"
 # These make mindgap do the work of `plain.train`: replay with an MLP, evaluated on a fixed schedule.
 REPLAY_SETTINGS = (
     "benchmark=folder",
@@ -36,7 +36,7 @@ REPLAY_SETTINGS = (
     f"model.hidden=[{HIDDEN_WIDTH},{HIDDEN_WIDTH}]",
     "strategy=er",
     "optimizer=sgd",
-    LEARNING_RATE,
+    LEARNING_RATE_SETTING,
     "augment=false",
     f"batch_size={BATCH_SIZE}",
     f"replay_size={BATCH_SIZE}",
@@ -45,7 +45,7 @@ REPLAY_SETTINGS = (
     "eval.dense=0",
     "logger=none",
 )
-UPDATE_SETTINGS = ("strategy=er", LEARNING_RATE)
+UPDATE_SETTINGS = ("strategy=er", LEARNING_RATE_SETTING)
 # At the scale 10, these are the default steps.
 README_SETTINGS = ("strategy=lpr", "lr=0.5", "omega=0.01", "steps={readme_steps}", "hydra.run.dir=out")
 README_STEPS = (50, 75, 100, 125)

@@ -231,16 +231,16 @@ def test_a_watchers_folder():
 
 
 @pytest.mark.parametrize(
-    ("schedule", "verdict"),
+    ("schedule", "verdict_with_dip", "verdict_without_dip"),
     [
-        ({"every": 1}, "FAILED"),
-        ({"search_budget": None}, "FAILED"),
-        ({"dense": 0}, "UNDECIDED"),
-        ({"dense": 0, "search": True, "search_budget": 0.001}, "UNDECIDED"),
+        ({"every": 1}, "FAILED", "PASSED"),
+        ({"search_budget": None}, "FAILED", "PASSED"),
+        ({"dense": 0}, "UNDECIDED", "UNDECIDED"),
+        ({"dense": 0, "search": True, "search_budget": 0.001}, "UNDECIDED", "UNDECIDED"),
     ],
 )
 @pytest.mark.parametrize("has_dip", [True, False])
-def test_a_limit_on_the_dip_passes_only_if_every_step_was_tested(schedule, verdict, has_dip):
+def test_max_dip_passes_only_if_every_step_was_tested(schedule, verdict_with_dip, verdict_without_dip, has_dip):
     model, inputs = torch.nn.Linear(2, 2, bias=False), torch.eye(2).repeat(100, 1)
     model.weight.data = torch.eye(2)
     watcher = mindgap.Watcher(model, [(inputs, inputs.argmax(dim=1))] * 2, "run", **schedule)
@@ -250,7 +250,8 @@ def test_a_limit_on_the_dip_passes_only_if_every_step_was_tested(schedule, verdi
         watcher.step()
     watcher.end_task()
     result = checked("--max-dip 5")
-    assert result["verdict"] == ("PASSED" if verdict == "FAILED" and not has_dip else verdict)
+    verdict = verdict_with_dip if has_dip else verdict_without_dip
+    assert result["verdict"] == verdict
     assert ("steps of the update were not tested" in result["headline"]) == (verdict == "UNDECIDED")
     assert checked("")["verdict"] == "PASSED"
     if not has_dip:  # Only a full evaluation at every step can rule out a drop that is within the search's tolerance.

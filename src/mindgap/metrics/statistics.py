@@ -72,6 +72,7 @@ def welch_p_value(values: Sequence[float], baseline: Sequence[float], higher_is_
     has_spread = standard_error > _ROUNDING_ERROR  # false for NaN too
     if not has_spread:
         return math.nan
+    # This is the Welch–Satterthwaite equation.
     degrees_of_freedom = standard_error**4 / sum(sample.spread**4 / (sample.n - 1) for sample in (tested, reference))
     return _p_value((tested.mean - reference.mean) / standard_error, degrees_of_freedom, higher_is_better)
 

@@ -1,6 +1,5 @@
 """Gaps in the evidence that could hide a large drop. Any such doubt makes a verdict UNDECIDED."""
 
-import math
 from collections.abc import Iterator, Mapping, Sequence
 
 from mindgap.deploy.gate.evidence import Evidence
@@ -162,18 +161,24 @@ def _doubts_about_untested_steps(evidence: Evidence, limits: Mapping[str, float]
     """Yield a message if a drop beyond `--max-dip` may lie between two evaluations."""
     if "max_dip" not in limits or not evidence.history:
         return
-    missed_drop = evidence.history.most_missed_drop
     doubt = f"so a drop beyond {limit_flag('max_dip')} may have been missed"
     if UNSEEN_UPDATES in evidence.notes:
         yield f"Some batches made several updates, {doubt}. Use a Watcher, and call its step() after each update."
-    elif math.isinf(missed_drop):
+        return
+    if evidence.history.evaluated_every_step:
+        return
+
+    search = evidence.history.summary.get("search")
+    if not search or search["stride"] != 1:  # With a stride of 1, the search has sampled every step.
         yield (
             f"Some steps of the update were not tested, {doubt}. Repeat it in a new folder with eval.search=true "
             "eval.search_budget=null, or give a Watcher search=True and search_budget=None."
         )
-    elif missed_drop and any(drop.value + missed_drop > limits["max_dip"] for drop in evidence.worst_drops):
+        return
+    tolerance = search["tolerance"]
+    if any(drop.value + tolerance > limits["max_dip"] for drop in evidence.worst_drops):
         yield (
-            f"The search finds the lowest accuracy only to within {missed_drop:g} points, {doubt}. Repeat the update "
+            f"The search finds the lowest accuracy only to within {tolerance:g} points, {doubt}. Repeat the update "
             "in a new folder with eval.every=1, or give a Watcher every=1."
         )
 

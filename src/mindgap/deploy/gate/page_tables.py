@@ -93,7 +93,7 @@ def blends_table(blends: list[Blend], best: Blend | None) -> Table:
     note = (
         "Each row is a model whose weights lie between the old ones (0%) and the updated ones (100%). It passes if it "
         "learns the new task and meets every limit. Limits on tasks and flips must hold by a margin of one standard "
-        "error, and a class fails only if its drop is too large to be chance. Under each limit stands the worst drop, "
+        "error, and a class fails only if its drop is too large to be chance. A limit's column has the worst drop, "
         "so a negative number is a gain."
     )
     if any(blend.is_distilled for blend in blends):

@@ -1,6 +1,5 @@
 """How the accuracy of each task changed during an update."""
 
-import math
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import replace
@@ -10,7 +9,6 @@ import numpy as np
 from mindgap.deploy.gate.statistic import Statistic
 from mindgap.metrics.history import HistoryRow
 from mindgap.metrics.measures import MeasureRow
-from mindgap.metrics.search import UNSEEN_UPDATES
 from mindgap.metrics.statistics import t_interval, unpaired_drop_interval
 from mindgap.store.summary import Summary
 
@@ -42,15 +40,10 @@ class UpdateHistory:
                 self.totals[evaluation.eval_task] = evaluation.total
 
     @property
-    def most_missed_drop(self) -> float:
-        """The points by which a task's accuracy during the update may have been below its lowest evaluation."""
-        if UNSEEN_UPDATES in self.summary.get("notes", ()):
-            return math.inf
+    def evaluated_every_step(self) -> bool:
+        """Whether there is a full evaluation for each step of the update."""
         steps = range(self.start_step + 1, self.end_step + 1)
-        if all(step in self.correct[1] for step in steps):  # Every evaluation includes the first task.
-            return 0.0
-        search = self.summary.get("search")
-        return search["tolerance"] if search and search["stride"] == 1 else math.inf
+        return all(step in self.correct[1] for step in steps)  # Every evaluation includes the first task.
 
     def final_drop(self, task: int, name: str) -> Statistic:
         """Return a task's drop in accuracy over the update, from the counts alone. Tasks count from 1."""
